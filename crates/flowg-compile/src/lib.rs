@@ -1,0 +1,1 @@
+//! The flowg compiler: graph passes, fusion, plans and kernel templates.

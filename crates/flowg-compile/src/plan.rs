@@ -1,0 +1,121 @@
+//! The dispatch chain: all that a host needs to run a compiled module, with no compiler at hand.
+
+use flowg_ir::{DType, Dim, Symbol};
+use serde::{Deserialize, Serialize};
+
+/// The most bytes of arguments that a kernel takes as push constants: Vulkan's guaranteed minimum.
+pub const PUSH_CONSTANT_BYTES: usize = 128;
+
+/// Every buffer starts at a multiple of this and may be read up to the next multiple past its end.
+pub const BUFFER_ALIGNMENT: u64 = 256;
+
+/// A compiled module: buffers, kernels, and one chain of steps per entry. Entries share weights and state.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The symbols that sizes refer to. Those in the size of a buffer outside Registers are fixed at load.
+    pub symbols: Vec<Symbol>,
+    /// All buffers; steps and ports refer to them by index.
+    pub buffers: Vec<Buffer>,
+    /// All kernels; steps refer to them by index.
+    pub kernels: Vec<KernelInfo>,
+    /// One per function of the module.
+    pub entries: Vec<Entry>,
+}
+
+/// A lifetime class of device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Region {
+    /// Working memory of one entry, undefined when a run starts. Entries may overlay one another.
+    Registers,
+    /// What stages report about themselves; mapped, and polled by the host.
+    Metrics,
+    /// Mutable state that outlives a run; zero at load.
+    Globals,
+    /// Small values that steer a run; mapped.
+    Control,
+    /// Immutable bulk data, uploaded once.
+    Heap,
+}
+
+/// A range of device memory. Buffers that one entry uses never overlap.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Buffer {
+    /// The name of the constant or state slot, or a label for working memory.
+    pub name: String,
+    /// Where it lives.
+    pub region: Region,
+    /// Its size.
+    pub bytes: Dim,
+}
+
+/// What a host must know of a kernel besides its code.
+///
+/// The arguments are one 64-bit device address per buffer, then one `u32` per scalar, little-endian and packed. They
+/// are the push constants if they fit in [`PUSH_CONSTANT_BYTES`]. If not, the host puts them in device-readable memory
+/// aligned to 16 bytes and pushes only that address.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct KernelInfo {
+    /// Unique in the plan, and made of ASCII letters, digits and `_`.
+    pub name: String,
+    /// How many buffer addresses it takes.
+    pub buffers: usize,
+    /// How many scalars it takes.
+    pub scalars: usize,
+    /// Invocations in a workgroup.
+    pub threads: u32,
+    /// The subgroup size that the pipeline must be created with, in full subgroups, if the code relies on one.
+    pub subgroup: Option<u32>,
+}
+
+/// One function of the module, as a chain that runs in one submit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The function's name.
+    pub name: String,
+    /// What the host writes before the first step.
+    pub inputs: Vec<Port>,
+    /// What the host reads after the last step.
+    pub outputs: Vec<Port>,
+    /// The dispatches, in order.
+    pub steps: Vec<Step>,
+}
+
+/// A dense row-major tensor at the start of a Registers buffer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Port {
+    /// The name of the input or output.
+    pub name: String,
+    /// Its element type.
+    pub dtype: DType,
+    /// Its dimensions.
+    pub shape: Vec<Dim>,
+    /// Index into [`Plan::buffers`].
+    pub buffer: usize,
+}
+
+/// One dispatch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// The operations fused into it, for profiles and errors.
+    pub name: String,
+    /// Index into [`Plan::kernels`].
+    pub kernel: usize,
+    /// The kernel's buffer arguments, as indices into [`Plan::buffers`].
+    pub buffers: Vec<usize>,
+    /// The kernel's scalar arguments.
+    pub scalars: Vec<Dim>,
+    /// Workgroup counts. A step with a count of zero does nothing.
+    pub groups: [Dim; 3],
+    /// Whether all earlier steps must have ended, and their writes be visible, before this one starts.
+    pub barrier: bool,
+    /// The bytes that it reads and writes, each counted once.
+    pub bytes: Dim,
+}

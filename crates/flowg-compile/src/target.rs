@@ -1,0 +1,47 @@
+//! What a device can do, as far as kernel templates care.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The capabilities and tuning values that kernels are built for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Target {
+    /// The size of the full subgroups that kernels may require and shuffle within; 1 for no subgroup operations.
+    pub subgroup: u32,
+    /// Bytes of workgroup memory.
+    pub shared_bytes: u32,
+    /// The most invocations in a workgroup.
+    pub max_threads: u32,
+    /// How many compute units (multiprocessors) there are to fill.
+    pub compute_units: u32,
+    /// Whether there is a dot product of packed signed 8-bit integers.
+    pub integer_dot: bool,
+    /// `[m, n, k]` of a subgroup's cooperative matrix product with f16 operands and an f32 accumulator. It implies
+    /// f16 arithmetic and the Vulkan memory model.
+    pub matrix: Option<[u32; 3]>,
+    /// Overrides of template parameters, by name.
+    #[serde(default)]
+    pub tuning: BTreeMap<String, u32>,
+}
+
+impl Target {
+    /// What every Vulkan 1.2 device with buffer device addresses runs.
+    pub fn portable() -> Self {
+        Self {
+            subgroup: 1,
+            shared_bytes: 16 << 10,
+            max_threads: 128,
+            compute_units: 32,
+            integer_dot: false,
+            matrix: None,
+            tuning: BTreeMap::new(),
+        }
+    }
+
+    /// The template parameter `name`: its override, or else `default`.
+    pub(crate) fn tuned(&self, name: &str, default: u32) -> u32 {
+        self.tuning.get(name).copied().unwrap_or(default)
+    }
+}
