@@ -1,0 +1,163 @@
+#!/usr/bin/env python3
+"""Time flowg beside llama.cpp's llama-bench on the same GGUF files, and print a Markdown table.
+
+The two take turns. Each figure is the median of all its samples, and the peer gets the better of flash attention on
+and off. Before a model is timed, its logits must be finite; the table says how far the prefill and decode kernels
+differ, as max|a - b| / max|a|.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+CHECKED_TOKENS = 40
+
+
+@dataclass
+class Row:
+    """One test of one model. Speeds are tokens per second."""
+
+    model: str
+    test: str
+    depth: int
+    flowg: float
+    peer: float
+    ratio: float
+    flash_attention: bool
+    flowg_samples: list[float]
+    peer_samples: list[float]
+    device: str
+    peer_device: str
+    device_bytes: int
+    file_bytes: int
+    paths_differ: float
+
+
+def output_of(*command: object) -> str:
+    words = [str(word) for word in command]
+    try:
+        done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as problem:
+        sys.exit(f"cannot start {words[0]}: {problem.strerror}")
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def check_logits(args: argparse.Namespace, model: Path) -> float:
+    tokens = ",".join(str(7 * index % 97) for index in range(CHECKED_TOKENS))
+    logits = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "logits.npy"
+        for batch in (CHECKED_TOKENS, 1):
+            output_of(
+                args.flowg,
+                "run",
+                model,
+                "--device",
+                args.device,
+                "--tokens",
+                tokens,
+                "--logits",
+                path,
+                "--batch",
+                batch,
+            )
+            logits.append(np.load(path))
+    if not np.isfinite(logits).all():
+        sys.exit(f"{model}: the logits are not finite, so there is nothing worth timing")
+    return float(np.abs(logits[0] - logits[1]).max() / np.abs(logits[0]).max())
+
+
+def measure(args: argparse.Namespace, model: Path, depth: int, paths_differ: float) -> list[Row]:
+    sizes = ["-p", args.p, "-n", args.n, "-r", args.repeats]
+    ours: dict[str, list[float]] = defaultdict(list)
+    theirs: dict[tuple[str, bool], list[float]] = defaultdict(list)
+    report: dict[str, Any] = {}
+    peer_device = ""
+    for _ in range(args.rounds):
+        report = json.loads(
+            output_of(args.flowg, "bench", model, "--device", args.device, *sizes, "--depth", depth, "--json")
+        )
+        for result in report["results"]:
+            ours[result["test"]] += [1000 * result["tokens"] / ms for ms in result["samples_ms"]]
+        for result in json.loads(
+            output_of(args.llama_bench, "-m", model, *sizes, "-d", depth, "-fa", "0,1", "-o", "json")
+        ):
+            test = f"pp{result['n_prompt']}" if result["n_prompt"] else f"tg{result['n_gen']}"
+            theirs[test, bool(result["flash_attn"])] += result["samples_ts"]
+            peer_device = result["gpu_info"] or result["cpu_info"]
+
+    rows = []
+    for test, samples in ours.items():
+        speed = statistics.median(samples)
+        peer, flash = max((statistics.median(theirs[test, flash]), flash) for flash in (False, True))
+        rows.append(
+            Row(
+                model=model.name,
+                test=test,
+                depth=depth,
+                flowg=speed,
+                peer=peer,
+                ratio=speed / peer,
+                flash_attention=flash,
+                flowg_samples=samples,
+                peer_samples=theirs[test, flash],
+                device=report["device_name"],
+                peer_device=peer_device,
+                device_bytes=report["device_bytes"],
+                file_bytes=model.stat().st_size,
+                paths_differ=paths_differ,
+            )
+        )
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path, nargs="+", metavar="MODEL.gguf")
+    parser.add_argument("--flowg", default="flowg", metavar="PATH")
+    parser.add_argument("--llama-bench", default="llama-bench", metavar="PATH")
+    parser.add_argument("--device", default="vulkan", help="flowg's device")
+    parser.add_argument("-p", type=int, default=512, help="prompt tokens; 0 skips the test")
+    parser.add_argument("-n", type=int, default=128, help="generated tokens; 0 skips the test")
+    parser.add_argument("--depth", type=int, nargs="+", default=[0], help="tokens already in the context")
+    parser.add_argument("--rounds", type=int, default=2, help="turns that each program takes")
+    parser.add_argument("--repeats", type=int, default=3, help="samples in a turn")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
+    args = parser.parse_args()
+    if min(args.rounds, args.repeats) < 1 or not (args.p or args.n):
+        parser.error("nothing to measure")
+
+    print("| model | test | depth | flowg | llama.cpp | -fa | ratio | file MiB | device MiB | paths differ |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    rows: list[Row] = []
+    for model in args.models:
+        paths_differ = check_logits(args, model)
+        for depth in args.depth:
+            for row in measure(args, model, depth, paths_differ):
+                rows.append(row)
+                print(
+                    f"| {row.model} | {row.test} | {depth} | {row.flowg:,.1f} | {row.peer:,.1f} "
+                    f"| {row.flash_attention:d} | {row.ratio:.2f} | {row.file_bytes >> 20} "
+                    f"| {row.device_bytes >> 20} | {paths_differ:.1e} |",
+                    flush=True,
+                )
+        if args.json:
+            partial = args.json.with_name(args.json.name + ".part")
+            partial.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n")
+            partial.replace(args.json)
+    print(f"\nTokens per second. flowg ran on {rows[0].device}, llama.cpp on {rows[0].peer_device}.")
+
+
+if __name__ == "__main__":
+    main()
