@@ -1,1 +1,51 @@
 //! The typed graph IR of flowg: builder, verifier, text form, file format and reference interpreter.
+//!
+//! A [`Module`] holds symbols, constants, state slots and [`FunctionGraph`]s. A [`Builder`] infers
+//! the type of each node as it is added, so a graph that exists is well typed.
+//!
+//! ```
+//! use flowg_ir::{Builder, DType, Dim, Module, Symbol, Type};
+//!
+//! let mut module = Module::new();
+//! let n = module.add_symbol(Symbol::new("N", 1, None)?)?;
+//! let mut b = Builder::new(&mut module, "main");
+//! let x = b.input("x", Type::new(DType::F32, [n, Dim::from(4)]));
+//! let y = b.softmax(x)?;
+//! assert_eq!(b.ty(y).to_string(), "f32[N, 4]");
+//! b.output("y", y);
+//! let function = b.finish()?;
+//! module.add_function(function)?;
+//! # Ok::<(), flowg_ir::Error>(())
+//! ```
+
+mod builder;
+mod bytes;
+mod codec;
+mod constant;
+mod custom;
+mod dim;
+mod error;
+mod graph;
+mod infer;
+mod metadata;
+mod module;
+mod op;
+mod scalar;
+mod tensor;
+mod types;
+mod verify;
+
+pub use builder::Builder;
+pub use bytes::Bytes;
+pub use codec::{Codec, Field, FieldKind, Piece};
+pub use constant::Constant;
+pub use custom::{CustomKernel, CustomOp};
+pub use dim::{Bindings, Dim, Symbol};
+pub use error::{Error, ErrorKind, Result};
+pub use graph::{FunctionGraph, Node, Value, Wire};
+pub use metadata::{Metadata, MetadataValue};
+pub use module::{ConstId, Module, State, StateId};
+pub use op::{BinaryOp, Combiner, CompareOp, Op, Precision, ReduceOp, UnaryOp};
+pub use scalar::{Real, Scalar};
+pub use tensor::Tensor;
+pub use types::{DType, Type};

@@ -1,0 +1,151 @@
+//! The one decomposition of each composite.
+
+use super::Builder;
+use crate::{BinaryOp, CompareOp, DType, Dim, Op, Precision, ReduceOp, Result, Type, UnaryOp, Value};
+
+impl Builder<'_> {
+    /// Adds the primitives that a composite stands for, or the body of a custom operation, which may
+    /// itself hold composites. A primitive is added as it is.
+    pub fn decompose(&mut self, op: &Op, operands: &[Value]) -> Result<Vec<Value>> {
+        let types = self.infer(op, operands)?;
+        let result = match (op, operands) {
+            (Op::RmsNorm { epsilon }, &[x, weight]) => self.expand_rms_norm(x, weight, epsilon.get())?,
+            (Op::Softmax, &[x]) => self.expand_softmax(x)?,
+            (Op::Silu, &[x]) => {
+                let x = self.widen(x)?;
+                let gate = self.unary(UnaryOp::Sigmoid, x)?;
+                self.mul(x, gate)?
+            }
+            (Op::ArgMax, &[x]) => self.expand_argmax(x)?,
+            (Op::Rope { interleaved }, &[x, cos, sin]) => self.expand_rope(x, cos, sin, *interleaved)?,
+            (Op::CachedAttention { scale, precision }, &[q, keys, values, sequences, positions]) => {
+                self.expand_attention([q, keys, values, sequences, positions], scale.get(), *precision)?
+            }
+            (Op::Custom(custom), _) => {
+                let missing = || self.error(op, "this custom op has no body, and its kernel cannot run here");
+                return self.inline(custom.body().ok_or_else(missing)?, operands);
+            }
+            _ => return self.push(op.clone(), operands),
+        };
+        Ok(vec![self.cast(result, types[0].dtype())?])
+    }
+
+    /// Composites compute in at least f32, and round once at the end.
+    fn widen(&mut self, x: Value) -> Result<Value> {
+        if self.ty(x).dtype() == DType::F64 { Ok(x) } else { self.cast(x, DType::F32) }
+    }
+
+    fn axes<const N: usize>(&self, x: Value) -> [Dim; N] {
+        std::array::from_fn(|axis| self.ty(x).shape()[axis].clone())
+    }
+
+    /// Reduces the last axis to length 1.
+    fn fold_last(&mut self, op: ReduceOp, x: Value) -> Result<Value> {
+        let mut shape = self.ty(x).shape().to_vec();
+        let axis = shape.len() - 1;
+        shape[axis] = Dim::from(1);
+        let folded = self.reduce(op, x, axis)?;
+        self.reshape(folded, shape)
+    }
+
+    fn expand_rms_norm(&mut self, x: Value, weight: Value, epsilon: f32) -> Result<Value> {
+        let x = self.widen(x)?;
+        let dtype = self.ty(x).dtype();
+        let squares = self.mul(x, x)?;
+        let sum = self.fold_last(ReduceOp::Sum, squares)?;
+        let count = self.dim_value(self.ty(weight).elements(), dtype)?;
+        let mean = self.div(sum, count)?;
+        let epsilon = self.literal(epsilon, dtype)?;
+        let padded = self.add(mean, epsilon)?;
+        let scale = self.unary(UnaryOp::Rsqrt, padded)?;
+        let unit = self.mul(x, scale)?;
+        let weight = self.cast(weight, dtype)?;
+        self.mul(unit, weight)
+    }
+
+    fn expand_softmax(&mut self, x: Value) -> Result<Value> {
+        let x = self.widen(x)?;
+        let peak = self.fold_last(ReduceOp::Max, x)?;
+        let shifted = self.sub(x, peak)?;
+        let weights = self.unary(UnaryOp::Exp, shifted)?;
+        let total = self.fold_last(ReduceOp::Sum, weights)?;
+        self.div(weights, total)
+    }
+
+    fn expand_argmax(&mut self, x: Value) -> Result<Value> {
+        let ty = self.ty(x).clone();
+        let axis = ty.rank() - 1;
+        let peak = self.fold_last(ReduceOp::Max, x)?;
+        let mut hit = self.compare(CompareOp::Eq, x, peak)?;
+        if ty.dtype().is_float() {
+            // A NaN makes the peak NaN, which equals nothing: then only the NaNs are hits.
+            let nan = self.compare(CompareOp::Ne, x, x)?;
+            hit = self.binary(BinaryOp::Or, hit, nan)?;
+        }
+        let index = self.iota(ty.with_dtype(DType::I32), axis)?;
+        let miss = self.literal(i32::MAX, DType::I32)?;
+        let candidates = self.select(hit, index, miss)?;
+        self.reduce(ReduceOp::Min, candidates, axis)
+    }
+
+    fn expand_rope(&mut self, x: Value, cos: Value, sin: Value, interleaved: bool) -> Result<Value> {
+        let x = self.widen(x)?;
+        let ([tokens, heads, width], [_, pairs]) = (self.axes(x), self.axes(cos));
+        let (one, rotated) = (Dim::from(1), &pairs * 2);
+        let mut per_head = |table| {
+            let table = self.cast(table, self.ty(x).dtype())?;
+            self.reshape(table, [&tokens, &one, &pairs])
+        };
+        let (cos, sin) = (per_head(cos)?, per_head(sin)?);
+        let (second, step) = if interleaved { (one.clone(), 2) } else { (pairs.clone(), 1) };
+        let mut half = |start| self.push(Op::Slice { axis: 2, start, len: pairs.clone(), step }, &[x]);
+        let (re, im) = (half(Dim::from(0))?[0], half(second)?[0]);
+        let (re_cos, im_sin) = (self.mul(re, cos)?, self.mul(im, sin)?);
+        let (re_sin, im_cos) = (self.mul(re, sin)?, self.mul(im, cos)?);
+        let mut parts = vec![self.sub(re_cos, im_sin)?, self.add(re_sin, im_cos)?];
+        if interleaved {
+            let column = [&tokens, &heads, &pairs, &one];
+            let columns = [self.reshape(parts[0], column)?, self.reshape(parts[1], column)?];
+            let zipped = self.concat(&columns, 3)?;
+            parts = vec![self.reshape(zipped, [&tokens, &heads, &rotated])?];
+        }
+        if rotated != width {
+            parts.push(self.slice(x, 2, &rotated, &width - &rotated)?);
+        }
+        if let [whole] = parts[..] { Ok(whole) } else { self.concat(&parts, 2) }
+    }
+
+    fn expand_attention(&mut self, operands: [Value; 5], scale: f32, precision: Precision) -> Result<Value> {
+        let [q, keys, values, sequences, positions] = operands;
+        let ([tokens, heads, width], [_, context, kv_heads, _]) = (self.axes(q), self.axes(keys));
+        let one = Dim::from(1);
+
+        // Each token gets its own view of the cache, [T, Hkv, C, D].
+        let mut view = |cache| {
+            let own = self.gather(cache, &[sequences])?;
+            let own = self.cast(own, DType::F32)?;
+            self.transpose(own, &[0, 2, 1, 3])
+        };
+        let (keys, values) = (view(keys)?, view(values)?);
+        let first = self.literal(0, DType::I32)?;
+        let latest = self.binary(BinaryOp::Max, positions, first)?;
+        let latest = self.reshape(latest, [&tokens, &one, &one, &one])?;
+        let slots = self.iota(Type::new(DType::I32, [&context]), 0)?;
+        let visible = self.compare(CompareOp::Le, slots, latest)?;
+
+        let grouped = self.reshape(q, [&tokens, &kv_heads, &heads.floor_div(&kv_heads), &width])?;
+        let scores = self.matmul(grouped, keys, true, precision)?;
+        let scale = self.literal(scale, DType::F32)?;
+        let scores = self.mul(scores, scale)?;
+        let hidden = self.literal(f32::NEG_INFINITY, DType::F32)?;
+        let scores = self.select(visible, scores, hidden)?;
+        let weights = self.expand_softmax(scores)?;
+
+        // A weight of zero would not hide an infinity or a NaN in a slot that is out of sight.
+        let visible = self.reshape(visible, [&tokens, &one, &context, &one])?;
+        let zero = self.literal(0, DType::F32)?;
+        let values = self.select(visible, values, zero)?;
+        let mixed = self.matmul(weights, values, false, precision)?;
+        self.reshape(mixed, [tokens, heads, width])
+    }
+}

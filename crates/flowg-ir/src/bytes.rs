@@ -1,0 +1,105 @@
+//! Shared immutable bytes, in memory or mapped from a file.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::{Error, Result};
+
+enum Storage {
+    Owned(Vec<u8>),
+    Mapped(Mmap),
+}
+
+/// A view of a vector or of a mapped file. Cloning and slicing copy nothing.
+#[derive(Clone)]
+pub struct Bytes {
+    storage: Arc<Storage>,
+    range: Range<usize>,
+}
+
+impl Bytes {
+    /// Maps a whole file, read-only. The file must not be rewritten in place while a view lives.
+    pub fn map(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        // Asked before opening, since opening a pipe waits for a writer.
+        let metadata = std::fs::metadata(path).map_err(|cause| Error::io(path, cause))?;
+        if !metadata.is_file() {
+            return Err(Error::io(path, "not a regular file"));
+        }
+        if metadata.len() == 0 {
+            return Ok(Vec::new().into());
+        }
+        let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
+        // SAFETY: the mapping is read-only and lives as long as its views. That nobody rewrites the
+        // file meanwhile is this function's stated condition; flowg replaces files by renaming.
+        let map = unsafe { Mmap::map(&file) }.map_err(|cause| Error::io(path, cause))?;
+        Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+    }
+
+    /// A part of this view.
+    ///
+    /// # Panics
+    /// If the range is out of bounds, as indexing a slice does.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let len = self[range.clone()].len();
+        let start = self.range.start + range.start;
+        Self { storage: self.storage.clone(), range: start..start + len }
+    }
+
+    /// Advises the system that a range of a mapped file need not stay resident. It stays readable.
+    pub fn release(&self, range: Range<usize>) {
+        let end = range.end.min(self.len());
+        if range.start >= end {
+            return;
+        }
+        #[cfg(unix)]
+        if let Storage::Mapped(map) = &*self.storage {
+            let (start, len) = (self.range.start + range.start, end - range.start);
+            // SAFETY: the range lies inside a shared read-only file mapping, whose dropped pages are
+            // read again from the file, so no borrower sees a change.
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &*self.storage {
+            Storage::Owned(bytes) => &bytes[self.range.clone()],
+            Storage::Mapped(map) => &map[self.range.clone()],
+        }
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl PartialEq for Bytes {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl Eq for Bytes {}
+
+impl std::fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "<{} bytes>", self.len())
+    }
+}

@@ -1,0 +1,357 @@
+//! The operations of a graph.
+
+use std::sync::Arc;
+
+use crate::{ConstId, CustomOp, DType, Dim, Real, Scalar, StateId, Type};
+
+/// Declares an enum whose variants each have one spelling, used in messages and stored formats.
+macro_rules! keywords {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum $name { $($(#[$doc])* $variant,)+ }
+
+        impl $name {
+            /// Every variant.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// The spelling in the text form.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text,)+ }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::Error;
+
+            fn from_str(text: &str) -> $crate::Result<Self> {
+                Self::ALL.iter().copied().find(|v| v.name() == text).ok_or_else(|| {
+                    let cause = format!("expected one of {}", [$($text),+].join(", "));
+                    $crate::Error::new($crate::ErrorKind::Format, format!("{text:?}"), cause)
+                })
+            }
+        }
+    };
+}
+pub(crate) use keywords;
+
+keywords! {
+    /// An elementwise function of one operand. All but the first three take floats only.
+    UnaryOp {
+        /// Negation; integers wrap.
+        Neg = "neg",
+        /// Magnitude; integers wrap.
+        Abs = "abs",
+        /// Logical or bitwise complement.
+        Not = "not",
+        /// `e^x`.
+        Exp = "exp",
+        /// Natural logarithm.
+        Log = "log",
+        /// Square root.
+        Sqrt = "sqrt",
+        /// `1 / sqrt(x)`.
+        Rsqrt = "rsqrt",
+        /// Sine.
+        Sin = "sin",
+        /// Cosine.
+        Cos = "cos",
+        /// Hyperbolic tangent.
+        Tanh = "tanh",
+        /// The error function.
+        Erf = "erf",
+        /// `1 / (1 + e^-x)`.
+        Sigmoid = "sigmoid",
+        /// Rounds down.
+        Floor = "floor",
+        /// Rounds up.
+        Ceil = "ceil",
+        /// Rounds to the nearest integer, halves to even.
+        Round = "round",
+    }
+}
+
+keywords! {
+    /// An elementwise function of two operands of one type. Integers wrap.
+    BinaryOp {
+        /// Sum.
+        Add = "add",
+        /// Difference.
+        Sub = "sub",
+        /// Product.
+        Mul = "mul",
+        /// Quotient. Integers truncate, and give 0 for a divisor of 0.
+        Div = "div",
+        /// Remainder with the dividend's sign. Integers give 0 for a divisor of 0.
+        Rem = "rem",
+        /// Power. A negative integer exponent truncates as division does.
+        Pow = "pow",
+        /// The smaller; NaN if either is.
+        Min = "min",
+        /// The larger; NaN if either is.
+        Max = "max",
+        /// Logical or bitwise and.
+        And = "and",
+        /// Logical or bitwise or.
+        Or = "or",
+        /// Logical or bitwise exclusive or.
+        Xor = "xor",
+        /// Left shift by the count modulo the width.
+        Shl = "shl",
+        /// Right shift by the count modulo the width; arithmetic for signed types.
+        Shr = "shr",
+    }
+}
+
+keywords! {
+    /// An elementwise comparison. With a NaN, only `Ne` holds.
+    CompareOp {
+        /// Equal.
+        Eq = "eq",
+        /// Not equal.
+        Ne = "ne",
+        /// Less.
+        Lt = "lt",
+        /// Less or equal.
+        Le = "le",
+        /// Greater.
+        Gt = "gt",
+        /// Greater or equal.
+        Ge = "ge",
+    }
+}
+
+keywords! {
+    /// How a reduction or a scan folds elements. An empty axis gives the identity.
+    ReduceOp {
+        /// Sum.
+        Sum = "sum",
+        /// Product.
+        Product = "product",
+        /// Minimum; NaN if any element is.
+        Min = "min",
+        /// Maximum; NaN if any element is.
+        Max = "max",
+    }
+}
+
+keywords! {
+    /// How a scatter merges an update into its target.
+    Combiner {
+        /// The update wins. Which of several updates to one element wins is unspecified.
+        Replace = "replace",
+        /// Sum.
+        Add = "add",
+        /// Product.
+        Mul = "mul",
+        /// Minimum.
+        Min = "min",
+        /// Maximum.
+        Max = "max",
+    }
+}
+
+keywords! {
+    /// How much a back end may round the operands of a product.
+    Precision {
+        /// Operands keep the precision of their types.
+        Exact = "exact",
+        /// Operands may be rounded to f16 or to 8-bit blocks.
+        Reduced = "reduced",
+    }
+}
+
+/// An operation. Nothing broadcasts or casts implicitly.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// A constant of the module.
+    Constant(ConstId),
+    /// A rank-0 number.
+    Literal(Scalar, DType),
+    /// The value of a dimension, at rank 0.
+    DimValue(Dim, DType),
+    /// A state slot's version on entry; at most once per slot in a function.
+    State(StateId),
+    /// Each element's index along an axis.
+    Iota {
+        /// The result's type.
+        ty: Type,
+        /// The axis that counts.
+        axis: usize,
+    },
+    /// An elementwise function of one operand.
+    Unary(UnaryOp),
+    /// An elementwise function of two operands.
+    Binary(BinaryOp),
+    /// An elementwise comparison that gives booleans.
+    Compare(CompareOp),
+    /// `(condition, then, otherwise)`, elementwise.
+    Select,
+    /// Converts values. Float to integer truncates and saturates, with NaN giving 0.
+    Cast(DType),
+    /// Reinterprets bits as another type of the same width.
+    Bitcast(DType),
+    /// Stretches to a shape by NumPy's rule.
+    Broadcast(Vec<Dim>),
+    /// The same elements, in row-major order, under another shape.
+    Reshape(Vec<Dim>),
+    /// Result axis `i` is operand axis `permutation[i]`.
+    Transpose(Vec<usize>),
+    /// Elements `start + i * step` of an axis, for `i` below `len`.
+    Slice {
+        /// The axis that is cut.
+        axis: usize,
+        /// The first index.
+        start: Dim,
+        /// The number of indices.
+        len: Dim,
+        /// The distance between indices; not zero.
+        step: i64,
+    },
+    /// Joins the operands.
+    Concat {
+        /// The axis that grows.
+        axis: usize,
+    },
+    /// `(x, fill)`: extends an axis with a rank-0 value.
+    Pad {
+        /// The axis that grows.
+        axis: usize,
+        /// Elements added in front.
+        before: Dim,
+        /// Elements added behind.
+        after: Dim,
+    },
+    /// `(x, indices...)`: integer tensors of one shape index the leading axes, clamped into range.
+    Gather,
+    /// `(target, updates, indices...)`, indexed as in `Gather`; updates out of range are dropped.
+    Scatter(Combiner),
+    /// `(state version, value)`: overwrites a slot and gives its next version.
+    Assign,
+    /// Folds an axis away.
+    Reduce {
+        /// The fold.
+        op: ReduceOp,
+        /// The axis that is removed.
+        axis: usize,
+    },
+    /// An inclusive running fold.
+    Scan {
+        /// The fold.
+        op: ReduceOp,
+        /// The axis that it runs along.
+        axis: usize,
+    },
+    /// A stable sort, giving values and i32 indices. NaN is the largest value.
+    Sort {
+        /// The axis that is sorted.
+        axis: usize,
+        /// Whether the largest comes first.
+        descending: bool,
+    },
+    /// `[B.., M, K]` times `[B.., K, N]` or `[K, N]`. Floats up to f32 give f32.
+    MatMul {
+        /// Whether the second operand ends in `[N, K]`.
+        transpose_b: bool,
+        /// How far the operands may be rounded.
+        precision: Precision,
+    },
+    /// `(x, weight)`: `x / sqrt(mean(x²) + epsilon) * weight` over the last axis.
+    RmsNorm {
+        /// Added to the mean square.
+        epsilon: Real,
+    },
+    /// Softmax over the last axis.
+    Softmax,
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// The i32 index of the first maximum on the last axis. NaN counts as the maximum.
+    ArgMax,
+    /// `(x [T, H, D], cos [T, R/2], sin [T, R/2])`: rotates pairs among the first `R` of `D`.
+    Rope {
+        /// Whether pairs are `(2i, 2i + 1)` rather than `(i, i + R/2)`.
+        interleaved: bool,
+    },
+    /// `(q [T, H, D], keys [S, C, Hkv, D], values [S, C, Hkv, D], sequences [T], positions [T])`.
+    ///
+    /// Token `t` attends to slots `0..=positions[t]` of sequence `sequences[t]`, both clamped into
+    /// range. Head `h` reads key-value head `h / (H / Hkv)`.
+    CachedAttention {
+        /// Multiplies the scores before the softmax.
+        scale: Real,
+        /// How far the operands may be rounded.
+        precision: Precision,
+    },
+    /// An operation defined outside this crate.
+    Custom(Arc<CustomOp>),
+}
+
+impl Op {
+    /// The mnemonic in the text form; a custom operation's is `custom`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Constant(_) => "constant",
+            Self::Literal(..) => "literal",
+            Self::DimValue(..) => "dim",
+            Self::State(_) => "state",
+            Self::Iota { .. } => "iota",
+            Self::Unary(op) => op.name(),
+            Self::Binary(op) => op.name(),
+            Self::Compare(op) => op.name(),
+            Self::Select => "select",
+            Self::Cast(_) => "cast",
+            Self::Bitcast(_) => "bitcast",
+            Self::Broadcast(_) => "broadcast",
+            Self::Reshape(_) => "reshape",
+            Self::Transpose(_) => "transpose",
+            Self::Slice { .. } => "slice",
+            Self::Concat { .. } => "concat",
+            Self::Pad { .. } => "pad",
+            Self::Gather => "gather",
+            Self::Scatter(_) => "scatter",
+            Self::Assign => "assign",
+            Self::Reduce { .. } => "reduce",
+            Self::Scan { .. } => "scan",
+            Self::Sort { .. } => "sort",
+            Self::MatMul { .. } => "matmul",
+            Self::RmsNorm { .. } => "rms_norm",
+            Self::Softmax => "softmax",
+            Self::Silu => "silu",
+            Self::ArgMax => "argmax",
+            Self::Rope { .. } => "rope",
+            Self::CachedAttention { .. } => "cached_attention",
+            Self::Custom(_) => "custom",
+        }
+    }
+
+    /// Whether every back end covers this directly. The rest go through [`crate::Builder::decompose`].
+    pub fn is_primitive(&self) -> bool {
+        use Op::*;
+        !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
+    }
+
+    /// The same operation with `f` applied to each dimension among its attributes.
+    ///
+    /// A custom operation is unchanged: its symbols are bound from its operands at each use.
+    pub fn map_dims(&self, mut f: impl FnMut(&Dim) -> Dim) -> Op {
+        match self {
+            Self::DimValue(dim, dtype) => Self::DimValue(f(dim), *dtype),
+            Self::Iota { ty, axis } => Self::Iota { ty: ty.map_dims(f), axis: *axis },
+            Self::Broadcast(shape) => Self::Broadcast(shape.iter().map(f).collect()),
+            Self::Reshape(shape) => Self::Reshape(shape.iter().map(f).collect()),
+            Self::Slice { axis, start, len, step } => {
+                Self::Slice { axis: *axis, start: f(start), len: f(len), step: *step }
+            }
+            Self::Pad { axis, before, after } => Self::Pad { axis: *axis, before: f(before), after: f(after) },
+            other => other.clone(),
+        }
+    }
+}
