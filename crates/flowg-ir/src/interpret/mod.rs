@@ -1,0 +1,295 @@
+//! The reference interpreter: naive on purpose, and the oracle for every pass and back end.
+
+mod arithmetic;
+mod element;
+mod indexing;
+mod products;
+
+use element::{View, zeroed};
+
+use crate::graph::place;
+use crate::{
+    Bindings, Builder, Constant, Dim, Error, ErrorKind, FunctionGraph, Module, Node, Op, Result, StateId, Tensor, Type,
+    Value, Wire,
+};
+
+/// Runs the functions of a module on the host, one node at a time.
+///
+/// Each node computes in f64, or in exact integers, and rounds once to its result type. Encoded
+/// weights are decoded a few rows at a time. State is allocated when first used.
+///
+/// ```
+/// use flowg_ir::{Bindings, Builder, DType, Interpreter, Module, ReduceOp, Tensor, Type};
+///
+/// let mut module = Module::new();
+/// let mut b = Builder::new(&mut module, "main");
+/// let x = b.input("x", Type::new(DType::I32, [3]));
+/// let sums = b.scan(ReduceOp::Sum, x, 0)?;
+/// b.output("sums", sums);
+/// let function = b.finish()?;
+/// module.add_function(function)?;
+///
+/// let mut interpreter = Interpreter::new(&module, &Bindings::new())?;
+/// let outputs = interpreter.run("main", &[Tensor::from_i32([3], &[1, 2, 3])?])?;
+/// assert_eq!(outputs[0].to_i32(), [1, 3, 6]);
+/// # Ok::<(), flowg_ir::Error>(())
+/// ```
+pub struct Interpreter {
+    module: Module,
+    bindings: Bindings,
+    slots: Vec<Slot>,
+}
+
+struct Slot {
+    shape: Vec<usize>,
+    /// Empty until a function names the slot.
+    bytes: Vec<u8>,
+}
+
+/// Where a value's elements are.
+#[derive(Clone)]
+enum Held {
+    Dense(Tensor),
+    Encoded(Constant),
+    State(StateId),
+}
+
+impl Interpreter {
+    /// An interpreter with fixed values for some symbols, among them all that size the state.
+    pub fn new(module: &Module, bindings: &Bindings) -> Result<Self> {
+        module.verify()?;
+        check_bounds(module, bindings)?;
+        let slot = |state: &crate::State| match state.ty().eval(bindings) {
+            Ok(shape) => Ok(Slot { shape, bytes: Vec::new() }),
+            Err(error) => Err(error.within(format_args!("state {:?}", state.name()))),
+        };
+        let slots = module.states().iter().map(slot).collect::<Result<_>>()?;
+        Ok(Self { module: module.clone(), bindings: bindings.clone(), slots })
+    }
+
+    /// Runs a function. Symbols without a fixed value take theirs from the shapes of the inputs.
+    pub fn run(&mut self, function: &str, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let module = self.module.clone();
+        let here = format!("function {function:?}");
+        let fail = |cause: String| Error::new(ErrorKind::Run, &here, cause);
+        let graph = module.function(function).ok_or_else(|| fail("the module has no such function".into()))?;
+        if inputs.len() != graph.inputs().len() {
+            return Err(fail(format!("it takes {} inputs, not {}", graph.inputs().len(), inputs.len())));
+        }
+        let mut bindings = self.bindings.clone();
+        for ((_, value), tensor) in graph.inputs().iter().zip(inputs) {
+            for (name, length) in bare_symbols(graph.ty(*value), tensor.shape()) {
+                bindings.set(name, bindings.get(name).unwrap_or(length));
+            }
+        }
+        check_bounds(&module, &bindings).map_err(|error| error.within(&here))?;
+        for ((name, value), tensor) in graph.inputs().iter().zip(inputs) {
+            let expected = graph.ty(*value).map_dims(|dim| dim.substitute(|name| bindings.get(name).map(Dim::from)));
+            if expected != tensor.ty() {
+                return Err(fail(format!("input {name:?} is {}, expected {expected}", tensor.ty())));
+            }
+        }
+        self.call(graph, inputs.iter().cloned().map(Held::Dense).collect(), &bindings)
+    }
+
+    /// Sets every state slot back to zero.
+    pub fn reset(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.bytes = Vec::new());
+    }
+
+    fn call(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, bindings: &Bindings) -> Result<Vec<Tensor>> {
+        let mut last_use = vec![0; graph.value_count()];
+        for (index, node) in graph.nodes().iter().enumerate() {
+            node.operands().iter().chain(node.results()).for_each(|value| last_use[value.index()] = index);
+        }
+        graph.outputs().iter().for_each(|(_, value)| last_use[value.index()] = usize::MAX);
+
+        let mut values = vec![None; graph.value_count()];
+        for ((_, input), argument) in graph.inputs().iter().zip(arguments) {
+            values[input.index()] = Some(argument);
+        }
+        let fetch =
+            |values: &[Option<Held>], value: Value| values[value.index()].clone().expect("the graph is verified");
+        for (index, node) in graph.nodes().iter().enumerate() {
+            let operands = node.operands().iter().map(|&operand| fetch(&values, operand)).collect();
+            let results = self
+                .step(graph, node, operands, bindings)
+                .map_err(|cause| Error::new(ErrorKind::Run, place(graph.name(), node.origin(), node.op()), cause))?;
+            for (value, held) in node.results().iter().zip(results) {
+                values[value.index()] = Some(held);
+            }
+            for value in node.operands().iter().chain(node.results()).filter(|value| last_use[value.index()] == index) {
+                values[value.index()] = None;
+            }
+        }
+        let output = |(_, value): &(String, Value)| match fetch(&values, *value) {
+            Held::Dense(tensor) => Ok(tensor),
+            Held::Encoded(constant) => Ok(constant.to_tensor()),
+            Held::State(id) => {
+                let slot = &self.slots[id.index()];
+                Tensor::from_bytes(self.module.state(id).ty().dtype(), slot.shape.clone(), slot.bytes.clone())
+            }
+        };
+        graph.outputs().iter().map(output).collect()
+    }
+
+    fn step(
+        &mut self,
+        graph: &FunctionGraph,
+        node: &Node,
+        operands: Vec<Held>,
+        bindings: &Bindings,
+    ) -> Result<Vec<Held>, String> {
+        let shape_of = |value: &Value| graph.ty(*value).eval(bindings).map_err(|error| error.to_string());
+        let shapes = node.results().iter().map(shape_of).collect::<Result<Vec<_>, _>>()?;
+        let dense = |tensors: Vec<Tensor>| tensors.into_iter().map(Held::Dense).collect();
+        match node.op() {
+            Op::Constant(id) => Ok(vec![match self.module.constant(*id) {
+                constant if constant.codec().is_some() => Held::Encoded(constant.clone()),
+                constant => Held::Dense(constant.to_tensor()),
+            }]),
+            Op::State(id) => {
+                let slot = &mut self.slots[id.index()];
+                if slot.bytes.is_empty() {
+                    slot.bytes = zeroed(self.module.state(*id).ty().dtype(), &slot.shape)?;
+                }
+                Ok(vec![Held::State(*id)])
+            }
+            op if node.wires().first() == Some(&Wire::BorrowMut) => Ok(vec![self.update(op, &operands)]),
+            Op::Custom(custom) => {
+                let body = custom.body().ok_or("this custom op has no body, so the interpreter cannot run it")?;
+                let mut inner = bindings.clone();
+                for (ty, operand) in custom.operands().iter().zip(node.operands()) {
+                    bare_symbols(ty, &shape_of(operand)?).for_each(|(name, length)| inner.set(name, length));
+                }
+                self.call(body, operands, &inner).map(dense).map_err(|error| error.to_string())
+            }
+            // The decomposition of attention copies the whole cache for each token, so it is not used.
+            op if !op.is_primitive() && !matches!(op, Op::CachedAttention { .. }) => {
+                self.composite(op, operands).map(dense).map_err(|error| error.cause().into())
+            }
+            op => {
+                let decodes_itself = |index| matches!((op, index), (Op::Gather, 0) | (Op::MatMul { .. }, 1));
+                let operands: Vec<_> = (operands.into_iter().enumerate())
+                    .map(|(index, held)| if decodes_itself(index) { held } else { decoded(held) })
+                    .collect();
+                let views: Vec<_> = operands.iter().map(|held| self.view(held)).collect();
+                let dtypes: Vec<_> = node.results().iter().map(|&value| graph.ty(value).dtype()).collect();
+                let allocate = |(&dtype, shape): (_, &Vec<usize>)| zeroed(dtype, shape);
+                let mut buffers = dtypes.iter().zip(&shapes).map(allocate).collect::<Result<Vec<_>, _>>()?;
+                if !buffers[0].is_empty() {
+                    evaluate(op, &views, dtypes[0], &shapes[0], &mut buffers, bindings)?;
+                }
+                let tensors = dtypes.into_iter().zip(shapes).zip(buffers);
+                let tensors = tensors.map(|((dtype, shape), bytes)| Tensor::from_bytes(dtype, shape, bytes));
+                tensors.collect::<Result<_>>().map(dense).map_err(|error| error.to_string())
+            }
+        }
+    }
+
+    /// Runs a scatter or an assignment in a slot's own memory.
+    fn update(&mut self, op: &Op, operands: &[Held]) -> Held {
+        let [Held::State(id), rest @ ..] = operands else { unreachable!("only state is mutably borrowed") };
+        let rest: Vec<_> = rest.iter().cloned().map(decoded).collect();
+        let mut bytes = std::mem::take(&mut self.slots[id.index()].bytes);
+        let views: Vec<_> = rest.iter().map(|held| self.view(held)).collect();
+        match op {
+            Op::Scatter(combiner) => {
+                indexing::scatter(*combiner, &self.slots[id.index()].shape, &views[0], &views[1..], &mut bytes)
+            }
+            _ => bytes.copy_from_slice(views[0].bytes),
+        }
+        self.slots[id.index()].bytes = bytes;
+        Held::State(*id)
+    }
+
+    /// Decomposes a composite for the shapes at hand, and runs the primitives.
+    fn composite(&mut self, op: &Op, operands: Vec<Held>) -> Result<Vec<Tensor>> {
+        let mut scratch = Module::new();
+        let mut b = Builder::new(&mut scratch, op.name());
+        let types = operands.iter().map(|held| self.view(held)).map(|view| Type::new(view.dtype, view.shape));
+        let inputs: Vec<_> = types.enumerate().map(|(index, ty)| b.input(index.to_string(), ty)).collect();
+        let result = b.decompose(op, &inputs)?[0];
+        b.output("result", result);
+        self.call(b.graph(), operands, &Bindings::new())
+    }
+
+    fn view<'a>(&'a self, held: &'a Held) -> View<'a> {
+        match held {
+            Held::Dense(x) => View { dtype: x.dtype(), shape: x.shape().to_vec(), bytes: x.bytes(), codec: None },
+            Held::Encoded(x) => View {
+                dtype: x.ty().dtype(),
+                shape: x.shape(),
+                bytes: x.data(),
+                codec: x.codec().map(|codec| &**codec),
+            },
+            Held::State(id) => {
+                let (slot, dtype) = (&self.slots[id.index()], self.module.state(*id).ty().dtype());
+                View { dtype, shape: slot.shape.clone(), bytes: &slot.bytes, codec: None }
+            }
+        }
+    }
+}
+
+fn decoded(held: Held) -> Held {
+    match held {
+        Held::Encoded(constant) => Held::Dense(constant.to_tensor()),
+        other => other,
+    }
+}
+
+fn check_bounds(module: &Module, bindings: &Bindings) -> Result<()> {
+    module
+        .symbols()
+        .iter()
+        .try_for_each(|symbol| bindings.get(symbol.name()).map_or(Ok(()), |value| symbol.check(value)))
+}
+
+fn bare_symbols<'a>(ty: &'a Type, shape: &[usize]) -> impl Iterator<Item = (&'a str, i64)> {
+    ty.shape().iter().zip(shape).filter_map(|(dim, &length)| Some((dim.as_symbol()?, length as i64)))
+}
+
+/// Fills the zeroed, non-empty results of a primitive. The type and shape are those of the first.
+fn evaluate(
+    op: &Op,
+    operands: &[View<'_>],
+    dtype: crate::DType,
+    shape: &[usize],
+    results: &mut [Vec<u8>],
+    bindings: &Bindings,
+) -> Result<(), String> {
+    let eval = |dim: &Dim| dim.eval(bindings).map_err(|error| error.to_string());
+    let (out, more) = results.split_first_mut().expect("a primitive has a result");
+    match (op, operands) {
+        (Op::Literal(value, _), []) => arithmetic::literal(*value, dtype, out),
+        (Op::DimValue(dim, _), []) => arithmetic::literal(eval(dim)?.into(), dtype, out),
+        (Op::Iota { axis, .. }, []) => arithmetic::iota(dtype, shape, *axis, out),
+        (Op::Unary(op), [x]) => arithmetic::unary(*op, x, out),
+        (Op::Binary(op), [a, b]) => arithmetic::binary(*op, a, b, out),
+        (Op::Compare(op), [a, b]) => arithmetic::compare(*op, a, b, out),
+        (Op::Select, [condition, a, b]) => arithmetic::select(condition, a, b, out),
+        (Op::Cast(_), [x]) => arithmetic::cast(x, dtype, out),
+        (Op::Reduce { op, axis }, [x]) => arithmetic::fold(*op, x, *axis, false, out),
+        (Op::Scan { op, axis }, [x]) => arithmetic::fold(*op, x, *axis, true, out),
+        (Op::Sort { axis, descending }, [x]) => arithmetic::sort(x, *axis, *descending, out, &mut more[0]),
+        (Op::Bitcast(_) | Op::Reshape(_), [x]) => out.copy_from_slice(x.bytes),
+        (Op::Broadcast(_), [x]) => indexing::broadcast(x, shape, out),
+        (Op::Transpose(permutation), [x]) => indexing::transpose(x, permutation, out),
+        (Op::Slice { axis, start, step, .. }, [x]) => indexing::slice(x, *axis, eval(start)?, *step, shape, out)?,
+        (Op::Concat { axis }, parts) => indexing::concat(parts, *axis, shape, out),
+        (Op::Pad { axis, before, after }, [x, fill]) => {
+            indexing::pad(x, fill, *axis, [eval(before)?, eval(after)?], shape, out)?
+        }
+        (Op::Gather, [x, indices @ ..]) => indexing::gather(x, indices, out)?,
+        (Op::Scatter(combiner), [target, updates, indices @ ..]) => {
+            out.copy_from_slice(target.bytes);
+            indexing::scatter(*combiner, shape, updates, indices, out)
+        }
+        (Op::MatMul { transpose_b, .. }, [a, b]) => products::matmul(a, b, *transpose_b, dtype, out),
+        (Op::CachedAttention { scale, .. }, [q, keys, values, sequences, positions]) => {
+            products::attention([q, keys, values, sequences, positions], scale.get().into(), out)?
+        }
+        _ => unreachable!("the graph is verified"),
+    }
+    Ok(())
+}

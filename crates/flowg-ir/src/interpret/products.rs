@@ -1,0 +1,91 @@
+//! Matrix products and attention, where nearly all the time goes.
+
+use rayon::prelude::*;
+
+use super::element::{View, write_float, write_int};
+use crate::DType;
+use crate::error::ensure;
+
+/// Rows of the second operand that one task decodes and keeps in cache.
+const ROWS_PER_TASK: usize = 8;
+
+/// Several partial sums, so that the additions do not wait for one another.
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a_chunks, a_tail), (b_chunks, b_tail)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
+    let mut sums = [0.0; 4];
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        sums = [sums[0] + a[0] * b[0], sums[1] + a[1] * b[1], sums[2] + a[2] * b[2], sums[3] + a[3] * b[3]];
+    }
+    sums.into_iter().chain(a_tail.iter().zip(b_tail).map(|(a, b)| a * b)).sum()
+}
+
+pub(super) fn matmul(a: &View<'_>, b: &View<'_>, transpose_b: bool, dtype: DType, out: &mut [u8]) {
+    let (batch_axes, matrix) = b.shape.split_at(b.shape.len() - 2);
+    let (n, k) = if transpose_b { (matrix[0], matrix[1]) } else { (matrix[1], matrix[0]) };
+    let size = dtype.bytes();
+    // With a rank-2 `b`, all the leading axes of `a` count as rows.
+    let m = out.len() / size / n / batch_axes.iter().product::<usize>();
+    if k == 0 {
+        return;
+    }
+    for (batch, out) in out.chunks_exact_mut(m * n * size).enumerate() {
+        let (a_first, b_first) = (batch * m * k, batch * n * k);
+        if dtype.is_integer() {
+            for (index, out) in out.chunks_exact_mut(size).enumerate() {
+                let (row, column) = (index / n, index % n);
+                let at = |i| b_first + if transpose_b { column * k + i } else { i * n + column };
+                let terms = (0..k).map(|i| a.int(a_first + row * k + i).wrapping_mul(b.int(at(i))));
+                write_int(dtype, terms.fold(0, i128::wrapping_add), out);
+            }
+            continue;
+        }
+        let left = a.read(a_first..a_first + m * k);
+        let whole = (!transpose_b).then(|| b.read(b_first..b_first + n * k));
+        let mut transposed = vec![0.0; n * m];
+        transposed.par_chunks_mut(ROWS_PER_TASK * m).enumerate().for_each(|(task, sums)| {
+            let (first, count) = (task * ROWS_PER_TASK, sums.len() / m);
+            let right = match &whole {
+                Some(whole) => (0..count * k).map(|i| whole[i % k * n + first + i / k]).collect(),
+                None => b.read(b_first + first * k..b_first + (first + count) * k),
+            };
+            for (row, left) in left.chunks_exact(k).enumerate() {
+                for (column, right) in right.chunks_exact(k).enumerate() {
+                    sums[column * m + row] = dot(left, right);
+                }
+            }
+        });
+        for (index, out) in out.chunks_exact_mut(size).enumerate() {
+            write_float(dtype, transposed[index % n * m + index / n], out);
+        }
+    }
+}
+
+pub(super) fn attention(operands: [&View<'_>; 5], scale: f64, out: &mut [u8]) -> Result<(), String> {
+    let [q, keys, values, sequences, positions] = operands;
+    let &[streams, context, kv_heads, width] = &keys.shape[..] else { unreachable!("the graph is verified") };
+    ensure!(!keys.bytes.is_empty(), "the cache is empty");
+    let group = q.shape[1] / kv_heads;
+    out.par_chunks_mut(group * width * 4).enumerate().for_each(|(index, out)| {
+        let (token, kv_head) = (index / kv_heads, index % kv_heads);
+        let sequence = sequences.int(token).clamp(0, streams as i128 - 1) as usize;
+        let latest = positions.int(token).clamp(0, context as i128 - 1) as usize;
+        let visible = |cache: &View<'_>| -> Vec<Vec<f64>> {
+            let starts = (0..=latest).map(|slot| ((sequence * context + slot) * kv_heads + kv_head) * width);
+            starts.map(|start| cache.read(start..start + width)).collect()
+        };
+        let (keys, values) = (visible(keys), visible(values));
+        let queries = q.read(index * group * width..(index + 1) * group * width);
+        for (query, out) in queries.chunks_exact(width).zip(out.chunks_exact_mut(width * 4)) {
+            let scores: Vec<_> = keys.iter().map(|key| dot(query, key) * scale).collect();
+            let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let (mut mixed, mut total) = (vec![0.0; width], 0.0);
+            for (score, value) in scores.iter().zip(&values) {
+                let weight = (score - peak).exp();
+                total += weight;
+                mixed.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
+            }
+            out.chunks_exact_mut(4).zip(mixed).for_each(|(out, sum)| write_float(DType::F32, sum / total, out));
+        }
+    });
+    Ok(())
+}
