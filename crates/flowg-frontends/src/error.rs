@@ -1,0 +1,68 @@
+//! The error of every front-end.
+
+use std::path::{Path, PathBuf};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model file was refused.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The file cannot be opened.
+    #[error(transparent)]
+    Unreadable(flowg_ir::Error),
+    /// The file is damaged, or is not what it should be.
+    #[error("{}: {cause}", path.display())]
+    Malformed {
+        /// The file.
+        path: PathBuf,
+        /// The place in it, and what is wrong there.
+        cause: String,
+    },
+    /// The file is sound, but uses something that flowg does not implement.
+    #[error("{}: {cause}", path.display())]
+    Unsupported {
+        /// The file.
+        path: PathBuf,
+        /// What it uses.
+        cause: String,
+    },
+}
+
+/// An [`Error`] that has yet to be given its file.
+#[derive(Debug)]
+pub(crate) enum Fault {
+    Malformed(String),
+    Unsupported(String),
+}
+
+impl Fault {
+    pub(crate) fn in_file(self, path: &Path) -> Error {
+        match self {
+            Self::Malformed(cause) => Error::Malformed { path: path.into(), cause },
+            Self::Unsupported(cause) => Error::Unsupported { path: path.into(), cause },
+        }
+    }
+
+    pub(crate) fn within(self, place: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Malformed(cause) => Self::Malformed(format!("{place}: {cause}")),
+            Self::Unsupported(cause) => Self::Unsupported(format!("{place}: {cause}")),
+        }
+    }
+}
+
+impl From<flowg_ir::Error> for Fault {
+    fn from(error: flowg_ir::Error) -> Self {
+        Self::Malformed(error.to_string())
+    }
+}
+
+/// Returns a [`Fault`] of the given kind with a formatted cause.
+macro_rules! refuse {
+    ($kind:ident, $($cause:tt)+) => {
+        return Err($crate::error::Fault::$kind(format!($($cause)+)))
+    };
+}
+pub(crate) use refuse;

@@ -1,0 +1,79 @@
+//! GGUF language models, versions 2 and 3.
+//!
+//! A loaded module has one function,
+//!
+//! ```text
+//! forward(tokens i32[T], positions i32[T], sequences i32[T], wanted i32[O]) -> logits f32[O, V]
+//! ```
+//!
+//! which writes each token's key and value to slot `positions[t]` of sequence `sequences[t]` in the
+//! cache, and gives the logits of the tokens that `wanted` indexes. The cache holds `S` sequences of
+//! `C` slots. The metadata keeps the file's `general.*` and `tokenizer.*` entries, and adds
+//! `llm.context_length`, `llm.vocabulary` and `llm.layers`.
+
+mod blocks;
+mod container;
+mod encodings;
+mod header;
+mod llama;
+mod source;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use flowg_ir::{Codec, Metadata, Module};
+
+use crate::error::{Fault, Result, refuse};
+use container::Container;
+use source::Source;
+
+type Architecture = fn(&mut Source, &mut Module) -> Result<(), Fault>;
+
+const ARCHITECTURES: &[(&str, Architecture)] = &[("llama", llama::build)];
+
+/// Loads a model, or the first file of a split one. Weights stay mapped, and none is read.
+///
+/// ```
+/// let error = flowg_frontends::gguf::load("Cargo.toml").unwrap_err();
+/// assert!(error.to_string().starts_with("Cargo.toml: not a GGUF file"));
+/// ```
+pub fn load(path: impl AsRef<Path>) -> Result<Module> {
+    let path = path.as_ref();
+    build(Container::open(path)?).map_err(|fault| fault.in_file(path))
+}
+
+/// Reads all of a file's metadata, whatever its architecture and encodings.
+pub fn read_metadata(path: impl AsRef<Path>) -> Result<Metadata> {
+    container::read_header(path.as_ref()).map(|(header, _)| header.metadata)
+}
+
+/// The codec of each block encoding that can be loaded, under its GGUF name.
+///
+/// ```
+/// let q4_k = flowg_frontends::gguf::codecs().find(|codec| codec.name() == "Q4_K").unwrap();
+/// assert_eq!((q4_k.block(), q4_k.bytes()), (256, 144));
+/// ```
+pub fn codecs() -> impl Iterator<Item = Arc<Codec>> {
+    encodings::codecs()
+}
+
+fn build(container: Container) -> Result<Module, Fault> {
+    let Some(name) = container.metadata.text("general.architecture").map(str::to_owned) else {
+        refuse!(Malformed, "metadata \"general.architecture\" is missing");
+    };
+    let Some((_, architecture)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
+        let known: Vec<_> = ARCHITECTURES.iter().map(|(known, _)| *known).collect();
+        refuse!(Unsupported, "unknown architecture {}; supported: {}", header::quoted(&name), known.join(", "));
+    };
+    let mut module = Module::new();
+    let mut source = Source::new(container, name);
+    architecture(&mut source, &mut module)?;
+    let mut metadata = source.finish()?;
+    let kept = |key: &&str| key.starts_with("general.") || key.starts_with("tokenizer.");
+    for key in metadata.iter().map(|(key, _)| key).filter(kept).map(str::to_owned).collect::<Vec<_>>() {
+        if let Some(value) = metadata.remove(&key) {
+            module.metadata_mut().set(key, value);
+        }
+    }
+    Ok(module)
+}
