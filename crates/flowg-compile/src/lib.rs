@@ -1,1 +1,44 @@
-//! The flowg compiler: graph passes, fusion, plans and kernel templates.
+//! The flowg compiler: a module in, a [`Plan`] of dispatches and their kernels out.
+//!
+//! Each function is simplified, cut into fused groups, and scheduled. Each distinct group becomes one kernel.
+//!
+//! ```
+//! use flowg_compile::{Target, compile};
+//! use flowg_ir::{Builder, DType, Module, ReduceOp, Type};
+//!
+//! let mut module = Module::new();
+//! let mut b = Builder::new(&mut module, "squares");
+//! let x = b.input("x", Type::new(DType::F32, [8, 100]));
+//! let squares = b.mul(x, x)?;
+//! let sums = b.reduce(ReduceOp::Sum, squares, 1)?;
+//! b.output("sums", sums);
+//! let function = b.finish()?;
+//! module.add_function(function)?;
+//!
+//! let program = compile(&module, &Target::portable())?;
+//! assert_eq!(program.plan().entries[0].steps.len(), 1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod error;
+mod fuse;
+#[doc(hidden)]
+pub mod kernel;
+mod lower;
+mod plan;
+mod program;
+mod schedule;
+mod signature;
+mod simplify;
+mod support;
+mod target;
+mod templates;
+mod weights;
+
+pub use error::Error;
+#[doc(hidden)]
+pub use kernel::Kernel;
+pub use plan::{BUFFER_ALIGNMENT, Buffer, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Step};
+pub use program::{Program, compile};
+pub use target::Target;
+pub use weights::Contents;

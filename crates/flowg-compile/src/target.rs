@@ -4,6 +4,30 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// The templates' parameters, and the values that each may take.
+const PARAMETERS: &[(&str, &[u32])] = &[
+    ("attention.batch", &[8, 16, 32, 64]),
+    ("attention.heads", &[1, 2, 4]),
+    ("attention.resident", &[128, 256, 512, 1024, 2048]),
+    ("attention.share", &[64, 128, 256, 512, 1024]),
+    ("attention.threads", &[64, 128, 256, 512, 1024]),
+    ("map.threads", &[64, 128, 256]),
+    ("matvec.resident", &[256, 512, 1024, 1536, 2048, 4096]),
+    ("matvec.rows", &[16, 32, 64, 128, 256]),
+    ("matvec.threads", &[128, 256, 512, 1024]),
+    ("matvec.words", &[8, 16, 24, 32, 48, 64, 96]),
+    ("reduce.threads", &[64, 128, 256, 512, 1024]),
+    ("tile_attention.block", &[32, 64]),
+    ("tile_attention.subgroups", &[2, 4, 8]),
+    ("tile_matmul.across", &[1, 2, 4]),
+    ("tile_matmul.columns", &[64, 128, 256]),
+    ("tile_matmul.copies", &[1, 2]),
+    ("tile_matmul.depth", &[32, 64]),
+    ("tile_matmul.down", &[1, 2, 4]),
+    ("tile_matmul.fill", &[45, 90, 180]),
+    ("tile_matmul.height", &[64, 128, 256]),
+];
+
 /// The capabilities and tuning values that kernels are built for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -42,6 +66,16 @@ impl Target {
 
     /// The template parameter `name`: its override, or else `default`.
     pub(crate) fn tuned(&self, name: &str, default: u32) -> u32 {
+        debug_assert!(PARAMETERS.iter().any(|(known, _)| *known == name), "{name}");
         self.tuning.get(name).copied().unwrap_or(default)
+    }
+
+    /// What is wrong with the overrides, if anything.
+    pub(crate) fn tuning_fault(&self) -> Option<String> {
+        self.tuning.iter().find_map(|(name, value)| match PARAMETERS.iter().find(|(known, _)| known == name) {
+            None => Some(format!("no template has a parameter {name:?}")),
+            Some((_, values)) if !values.contains(value) => Some(format!("{name} must be one of {values:?}")),
+            Some(_) => None,
+        })
     }
 }

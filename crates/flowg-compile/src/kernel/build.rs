@@ -1,0 +1,312 @@
+//! Writes a kernel: control flow, variables and arrays. Equal pure expressions in scope are computed once.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use super::index::{Forms, IntoIndex};
+use super::{Access, Atomic, Builtin, Expr, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty, Val, prune};
+
+/// A kernel being written. Handles borrow it, so that arithmetic on them reads as arithmetic.
+pub(crate) struct Builder {
+    draft: RefCell<Draft>,
+    pub(super) forms: RefCell<Forms>,
+    /// The target's subgroup size.
+    pub(super) subgroup: u32,
+}
+
+#[derive(Default)]
+struct Draft {
+    kernel: Kernel,
+    definitions: Vec<Expr>,
+    /// The open blocks, outermost first.
+    blocks: Vec<Block>,
+}
+
+#[derive(Default)]
+struct Block {
+    stmts: Vec<Stmt>,
+    pure: HashMap<(Expr, Ty), Id>,
+    remembered: HashMap<Vec<usize>, Id>,
+}
+
+impl Builder {
+    pub(crate) fn new(buffers: Vec<Access>, subgroup: u32) -> Self {
+        let kernel = Kernel { buffers, ..Kernel::default() };
+        let draft = Draft { kernel, blocks: vec![Block::default()], ..Draft::default() };
+        Self { draft: RefCell::new(draft), forms: RefCell::default(), subgroup }
+    }
+
+    pub(crate) fn finish(self) -> Kernel {
+        let Draft { mut kernel, mut blocks, .. } = self.draft.into_inner();
+        kernel.body = blocks.swap_remove(0).stmts;
+        prune::prune(&mut kernel);
+        kernel
+    }
+
+    /// Sets the workgroup's size and gives this invocation's number in it.
+    pub(crate) fn threads(&self, count: u32) -> Index<'_> {
+        self.draft.borrow_mut().kernel.threads = count;
+        self.builtin(Builtin::Thread).below(count)
+    }
+
+    pub(super) fn thread_count(&self) -> u32 {
+        self.draft.borrow().kernel.threads
+    }
+
+    pub(crate) fn builtin(&self, builtin: Builtin) -> Val<'_> {
+        self.pure(Ty::U32, Expr::Builtin(builtin))
+    }
+
+    /// The workgroup's number along `axis`.
+    pub(crate) fn group(&self, axis: u32) -> Index<'_> {
+        self.builtin(Builtin::Group(axis)).index()
+    }
+
+    pub(crate) fn argument(&self, number: usize) -> Val<'_> {
+        let scalars = self.draft.borrow().kernel.scalars;
+        self.draft.borrow_mut().kernel.scalars = scalars.max(number + 1);
+        self.pure(Ty::U32, Expr::Argument(number))
+    }
+
+    /// Adds a buffer argument after those that the builder was made with.
+    pub(crate) fn buffer(&self, access: Access) -> usize {
+        let buffers = &mut self.draft.borrow_mut().kernel.buffers;
+        buffers.push(access);
+        buffers.len() - 1
+    }
+
+    pub(crate) fn constant(&self, ty: Ty, bits: u32) -> Val<'_> {
+        self.pure(ty, Expr::Constant(bits))
+    }
+
+    pub(crate) fn u32(&self, value: u32) -> Val<'_> {
+        self.constant(Ty::U32, value)
+    }
+
+    pub(crate) fn f32(&self, value: f32) -> Val<'_> {
+        self.constant(Ty::F32, value.to_bits())
+    }
+
+    pub(crate) fn vector<'k>(&'k self, parts: &[Val<'k>]) -> Val<'k> {
+        let ty = Ty::Vector(parts[0].ty().elem(), parts.len() as u32);
+        if let Expr::Extract(whole, 0) = parts[0].definition()
+            && self.ty(whole) == ty
+            && parts.iter().zip(0..).all(|(part, lane)| part.definition() == Expr::Extract(whole, lane))
+        {
+            return Val::new(self, whole);
+        }
+        match parts {
+            [scalar] => *scalar,
+            _ => self.pure(ty, Expr::Compose(parts.iter().map(|part| part.id).collect())),
+        }
+    }
+
+    pub(super) fn ty(&self, id: Id) -> Ty {
+        self.draft.borrow().kernel.types[id.0 as usize]
+    }
+
+    pub(super) fn definition(&self, id: Id) -> Expr {
+        self.draft.borrow().definitions[id.0 as usize].clone()
+    }
+
+    fn in_block<T>(&self, change: impl FnOnce(&mut Block) -> T) -> T {
+        change(self.draft.borrow_mut().blocks.last_mut().expect("the outermost block stays open"))
+    }
+
+    fn push(&self, stmt: Stmt) {
+        self.in_block(|block| block.stmts.push(stmt));
+    }
+
+    /// Evaluates `expr` here, whatever was evaluated before.
+    pub(super) fn fresh(&self, ty: Ty, expr: Expr) -> Val<'_> {
+        let id = {
+            let mut draft = self.draft.borrow_mut();
+            draft.kernel.types.push(ty);
+            draft.definitions.push(expr.clone());
+            Id(draft.definitions.len() as u32 - 1)
+        };
+        self.push(Stmt::Let(id, expr));
+        Val::new(self, id)
+    }
+
+    pub(super) fn pure(&self, ty: Ty, expr: Expr) -> Val<'_> {
+        let key = (expr, ty);
+        if let Some(&id) = self.draft.borrow().blocks.iter().rev().find_map(|block| block.pure.get(&key)) {
+            return Val::new(self, id);
+        }
+        let value = self.fresh(ty, key.0.clone());
+        self.in_block(|block| block.pure.insert(key, value.id));
+        value
+    }
+
+    /// The value that `compute` gave for `key` in an open block, or else its value now.
+    pub(crate) fn remember<'k>(&'k self, key: Vec<usize>, compute: impl FnOnce() -> Val<'k>) -> Val<'k> {
+        if let Some(&id) = self.draft.borrow().blocks.iter().rev().find_map(|block| block.remembered.get(&key)) {
+            return Val::new(self, id);
+        }
+        let value = compute();
+        self.in_block(|block| block.remembered.insert(key, value.id));
+        value
+    }
+
+    fn block<T>(&self, write: impl FnOnce() -> T) -> (Vec<Stmt>, T) {
+        self.draft.borrow_mut().blocks.push(Block::default());
+        let result = write();
+        (self.draft.borrow_mut().blocks.pop().expect("pushed above").stmts, result)
+    }
+
+    /// `if condition { body }`.
+    pub(crate) fn when(&self, condition: Val<'_>, body: impl FnOnce()) {
+        match condition.as_constant() {
+            Some(0) => {}
+            Some(_) => body(),
+            None => self.push(Stmt::If(condition.id, self.block(body).0)),
+        }
+    }
+
+    /// `while condition() { body }`.
+    pub(crate) fn repeat_while<'k>(&'k self, condition: impl FnOnce() -> Val<'k>, body: impl FnOnce()) {
+        let (head, condition) = self.block(condition);
+        self.push(Stmt::While { head, condition: condition.id, body: self.block(body).0 });
+    }
+
+    /// `for i in 0..count { body(i) }`.
+    pub(crate) fn repeat<'k>(&'k self, count: impl IntoIndex<'k>, body: impl FnOnce(Index<'k>)) {
+        let count = count.into_index(self);
+        match count.as_constant() {
+            Some(0) => {}
+            Some(1) => body(self.index(0)),
+            _ => {
+                let (counter, end) = (self.var(self.u32(0)), count.val());
+                self.repeat_while(
+                    || counter.get().lt(end),
+                    || {
+                        let i = counter.get();
+                        body(i.below(count.bound()));
+                        counter.set(i + 1);
+                    },
+                );
+            }
+        }
+    }
+
+    /// Shares the tasks `0..count` out among the workgroup's threads, in straight-line code if they are few.
+    pub(crate) fn share<'k>(&'k self, count: u32, body: impl Fn(Index<'k>)) {
+        let threads = self.thread_count();
+        let round = |round: Index<'k>| {
+            let task = round * threads + self.threads(threads);
+            self.when(task.lt(count), || body(task));
+        };
+        match count.div_ceil(threads) {
+            rounds @ ..=4 => (0..rounds).for_each(|i| round(self.index(i))),
+            rounds => self.repeat(rounds, round),
+        }
+    }
+
+    pub(crate) fn barrier(&self, scope: Scope) {
+        self.push(Stmt::Barrier(scope));
+    }
+
+    pub(crate) fn var<'k>(&'k self, initial: Val<'k>) -> Var<'k> {
+        let ty = initial.ty();
+        self.draft.borrow_mut().kernel.variables.push(ty);
+        let var = Var { k: self, number: self.draft.borrow().kernel.variables.len() - 1, ty };
+        var.set(initial);
+        var
+    }
+
+    pub(crate) fn shared(&self, ty: Ty, len: u32) -> Shared<'_> {
+        let shared = &mut self.draft.borrow_mut().kernel.shared;
+        shared.push((ty, len));
+        Shared { k: self, number: shared.len() - 1, ty }
+    }
+
+    /// `table[index]`.
+    pub(crate) fn look_up<'k>(&'k self, table: &[f32], index: Val<'k>) -> Val<'k> {
+        let bits: Vec<u32> = table.iter().map(|value| value.to_bits()).collect();
+        let number = {
+            let tables = &mut self.draft.borrow_mut().kernel.tables;
+            tables.iter().position(|known| *known == bits).unwrap_or_else(|| {
+                tables.push(bits);
+                tables.len() - 1
+            })
+        };
+        self.pure(Ty::F32, Expr::Load(Memory::Table(number), index.id))
+    }
+
+    /// Loads the `index`-th run of `words` words.
+    pub(crate) fn load<'k>(&'k self, buffer: usize, words: u32, index: Index<'k>) -> Val<'k> {
+        let (ty, expr) = (Ty::Vector(super::Elem::U32, words), Expr::Load(Memory::Buffer(buffer), index.val().id));
+        let access = self.draft.borrow().kernel.buffers[buffer];
+        if access == Access::Read { self.pure(ty, expr) } else { self.fresh(ty, expr) }
+    }
+
+    /// Stores the `index`-th run of as many words as `value` has.
+    pub(crate) fn store(&self, buffer: usize, index: Index<'_>, value: Val<'_>) {
+        self.push(Stmt::Store(Memory::Buffer(buffer), index.val().id, value.id));
+    }
+
+    pub(crate) fn atomic<'k>(&'k self, op: Atomic, buffer: usize, index: Index<'k>, value: Val<'k>) -> Val<'k> {
+        self.fresh(Ty::U32, Expr::Atomic(op, buffer, index.val().id, value.id))
+    }
+}
+
+/// A mutable variable of one invocation.
+#[derive(Clone, Copy)]
+pub(crate) struct Var<'k> {
+    k: &'k Builder,
+    number: usize,
+    ty: Ty,
+}
+
+impl<'k> Var<'k> {
+    pub(crate) fn get(self) -> Val<'k> {
+        self.k.fresh(self.ty, Expr::Get(self.number))
+    }
+
+    pub(crate) fn set(self, value: Val<'k>) {
+        debug_assert_eq!(value.ty(), self.ty);
+        self.k.push(Stmt::Set(self.number, value.id));
+    }
+
+    pub(crate) fn update(self, change: impl FnOnce(Val<'k>) -> Val<'k>) {
+        self.set(change(self.get()));
+    }
+}
+
+/// An array in workgroup memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Shared<'k> {
+    k: &'k Builder,
+    number: usize,
+    ty: Ty,
+}
+
+impl<'k> Shared<'k> {
+    pub(crate) fn get(self, index: impl IntoIndex<'k>) -> Val<'k> {
+        self.k.fresh(self.ty, Expr::Load(Memory::Shared(self.number), index.into_index(self.k).val().id))
+    }
+
+    pub(crate) fn set(self, index: impl IntoIndex<'k>, value: Val<'k>) {
+        debug_assert_eq!(value.ty(), self.ty);
+        self.k.push(Stmt::Store(Memory::Shared(self.number), index.into_index(self.k).val().id, value.id));
+    }
+
+    fn tile(self, index: Index<'k>, stride: u32, column_major: bool) -> Tile {
+        Tile { shared: self.number, index: index.val().id, stride, column_major }
+    }
+
+    /// The tile whose rows start `stride` elements apart.
+    pub(crate) fn rows(self, ty: Ty, index: Index<'k>, stride: u32) -> Val<'k> {
+        self.k.fresh(ty, Expr::LoadTile(self.tile(index, stride, false)))
+    }
+
+    /// The tile whose columns start `stride` elements apart.
+    pub(crate) fn columns(self, ty: Ty, index: Index<'k>, stride: u32) -> Val<'k> {
+        self.k.fresh(ty, Expr::LoadTile(self.tile(index, stride, true)))
+    }
+
+    pub(crate) fn set_rows(self, index: Index<'k>, stride: u32, tile: Val<'k>) {
+        self.k.push(Stmt::StoreTile(self.tile(index, stride, false), tile.id));
+    }
+}

@@ -1,0 +1,295 @@
+//! The Kernel IR: structured GPU code in SSA form, which printers turn into a shader language.
+//!
+//! Registers hold 32-bit numbers, truth values, short vectors and matrix tiles. Buffers are arrays of 32-bit words, so
+//! narrower element types need no device feature: [`View`] packs and unpacks them.
+//!
+//! These types are the interface between this crate and flowg's printers, and change with them.
+
+mod build;
+mod index;
+mod lanes;
+mod prune;
+mod value;
+mod view;
+
+pub(crate) use build::{Builder, Shared, Var};
+pub(crate) use index::Index;
+pub(crate) use value::Val;
+pub(crate) use view::{View, register};
+
+/// One compute shader.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Kernel {
+    /// Invocations in a workgroup, along x.
+    pub threads: u32,
+    /// The buffer arguments.
+    pub buffers: Vec<Access>,
+    /// How many `u32` arguments follow the buffers.
+    pub scalars: usize,
+    /// Workgroup arrays: element type and length.
+    pub shared: Vec<(Ty, u32)>,
+    /// Constant arrays of `f32`, as bits.
+    pub tables: Vec<Vec<u32>>,
+    /// The type of each mutable variable.
+    pub variables: Vec<Ty>,
+    /// The type of each [`Id`].
+    pub types: Vec<Ty>,
+    /// The code.
+    pub body: Vec<Stmt>,
+}
+
+/// How a kernel uses a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing writes it while the kernel runs.
+    Read,
+    /// The kernel writes it.
+    Write,
+    /// Workgroups pass data to one another through it, ordered by [`Scope::Device`] barriers.
+    Coherent,
+}
+
+/// An SSA value, usable from its definition to the end of the block that defines it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Id(pub u32);
+
+/// The type of one component.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Elem {
+    Bool,
+    U32,
+    I32,
+    F32,
+    F16,
+}
+
+/// The place of a matrix tile in `a × b + sum`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// The left operand, of f16.
+    A,
+    /// The right operand, of f16.
+    B,
+    /// The accumulator, of f32.
+    Sum,
+}
+
+/// The type of a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ty {
+    /// One to four components; one is a scalar.
+    Vector(Elem, u32),
+    /// A tile of rows × columns that the invocations of a subgroup hold together.
+    Matrix(Role, u32, u32),
+}
+
+impl Ty {
+    /// A truth value.
+    pub const BOOL: Self = Self::Vector(Elem::Bool, 1);
+    /// An unsigned word.
+    pub const U32: Self = Self::Vector(Elem::U32, 1);
+    /// A signed word.
+    pub const I32: Self = Self::Vector(Elem::I32, 1);
+    /// A float.
+    pub const F32: Self = Self::Vector(Elem::F32, 1);
+    pub(crate) const U32X4: Self = Self::Vector(Elem::U32, 4);
+    pub(crate) const F32X2: Self = Self::Vector(Elem::F32, 2);
+    pub(crate) const F32X4: Self = Self::Vector(Elem::F32, 4);
+    pub(crate) const F16X2: Self = Self::Vector(Elem::F16, 2);
+
+    /// The type of each component.
+    pub fn elem(self) -> Elem {
+        match self {
+            Self::Vector(elem, _) => elem,
+            Self::Matrix(Role::Sum, ..) => Elem::F32,
+            Self::Matrix(..) => Elem::F16,
+        }
+    }
+
+    /// The number of components of a vector; 1 for a scalar or a tile.
+    pub fn lanes(self) -> u32 {
+        match self {
+            Self::Vector(_, lanes) => lanes,
+            Self::Matrix(..) => 1,
+        }
+    }
+}
+
+/// An array. An index into a buffer counts in the type that is loaded or stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Memory {
+    /// A buffer argument, accessed as one, two or four words.
+    Buffer(usize),
+    /// A workgroup array.
+    Shared(usize),
+    /// A constant array.
+    Table(usize),
+}
+
+/// Where an invocation is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Builtin {
+    /// Its number in the workgroup.
+    Thread,
+    /// The workgroup's number along an axis.
+    Group(u32),
+    /// Its subgroup's number in the workgroup.
+    Subgroup,
+    /// Its number in the subgroup.
+    Lane,
+}
+
+/// An operation on one value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Unary {
+    Neg,
+    Abs,
+    Not,
+    Exp,
+    Exp2,
+    Log,
+    Sqrt,
+    Rsqrt,
+    Sin,
+    Cos,
+    Tanh,
+    Floor,
+    Ceil,
+    Trunc,
+    RoundEven,
+    IsNan,
+    /// To the result's numeric type.
+    Convert,
+    Bitcast,
+    /// Two floats to two halves in a word.
+    PackHalves,
+    /// A word of two halves to two floats.
+    UnpackHalves,
+}
+
+/// An operation on two values of one type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    /// Of unsigned words only.
+    Rem,
+    Pow,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+    Shl,
+    Shr,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    /// The `i32` dot product of two words of four signed bytes.
+    DotBytes,
+}
+
+/// A relaxed, device-wide update of a word, which gives the word's former value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Atomic {
+    Add,
+    /// Stores the operand if the word equals this value.
+    ReplaceIf(Id),
+}
+
+/// A matrix tile's place in a workgroup array, counted in the array's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    /// The array.
+    pub shared: usize,
+    /// The first element.
+    pub index: Id,
+    /// From one row, or column, to the next.
+    pub stride: u32,
+    /// Whether columns, not rows, are contiguous.
+    pub column_major: bool,
+}
+
+/// The definition of a value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Expr {
+    /// These bits in every component.
+    Constant(u32),
+    Builtin(Builtin),
+    /// A scalar argument.
+    Argument(usize),
+    Unary(Unary, Id),
+    Binary(Binary, Id, Id),
+    /// `a × b + c`, never reassociated with its neighbours.
+    MulAdd(Id, Id, Id),
+    Select(Id, Id, Id),
+    Compose(Vec<Id>),
+    Extract(Id, u32),
+    /// The value in the lane whose number differs from this one's by the mask.
+    ShuffleXor(Id, u32),
+    /// A variable's current value.
+    Get(usize),
+    Load(Memory, Id),
+    LoadTile(Tile),
+    /// Buffer, word index and operand.
+    Atomic(Atomic, usize, Id, Id),
+}
+
+/// Whom a barrier concerns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The subgroup waits, and its accesses to workgroup arrays are ordered.
+    Subgroup,
+    /// The workgroup waits, and its accesses to workgroup arrays are ordered.
+    Workgroup,
+    /// As `Workgroup`, and accesses to coherent buffers are ordered for the whole device.
+    Device,
+}
+
+/// A statement.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Stmt {
+    Let(Id, Expr),
+    /// Variable and value.
+    Set(usize, Id),
+    /// Array, index and value.
+    Store(Memory, Id, Id),
+    StoreTile(Tile, Id),
+    If(Id, Vec<Stmt>),
+    /// Runs `head`, then `body` and round again while the condition that `head` defines holds.
+    While {
+        head: Vec<Stmt>,
+        condition: Id,
+        body: Vec<Stmt>,
+    },
+    Barrier(Scope),
+}
+
+impl Kernel {
+    /// Whether the code relies on the target's subgroup size.
+    pub(crate) fn uses_subgroups(&self) -> bool {
+        fn any(block: &[Stmt]) -> bool {
+            block.iter().any(|stmt| match stmt {
+                Stmt::Let(_, expr) => matches!(expr, Expr::ShuffleXor(..) | Expr::LoadTile(_)),
+                Stmt::If(_, body) => any(body),
+                Stmt::While { head, body, .. } => any(head) || any(body),
+                _ => false,
+            })
+        }
+        any(&self.body)
+    }
+
+    /// The bytes of workgroup memory that it declares.
+    pub(crate) fn shared_bytes(&self) -> u32 {
+        self.shared.iter().map(|(ty, len)| 4 * ty.lanes() * len).sum()
+    }
+}

@@ -1,0 +1,47 @@
+//! The compiler's front door and its result.
+
+use std::collections::HashMap;
+
+use flowg_ir::Module;
+
+use crate::kernel::Kernel;
+use crate::lower::Lowering;
+use crate::{Contents, Error, Plan, Target, simplify, support};
+
+/// A compiled module.
+#[derive(Clone, Debug, Default)]
+pub struct Program {
+    pub(crate) plan: Plan,
+    pub(crate) kernels: Vec<Kernel>,
+    pub(crate) contents: HashMap<usize, Contents>,
+}
+
+impl Program {
+    /// The buffers and dispatch chains.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The code of each of the plan's kernels.
+    #[doc(hidden)]
+    pub fn kernels(&self) -> &[Kernel] {
+        &self.kernels
+    }
+
+    /// What the plan's buffer with this index holds, if it is in the Heap.
+    pub fn contents(&self, buffer: usize) -> Option<&Contents> {
+        self.contents.get(&buffer)
+    }
+}
+
+/// Compiles every function of `module`. It reads no weights and needs no device.
+pub fn compile(module: &Module, target: &Target) -> Result<Program, Error> {
+    support::check_target(target)?;
+    let mut scratch = module.clone();
+    let simplified = module.functions().iter().map(|graph| simplify::simplify(&mut scratch, graph, target));
+    let graphs = simplified.collect::<Result<Vec<_>, _>>()?;
+    support::check_graphs(&graphs)?;
+    let mut lowering = Lowering::new(module, &graphs, target)?;
+    graphs.iter().try_for_each(|graph| lowering.entry(graph))?;
+    Ok(lowering.finish())
+}

@@ -1,0 +1,100 @@
+//! What a group computes, apart from which buffers it does so on. Groups with equal signatures share a kernel.
+
+use std::collections::HashMap;
+
+use flowg_ir::{Combiner, FunctionGraph, Op, Type, Value};
+
+use crate::fuse::{Group, Sink};
+use crate::templates::Template;
+use crate::weights::Layout;
+
+/// A group's expressions in postfix order.
+pub(crate) type Signature = Vec<Token>;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Token {
+    Template(Template),
+    Read(Type, Option<Layout>),
+    Compute(Op, usize),
+    /// The value that the token at this position gave.
+    Again(usize),
+    Write(Type, Option<Combiner>),
+}
+
+/// A walk from a group's sinks back to the buffers that it reads.
+pub(crate) struct Survey {
+    pub(crate) signature: Signature,
+    /// The stored values that the group reads, in the order of its arguments.
+    pub(crate) reads: Vec<Value>,
+    /// The nodes that it computes, in program order.
+    pub(crate) nodes: Vec<usize>,
+}
+
+struct Walk<'a, L> {
+    graph: &'a FunctionGraph,
+    stored: &'a [bool],
+    layout: L,
+    seen: HashMap<Value, usize>,
+    survey: Survey,
+}
+
+impl Survey {
+    pub(crate) fn of(
+        graph: &FunctionGraph,
+        stored: &[bool],
+        group: &Group,
+        layout: impl Fn(Value) -> Option<Layout>,
+    ) -> Self {
+        let survey = Self { signature: vec![Token::Template(group.template)], reads: vec![], nodes: vec![] };
+        let mut walk = Walk { graph, stored, layout, seen: HashMap::new(), survey };
+        for branch in &group.branches {
+            // In their own order, which the order of the epilogue's operands need not be.
+            branch.anchors.iter().for_each(|&anchor| walk.compute(anchor));
+            let (node, destination) = (branch.sink.node(), branch.sink.destination(graph));
+            let combiner = match branch.sink {
+                Sink::Fill(_, source) if source == destination && !branch.anchors.contains(&node) => {
+                    walk.compute(node);
+                    None
+                }
+                Sink::Fill(_, source) => {
+                    walk.value(source);
+                    None
+                }
+                Sink::Scatter(_, combiner) => {
+                    graph.nodes()[node].operands()[1..].iter().for_each(|&operand| walk.value(operand));
+                    Some(combiner)
+                }
+            };
+            walk.survey.signature.push(Token::Write(graph.ty(destination).clone(), combiner));
+            walk.survey.nodes.push(node);
+        }
+        walk.survey.nodes.sort_unstable();
+        walk.survey.nodes.dedup();
+        walk.survey
+    }
+}
+
+impl<L: Fn(Value) -> Option<Layout>> Walk<'_, L> {
+    fn push(&mut self, value: Value, token: Token) {
+        self.seen.insert(value, self.survey.signature.len());
+        self.survey.signature.push(token);
+    }
+
+    fn value(&mut self, value: Value) {
+        if let Some(&position) = self.seen.get(&value) {
+            self.survey.signature.push(Token::Again(position));
+        } else if self.stored[value.index()] {
+            self.survey.reads.push(value);
+            self.push(value, Token::Read(self.graph.ty(value).clone(), (self.layout)(value)));
+        } else {
+            self.compute(self.graph.producer_index(value).expect("inputs are stored"));
+        }
+    }
+
+    fn compute(&mut self, number: usize) {
+        let node = &self.graph.nodes()[number];
+        node.operands().iter().for_each(|&operand| self.value(operand));
+        self.survey.nodes.push(number);
+        self.push(node.results()[0], Token::Compute(node.op().clone(), node.operands().len()));
+    }
+}

@@ -1,0 +1,214 @@
+//! Attention for one token at a time, over a cache.
+//!
+//! A few lanes share a key, each with its own features, and keep a running softmax over their keys. These merge within
+//! the subgroup and then the workgroup. With few tokens, a long context is also split among workgroups: each leaves its
+//! part in a buffer, and whichever ends last merges them, so there is no second dispatch and nobody waits.
+
+use flowg_ir::{Dim, Op};
+
+use super::{Fused, Launch, few, run_length, size, threads};
+use crate::Region;
+use crate::kernel::{Access, Atomic, Builder, Index, Scope, Ty, Val, Var, View};
+
+/// The most features in a head.
+pub(super) const MAX_WIDTH: u32 = 512;
+
+/// Below every score, yet finite, so that differences of maxima are never NaN.
+pub(super) const NO_SCORE: f32 = -3e38;
+
+/// A softmax over some keys: the largest score, and sums weighted by `2^(score - largest)`: of ones, then of features.
+struct Partial<T> {
+    largest: T,
+    sums: Vec<T>,
+}
+
+impl<'k> Partial<Var<'k>> {
+    fn empty(k: &'k Builder, features: usize) -> Self {
+        Self { largest: k.var(k.f32(NO_SCORE)), sums: (0..=features).map(|_| k.var(k.f32(0.0))).collect() }
+    }
+
+    fn get(&self) -> Partial<Val<'k>> {
+        Partial { largest: self.largest.get(), sums: self.sums.iter().map(|sum| sum.get()).collect() }
+    }
+
+    fn set(&self, value: Partial<Val<'k>>) {
+        self.largest.set(value.largest);
+        self.sums.iter().zip(value.sums).for_each(|(sum, value)| sum.set(value));
+    }
+}
+
+impl<'k> Partial<Val<'k>> {
+    fn merge(parts: &[Self]) -> Self {
+        let largest = Val::tree(&parts.iter().map(|part| part.largest).collect::<Vec<_>>(), Val::max);
+        let weights: Vec<_> = parts.iter().map(|part| (part.largest - largest).exp2()).collect();
+        let sum = |i: usize| {
+            let rest = parts.iter().zip(&weights).skip(1);
+            rest.fold(parts[0].sums[i] * weights[0], |sum, (part, &weight)| part.sums[i].mul_add(weight, sum))
+        };
+        Self { largest, sums: (0..parts[0].sums.len()).map(sum).collect() }
+    }
+
+    /// Merges the partials of the lanes of a subgroup that are a multiple of `stride` apart.
+    fn merge_lanes(self, stride: u32) -> Self {
+        let k = self.largest.k;
+        let largest = k.across_strides(stride, self.largest, Val::max);
+        let weight = (self.largest - largest).exp2();
+        Self {
+            largest,
+            sums: self.sums.iter().map(|&sum| k.across_strides(stride, sum * weight, |a, b| a + b)).collect(),
+        }
+    }
+
+    /// This partial if it `counts`, and otherwise one with no weight.
+    fn only_if(self, counts: Val<'k>) -> Self {
+        Self { largest: counts.select(self.largest, f32::NEG_INFINITY), ..self }
+    }
+
+    /// Reads the record at `start`: the largest score, the sum of weights, then every feature.
+    fn read(get: impl Fn(Index<'k>) -> Val<'k>, start: Index<'k>, features: &[Index<'k>]) -> Self {
+        let sums = [start + 1].into_iter().chain(features.iter().map(|&feature| start + feature + 2));
+        Self { largest: get(start), sums: sums.map(get).collect() }
+    }
+
+    /// Writes a record's `features`, and its head too if this thread `leads`.
+    fn write(&self, set: impl Fn(Index<'k>, Val<'k>), start: Index<'k>, features: &[Index<'k>], leads: Val<'k>) {
+        leads.k.when(leads, || {
+            set(start, self.largest);
+            set(start + 1, self.sums[0]);
+        });
+        features.iter().zip(&self.sums[1..]).for_each(|(&feature, &sum)| set(start + feature + 2, sum));
+    }
+}
+
+pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
+    let (k, target, (branch, node)) = (f.k, f.target, f.anchor());
+    let (&[query, keys, values, sequences, positions], Op::CachedAttention { scale, .. }) =
+        (node.operands(), node.op())
+    else {
+        unreachable!("the anchor is an attention")
+    };
+    let (tokens, cache) = (&f.shape(query)[0], f.shape(keys));
+    let (all_heads, width) = (size(&f.shape(query)[1]), size(&f.shape(query)[2]));
+    let sharing = all_heads / size(&cache[2]);
+
+    let run = run_length(&width.into(), 8);
+    let lanes = (width / run).next_power_of_two().min(target.subgroup);
+    let own = (width / run).div_ceil(lanes) * run;
+    // Heads that share keys share their loads, unless that leaves too few workgroups or registers.
+    let most_heads = if few(tokens) { target.tuned("attention.heads", 1) } else { 32 / own };
+    let heads = (1..=most_heads.max(1)).rev().find(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
+    let record = width + 2;
+    let mut threads = threads(target, "attention.threads", if few(tokens) { 256 } else { 64 });
+    while threads > target.subgroup && 4 * (threads / target.subgroup * heads * record + 1) > target.shared_bytes {
+        threads /= 2;
+    }
+    let (parts, slots, batch) =
+        (threads / target.subgroup, threads / lanes, (target.tuned("attention.batch", 32) / own).max(1));
+    let wanted_groups = target.compute_units * target.tuned("attention.resident", 1024) / threads;
+    let splits = if few(tokens) { (wanted_groups / (all_heads / heads)).clamp(1, 32) } else { 1 };
+
+    let thread = k.threads(threads);
+    let (first_head, token, split) = (k.group(0) * heads, k.group(1), k.group(2));
+    let sequence = f.clamped(sequences, &[token], &cache[0]);
+    let len = f.clamped(positions, &[token], &cache[1]) + 1;
+    let pass = slots * batch;
+    let least_share = target.tuned("attention.share", 256).div_ceil(pass);
+    let share = len.div_ceil(splits * pass).val().max(least_share).index() * pass;
+    let active = if splits == 1 { k.index(1) } else { (len.val() - 1).index() / share + 1 };
+
+    let partials = k.shared(Ty::F32, parts * heads * record);
+    let exchange = (splits > 1).then(|| (k.buffer(Access::Coherent), k.buffer(Access::Write), k.shared(Ty::U32, 1)));
+    k.when(split.lt(active), || {
+        let (slot, lane) = thread.div_rem(lanes);
+        // Lanes past the head's end repeat its last run, with a query of zeros.
+        let number = |i: u32| lane + i / run * lanes;
+        let features: Vec<_> = (0..own).map(|i| number(i).clamp(width / run) * run + i % run).collect();
+        let q = |head: u32, i: u32| {
+            let q = f.at(query, &[token, first_head + head, features[i as usize]]);
+            number(i).lt(width / run).select(q * (scale.get() * std::f32::consts::LOG2_E), 0.0)
+        };
+        let queries: Vec<Vec<_>> = (0..heads).map(|head| (0..own).map(|i| q(head, i)).collect()).collect();
+        let running: Vec<_> = (0..heads).map(|_| Partial::empty(k, features.len())).collect();
+
+        let start = split * share;
+        k.repeat((len.val() - start.val()).min(share.val()).index().div_ceil(pass), |round| {
+            let slots: Vec<_> = (0..batch).map(|i| start + round * pass + slot + i * slots).collect();
+            let row = |cache, slot: Index<'k>| -> Vec<_> {
+                features
+                    .iter()
+                    .map(|&feature| f.at(cache, &[sequence, slot.clamp(len), first_head / sharing, feature]))
+                    .collect()
+            };
+            let rows: Vec<_> = slots.iter().map(|&slot| (slot, row(keys, slot), row(values, slot))).collect();
+            for (q, running) in queries.iter().zip(&running) {
+                let one_key = |(slot, key, value): &(Index<'k>, Vec<Val<'k>>, Vec<Val<'k>>)| {
+                    let score = q.iter().zip(key).fold(k.f32(0.0), |sum, (q, &key)| q.mul_add(key, sum));
+                    Partial { largest: k.sum_across(lanes, score), sums: [&[k.f32(1.0)], &value[..]].concat() }
+                        .only_if(slot.lt(len))
+                };
+                running.set(Partial::merge(
+                    &[running.get()].into_iter().chain(rows.iter().map(one_key)).collect::<Vec<_>>(),
+                ));
+            }
+        });
+
+        let (part, within) = thread.div_rem(target.subgroup);
+        for (running, head) in running.iter().zip(0u32..) {
+            let (merged, start) = (running.get().merge_lanes(lanes), (part * heads + head) * record);
+            k.when(within.lt(lanes), || {
+                merged.write(|i, value| partials.set(i, value), start, &features, within.lt(1))
+            });
+        }
+        k.barrier(Scope::Workgroup);
+
+        let pair = run.min(2);
+        let each_pair = |visit: &dyn Fn(Index<'k>, &[Index<'k>])| {
+            k.share(heads * width / pair, |task| {
+                let (head, first) = (task * pair).div_rem(width);
+                visit(head, &(0..pair).map(|i| first + i).collect::<Vec<_>>());
+            });
+        };
+        let of_workgroup = |head: Index<'k>, features: &[Index<'k>]| {
+            let read = |part: u32| Partial::read(|i| partials.get(i), (head + part * heads) * record, features);
+            Partial::merge(&(0..parts).map(read).collect::<Vec<_>>())
+        };
+        let finish = |head: Index<'k>, features: &[Index<'k>], whole: Partial<Val<'k>>| {
+            let result = whole.sums[1..].iter().map(|&sum| sum / whole.sums[0]).collect();
+            f.finish(branch, &[token, first_head + head], features[0], &[result]);
+        };
+        k.when(active.lt(2), || each_pair(&|head, features| finish(head, features, of_workgroup(head, features))));
+
+        let Some((records, counters, arrivals)) = exchange else { return };
+        k.when(!active.lt(2), || {
+            let records = View::new(k, records, flowg_ir::DType::F32);
+            let start =
+                |head: Index<'k>, split: Index<'k>| ((token * all_heads + first_head + head) * splits + split) * record;
+            each_pair(&|head, features| {
+                let set = |i, value| records.set(&[(i, value)]);
+                of_workgroup(head, features).write(set, start(head, split), features, features[0].lt(1));
+            });
+            k.barrier(Scope::Device);
+            let counter = token * all_heads + first_head;
+            k.when(thread.lt(1), || arrivals.set(0, k.atomic(Atomic::Add, counters, counter, k.u32(1)) + 1));
+            k.barrier(Scope::Device);
+            k.when(arrivals.get(0).eq(active.val()), || {
+                k.when(thread.lt(1), || k.store(counters, counter, k.u32(0)));
+                each_pair(&|head, features| {
+                    let read = |split: Index<'k>| {
+                        Partial::read(|i| records.get(i), start(head, split.clamp(active)), features)
+                            .only_if(split.lt(active))
+                    };
+                    let all: Vec<_> = (0..splits).map(|split| read(k.index(split))).collect();
+                    finish(head, features, Partial::merge(&all));
+                });
+            });
+        });
+    });
+
+    let mut launch = Launch::of(all_heads / heads, tokens.clone(), splits);
+    if splits > 1 {
+        let per_head = |bytes: u32| -> Dim { tokens * i64::from(all_heads * bytes) };
+        launch.scratch = vec![(Region::Registers, per_head(4 * splits * record)), (Region::Globals, per_head(4))];
+    }
+    launch
+}

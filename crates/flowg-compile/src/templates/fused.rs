@@ -1,0 +1,279 @@
+//! The graph around a template: any operand's elements as expressions of buffers, and what becomes of results.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
+
+use super::{run_length, scalar};
+use crate::Target;
+use crate::fuse::{Branch, Group, Sink};
+use crate::kernel::{Builder, Index, Ty, Val, View};
+use crate::weights::{Layout, Packed};
+
+/// A value that lies in one of the kernel's buffers.
+#[derive(Clone, Copy)]
+pub(crate) struct Leaf<'a> {
+    pub(crate) buffer: usize,
+    pub(crate) layout: Option<&'a Layout>,
+}
+
+/// One group on its way to becoming a kernel.
+pub(crate) struct Fused<'k> {
+    pub(super) k: &'k Builder,
+    pub(super) target: &'k Target,
+    pub(super) graph: &'k FunctionGraph,
+    pub(super) group: &'k Group,
+    reads: HashMap<Value, Leaf<'k>>,
+    /// The buffer that each sink writes.
+    writes: HashMap<Value, usize>,
+    /// The dimensions that became scalar arguments.
+    scalars: RefCell<Vec<Dim>>,
+    /// For each anchor, the aligned run of its last axis that this thread has just computed.
+    resident: RefCell<HashMap<Value, Vec<Val<'k>>>>,
+}
+
+impl<'k> Fused<'k> {
+    pub(crate) fn new(
+        k: &'k Builder,
+        target: &'k Target,
+        graph: &'k FunctionGraph,
+        group: &'k Group,
+        reads: HashMap<Value, Leaf<'k>>,
+        writes: HashMap<Value, usize>,
+    ) -> Self {
+        Self { k, target, graph, group, reads, writes, scalars: RefCell::default(), resident: RefCell::default() }
+    }
+
+    pub(crate) fn into_scalars(self) -> Vec<Dim> {
+        self.scalars.into_inner()
+    }
+
+    pub(super) fn node(&self, number: usize) -> &'k Node {
+        &self.graph.nodes()[number]
+    }
+
+    /// The first branch and its first anchor: all that most templates have.
+    pub(super) fn anchor(&self) -> (&'k Branch, &'k Node) {
+        let branch = &self.group.branches[0];
+        (branch, self.node(branch.anchors[0]))
+    }
+
+    pub(super) fn shape(&self, value: Value) -> &'k [Dim] {
+        self.graph.ty(value).shape()
+    }
+
+    /// The packed weights of each of a branch's products.
+    pub(super) fn weights(&self, branch: &Branch) -> Vec<Packed<'k>> {
+        let packed = |&anchor| {
+            let leaf = self.reads[&self.node(anchor).operands()[1]];
+            Packed {
+                k: self.k,
+                layout: leaf.layout.expect("the weights of a linear product are packed"),
+                buffer: leaf.buffer,
+            }
+        };
+        branch.anchors.iter().map(packed).collect()
+    }
+
+    pub(super) fn dim(&self, dim: &Dim) -> Index<'k> {
+        if let Some(constant) = dim.as_const() {
+            return self.k.index(constant as u32);
+        }
+        let mut scalars = self.scalars.borrow_mut();
+        let number = scalars.iter().position(|known| known == dim).unwrap_or_else(|| {
+            scalars.push(dim.clone());
+            scalars.len() - 1
+        });
+        self.k.argument(number).index()
+    }
+
+    pub(super) fn flatten(&self, shape: &[Dim], at: &[Index<'k>]) -> Index<'k> {
+        let rest = shape.iter().zip(at).skip(1);
+        rest.fold(at.first().copied().unwrap_or(self.k.index(0)), |flat, (dim, &i)| flat * self.dim(dim) + i)
+    }
+
+    pub(super) fn unflatten(&self, shape: &[Dim], mut flat: Index<'k>) -> Vec<Index<'k>> {
+        let mut at = vec![self.k.index(0); shape.len()];
+        let Some(outermost) = shape.iter().position(|dim| dim.as_const() != Some(1)) else { return at };
+        for axis in (outermost + 1..shape.len()).rev() {
+            (flat, at[axis]) = flat.div_rem(self.dim(&shape[axis]));
+        }
+        at[outermost] = flat;
+        at
+    }
+
+    /// The coordinates in shape `to` of the element at `at` in shape `from`.
+    fn reshape(&self, from: &[Dim], to: &[Dim], at: &[Index<'k>]) -> Vec<Index<'k>> {
+        let kept = from.iter().zip(to).take_while(|(a, b)| a == b).count();
+        [&at[..kept], &self.unflatten(&to[kept..], self.flatten(&from[kept..], &at[kept..]))].concat()
+    }
+
+    /// One element of `value`. The coordinates must lie inside its shape.
+    pub(super) fn at(&self, value: Value, at: &[Index<'k>]) -> Val<'k> {
+        if let Some(run) = self.resident.borrow().get(&value) {
+            return at.last().map_or(run[0], |&last| Val::pick(run, last % run.len() as u32));
+        }
+        let key = at.iter().map(|index| index.key()).chain([value.index()]).collect();
+        self.k.remember(key, || match self.reads.get(&value) {
+            Some(&Leaf { buffer, layout: Some(layout) }) => {
+                let (&column, row) = at.split_last().expect("a packed constant has a last axis");
+                Packed { k: self.k, layout, buffer }.element(self.flatten(self.shape(value), row), column)
+            }
+            Some(leaf) => self.view(leaf.buffer, value).get(self.flatten(self.shape(value), at)),
+            None => self.compute(self.graph.producer(value).expect("inputs lie in buffers"), at),
+        })
+    }
+
+    /// `at` for `outer` followed by `last`.
+    pub(super) fn along(&self, value: Value, outer: &[Index<'k>], last: Index<'k>) -> Val<'k> {
+        self.at(value, &[outer, &[last]].concat())
+    }
+
+    /// Eight elements of the last axis from `first` on, as halves.
+    pub(super) fn halves(&self, value: Value, outer: &[Index<'k>], first: Index<'k>) -> Val<'k> {
+        let element = |i: u32| self.along(value, outer, first + i);
+        self.k.vector(&[0, 2, 4, 6].map(|i| element(i).pack_halves(element(i + 1))))
+    }
+
+    /// An element of an integer tensor, brought into the range of an axis of this size.
+    pub(super) fn clamped(&self, indices: Value, at: &[Index<'k>], size: &Dim) -> Index<'k> {
+        let index = self.at(indices, at);
+        index.max(0).bits(Ty::U32).index().clamp(self.dim(size))
+    }
+
+    fn view(&self, buffer: usize, value: Value) -> View<'k> {
+        View::new(self.k, buffer, self.graph.ty(value).dtype())
+    }
+
+    fn compute(&self, node: &Node, at: &[Index<'k>]) -> Val<'k> {
+        let (k, operands, result) = (self.k, node.operands(), node.results()[0]);
+        let dtype = self.graph.ty(result).dtype();
+        let moved = |value, axis: usize, to| self.at(value, &[&at[..axis], &[to], &at[axis + 1..]].concat());
+        match node.op() {
+            Op::Literal(number, _) => scalar::literal(k, *number, dtype),
+            Op::DimValue(dim, _) => match dim.as_const() {
+                Some(number) => scalar::literal(k, flowg_ir::Scalar::Int(number), dtype),
+                None => scalar::cast(self.dim(dim).val(), dtype),
+            },
+            Op::Iota { axis, .. } => scalar::cast(at[*axis].val(), dtype),
+            Op::Reshape(to) => self.at(operands[0], &self.reshape(to, self.shape(operands[0]), at)),
+            Op::Broadcast(_) => {
+                let from = self.shape(operands[0]);
+                let kept = |(dim, &i): (&Dim, _)| if dim.as_const() == Some(1) { k.index(0) } else { i };
+                self.at(operands[0], &from.iter().zip(&at[at.len() - from.len()..]).map(kept).collect::<Vec<_>>())
+            }
+            Op::Transpose(order) => {
+                let mut from = at.to_vec();
+                order.iter().zip(at).for_each(|(&axis, &i)| from[axis] = i);
+                self.at(operands[0], &from)
+            }
+            Op::Slice { axis, start, step, .. } => {
+                let (start, distance) = (self.dim(start), at[*axis] * step.unsigned_abs() as u32);
+                moved(
+                    operands[0],
+                    *axis,
+                    if *step < 0 { (start.val() - distance.val()).index() } else { start + distance },
+                )
+            }
+            Op::Concat { axis } => self.patchwork(operands, *axis, at, 0.into(), scalar::zero(k, dtype)),
+            Op::Pad { axis, before, .. } => {
+                self.patchwork(&operands[..1], *axis, at, before.clone(), self.at(operands[1], &[]))
+            }
+            Op::Gather => {
+                let (which, rest) = at.split_at(self.shape(operands[1]).len());
+                let chosen =
+                    operands[1..].iter().zip(self.shape(operands[0])).map(|(&i, dim)| self.clamped(i, which, dim));
+                self.at(operands[0], &chosen.chain(rest.iter().copied()).collect::<Vec<_>>())
+            }
+            Op::Rope { interleaved } => scalar::narrow(self.rope(operands, *interleaved, at), dtype),
+            op => {
+                let elements: Vec<_> = operands.iter().map(|&operand| self.at(operand, at)).collect();
+                scalar::apply(op, &elements, self.graph.ty(operands[0]).dtype(), dtype)
+            }
+        }
+    }
+
+    /// An element of `parts` laid end to end along `axis` from `start` on, or `fill` outside them.
+    fn patchwork(&self, parts: &[Value], axis: usize, at: &[Index<'k>], mut start: Dim, fill: Val<'k>) -> Val<'k> {
+        let element = self.k.var(fill);
+        for &part in parts {
+            let len = &self.shape(part)[axis];
+            // Before the start this wraps, and so compares as past the end.
+            let within = at[axis].val() - self.dim(&start).val();
+            self.k.when(within.lt(self.dim(len).val()), || {
+                element.set(self.at(part, &[&at[..axis], &[within.index()], &at[axis + 1..]].concat()));
+            });
+            start = &start + len;
+        }
+        element.get()
+    }
+
+    fn rope(&self, operands: &[Value], interleaved: bool, at: &[Index<'k>]) -> Val<'k> {
+        let (&[x, cos, sin], &[token, head, feature]) = (operands, at) else {
+            unreachable!("the verifier checks ranks")
+        };
+        let pairs = self.dim(&self.shape(cos)[1]);
+        let (pair, second, first, step) = if interleaved {
+            (feature / 2, feature % 2, feature / 2 * 2, self.k.index(1))
+        } else {
+            (feature % pairs, feature / pairs, feature % pairs, pairs)
+        };
+        let whole = &self.shape(cos)[1] * 2 == self.shape(x)[2];
+        let element = self.k.var(self.at(x, at));
+        self.k.when(if whole { self.k.constant(Ty::BOOL, 1) } else { feature.lt(pairs * 2) }, || {
+            let [a, b] = [first, first + step].map(|feature| self.at(x, &[token, head, feature]));
+            let [cos, sin] = [cos, sin].map(|table| self.at(table, &[token, pair]));
+            element.set(second.lt(1).select(a * cos - b * sin, a * sin + b * cos));
+        });
+        element.get()
+    }
+
+    /// Hands over each anchor's results for a run of its last axis, and writes what the branch makes of them.
+    ///
+    /// The run starts at `first`, a multiple of its length, which is a power of two. It may pass the axis's end.
+    pub(super) fn finish(&self, branch: &Branch, outer: &[Index<'k>], first: Index<'k>, results: &[Vec<Val<'k>>]) {
+        let anchors: Vec<_> = branch.anchors.iter().map(|&anchor| self.node(anchor).results()[0]).collect();
+        let (shape, dtype) = (self.shape(anchors[0]), self.graph.ty(anchors[0]).dtype());
+        let last = shape.last().cloned().unwrap_or(1.into());
+        let len = run_length(&last, results[0].len() as u32);
+        for start in (0..results[0].len() as u32).step_by(len as usize) {
+            self.k.when((first + start).lt(self.dim(&last)), || {
+                let run =
+                    |all: &Vec<Val<'k>>| (start..start + len).map(|i| scalar::narrow(all[i as usize], dtype)).collect();
+                *self.resident.borrow_mut() = anchors.iter().copied().zip(results.iter().map(run)).collect();
+                let place = |i| [outer, &[first + i]].concat()[..shape.len()].to_vec();
+                self.sink(&branch.sink, shape, &(start..start + len).map(place).collect::<Vec<_>>());
+                self.resident.borrow_mut().clear();
+            });
+        }
+    }
+
+    /// Computes and writes the elements of a sink's source that have these coordinates in the shape `seen`.
+    pub(super) fn sink(&self, sink: &Sink, seen: &[Dim], places: &[Vec<Index<'k>>]) {
+        let (source, destination) = (sink.source(self.graph), sink.destination(self.graph));
+        let (shape, view) = (self.shape(destination), self.view(self.writes[&destination], destination));
+        let places: Vec<_> = places.iter().map(|at| self.reshape(seen, self.shape(source), at)).collect();
+        let Sink::Scatter(node, combiner) = *sink else {
+            return view
+                .set(&places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).collect::<Vec<_>>());
+        };
+        let indices = &self.node(node).operands()[2..];
+        let rank = self.shape(indices[0]).len();
+        let same_slice = |a: &Vec<Index<'k>>, b: &Vec<Index<'k>>| (0..rank).all(|axis| a[axis].key() == b[axis].key());
+        for places in places.chunk_by(same_slice) {
+            // A negative index reads as a huge one.
+            let chosen: Vec<_> =
+                indices.iter().map(|&i| self.at(i, &places[0][..rank]).bits(Ty::U32).index()).collect();
+            let inside = chosen.iter().zip(shape).map(|(i, dim)| i.lt(self.dim(dim))).reduce(|a, b| a & b);
+            self.k.when(inside.expect("a scatter has indices"), || {
+                let update = |at: &Vec<_>| (self.flatten(shape, &[&chosen, &at[rank..]].concat()), self.at(source, at));
+                let updates: Vec<_> = places.iter().map(update).collect();
+                match combiner {
+                    Combiner::Replace => view.set(&updates),
+                    _ => updates.iter().for_each(|&(i, new)| view.update(i, |old| scalar::combine(combiner, old, new))),
+                }
+            });
+        }
+    }
+}

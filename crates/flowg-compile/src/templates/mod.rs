@@ -1,0 +1,151 @@
+//! The kernel templates. Each writes the loops of one kind of group and leaves what is fused around them to [`Fused`].
+
+mod attention;
+mod fused;
+mod map;
+mod matmul;
+mod matvec;
+mod reduce;
+mod scalar;
+mod tile_attention;
+mod tile_matmul;
+
+use flowg_ir::{Dim, FunctionGraph, Node, Op, Precision};
+
+pub(crate) use fused::{Fused, Leaf};
+
+use crate::kernel::{Builder, Index};
+use crate::{Region, Target};
+
+/// The most rows for which a product with weights is done row by row.
+const MATVEC_ROWS: i64 = 4;
+
+/// What a size that is not known yet is taken to be, when choosing a kernel's shape.
+const USUAL_SIZE: u32 = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Template {
+    Map,
+    Reduce,
+    Matvec,
+    Matmul,
+    TileMatmul,
+    Attention,
+    TileAttention,
+}
+
+/// How to dispatch a kernel.
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub(crate) groups: [Dim; 3],
+    /// The region and bytes of each buffer that the template added for itself.
+    pub(crate) scratch: Vec<(Region, Dim)>,
+}
+
+impl Launch {
+    fn of(x: impl Into<Dim>, y: impl Into<Dim>, z: impl Into<Dim>) -> Self {
+        Self { groups: [x.into(), y.into(), z.into()], scratch: vec![] }
+    }
+
+    /// At least `count` workgroups, and the number of this one. Devices limit each axis, so many take two.
+    fn line(k: &Builder, count: Dim) -> (Self, Index<'_>) {
+        const WIDTH: u32 = 1 << 15;
+        match count.as_const() {
+            Some(count) if count <= WIDTH.into() => (Self::of(count, 1, 1), k.group(0).val().below(count as u32)),
+            _ => {
+                let launch = Self::of(count.minimum(&WIDTH.into()), count.ceil_div(&WIDTH.into()), 1);
+                (launch, k.group(1) * WIDTH + k.group(0))
+            }
+        }
+    }
+}
+
+/// Whether `node` multiplies by a constant matrix whose rows are its output columns, which is then packed.
+pub(crate) fn is_linear(graph: &FunctionGraph, node: &Node) -> bool {
+    matches!(node.op(), Op::MatMul { transpose_b: true, .. }) && {
+        let weights = node.operands()[1];
+        graph.ty(weights).rank() == 2
+            && graph.ty(weights).dtype().is_float()
+            && graph.ty(weights).shape().iter().all(|dim| dim.as_const() > Some(0))
+            && graph.producer(weights).is_some_and(|source| matches!(source.op(), Op::Constant(_)))
+    }
+}
+
+impl Template {
+    /// The template whose loops compute `node`, if it is more than an expression of its operands' elements.
+    pub(crate) fn anchored_by(graph: &FunctionGraph, node: &Node, target: &Target) -> Option<Self> {
+        let shape = graph.ty(*node.operands().first()?).shape();
+        match node.op() {
+            Op::Reduce { .. } | Op::ArgMax | Op::RmsNorm { .. } => Some(Self::Reduce),
+            Op::MatMul { precision, .. } if is_linear(graph, node) => Some(Self::linear(shape, *precision, target)),
+            Op::MatMul { .. } => Some(Self::Matmul),
+            Op::CachedAttention { precision, .. } => {
+                let tiles = *precision == Precision::Reduced && !few(&shape[0]);
+                let tiles = tiles && tile_attention::Shape::choose(size(&shape[2]), target).is_some();
+                Some(if tiles { Self::TileAttention } else { Self::Attention })
+            }
+            _ => None,
+        }
+    }
+
+    /// The template for an input of this shape times weights.
+    pub(crate) fn linear(input: &[Dim], precision: Precision, target: &Target) -> Self {
+        let (depth, rows) = input.split_last().expect("a matrix has a last axis");
+        if few(&rows.iter().cloned().product()) {
+            Self::Matvec
+        } else if precision == Precision::Reduced && tile_matmul::applies(size(depth), target) {
+            Self::TileMatmul
+        } else {
+            Self::Matmul
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Map => "map",
+            Self::Reduce => "reduce",
+            Self::Matvec => "matvec",
+            Self::Matmul => "matmul",
+            Self::TileMatmul => "tile_matmul",
+            Self::Attention => "attention",
+            Self::TileAttention => "tile_attention",
+        }
+    }
+
+    pub(crate) fn write(self, fused: &Fused<'_>) -> Launch {
+        match self {
+            Self::Map => map::write(fused),
+            Self::Reduce => reduce::write(fused),
+            Self::Matvec => matvec::write(fused),
+            Self::Matmul => matmul::write(fused),
+            Self::TileMatmul => tile_matmul::write(fused),
+            Self::Attention => attention::write(fused),
+            Self::TileAttention => tile_attention::write(fused),
+        }
+    }
+}
+
+/// Whether the attention templates take a query and keys of these shapes.
+pub(crate) fn claims_attention(query: &[Dim], keys: &[Dim]) -> bool {
+    [&query[1], &query[2], &keys[2]].iter().all(|dim| dim.as_const() > Some(0))
+        && size(&query[2]) <= attention::MAX_WIDTH
+}
+
+fn few(rows: &Dim) -> bool {
+    rows.as_const().is_some_and(|rows| rows <= MATVEC_ROWS)
+}
+
+/// A dimension's value, or a guess at it.
+fn size(dim: &Dim) -> u32 {
+    dim.as_const().map_or(USUAL_SIZE, |n| n.clamp(0, u32::MAX.into()) as u32)
+}
+
+/// The largest power of two, up to `limit`, that is known to divide `dim`.
+fn run_length(dim: &Dim, limit: u32) -> u32 {
+    dim.as_const().map_or(1, |n| 1 << n.trailing_zeros().min(limit.ilog2()))
+}
+
+/// The workgroup size called `name`, within what the target allows.
+fn threads(target: &Target, name: &str, default: u32) -> u32 {
+    1 << target.tuned(name, default).min(target.max_threads).max(target.subgroup).max(32).ilog2()
+}

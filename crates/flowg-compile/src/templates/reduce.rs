@@ -1,0 +1,140 @@
+//! Reductions along one axis, and normalisation by one. A power of two of threads shares each line.
+
+use flowg_ir::{BinaryOp, DType, Dim, Op, ReduceOp, Scalar, Value};
+
+use super::{Fused, Launch, run_length, scalar, size, threads};
+use crate::kernel::{Index, Ty, Unary, Val};
+
+/// Runs that a thread loads before it uses the first.
+const BATCH: u32 = 4;
+
+/// The elements that one result depends on.
+struct Line<'f, 'k> {
+    f: &'f Fused<'k>,
+    input: Value,
+    axis: usize,
+    /// The coordinates along the other axes.
+    outer: Vec<Index<'k>>,
+    len: Index<'k>,
+    /// Neighbours that a thread takes together.
+    run: u32,
+    lanes: u32,
+    lane: Index<'k>,
+}
+
+impl<'k> Line<'_, 'k> {
+    fn element(&self, i: Index<'k>) -> Val<'k> {
+        self.f.at(self.input, &[&self.outer[..self.axis], &[i], &self.outer[self.axis..]].concat())
+    }
+
+    /// Calls `visit` with each run of this thread, moved inside the line if it lies past the end, and whether it did not.
+    fn runs(&self, visit: impl Fn(Index<'k>, Val<'k>)) {
+        let runs = self.len / self.run;
+        let batch = runs.bound().div_ceil(self.lanes).clamp(1, BATCH);
+        self.f.k.repeat(runs.div_ceil(self.lanes * batch), |round| {
+            for run in (0..batch).map(|i| (round * batch + i) * self.lanes + self.lane) {
+                visit(run.clamp(runs) * self.run, run.lt(runs));
+            }
+        });
+    }
+
+    fn fold<const N: usize>(
+        &self,
+        identity: [Val<'k>; N],
+        item: impl Fn(Index<'k>) -> [Val<'k>; N],
+        combine: impl Fn([Val<'k>; N], [Val<'k>; N]) -> [Val<'k>; N],
+    ) -> [Val<'k>; N] {
+        let totals = identity.map(|value| self.f.k.var(value));
+        self.runs(|first, inside| {
+            let before = totals.map(|total| total.get());
+            let after = combine(before, (1..self.run).map(|i| item(first + i)).fold(item(first), &combine));
+            (0..N).for_each(|i| totals[i].set(inside.select(after[i], before[i])));
+        });
+        self.f.k.across(self.lanes, totals.map(|total| total.get()), combine)
+    }
+
+    fn reduce(&self, op: ReduceOp, dtype: DType) -> Val<'k> {
+        let k = self.f.k;
+        // Truth values travel as 0 and 1.
+        let carrier = if dtype == DType::Bool { DType::U32 } else { dtype };
+        let (least, greatest) = match dtype {
+            DType::Bool => (Scalar::Int(0), Scalar::Int(1)),
+            _ if dtype.is_float() => (Scalar::Float(f64::NEG_INFINITY), Scalar::Float(f64::INFINITY)),
+            _ => (Scalar::Int(scalar::range(dtype).0), Scalar::Int(scalar::range(dtype).1)),
+        };
+        let (op, identity) = match op {
+            ReduceOp::Sum => (BinaryOp::Add, Scalar::Int(0)),
+            ReduceOp::Product => (BinaryOp::Mul, Scalar::Int(1)),
+            ReduceOp::Min => (BinaryOp::Min, greatest),
+            _ => (BinaryOp::Max, least),
+        };
+        let item = |i| [if dtype == carrier { self.element(i) } else { scalar::cast(self.element(i), carrier) }];
+        let [total] =
+            self.fold([scalar::literal(k, identity, carrier)], item, |[a], [b]| [scalar::binary(op, a, b, 32)]);
+        if dtype == carrier { total } else { total.ne(0) }
+    }
+
+    fn arg_max(&self) -> Val<'k> {
+        let k = self.f.k;
+        let better = |[a, i]: [Val<'k>; 2], [b, j]: [Val<'k>; 2]| {
+            let first = a.gt(b) | a.eq(b) & i.lt(j);
+            [first.select(a, b), first.select(i, j)]
+        };
+        let [_, index] = self.fold([k.u32(0), k.u32(u32::MAX)], |i| [rank(self.element(i)), i.val()], better);
+        index.bits(Ty::I32)
+    }
+}
+
+/// An unsigned word that orders as the number does, with NaN above all.
+fn rank(x: Val<'_>) -> Val<'_> {
+    const SIGN: u32 = 1 << 31;
+    match x.ty() {
+        Ty::BOOL => x.select(x.k.u32(1), 0),
+        Ty::I32 => x.bits(Ty::U32) ^ SIGN,
+        Ty::F32 => x.is_nan().select(x.k.u32(u32::MAX), x.lt(0.0).select(!x.bits(Ty::U32), x.bits(Ty::U32) | SIGN)),
+        _ => x,
+    }
+}
+
+pub(super) fn write(f: &Fused<'_>) -> Launch {
+    let (k, (branch, node)) = (f.k, f.anchor());
+    let input = node.operands()[0];
+    let mut others = f.shape(input).to_vec();
+    let axis = if let Op::Reduce { axis, .. } = node.op() { *axis } else { others.len() - 1 };
+    let len = others.remove(axis);
+    let count: Dim = others.iter().cloned().product();
+
+    let contiguous = axis == others.len();
+    let run = if contiguous { run_length(&len, 4) } else { 1 };
+    let most = threads(f.target, "reduce.threads", if size(&count) < f.target.compute_units { 1024 } else { 256 });
+    // Along another axis, neighbouring lines are what lies together in memory.
+    let lanes =
+        if contiguous || size(&count) < 32 * f.target.compute_units { size(&len).div_ceil(run * BATCH) } else { 1 };
+    let lanes = lanes.clamp(1, most).next_power_of_two();
+    let threads = lanes.max(most.min(128));
+    let (launch, group) = Launch::line(k, count.ceil_div(&(threads / lanes).into()));
+
+    let (number, lane) = (group * threads + k.threads(threads)).div_rem(lanes);
+    let (exists, outer) = (number.lt(f.dim(&count)), f.unflatten(&others, number.clamp(f.dim(&count))));
+    let line = Line { f, input, axis, outer, len: f.dim(&len), run, lanes, lane };
+    let result = match node.op() {
+        Op::Reduce { op, .. } => line.reduce(*op, f.graph.ty(input).dtype()),
+        Op::RmsNorm { epsilon } => {
+            let [squares] = line.fold([k.f32(0.0)], |i| [line.element(i) * line.element(i)], |[a], [b]| [a + b]);
+            let scale = inverse_rms(squares, line.len, epsilon.get());
+            line.runs(|first, inside| {
+                let normalised = |i| line.element(first + i) * scale * f.at(node.operands()[1], &[first + i]);
+                k.when(exists & inside, || f.finish(branch, &line.outer, first, &[(0..run).map(normalised).collect()]));
+            });
+            return launch;
+        }
+        _ => line.arg_max(),
+    };
+    let (last, outer) = line.outer.split_last().map_or((k.index(0), &[][..]), |(last, outer)| (*last, outer));
+    k.when(exists & lane.lt(1), || f.finish(branch, outer, last, &[vec![result]]));
+    launch
+}
+
+pub(super) fn inverse_rms<'k>(squares: Val<'k>, len: Index<'k>, epsilon: f32) -> Val<'k> {
+    (squares / len.val().convert(Ty::F32) + epsilon).unary(Unary::Rsqrt)
+}

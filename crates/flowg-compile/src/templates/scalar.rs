@@ -1,0 +1,209 @@
+//! The IR's elementwise operations on registers, with the corner cases that shader languages leave undefined.
+
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, Scalar, UnaryOp};
+
+use crate::kernel::{Binary, Builder, Ty, Unary, Val, register};
+
+fn register_of(dtype: DType) -> Ty {
+    register(dtype).expect("types without a register are refused before any kernel is written")
+}
+
+pub(super) fn zero(k: &Builder, dtype: DType) -> Val<'_> {
+    k.constant(register_of(dtype), 0)
+}
+
+pub(super) fn literal(k: &Builder, number: Scalar, dtype: DType) -> Val<'_> {
+    let (float, integer) = match number {
+        Scalar::Int(n) => (n as f64, n),
+        Scalar::Float(x) => (x, x as i64),
+        _ => unreachable!("a number is an integer or a float"),
+    };
+    match dtype {
+        DType::Bool => k.constant(Ty::BOOL, (float != 0.0).into()),
+        _ if dtype.is_float() => narrow(k.f32(float as f32), dtype),
+        _ => narrow(k.constant(register_of(dtype), integer as u32), dtype),
+    }
+}
+
+/// Rounds or wraps a register to what `dtype` holds.
+pub(super) fn narrow(value: Val<'_>, dtype: DType) -> Val<'_> {
+    if dtype.bytes() == 4 || dtype == DType::Bool { value } else { value.encode(dtype).decode(dtype, value.k.index(0)) }
+}
+
+/// The least and the greatest number of an integer type.
+pub(super) fn range(dtype: DType) -> (i64, i64) {
+    let bits = 8 * dtype.bytes() as u32;
+    if dtype.is_signed() { (-1 << (bits - 1), (1 << (bits - 1)) - 1) } else { (0, (1 << bits) - 1) }
+}
+
+pub(super) fn cast(value: Val<'_>, to: DType) -> Val<'_> {
+    let (k, ty) = (value.k, register_of(to));
+    if value.ty() == Ty::BOOL {
+        value.select(literal(k, Scalar::Int(1), to), zero(k, to))
+    } else if to == DType::Bool {
+        value.ne(0)
+    } else if value.is_float() && !to.is_float() {
+        let (least, greatest) = range(to);
+        let inside = value.max(least as f32).min(((greatest + 1) as f32).next_down()).convert(ty);
+        let saturated = value.lt((greatest + 1) as f32).select(inside, greatest as u32);
+        value.is_nan().select(zero(k, to), saturated)
+    } else {
+        narrow(value.convert(ty), to)
+    }
+}
+
+/// `op` on elements, the first of which has type `from`.
+pub(super) fn apply<'k>(op: &Op, x: &[Val<'k>], from: DType, to: DType) -> Val<'k> {
+    match op {
+        Op::Unary(op) => narrow(unary(*op, x[0]), to),
+        Op::Binary(op) => narrow(binary(*op, x[0], x[1], 8 * from.bytes() as u32), to),
+        Op::Compare(op) => compare(*op, x[0], x[1]),
+        Op::Select => x[0].select(x[1], x[2]),
+        Op::Cast(_) => cast(x[0], to),
+        Op::Bitcast(_) => x[0].encode(from).decode(to, x[0].k.index(0)),
+        Op::Silu => narrow(x[0] * sigmoid(x[0]), to),
+        _ => unreachable!("{op:?} is refused or claimed before any kernel is written"),
+    }
+}
+
+pub(super) fn combine<'k>(combiner: Combiner, old: Val<'k>, new: Val<'k>) -> Val<'k> {
+    match combiner {
+        Combiner::Add => binary(BinaryOp::Add, old, new, 32),
+        Combiner::Mul => binary(BinaryOp::Mul, old, new, 32),
+        Combiner::Min => binary(BinaryOp::Min, old, new, 32),
+        Combiner::Max => binary(BinaryOp::Max, old, new, 32),
+        _ => new,
+    }
+}
+
+fn sigmoid(x: Val<'_>) -> Val<'_> {
+    x.splat(1.0) / ((-x).unary(Unary::Exp) + 1.0)
+}
+
+/// `x` less a multiple of 2π. Devices promise an accurate sine only within ±π.
+fn within_a_turn(x: Val<'_>) -> Val<'_> {
+    // 2π in parts so short that their products with up to 2¹⁶ turns are exact.
+    const TURN: [f32; 3] = [6.28125, 0.001_937_866_2, -2.559_031_4e-6];
+    let turns = (x * (1.0 / std::f32::consts::TAU)).unary(Unary::RoundEven);
+    TURN.into_iter().fold(x, |rest, part| turns.mul_add(-part, rest))
+}
+
+/// Abramowitz and Stegun's 7.1.26, good to 1.5e-7.
+fn erf(x: Val<'_>) -> Val<'_> {
+    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    let t = x.splat(1.0) / x.abs().mul_add(0.327_591_1, 1.0);
+    let series = SERIES.into_iter().fold(x.splat(0.0), |sum, term| (sum + term) * t);
+    let magnitude = x.splat(1.0) - series * (-x * x).unary(Unary::Exp);
+    x.lt(0.0).select(-magnitude, magnitude)
+}
+
+fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
+    match op {
+        UnaryOp::Neg => -x,
+        UnaryOp::Abs if x.ty() == Ty::U32 => x,
+        UnaryOp::Abs => x.abs(),
+        UnaryOp::Not => !x,
+        UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round if !x.is_float() => x,
+        UnaryOp::Floor => x.unary(Unary::Floor),
+        UnaryOp::Ceil => x.unary(Unary::Ceil),
+        UnaryOp::Round => x.unary(Unary::RoundEven),
+        UnaryOp::Exp => x.unary(Unary::Exp),
+        UnaryOp::Log => x.unary(Unary::Log),
+        UnaryOp::Sqrt => x.unary(Unary::Sqrt),
+        UnaryOp::Rsqrt => x.unary(Unary::Rsqrt),
+        UnaryOp::Sin => within_a_turn(x).unary(Unary::Sin),
+        UnaryOp::Cos => within_a_turn(x).unary(Unary::Cos),
+        // Some devices divide exponentials that have overflowed.
+        UnaryOp::Tanh => x.is_nan().select(x, x.max(-10.0).min(10.0).unary(Unary::Tanh)),
+        UnaryOp::Erf => erf(x),
+        UnaryOp::Sigmoid => sigmoid(x),
+        _ => unreachable!("{op:?} is not an operation of this version of the IR"),
+    }
+}
+
+fn divide<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
+    if a.ty() == Ty::U32 {
+        return b.eq(0).select(b, a / b.max(1));
+    }
+    // On magnitudes, since the least integer over -1 is undefined.
+    let magnitude = divide(a.abs().bits(Ty::U32), b.abs().bits(Ty::U32)).bits(Ty::I32);
+    (a ^ b).lt(0).select(-magnitude, magnitude)
+}
+
+fn float_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
+    let is_whole = |x: Val<'k>| x.unary(Unary::Floor).eq(x);
+    let of_zero = exponent.lt(0.0).select(base.splat(f32::INFINITY), 0.0);
+    let magnitude = base.eq(0.0).select(of_zero, base.abs().binary(Binary::Pow, exponent));
+    let of_negative = is_whole(exponent * 0.5).select(magnitude, is_whole(exponent).select(-magnitude, f32::NAN));
+    (exponent.eq(0.0) | base.eq(1.0)).select(base.splat(1.0), base.lt(0.0).select(of_negative, magnitude))
+}
+
+fn integer_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
+    let k = base.k;
+    let (power, square, bits) = (k.var(base.splat(1)), k.var(base), k.var(exponent.bits(Ty::U32)));
+    k.repeat_while(
+        || bits.get().ne(0),
+        || {
+            power.update(|power| (bits.get() & 1).eq(0).select(power, power * square.get()));
+            square.update(|square| square * square);
+            bits.update(|bits| bits >> 1);
+        },
+    );
+    // Only 1 and -1 have whole powers with a negative exponent.
+    (exponent.lt(0) & base.abs().ne(1)).select(base.splat(0), power.get())
+}
+
+pub(super) fn binary<'k>(op: BinaryOp, a: Val<'k>, b: Val<'k>, width: u32) -> Val<'k> {
+    let unless_nan =
+        |result: Val<'k>| if a.is_float() { (a.is_nan() | b.is_nan()).select(a + b, result) } else { result };
+    match op {
+        BinaryOp::Min | BinaryOp::Mul if a.ty() == Ty::BOOL => a & b,
+        BinaryOp::Max | BinaryOp::Add if a.ty() == Ty::BOOL => a | b,
+        BinaryOp::Add => a + b,
+        BinaryOp::Sub => a - b,
+        BinaryOp::Mul => a * b,
+        BinaryOp::Div if a.is_float() => a / b,
+        BinaryOp::Div => divide(a, b),
+        BinaryOp::Rem if a.is_float() => float_remainder(a, b),
+        BinaryOp::Rem => b.eq(0).select(b, a - divide(a, b) * b),
+        BinaryOp::Pow if a.is_float() => float_power(a, b),
+        BinaryOp::Pow => integer_power(a, b),
+        BinaryOp::Min => unless_nan(a.min(b)),
+        BinaryOp::Max => unless_nan(a.max(b)),
+        BinaryOp::And => a & b,
+        BinaryOp::Or => a | b,
+        BinaryOp::Xor => a ^ b,
+        BinaryOp::Shl => a << (b & (width - 1)),
+        BinaryOp::Shr => a >> (b & (width - 1)),
+        _ => unreachable!("{op:?} is not an operation of this version of the IR"),
+    }
+}
+
+/// The exact remainder, by long division: a rounded quotient would be wrong by a whole divisor near its multiples.
+fn float_remainder<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
+    let (k, divisor) = (a.k, b.abs());
+    let defined = a.abs().lt(f32::INFINITY) & divisor.gt(0.0);
+    let rest = k.var(defined.select(a.abs(), f32::NAN));
+    let exponent = |x: Val<'k>| x.bits(Ty::U32) & 0x7F80_0000;
+    k.repeat_while(
+        || divisor.le(rest.get()) & exponent(divisor).ne(0),
+        || {
+            let aligned = (divisor.bits(Ty::U32) - exponent(divisor) + exponent(rest.get())).bits(Ty::F32);
+            rest.update(|rest| rest - aligned.le(rest).select(aligned, aligned * 0.5));
+        },
+    );
+    a.lt(0.0).select(-rest.get(), rest.get())
+}
+
+fn compare<'k>(op: CompareOp, a: Val<'k>, b: Val<'k>) -> Val<'k> {
+    let [a, b] = [a, b].map(|x| if x.ty() == Ty::BOOL { x.select(x.k.u32(1), 0) } else { x });
+    match op {
+        CompareOp::Eq => a.eq(b),
+        CompareOp::Ne => a.ne(b),
+        CompareOp::Lt => a.lt(b),
+        CompareOp::Le => a.le(b),
+        CompareOp::Gt => b.lt(a),
+        CompareOp::Ge => b.le(a),
+        _ => unreachable!("{op:?} is not an operation of this version of the IR"),
+    }
+}

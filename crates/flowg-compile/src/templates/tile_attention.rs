@@ -1,0 +1,241 @@
+//! Attention for many tokens on cooperative matrices, in one pass over the keys with a running softmax.
+//!
+//! A workgroup takes some tokens of one head, and each subgroup a strip of them. Scores pass through workgroup memory
+//! to the lanes, which turn them into weights. Values are requested before the scores are computed, and the next keys
+//! before the values are used.
+
+use flowg_ir::{Op, Value};
+
+use super::attention::NO_SCORE;
+use super::{Fused, Launch, size};
+use crate::Target;
+use crate::kernel::{Builtin, Index, Role, Scope, Shared, Ty, Val, Var};
+
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    /// The sides of one cooperative product.
+    sides: [u32; 3],
+    subgroups: u32,
+    /// Keys that one step takes.
+    block: u32,
+    /// Features in a head.
+    width: u32,
+}
+
+impl Shape {
+    pub(super) fn choose(width: u32, target: &Target) -> Option<Self> {
+        let sides @ [m, n, k] = target.matrix?;
+        let subgroups = target.tuned("tile_attention.subgroups", 4);
+        let suits = sides.iter().all(|side| [8, 16].contains(side))
+            && [m, 2 * m, 4 * m].contains(&target.subgroup)
+            && 4 * target.subgroup <= m * n
+            && subgroups * target.subgroup <= target.max_threads
+            && width.is_multiple_of(n.max(k));
+        // The rest is for reductions across subgroups.
+        let fits = |shape: &Self| 16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes;
+        let blocks = [target.tuned("tile_attention.block", 64), 32];
+        blocks.map(|block| Self { sides, subgroups, block, width }).into_iter().find(fits).filter(|_| suits)
+    }
+
+    fn tokens(self) -> u32 {
+        self.subgroups * self.sides[0]
+    }
+
+    /// Vectors from one staged key to the next; the odd one spreads them over the banks.
+    fn stride(self) -> u32 {
+        self.width / 8 + 1
+    }
+
+    fn staged_len(self) -> u32 {
+        self.tokens().max(2 * self.block) * self.stride()
+    }
+
+    /// Vectors from one token's scores to the next one's.
+    fn strip_stride(self) -> u32 {
+        self.block / 4 + 1
+    }
+
+    fn strips_len(self) -> u32 {
+        self.tokens() * self.strip_stride()
+    }
+}
+
+struct TileAttention<'f, 'k> {
+    f: &'f Fused<'k>,
+    shape: Shape,
+    /// Keys, then values; before that, the queries.
+    staged: Shared<'k>,
+    /// For each token its scores. Its weights then replace them, followed by the factor that rescales its sums.
+    strips: Shared<'k>,
+    /// Where this subgroup's strip starts, and where this lane's token's line does.
+    strip: Index<'k>,
+    line: Index<'k>,
+    /// Which of the lanes that share the token this is, and how many do.
+    part: Index<'k>,
+    parts: u32,
+    largest: Var<'k>,
+    /// This lane's part of the sum of the token's weights.
+    total: Var<'k>,
+    sums: Vec<Var<'k>>,
+}
+
+pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
+    let (k, (branch, node)) = (f.k, f.anchor());
+    let (&[query, keys, values, sequences, positions], Op::CachedAttention { scale, .. }) =
+        (node.operands(), node.op())
+    else {
+        unreachable!("the anchor is an attention")
+    };
+    let (tokens, heads, cache) = (&f.shape(query)[0], size(&f.shape(query)[1]), f.shape(keys));
+    let shape = Shape::choose(size(&f.shape(query)[2]), f.target).expect("chosen only where a shape suits");
+    let ([m, n, side], threads) = (shape.sides, shape.subgroups * f.target.subgroup);
+    k.threads(threads);
+
+    // Later tokens see more keys, so they start first.
+    let groups = tokens.ceil_div(&shape.tokens().into());
+    let (head, top) = (k.group(0), (f.dim(&groups).val() - 1 - k.group(1).val()).index() * shape.tokens());
+    let strip_top = k.builtin(Builtin::Subgroup).below(shape.subgroups) * m;
+    let (part, row) = k.builtin(Builtin::Lane).below(f.target.subgroup).div_rem(m);
+    let token = top + strip_top + row;
+    let sequence = f.clamped(sequences, &[token.clamp(f.dim(tokens))], &cache[0]).val();
+    let position = f.clamped(positions, &[token.clamp(f.dim(tokens))], &cache[1]).val();
+    let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
+    let t = TileAttention {
+        f,
+        shape,
+        staged: k.shared(Ty::U32X4, shape.staged_len()),
+        strips: k.shared(Ty::U32X4, shape.strips_len()),
+        strip: strip_top * shape.strip_stride(),
+        line: (strip_top + row) * shape.strip_stride(),
+        part,
+        parts: f.target.subgroup / m,
+        largest: k.var(k.f32(NO_SCORE)),
+        total: k.var(k.f32(0.0)),
+        sums: (0..shape.width / n).map(|_| k.var(zero)).collect(),
+    };
+
+    t.fetch(query, 0, shape.tokens(), |line| vec![(top + line).clamp(f.dim(tokens)), head])();
+    k.barrier(Scope::Workgroup);
+    let query_tile =
+        |i: u32| t.staged.rows(Ty::Matrix(Role::A, m, side), strip_top * shape.stride() + i * side / 8, shape.stride());
+    let queries: Vec<_> = (0..shape.width / side).map(query_tile).collect();
+
+    // The tokens usually belong to one sequence, but need not.
+    let [lowest, highest] = k.across(threads, [sequence; 2], |[a, b], [c, d]| [a.min(c), b.max(d)]);
+    k.repeat((highest - lowest + 1).index(), |i| {
+        let current = lowest.index() + i;
+        let visible = sequence.eq(current.val()).select(position + 1, 0);
+        k.barrier(Scope::Workgroup);
+        let len = k.max_across(threads, visible);
+        let fetch = |cache, first_line, step: Index<'k>| {
+            let slot = move |line| (step * shape.block + line).clamp(len.max(1).index());
+            t.fetch(cache, first_line, shape.block, move |line| {
+                vec![current, slot(line), head / (heads / size(&f.shape(keys)[2]))]
+            })
+        };
+        fetch(keys, 0, k.index(0))();
+        k.barrier(Scope::Workgroup);
+        k.repeat(len.index().div_ceil(shape.block), |step| {
+            let stage_values = fetch(values, shape.block, step);
+            t.score(&queries);
+            t.weigh(step * shape.block, visible, scale.get() * std::f32::consts::LOG2_E);
+            stage_values();
+            k.barrier(Scope::Workgroup);
+            let stage_keys = fetch(keys, 0, step + 1);
+            t.accumulate();
+            stage_keys();
+            k.barrier(Scope::Workgroup);
+        });
+    });
+
+    let inverse = k.f32(1.0) / k.across_strides(m, t.total.get(), |a, b| a + b);
+    for (sums, first) in t.sums.chunks((shape.block / n) as usize).zip((0..).step_by(shape.block as usize)) {
+        sums.iter()
+            .zip(0u32..)
+            .for_each(|(sum, j)| t.strips.set_rows(t.strip + j * n / 4, shape.strip_stride(), sum.get()));
+        k.barrier(Scope::Subgroup);
+        k.when(token.lt(f.dim(tokens)), || {
+            let own = sums.len() as u32 * n / 4 / t.parts;
+            for vector in (0..own).map(|i| part * own + i) {
+                let result = t.strips.get(t.line + vector).bits(Ty::F32X4).lanes().map(|sum| sum * inverse).collect();
+                f.finish(branch, &[token, head], vector * 4 + first, &[result]);
+            }
+        });
+        k.barrier(Scope::Subgroup);
+    }
+    Launch::of(heads, groups, 1)
+}
+
+impl<'k> TileAttention<'_, 'k> {
+    /// Requests `count` rows of `source`, and returns what stages them from `first_line` on.
+    fn fetch(
+        &self,
+        source: Value,
+        first_line: u32,
+        count: u32,
+        row: impl Fn(Index<'k>) -> Vec<Index<'k>>,
+    ) -> impl Fn() {
+        let (f, k, shape) = (self.f, self.f.k, self.shape);
+        let threads = shape.subgroups * f.target.subgroup;
+        let fetch = |round: u32| {
+            let (line, piece) = (k.threads(threads) + round * threads).div_rem(shape.width / 8);
+            (line.lt(count), (line + first_line) * shape.stride() + piece, f.halves(source, &row(line), piece * 8))
+        };
+        let fetched: Vec<_> = (0..(count * shape.width / 8).div_ceil(threads)).map(fetch).collect();
+        move || fetched.iter().for_each(|&(wanted, place, halves)| k.when(wanted, || self.staged.set(place, halves)))
+    }
+
+    fn score(&self, queries: &[Val<'k>]) {
+        let (k, shape, [m, n, side]) = (self.f.k, self.shape, self.shape.sides);
+        for first in (0..shape.block).step_by(n as usize) {
+            let scores = queries.iter().zip(0u32..).fold(k.constant(Ty::Matrix(Role::Sum, m, n), 0), |sum, (q, i)| {
+                let start = k.index(first * shape.stride() + i * side / 8);
+                q.mul_add(self.staged.columns(Ty::Matrix(Role::B, side, n), start, shape.stride()), sum)
+            });
+            self.strips.set_rows(self.strip + first / 4, shape.strip_stride(), scores);
+        }
+        k.barrier(Scope::Subgroup);
+    }
+
+    /// Turns the scores of the keys from `first` on into weights, of which only the first `visible` keys get any.
+    fn weigh(&self, first: Index<'k>, visible: Val<'k>, scale: f32) {
+        let (k, shape, [m, n, _]) = (self.f.k, self.shape, self.shape.sides);
+        let own = shape.block / self.parts;
+        let remaining = (visible - (first + self.part * own).val()).bits(Ty::I32);
+        let scores =
+            (0..own / 4).flat_map(|i| self.strips.get(self.line + self.part * (own / 4) + i).bits(Ty::F32X4).lanes());
+        let scores: Vec<_> =
+            scores.zip(0u32..).map(|(s, i)| remaining.gt(i).select(s * scale, f32::NEG_INFINITY)).collect();
+        let before = self.largest.get();
+        let largest = k.across_strides(m, Val::tree(&scores, Val::max), Val::max).max(before);
+        let (rescale, weights) =
+            ((before - largest).exp2(), scores.iter().map(|&s| (s - largest).exp2()).collect::<Vec<_>>());
+        self.largest.set(largest);
+        self.total.update(|total| total.mul_add(rescale, Val::sum(weights.iter().copied())));
+
+        k.barrier(Scope::Subgroup);
+        for (weights, i) in weights.chunks(8).zip(0u32..) {
+            let halves = k.vector(&[0, 2, 4, 6].map(|j| weights[j].pack_halves(weights[j + 1])));
+            self.strips.set(self.line + self.part * (own / 8) + i, halves);
+        }
+        let vectors = n / 4 / self.parts;
+        for i in 0..vectors {
+            self.strips
+                .set(self.line + self.part * vectors + (shape.block / 8 + i), k.vector(&[rescale.bits(Ty::U32); 4]));
+        }
+    }
+
+    fn accumulate(&self) {
+        let (k, shape, [m, n, side]) = (self.f.k, self.shape, self.shape.sides);
+        let tile = |ty, vector: u32| self.strips.rows(ty, self.strip + vector, shape.strip_stride());
+        let rescale = tile(Ty::Matrix(Role::Sum, m, n), shape.block / 8);
+        let weights: Vec<_> =
+            (0..shape.block / side).map(|i| tile(Ty::Matrix(Role::A, m, side), i * side / 8)).collect();
+        for (sum, j) in self.sums.iter().zip(0u32..) {
+            sum.set(weights.iter().zip(0u32..).fold(sum.get() * rescale, |sum, (weights, i)| {
+                let start = k.index((shape.block + i * side) * shape.stride() + j * n / 8);
+                weights.mul_add(self.staged.rows(Ty::Matrix(Role::B, side, n), start, shape.stride()), sum)
+            }));
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! A matrix times packed weights on cooperative matrices: the kernel that decides the speed of a prompt.
+//!
+//! Both operands pass through workgroup memory as halves, and the weights are decoded on the way. Each step first
+//! requests the next step's data, then multiplies, and only then stages what has arrived.
+
+use flowg_ir::{Dim, Value};
+
+use super::{Fused, Launch, size};
+use crate::Target;
+use crate::fuse::Branch;
+use crate::kernel::{Builtin, Index, Role, Scope, Shared, Ty, Val, Var};
+use crate::weights::{Packed, UNIT};
+
+pub(super) fn applies(depth: u32, target: &Target) -> bool {
+    let fits = |[m, n, k]: [u32; 3]| {
+        [m, n, k].iter().all(|side| [8, 16].contains(side)) && 4 * target.subgroup <= target.max_threads
+    };
+    depth.is_multiple_of(UNIT) && target.subgroup >= 8 && target.matrix.is_some_and(fits)
+}
+
+/// How a workgroup's tile is cut.
+#[derive(Clone, Copy)]
+struct Shape {
+    height: u32,
+    /// Columns of all of a branch's products together.
+    columns: u32,
+    /// Elements of the depth that one step takes.
+    depth: u32,
+    /// Subgroups down and across.
+    grid: [u32; 2],
+    /// Copies of the staged tile. With two, a step needs one barrier instead of two.
+    copies: u32,
+}
+
+impl Shape {
+    /// Vectors from one line to the next; the odd one spreads lines over the banks.
+    fn stride(self) -> u32 {
+        self.depth / 8 + 1
+    }
+
+    /// Vectors in one copy.
+    fn len(self) -> u32 {
+        (self.height + self.columns) * self.stride()
+    }
+
+    /// The largest tile that still gives every compute unit work.
+    fn choose(rows: u32, columns: u32, depth: u32, target: &Target) -> Self {
+        let enough = target.compute_units * target.tuned("tile_matmul.fill", 90) / 100;
+        let shape = |[height, columns]: [u32; 2]| Self { height, columns, depth: UNIT, grid: [2, 2], copies: 1 };
+        let suits = |s: &Self| {
+            16 * s.len() <= target.shared_bytes && rows.div_ceil(s.height) * columns.div_ceil(s.columns) >= enough
+        };
+        let usual = [[128, 128], [64, 128]].map(shape).into_iter().find(suits).unwrap_or(shape([64, 64]));
+        let mut shape = Self {
+            height: target.tuned("tile_matmul.height", usual.height),
+            columns: target.tuned("tile_matmul.columns", usual.columns),
+            grid: [target.tuned("tile_matmul.down", 2), target.tuned("tile_matmul.across", 2)],
+            ..usual
+        };
+        let deeper = Self { depth: target.tuned("tile_matmul.depth", UNIT), ..shape };
+        if depth.is_multiple_of(deeper.depth) && 16 * deeper.len() <= target.shared_bytes {
+            shape = deeper;
+        }
+        shape.copies = (target.shared_bytes / (16 * shape.len())).clamp(1, target.tuned("tile_matmul.copies", 2));
+        shape
+    }
+}
+
+struct TileMatmul<'f, 'k> {
+    f: &'f Fused<'k>,
+    shape: Shape,
+    /// The sides of one cooperative product.
+    sides: [u32; 3],
+    threads: u32,
+    left: Value,
+    rows: &'k [Dim],
+    /// The left operand's lines, then the weights'. At the end, the sums on their way out.
+    tile: Shared<'k>,
+}
+
+pub(super) fn write(f: &Fused<'_>) -> Launch {
+    let (k, (first, node)) = (f.k, f.anchor());
+    let left = node.operands()[0];
+    let (depth, rows) = f.shape(left).split_last().expect("a matrix has a last axis");
+    let row_count: Dim = rows.iter().cloned().product();
+    let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
+    let shape = Shape::choose(size(&row_count), columns, size(depth), f.target);
+    let sides = f.target.matrix.expect("chosen only for targets with matrices");
+    let subgroups = shape.grid[0] * shape.grid[1];
+    let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
+    let tile = k.shared(Ty::U32X4, outgoing.max(shape.copies * shape.len()));
+    let matmul = TileMatmul { f, shape, sides, threads: subgroups * f.target.subgroup, left, rows, tile };
+
+    let mut start = 0;
+    for branch in &f.group.branches {
+        let count = f.weights(branch)[0].layout.rows.div_ceil(shape.columns / first.anchors.len() as u32);
+        let group = k.group(1).val() - start;
+        k.when(group.lt(count), || matmul.branch(branch, group.index()));
+        start += count;
+    }
+    // Workgroups that start together share weights.
+    Launch::of(row_count.ceil_div(&shape.height.into()), start, 1)
+}
+
+/// Stages what was fetched into the copy that starts at the given index.
+type Stage<'a, 'k> = Box<dyn Fn(Index<'k>) + 'a>;
+
+impl<'k> TileMatmul<'_, 'k> {
+    fn row_count(&self) -> Index<'k> {
+        self.f.dim(&self.rows.iter().cloned().product())
+    }
+
+    fn fetch_left(&self, step: Index<'k>) -> Vec<Stage<'_, 'k>> {
+        let (f, k, shape) = (self.f, self.f.k, self.shape);
+        let tasks = shape.height * shape.depth / 8;
+        let fetch = |round: u32| -> Stage<'_, 'k> {
+            let task = k.threads(self.threads) + round * self.threads;
+            let (line, piece) = task.div_rem(shape.depth / 8);
+            let outer = f.unflatten(self.rows, (k.group(0) * shape.height + line).clamp(self.row_count()));
+            let halves = f.halves(self.left, &outer, step * shape.depth + piece * 8);
+            Box::new(move |copy| k.when(task.lt(tasks), || self.tile.set(copy + line * shape.stride() + piece, halves)))
+        };
+        (0..tasks.div_ceil(self.threads)).map(fetch).collect()
+    }
+
+    /// A thread takes one unit of one line. The products of a branch start at different threads, to share the work.
+    fn fetch_weights(&self, weights: &[Packed<'k>], group: Index<'k>, step: Index<'k>) -> Vec<Stage<'_, 'k>> {
+        let (k, shape) = (self.f.k, self.shape);
+        let (width, units) = (shape.columns / weights.len() as u32, shape.depth / UNIT);
+        let tasks = width * units;
+        let mut stages: Vec<Stage<'_, 'k>> = Vec::new();
+        for (&matrix, product) in weights.iter().zip(0u32..) {
+            for round in 0..tasks.div_ceil(self.threads) {
+                let task = (k.threads(self.threads) + product * tasks) % self.threads + round * self.threads;
+                // Threads with no task fetch another's, which costs less than a branch around the loads.
+                let (unit, column) = (task % tasks).div_rem(width);
+                let fetched = matrix.fetch(matrix.safe_row(group * width + column), step * units + unit);
+                let place = (column + (shape.height + product * width)) * shape.stride() + unit * 4;
+                stages.push(Box::new(move |copy| {
+                    k.when(task.lt(tasks), || {
+                        for i in 0..4 {
+                            self.tile.set(copy + place + i, k.vector(&[0, 1, 2, 3].map(|j| fetched.halves(4 * i + j))));
+                        }
+                    });
+                }));
+            }
+        }
+        stages
+    }
+
+    fn branch(&self, branch: &Branch, group: Index<'k>) {
+        let (f, k, shape, [m, n, side]) = (self.f, self.f.k, self.shape, self.sides);
+        let weights = f.weights(branch);
+        let width = shape.columns / weights.len() as u32;
+        let subgroup = k.builtin(Builtin::Subgroup).below(shape.grid[0] * shape.grid[1]);
+        let (down, across) = subgroup.div_rem(shape.grid[1]);
+        let (own_height, own_width) = (shape.height / shape.grid[0], width / shape.grid[1]);
+        // The staged line at which each of this subgroup's tiles of weights starts, product after product.
+        let lines: Vec<_> = (0..weights.len() as u32)
+            .flat_map(|product| {
+                (0..own_width / n).map(move |j| across * own_width + (shape.height + product * width + j * n))
+            })
+            .collect();
+        let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
+        let sums: Vec<Vec<_>> = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();
+
+        let fetch = |step| [self.fetch_left(step), self.fetch_weights(&weights, group, step)].into_iter().flatten();
+        let copy = |step: Index<'k>| step % shape.copies * shape.len();
+        let steps = weights[0].layout.columns / shape.depth;
+        fetch(k.index(0)).for_each(|stage| stage(k.index(0)));
+        k.barrier(Scope::Workgroup);
+        k.repeat(steps, |step| {
+            let next = fetch((step + 1).clamp(steps));
+            for piece in (0..shape.depth / 8).step_by(side as usize / 8) {
+                let at = |line: Index<'k>| copy(step) + line * shape.stride() + piece;
+                let b =
+                    lines.iter().map(|&line| self.tile.columns(Ty::Matrix(Role::B, side, n), at(line), shape.stride()));
+                let b: Vec<_> = b.collect();
+                for (sums, i) in sums.iter().zip(0u32..) {
+                    let a = self.tile.rows(Ty::Matrix(Role::A, m, side), at(down * own_height + i * m), shape.stride());
+                    sums.iter().zip(&b).for_each(|(sum, &b)| sum.update(|sum| a.mul_add(b, sum)));
+                }
+            }
+            if shape.copies == 1 {
+                k.barrier(Scope::Workgroup);
+            }
+            next.for_each(|stage| stage(copy(step + 1)));
+            k.barrier(Scope::Workgroup);
+        });
+
+        for (sums, i) in sums.iter().zip(0u32..) {
+            let top = k.group(0) * shape.height + down * own_height + i * m;
+            self.finish(branch, subgroup, sums, top, group * width + across * own_width);
+        }
+    }
+
+    /// Writes a subgroup's strip of tiles. Which lane holds which sum is the driver's secret, so they go through memory.
+    fn finish(&self, branch: &Branch, subgroup: Index<'k>, sums: &[Var<'k>], top: Index<'k>, left: Index<'k>) {
+        let (f, k, [m, n, _]) = (self.f, self.f.k, self.sides);
+        let (products, lanes) = (branch.anchors.len() as u32, f.target.subgroup);
+        let (vectors, stride) = (sums.len() as u32 * n / 4 / products, sums.len() as u32 * n / 4 + 1);
+        let origin = subgroup * (m * stride);
+        sums.iter().zip(0u32..).for_each(|(sum, j)| self.tile.set_rows(origin + j * n / 4, stride, sum.get()));
+        k.barrier(Scope::Subgroup);
+        k.repeat((m * vectors).div_ceil(lanes), |round| {
+            let (line, vector) = (round * lanes + k.builtin(Builtin::Lane).below(lanes)).div_rem(vectors);
+            k.when(line.lt(m) & (top + line).lt(self.row_count()), || {
+                let read =
+                    |product: u32| self.tile.get(origin + line * stride + vector + product * vectors).bits(Ty::F32X4);
+                let results: Vec<Vec<Val<'k>>> = (0..products).map(|product| read(product).lanes().collect()).collect();
+                f.finish(branch, &f.unflatten(self.rows, top + line), left + vector * 4, &results);
+            });
+        });
+        k.barrier(Scope::Subgroup);
+    }
+}

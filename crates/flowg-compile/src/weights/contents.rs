@@ -1,0 +1,72 @@
+//! The initial bytes of a Heap buffer, produced on demand so that the host never holds a second copy.
+
+use std::fmt;
+use std::sync::Arc;
+
+use flowg_ir::Bytes;
+
+use super::Layout;
+use super::repack::Repacker;
+
+/// What a Heap buffer holds.
+#[derive(Clone)]
+pub struct Contents {
+    source: Bytes,
+    repacker: Option<Arc<Repacker>>,
+}
+
+impl Contents {
+    /// Bytes that go to the device as they are.
+    pub fn raw(source: Bytes) -> Self {
+        Self { source, repacker: None }
+    }
+
+    pub(crate) fn packed(source: Bytes, layout: Layout) -> Self {
+        Self { source, repacker: Some(Arc::new(Repacker::new(layout))) }
+    }
+
+    /// The size on the device.
+    pub fn len(&self) -> u64 {
+        self.repacker.as_ref().map_or(self.source.len() as u64, |repacker| repacker.layout().bytes())
+    }
+
+    /// Whether there is nothing to upload.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// [`fill`](Self::fill) works in multiples of this many bytes.
+    pub fn granule(&self) -> u64 {
+        self.repacker.as_ref().map_or(1, |repacker| repacker.layout().tile_bytes.max(1).into())
+    }
+
+    /// Writes the device's bytes from `offset` on. Separate ranges may be filled from several threads.
+    ///
+    /// # Panics
+    /// If the range passes the end, or does not start and end at multiples of the granule.
+    pub fn fill(&self, offset: u64, out: &mut [u8]) {
+        let granule = self.granule() as usize;
+        assert!((offset as usize).is_multiple_of(granule) && out.len().is_multiple_of(granule));
+        assert!(offset + out.len() as u64 <= self.len());
+        let per_granule = self.repacker.as_ref().map_or(1, |repacker| repacker.source_bytes());
+        let start = offset as usize / granule * per_granule;
+        let range = start..self.source.len().min(start + out.len() / granule * per_granule);
+        let source = &self.source[range.clone()];
+        match &self.repacker {
+            None => out.copy_from_slice(source),
+            Some(repacker) => {
+                source
+                    .chunks(per_granule)
+                    .zip(out.chunks_mut(granule))
+                    .for_each(|(rows, tile)| repacker.tile(rows, tile));
+            }
+        }
+        self.source.release(range);
+    }
+}
+
+impl fmt::Debug for Contents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Contents").field("len", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,166 @@
+//! One device layout for weight matrices of every encoding.
+//!
+//! A row is cut into *units* of 32 elements, and rows are grouped into *tiles* of 16. A tile is a sequence of *planes*.
+//! A plane holds one small entry per unit (or per block) and row, rows fastest, so that neighbouring threads take
+//! neighbouring rows with aligned loads of up to 16 bytes. The planes come from the codec's description alone:
+//!
+//! - A code is cut into *slices* of 8, 4, 2 and 1 bits. Each byte of a slice's word serves one element of a *quad* of
+//!   four, so one shift and one mask yield four codes as bytes, ready for an integer dot product.
+//! - Scale and offset fields are widened to whole bytes and collected in two *records*: one per unit, one per block.
+//!
+//! Dense weights are only codes. Rows and columns past the matrix's end are zero.
+
+use std::sync::Arc;
+
+use flowg_ir::{Codec, Constant, DType, Field, FieldKind};
+
+/// Elements in a unit.
+pub(crate) const UNIT: u32 = 32;
+/// Rows in a tile.
+pub(crate) const TILE: u32 = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Layout {
+    pub(crate) rows: u32,
+    pub(crate) columns: u32,
+    pub(super) format: Format,
+    /// The code's planes, then one for each record.
+    pub(super) planes: Vec<Plane>,
+    pub(super) tile_bytes: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Format {
+    Dense(DType),
+    Coded(Coded),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Coded {
+    pub(super) codec: Arc<Codec>,
+    pub(super) slices: Vec<Slice>,
+    pub(super) records: Vec<Vec<Slot>>,
+}
+
+/// Some bits of every code in a unit. It fills as many words as it is wide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Slice {
+    pub(super) low: u32,
+    pub(super) width: u32,
+}
+
+/// The place of one field's value in a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Slot {
+    /// Index into [`Coded::fields`].
+    pub(super) field: usize,
+    /// The halves of the unit, `first..=last`, that it applies to.
+    pub(super) halves: [u32; 2],
+    pub(super) bit: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Plane {
+    /// Bytes from the tile's start.
+    pub(super) start: u32,
+    /// Bytes in an entry: 2, 4, 8 or 16.
+    pub(super) bytes: u32,
+    /// Units that share an entry.
+    pub(super) span: u32,
+}
+
+impl Coded {
+    /// The scale's factors, then the offset's.
+    pub(super) fn fields(&self) -> Vec<&Field> {
+        self.codec.scale().iter().chain(self.codec.offset()).collect()
+    }
+
+    /// The format, and each plane's bytes and span.
+    fn new(codec: &Arc<Codec>) -> Result<(Self, Vec<(u32, u32)>), String> {
+        let refuse = |why: &str| Err(format!("codec {:?} cannot run on a GPU: {why}", codec.name()));
+        let (block, code) = (codec.block() as u32, codec.code());
+        if !block.is_multiple_of(UNIT) {
+            return refuse("its block is not a multiple of 32 elements");
+        }
+        if code.width() > 8 {
+            return refuse("its codes are wider than 8 bits");
+        }
+        let mut coded = Self { codec: codec.clone(), slices: vec![], records: vec![] };
+        let mut planes = vec![];
+        for width in [8, 4, 2, 1].into_iter().filter(|width| code.width() & width != 0) {
+            coded.slices.push(Slice { low: coded.slices.iter().map(|slice| slice.width).sum(), width });
+            planes.extend(vec![(4 * width.min(4), 1); width.div_ceil(4) as usize]);
+        }
+        let (mut per_unit, mut per_block) = (vec![], vec![]);
+        for (number, field) in coded.fields().into_iter().enumerate() {
+            let bits = field.width().next_power_of_two().max(8);
+            match block / field.count() as u32 {
+                16 => per_unit.extend([(bits, number, [0, 0]), (bits, number, [1, 1])]),
+                span if span == block && block > UNIT => per_block.push((bits, number, [0, 1])),
+                span if span.is_multiple_of(UNIT) => per_unit.push((bits, number, [0, 1])),
+                _ => return refuse("a scale serves neither 16 elements nor a multiple of 32"),
+            }
+        }
+        for (mut members, span) in [(per_unit, 1), (per_block, block / UNIT)] {
+            // Widest first, so that no slot straddles words.
+            members.sort_by_key(|&(bits, ..)| std::cmp::Reverse(bits));
+            let mut end = 0;
+            let place = |(bits, field, halves)| {
+                end += bits;
+                Slot { field, halves, bit: end - bits }
+            };
+            let slots: Vec<_> = members.into_iter().map(place).collect();
+            if end > 128 {
+                return refuse("32 elements have more than 16 bytes of scales");
+            } else if end > 0 {
+                coded.records.push(slots);
+                planes.push(((end / 8).next_power_of_two().max(2), span));
+            }
+        }
+        Ok((coded, planes))
+    }
+}
+
+impl Layout {
+    /// The layout of a constant, whose last axis is the columns and whose other axes are the rows.
+    pub(crate) fn of(constant: &Constant) -> Result<Self, String> {
+        let size = |dim: flowg_ir::Dim| dim.as_const().and_then(|n| u32::try_from(n).ok()).ok_or("it is too large");
+        let (columns, rows) = constant.ty().shape().split_last().ok_or("it is a scalar")?;
+        let (columns, rows) = (size(columns.clone())?, size(rows.iter().cloned().product())?);
+        let (format, entries) = match constant.codec() {
+            Some(codec) => Coded::new(codec).map(|(coded, planes)| (Format::Coded(coded), planes))?,
+            None => (Format::Dense(constant.ty().dtype()), vec![(16, 1); 2 * constant.ty().dtype().bytes()]),
+        };
+        let mut layout = Self { rows, columns, format, planes: vec![], tile_bytes: 0 };
+        for (bytes, span) in entries {
+            layout.planes.push(Plane { start: layout.tile_bytes, bytes, span });
+            let plane_bytes = (layout.units() / span).checked_mul(TILE * bytes);
+            layout.tile_bytes = plane_bytes.and_then(|n| n.checked_add(layout.tile_bytes)).ok_or("it is too large")?;
+        }
+        Ok(layout)
+    }
+
+    /// Units in a row.
+    pub(crate) fn units(&self) -> u32 {
+        self.columns.div_ceil(UNIT)
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        u64::from(self.rows.div_ceil(TILE)) * u64::from(self.tile_bytes)
+    }
+
+    /// The registers that one fetched unit takes.
+    pub(crate) fn unit_words(&self) -> u32 {
+        self.planes.iter().map(|plane| plane.bytes.div_ceil(4)).sum()
+    }
+
+    /// Whether the codes are integers that fit signed bytes.
+    pub(crate) fn has_byte_codes(&self) -> bool {
+        let Format::Coded(coded) = &self.format else { return false };
+        match coded.codec.code().kind() {
+            FieldKind::Signed => true,
+            FieldKind::Unsigned { .. } => coded.codec.code().width() < 8,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Moves a matrix from its file's layout to the device's, a tile at a time.
+//!
+//! A codec's blocks are repacked by a little program derived from where each bit comes from. It works on the same block
+//! of all 16 rows at once, which the host's compiler turns into vector code.
+
+use flowg_ir::Field;
+
+use super::QUAD_ORDER;
+use super::layout::{Coded, Format, Layout, Plane, TILE, UNIT};
+
+const ROWS: usize = TILE as usize;
+
+pub(super) struct Repacker {
+    layout: Layout,
+    /// Every word that a block becomes; empty for dense weights.
+    program: Vec<Word>,
+}
+
+struct Word {
+    plane: Plane,
+    /// Which of the block's entries in that plane.
+    entry: u32,
+    /// Bytes from the entry's start.
+    offset: u32,
+    moves: Vec<Move>,
+}
+
+/// Bits that come from one word of the block by one rotation.
+struct Move {
+    source: usize,
+    rotation: u32,
+    mask: u32,
+}
+
+/// Where in its block a bit of a field's `index`-th value lies.
+fn source_bit(field: &Field, index: u32, mut bit: u32) -> Option<u32> {
+    field.pieces().iter().find_map(|piece| {
+        let found = (bit < piece.width()).then(|| piece.at()[index as usize] + bit);
+        bit = bit.saturating_sub(piece.width());
+        found
+    })
+}
+
+fn moves(source: impl Fn(u32) -> Option<u32>) -> Vec<Move> {
+    let mut moves: Vec<Move> = Vec::new();
+    for (bit, from) in (0..32).filter_map(|bit| Some((bit, source(bit)?))) {
+        let (source, rotation) = (from as usize / 32, from.wrapping_sub(bit) % 32);
+        match moves.iter_mut().find(|known| (known.source, known.rotation) == (source, rotation)) {
+            Some(known) => known.mask |= 1 << bit,
+            None => moves.push(Move { source, rotation, mask: 1 << bit }),
+        }
+    }
+    moves
+}
+
+fn program(coded: &Coded, planes: &[Plane]) -> Vec<Word> {
+    let (codec, fields) = (&coded.codec, coded.fields());
+    let block = codec.block() as u32;
+    let mut program = Vec::new();
+    for unit in 0..block / UNIT {
+        let mut places =
+            planes.iter().flat_map(|&plane| (0..plane.bytes).step_by(4).map(move |offset| (plane, offset)));
+        for slice in &coded.slices {
+            for (word, (plane, offset)) in (0..slice.width).zip(&mut places) {
+                let moves = moves(|bit| {
+                    let quad = (8 * word + bit % 8) / slice.width;
+                    let element = UNIT * unit + 4 * quad + QUAD_ORDER[bit as usize / 8];
+                    source_bit(codec.code(), element, slice.low + bit % slice.width)
+                });
+                program.push(Word { plane, entry: unit, offset, moves });
+            }
+        }
+        let record_planes = &planes[planes.len() - coded.records.len()..];
+        for (slots, &plane) in coded.records.iter().zip(record_planes).filter(|(_, plane)| unit % plane.span == 0) {
+            for offset in (0..plane.bytes).step_by(4) {
+                let moves = moves(|bit| {
+                    slots.iter().find_map(|slot| {
+                        let field = fields[slot.field];
+                        let index = (UNIT * unit + 16 * slot.halves[0]) / (block / field.count() as u32);
+                        source_bit(field, index, (8 * offset + bit).checked_sub(slot.bit)?)
+                    })
+                });
+                program.push(Word { plane, entry: unit / plane.span, offset, moves });
+            }
+        }
+    }
+    program
+}
+
+impl Repacker {
+    pub(super) fn new(layout: Layout) -> Self {
+        let program = match &layout.format {
+            Format::Dense(_) => vec![],
+            Format::Coded(coded) => program(coded, &layout.planes),
+        };
+        Self { layout, program }
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Bytes of the source that make one tile.
+    pub(super) fn source_bytes(&self) -> usize {
+        let columns = self.layout.columns as usize;
+        ROWS * match &self.layout.format {
+            Format::Dense(dtype) => columns * dtype.bytes(),
+            Format::Coded(coded) => columns / coded.codec.block() * coded.codec.bytes(),
+        }
+    }
+
+    /// Writes all of `tile` from up to 16 rows.
+    pub(super) fn tile(&self, source: &[u8], tile: &mut [u8]) {
+        let rows: Vec<&[u8]> = source.chunks(self.source_bytes() / ROWS).collect();
+        match &self.layout.format {
+            Format::Dense(_) => self.dense(&rows, tile),
+            Format::Coded(coded) => self.coded(coded, &rows, tile),
+        }
+    }
+
+    fn dense(&self, rows: &[&[u8]], tile: &mut [u8]) {
+        let (planes, units) = (self.layout.planes.len(), self.layout.units() as usize);
+        for (number, entries) in tile.as_chunks_mut::<16>().0.chunks_exact_mut(ROWS).enumerate() {
+            let from = 16 * (number % units * planes + number / units);
+            for (row, entry) in entries.iter_mut().enumerate() {
+                let rest = rows.get(row).and_then(|row| row.get(from..)).unwrap_or_default();
+                *entry = rest.first_chunk().copied().unwrap_or_else(|| padded(rest));
+            }
+        }
+    }
+
+    fn coded(&self, coded: &Coded, rows: &[&[u8]], tile: &mut [u8]) {
+        let (bytes, units) = (coded.codec.bytes(), coded.codec.block() / UNIT as usize);
+        let mut words = vec![[0u32; ROWS]; bytes.div_ceil(4)];
+        for block in 0..self.layout.units() as usize / units {
+            for (lane, row) in rows.iter().enumerate() {
+                let (whole, rest) = row[block * bytes..][..bytes].as_chunks();
+                words.iter_mut().zip(whole).for_each(|(word, bytes)| word[lane] = u32::from_le_bytes(*bytes));
+                if !rest.is_empty() {
+                    words[whole.len()][lane] = rest.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte));
+                }
+            }
+            for word in &self.program {
+                let mut result = [0u32; ROWS];
+                for step in &word.moves {
+                    for (result, source) in result.iter_mut().zip(words[step.source]) {
+                        *result |= source.rotate_right(step.rotation) & step.mask;
+                    }
+                }
+                let size = word.plane.bytes as usize;
+                let entry = block * units / word.plane.span as usize + word.entry as usize;
+                let entries = &mut tile[word.plane.start as usize + entry * ROWS * size..][..ROWS * size];
+                match size {
+                    2 => put::<2, 2>(entries, 0, result),
+                    4 => put::<4, 4>(entries, 0, result),
+                    8 => put::<8, 4>(entries, word.offset as usize, result),
+                    _ => put::<16, 4>(entries, word.offset as usize, result),
+                }
+            }
+        }
+    }
+}
+
+fn put<const ENTRY: usize, const BYTES: usize>(entries: &mut [u8], offset: usize, words: [u32; ROWS]) {
+    for (entry, word) in entries.as_chunks_mut::<ENTRY>().0.iter_mut().zip(words) {
+        entry[offset..offset + BYTES].copy_from_slice(&word.to_le_bytes()[..BYTES]);
+    }
+}
+
+fn padded(bytes: &[u8]) -> [u8; 16] {
+    std::array::from_fn(|i| bytes.get(i).copied().unwrap_or(0))
+}
