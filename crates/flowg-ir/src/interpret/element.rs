@@ -58,7 +58,7 @@ pub(super) fn zeroed(dtype: DType, shape: &[usize]) -> Result<Vec<u8>, String> {
 
 /// Stores an integer: wrapped into an integer type, rounded into a float type.
 #[inline]
-pub(super) fn write_int(dtype: DType, value: i128, out: &mut [u8]) {
+pub(crate) fn write_int(dtype: DType, value: i128, out: &mut [u8]) {
     match dtype {
         DType::Bool => out[0] = (value != 0).into(),
         DType::F32 => out.copy_from_slice(&(value as f32).to_le_bytes()),
@@ -69,7 +69,7 @@ pub(super) fn write_int(dtype: DType, value: i128, out: &mut [u8]) {
 
 /// Stores a float: rounded into a float type, truncated and saturated into an integer type.
 #[inline]
-pub(super) fn write_float(dtype: DType, value: f64, out: &mut [u8]) {
+pub(crate) fn write_float(dtype: DType, value: f64, out: &mut [u8]) {
     match dtype {
         DType::F32 => out.copy_from_slice(&(value as f32).to_le_bytes()),
         DType::F64 => out.copy_from_slice(&value.to_le_bytes()),
@@ -94,7 +94,7 @@ fn round_to_odd(value: f64) -> f32 {
 }
 
 /// The least and greatest value of an integer type or of `Bool`.
-pub(super) fn int_range(dtype: DType) -> (i128, i128) {
+pub(crate) fn int_range(dtype: DType) -> (i128, i128) {
     let bits = if dtype == DType::Bool { 1 } else { 8 * dtype.bytes() };
     if dtype.is_signed() { (-1 << (bits - 1), (1 << (bits - 1)) - 1) } else { (0, (1 << bits) - 1) }
 }

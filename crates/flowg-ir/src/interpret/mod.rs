@@ -1,7 +1,7 @@
 //! The reference interpreter: naive on purpose, and the oracle for every pass and back end.
 
 mod arithmetic;
-mod element;
+pub(crate) mod element;
 mod indexing;
 mod products;
 

@@ -1,0 +1,74 @@
+//! Numbering of what a module shares by reference, for the stored formats.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::{Codec, CustomOp, FunctionGraph, Module, Node, Op, Value};
+
+/// The distinct codecs and custom operations of a module, each after those that it uses.
+#[derive(Default)]
+pub(crate) struct Tables<'m> {
+    pub codecs: Vec<&'m Codec>,
+    /// For each constant, its position in `codecs`.
+    pub codec_of: Vec<Option<usize>>,
+    pub customs: Vec<&'m CustomOp>,
+    custom_index: HashMap<*const CustomOp, usize>,
+}
+
+impl<'m> Tables<'m> {
+    pub fn new(module: &'m Module) -> Self {
+        let mut tables = Self::default();
+        let (mut by_address, mut by_value) = (HashMap::new(), HashMap::new());
+        for constant in module.constants() {
+            let index = constant.codec().map(|codec| {
+                *by_address.entry(Arc::as_ptr(codec)).or_insert_with(|| {
+                    *by_value.entry(codec).or_insert_with(|| {
+                        tables.codecs.push(codec);
+                        tables.codecs.len() - 1
+                    })
+                })
+            });
+            tables.codec_of.push(index);
+        }
+        module.functions().iter().for_each(|function| tables.visit(function));
+        tables
+    }
+
+    fn visit(&mut self, function: &'m FunctionGraph) {
+        for node in function.nodes() {
+            if let Op::Custom(custom) = node.op()
+                && !self.custom_index.contains_key(&Arc::as_ptr(custom))
+            {
+                custom.body().into_iter().for_each(|body| self.visit(body));
+                self.custom_index.insert(Arc::as_ptr(custom), self.customs.len());
+                self.customs.push(custom);
+            }
+        }
+    }
+
+    pub fn custom(&self, custom: &Arc<CustomOp>) -> usize {
+        self.custom_index[&Arc::as_ptr(custom)]
+    }
+}
+
+/// A step that defines values.
+pub(crate) enum Definition<'f> {
+    Input(&'f str, Value),
+    Node(&'f Node),
+}
+
+/// Inputs and nodes in the order that they were built in, so that rebuilding numbers values alike.
+pub(crate) fn definitions(function: &FunctionGraph) -> Vec<Definition<'_>> {
+    let mut inputs = function.inputs().iter().peekable();
+    let mut steps = Vec::new();
+    for node in function.nodes() {
+        while let Some((name, value)) =
+            inputs.next_if(|(_, value)| node.results().first().is_some_and(|first| value < first))
+        {
+            steps.push(Definition::Input(name, *value));
+        }
+        steps.push(Definition::Node(node));
+    }
+    steps.extend(inputs.map(|(name, value)| Definition::Input(name, *value)));
+    steps
+}
