@@ -1,0 +1,216 @@
+//! The `spirv` format: a folder of kernels, weights and `plan.json`, which docs/plan.md describes.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use flowg_compile::{BUFFER_ALIGNMENT, Contents, Plan, Target};
+use flowg_io::Error as FileError;
+use flowg_ir::{Bytes, Metadata, Module};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::executable::Code;
+use crate::{Emitter, Error, Executable, Output};
+
+const FORMAT: &str = "flowg-plan";
+const VERSION: u32 = 1;
+const PLAN: &str = "plan.json";
+const WEIGHTS: &str = "weights.bin";
+const KERNELS: &str = "kernels";
+const SPIRV_MAGIC: u32 = 0x0723_0203;
+/// The largest `plan.json` that is read.
+const PLAN_BYTES: usize = 256 << 20;
+/// What one core repacks at a time, and how many such pieces are held before they are written.
+const PIECE_BYTES: u64 = 512 << 10;
+const PIECES: u64 = 64;
+
+/// The part that every version starts with.
+#[derive(Deserialize)]
+struct Header {
+    format: String,
+    version: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    format: String,
+    version: u32,
+    checksum: String,
+    #[serde(borrow)]
+    body: &'a RawValue,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Body {
+    target: Target,
+    plan: Plan,
+    kernel_checksums: Vec<String>,
+    weights: Weights,
+    metadata: Metadata,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Weights {
+    bytes: u64,
+    checksum: String,
+    ranges: Vec<Range>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Range {
+    buffer: usize,
+    offset: u64,
+    bytes: u64,
+}
+
+pub(crate) struct Folder;
+
+impl Emitter for Folder {
+    fn name(&self) -> &'static str {
+        "spirv"
+    }
+
+    fn suffix(&self) -> Option<&'static str> {
+        Some(".spirv")
+    }
+
+    fn compiles(&self) -> bool {
+        true
+    }
+
+    fn emit(&self, module: &Module, target: &Target, output: Output<'_>) -> Result<(), Error> {
+        let Output::Path(path) = output else {
+            return Err(Error::Stream(io::Error::other("spirv is a folder, so it needs a path")));
+        };
+        let executable = Executable::compile(module, target)?;
+        Ok(flowg_io::write_folder(path, belongs, |folder| write(&executable, folder))?)
+    }
+}
+
+fn belongs(file: &Path) -> bool {
+    let kernel =
+        file.parent() == Some(Path::new(KERNELS)) && file.extension().is_some_and(|extension| extension == "spv");
+    kernel || file == Path::new(PLAN) || file == Path::new(WEIGHTS)
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_string()
+}
+
+fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
+    let plan = executable.plan();
+    fs::create_dir(folder.join(KERNELS))?;
+    let kernels = plan.kernels.par_iter().enumerate().map(|(index, kernel)| {
+        let code: Vec<u8> = executable.spirv(index).into_iter().flat_map(u32::to_le_bytes).collect();
+        fs::write(folder.join(KERNELS).join(format!("{}.spv", kernel.name)), &code).map(|()| checksum(&code))
+    });
+    let body = serde_json::value::to_raw_value(&Body {
+        target: executable.target.clone(),
+        plan: plan.clone(),
+        kernel_checksums: kernels.collect::<io::Result<_>>()?,
+        weights: write_weights(executable, &folder.join(WEIGHTS))?,
+        metadata: executable.metadata.clone(),
+    })?;
+    let envelope =
+        Envelope { format: FORMAT.into(), version: VERSION, checksum: checksum(body.get().as_bytes()), body: &body };
+    fs::write(folder.join(PLAN), serde_json::to_string_pretty(&envelope)? + "\n")
+}
+
+fn write_weights(executable: &Executable, path: &Path) -> io::Result<Weights> {
+    let (mut out, mut hasher) = (BufWriter::new(File::create(path)?), blake3::Hasher::new());
+    let (mut ranges, mut batch, mut end) = (Vec::new(), Vec::new(), 0);
+    for buffer in 0..executable.plan().buffers.len() {
+        let Some(contents) = executable.contents(buffer) else { continue };
+        let (bytes, piece) = (contents.len(), PIECE_BYTES.next_multiple_of(contents.granule().max(1)));
+        for start in (0..bytes).step_by((piece * PIECES) as usize) {
+            batch.resize((piece * PIECES).min(bytes - start) as usize, 0);
+            batch
+                .par_chunks_mut(piece as usize)
+                .enumerate()
+                .for_each(|(index, room)| contents.fill(start + index as u64 * piece, room));
+            hasher.update_rayon(&batch);
+            out.write_all(&batch)?;
+        }
+        let padding = vec![0; (bytes.next_multiple_of(BUFFER_ALIGNMENT) - bytes) as usize];
+        hasher.update(&padding);
+        out.write_all(&padding)?;
+        ranges.push(Range { buffer, offset: end, bytes });
+        end += bytes.next_multiple_of(BUFFER_ALIGNMENT);
+    }
+    out.flush()?;
+    Ok(Weights { bytes: end, checksum: hasher.finalize().to_string(), ranges })
+}
+
+fn map(path: &Path) -> Result<Bytes, FileError> {
+    Bytes::map(path).map_err(|error| FileError::new(path, error.cause()))
+}
+
+fn damaged(path: &Path, how: impl std::fmt::Display) -> FileError {
+    FileError::new(path, format!("the file is damaged: {how}; compile the model again"))
+}
+
+fn read_body(path: &Path) -> Result<Body, FileError> {
+    let file = map(path)?;
+    if file.len() > PLAN_BYTES {
+        return Err(FileError::new(path, format!("it passes the limit of {} MiB", PLAN_BYTES >> 20)));
+    }
+    let text = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
+    let Header { format, version } = serde_json::from_slice(text).map_err(|cause| damaged(path, cause))?;
+    if (format.as_str(), version) != (FORMAT, VERSION) {
+        return Err(FileError::new(
+            path,
+            format!("it is version {version} of {format:?}; this flowg reads version {VERSION} of {FORMAT:?}"),
+        ));
+    }
+    let envelope: Envelope = serde_json::from_slice(text).map_err(|cause| damaged(path, cause))?;
+    if checksum(envelope.body.get().as_bytes()) != envelope.checksum {
+        return Err(damaged(path, "its checksum does not match"));
+    }
+    serde_json::from_str(envelope.body.get()).map_err(|cause| damaged(path, cause))
+}
+
+fn read_kernel(path: &Path, expected: &str) -> Result<Vec<u32>, FileError> {
+    let code = map(path)?;
+    if checksum(&code) != expected {
+        return Err(damaged(path, "its checksum does not match"));
+    }
+    match code.as_chunks() {
+        (words @ [magic, _, _, _, _, ..], []) if *magic == SPIRV_MAGIC.to_le_bytes() => {
+            Ok(words.iter().copied().map(u32::from_le_bytes).collect())
+        }
+        _ => Err(damaged(path, "it is not SPIR-V")),
+    }
+}
+
+pub(crate) fn read(folder: &Path) -> Result<Executable, FileError> {
+    let (plan_path, weights_path) = (folder.join(PLAN), folder.join(WEIGHTS));
+    let Body { target, plan, kernel_checksums, weights, metadata } = read_body(&plan_path)?;
+    let mut kernels = Vec::new();
+    for (index, kernel) in plan.kernels.iter().enumerate() {
+        // The name becomes a path, so it must not lead out of the folder.
+        let plain = kernel.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let expected = kernel_checksums.get(index).filter(|_| plain);
+        let expected = expected
+            .ok_or_else(|| damaged(&plan_path, format!("kernel {:?} has a bad name or no checksum", kernel.name)))?;
+        kernels.push(read_kernel(&folder.join(KERNELS).join(format!("{}.spv", kernel.name)), expected)?);
+    }
+
+    let file = map(&weights_path)?;
+    if file.len() as u64 != weights.bytes {
+        return Err(damaged(&weights_path, format!("it has {} bytes, not {}", file.len(), weights.bytes)));
+    }
+    let mut images = BTreeMap::new();
+    for Range { buffer, offset, bytes } in weights.ranges {
+        let end = offset.checked_add(bytes).filter(|&end| end <= weights.bytes);
+        let end = end.ok_or_else(|| damaged(&plan_path, format!("buffer {buffer} lies past the end of {WEIGHTS}")))?;
+        images.insert(buffer, Contents::raw(file.slice(offset as usize..end as usize)));
+    }
+    if blake3::Hasher::new().update_rayon(&file).finalize().to_string() != weights.checksum {
+        return Err(damaged(&weights_path, "its checksum does not match"));
+    }
+    Ok(Executable { target, metadata, code: Arc::new(Code::Stored { plan, kernels, images }) })
+}

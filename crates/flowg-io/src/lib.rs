@@ -1,0 +1,32 @@
+//! Tensor files, and output that appears whole or not at all.
+//!
+//! ```
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("x.npy");
+//! let tensor = flowg_ir::Tensor::from_f32([2], &[1.0, 2.0])?;
+//! flowg_io::npy::write(&path, &tensor)?;
+//! assert_eq!(flowg_io::npy::read(&path)?, tensor);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod atomic;
+pub mod npy;
+
+use std::path::Path;
+
+pub use atomic::{PendingFile, write_file, write_folder};
+
+/// A file that could not be read or written.
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {cause}")]
+pub struct Error {
+    place: String,
+    cause: String,
+}
+
+impl Error {
+    /// An error about the file at `path`.
+    pub fn new(path: &Path, cause: impl ToString) -> Self {
+        Self { place: path.display().to_string(), cause: cause.to_string() }
+    }
+}
