@@ -1,0 +1,70 @@
+//! The driver's compiled code, kept on disk: one file per kernel, device and driver. Any failure is just a miss.
+
+use std::fs;
+use std::path::PathBuf;
+
+/// Past this many files, the older half goes.
+const MOST_FILES: usize = 4096;
+
+pub(crate) struct DiskCache {
+    folder: PathBuf,
+}
+
+impl DiskCache {
+    /// The user's cache, if there is a place for one.
+    pub(crate) fn find() -> Option<Self> {
+        let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let root = absolute("XDG_CACHE_HOME")
+            .or_else(|| absolute("LOCALAPPDATA"))
+            .or_else(|| Some(absolute("HOME")?.join(".cache")))?;
+        Some(Self { folder: root.join("flowg").join("pipelines") })
+    }
+
+    fn path(&self, key: blake3::Hash) -> PathBuf {
+        self.folder.join(&key.to_hex()[..32])
+    }
+
+    /// Drivers trust the data that they are given, so it is stored behind a checksum.
+    pub(crate) fn read(&self, key: blake3::Hash) -> Option<Vec<u8>> {
+        let file = fs::read(self.path(key)).ok()?;
+        let (checksum, data) = file.split_first_chunk::<32>()?;
+        (blake3::keyed_hash(key.as_bytes(), data) == *checksum).then(|| data.to_vec())
+    }
+
+    pub(crate) fn write(&self, key: blake3::Hash, data: &[u8]) {
+        let _ = fs::create_dir_all(&self.folder);
+        let _ = flowg_io::write_file(&self.path(key), |out| {
+            out.write_all(blake3::keyed_hash(key.as_bytes(), data).as_bytes())?;
+            out.write_all(data)
+        });
+    }
+
+    pub(crate) fn prune(&self) {
+        let mut files: Vec<_> = fs::read_dir(&self.folder).into_iter().flatten().flatten().collect();
+        if files.len() > MOST_FILES {
+            files.sort_by_cached_key(|file| file.metadata().and_then(|metadata| metadata.modified()).ok());
+            for file in &files[..files.len() - MOST_FILES / 2] {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damage_is_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, key) = (DiskCache { folder: folder.path().join("new") }, blake3::hash(b"kernel"));
+        assert_eq!(cache.read(key), None);
+        cache.write(key, b"code");
+        assert_eq!(cache.read(key).unwrap(), b"code");
+        let whole = fs::read(cache.path(key)).unwrap();
+        for length in [0, 31, 32, 35] {
+            fs::write(cache.path(key), &whole[..length]).unwrap();
+            assert_eq!(cache.read(key), None);
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! From what a device offers, and the user's overrides, to the `Target` that kernels are built for.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use flowg_compile::Target;
+
+use crate::error::{Error, Result};
+
+pub(crate) const OVERRIDES: &str = "FLOWG_TARGET";
+
+/// All that a device could be asked for. A [`Target`] is one choice among these.
+#[derive(Clone, Debug)]
+pub(crate) struct Capabilities {
+    /// The sizes of full subgroups with shuffles that a pipeline can require.
+    pub(crate) subgroups: Option<RangeInclusive<u32>>,
+    pub(crate) subgroups_per_workgroup: u32,
+    pub(crate) shared_bytes: u32,
+    pub(crate) max_threads: u32,
+    pub(crate) compute_units: u32,
+    pub(crate) integer_dot: bool,
+    /// Whether the integer dot product is worth choosing unasked.
+    pub(crate) prefers_integer_dot: bool,
+    pub(crate) matrices: Vec<[u32; 3]>,
+    pub(crate) tuning: BTreeMap<String, u32>,
+}
+
+impl Capabilities {
+    /// Applies a list such as `subgroup=1,tile=64`.
+    pub(crate) fn apply(&mut self, overrides: &str) -> Result<()> {
+        let refuse = |cause: String| Error::Environment { variable: OVERRIDES, cause };
+        for item in overrides.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            if item == "portable" {
+                let portable = Target::portable();
+                (self.subgroups, self.integer_dot, self.matrices) = (None, false, Vec::new());
+                (self.shared_bytes, self.max_threads) = (portable.shared_bytes, portable.max_threads);
+                self.compute_units = portable.compute_units;
+                continue;
+            }
+            let (name, value) = item
+                .split_once('=')
+                .and_then(|(name, value)| Some((name.trim(), value.trim().parse::<u32>().ok()?)))
+                .ok_or_else(|| refuse(format!("{item:?} is neither `portable` nor NAME=NUMBER")))?;
+            match (name, value) {
+                ("subgroup", 1) => self.subgroups = None,
+                ("subgroup", size) if self.has_subgroup(size) => self.subgroups = Some(size..=size),
+                ("integer_dot", 0) => self.integer_dot = false,
+                ("integer_dot", 1) if self.integer_dot => self.prefers_integer_dot = true,
+                ("matrix", 0) => self.matrices.clear(),
+                ("matrix", 1) if !self.matrices.is_empty() => {}
+                ("subgroup" | "integer_dot" | "matrix", _) => {
+                    return Err(refuse(format!("the device does not offer {name}={value}")));
+                }
+                _ => drop(self.tuning.insert(name.into(), value)),
+            }
+        }
+        Ok(())
+    }
+
+    fn has_subgroup(&self, size: u32) -> bool {
+        size.is_power_of_two() && self.subgroups.as_ref().is_some_and(|sizes| sizes.contains(&size))
+    }
+
+    /// The most invocations in a workgroup whose subgroups have this size; 1 stands for any.
+    pub(crate) fn threads(&self, subgroup: u32) -> u32 {
+        if subgroup == 1 {
+            self.max_threads
+        } else {
+            self.max_threads.min(self.subgroups_per_workgroup.saturating_mul(subgroup))
+        }
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        let mut target = Target::portable();
+        target.subgroup = self.subgroups.as_ref().map_or(1, |sizes| 32.clamp(*sizes.start(), *sizes.end()));
+        target.shared_bytes = self.shared_bytes;
+        target.max_threads = self.threads(target.subgroup);
+        target.compute_units = self.compute_units;
+        target.integer_dot = self.integer_dot && self.prefers_integer_dot;
+        if target.subgroup > 1 {
+            target.matrix = self.matrices.iter().copied().max_by_key(|&[m, n, k]| ([m, n, k] == [16; 3], m * n * k));
+        }
+        target.tuning = self.tuning.clone();
+        target
+    }
+
+    /// What kernels built for `target` may use and the device does not have.
+    pub(crate) fn lacks(&self, target: &Target) -> Vec<String> {
+        let mut lacks = Vec::new();
+        if target.subgroup != 1 && !self.has_subgroup(target.subgroup) {
+            lacks.push(format!("subgroups of {}", target.subgroup));
+        }
+        if target.shared_bytes > self.shared_bytes {
+            lacks.push(format!("{} bytes of workgroup memory", target.shared_bytes));
+        }
+        if target.max_threads > self.threads(target.subgroup) {
+            lacks.push(format!("workgroups of {}", target.max_threads));
+        }
+        if target.integer_dot && !self.integer_dot {
+            lacks.push("integer dot products".into());
+        }
+        if let Some([m, n, k]) = target.matrix.filter(|shape| !self.matrices.contains(shape)) {
+            lacks.push(format!("{m}x{n}x{k} cooperative matrices"));
+        }
+        lacks
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn card(overrides: &str) -> Result<Capabilities> {
+        let mut card = Capabilities {
+            subgroups: Some(8..=64),
+            subgroups_per_workgroup: 16,
+            shared_bytes: 65536,
+            max_threads: 1024,
+            compute_units: 60,
+            integer_dot: true,
+            prefers_integer_dot: true,
+            matrices: vec![[16, 8, 16], [16, 16, 16], [32, 32, 16]],
+            tuning: BTreeMap::new(),
+        };
+        card.apply(overrides).map(|()| card)
+    }
+
+    #[test]
+    fn prefers_subgroups_of_32_and_square_matrices() {
+        let target = card("").unwrap().target();
+        assert_eq!((target.subgroup, target.max_threads, target.matrix), (32, 512, Some([16; 3])));
+        assert!(card("").unwrap().lacks(&target).is_empty());
+    }
+
+    #[test]
+    fn overrides_lower_capabilities_and_set_tuning() {
+        assert_eq!(card("portable").unwrap().target(), Target::portable());
+        let target = card("subgroup=1, integer_dot=0,tile=64").unwrap().target();
+        assert_eq!((target.subgroup, target.matrix, target.integer_dot), (1, None, false));
+        assert_eq!(target.tuning["tile"], 64);
+        assert_eq!(card("portable").unwrap().lacks(&card("").unwrap().target()).len(), 5);
+    }
+
+    #[test]
+    fn overrides_cannot_raise_capabilities() {
+        for bad in ["subgroup=128", "subgroup=24", "subgroup=0", "matrix=0,matrix=1", "tile", "tile=-1"] {
+            assert!(card(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Checks of a plan, which may come from a file, before anything trusts it.
+
+use flowg_compile::{Plan, Region, Target};
+use flowg_ir::{Bindings, Dim};
+
+use crate::error::{Error, Result, size};
+
+/// Kernels index a buffer with 32 bits.
+const BUFFER_LIMIT: u64 = 1 << 32;
+
+/// Refuses an index that leads nowhere, and a kernel that asks for more than its target has.
+pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
+    let refuse = |cause: String| Err(Error::Plan(cause));
+    for kernel in &plan.kernels {
+        let subgroup = kernel.subgroup.unwrap_or(1);
+        if !(1..=target.max_threads).contains(&kernel.threads)
+            || ![1, target.subgroup].contains(&subgroup)
+            || !kernel.threads.is_multiple_of(subgroup)
+        {
+            let (name, threads) = (&kernel.name, kernel.threads);
+            return refuse(format!(
+                "kernel {name:?}: {threads} threads in subgroups of {subgroup} do not suit the target"
+            ));
+        }
+    }
+    for entry in &plan.entries {
+        for port in entry.inputs.iter().chain(&entry.outputs) {
+            if plan.buffers.get(port.buffer).is_none_or(|buffer| buffer.region != Region::Registers) {
+                return refuse(format!("entry {:?}: port {:?} does not lie in Registers", entry.name, port.name));
+            }
+        }
+        for step in &entry.steps {
+            let cause = match plan.kernels.get(step.kernel) {
+                None => "its kernel does not exist",
+                Some(kernel) if (kernel.buffers, kernel.scalars) != (step.buffers.len(), step.scalars.len()) => {
+                    "its arguments are not those of its kernel"
+                }
+                _ if step.buffers.iter().any(|&buffer| buffer >= plan.buffers.len()) => {
+                    "one of its buffers does not exist"
+                }
+                _ => continue,
+            };
+            return refuse(format!("entry {:?}: step {:?}: {cause}", entry.name, step.name));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses a value outside its symbol's bounds.
+pub(crate) fn bindings(plan: &Plan, bindings: &Bindings) -> Result<()> {
+    let mut bound = plan.symbols.iter().filter_map(|symbol| Some((symbol, bindings.get(symbol.name())?)));
+    bound.try_for_each(|(symbol, value)| symbol.check(value)).map_err(|error| Error::Input(error.to_string()))
+}
+
+/// Refuses a buffer that kernels cannot index.
+pub(crate) fn buffer_size(plan: &Plan, buffer: usize, bytes: u64) -> Result<()> {
+    if bytes < BUFFER_LIMIT {
+        return Ok(());
+    }
+    let name = &plan.buffers[buffer].name;
+    Err(Error::Plan(format!("buffer {name:?} takes {}, and one buffer must stay below 4 GiB", size(bytes))))
+}
+
+/// The value of `dim`, which must lie in `0..=most`. `owner` and `what` name it in an error.
+pub(crate) fn value(dim: &Dim, bindings: &Bindings, most: u64, owner: &str, what: &str) -> Result<u64> {
+    let value = dim.eval(bindings).map_err(|error| Error::Plan(format!("{what} of {owner:?}: {error}")))?;
+    let within = u64::try_from(value).ok().filter(|&value| value <= most);
+    within.ok_or_else(|| Error::Plan(format!("{what} of {owner:?} is {value}, outside the limits of 0 to {most}")))
+}

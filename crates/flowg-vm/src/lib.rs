@@ -1,0 +1,45 @@
+//! The Vulkan virtual machine of flowg. It runs any [`flowg_compile::Plan`], and knows no workload.
+//!
+//! ```
+//! use flowg_emit::Executable;
+//! use flowg_ir::{Bindings, Builder, DType, Module, Tensor, Type};
+//! use flowg_vm::Machine;
+//!
+//! let mut module = Module::new();
+//! let mut b = Builder::new(&mut module, "double");
+//! let x = b.input("x", Type::new(DType::F32, [2]));
+//! let y = b.add(x, x)?;
+//! b.output("y", y);
+//! let function = b.finish()?;
+//! module.add_function(function)?;
+//!
+//! let adapter = &flowg_vm::adapters()?[0];
+//! let executable = Executable::compile(&module, &adapter.target()?)?;
+//! let mut machine = Machine::load(adapter, executable, &Bindings::new(), &[], &mut |_, _| ())?;
+//! let ticket = machine.submit("double", &[Tensor::from_f32([2], &[1.0, 2.5])?], &Bindings::new())?;
+//! assert_eq!(machine.wait(ticket)?[0].to_f32(), [2.0, 5.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod adapter;
+mod cache;
+mod capabilities;
+mod chain;
+mod check;
+mod commands;
+mod device;
+mod error;
+mod instance;
+mod layout;
+mod machine;
+mod memory;
+mod pipelines;
+mod profile;
+mod record;
+mod regions;
+mod upload;
+
+pub use adapter::{Adapter, Kind, adapters};
+pub use error::Error;
+pub use machine::{Machine, Ticket};
+pub use profile::{Counters, Timing};

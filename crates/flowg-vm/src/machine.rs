@@ -1,0 +1,291 @@
+//! A plan loaded on a device, and its queue of runs.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use flowg_compile::Region;
+use flowg_emit::Executable;
+use flowg_ir::{Bindings, Tensor, Type};
+
+use crate::adapter::Adapter;
+use crate::chain::Chain;
+use crate::check;
+use crate::commands::Lane;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::memory::{Access, Block};
+use crate::pipelines::Pipelines;
+use crate::profile::{Counters, Profile, Timing};
+use crate::record::{Recorder, Recording};
+use crate::regions::Regions;
+use crate::upload::upload;
+
+/// The most runs in flight.
+const SLOTS: usize = 8;
+/// How many pairs of an entry and its bindings stay evaluated, and recorded in each slot.
+const KEPT: usize = 16;
+/// The size of one allocation, unless the tuning value of this name or a single buffer says otherwise.
+const BLOCK_BYTES: (&str, u32) = ("block_bytes", 1 << 30);
+/// Room for the inputs and outputs of most runs, so that a slot seldom has to grow and record again.
+const MAPPED_BYTES: u64 = 64 << 10;
+
+/// Stands for the outputs of a run, which are kept until [`Machine::wait`] takes them.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Ticket(u64);
+
+/// The few most recently used values.
+struct Recent<T>(VecDeque<T>);
+
+impl<T> Recent<T> {
+    fn get_or_make(&mut self, wanted: impl Fn(&T) -> bool, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+        let value = match self.0.iter().position(wanted).and_then(|index| self.0.remove(index)) {
+            Some(value) => value,
+            None => make()?,
+        };
+        self.0.truncate(KEPT - 1);
+        self.0.push_front(value);
+        Ok(&self.0[0])
+    }
+}
+
+/// What one run in flight has to itself. The lane comes first, so that a drop waits before it frees the rest.
+struct Slot {
+    lane: Lane,
+    /// While a run is in flight, its recording is the first.
+    recordings: Recent<Recording>,
+    mapped: Block,
+    ticket: Option<u64>,
+}
+
+/// An executable on a device: its memory, pipelines and recorded chains. See the [crate's example](crate).
+pub struct Machine {
+    // First, so that a drop waits for all runs before it frees what they use.
+    slots: Vec<Slot>,
+    regions: Regions,
+    pipelines: Pipelines,
+    device: Arc<Device>,
+    evaluator: Evaluator,
+    finished: HashMap<u64, Vec<Tensor>>,
+    counters: Counters,
+    profile: Option<Profile>,
+}
+
+/// Turns an entry's name and bindings into a chain.
+struct Evaluator {
+    executable: Executable,
+    fixed: Bindings,
+    most_groups: [u32; 3],
+    block_bytes: u64,
+    chains: Recent<(Bindings, Arc<Chain>)>,
+}
+
+impl Evaluator {
+    fn chain(&mut self, name: &str, bindings: &Bindings) -> Result<Arc<Chain>> {
+        let plan = self.executable.plan();
+        let entry = plan.entries.iter().position(|entry| entry.name == name);
+        let entry = entry.ok_or_else(|| Error::Input(format!("the plan has no entry {name:?}")))?;
+        let evaluate = || {
+            let mut all = bindings.clone();
+            for (symbol, fixed) in self.fixed.iter() {
+                if let Some(other) = bindings.get(symbol).filter(|&other| other != fixed) {
+                    return Err(Error::Input(format!(
+                        "symbol {symbol} was fixed at {fixed} on loading, and cannot be {other}"
+                    )));
+                }
+                all.set(symbol, fixed);
+            }
+            check::bindings(plan, &all)?;
+            Ok((bindings.clone(), Arc::new(Chain::new(plan, entry, &all, self.most_groups, self.block_bytes)?)))
+        };
+        Ok(self.chains.get_or_make(|(known, chain)| chain.entry == entry && known == bindings, evaluate)?.1.clone())
+    }
+}
+
+fn kernels<'a>(executable: &'a Executable, chain: &'a Chain) -> impl Iterator<Item = usize> + 'a {
+    chain.dispatches.iter().map(|dispatch| executable.plan().entries[chain.entry].steps[dispatch.step].kernel)
+}
+
+impl Machine {
+    /// Opens the device, allocates the regions and uploads the weights, telling `progress` the bytes done and their
+    /// total. `fixed` gives the symbols that state depends on.
+    ///
+    /// `expected` lists the largest runs to come. Their memory is checked before anything is uploaded, and their
+    /// pipelines are created during the upload. Any other run is prepared when it is first submitted.
+    pub fn load(
+        adapter: &Adapter,
+        executable: Executable,
+        fixed: &Bindings,
+        expected: &[(String, Bindings)],
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Self> {
+        adapter.usable()?;
+        let lacks = adapter.allowed()?.lacks(executable.target());
+        if !lacks.is_empty() {
+            let lacks = lacks.join(", ");
+            return Err(adapter
+                .unsupported(format!("the kernels need what it lacks: {lacks}; compile for `--target portable`")));
+        }
+        check::plan(executable.plan(), executable.target())?;
+        check::bindings(executable.plan(), fixed)?;
+
+        let block_bytes = executable.target().tuning.get(BLOCK_BYTES.0).copied().unwrap_or(BLOCK_BYTES.1);
+        let block_bytes = adapter.max_allocation.min(block_bytes.into());
+        let most_groups = adapter.properties.limits.max_compute_work_group_count;
+        let mut evaluator =
+            Evaluator { executable, fixed: fixed.clone(), most_groups, block_bytes, chains: Recent(VecDeque::new()) };
+        let chains =
+            expected.iter().map(|(entry, bindings)| evaluator.chain(entry, bindings)).collect::<Result<Vec<_>>>()?;
+        let (executable, plan) = (&evaluator.executable, evaluator.executable.plan());
+
+        let mut images = Vec::new();
+        for (index, buffer) in plan.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Heap) {
+            let bytes = check::value(&buffer.bytes, fixed, u64::MAX, &buffer.name, "the size")?;
+            let contents = executable.contents(index).filter(|contents| contents.len() == bytes);
+            images.push((
+                contents.ok_or_else(|| Error::Plan(format!("buffer {:?} has no image of its size", buffer.name)))?,
+                index,
+            ));
+        }
+
+        let device = Device::open(adapter)?;
+        let working: Vec<_> = chains.iter().map(|chain| &chain.registers).collect();
+        let regions = Regions::new(&device, plan, fixed, &working, block_bytes)?;
+        let locations = regions.locations(&Layout::default());
+        let images: Vec<_> = images.into_iter().map(|(contents, index)| (contents, locations[index])).collect();
+        let mut pipelines = Pipelines::new(&device, plan.kernels.len())?;
+        std::thread::scope(|scope| {
+            let preparing = scope
+                .spawn(|| pipelines.prepare(executable, chains.iter().flat_map(|chain| kernels(executable, chain))));
+            let uploaded = upload(&device, &images, progress);
+            preparing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(uploaded)
+        })?;
+        let (slots, finished, counters) = Default::default();
+        Ok(Self { slots, regions, pipelines, device, evaluator, finished, counters, profile: None })
+    }
+
+    /// Queues a run behind those already submitted, as one submit. It waits only if eight runs are in flight, or if
+    /// working memory has to grow.
+    pub fn submit(&mut self, entry: &str, inputs: &[Tensor], bindings: &Bindings) -> Result<Ticket> {
+        /// Shared by all machines, so that none takes another's ticket for its own.
+        static TICKETS: AtomicU64 = AtomicU64::new(0);
+
+        let chain = self.evaluator.chain(entry, bindings)?;
+        let takes = chain.inputs.iter().map(|input| (input.dtype, &input.shape[..]));
+        if !takes.clone().eq(inputs.iter().map(|input| (input.dtype(), input.shape()))) {
+            let takes: Vec<_> = takes.map(|(dtype, shape)| Type::new(dtype, shape.iter().copied())).collect();
+            let given: Vec<_> = inputs.iter().map(Tensor::ty).collect();
+            return Err(Error::Input(format!("entry {entry:?} takes {takes:?}, but was given {given:?}")));
+        }
+        if !self.regions.holds(&chain.registers) {
+            self.forget_recordings()?;
+            self.regions.grow(self.evaluator.executable.plan(), &chain.registers)?;
+        }
+        let slot = self.free_slot(chain.mapped_bytes)?;
+        let (slot, executable) = (&mut self.slots[slot], &self.evaluator.executable);
+        let record = || {
+            self.pipelines.prepare(executable, kernels(executable, &chain))?;
+            let timed = self.profile.is_some();
+            let recorder =
+                Recorder { device: &self.device, plan: executable.plan(), pipelines: &self.pipelines, timed };
+            recorder.record(chain.clone(), self.regions.locations(&chain.registers), &slot.mapped)
+        };
+        let commands =
+            slot.recordings.get_or_make(|recording| Arc::ptr_eq(&recording.chain, &chain), record)?.commands.clone();
+        for (input, tensor) in chain.inputs.iter().zip(inputs) {
+            slot.mapped.mapped()[input.offset as usize..][..input.bytes as usize].copy_from_slice(tensor.bytes());
+        }
+        slot.lane.submit(commands)?;
+        self.counters.submits += 1;
+        self.counters.dispatches += chain.dispatches.len() as u64;
+        Ok(Ticket(*slot.ticket.insert(TICKETS.fetch_add(1, Ordering::Relaxed))))
+    }
+
+    /// Waits for a run to end, and gives its outputs.
+    pub fn wait(&mut self, ticket: Ticket) -> Result<Vec<Tensor>> {
+        if let Some(slot) = self.slots.iter().position(|slot| slot.ticket == Some(ticket.0)) {
+            self.finish(slot)?;
+        }
+        self.finished
+            .remove(&ticket.0)
+            .ok_or_else(|| Error::Input("the ticket's run failed, or was on another machine".into()))
+    }
+
+    /// Makes all state zero again, after the runs already submitted.
+    pub fn reset(&mut self) -> Result<()> {
+        self.regions.zero_state()
+    }
+
+    /// Times every dispatch from now on. Dispatches then run one at a time, which is slower.
+    pub fn start_profile(&mut self) -> Result<()> {
+        if self.device.timestamp_bits == 0 {
+            return Err(self.device.adapter.unsupported("it has no timestamps to profile with".into()));
+        }
+        self.forget_recordings()?;
+        self.profile = Some(Profile::default());
+        Ok(())
+    }
+
+    /// Stops timing, and gives the times since [`Machine::start_profile`].
+    pub fn end_profile(&mut self) -> Result<Vec<Timing>> {
+        self.forget_recordings()?;
+        Ok(self.profile.take().unwrap_or_default().into_timings())
+    }
+
+    /// The work of all runs so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// The bytes of device memory now allocated.
+    pub fn device_bytes(&self) -> u64 {
+        self.device.allocated.load(Ordering::Relaxed)
+    }
+
+    /// The index of an idle slot with `bytes` of mapped memory.
+    fn free_slot(&mut self, bytes: u64) -> Result<usize> {
+        let idle = self.slots.iter().position(|slot| slot.ticket.is_none());
+        if idle.is_none() && self.slots.len() < SLOTS {
+            let (lane, mapped) =
+                (Lane::new(&self.device)?, Block::new(&self.device, bytes.max(MAPPED_BYTES), Access::Host)?);
+            self.slots.push(Slot { lane, recordings: Recent(VecDeque::new()), mapped, ticket: None });
+            return Ok(self.slots.len() - 1);
+        }
+        let index = idle.or_else(|| (0..SLOTS).min_by_key(|&index| self.slots[index].ticket)).unwrap_or(0);
+        self.finish(index)?;
+        let slot = &mut self.slots[index];
+        if slot.mapped.bytes < bytes {
+            slot.recordings.0.clear();
+            slot.mapped = Block::new(&self.device, bytes, Access::Host)?;
+        }
+        Ok(index)
+    }
+
+    /// Waits for the run in a slot, if there is one, and moves its outputs out.
+    fn finish(&mut self, slot: usize) -> Result<()> {
+        let slot = &mut self.slots[slot];
+        let Some(ticket) = slot.ticket else { return Ok(()) };
+        slot.lane.wait()?;
+        slot.ticket = None;
+        let Recording { commands, chain, .. } = &slot.recordings.0[0];
+        if let Some(profile) = &mut self.profile {
+            profile.add(self.evaluator.executable.plan(), chain, &commands.intervals()?);
+        }
+        let outputs = chain.outputs.iter().map(|output| {
+            let bytes = slot.mapped.mapped()[output.offset as usize..][..output.bytes as usize].to_vec();
+            Tensor::from_bytes(output.dtype, &output.shape[..], bytes).map_err(|error| Error::Plan(error.to_string()))
+        });
+        self.finished.insert(ticket, outputs.collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    fn forget_recordings(&mut self) -> Result<()> {
+        for slot in 0..self.slots.len() {
+            self.finish(slot)?;
+            self.slots[slot].recordings.0.clear();
+        }
+        Ok(())
+    }
+}
