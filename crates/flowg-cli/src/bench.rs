@@ -1,0 +1,115 @@
+//! `flowg bench`.
+
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use flowg_llm::{Benchmark, LanguageModel};
+use flowg_runtime::Timing;
+use serde_json::json;
+
+use crate::options::Execution;
+use crate::terminal::{note, print, print_json, size};
+use crate::{Usage, profile, tensors};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    execution: Execution,
+    /// Tokens in the prompt test; 0 skips it
+    #[arg(short, value_name = "N", default_value_t = 512)]
+    p: usize,
+    /// Tokens in the generation test; 0 skips it
+    #[arg(short, value_name = "N", default_value_t = 128)]
+    n: usize,
+    /// Tokens in the context before each test
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// Timed runs of each test, after one warm-up
+    #[arg(short, value_name = "N", default_value = "5")]
+    r: NonZeroUsize,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "Tensors")]
+    inputs: tensors::Inputs,
+}
+
+struct Measured {
+    test: String,
+    /// None for a test that counts runs.
+    tokens: Option<usize>,
+    samples_ms: Vec<f64>,
+    median_ms: f64,
+    per_second: f64,
+}
+
+impl Measured {
+    fn new(test: String, tokens: Option<usize>, samples: &[Duration]) -> Self {
+        let samples_ms: Vec<_> = samples.iter().map(|sample| sample.as_secs_f64() * 1e3).collect();
+        let mut sorted = samples_ms.clone();
+        sorted.sort_by(f64::total_cmp);
+        let median_ms = sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2]);
+        Self { test, tokens, samples_ms, median_ms, per_second: tokens.unwrap_or(1) as f64 * 1e3 / median_ms }
+    }
+
+    fn show_profile(&self, timings: &[Timing]) {
+        note(format!("== {}", self.test));
+        profile::show(timings);
+    }
+}
+
+pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
+    let (execution, repeats) = (&arguments.execution, arguments.r.get());
+    let model = execution.open()?;
+    let mut results = Vec::new();
+    let (device, session) = if LanguageModel::recognizes(&model) && !arguments.inputs.given() {
+        if arguments.p == 0 && arguments.n == 0 {
+            bail!(Usage("-p 0 and -n 0 leave nothing to measure".into()));
+        }
+        let benchmark = Benchmark::new(&execution.language_model(model)?, arguments.p, arguments.n, arguments.depth)?;
+        let (device, mut session) = execution.load(benchmark.workload())?;
+        for &test in benchmark.tests() {
+            let result =
+                Measured::new(test.to_string(), Some(test.tokens()), &benchmark.time(&mut *session, test, repeats)?);
+            if execution.profile {
+                result.show_profile(&benchmark.profile(&mut *session, test)?);
+            }
+            results.push(result);
+        }
+        (device, session)
+    } else {
+        let call = arguments.inputs.call(model, true)?;
+        let (device, mut session) = execution.load(&call.workload)?;
+        let sample = |_| {
+            let start = Instant::now();
+            session.run(&call.signature.name, &call.inputs).map(|_| start.elapsed())
+        };
+        let result = Measured::new("run".into(), None, &(0..=repeats).map(sample).collect::<Result<Vec<_>, _>>()?[1..]);
+        if execution.profile {
+            session.start_profile()?;
+            session.run(&call.signature.name, &call.inputs)?;
+            result.show_profile(&session.end_profile()?);
+        }
+        results.push(result);
+        (device, session)
+    };
+
+    let device_bytes = session.device_bytes();
+    if arguments.json {
+        let results = results.iter().map(|Measured { test, tokens, samples_ms, median_ms, per_second }| {
+            json!({"test": test, "median_ms": median_ms, "per_second": per_second, "tokens": tokens, "samples_ms": samples_ms})
+        });
+        let results: Vec<_> = results.collect();
+        return print_json(
+            &json!({"device": device.id, "device_name": device.name, "device_bytes": device_bytes, "results": results}),
+        );
+    }
+    print(format!("{} ({}), {} of device memory", device.id, device.name, size(device_bytes)))?;
+    results.iter().try_for_each(|Measured { test, tokens, median_ms, per_second, .. }| {
+        print(format!(
+            "{test:<8} {median_ms:>10.3} ms {per_second:>12.1} {}/s",
+            if tokens.is_some() { "tokens" } else { "runs" }
+        ))
+    })
+}

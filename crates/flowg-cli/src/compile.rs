@@ -1,0 +1,77 @@
+//! `flowg compile`.
+
+use std::fs::canonicalize;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use clap::builder::PossibleValuesParser;
+use flowg_compile::Target;
+use flowg_emit::Output;
+use flowg_llm::LanguageModel;
+use flowg_runtime::Model;
+
+use crate::options::Dimensions;
+use crate::terminal::note;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The model file
+    model: PathBuf,
+    /// The format to write
+    #[arg(long, value_name = "FORMAT", value_parser = PossibleValuesParser::new(flowg_emit::emitters().iter().map(|emitter| emitter.name())))]
+    emit: String,
+    /// Where to write [default: NAME.FORMAT in this folder; standard output for text and dot]
+    #[arg(short, long, value_name = "PATH")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    dimensions: Dimensions,
+    /// What to build kernels for: portable, or a device of this machine
+    #[arg(long, value_name = "portable|DEVICE", default_value = "portable")]
+    target: String,
+}
+
+/// Refuses an output that is the input, or lies in it.
+pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
+    match (canonicalize(input), canonicalize(output)) {
+        (Ok(input), Ok(resolved)) if resolved.starts_with(&input) => {
+            bail!("{}: writing there would overwrite the input; name another output", output.display())
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
+    let emitter = flowg_emit::find(&arguments.emit).ok_or_else(|| anyhow!("unknown format {:?}", arguments.emit))?;
+    let model = Model::load(&arguments.model)?;
+    let mut module =
+        model.module().ok_or_else(|| anyhow!("{}: it is already compiled, and holds no graph", model.name()))?.clone();
+    let default = emitter.suffix().map(|suffix| {
+        let mut name = arguments.model.file_stem().unwrap_or_default().to_owned();
+        name.push(suffix);
+        PathBuf::from(name)
+    });
+    let path = arguments.output.as_ref().or(default.as_ref()).filter(|path| *path != Path::new("-"));
+    path.map(|path| protect_input(&arguments.model, path)).transpose()?;
+
+    let target = match arguments.target.as_str() {
+        "portable" => Target::portable(),
+        device => flowg_runtime::select(device)?
+            .info()
+            .target
+            .ok_or_else(|| anyhow!("device {device} is no Vulkan device"))?,
+    };
+    if !arguments.dimensions.is_empty() {
+        module = flowg_runtime::specialize(&module, &arguments.dimensions.bindings(&model)?)?;
+    }
+    if emitter.compiles() && LanguageModel::recognizes(&model) {
+        module = LanguageModel::new(Model::from_module(model.name(), module.clone()))?.entries()?.unwrap_or(module);
+    }
+    match path {
+        Some(path) => {
+            emitter.emit(&module, &target, Output::Path(path))?;
+            note(format!("wrote {}", path.display()));
+        }
+        None => emitter.emit(&module, &target, Output::Stream(&mut std::io::BufWriter::new(std::io::stdout())))?,
+    }
+    Ok(())
+}

@@ -1,0 +1,99 @@
+//! `flowg inspect`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use flowg_ir::{MetadataValue, Module, Type};
+use flowg_runtime::Model;
+use serde_json::{Value, json};
+
+use crate::terminal::{print, print_json, size};
+
+/// Longer text is cut short, except in JSON.
+const SHOWN_CHARACTERS: usize = 80;
+
+/// The number of tensors, elements and bytes in each encoding.
+fn weights(module: &Module) -> BTreeMap<&str, [u64; 3]> {
+    let mut weights = BTreeMap::<_, [u64; 3]>::new();
+    for constant in module.constants() {
+        let encoding = constant.codec().map_or(constant.ty().dtype().name(), |codec| codec.name());
+        let [tensors, elements, bytes] = weights.entry(encoding).or_default();
+        *tensors += 1;
+        *elements += constant.shape().iter().product::<usize>() as u64;
+        *bytes += constant.data().len() as u64;
+    }
+    weights
+}
+
+/// A list, which may be a whole vocabulary, is given by its length.
+fn brief(value: &MetadataValue) -> Value {
+    match value {
+        MetadataValue::Int(value) => json!(value),
+        MetadataValue::Float(value) => json!(value),
+        MetadataValue::Text(value) => json!(value),
+        MetadataValue::Bool(value) => json!(value),
+        MetadataValue::Ints(values) => json!({"items": values.len()}),
+        MetadataValue::Floats(values) => json!({"items": values.len()}),
+        MetadataValue::Texts(values) => json!({"items": values.len()}),
+        MetadataValue::Bytes(values) => json!({"items": values.len()}),
+        _ => Value::Null,
+    }
+}
+
+fn as_json(model: &Model) -> Value {
+    let port = |name: &str, ty: &Type| json!({"name": name, "dtype": ty.dtype(), "shape": ty.shape()});
+    let ports = |ports: &[(String, Type)]| ports.iter().map(|(name, ty)| port(name, ty)).collect::<Value>();
+    let functions = model
+        .signatures()
+        .into_iter()
+        .map(|f| json!({"name": f.name, "inputs": ports(&f.inputs), "outputs": ports(&f.outputs)}));
+    let mut description = json!({
+        "format": model.format(),
+        "symbols": model.symbols(),
+        "functions": functions.collect::<Value>(),
+        "metadata": model.metadata().iter().map(|(key, value)| (key, brief(value))).collect::<Value>(),
+    });
+    if let Some(module) = model.module() {
+        let encoding = |(name, [tensors, elements, bytes]): (&str, [u64; 3])| json!({"encoding": name, "tensors": tensors, "elements": elements, "bytes": bytes});
+        description["weights"] = weights(module).into_iter().map(encoding).collect();
+        description["state"] = module.states().iter().map(|state| port(state.name(), state.ty())).collect();
+    }
+    if let Some(executable) = model.executable() {
+        description["target"] = json!(executable.target());
+        description["kernels"] = executable.plan().kernels.iter().map(|kernel| kernel.name.as_str()).collect();
+    }
+    description
+}
+
+pub(crate) fn inspect(path: &Path, json: bool) -> Result<()> {
+    let model = Model::load(path)?;
+    if json {
+        return print_json(&as_json(&model));
+    }
+    let line = |label: &str, text: String| print(format!("{label:<9} {text}"));
+    line("format", model.format().into())?;
+    model.signatures().iter().try_for_each(|signature| line("function", signature.to_string()))?;
+    if let Some(module) = model.module() {
+        line("nodes", module.functions().iter().map(|function| function.nodes().len()).sum::<usize>().to_string())?;
+        for (encoding, [tensors, elements, bytes]) in weights(module) {
+            line("weights", format!("{encoding}: {tensors} tensors, {elements} elements, {}", size(bytes)))?;
+        }
+        let mut states = BTreeMap::<_, usize>::new();
+        module.states().iter().for_each(|state| *states.entry(state.ty().to_string()).or_default() += 1);
+        states.iter().try_for_each(|(ty, count)| line("state", format!("{count} of {ty}")))?;
+    }
+    if let Some(executable) = model.executable() {
+        line("target", json!(executable.target()).to_string())?;
+        line("kernels", executable.plan().kernels.len().to_string())?;
+        for entry in &executable.plan().entries {
+            let barriers = entry.steps.iter().filter(|step| step.barrier).count();
+            line("chain", format!("{}: {} dispatches, {barriers} barriers", entry.name, entry.steps.len()))?;
+        }
+    }
+    model.metadata().iter().try_for_each(|(key, value)| {
+        let text = brief(value).to_string();
+        let cut = text.char_indices().nth(SHOWN_CHARACTERS).map(|(end, _)| format!("{}...", &text[..end]));
+        line("metadata", format!("{key} = {}", cut.unwrap_or(text)))
+    })
+}

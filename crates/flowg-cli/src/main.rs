@@ -1,0 +1,85 @@
+//! The `flowg` command. docs/cli.md is its manual.
+
+mod bench;
+mod compile;
+mod devices;
+mod inspect;
+
+mod options;
+mod profile;
+mod run;
+mod scoring;
+mod tensors;
+mod terminal;
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Compiles models to one typed graph, and runs them on Vulkan.
+///
+/// MODEL is a .gguf, .fg or .fgt file, or a folder written by `compile --emit spirv`.
+#[derive(Parser)]
+#[command(name = "flowg", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write a model in another format
+    Compile(compile::Arguments),
+    /// Generate text, compute logits, or run a graph on tensors
+    Run(Box<run::Arguments>),
+    /// Measure a model's speed
+    Bench(bench::Arguments),
+    /// Describe a model
+    Inspect {
+        /// The model file or folder
+        model: PathBuf,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the devices that can run models
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+/// A mistake in the arguments that shows only once the model is known.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn main() -> ExitCode {
+    let result = match Arguments::parse().command {
+        Command::Compile(arguments) => compile::compile(&arguments),
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Bench(arguments) => bench::bench(&arguments),
+        Command::Inspect { model, json } => inspect::inspect(&model, json),
+        Command::Devices { json } => devices::devices(json),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` has seen all that it wants.
+    if error
+        .chain()
+        .any(|cause| cause.downcast_ref().is_some_and(|cause: &std::io::Error| cause.kind() == ErrorKind::BrokenPipe))
+    {
+        return ExitCode::SUCCESS;
+    }
+    terminal::note(format!("error: {error}"));
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}

@@ -1,0 +1,94 @@
+//! Flags that several commands share.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use flowg_ir::Bindings;
+use flowg_llm::LanguageModel;
+use flowg_runtime::{DeviceInfo, DeviceKind, Model, Session, Workload};
+
+use crate::terminal::{note, with_progress};
+
+#[derive(clap::Args)]
+pub(crate) struct Dimensions {
+    /// Give a symbolic dimension a value
+    #[arg(long, value_name = "NAME=N", value_parser = parse_dimension)]
+    dim: Vec<(String, i64)>,
+}
+
+fn parse_dimension(text: &str) -> Result<(String, i64), &'static str> {
+    let parsed = text
+        .split_once('=')
+        .and_then(|(name, value)| Some((name.into(), value.parse().ok().filter(|&value| value >= 0)?)));
+    parsed.ok_or("expected a name, `=` and a whole number")
+}
+
+impl Dimensions {
+    /// The values, which must be for symbols of `model` and within their bounds.
+    pub(crate) fn bindings(&self, model: &Model) -> Result<Bindings> {
+        for (name, value) in &self.dim {
+            let symbol = model.symbols().iter().find(|symbol| symbol.name() == name);
+            let known = || model.symbols().iter().map(|symbol| symbol.name()).collect::<Vec<_>>();
+            symbol
+                .ok_or_else(|| anyhow!("{}: it has no dimension {name:?}, only {:?}", model.name(), known()))?
+                .check(*value)?;
+        }
+        Ok(self.dim.iter().cloned().collect())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.dim.is_empty()
+    }
+}
+
+/// What runs, and where.
+#[derive(clap::Args)]
+pub(crate) struct Execution {
+    /// The model file or folder
+    pub(crate) model: PathBuf,
+    /// auto, vulkan, vulkan:N or ref
+    #[arg(long, value_name = "D", default_value = "auto")]
+    device: String,
+    /// Host threads for loading [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Print the time, bytes and bandwidth of each dispatch and kernel on standard error
+    #[arg(long)]
+    pub(crate) profile: bool,
+    /// A language model's context, in tokens [default: what the job needs, up to what the model was trained for]
+    #[arg(long, value_name = "N")]
+    pub(crate) ctx: Option<NonZeroUsize>,
+}
+
+impl Execution {
+    /// Sets the number of threads, then reads the model.
+    pub(crate) fn open(&self) -> Result<Model> {
+        if let Some(threads) = self.threads {
+            rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
+        }
+        Ok(Model::load(&self.model)?)
+    }
+
+    pub(crate) fn language_model(&self, model: Model) -> Result<LanguageModel> {
+        let model = LanguageModel::new(model)?;
+        Ok(match self.ctx {
+            Some(tokens) => model.with_context(tokens.get()),
+            None => model,
+        })
+    }
+
+    pub(crate) fn load(&self, workload: &Workload) -> Result<(DeviceInfo, Box<dyn Session>)> {
+        let device = flowg_runtime::select(&self.device)?;
+        let info = device.info();
+        match info.kind {
+            _ if self.device != "auto" => {}
+            DeviceKind::Reference => note(
+                "no usable Vulkan driver: running on ref, the slow reference interpreter; `flowg devices` says why",
+            ),
+            DeviceKind::Software => note(format!("no GPU: running on the CPU, through {} ({})", info.id, info.name)),
+            _ => {}
+        }
+        Ok((info, with_progress(|progress| device.load(workload, progress))?))
+    }
+}

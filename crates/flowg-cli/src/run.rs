@@ -1,0 +1,76 @@
+//! `flowg run`: what its forms share.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use flowg_io::PendingFile;
+use flowg_llm::LanguageModel;
+use flowg_runtime::{Session, Workload};
+
+use crate::compile::protect_input;
+use crate::options::Execution;
+use crate::{Usage, profile, scoring, tensors};
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    pub(crate) execution: Execution,
+    /// Write the device and the number of submits and dispatches as JSON
+    #[arg(long, value_name = "FILE.json")]
+    receipt: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Logits")]
+    pub(crate) scoring: scoring::Scoring,
+    #[command(flatten, next_help_heading = "Tensors")]
+    pub(crate) inputs: tensors::Inputs,
+    /// Write the outputs as DIR/output_N.npy, in place of a summary
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["Scoring"])]
+    pub(crate) output_dir: Option<PathBuf>,
+    /// The format of the outputs
+    #[arg(long, value_name = "FORMAT", value_parser = ["npy"], requires = "output_dir")]
+    output_format: Option<String>,
+}
+
+impl Arguments {
+    /// Starts an output file, so that a bad path is refused before any work.
+    pub(crate) fn create(&self, path: &Path) -> Result<PendingFile> {
+        protect_input(&self.execution.model, path)?;
+        Ok(PendingFile::create(path)?)
+    }
+
+    /// Loads the workload and lets `job` run it, then gives the profile and the receipt if they were asked for.
+    pub(crate) fn execute(&self, workload: &Workload, job: impl FnOnce(&mut dyn Session) -> Result<()>) -> Result<()> {
+        let receipt = self.receipt.as_deref().map(|path| self.create(path)).transpose()?;
+        let (_, mut session) = self.execution.load(workload)?;
+        if self.execution.profile {
+            session.start_profile()?;
+        }
+        job(&mut *session)?;
+        session.drain()?;
+        if self.execution.profile {
+            profile::show(&session.end_profile()?);
+        }
+        if let Some(mut file) = receipt {
+            let text = serde_json::to_string_pretty(&session.receipt())?;
+            file.append(|out| writeln!(out, "{text}"))?;
+            file.commit()?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let model = arguments.execution.open()?;
+    if let Some(path) = &arguments.scoring.logits {
+        scoring::score(arguments, &arguments.execution.language_model(model)?, path)
+    } else if arguments.inputs.given() || arguments.output_dir.is_some() || !LanguageModel::recognizes(&model) {
+        if arguments.execution.ctx.is_some() {
+            bail!(Usage(format!(
+                "{}: the flags for text need a language model, and no flags for tensors",
+                model.name()
+            )));
+        }
+        tensors::run(arguments, model)
+    } else {
+        bail!(Usage("give --tokens and --logits".into()))
+    }
+}

@@ -1,0 +1,58 @@
+//! Standard input, output and error. Nothing here panics on a closed pipe, as `println!` would.
+
+use std::fmt::Display;
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+
+const INPUT_BYTES: u64 = 64 << 20;
+
+/// Names from a model file must not steer the terminal.
+fn printable(text: impl Display) -> String {
+    text.to_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
+/// Writes a line of results to standard output.
+pub(crate) fn print(line: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", printable(line))?)
+}
+
+/// Writes JSON, which escapes its own strings, to standard output.
+pub(crate) fn print_json(value: &serde_json::Value) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{value:#}")?)
+}
+
+/// Writes a line to standard error.
+pub(crate) fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(line));
+}
+
+/// All of standard input, which must be UTF-8.
+pub(crate) fn read_input() -> Result<String> {
+    let mut bytes = Vec::new();
+    io::stdin().take(INPUT_BYTES + 1).read_to_end(&mut bytes).map_err(|cause| anyhow!("standard input: {cause}"))?;
+    ensure!(bytes.len() as u64 <= INPUT_BYTES, "standard input passes the limit of {}", size(INPUT_BYTES));
+    String::from_utf8(bytes)
+        .map_err(|error| anyhow!("standard input is not UTF-8, from byte {}", error.utf8_error().valid_up_to()))
+}
+
+/// Runs `work` under a bar of bytes, which shows only on a terminal.
+pub(crate) fn with_progress<T>(work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
+    let style = ProgressStyle::with_template("{spinner} loading {wide_bar} {bytes}/{total_bytes}");
+    let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(100));
+    }
+    let result = work(&mut |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    });
+    bar.finish_and_clear();
+    result
+}
+
+pub(crate) fn size(bytes: u64) -> String {
+    indicatif::HumanBytes(bytes).to_string()
+}

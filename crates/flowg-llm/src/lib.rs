@@ -1,0 +1,49 @@
+//! Language models on flowg: tokenizers, chat templates and generation.
+//!
+//! Each job checks its input when it is made, before anything is loaded on a device.
+//!
+//! ```no_run
+//! use flowg_llm::{Generation, LanguageModel, Sampling};
+//! use flowg_runtime::Model;
+//!
+//! let model = LanguageModel::new(Model::load("model.gguf")?)?;
+//! let job = Generation::new(&model, &[1, 2, 3], 16, Sampling::default())?;
+//! let mut session = flowg_runtime::select("auto")?.load(job.workload(), &mut |_, _| ())?;
+//! for token in job.run(&mut *session) {
+//!     println!("{}", token?);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod benchmark;
+mod entries;
+mod generation;
+mod logits;
+mod model;
+mod sampling;
+
+pub use benchmark::{Benchmark, Test};
+pub use generation::Generation;
+pub use logits::Logits;
+pub use model::LanguageModel;
+pub use sampling::Sampling;
+
+/// Why a language model could not do a job.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The device refused the model, or a run failed.
+    #[error(transparent)]
+    Runtime(#[from] flowg_runtime::Error),
+    /// The model lacks something that the job needs.
+    #[error("{0}")]
+    Model(String),
+    /// The prompt or a setting cannot be used.
+    #[error("{0}")]
+    Input(String),
+    /// The model computed NaN or infinity.
+    #[error("the logits are not finite: the weights are damaged, or the model overflows 16-bit floats")]
+    NotFinite,
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,137 @@
+//! What every device offers.
+
+use flowg_compile::Target;
+use flowg_ir::{Bindings, Module, Tensor};
+use serde::Serialize;
+
+use crate::{Error, Model, Result, Timing};
+
+/// What sort of device it is, in the order that `auto` prefers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A GPU with its own memory.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// A graphics driver that runs on the CPU.
+    Software,
+    /// The reference interpreter: right, and slow.
+    Reference,
+}
+
+/// A description of a device.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// What selects it, such as `vulkan:0`.
+    pub id: String,
+    /// What its maker calls it.
+    pub name: String,
+    /// What sort it is.
+    pub kind: DeviceKind,
+    /// Its driver and version.
+    pub driver: Option<String>,
+    /// The size of its memory.
+    pub memory_bytes: Option<u64>,
+    /// What kernels are built for, if it runs kernels.
+    pub target: Option<Target>,
+    /// Why it cannot be used, if it cannot.
+    pub problem: Option<String>,
+}
+
+/// A model and what will be asked of it, so that a device compiles no more than that, and can refuse early.
+#[derive(Clone)]
+pub struct Workload {
+    pub(crate) model: Model,
+    pub(crate) fixed: Bindings,
+    pub(crate) expected: Vec<(String, Bindings)>,
+}
+
+impl Workload {
+    /// A workload with no runs yet.
+    pub fn new(model: Model) -> Self {
+        Self { model, fixed: Bindings::new(), expected: Vec::new() }
+    }
+
+    /// Gives a symbol one value for the whole session. Every symbol in the shape of a state slot needs one.
+    #[must_use]
+    pub fn fix(mut self, symbol: &str, value: i64) -> Self {
+        self.fixed.set(symbol, value);
+        self
+    }
+
+    /// Announces a function that will run, with its largest dimensions. Only announced functions are loaded.
+    #[must_use]
+    pub fn expect(mut self, function: &str, largest: Bindings) -> Self {
+        self.expected.push((function.into(), largest));
+        self
+    }
+
+    /// `module` with only the announced functions.
+    pub(crate) fn expected_of(&self, module: &Module) -> Module {
+        let mut module = module.clone();
+        module.retain_functions(|function| self.expected.iter().any(|(name, _)| name == function.name()));
+        module
+    }
+}
+
+/// What a session's runs took, without the loading.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The id of the device.
+    pub device: String,
+    /// How often work was handed to the device.
+    pub submits: u64,
+    /// Kernel launches; for the reference interpreter, graph nodes.
+    pub dispatches: u64,
+}
+
+/// Something that runs models.
+pub trait Device {
+    /// Describes it.
+    fn info(&self) -> DeviceInfo;
+
+    /// Makes a workload ready to run, telling `progress` the bytes loaded and their total.
+    fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>>;
+}
+
+/// A model on a device, with its state. Runs take effect, and are received, in the order of their submission.
+pub trait Session {
+    /// Queues a run. Symbols that the workload has not fixed take their values from the shapes of the inputs.
+    fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()>;
+
+    /// Waits for the oldest run not yet received and gives its outputs, or `None` if there is no such run.
+    fn receive(&mut self) -> Result<Option<Vec<Tensor>>>;
+
+    /// How many runs are worth having queued, so that the device never waits for the host.
+    fn queue_depth(&self) -> usize;
+
+    /// Makes all state zero again.
+    fn reset(&mut self) -> Result<()>;
+
+    /// What the runs so far took.
+    fn receipt(&self) -> Receipt;
+
+    /// The bytes of device memory in use.
+    fn device_bytes(&self) -> u64;
+
+    /// Times every dispatch from now on, which slows runs down.
+    fn start_profile(&mut self) -> Result<()>;
+
+    /// Stops timing and gives the times.
+    fn end_profile(&mut self) -> Result<Vec<Timing>>;
+
+    /// Waits for all queued runs, and gives the outputs of the last.
+    fn drain(&mut self) -> Result<Option<Vec<Tensor>>> {
+        std::iter::from_fn(|| self.receive().transpose()).try_fold(None, |_, outputs| outputs.map(Some))
+    }
+
+    /// Submits a run and waits for its outputs, dropping those of any run queued before.
+    fn run(&mut self, function: &str, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.submit(function, inputs)?;
+        self.drain()?.ok_or_else(|| Error::Device("the device lost a run".into()))
+    }
+}

@@ -1,0 +1,64 @@
+//! The front door of flowg: load any [`Model`], choose a [`Device`], and run it in a [`Session`].
+//!
+//! ```
+//! use flowg_ir::{Bindings, Builder, DType, Module, Tensor, Type};
+//! use flowg_runtime::{Model, Workload};
+//!
+//! let mut module = Module::new();
+//! let mut b = Builder::new(&mut module, "square");
+//! let x = b.input("x", Type::new(DType::F32, [2]));
+//! let y = b.mul(x, x)?;
+//! b.output("y", y);
+//! let function = b.finish()?;
+//! module.add_function(function)?;
+//!
+//! let workload = Workload::new(Model::from_module("example", module)).expect("square", Bindings::new());
+//! let mut session = flowg_runtime::select("auto")?.load(&workload, &mut |_, _| ())?;
+//! let outputs = session.run("square", &[Tensor::from_f32([2], &[3.0, -4.0])?])?;
+//! assert_eq!(outputs[0].to_f32(), [9.0, 16.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod device;
+mod model;
+mod reference;
+mod select;
+mod signature;
+mod specialize;
+mod vulkan;
+
+pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};
+pub use flowg_vm::Timing;
+pub use model::Model;
+pub use select::{list, select};
+pub use signature::Signature;
+pub use specialize::specialize;
+
+/// Why a model could not be loaded or run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file is missing, or is no model.
+    #[error(transparent)]
+    File(#[from] flowg_io::Error),
+    /// A foreign file was refused.
+    #[error(transparent)]
+    Frontend(#[from] flowg_frontends::Error),
+    /// A graph is malformed, or the reference interpreter refused it.
+    #[error(transparent)]
+    Graph(#[from] flowg_ir::Error),
+    /// A graph could not be compiled, or a compiled folder read.
+    #[error(transparent)]
+    Compile(#[from] flowg_emit::Error),
+    /// Vulkan is missing, or refused the model.
+    #[error(transparent)]
+    Vulkan(#[from] flowg_vm::Error),
+    /// The device does not exist, or cannot do what was asked.
+    #[error("{0}")]
+    Device(String),
+    /// The inputs or dimensions are not what the model takes.
+    #[error("{0}")]
+    Input(String),
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,73 @@
+//! The device `ref`: the IR's interpreter.
+
+use std::collections::VecDeque;
+
+use flowg_ir::{Interpreter, Module, Tensor};
+
+use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Timing, Workload};
+
+const ID: &str = "ref";
+
+pub(crate) struct Reference;
+
+impl Device for Reference {
+    fn info(&self) -> DeviceInfo {
+        let (id, name, kind) = (ID.into(), "reference interpreter".into(), DeviceKind::Reference);
+        DeviceInfo { id, name, kind, driver: None, memory_bytes: None, target: None, problem: None }
+    }
+
+    fn load(&self, workload: &Workload, _: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
+        let model = &workload.model;
+        let refuse =
+            || Error::Device(format!("{}: it holds SPIR-V and no graph, so it needs a Vulkan device", model.name()));
+        let module = workload.expected_of(model.module().ok_or_else(refuse)?);
+        let interpreter = Interpreter::new(&module, &workload.fixed)?;
+        let receipt = Receipt { device: ID.into(), submits: 0, dispatches: 0 };
+        Ok(Box::new(Loaded { module, interpreter, finished: VecDeque::new(), receipt }))
+    }
+}
+
+struct Loaded {
+    module: Module,
+    interpreter: Interpreter,
+    finished: VecDeque<Vec<Tensor>>,
+    receipt: Receipt,
+}
+
+impl Session for Loaded {
+    fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
+        self.finished.push_back(self.interpreter.run(function, inputs)?);
+        self.receipt.submits += 1;
+        self.receipt.dispatches += self.module.function(function).map_or(0, |function| function.nodes().len() as u64);
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<Tensor>>> {
+        Ok(self.finished.pop_front())
+    }
+
+    fn queue_depth(&self) -> usize {
+        1
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        self.interpreter.reset();
+        Ok(())
+    }
+
+    fn receipt(&self) -> Receipt {
+        self.receipt.clone()
+    }
+
+    fn device_bytes(&self) -> u64 {
+        0
+    }
+
+    fn start_profile(&mut self) -> Result<()> {
+        Err(Error::Device("the reference interpreter has no dispatches to profile; use a Vulkan device".into()))
+    }
+
+    fn end_profile(&mut self) -> Result<Vec<Timing>> {
+        Ok(Vec::new())
+    }
+}

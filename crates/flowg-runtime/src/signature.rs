@@ -1,0 +1,50 @@
+//! The inputs and outputs of a function, and the dimensions that given inputs imply.
+
+use std::fmt;
+
+use flowg_ir::{Bindings, Tensor, Type};
+
+use crate::{Error, Result};
+
+/// What a function takes and gives. It prints as `main(x: f32[N]) -> (y: f32[N])`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Signature {
+    /// The function's name.
+    pub name: String,
+    /// The name and type of each input.
+    pub inputs: Vec<(String, Type)>,
+    /// The name and type of each output.
+    pub outputs: Vec<(String, Type)>,
+}
+
+impl Signature {
+    /// `known`, with the symbols that are whole axes of `inputs`. Refuses inputs of other types or shapes.
+    pub fn bind(&self, inputs: &[Tensor], known: &Bindings) -> Result<Bindings> {
+        if inputs.len() != self.inputs.len() {
+            return Err(Error::Input(format!("{} inputs were given to {self}", inputs.len())));
+        }
+        let mut bindings = known.clone();
+        let axes = self.inputs.iter().zip(inputs).flat_map(|((_, ty), tensor)| ty.shape().iter().zip(tensor.shape()));
+        for (symbol, &length) in axes.filter_map(|(dim, length)| Some((dim.as_symbol()?, length))) {
+            bindings.set(symbol, bindings.get(symbol).unwrap_or(length as i64));
+        }
+        for ((name, ty), tensor) in self.inputs.iter().zip(inputs) {
+            let wanted = ty.map_dims(|dim| dim.substitute(|symbol| bindings.get(symbol).map(Into::into)));
+            if wanted != tensor.ty() {
+                let here = if wanted == *ty { String::new() } else { format!(", here {wanted}") };
+                return Err(Error::Input(format!("input {name:?} must be {ty}{here}, but {} was given", tensor.ty())));
+            }
+        }
+        Ok(bindings)
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [inputs, outputs] = [&self.inputs, &self.outputs].map(|ports| {
+            ports.iter().map(|(name, ty)| format!("{}: {ty}", name.escape_debug())).collect::<Vec<_>>().join(", ")
+        });
+        write!(f, "{}({inputs}) -> ({outputs})", self.name.escape_debug())
+    }
+}

@@ -1,0 +1,50 @@
+//! Replacing symbols with numbers.
+
+use std::collections::HashMap;
+
+use flowg_ir::{Bindings, Builder, Dim, Module, Symbol};
+
+use crate::{Error, Result};
+
+/// `module` with the bound symbols made constant. They stay declared, with both bounds at their value.
+pub fn specialize(module: &Module, bindings: &Bindings) -> Result<Module> {
+    for (name, value) in bindings.iter() {
+        module
+            .symbol(name)
+            .ok_or_else(|| Error::Input(format!("the model has no dimension {name:?}")))?
+            .check(value)?;
+    }
+    let fix = |dim: &Dim| dim.substitute(|symbol| bindings.get(symbol).map(Dim::from));
+    let mut fixed = Module::new();
+    *fixed.metadata_mut() = module.metadata().clone();
+    for symbol in module.symbols() {
+        let value = bindings.get(symbol.name());
+        fixed.add_symbol(Symbol::new(symbol.name(), value.unwrap_or(symbol.min()), value.or(symbol.max()))?)?;
+    }
+    // Added in order, so that the handles in the nodes still hold.
+    for constant in module.constants() {
+        fixed.add_constant(constant.clone());
+    }
+    for state in module.states() {
+        fixed.add_state(state.name(), state.ty().map_dims(fix));
+    }
+    for function in module.functions() {
+        let mut b = Builder::new(&mut fixed, function.name());
+        let inputs =
+            function.inputs().iter().map(|(name, value)| (*value, b.input(name, function.ty(*value).map_dims(fix))));
+        let mut values: HashMap<_, _> = inputs.collect();
+        for node in function.nodes() {
+            b.set_origin(node.origin());
+            let operands: Vec<_> = node.operands().iter().map(|operand| values[operand]).collect();
+            values.extend(node.results().iter().copied().zip(b.push_wired(
+                node.op().map_dims(fix),
+                &operands,
+                node.wires(),
+            )?));
+        }
+        function.outputs().iter().for_each(|(name, value)| b.output(name, values[value]));
+        let function = b.finish()?;
+        fixed.add_function(function)?;
+    }
+    Ok(fixed)
+}

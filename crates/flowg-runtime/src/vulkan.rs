@@ -1,0 +1,101 @@
+//! The devices `vulkan:N`.
+
+use std::collections::VecDeque;
+
+use flowg_emit::Executable;
+use flowg_ir::{Bindings, Tensor};
+use flowg_vm::{Adapter, Kind, Machine, Ticket};
+
+use crate::model::Form;
+use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
+
+pub(crate) struct Vulkan {
+    id: String,
+    pub(crate) adapter: Adapter,
+}
+
+impl Vulkan {
+    pub(crate) fn all() -> Result<Vec<Self>, flowg_vm::Error> {
+        Ok(flowg_vm::adapters()?
+            .into_iter()
+            .enumerate()
+            .map(|(index, adapter)| Self { id: format!("vulkan:{index}"), adapter })
+            .collect())
+    }
+}
+
+impl Device for Vulkan {
+    fn info(&self) -> DeviceInfo {
+        let target = self.adapter.target();
+        DeviceInfo {
+            id: self.id.clone(),
+            name: self.adapter.name(),
+            kind: match self.adapter.kind() {
+                Kind::Discrete => DeviceKind::Discrete,
+                Kind::Software => DeviceKind::Software,
+                _ => DeviceKind::Integrated,
+            },
+            driver: Some(self.adapter.driver().into()),
+            memory_bytes: Some(self.adapter.memory_bytes()),
+            problem: target.as_ref().err().map(ToString::to_string),
+            target: target.ok(),
+        }
+    }
+
+    fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
+        let executable = match &workload.model.form {
+            Form::Compiled(executable) => executable.clone(),
+            Form::Graph(module) => Executable::compile(&workload.expected_of(module), &self.adapter.target()?)?,
+        };
+        let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
+        let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
+        Ok(Box::new(Loaded { id: self.id.clone(), machine, signatures, fixed, queued: VecDeque::new() }))
+    }
+}
+
+struct Loaded {
+    id: String,
+    machine: Machine,
+    signatures: Vec<Signature>,
+    fixed: Bindings,
+    queued: VecDeque<Ticket>,
+}
+
+impl Session for Loaded {
+    fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
+        let signature = self.signatures.iter().find(|signature| signature.name == function);
+        let signature = signature.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))?;
+        let bindings = signature.bind(inputs, &self.fixed)?;
+        self.queued.push_back(self.machine.submit(function, inputs, &bindings)?);
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<Tensor>>> {
+        Ok(self.queued.pop_front().map(|ticket| self.machine.wait(ticket)).transpose()?)
+    }
+
+    fn queue_depth(&self) -> usize {
+        4
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        Ok(self.machine.reset()?)
+    }
+
+    fn receipt(&self) -> Receipt {
+        let counters = self.machine.counters();
+        Receipt { device: self.id.clone(), submits: counters.submits, dispatches: counters.dispatches }
+    }
+
+    fn device_bytes(&self) -> u64 {
+        self.machine.device_bytes()
+    }
+
+    fn start_profile(&mut self) -> Result<()> {
+        Ok(self.machine.start_profile()?)
+    }
+
+    fn end_profile(&mut self) -> Result<Vec<Timing>> {
+        Ok(self.machine.end_profile()?)
+    }
+}
