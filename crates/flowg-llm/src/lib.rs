@@ -21,12 +21,14 @@ mod generation;
 mod logits;
 mod model;
 mod sampling;
+mod tokenizer;
 
 pub use benchmark::{Benchmark, Test};
 pub use generation::Generation;
 pub use logits::Logits;
 pub use model::LanguageModel;
 pub use sampling::Sampling;
+pub use tokenizer::{Decoder, Tokenizer, TokenizerError};
 
 /// Why a language model could not do a job.
 #[derive(Debug, thiserror::Error)]

@@ -1,0 +1,78 @@
+//! The list of tokens and what kind each is.
+
+use flowg_ir::Metadata;
+
+use super::{END_SPELLINGS, Result, TokenizerError, setting};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Normal,
+    Unknown,
+    Control,
+    /// Plain text that is always matched whole.
+    Added,
+    Unused,
+    Byte(u8),
+}
+
+pub(super) struct Vocabulary<'m> {
+    texts: &'m [String],
+    kinds: Vec<Kind>,
+}
+
+impl<'m> Vocabulary<'m> {
+    pub fn read(metadata: &'m Metadata) -> Result<Self> {
+        let texts = setting(metadata, "tokens", Metadata::texts)?.filter(|texts| !texts.is_empty());
+        let texts = texts.ok_or_else(|| TokenizerError::new("tokens", "it is missing or empty"))?;
+        let numbers = setting(metadata, "token_type", Metadata::ints)?;
+        if let Some(numbers) = numbers.filter(|numbers| numbers.len() != texts.len()) {
+            return Err(TokenizerError::new(
+                "token_type",
+                format!("{} types for {} tokens", numbers.len(), texts.len()),
+            ));
+        }
+        let kind = |(id, text): (usize, &String)| match (numbers.map(|numbers| numbers[id]), spelled_byte(text)) {
+            _ if END_SPELLINGS.contains(&text.as_str()) => Ok(Kind::Control),
+            (None | Some(6), Some(byte)) => Ok(Kind::Byte(byte)),
+            (None | Some(0 | 1), _) => Ok(Kind::Normal),
+            (Some(2), _) => Ok(Kind::Unknown),
+            (Some(3), _) => Ok(Kind::Control),
+            (Some(4), _) => Ok(Kind::Added),
+            (Some(5), _) => Ok(Kind::Unused),
+            (Some(number), _) => {
+                Err(TokenizerError::new("token_type", format!("token {id} cannot have type {number}")))
+            }
+        };
+        Ok(Self { texts, kinds: texts.iter().enumerate().map(kind).collect::<Result<_>>()? })
+    }
+
+    pub fn len(&self) -> usize {
+        self.texts.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &'m str, Kind)> {
+        (0..).zip(self.texts).zip(&self.kinds).map(|((id, text), kind)| (id, text.as_str(), *kind))
+    }
+
+    pub fn find(&self, text: &str) -> Option<u32> {
+        self.texts.iter().position(|known| known == text).map(|id| id as u32)
+    }
+
+    /// The id that a metadata entry gives. Writers use -1, signed or not, for "none".
+    pub fn declared(&self, metadata: &Metadata, key: &'static str) -> Result<Option<u32>> {
+        match setting(metadata, key, Metadata::int)? {
+            None | Some(-1 | 0xffff_ffff) => Ok(None),
+            Some(id) if (0..self.len() as i64).contains(&id) => Ok(Some(id as u32)),
+            Some(id) => Err(TokenizerError::new(key, format!("{id} is out of range for {} tokens", self.len()))),
+        }
+    }
+
+    pub fn into_kinds(self) -> Vec<Kind> {
+        self.kinds
+    }
+}
+
+/// The byte of a token spelled like `<0x0A>`.
+fn spelled_byte(text: &str) -> Option<u8> {
+    u8::from_str_radix(text.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?, 16).ok()
+}
