@@ -149,3 +149,10 @@ fn damaged_text_never_panics() {
     }
     assert!((1..5000).contains(&accepted));
 }
+
+#[test]
+fn the_manual_s_example_parses() {
+    let manual = std::fs::read_to_string(fixture("../../docs/ir.md")).unwrap();
+    let example = manual.split("```").find_map(|block| block.strip_prefix("text")).unwrap();
+    assert_eq!(Module::from_text(example).unwrap().functions().len(), 1);
+}

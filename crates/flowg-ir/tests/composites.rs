@@ -1,0 +1,163 @@
+//! Each composite's decomposition against its definition, and inlining.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use flowg_ir::{
+    Bindings, Builder, CustomOp, DType, Dim, FunctionGraph, Interpreter, Module, Op, Precision, Symbol, Tensor, Type,
+};
+
+fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
+    let values: Vec<_> = (0..shape.iter().product()).map(|_| rng.f32() * 4.0 - 2.0).collect();
+    Tensor::from_f32(shape, &values).unwrap()
+}
+
+/// Runs `op`, or its decomposition, with the first axis of the first input left symbolic.
+fn run(op: &Op, inputs: &[Tensor], decomposed: bool) -> Vec<f64> {
+    let mut module = Module::new();
+    let rows = Dim::from(inputs[0].shape()[0]);
+    let t = module.add_symbol(Symbol::new("T", 1, None).unwrap()).unwrap();
+    let mut b = Builder::new(&mut module, "main");
+    let symbolic = |tensor: &Tensor| tensor.ty().map_dims(|dim| if *dim == rows { t.clone() } else { dim.clone() });
+    let values: Vec<_> = inputs.iter().zip('a'..).map(|(tensor, name)| b.input(name, symbolic(tensor))).collect();
+    let result = if decomposed { b.decompose(op, &values) } else { b.push(op.clone(), &values) }.unwrap()[0];
+    b.output("y", result);
+    let function = b.finish().unwrap();
+    assert_eq!(function.nodes().iter().all(|node| node.op().is_primitive()), decomposed);
+    module.add_function(function).unwrap();
+    Interpreter::new(&module, &Bindings::new()).unwrap().run("main", inputs).unwrap()[0].to_f64()
+}
+
+#[track_caller]
+fn check(op: Op, inputs: &[Tensor], want: impl IntoIterator<Item = f64>) {
+    let want: Vec<_> = want.into_iter().collect();
+    for decomposed in [false, true] {
+        let got = run(&op, inputs, decomposed);
+        assert_eq!(got.len(), want.len());
+        assert!(got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-5), "{op:?}: {got:?} is not {want:?}");
+    }
+}
+
+/// No other axis in these tests has this length.
+const ROWS: usize = 11;
+
+#[test]
+fn row_functions_match_their_formulas() {
+    let mut rng = Rng::with_seed(1);
+    for width in 1..9 {
+        let inputs = [random(&mut rng, &[ROWS, width]), random(&mut rng, &[width])];
+        let (x, weight) = (inputs[0].to_f64(), inputs[1].to_f64());
+        let row = |i: usize| x[i / width * width..][..width].iter();
+        let rms = |i| (row(i).map(|v| v * v).sum::<f64>() / width as f64 + 0.25).sqrt();
+        check(Op::RmsNorm { epsilon: 0.25.into() }, &inputs, (0..x.len()).map(|i| x[i] / rms(i) * weight[i % width]));
+        check(Op::Softmax, &inputs[..1], (0..x.len()).map(|i| x[i].exp() / row(i).map(|v| v.exp()).sum::<f64>()));
+        check(Op::Silu, &inputs[..1], x.iter().map(|v| v / (1.0 + (-v).exp())));
+        let first_peak = |row: &[f64]| row.iter().position(|v| row.iter().all(|other| v >= other)).unwrap() as f64;
+        check(Op::ArgMax, &inputs[..1], x.chunks(width).map(first_peak));
+    }
+    check(Op::Softmax, &[Tensor::from_f32([2], &[1000.0, 1000.0]).unwrap()], [0.5, 0.5]);
+}
+
+#[test]
+fn rope_rotates_pairs_and_passes_the_rest() {
+    let mut rng = Rng::with_seed(2);
+    for (interleaved, pairs) in [(true, 3), (true, 2), (false, 3), (false, 2)] {
+        let inputs =
+            [random(&mut rng, &[ROWS, 2, 6]), random(&mut rng, &[ROWS, pairs]), random(&mut rng, &[ROWS, pairs])];
+        let (mut want, cos, sin) = (inputs[0].to_f64(), inputs[1].to_f64(), inputs[2].to_f64());
+        for (index, head) in want.chunks_mut(6).enumerate() {
+            for pair in 0..pairs {
+                let (i, j) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+                let (cos, sin) = (cos[index / 2 * pairs + pair], sin[index / 2 * pairs + pair]);
+                (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[i] * sin + head[j] * cos);
+            }
+        }
+        check(Op::Rope { interleaved }, &inputs, want);
+    }
+}
+
+#[test]
+fn attention_evaluated_directly_equals_its_decomposition() {
+    let mut rng = Rng::with_seed(3);
+    let op = Op::CachedAttention { scale: 0.7.into(), precision: Precision::Exact };
+    for _ in 0..30 {
+        let [streams, context, kv_heads, group, width] = [3, 8, 3, 3, 6].map(|most| rng.usize(1..=most));
+        let cache = [streams, context, kv_heads, width];
+        let mut indices =
+            |len: usize| Tensor::from_i32([ROWS], &[(); ROWS].map(|()| rng.i32(-1..=len as i32))).unwrap();
+        let (sequences, positions) = (indices(streams), indices(context));
+        let q = random(&mut rng, &[ROWS, kv_heads * group, width]);
+        let inputs = [q, random(&mut rng, &cache), random(&mut rng, &cache), sequences, positions];
+        check(op.clone(), &inputs, run(&op, &inputs, true));
+    }
+
+    // Two slots with equal scores are averaged, and the third is out of sight.
+    let cache = |values: [f32; 3]| Tensor::from_f32([1, 3, 1, 1], &values).unwrap();
+    let [sequences, positions] = [0, 1].map(|index| Tensor::from_i32([ROWS], &[index; ROWS]).unwrap());
+    let q = random(&mut rng, &[ROWS, 2, 1]);
+    check(op, &[q, cache([1.0, 1.0, f32::NAN]), cache([2.0, 4.0, f32::NAN]), sequences, positions], [3.0; 2 * ROWS]);
+}
+
+const COUNTER: &str = r#"flowg 1
+    symbol N min=1 max=4
+    state @0 "count" : i32[]
+    function "count" {
+      %x = input "x" : f32[N]
+      %n = dim() i32 N
+      %before = state() @0
+      %sum = add(%before, %n)
+      %after = assign(mut %before, %sum)
+      %y = neg(move %x)
+      output "count" %after
+    }
+    function "twice" {
+      %x = input "x" : f32[N]
+      %y = concat(%x, %x) axis=0
+      %z = reshape(%y) [2, N]
+      output "z" %z
+    }"#;
+
+fn function(module: &Module, name: &str) -> FunctionGraph {
+    module.function(name).unwrap().clone()
+}
+
+#[test]
+fn inlining_binds_symbols_and_threads_state() {
+    let mut module = Module::from_text(COUNTER).unwrap();
+    let callee = function(&module, "count");
+    let mut b = Builder::new(&mut module, "main");
+    let x = b.input("x", Type::new(DType::F32, [3]));
+    b.inline(&callee, &[x]).unwrap();
+    let count = b.inline(&callee, &[x]).unwrap()[0];
+    let long = b.concat(&[x, x], 0).unwrap();
+    assert!(b.inline(&callee, &[long]).unwrap_err().to_string().ends_with("6 is above its maximum of 4"));
+    b.output("count", count);
+    let main = b.finish().unwrap();
+    module.add_function(main).unwrap();
+
+    let mut interpreter = Interpreter::new(&module, &Bindings::new()).unwrap();
+    let x = [Tensor::from_f32([3], &[0.0; 3]).unwrap()];
+    assert_eq!(interpreter.run("main", &x).unwrap()[0].to_i32(), [6]);
+    assert_eq!(interpreter.run("count", &x).unwrap()[0].to_i32(), [9]);
+}
+
+#[test]
+fn a_custom_op_is_its_body_and_is_refused_without_one() {
+    let mut module = Module::from_text(COUNTER).unwrap();
+    let n = Dim::symbol("N");
+    let bare = CustomOp::new("twice", [Type::new(DType::F32, [&n])], [Type::new(DType::F32, [Dim::from(2), n])]);
+    assert!(bare.clone().with_body(function(&module, "count")).is_err());
+    let whole = Op::Custom(Arc::new(bare.clone().with_body(function(&module, "twice")).unwrap()));
+    let bare = Op::Custom(Arc::new(bare));
+
+    let mut b = Builder::new(&mut module, "main");
+    let x = b.input("x", Type::new(DType::F32, [2]));
+    assert!(b.decompose(&bare, &[x]).unwrap_err().to_string().contains("twice: this custom op has no body"));
+    let results = [("decomposed", b.decompose(&whole, &[x]).unwrap()), ("kept", b.push(whole, &[x]).unwrap())];
+    results.into_iter().for_each(|(name, values)| b.output(name, values[0]));
+    let main = b.finish().unwrap();
+    module.add_function(main).unwrap();
+    let x = [Tensor::from_f32([2], &[1.0, 2.0]).unwrap()];
+    let want = Tensor::from_f32([2, 2], &[1.0, 2.0, 1.0, 2.0]).unwrap();
+    assert_eq!(Interpreter::new(&module, &Bindings::new()).unwrap().run("main", &x).unwrap(), [want.clone(), want]);
+}
