@@ -11,6 +11,7 @@ mod run;
 mod scoring;
 mod tensors;
 mod terminal;
+mod text;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -36,6 +37,11 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Measure a model's speed
     Bench(bench::Arguments),
+    /// Turn the text on standard input into a JSON list of token ids
+    Tokenize {
+        /// The model whose tokenizer to use
+        model: PathBuf,
+    },
     /// Describe a model
     Inspect {
         /// The model file or folder
@@ -69,6 +75,7 @@ fn main() -> ExitCode {
         Command::Compile(arguments) => compile::compile(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
+        Command::Tokenize { model } => text::tokenize(&model),
         Command::Inspect { model, json } => inspect::inspect(&model, json),
         Command::Devices { json } => devices::devices(json),
     };

@@ -9,7 +9,7 @@ use flowg_runtime::{Session, Workload};
 
 use crate::compile::protect_input;
 use crate::options::Execution;
-use crate::{Usage, profile, scoring, tensors};
+use crate::{Usage, profile, scoring, tensors, text};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -18,12 +18,14 @@ pub(crate) struct Arguments {
     /// Write the device and the number of submits and dispatches as JSON
     #[arg(long, value_name = "FILE.json")]
     receipt: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Text")]
+    pub(crate) text: text::Text,
     #[command(flatten, next_help_heading = "Logits")]
     pub(crate) scoring: scoring::Scoring,
     #[command(flatten, next_help_heading = "Tensors")]
     pub(crate) inputs: tensors::Inputs,
     /// Write the outputs as DIR/output_N.npy, in place of a summary
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["Scoring"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["Text", "Scoring"])]
     pub(crate) output_dir: Option<PathBuf>,
     /// The format of the outputs
     #[arg(long, value_name = "FORMAT", value_parser = ["npy"], requires = "output_dir")]
@@ -63,7 +65,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if let Some(path) = &arguments.scoring.logits {
         scoring::score(arguments, &arguments.execution.language_model(model)?, path)
     } else if arguments.inputs.given() || arguments.output_dir.is_some() || !LanguageModel::recognizes(&model) {
-        if arguments.execution.ctx.is_some() {
+        if arguments.text.given() || arguments.execution.ctx.is_some() {
             bail!(Usage(format!(
                 "{}: the flags for text need a language model, and no flags for tensors",
                 model.name()
@@ -71,6 +73,6 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         }
         tensors::run(arguments, model)
     } else {
-        bail!(Usage("give --tokens and --logits".into()))
+        text::generate(arguments, &arguments.execution.language_model(model)?)
     }
 }

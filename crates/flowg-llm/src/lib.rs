@@ -7,10 +7,16 @@
 //! use flowg_runtime::Model;
 //!
 //! let model = LanguageModel::new(Model::load("model.gguf")?)?;
-//! let job = Generation::new(&model, &[1, 2, 3], 16, Sampling::default())?;
+//! let tokenizer = model.tokenizer()?;
+//! let prompt = model.chat_prompt(&tokenizer, "What is the capital of France?")?;
+//! let job = Generation::new(&model, &prompt, 64, Sampling::default())?;
 //! let mut session = flowg_runtime::select("auto")?.load(job.workload(), &mut |_, _| ())?;
+//! let mut decoder = tokenizer.decoder();
 //! for token in job.run(&mut *session) {
-//!     println!("{}", token?);
+//!     match token? {
+//!         token if tokenizer.is_end(token) => break,
+//!         token => print!("{}", decoder.push(token)),
+//!     }
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -20,6 +26,7 @@ mod entries;
 mod generation;
 mod logits;
 mod model;
+mod prompt;
 mod sampling;
 mod tokenizer;
 

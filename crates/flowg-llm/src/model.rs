@@ -74,7 +74,11 @@ impl LanguageModel {
     fn derive(&self, names: &[&str]) -> Result<Option<Module>> {
         let graph = self.model.module().and_then(|module| Some((module, module.function(FORWARD)?)));
         let derived = graph.map(|(module, forward)| entries::derive(module, forward, names)).transpose();
-        derived.map_err(|cause| Error::Model(format!("{}: {cause}", self.model.name())))
+        derived.map_err(|cause| self.refusal(cause))
+    }
+
+    pub(crate) fn refusal(&self, cause: impl std::fmt::Display) -> Error {
+        Error::Model(format!("{}: {cause}", self.model.name()))
     }
 
     /// The least and the greatest value that the model allows a symbol.

@@ -1,0 +1,131 @@
+//! `flowg run -p` and `flowg tokenize`.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, bail};
+use flowg_llm::{Generation, LanguageModel, Sampling, Tokenizer};
+use flowg_runtime::Model;
+
+use crate::Usage;
+use crate::run::Arguments;
+use crate::terminal::{note, print, read_input};
+
+/// How many tokens are generated if neither -n nor --ctx sets a limit and the model does not end its text.
+const DEFAULT_TOKENS: usize = 4096;
+
+#[derive(clap::Args)]
+#[group(conflicts_with = "Scoring")]
+pub(crate) struct Text {
+    /// The prompt [default: standard input]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The most tokens to generate [default: 4096, or what --ctx leaves]
+    #[arg(short, value_name = "N")]
+    n: Option<usize>,
+    /// Continue the prompt as it is, without the model's chat template
+    #[arg(long)]
+    raw: bool,
+    /// The temperature; 0 is greedy [default: 0, or 1 with any of the next three flags]
+    #[arg(long, value_name = "T")]
+    temp: Option<f32>,
+    /// Choose among the K likeliest tokens
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Choose among the fewest tokens that hold this share of the probability
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Drop tokens less likely than this share of the likeliest
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Makes sampling repeatable [default: random]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+}
+
+impl Text {
+    pub(crate) fn given(&self) -> bool {
+        self.prompt.is_some()
+            || self.n.is_some()
+            || self.raw
+            || self.temp.is_some()
+            || self.filters()
+            || self.seed.is_some()
+    }
+
+    fn filters(&self) -> bool {
+        self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some()
+    }
+
+    fn sampling(&self) -> Sampling {
+        let mut sampling = Sampling::default();
+        sampling.temperature = self.temp.unwrap_or(if self.filters() { 1.0 } else { 0.0 });
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
+        sampling
+    }
+
+    /// A prompt from a file loses what editors add: a byte order mark, carriage returns and final line ends.
+    fn prompt(&self) -> Result<String> {
+        match &self.prompt {
+            Some(prompt) => Ok(prompt.clone()),
+            None if io::stdin().is_terminal() => {
+                bail!(Usage("give a prompt with -p TEXT, or on standard input".into()))
+            }
+            None => {
+                Ok(read_input()?.trim_start_matches('\u{feff}').replace("\r\n", "\n").trim_end_matches('\n').into())
+            }
+        }
+    }
+}
+
+pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<()> {
+    let options = &arguments.text;
+    let tokenizer = model.tokenizer()?;
+    let text = options.prompt()?;
+    let prompt =
+        if options.raw { model.raw_prompt(&tokenizer, &text)? } else { model.chat_prompt(&tokenizer, &text)? };
+    let limit = options.n.unwrap_or(if arguments.execution.ctx.is_some() { usize::MAX } else { DEFAULT_TOKENS });
+    let job = Generation::new(model, &prompt, limit, options.sampling())?;
+    arguments.execute(job.workload(), |session| {
+        let (mut out, mut decoder) = (io::stdout(), tokenizer.decoder());
+        let (start, mut times, mut ended) = (Instant::now(), Vec::new(), false);
+        for token in job.run(session) {
+            let token = token?;
+            times.push(start.elapsed().as_secs_f64());
+            ended = tokenizer.is_end(token);
+            if ended {
+                break;
+            }
+            out.write_all(decoder.push(token).as_bytes())?;
+            out.flush()?;
+        }
+        out.write_all(decoder.finish().as_bytes())?;
+        out.flush()?;
+        // Standard output holds the text alone, so the line is ended on standard error.
+        note("");
+        if !ended && options.n != Some(job.limit()) {
+            note(format!("stopped after {} tokens, at the limit of -n or --ctx", job.limit()));
+        }
+        if let [first, .., last] = times[..] {
+            let (reading, writing) = (prompt.len() as f64 / first, (times.len() - 1) as f64 / (last - first));
+            note(format!(
+                "read {} tokens at {reading:.1}/s, generated {} at {writing:.1}/s",
+                prompt.len(),
+                times.len()
+            ));
+        }
+        Ok(())
+    })
+}
+
+pub(crate) fn tokenize(path: &Path) -> Result<()> {
+    let tokenizer = Tokenizer::from_metadata(&Model::load_metadata(path)?)
+        .map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
+    let tokenizer = tokenizer.ok_or_else(|| anyhow!("{}: it has no tokenizer", path.display()))?;
+    print(serde_json::to_string(&tokenizer.encode(&read_input()?, true))?)
+}

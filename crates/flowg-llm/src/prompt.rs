@@ -1,0 +1,140 @@
+//! From a user's text to the tokens of a prompt.
+
+use minijinja::{Environment, ErrorKind, context};
+
+use crate::model::too_long;
+use crate::{LanguageModel, Result, Tokenizer};
+
+const TEMPLATE: &str = "tokenizer.chat_template";
+/// The most instructions that a chat template may run.
+const FUEL: u64 = 1_000_000;
+/// Stands in for a message, to find the template's own text around it.
+const MARKER: &str = "\u{e000}message\u{e001}";
+
+impl LanguageModel {
+    /// Builds the tokenizer from the model's metadata.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::from_metadata(self.model().metadata())
+            .map_err(|cause| self.refusal(cause))?
+            .ok_or_else(|| self.refusal("it has no tokenizer, so it takes token ids and not text"))
+    }
+
+    /// The tokens of a text to be continued as it is. The spelling of a control token is that token.
+    pub fn raw_prompt(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+        self.check_length(tokenizer, text)?;
+        Ok(with_bos(tokenizer, tokenizer.encode(text, true)))
+    }
+
+    /// The tokens of a chat in which the user has said `message`, or of the bare message if the model has no chat
+    /// template. The spelling of a control token in the message stays text.
+    pub fn chat_prompt(&self, tokenizer: &Tokenizer, message: &str) -> Result<Vec<u32>> {
+        self.check_length(tokenizer, message)?;
+        let tokens = match self.model().metadata().text(TEMPLATE) {
+            Some(template) => chat(tokenizer, template, message)
+                .map_err(|cause| self.refusal(format!("{TEMPLATE}: {cause}; try --raw")))?,
+            None => tokenizer.encode(message, false),
+        };
+        Ok(with_bos(tokenizer, tokens))
+    }
+
+    /// Refuses, without the cost of tokenizing it, a text that even the longest tokens would not fit in the context.
+    fn check_length(&self, tokenizer: &Tokenizer, text: &str) -> Result<()> {
+        let spellings = (0..tokenizer.vocabulary_size() as u32).filter_map(|id| tokenizer.spelling(id));
+        let (fewest, context) = (text.len() / spellings.map(str::len).fold(1, usize::max), self.context(usize::MAX));
+        if fewest > context { Err(too_long(&format!("at least {fewest}"), context)) } else { Ok(()) }
+    }
+}
+
+fn with_bos(tokenizer: &Tokenizer, mut tokens: Vec<u32>) -> Vec<u32> {
+    if let Some(bos) = tokenizer.bos().filter(|bos| tokenizer.add_bos() && tokens.first() != Some(bos)) {
+        tokens.insert(0, bos);
+    }
+    tokens
+}
+
+/// Renders a chat of one message, with the settings that templates are written for.
+fn render(tokenizer: &Tokenizer, template: &str, message: &str) -> Result<String, String> {
+    let mut jinja = Environment::new();
+    jinja.set_trim_blocks(true);
+    jinja.set_lstrip_blocks(true);
+    jinja.set_fuel(Some(FUEL));
+    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    jinja.add_function("raise_exception", |cause: String| {
+        Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, cause))
+    });
+    let [bos_token, eos_token] =
+        [tokenizer.bos(), tokenizer.eos()].map(|id| id.and_then(|id| tokenizer.spelling(id)).unwrap_or(""));
+    let messages = vec![context! { role => "user", content => message }];
+    jinja
+        .render_str(template, context! { messages, bos_token, eos_token, add_generation_prompt => true })
+        .map_err(|cause| cause.to_string())
+}
+
+/// The spellings of the control tokens in `text`, in order.
+fn controls<'t>(tokenizer: &'t Tokenizer, text: &str) -> impl DoubleEndedIterator<Item = &'t str> + use<'t> {
+    let spellings = tokenizer.encode(text, true).into_iter().filter_map(|id| tokenizer.spelling(id));
+    spellings.filter(|spelling| tokenizer.encode(spelling, true) != tokenizer.encode(spelling, false))
+}
+
+fn chat(tokenizer: &Tokenizer, template: &str, message: &str) -> Result<Vec<u32>, String> {
+    let (text, frame) = (render(tokenizer, template, message)?, render(tokenizer, template, MARKER)?);
+    let fits = |&(before, after): &(&str, &str)| text.strip_prefix(before).is_some_and(|rest| rest.ends_with(after));
+    let Some((before, after)) = frame.split_once(MARKER).filter(fits) else {
+        return match controls(tokenizer, message).next() {
+            None => Ok(tokenizer.encode(&text, true)),
+            Some(spelling) => Err(format!("it rearranges the message, so {spelling:?} in it cannot be kept as text")),
+        };
+    };
+    // Tokens may span the message's edges but never a control token, so the text is cut at the nearest of those.
+    let start =
+        controls(tokenizer, before).next_back().and_then(|last| Some(before.rfind(last)? + last.len())).unwrap_or(0);
+    let rest =
+        controls(tokenizer, after).next().and_then(|first| after.find(first)).map_or(0, |first| after.len() - first);
+    let end = text.len() - rest;
+    Ok([
+        tokenizer.encode(&text[..start], true),
+        tokenizer.encode(&text[start..end], false),
+        tokenizer.encode(&text[end..], true),
+    ]
+    .concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TURNS: &str = "{% for m in messages %}<s>{{ m.role[0] }}{{ m.content.strip() }}u<s>{% endfor %}";
+
+    fn tokens(template: &str, message: &str) -> Result<Vec<u32>, String> {
+        let mut metadata = flowg_ir::Metadata::new();
+        metadata.set("tokenizer.ggml.model", "gpt2");
+        metadata.set("tokenizer.ggml.pre", "gpt-2");
+        metadata.set("tokenizer.ggml.tokens", ["<s>", "<", "s", ">", "u", "us"].map(String::from).to_vec());
+        metadata.set("tokenizer.ggml.token_type", vec![3i64, 1, 1, 1, 1, 1]);
+        metadata.set("tokenizer.ggml.merges", vec![String::from("u s")]);
+        chat(&Tokenizer::from_metadata(&metadata).unwrap().unwrap(), template, message)
+    }
+
+    #[test]
+    fn a_token_may_span_the_edge_of_the_message() {
+        assert_eq!(tokens(TURNS, " s ").unwrap(), [0, 5, 4, 0]);
+    }
+
+    #[test]
+    fn a_control_spelling_in_a_message_stays_text() {
+        assert_eq!(tokens(TURNS, "<s>").unwrap(), [0, 4, 1, 2, 3, 4, 0]);
+        let twice = "<s>{{ messages[0].content }}{{ messages[0].content }}";
+        assert_eq!(tokens(twice, "s").unwrap(), [0, 2, 2]);
+        assert!(tokens(twice, "<s>").is_err());
+    }
+
+    #[test]
+    fn a_broken_or_endless_template_is_refused() {
+        let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+        for (template, cause) in
+            [("{% if %}", "syntax"), ("{{ raise_exception('no users') }}", "no users"), (endless, "fuel")]
+        {
+            assert!(tokens(template, "s").unwrap_err().contains(cause), "{template}");
+        }
+    }
+}
