@@ -74,7 +74,7 @@ fn overflow_and_excess_are_errors() {
     for text in ["big + 1", "big * big", "1 / zero", "unbound"] {
         assert!(dim(text).eval(&bindings).is_err(), "{text}");
     }
-    assert!(((Dim::from(i64::MAX) + 1) * 0).eval(&bindings).is_err());
+    assert!(((Dim::from(i64::MAX) + 1) * dim("zero")).eval(&bindings).is_err());
     let wide: String = (0..40).map(|i| format!("(a{i} + b{i}) * ")).collect();
     for text in ["(".repeat(100_000), format!("a{}", " / b".repeat(10_000)), wide + "1", "a b".into(), "1x".into()] {
         assert!(text.parse::<Dim>().is_err());

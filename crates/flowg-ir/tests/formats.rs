@@ -1,5 +1,6 @@
 //! The text form and `.fg` files: frozen fixtures, round trips and damage.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use flowg_ir::{Bindings, Constant, DType, Interpreter, Metadata, Module, Result, Tensor, is_fg};
@@ -13,8 +14,8 @@ fn text() -> String {
 }
 
 fn open(bytes: &[u8]) -> Result<Module> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(bytes).unwrap();
     Module::open(&file)
 }
 
@@ -151,7 +152,7 @@ fn damaged_text_never_panics() {
 }
 
 #[test]
-fn the_manual_s_example_parses() {
+fn the_example_in_the_manual_parses() {
     let manual = std::fs::read_to_string(fixture("../../docs/ir.md")).unwrap();
     let example = manual.split("```").find_map(|block| block.strip_prefix("text")).unwrap();
     assert_eq!(Module::from_text(example).unwrap().functions().len(), 1);

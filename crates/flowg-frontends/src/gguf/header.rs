@@ -194,7 +194,7 @@ impl<'a> Reader<'a> {
             U8 => self.take(count)?.to_vec().into(),
             F32 | F64 => items.map(|_| self.float(kind)).collect::<Result<Vec<_>, _>>()?.into(),
             TEXT => items.map(|_| self.text(MAX_HEADER_BYTES as u64)).collect::<Result<Vec<_>, _>>()?.into(),
-            LIST => return items.map(|_| self.list(nesting + 1).map(drop)).collect::<Result<(), _>>().map(|()| None),
+            LIST => return items.into_iter().try_for_each(|_| self.list(nesting + 1).map(drop)).map(|()| None),
             _ => items.map(|_| self.integer(kind)).collect::<Result<Vec<_>, _>>()?.into(),
         }))
     }

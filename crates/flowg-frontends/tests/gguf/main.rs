@@ -2,13 +2,15 @@
 
 mod writer;
 
+use std::io::Write;
+
 use flowg_frontends::{Result, gguf};
 use flowg_ir::{Bindings, Interpreter, Module, Tensor};
 use writer::Gguf;
 
 fn load(bytes: &[u8]) -> Result<Module> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(bytes).unwrap();
     gguf::load(&file)
 }
 
