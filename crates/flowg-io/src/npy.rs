@@ -68,6 +68,14 @@ fn data_start(file: &[u8]) -> Result<usize, String> {
     if header.iter().filter(|byte| b"{[(".contains(byte)).count() > 2 {
         return Err("arrays of records cannot be read".into());
     }
+    // The parser multiplies the lengths of the axes without checking for overflow.
+    let mut numbers =
+        header.split(|byte| !byte.is_ascii_alphanumeric()).filter(|word| word.first().is_some_and(u8::is_ascii_digit));
+    numbers
+        .try_fold(1u64, |product, word| {
+            product.checked_mul(str::from_utf8(word).ok()?.trim_end_matches('L').parse::<u64>().ok()?.max(1))
+        })
+        .ok_or("the header is damaged: its shape is malformed or overflows")?;
     Ok(text + length)
 }
 
