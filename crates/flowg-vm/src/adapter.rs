@@ -244,6 +244,13 @@ impl Adapter {
         local.map(|heap| heap.size).max().unwrap_or(0)
     }
 
+    /// The same device, as if it allowed no allocation above `bytes`.
+    #[must_use]
+    pub fn with_allocation_limit(mut self, bytes: u64) -> Self {
+        self.max_allocation = self.max_allocation.min(bytes);
+        self
+    }
+
     /// Fails, with the reason, if the VM cannot use it.
     pub fn usable(&self) -> Result<()> {
         let version = self.properties.api_version;

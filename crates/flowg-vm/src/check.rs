@@ -67,3 +67,48 @@ pub(crate) fn value(dim: &Dim, bindings: &Bindings, most: u64, owner: &str, what
     let within = u64::try_from(value).ok().filter(|&value| value <= most);
     within.ok_or_else(|| Error::Plan(format!("{what} of {owner:?} is {value}, outside the limits of 0 to {most}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use flowg_ir::Module;
+
+    use super::*;
+    use crate::chain::Chain;
+
+    const DOUBLE: &str =
+        "flowg 1\nfunction \"f\" {\n%x = input \"x\" : f32[1000]\n%y = add(%x, %x)\noutput \"y\" %y\n}";
+
+    #[test]
+    fn a_plan_that_contradicts_itself_or_a_limit_is_refused() {
+        let target = Target::portable();
+        let sound = flowg_compile::compile(&Module::from_text(DOUBLE).unwrap(), &target).unwrap().plan().clone();
+        let accepts = |candidate: &Plan| {
+            plan(candidate, &target)
+                .and_then(|()| Chain::new(candidate, 0, &Bindings::new(), [65535; 3], 1 << 30))
+                .is_ok()
+        };
+        assert!(accepts(&sound));
+        let faults: [fn(&mut Plan); 11] = [
+            |plan| plan.entries[0].steps[0].kernel = 99,
+            |plan| plan.entries[0].steps[0].buffers[0] = 99,
+            |plan| plan.entries[0].steps[0].scalars.push(1.into()),
+            |plan| plan.entries[0].steps[0].groups[1] = 65536.into(),
+            |plan| plan.entries[0].steps[0].groups[0] = Dim::symbol("unbound"),
+            |plan| plan.entries[0].inputs[0].buffer = 99,
+            |plan| plan.entries[0].outputs[0].shape[0] = 100_000.into(),
+            |plan| plan.buffers.iter_mut().for_each(|buffer| buffer.region = Region::Heap),
+            |plan| plan.kernels[0].threads = 4096,
+            |plan| plan.kernels[0].subgroup = Some(0),
+            |plan| {
+                plan.kernels[0].scalars += 1;
+                plan.entries[0].steps[0].scalars.push((1i64 << 32).into());
+            },
+        ];
+        for (index, fault) in faults.into_iter().enumerate() {
+            let mut faulty = sound.clone();
+            fault(&mut faulty);
+            assert!(!accepts(&faulty), "fault {index}");
+        }
+        assert!(buffer_size(&sound, 0, BUFFER_LIMIT - 1).is_ok() && buffer_size(&sound, 0, BUFFER_LIMIT).is_err());
+    }
+}

@@ -26,8 +26,8 @@ use crate::upload::upload;
 const SLOTS: usize = 8;
 /// How many pairs of an entry and its bindings stay evaluated, and recorded in each slot.
 const KEPT: usize = 16;
-/// The size of one allocation, unless the tuning value of this name or a single buffer says otherwise.
-const BLOCK_BYTES: (&str, u32) = ("block_bytes", 1 << 30);
+/// The most that one allocation holds, unless it is a single buffer.
+const BLOCK_BYTES: u64 = 1 << 30;
 /// Room for the inputs and outputs of most runs, so that a slot seldom has to grow and record again.
 const MAPPED_BYTES: u64 = 64 << 10;
 
@@ -131,8 +131,7 @@ impl Machine {
         check::plan(executable.plan(), executable.target())?;
         check::bindings(executable.plan(), fixed)?;
 
-        let block_bytes = executable.target().tuning.get(BLOCK_BYTES.0).copied().unwrap_or(BLOCK_BYTES.1);
-        let block_bytes = adapter.max_allocation.min(block_bytes.into());
+        let block_bytes = adapter.max_allocation.min(BLOCK_BYTES);
         let most_groups = adapter.properties.limits.max_compute_work_group_count;
         let mut evaluator =
             Evaluator { executable, fixed: fixed.clone(), most_groups, block_bytes, chains: Recent(VecDeque::new()) };
