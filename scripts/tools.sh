@@ -1,0 +1,71 @@
+# Sourced by the scripts beside it, from the repository's root. Each function installs a tool, once, under
+# target/tools where it can, and puts it in the environment.
+tools=$PWD/target/tools
+mkdir -p "$tools"
+
+fail() {
+  echo "$0: $*" >&2
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+have cargo || fail "needs Rust 1.95 or later, and cargo is not on PATH"
+
+debian_packages() {
+  have apt-get || fail "needs micromamba or apt-get to install: $*"
+  dpkg -s "$@" >/dev/null 2>&1 && return
+  local as_root=
+  [ "$(id -u)" = 0 ] || as_root=sudo
+  $as_root apt-get update -qq
+  $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
+}
+
+# conda_packages FOLDER PACKAGE...
+conda_packages() {
+  local prefix=$1
+  shift
+  [ -e "$prefix/.complete" ] && return
+  rm -rf "$prefix"
+  micromamba create -q -y -p "$prefix" -c conda-forge "$@"
+  touch "$prefix/.complete"
+}
+
+use_python() {
+  have python3 || debian_packages python3
+  if ! cmp -s scripts/requirements.txt "$tools/python/requirements.txt"; then
+    python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
+    python3 -m venv "$tools/python"
+    "$tools/python/bin/pip" install -q --disable-pip-version-check -r scripts/requirements.txt
+    cp scripts/requirements.txt "$tools/python/"
+  fi
+  export PATH=$tools/python/bin:$PATH
+}
+
+# Makes lavapipe, Mesa's Vulkan driver for CPUs, the only device; adds the validation layer and spirv-val.
+use_lavapipe() {
+  local drivers=/usr/share/vulkan/icd.d prefix=$tools/vulkan chosen=$tools/vulkan/chosen
+  if have micromamba; then
+    conda_packages "$prefix" mesa-lavapipe spirv-tools vulkan-validation-layers libvulkan-loader
+    # Only these files go on the search paths, so that the prefix's other libraries shadow none of the system's.
+    mkdir -p "$chosen"
+    ln -sf "$prefix/bin/spirv-val" "$prefix/lib/libvulkan.so.1" "$chosen/"
+    sed "s|\"libVkLayer_|\"$prefix/lib/libVkLayer_|" \
+      "$prefix/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json" >"$chosen/validation.json"
+    export PATH=$chosen:$PATH LD_LIBRARY_PATH=$chosen${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} VK_LAYER_PATH=$chosen
+    drivers=$prefix/share/vulkan/icd.d
+  else
+    debian_packages libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools
+  fi
+  VK_ICD_FILENAMES=$(find "$drivers" -name 'lvp_icd*.json' | paste -sd:)
+  [ -n "$VK_ICD_FILENAMES" ] || fail "found no lavapipe in $drivers"
+  export VK_ICD_FILENAMES
+}
+
+# smollm2 TYPE: sets `model` to SmolLM2-135M-Instruct in that encoding.
+smollm2() {
+  model=$tools/smollm2-$1.gguf
+  [ -e "$model" ] && return
+  use_python
+  python3 scripts/convert_llama.py HuggingFaceTB/SmolLM2-135M-Instruct "$model" --type "$1"
+}
