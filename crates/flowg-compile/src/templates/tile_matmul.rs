@@ -44,19 +44,27 @@ impl Shape {
     }
 
     /// The largest tile that still gives every compute unit work.
-    fn choose(rows: u32, columns: u32, depth: u32, target: &Target) -> Self {
+    fn choose(rows: u32, columns: u32, depth: u32, [m, n, _]: [u32; 3], target: &Target) -> Self {
         let enough = target.compute_units * target.tuned("tile_matmul.fill", 90) / 100;
-        let shape = |[height, columns]: [u32; 2]| Self { height, columns, depth: UNIT, grid: [2, 2], copies: 1 };
+        let shape = |[down, across]: [u32; 2]| Self {
+            height: down * m,
+            columns: across * n,
+            depth: UNIT,
+            grid: [2, 2],
+            copies: 1,
+        };
         let suits = |s: &Self| {
             16 * s.len() <= target.shared_bytes && rows.div_ceil(s.height) * columns.div_ceil(s.columns) >= enough
         };
-        let usual = [[128, 128], [64, 128]].map(shape).into_iter().find(suits).unwrap_or(shape([64, 64]));
+        let usual = [[8, 8], [4, 8]].map(shape).into_iter().find(suits).unwrap_or(shape([4, 4]));
         let mut shape = Self {
             height: target.tuned("tile_matmul.height", usual.height),
             columns: target.tuned("tile_matmul.columns", usual.columns),
-            grid: [target.tuned("tile_matmul.down", 2), target.tuned("tile_matmul.across", 2)],
             ..usual
         };
+        // Each subgroup needs at least one tile of each of two products.
+        shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
+        shape.grid[1] = target.tuned("tile_matmul.across", 2).min(shape.columns / (2 * n));
         let deeper = Self { depth: target.tuned("tile_matmul.depth", UNIT), ..shape };
         if depth.is_multiple_of(deeper.depth) && 16 * deeper.len() <= target.shared_bytes {
             shape = deeper;
@@ -84,8 +92,8 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (depth, rows) = f.shape(left).split_last().expect("a matrix has a last axis");
     let row_count: Dim = rows.iter().cloned().product();
     let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
-    let shape = Shape::choose(size(&row_count), columns, size(depth), f.target);
     let sides = f.target.matrix.expect("chosen only for targets with matrices");
+    let shape = Shape::choose(size(&row_count), columns, size(depth), sides, f.target);
     let subgroups = shape.grid[0] * shape.grid[1];
     let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
     let tile = k.shared(Ty::U32X4, outgoing.max(shape.copies * shape.len()));

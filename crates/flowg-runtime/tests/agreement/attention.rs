@@ -1,0 +1,82 @@
+//! Attention over a cache, alone and behind the products that fill the cache.
+
+use flowg_ir::{Combiner, DType, Precision, Type};
+
+use crate::case::{EXACT, REDUCED, check};
+
+/// Rounding the queries and the softmax's weights to f16.
+const HALVES: f64 = 2e-3;
+
+/// `tokens` tokens that end at the last of `slots`; every fifth belongs to the other sequence if there are two.
+fn attend(tokens: usize, [sequences, slots]: [usize; 2], [heads, kv_heads, width]: [usize; 3], precision: Precision) {
+    let tolerance = if precision == Precision::Exact { EXACT } else { HALVES };
+    check(&format!("attention {tokens} {sequences} {slots} {heads} {width} {precision}"), tolerance, |c| {
+        let q = c.floats(&[tokens, heads, width]);
+        let [keys, values] = [(); 2].map(|()| c.random(DType::F16, &[sequences, slots, kv_heads, width]));
+        let sequence = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(i % 5 == 1)));
+        let position = c.given(DType::I32, &[tokens], (slots - tokens..).map(|i| i as f64));
+        Ok(vec![c.b.cached_attention([q, keys, values, sequence, position], (width as f32).powf(-0.5), precision)?])
+    });
+}
+
+#[test]
+fn one_token_at_any_depth() {
+    for slots in [1, 31, 257, 3000] {
+        attend(1, [1, slots], [4, 2, 64], Precision::Exact);
+    }
+    for width in [2, 7, 20, 80, 128, 256] {
+        attend(3, [2, 700], [3, 1, width], Precision::Exact);
+    }
+}
+
+#[test]
+fn many_tokens_of_several_sequences() {
+    for precision in [Precision::Exact, Precision::Reduced] {
+        attend(70, [1, 70], [4, 2, 64], precision);
+        attend(37, [2, 150], [6, 2, 128], precision);
+        attend(5, [2, 40], [2, 2, 48], precision);
+    }
+}
+
+#[test]
+#[ignore = "sized for a GPU"]
+fn attention_of_real_models() {
+    for width in [64, 128] {
+        attend(1, [1, 8300], [32, 8, width], Precision::Reduced);
+        attend(130, [1, 8300], [8, 2, width], Precision::Reduced);
+        attend(512, [1, 512], [32, 8, width], Precision::Reduced);
+    }
+}
+
+fn attention_block(tokens: usize) -> u64 {
+    check(&format!("attention block {tokens}"), REDUCED, |c| {
+        let (x, scale) = (c.floats(&[tokens, 128]), c.floats(&[128]));
+        let (cos, sin) = (c.floats(&[tokens, 16]), c.floats(&[tokens, 16]));
+        let sequence = c.given(DType::I32, &[tokens], std::iter::repeat(1.0));
+        let position = c.given(DType::I32, &[tokens], (3..).map(f64::from));
+        let normed = c.b.rms_norm(x, scale, 1e-3)?;
+        let mut projected = Vec::new();
+        for (heads, turns) in [(4, true), (2, true), (2, false)] {
+            let weights = c.dense(DType::F16, &[32 * heads, 128])?;
+            let flat = c.b.matmul(normed, weights, true, Precision::Reduced)?;
+            let split = c.b.reshape(flat, [tokens, heads, 32])?;
+            projected.push(if turns { c.b.rope(split, cos, sin, true)? } else { split });
+        }
+        for new in &mut projected[1..] {
+            let slot = c.b.module_mut().add_state("cache", Type::new(DType::F16, [2, 64, 2, 32]));
+            let halves = c.b.cast(*new, DType::F16)?;
+            *new = c.b.scatter_state(Combiner::Replace, slot, halves, &[sequence, position])?;
+        }
+        Ok(vec![c.b.cached_attention(
+            [projected[0], projected[1], projected[2], sequence, position],
+            0.1,
+            Precision::Reduced,
+        )?])
+    })
+}
+
+#[test]
+fn norm_projections_rope_and_cache_writes_are_one_dispatch_for_one_token() {
+    assert_eq!(attention_block(1), 2);
+    assert_eq!(attention_block(21), 3);
+}

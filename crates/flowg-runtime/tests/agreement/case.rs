@@ -1,0 +1,107 @@
+//! Builds a function with its inputs, runs it on both devices and compares.
+
+use std::sync::Arc;
+
+use flowg_ir::{Bindings, Builder, Codec, Constant, DType, Module, Result, Tensor, Type, Value};
+use flowg_runtime::{Model, Workload};
+
+/// What rounding in f32 allows, as a share of an output's largest magnitude.
+pub const EXACT: f64 = 2e-5;
+/// What operands in f16 or in 8-bit blocks allow.
+pub const REDUCED: f64 = 1.5e-2;
+
+pub struct Case<'m> {
+    pub b: Builder<'m>,
+    pub rng: fastrand::Rng,
+    inputs: Vec<Tensor>,
+}
+
+pub fn tensor(dtype: DType, shape: &[usize], values: impl Iterator<Item = f64>) -> Tensor {
+    let bits = |x: f64| match dtype {
+        DType::F32 => (x as f32).to_bits(),
+        DType::F16 => half::f16::from_f64(x).to_bits().into(),
+        DType::BF16 => half::bf16::from_f64(x).to_bits().into(),
+        DType::Bool => (x > 0.0).into(),
+        _ => x as i64 as u32,
+    };
+    let bytes = values.take(shape.iter().product()).flat_map(|x| bits(x).to_le_bytes().into_iter().take(dtype.bytes()));
+    Tensor::from_bytes(dtype, shape, bytes.collect::<Vec<_>>()).unwrap()
+}
+
+impl Case<'_> {
+    pub fn given(&mut self, dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Value {
+        self.inputs.push(tensor(dtype, shape, values.into_iter()));
+        self.b.input(format!("x{}", self.inputs.len()), Type::new(dtype, shape.iter().copied()))
+    }
+
+    /// Floats within ±2, or integers within ±9.
+    pub fn random(&mut self, dtype: DType, shape: &[usize]) -> Value {
+        let (mut rng, range) = (self.rng.fork(), if dtype.is_float() { 2.0 } else { 9.9 });
+        self.given(dtype, shape, std::iter::repeat_with(|| (2.0 * rng.f64() - 1.0) * range))
+    }
+
+    pub fn floats(&mut self, shape: &[usize]) -> Value {
+        self.random(DType::F32, shape)
+    }
+
+    pub fn dense(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
+        let values = std::iter::repeat_with(|| (self.rng.f64() - 0.5) / 4.0);
+        self.b.constant(Constant::new("dense", tensor(dtype, shape, values)))
+    }
+
+    /// Weights of random blocks, among those whose elements are about as large as a model's.
+    pub fn encoded(&mut self, codec: &Arc<Codec>, [rows, columns]: [usize; 2]) -> Result<Value> {
+        let mut pool = Vec::new();
+        while pool.len() < 61 {
+            let block: Vec<u8> = (0..codec.bytes()).map(|_| self.rng.u8(..)).collect();
+            let elements = codec.decode(&block);
+            if elements.iter().all(|x| x.abs() < 0.5) && elements.iter().any(|x| x.abs() > 0.02) {
+                pool.push(block);
+            }
+        }
+        let blocks: Vec<&[u8]> = (0..rows * columns / codec.block()).map(|_| &pool[self.rng.usize(..61)][..]).collect();
+        self.b.constant(Constant::encoded(codec.name(), &[rows, columns], codec.clone(), blocks.concat())?)
+    }
+}
+
+/// Runs what `build` makes twice, so that state is carried over, and returns the dispatches of one run.
+pub fn check(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) -> u64 {
+    let mut module = Module::new();
+    let seed = label.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(131) + u64::from(byte) >> 1);
+    let mut case = Case { b: Builder::new(&mut module, "main"), rng: fastrand::Rng::with_seed(seed), inputs: vec![] };
+    let outputs = build(&mut case).unwrap_or_else(|error| panic!("{label}: {error}"));
+    outputs.iter().enumerate().for_each(|(i, &value)| case.b.output(format!("y{i}"), value));
+    let (function, inputs) = (case.b.finish().unwrap(), case.inputs);
+    let runs = if module.states().is_empty() { 1 } else { 2 };
+    module.add_function(function).unwrap();
+
+    let workload = Workload::new(Model::from_module(label, module)).expect("main", Bindings::new());
+    let mut sessions = ["ref", "vulkan"].map(|device| {
+        let session = flowg_runtime::select(device).and_then(|device| device.load(&workload, &mut |_, _| ()));
+        session.unwrap_or_else(|error| panic!("{label} on {device}: {error}"))
+    });
+    for run in 0..runs {
+        let [wanted, got] = sessions.each_mut().map(|session| session.run("main", &inputs).unwrap());
+        for (output, (wanted, got)) in wanted.iter().zip(&got).enumerate() {
+            compare(&format!("{label}, run {run}, output {output}"), wanted, got, tolerance);
+        }
+    }
+    sessions[1].receipt().dispatches / runs
+}
+
+fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64) {
+    assert_eq!(wanted.ty(), got.ty(), "{label}");
+    // A narrow float may round the other way.
+    let tolerance = match wanted.dtype() {
+        DType::F32 => tolerance,
+        DType::F16 => tolerance + f64::from(half::f16::EPSILON),
+        DType::BF16 => tolerance + f64::from(half::bf16::EPSILON),
+        _ => 0.0,
+    };
+    let (wanted, got) = (wanted.to_f64(), got.to_f64());
+    let largest = wanted.iter().filter(|x| x.is_finite()).fold(0.0, |largest, x| x.abs().max(largest));
+    for (i, (wanted, got)) in wanted.into_iter().zip(got).enumerate() {
+        let agrees = wanted == got || wanted.is_nan() && got.is_nan() || (wanted - got).abs() <= tolerance * largest;
+        assert!(agrees, "{label}: element {i} is {got}, not {wanted}; the largest is {largest}");
+    }
+}

@@ -1,0 +1,9 @@
+//! The Vulkan device against the reference interpreter, on seeded graphs and data.
+//!
+//! `FLOWG_TARGET` chooses which kernels are tested. The ignored tests use the sizes of real models, for a real GPU.
+
+mod attention;
+mod case;
+mod graphs;
+mod operations;
+mod weights;

@@ -1,0 +1,152 @@
+//! Each operation alone, with its corner cases.
+
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, Precision, ReduceOp, Type, UnaryOp};
+
+use crate::case::{EXACT, check};
+
+const TYPES: [DType; 10] = {
+    use DType::*;
+    [Bool, I8, U8, I16, U16, I32, U32, F16, BF16, F32]
+};
+
+#[test]
+fn unary_operations() {
+    for dtype in TYPES {
+        check(&format!("unary {dtype}"), 1e-3, |c| {
+            let x = c.random(dtype, &[3, 7]);
+            Ok(UnaryOp::ALL.iter().filter_map(|&op| c.b.unary(op, x).ok()).collect())
+        });
+    }
+}
+
+#[test]
+fn sines_of_large_angles() {
+    check("sines", 1e-4, |c| {
+        let x = c.given(DType::F32, &[400], (0..).map(|i| f64::from(i) * 327.7));
+        Ok(vec![c.b.unary(UnaryOp::Sin, x)?, c.b.unary(UnaryOp::Cos, x)?, c.b.unary(UnaryOp::Tanh, x)?])
+    });
+}
+
+#[test]
+fn binary_operations_and_comparisons() {
+    for dtype in TYPES {
+        check(&format!("binary {dtype}"), EXACT, |c| {
+            let (a, b) = (c.random(dtype, &[50, 6]), c.random(dtype, &[50, 6]));
+            let mut results: Vec<_> = BinaryOp::ALL.iter().filter_map(|&op| c.b.binary(op, a, b).ok()).collect();
+            results.extend(CompareOp::ALL.iter().filter_map(|&op| c.b.compare(op, a, b).ok()));
+            Ok(results)
+        });
+    }
+}
+
+#[test]
+fn casts_saturate_and_round() {
+    let special = [0.0, -0.5, 2.5, 127.9, -129.0, 300.0, 65519.0, -7e4, 3e9, -3e9, 5e9, f64::INFINITY, f64::NAN];
+    for from in TYPES {
+        check(&format!("cast {from}"), 0.0, |c| {
+            let x = c.given(from, &[special.len()], special);
+            TYPES.iter().map(|&to| c.b.cast(x, to)).collect()
+        });
+    }
+}
+
+#[test]
+fn nan_wins_a_maximum() {
+    check("nan", 0.0, |c| {
+        let x = c.given(DType::F32, &[2, 3], [1.0, f64::NAN, 5.0, -2.0, -1.0, -1.0]);
+        let one = c.b.literal(1.0, DType::F32)?;
+        Ok(vec![c.b.binary(BinaryOp::Max, x, one)?, c.b.reduce(ReduceOp::Min, x, 1)?, c.b.argmax(x)?])
+    });
+}
+
+#[test]
+fn reductions() {
+    for (shape, axis) in [([2, 3, 5000], 2), ([3, 1001, 2], 1), ([7, 40, 33], 0), ([4, 0, 2], 1), ([1, 1, 7], 2)] {
+        for dtype in [DType::F32, DType::I32, DType::U8, DType::F16] {
+            check(&format!("reduce {dtype} {shape:?}"), EXACT, |c| {
+                let x = c.random(dtype, &shape);
+                let sums = [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max].into_iter().map(|op| c.b.reduce(op, x, axis));
+                Ok([sums.collect::<Result<_, _>>()?, vec![c.b.argmax(x)?]].concat())
+            });
+        }
+    }
+}
+
+#[test]
+fn norms_and_softmax() {
+    for shape in [[1, 64], [5, 577], [70, 2048], [3, 1]] {
+        check(&format!("norm {shape:?}"), EXACT, |c| {
+            let (x, weight) = (c.floats(&shape), c.floats(&shape[1..]));
+            Ok(vec![c.b.rms_norm(x, weight, 0.01)?, c.b.softmax(x)?])
+        });
+    }
+}
+
+#[test]
+fn ropes() {
+    for (interleaved, pairs) in [(true, 8), (false, 8), (true, 3), (false, 3)] {
+        check(&format!("rope {interleaved} {pairs}"), EXACT, |c| {
+            let (x, cos, sin) = (c.floats(&[5, 3, 16]), c.floats(&[5, pairs]), c.floats(&[5, pairs]));
+            Ok(vec![c.b.rope(x, cos, sin, interleaved)?])
+        });
+    }
+}
+
+#[test]
+fn gathers_clamp_and_scatters_drop() {
+    for dtype in [DType::F32, DType::F16, DType::I8] {
+        check(&format!("indexing {dtype}"), EXACT, |c| {
+            let (table, updates) = (c.random(dtype, &[6, 4, 3]), c.random(dtype, &[5, 3]));
+            let rows = c.given(DType::I32, &[5], [0.0, -1.0, 5.0, 6.0, 2.0]);
+            let columns = c.given(DType::U8, &[5], [3.0, 0.0, 9.0, 1.0, 1.0]);
+            let mut results = vec![c.b.gather(table, &[rows])?, c.b.gather(table, &[rows, columns])?];
+            for &combiner in Combiner::ALL {
+                results.push(c.b.scatter(combiner, table, updates, &[rows, columns])?);
+            }
+            Ok(results)
+        });
+    }
+}
+
+#[test]
+fn colliding_updates_all_count() {
+    check("histogram", 0.0, |c| {
+        let (bins, ones, at) =
+            (c.random(DType::I16, &[9]), c.random(DType::I16, &[3000]), c.random(DType::I32, &[3000]));
+        Ok(vec![c.b.scatter(Combiner::Add, bins, ones, &[at])?])
+    });
+}
+
+#[test]
+fn general_products() {
+    for (dtype, transposed) in [(DType::F32, false), (DType::F16, true), (DType::I32, false)] {
+        check(&format!("matmul {dtype}"), EXACT, |c| {
+            let a = c.random(dtype, &[2, 67, 45]);
+            let batched = c.random(dtype, if transposed { &[2, 70, 45] } else { &[2, 45, 70] });
+            let shared = c.random(dtype, if transposed { &[3, 45] } else { &[45, 3] });
+            [batched, shared].iter().map(|&b| c.b.matmul(a, b, transposed, Precision::Exact)).collect()
+        });
+    }
+}
+
+#[test]
+fn more_buffers_than_push_constants_hold() {
+    check("wide concat", 0.0, |c| {
+        let parts: Vec<_> = (1..25).map(|len| c.floats(&[2, len])).collect();
+        Ok(vec![c.b.concat(&parts, 1)?])
+    });
+}
+
+#[test]
+fn state_is_read_before_it_is_replaced() {
+    check("swap", EXACT, |c| {
+        let slots = ["a", "b"].map(|name| c.b.module_mut().add_state(name, Type::new(DType::F32, [8, 8])));
+        let (x, a, b) = (c.floats(&[8, 8]), c.b.state(slots[0])?, c.b.state(slots[1])?);
+        let (kept, turned) = (c.b.push(Op::Reshape(vec![8.into(), 8.into()]), &[a])?[0], c.b.transpose(a, &[1, 0])?);
+        let product = c.b.matmul(x, a, false, Precision::Exact)?;
+        let (next_a, next_b) = (c.b.add(turned, b)?, c.b.add(kept, x)?);
+        let new_a = c.b.assign(slots[0], next_a)?;
+        c.b.assign(slots[1], next_b)?;
+        Ok(vec![c.b.sub(product, new_a)?, kept, new_a, x, x])
+    });
+}

@@ -1,0 +1,102 @@
+//! Products with packed weights of every encoding, and the fusions around them.
+
+use std::sync::Arc;
+
+use flowg_frontends::gguf::codecs;
+use flowg_ir::{Codec, DType, Precision};
+
+use crate::case::{EXACT, REDUCED, check};
+
+fn codec(name: &str) -> Arc<Codec> {
+    codecs().find(|codec| codec.name().eq_ignore_ascii_case(name)).unwrap()
+}
+
+#[test]
+fn every_codec_decodes_exactly() {
+    for codec in codecs() {
+        check(&format!("rows of {}", codec.name()), 1e-6, |c| {
+            let table = c.encoded(&codec, [19, 512])?;
+            let rows = c.given(DType::I32, &[19], (0..).map(f64::from));
+            Ok(vec![c.b.gather(table, &[rows])?])
+        });
+    }
+}
+
+#[test]
+fn every_codec_multiplies() {
+    for codec in codecs() {
+        check(&format!("products with {}", codec.name()), REDUCED, |c| {
+            let weights = c.encoded(&codec, [70, 768])?;
+            [1, 9]
+                .map(|rows| c.floats(&[rows, 768]))
+                .iter()
+                .map(|&x| c.b.matmul(x, weights, true, Precision::Reduced))
+                .collect()
+        });
+    }
+}
+
+#[test]
+fn exact_products_round_nothing() {
+    for (dtype, depth) in [(DType::F32, 37), (DType::F16, 100), (DType::BF16, 64), (DType::F16, 20000)] {
+        check(&format!("exact {dtype} {depth}"), EXACT, |c| {
+            let weights = c.dense(dtype, &[21, depth])?;
+            [3, 6]
+                .map(|rows| c.floats(&[rows, depth]))
+                .iter()
+                .map(|&x| c.b.matmul(x, weights, true, Precision::Exact))
+                .collect()
+        });
+    }
+}
+
+/// A gated feed-forward block, with its norm and residual.
+fn feed_forward(tokens: usize, [width, hidden]: [usize; 2], encodings: [&str; 3]) -> u64 {
+    check(&format!("feed-forward {tokens} {width} {encodings:?}"), REDUCED, |c| {
+        let (x, scale) = (c.floats(&[tokens, width]), c.floats(&[width]));
+        let product = |c: &mut crate::case::Case<'_>, x, encoding, shape: [usize; 2]| {
+            let weights =
+                if encoding == "F16" { c.dense(DType::F16, &shape)? } else { c.encoded(&codec(encoding), shape)? };
+            c.b.matmul(x, weights, true, Precision::Reduced)
+        };
+        let normed = c.b.rms_norm(x, scale, 1e-3)?;
+        let gate = product(c, normed, encodings[0], [hidden, width])?;
+        let up = product(c, normed, encodings[1], [hidden, width])?;
+        let gate = c.b.silu(gate)?;
+        let gated = c.b.mul(gate, up)?;
+        let down = product(c, gated, encodings[2], [width, hidden])?;
+        Ok(vec![c.b.add(x, down)?])
+    })
+}
+
+#[test]
+fn a_feed_forward_block_is_two_dispatches_for_one_token() {
+    assert_eq!(feed_forward(1, [256, 512], ["Q4_K", "Q5_0", "Q6_K"]), 2);
+    assert_eq!(feed_forward(1, [96, 160], ["F16", "Q8_0", "F16"]), 2);
+}
+
+#[test]
+fn a_feed_forward_block_is_three_dispatches_for_many_tokens() {
+    assert_eq!(feed_forward(133, [256, 512], ["Q4_K", "Q5_0", "Q6_K"]), 3);
+    assert_eq!(feed_forward(7, [96, 160], ["F16", "Q8_0", "F16"]), 3);
+}
+
+#[test]
+#[ignore = "sized for a GPU"]
+fn feed_forward_blocks_of_real_models() {
+    for tokens in [1, 512] {
+        feed_forward(tokens, [576, 1536], ["Q8_0"; 3]);
+        feed_forward(tokens, [2048, 8192], ["F16"; 3]);
+        feed_forward(tokens, [2048, 8192], ["Q4_K"; 3]);
+        feed_forward(tokens, [4096, 14336], ["Q4_K", "Q4_K", "Q6_K"]);
+    }
+}
+
+#[test]
+#[ignore = "sized for a GPU"]
+fn output_heads_of_real_models() {
+    check("output head", REDUCED, |c| {
+        let (x, weights) = (c.floats(&[1, 2048]), c.encoded(&codec("Q6_K"), [128_256, 2048])?);
+        Ok(vec![c.b.matmul(x, weights, true, Precision::Reduced)?])
+    });
+}
