@@ -91,6 +91,8 @@ impl Adapter {
             integer_dot: false,
             prefers_integer_dot: false,
             matrices: Vec::new(),
+            // Lavapipe emulates them, and takes many seconds to compile each kernel that uses them.
+            prefers_matrices: properties.device_type != vk::PhysicalDeviceType::CPU,
             tuning: Default::default(),
         };
         let mut adapter = Self {

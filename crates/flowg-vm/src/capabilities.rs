@@ -22,6 +22,8 @@ pub(crate) struct Capabilities {
     /// Whether the integer dot product is worth choosing unasked.
     pub(crate) prefers_integer_dot: bool,
     pub(crate) matrices: Vec<[u32; 3]>,
+    /// Whether they are worth choosing unasked.
+    pub(crate) prefers_matrices: bool,
     pub(crate) tuning: BTreeMap<String, u32>,
 }
 
@@ -47,7 +49,7 @@ impl Capabilities {
                 ("integer_dot", 0) => self.integer_dot = false,
                 ("integer_dot", 1) if self.integer_dot => self.prefers_integer_dot = true,
                 ("matrix", 0) => self.matrices.clear(),
-                ("matrix", 1) if !self.matrices.is_empty() => {}
+                ("matrix", 1) if !self.matrices.is_empty() => self.prefers_matrices = true,
                 ("subgroup" | "integer_dot" | "matrix", _) => {
                     return Err(refuse(format!("the device does not offer {name}={value}")));
                 }
@@ -77,7 +79,7 @@ impl Capabilities {
         target.max_threads = self.threads(target.subgroup);
         target.compute_units = self.compute_units;
         target.integer_dot = self.integer_dot && self.prefers_integer_dot;
-        if target.subgroup > 1 {
+        if target.subgroup > 1 && self.prefers_matrices {
             target.matrix = self.matrices.iter().copied().max_by_key(|&[m, n, k]| ([m, n, k] == [16; 3], m * n * k));
         }
         target.tuning = self.tuning.clone();
@@ -120,6 +122,7 @@ mod tests {
             integer_dot: true,
             prefers_integer_dot: true,
             matrices: vec![[16, 8, 16], [16, 16, 16], [32, 32, 16]],
+            prefers_matrices: true,
             tuning: BTreeMap::new(),
         };
         card.apply(overrides).map(|()| card)
@@ -139,6 +142,14 @@ mod tests {
         assert_eq!((target.subgroup, target.matrix, target.integer_dot), (1, None, false));
         assert_eq!(target.tuning["tile"], 64);
         assert_eq!(card("portable").unwrap().lacks(&card("").unwrap().target()).len(), 5);
+    }
+
+    #[test]
+    fn emulated_matrices_are_used_only_on_request() {
+        let mut software = Capabilities { prefers_matrices: false, ..card("").unwrap() };
+        assert_eq!(software.target().matrix, None);
+        software.apply("matrix=1").unwrap();
+        assert_eq!(software.target().matrix, Some([16; 3]));
     }
 
     #[test]
