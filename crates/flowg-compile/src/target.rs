@@ -21,11 +21,10 @@ const PARAMETERS: &[(&str, &[u32])] = &[
     ("tile_attention.subgroups", &[2, 4, 8]),
     ("tile_matmul.across", &[1, 2, 4]),
     ("tile_matmul.columns", &[64, 128, 256]),
-    ("tile_matmul.copies", &[1, 2]),
-    ("tile_matmul.depth", &[32, 64]),
+    ("tile_matmul.depth", &[32, 64, 128]),
     ("tile_matmul.down", &[1, 2, 4]),
     ("tile_matmul.fill", &[45, 90, 180]),
-    ("tile_matmul.height", &[64, 128, 256]),
+    ("tile_matmul.height", &[32, 64, 128, 256]),
 ];
 
 /// The capabilities and tuning values that kernels are built for.

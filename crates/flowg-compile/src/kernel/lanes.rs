@@ -1,6 +1,6 @@
 //! Reductions across invocations: by shuffles inside a subgroup, and through workgroup memory beyond it.
 
-use super::{Builder, Scope, Val};
+use super::{Atomic, Builder, Index, Scope, Ty, Val};
 
 impl Builder {
     /// Combines `values` over each aligned run of `lanes` threads, a power of two, and gives all of them the result.
@@ -39,6 +39,21 @@ impl Builder {
         combine: fn(Val<'k>, Val<'k>) -> Val<'k>,
     ) -> Val<'k> {
         (stride.ilog2()..self.subgroup.ilog2()).fold(value, |value, step| combine(value, value.shuffle_xor(1 << step)))
+    }
+
+    /// Whether this workgroup is the last of `expected` to get here. It then sees what all wrote to coherent buffers.
+    ///
+    /// They meet at a word of `counters`, which must be zero, and is again afterwards. Nobody waits for anybody.
+    pub(crate) fn arrives_last<'k>(&'k self, counters: usize, counter: Index<'k>, expected: Index<'k>) -> Val<'k> {
+        let (leads, arrivals) = (self.threads(self.thread_count()).lt(1), self.shared(Ty::U32, 1));
+        self.barrier(Scope::Device);
+        self.when(leads, || {
+            let arrived = self.atomic(Atomic::Add, counters, counter, self.u32(1)) + 1;
+            self.when(arrived.eq(expected.val()), || self.store(counters, counter, self.u32(0)));
+            arrivals.set(0, arrived);
+        });
+        self.barrier(Scope::Device);
+        arrivals.get(0).eq(expected.val())
     }
 
     pub(crate) fn sum_across<'k>(&'k self, lanes: u32, value: Val<'k>) -> Val<'k> {

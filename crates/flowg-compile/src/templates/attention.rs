@@ -8,7 +8,7 @@ use flowg_ir::{Dim, Op};
 
 use super::{Fused, Launch, few, run_length, size, threads};
 use crate::Region;
-use crate::kernel::{Access, Atomic, Builder, Index, Scope, Ty, Val, Var, View};
+use crate::kernel::{Access, Builder, Index, Scope, Ty, Val, Var, View};
 
 /// The most features in a head.
 pub(super) const MAX_WIDTH: u32 = 512;
@@ -117,7 +117,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let active = if splits == 1 { k.index(1) } else { (len.val() - 1).index() / share + 1 };
 
     let partials = k.shared(Ty::F32, parts * heads * record);
-    let exchange = (splits > 1).then(|| (k.buffer(Access::Coherent), k.buffer(Access::Write), k.shared(Ty::U32, 1)));
+    let exchange = (splits > 1).then(|| (k.buffer(Access::Coherent), k.buffer(Access::Write)));
     k.when(split.lt(active), || {
         let (slot, lane) = thread.div_rem(lanes);
         // Lanes past the head's end repeat its last run, with a query of zeros.
@@ -178,7 +178,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         };
         k.when(active.lt(2), || each_pair(&|head, features| finish(head, features, of_workgroup(head, features))));
 
-        let Some((records, counters, arrivals)) = exchange else { return };
+        let Some((records, counters)) = exchange else { return };
         k.when(!active.lt(2), || {
             let records = View::new(k, records, flowg_ir::DType::F32);
             let start =
@@ -187,12 +187,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
                 let set = |i, value| records.set(&[(i, value)]);
                 of_workgroup(head, features).write(set, start(head, split), features, features[0].lt(1));
             });
-            k.barrier(Scope::Device);
-            let counter = token * all_heads + first_head;
-            k.when(thread.lt(1), || arrivals.set(0, k.atomic(Atomic::Add, counters, counter, k.u32(1)) + 1));
-            k.barrier(Scope::Device);
-            k.when(arrivals.get(0).eq(active.val()), || {
-                k.when(thread.lt(1), || k.store(counters, counter, k.u32(0)));
+            k.when(k.arrives_last(counters, token * all_heads + first_head, active), || {
                 each_pair(&|head, features| {
                     let read = |split: Index<'k>| {
                         Partial::read(|i| records.get(i), start(head, split.clamp(active)), features)

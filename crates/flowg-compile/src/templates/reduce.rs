@@ -1,12 +1,17 @@
 //! Reductions along one axis, and normalisation by one. A power of two of threads shares each line.
+//!
+//! A few long lines are also split among workgroups, and the last of those to end combines their parts.
 
 use flowg_ir::{BinaryOp, DType, Dim, Op, ReduceOp, Scalar, Value};
 
 use super::{Fused, Launch, run_length, scalar, size, threads};
-use crate::kernel::{Index, Ty, Unary, Val};
+use crate::Region;
+use crate::kernel::{Access, Index, Ty, Unary, Val, Var};
 
 /// Runs that a thread loads before it uses the first.
 const BATCH: u32 = 4;
+/// Words in one workgroup's part of a split line.
+const PART_WORDS: u32 = 2;
 
 /// The elements that one result depends on.
 struct Line<'f, 'k> {
@@ -20,6 +25,20 @@ struct Line<'f, 'k> {
     run: u32,
     lanes: u32,
     lane: Index<'k>,
+    split: Option<Split<'k>>,
+}
+
+/// The workgroups that share a line.
+struct Split<'k> {
+    count: u32,
+    /// Which line it is, and which of its workgroups this is.
+    line: Index<'k>,
+    part: Index<'k>,
+    /// The buffers of their results and of their arrivals.
+    parts: usize,
+    counters: usize,
+    /// Whether this workgroup has the line's total.
+    has_total: Var<'k>,
 }
 
 impl<'k> Line<'_, 'k> {
@@ -31,7 +50,9 @@ impl<'k> Line<'_, 'k> {
     fn runs(&self, visit: impl Fn(Index<'k>, Val<'k>)) {
         let runs = self.len / self.run;
         let batch = runs.bound().div_ceil(self.lanes).clamp(1, BATCH);
-        self.f.k.repeat(runs.div_ceil(self.lanes * batch), |round| {
+        let (splits, part) = self.split.as_ref().map_or((1, self.f.k.index(0)), |split| (split.count, split.part));
+        self.f.k.repeat(runs.div_ceil(self.lanes * batch * splits), |round| {
+            let round = round * splits + part;
             for run in (0..batch).map(|i| (round * batch + i) * self.lanes + self.lane) {
                 visit(run.clamp(runs) * self.run, run.lt(runs));
             }
@@ -50,7 +71,22 @@ impl<'k> Line<'_, 'k> {
             let after = combine(before, (1..self.run).map(|i| item(first + i)).fold(item(first), &combine));
             (0..N).for_each(|i| totals[i].set(inside.select(after[i], before[i])));
         });
-        self.f.k.across(self.lanes, totals.map(|total| total.get()), combine)
+        let k = self.f.k;
+        let own = k.across(self.lanes, totals.map(|total| total.get()), &combine);
+        let Some(split) = &self.split else { return own };
+        let place = |part: Index<'k>, i: usize| (split.line * split.count + part) * PART_WORDS + i as u32;
+        k.when(self.lane.lt(1), || {
+            (0..N).for_each(|i| k.store(split.parts, place(split.part, i), own[i].bits(Ty::U32)))
+        });
+        split.has_total.set(k.arrives_last(split.counters, split.line, k.index(split.count)));
+        k.when(split.has_total.get(), || {
+            let parts = std::array::from_fn(|i| {
+                let part = k.load(split.parts, 1, place(self.lane.clamp(split.count), i)).bits(identity[i].ty());
+                self.lane.lt(split.count).select(part, identity[i])
+            });
+            totals.iter().zip(k.across(self.lanes, parts, &combine)).for_each(|(total, value)| total.set(value));
+        });
+        totals.map(|total| total.get())
     }
 
     fn reduce(&self, op: ReduceOp, dtype: DType) -> Val<'k> {
@@ -106,17 +142,31 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
 
     let contiguous = axis == others.len();
     let run = if contiguous { run_length(&len, 4) } else { 1 };
-    let most = threads(f.target, "reduce.threads", if size(&count) < f.target.compute_units { 1024 } else { 256 });
+    let is_long = len.as_const().is_some_and(|len| len >= 16 << 10) && !matches!(node.op(), Op::RmsNorm { .. });
+    let lines = count.as_const().filter(|&lines| is_long && lines < f.target.compute_units.into()).map(|n| n as u32);
+    let most = threads(
+        f.target,
+        "reduce.threads",
+        if lines.is_none() && size(&count) < f.target.compute_units { 1024 } else { 256 },
+    );
     // Along another axis, neighbouring lines are what lies together in memory.
     let lanes =
         if contiguous || size(&count) < 32 * f.target.compute_units { size(&len).div_ceil(run * BATCH) } else { 1 };
     let lanes = lanes.clamp(1, most).next_power_of_two();
     let threads = lanes.max(most.min(128));
-    let (launch, group) = Launch::line(k, count.ceil_div(&(threads / lanes).into()));
+    let (mut launch, group) = Launch::line(k, count.ceil_div(&(threads / lanes).into()));
+    let split = lines.map(|lines| {
+        let count = size(&len).div_ceil(lanes * run * BATCH).min(4 * f.target.compute_units / lines).min(lanes);
+        launch.groups[2] = count.into();
+        launch.scratch =
+            vec![(Region::Registers, (4 * PART_WORDS * lines * count).into()), (Region::Globals, (4 * lines).into())];
+        let (parts, counters) = (k.buffer(Access::Coherent), k.buffer(Access::Write));
+        Split { count, line: group, part: k.group(2), parts, counters, has_total: k.var(k.constant(Ty::BOOL, 0)) }
+    });
 
     let (number, lane) = (group * threads + k.threads(threads)).div_rem(lanes);
     let (exists, outer) = (number.lt(f.dim(&count)), f.unflatten(&others, number.clamp(f.dim(&count))));
-    let line = Line { f, input, axis, outer, len: f.dim(&len), run, lanes, lane };
+    let line = Line { f, input, axis, outer, len: f.dim(&len), run, lanes, lane, split };
     let result = match node.op() {
         Op::Reduce { op, .. } => line.reduce(*op, f.graph.ty(input).dtype()),
         Op::RmsNorm { epsilon } => {
@@ -131,6 +181,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
         _ => line.arg_max(),
     };
     let (last, outer) = line.outer.split_last().map_or((k.index(0), &[][..]), |(last, outer)| (*last, outer));
+    let exists = line.split.map_or(exists, |split| split.has_total.get());
     k.when(exists & lane.lt(1), || f.finish(branch, outer, last, &[vec![result]]));
     launch
 }

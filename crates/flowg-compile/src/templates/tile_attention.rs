@@ -33,7 +33,7 @@ impl Shape {
             && width.is_multiple_of(n.max(k));
         // The rest is for reductions across subgroups.
         let fits = |shape: &Self| 16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes;
-        let blocks = [target.tuned("tile_attention.block", 4 * n), 2 * n];
+        let blocks = [target.tuned("tile_attention.block", 2 * n), 2 * n];
         blocks.map(|block| Self { sides, subgroups, block, width }).into_iter().find(fits).filter(|_| suits)
     }
 

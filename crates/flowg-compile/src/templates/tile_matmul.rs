@@ -2,6 +2,9 @@
 //!
 //! Both operands pass through workgroup memory as halves, and the weights are decoded on the way. Each step first
 //! requests the next step's data, then multiplies, and only then stages what has arrived.
+//!
+//! There is one copy of the tile. Two would save a barrier a step, but halve its depth, and ran at half the speed on an
+//! H100.
 
 use flowg_ir::{Dim, Value};
 
@@ -28,8 +31,6 @@ struct Shape {
     depth: u32,
     /// Subgroups down and across.
     grid: [u32; 2],
-    /// Copies of the staged tile. With two, a step needs one barrier instead of two.
-    copies: u32,
 }
 
 impl Shape {
@@ -38,21 +39,16 @@ impl Shape {
         self.depth / 8 + 1
     }
 
-    /// Vectors in one copy.
+    /// Vectors in the staged tile.
     fn len(self) -> u32 {
         (self.height + self.columns) * self.stride()
     }
 
     /// The largest tile that still gives every compute unit work.
-    fn choose(rows: u32, columns: u32, depth: u32, [m, n, _]: [u32; 3], target: &Target) -> Self {
+    fn choose(rows: u32, columns: u32, depth: u32, [m, n, side]: [u32; 3], target: &Target) -> Self {
         let enough = target.compute_units * target.tuned("tile_matmul.fill", 90) / 100;
-        let shape = |[down, across]: [u32; 2]| Self {
-            height: down * m,
-            columns: across * n,
-            depth: UNIT,
-            grid: [2, 2],
-            copies: 1,
-        };
+        let shape =
+            |[down, across]: [u32; 2]| Self { height: down * m, columns: across * n, depth: UNIT, grid: [2, 2] };
         let suits = |s: &Self| {
             16 * s.len() <= target.shared_bytes && rows.div_ceil(s.height) * columns.div_ceil(s.columns) >= enough
         };
@@ -65,11 +61,13 @@ impl Shape {
         // Each subgroup needs at least one tile of each of two products.
         shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
         shape.grid[1] = target.tuned("tile_matmul.across", 2).min(shape.columns / (2 * n));
-        let deeper = Self { depth: target.tuned("tile_matmul.depth", UNIT), ..shape };
-        if depth.is_multiple_of(deeper.depth) && 16 * deeper.len() <= target.shared_bytes {
+        while shape.depth < target.tuned("tile_matmul.depth", 4 * side) {
+            let deeper = Self { depth: 2 * shape.depth, ..shape };
+            if !depth.is_multiple_of(deeper.depth) || 16 * deeper.len() > target.shared_bytes {
+                break;
+            }
             shape = deeper;
         }
-        shape.copies = (target.shared_bytes / (16 * shape.len())).clamp(1, target.tuned("tile_matmul.copies", 2));
         shape
     }
 }
@@ -96,7 +94,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let shape = Shape::choose(size(&row_count), columns, size(depth), sides, f.target);
     let subgroups = shape.grid[0] * shape.grid[1];
     let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
-    let tile = k.shared(Ty::U32X4, outgoing.max(shape.copies * shape.len()));
+    let tile = k.shared(Ty::U32X4, outgoing.max(shape.len()));
     let matmul = TileMatmul { f, shape, sides, threads: subgroups * f.target.subgroup, left, rows, tile };
 
     let mut start = 0;
@@ -110,33 +108,33 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     Launch::of(row_count.ceil_div(&shape.height.into()), start, 1)
 }
 
-/// Stages what was fetched into the copy that starts at the given index.
-type Stage<'a, 'k> = Box<dyn Fn(Index<'k>) + 'a>;
+/// Stages what was fetched.
+type Stage<'a> = Box<dyn Fn() + 'a>;
 
 impl<'k> TileMatmul<'_, 'k> {
     fn row_count(&self) -> Index<'k> {
         self.f.dim(&self.rows.iter().cloned().product())
     }
 
-    fn fetch_left(&self, step: Index<'k>) -> Vec<Stage<'_, 'k>> {
+    fn fetch_left(&self, step: Index<'k>) -> Vec<Stage<'_>> {
         let (f, k, shape) = (self.f, self.f.k, self.shape);
         let tasks = shape.height * shape.depth / 8;
-        let fetch = |round: u32| -> Stage<'_, 'k> {
+        let fetch = |round: u32| -> Stage<'_> {
             let task = k.threads(self.threads) + round * self.threads;
             let (line, piece) = task.div_rem(shape.depth / 8);
             let outer = f.unflatten(self.rows, (k.group(0) * shape.height + line).clamp(self.row_count()));
             let halves = f.halves(self.left, &outer, step * shape.depth + piece * 8);
-            Box::new(move |copy| k.when(task.lt(tasks), || self.tile.set(copy + line * shape.stride() + piece, halves)))
+            Box::new(move || k.when(task.lt(tasks), || self.tile.set(line * shape.stride() + piece, halves)))
         };
         (0..tasks.div_ceil(self.threads)).map(fetch).collect()
     }
 
     /// A thread takes one unit of one line. The products of a branch start at different threads, to share the work.
-    fn fetch_weights(&self, weights: &[Packed<'k>], group: Index<'k>, step: Index<'k>) -> Vec<Stage<'_, 'k>> {
+    fn fetch_weights(&self, weights: &[Packed<'k>], group: Index<'k>, step: Index<'k>) -> Vec<Stage<'_>> {
         let (k, shape) = (self.f.k, self.shape);
         let (width, units) = (shape.columns / weights.len() as u32, shape.depth / UNIT);
         let tasks = width * units;
-        let mut stages: Vec<Stage<'_, 'k>> = Vec::new();
+        let mut stages: Vec<Stage<'_>> = Vec::new();
         for (&matrix, product) in weights.iter().zip(0u32..) {
             for round in 0..tasks.div_ceil(self.threads) {
                 let task = (k.threads(self.threads) + product * tasks) % self.threads + round * self.threads;
@@ -144,10 +142,10 @@ impl<'k> TileMatmul<'_, 'k> {
                 let (unit, column) = (task % tasks).div_rem(width);
                 let fetched = matrix.fetch(matrix.safe_row(group * width + column), step * units + unit);
                 let place = (column + (shape.height + product * width)) * shape.stride() + unit * 4;
-                stages.push(Box::new(move |copy| {
+                stages.push(Box::new(move || {
                     k.when(task.lt(tasks), || {
                         for i in 0..4 {
-                            self.tile.set(copy + place + i, k.vector(&[0, 1, 2, 3].map(|j| fetched.halves(4 * i + j))));
+                            self.tile.set(place + i, k.vector(&[0, 1, 2, 3].map(|j| fetched.halves(4 * i + j))));
                         }
                     });
                 }));
@@ -173,14 +171,13 @@ impl<'k> TileMatmul<'_, 'k> {
         let sums: Vec<Vec<_>> = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();
 
         let fetch = |step| [self.fetch_left(step), self.fetch_weights(&weights, group, step)].into_iter().flatten();
-        let copy = |step: Index<'k>| step % shape.copies * shape.len();
         let steps = weights[0].layout.columns / shape.depth;
-        fetch(k.index(0)).for_each(|stage| stage(k.index(0)));
+        fetch(k.index(0)).for_each(|stage| stage());
         k.barrier(Scope::Workgroup);
         k.repeat(steps, |step| {
             let next = fetch((step + 1).clamp(steps));
             for piece in (0..shape.depth / 8).step_by(side as usize / 8) {
-                let at = |line: Index<'k>| copy(step) + line * shape.stride() + piece;
+                let at = |line: Index<'k>| line * shape.stride() + piece;
                 let b =
                     lines.iter().map(|&line| self.tile.columns(Ty::Matrix(Role::B, side, n), at(line), shape.stride()));
                 let b: Vec<_> = b.collect();
@@ -189,10 +186,8 @@ impl<'k> TileMatmul<'_, 'k> {
                     sums.iter().zip(&b).for_each(|(sum, &b)| sum.update(|sum| a.mul_add(b, sum)));
                 }
             }
-            if shape.copies == 1 {
-                k.barrier(Scope::Workgroup);
-            }
-            next.for_each(|stage| stage(copy(step + 1)));
+            k.barrier(Scope::Workgroup);
+            next.for_each(|stage| stage());
             k.barrier(Scope::Workgroup);
         });
 

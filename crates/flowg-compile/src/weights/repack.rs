@@ -25,10 +25,11 @@ struct Word {
     moves: Vec<Move>,
 }
 
-/// Bits that come from one word of the block by one rotation.
+/// Bits that come from one word of the block by one shift.
 struct Move {
     source: usize,
-    rotation: u32,
+    /// To the right; negative for left.
+    shift: i32,
     mask: u32,
 }
 
@@ -44,10 +45,10 @@ fn source_bit(field: &Field, index: u32, mut bit: u32) -> Option<u32> {
 fn moves(source: impl Fn(u32) -> Option<u32>) -> Vec<Move> {
     let mut moves: Vec<Move> = Vec::new();
     for (bit, from) in (0..32).filter_map(|bit| Some((bit, source(bit)?))) {
-        let (source, rotation) = (from as usize / 32, from.wrapping_sub(bit) % 32);
-        match moves.iter_mut().find(|known| (known.source, known.rotation) == (source, rotation)) {
+        let (source, shift) = (from as usize / 32, from as i32 % 32 - bit as i32);
+        match moves.iter_mut().find(|known| (known.source, known.shift) == (source, shift)) {
             Some(known) => known.mask |= 1 << bit,
-            None => moves.push(Move { source, rotation, mask: 1 << bit }),
+            None => moves.push(Move { source, shift, mask: 1 << bit }),
         }
     }
     moves
@@ -143,8 +144,9 @@ impl Repacker {
             for word in &self.program {
                 let mut result = [0u32; ROWS];
                 for step in &word.moves {
-                    for (result, source) in result.iter_mut().zip(words[step.source]) {
-                        *result |= source.rotate_right(step.rotation) & step.mask;
+                    let (source, right, left) = (&words[step.source], step.shift.max(0), (-step.shift).max(0));
+                    for row in 0..ROWS {
+                        result[row] |= (source[row] >> right << left) & step.mask;
                     }
                 }
                 let size = word.plane.bytes as usize;

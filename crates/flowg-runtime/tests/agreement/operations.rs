@@ -61,7 +61,9 @@ fn nan_wins_a_maximum() {
 
 #[test]
 fn reductions() {
-    for (shape, axis) in [([2, 3, 5000], 2), ([3, 1001, 2], 1), ([7, 40, 33], 0), ([4, 0, 2], 1), ([1, 1, 7], 2)] {
+    for (shape, axis) in
+        [([2, 3, 5000], 2), ([1, 2, 40_004], 2), ([3, 1001, 2], 1), ([7, 40, 33], 0), ([4, 0, 2], 1), ([1, 1, 7], 2)]
+    {
         for dtype in [DType::F32, DType::I32, DType::U8, DType::F16] {
             check(&format!("reduce {dtype} {shape:?}"), EXACT, |c| {
                 let x = c.random(dtype, &shape);
