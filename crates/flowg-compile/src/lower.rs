@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Op, StateId, Type, Value};
 
-use crate::fuse::{Group, fuse};
+use crate::fuse::{Group, fuse, result_of};
 use crate::kernel::{Access, Builder};
 use crate::schedule::{Lifetime, levels, share_buffers};
 use crate::signature::{Signature, Survey};
@@ -117,14 +117,14 @@ impl<'a> Lowering<'a> {
             Place::Working(sizes.len() - 1)
         };
         let mut places: HashMap<_, _> = graph.inputs().iter().map(|&(_, input)| (input, working(input))).collect();
-        for node in graph.nodes().iter().filter(|node| stored[node.results()[0].index()]) {
+        for node in graph.nodes().iter().filter(|node| stored[result_of(node).index()]) {
             let place = match *node.op() {
                 Op::Constant(id) => Place::Lasting(self.constant_buffer(id)),
                 Op::State(id) => Place::Lasting(self.state_buffer(id)),
                 _ if updates_state(node) => places[&node.operands()[0]],
-                _ => working(node.results()[0]),
+                _ => working(result_of(node)),
             };
-            places.insert(node.results()[0], place);
+            places.insert(result_of(node), place);
         }
         (places, sizes)
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use flowg_ir::{Combiner, FunctionGraph, Op, Type, Value};
 
-use crate::fuse::{Group, Sink};
+use crate::fuse::{Group, Sink, result_of};
 use crate::templates::Template;
 use crate::weights::Layout;
 
@@ -95,6 +95,6 @@ impl<L: Fn(Value) -> Option<Layout>> Walk<'_, L> {
         let node = &self.graph.nodes()[number];
         node.operands().iter().for_each(|&operand| self.value(operand));
         self.survey.nodes.push(number);
-        self.push(node.results()[0], Token::Compute(node.op().clone(), node.operands().len()));
+        self.push(result_of(node), Token::Compute(node.op().clone(), node.operands().len()));
     }
 }

@@ -1,12 +1,15 @@
 //! Refuses, all at once and before any kernel is written, what the templates cannot express.
 
-use flowg_ir::{Dim, FunctionGraph, Node, Op, Type};
+use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Type};
 
 use crate::kernel::register;
 use crate::{Error, Target};
 
 /// The most causes that one error lists.
 const LISTED: usize = 20;
+
+/// One workgroup sorts a line, and must end before a driver takes it for hung.
+const LONGEST_SORT: i64 = 1 << 22;
 
 pub(crate) fn check_target(target: &Target) -> Result<(), Error> {
     let sound = target.subgroup.is_power_of_two()
@@ -31,7 +34,12 @@ fn type_fault(ty: &Type) -> Option<String> {
 
 fn node_fault(graph: &FunctionGraph, node: &Node) -> Option<String> {
     match node.op() {
-        Op::Scan { .. } | Op::Sort { .. } => Some("this operation does not run on a GPU".into()),
+        Op::Scatter(combiner) if *combiner != Combiner::Replace && graph.ty(node.operands()[0]).dtype().bytes() > 4 => {
+            Some("a GPU combines only updates of up to 32 bits".into())
+        }
+        Op::Sort { axis, .. } if graph.ty(node.operands()[0]).shape()[*axis].as_const() > Some(LONGEST_SORT) => {
+            Some(format!("a GPU sorts lines of up to {LONGEST_SORT} elements"))
+        }
         _ => node.results().iter().find_map(|&result| type_fault(graph.ty(result))),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use flowg_ir::{Bindings, Dim};
 use serde::{Deserialize, Serialize};
 
 /// The templates' parameters, and the values that each may take.
@@ -47,6 +48,9 @@ pub struct Target {
     /// Overrides of template parameters, by name.
     #[serde(default)]
     pub tuning: BTreeMap<String, u32>,
+    /// The values that symbols are expected to have. Kernels are shaped for these, and are right for all.
+    #[serde(skip)]
+    pub usual: Bindings,
 }
 
 impl Target {
@@ -60,6 +64,7 @@ impl Target {
             integer_dot: false,
             matrix: None,
             tuning: BTreeMap::new(),
+            usual: Bindings::new(),
         }
     }
 
@@ -67,6 +72,12 @@ impl Target {
     pub(crate) fn tuned(&self, name: &str, default: u32) -> u32 {
         debug_assert!(PARAMETERS.iter().any(|(known, _)| *known == name), "{name}");
         self.tuning.get(name).copied().unwrap_or(default)
+    }
+
+    /// A dimension's value, or a guess at it.
+    pub(crate) fn guess(&self, dim: &Dim) -> u32 {
+        let value = dim.substitute(|symbol| Some(self.usual.get(symbol).unwrap_or(512).into())).as_const();
+        value.map_or(i32::MAX, |value| value.clamp(0, i32::MAX.into()) as i32) as u32
     }
 
     /// What is wrong with the overrides, if anything.

@@ -45,7 +45,13 @@ impl Device for Vulkan {
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let executable = match &workload.model.form {
             Form::Compiled(executable) => executable.clone(),
-            Form::Graph(module) => Executable::compile(&workload.expected_of(module), &self.adapter.target()?)?,
+            Form::Graph(module) => {
+                let mut target = self.adapter.target()?;
+                let mut sizes: Vec<_> = workload.expected.iter().flat_map(|(_, sizes)| sizes.iter()).collect();
+                sizes.sort_by_key(|&(_, size)| size);
+                target.usual = sizes.into_iter().chain(workload.fixed.iter()).collect();
+                Executable::compile(&workload.expected_of(module), &target)?
+            }
         };
         let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());

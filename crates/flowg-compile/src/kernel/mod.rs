@@ -11,6 +11,7 @@ mod lanes;
 mod prune;
 mod value;
 mod view;
+mod wide;
 
 pub(crate) use build::{Builder, Shared, Var};
 pub(crate) use index::Index;

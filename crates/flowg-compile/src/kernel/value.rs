@@ -25,7 +25,7 @@ impl<'k> Operand<'k> for Val<'k> {
 impl<'k> Operand<'k> for u32 {
     fn like(self, other: Val<'k>) -> Val<'k> {
         debug_assert!(!other.is_float() || self == 0);
-        other.k.constant(other.ty(), self)
+        other.k.integer(other.ty(), self.into())
     }
 }
 
@@ -67,6 +67,9 @@ impl<'k> Val<'k> {
     }
 
     pub(crate) fn unary(self, op: Unary) -> Self {
+        if self.ty().is_wide() {
+            return self.wide_unary(op);
+        }
         self.k.pure(if op == Unary::IsNan { Ty::BOOL } else { self.ty() }, Expr::Unary(op, self.id))
     }
 
@@ -74,6 +77,9 @@ impl<'k> Val<'k> {
         use Binary::*;
         let other = other.like(self);
         debug_assert_eq!(self.ty(), other.ty(), "{op:?}");
+        if self.ty().is_wide() {
+            return self.wide_binary(op, other);
+        }
         if !self.is_float() {
             let all = if self.ty() == Ty::BOOL { 1 } else { u32::MAX };
             match (op, self.as_constant(), other.as_constant()) {
@@ -154,7 +160,11 @@ impl<'k> Val<'k> {
 
     /// The same number in another type.
     pub(crate) fn convert(self, ty: Ty) -> Self {
-        if self.ty() == ty { self } else { self.k.pure(ty, Expr::Unary(Unary::Convert, self.id)) }
+        match self.ty() {
+            from if from == ty => self,
+            from if from.is_wide() || ty.is_wide() => self.wide_convert(ty),
+            _ => self.k.pure(ty, Expr::Unary(Unary::Convert, self.id)),
+        }
     }
 
     /// The same bits in another type.
@@ -180,11 +190,22 @@ impl<'k> Val<'k> {
 
     /// A word of two halves, this one low.
     pub(crate) fn pack_halves(self, high: Self) -> Self {
+        if let (Expr::Select(condition, a, b), Expr::Select(same, c, d)) = (self.definition(), high.definition())
+            && condition == same
+        {
+            let [condition, a, b, c, d] = [condition, a, b, c, d].map(|id| Self::new(self.k, id));
+            return condition.select(a.pack_halves(c), b.pack_halves(d));
+        }
         let pair = self.k.vector(&[self.before_rounding(), high.before_rounding()]);
         match pair.definition() {
             Expr::Unary(Unary::UnpackHalves, word) => Self::new(self.k, word),
             _ => self.k.pure(Ty::U32, Expr::Unary(Unary::PackHalves, pair.id)),
         }
+    }
+
+    /// A vector of words, each of two of these floats as halves.
+    pub(crate) fn halves(floats: &[Self]) -> Self {
+        floats[0].k.vector(&floats.chunks(2).map(|pair| pair[0].pack_halves(pair[1])).collect::<Vec<_>>())
     }
 
     /// The float that this one was rounded from on its way through a half, if it was: rounding twice is rounding once.

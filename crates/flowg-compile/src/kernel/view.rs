@@ -11,6 +11,8 @@ pub(crate) fn register(dtype: DType) -> Option<Ty> {
         DType::I8 | DType::I16 | DType::I32 => Some(Ty::I32),
         DType::U8 | DType::U16 | DType::U32 => Some(Ty::U32),
         DType::F16 | DType::BF16 | DType::F32 => Some(Ty::F32),
+        DType::I64 => Some(Ty::I64),
+        DType::U64 => Some(Ty::U64),
         _ => None,
     }
 }
@@ -70,6 +72,9 @@ impl<'k> View<'k> {
 
     /// Reads an element with the widest load that is known to be aligned, which its neighbours then share.
     pub(crate) fn get(self, index: Index<'k>) -> Val<'k> {
+        if let Some(ty) = register(self.dtype).filter(|ty| ty.is_wide()) {
+            return self.k.load(self.buffer, 2, index).bits(ty);
+        }
         let (word, shift) = self.place(index);
         let words = word.alignment(4);
         let (run, lane) = word.div_rem(words);
@@ -79,6 +84,9 @@ impl<'k> View<'k> {
 
     /// Writes elements, with one store for each aligned run of neighbours.
     pub(crate) fn set(self, mut elements: &[(Index<'k>, Val<'k>)]) {
+        if self.dtype.bytes() == 8 {
+            return elements.iter().for_each(|&(index, value)| self.k.store(self.buffer, index, value.bits(Ty::U64)));
+        }
         while let Some(&(first, value)) = elements.first() {
             let is_run = |len: &u32| {
                 (first % *len).as_constant() == Some(0)
@@ -107,7 +115,7 @@ impl<'k> View<'k> {
             .fold(self.k.u32(0), |bits, ((_, value), shift)| bits | value.encode(self.dtype) << shift)
     }
 
-    /// Replaces an element by `change` of it, atomically.
+    /// Replaces an element of at most a word by `change` of it, atomically.
     pub(crate) fn update(self, index: Index<'k>, change: impl FnOnce(Val<'k>) -> Val<'k>) {
         let (k, (word, shift)) = (self.k, self.place(index));
         let others = !(k.u32(u32::MAX >> (32 - 32 / self.per_word())) << shift.val());

@@ -1,22 +1,23 @@
-//! Attention for one token at a time, over a cache.
+//! Attention for one token at a time.
 //!
 //! A few lanes share a key, each with its own features, and keep a running softmax over their keys. These merge within
 //! the subgroup and then the workgroup. With few tokens, a long context is also split among workgroups: each leaves its
 //! part in a buffer, and whichever ends last merges them, so there is no second dispatch and nobody waits.
 
-use flowg_ir::{Dim, Op};
+use flowg_ir::Dim;
 
-use super::{Fused, Launch, few, run_length, size, threads};
+use super::problem::Problem;
+use super::{Fused, Launch, few, known, run_length, threads};
 use crate::Region;
 use crate::kernel::{Access, Builder, Index, Scope, Ty, Val, Var, View};
 
 /// The most features in a head.
-pub(super) const MAX_WIDTH: u32 = 512;
+pub(super) const MAX_WIDTH: i64 = 512;
 
-/// Below every score, yet finite, so that differences of maxima are never NaN.
-pub(super) const NO_SCORE: f32 = -3e38;
+/// No larger than any finite score, yet finite, so that differences of maxima are never NaN.
+pub(super) const NO_SCORE: f32 = f32::MIN;
 
-/// A softmax over some keys: the largest score, and sums weighted by `2^(score - largest)`: of ones, then of features.
+/// A softmax over some keys: the largest score, and sums weighted relative to it: of ones, then of features.
 struct Partial<T> {
     largest: T,
     sums: Vec<T>,
@@ -38,9 +39,9 @@ impl<'k> Partial<Var<'k>> {
 }
 
 impl<'k> Partial<Val<'k>> {
-    fn merge(parts: &[Self]) -> Self {
+    fn merge(p: &Problem<'_, 'k>, parts: &[Self]) -> Self {
         let largest = Val::tree(&parts.iter().map(|part| part.largest).collect::<Vec<_>>(), Val::max);
-        let weights: Vec<_> = parts.iter().map(|part| (part.largest - largest).exp2()).collect();
+        let weights: Vec<_> = parts.iter().map(|part| p.weight(part.largest - largest)).collect();
         let sum = |i: usize| {
             let rest = parts.iter().zip(&weights).skip(1);
             rest.fold(parts[0].sums[i] * weights[0], |sum, (part, &weight)| part.sums[i].mul_add(weight, sum))
@@ -49,10 +50,10 @@ impl<'k> Partial<Val<'k>> {
     }
 
     /// Merges the partials of the lanes of a subgroup that are a multiple of `stride` apart.
-    fn merge_lanes(self, stride: u32) -> Self {
+    fn merge_lanes(self, p: &Problem<'_, 'k>, stride: u32) -> Self {
         let k = self.largest.k;
         let largest = k.across_strides(stride, self.largest, Val::max);
-        let weight = (self.largest - largest).exp2();
+        let weight = p.weight(self.largest - largest);
         Self {
             largest,
             sums: self.sums.iter().map(|&sum| k.across_strides(stride, sum * weight, |a, b| a + b)).collect(),
@@ -81,15 +82,8 @@ impl<'k> Partial<Val<'k>> {
 }
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
-    let (k, target, (branch, node)) = (f.k, f.target, f.anchor());
-    let (&[query, keys, values, sequences, positions], Op::CachedAttention { scale, .. }) =
-        (node.operands(), node.op())
-    else {
-        unreachable!("the anchor is an attention")
-    };
-    let (tokens, cache) = (&f.shape(query)[0], f.shape(keys));
-    let (all_heads, width) = (size(&f.shape(query)[1]), size(&f.shape(query)[2]));
-    let sharing = all_heads / size(&cache[2]);
+    let (k, target, p) = (f.k, f.target, &Problem::of(f));
+    let (tokens, width, sharing) = (&p.tokens, p.width, p.sharing);
 
     let run = run_length(&width.into(), 8);
     let lanes = (width / run).next_power_of_two().min(target.subgroup);
@@ -105,16 +99,19 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (parts, slots, batch) =
         (threads / target.subgroup, threads / lanes, (target.tuned("attention.batch", 32) / own).max(1));
     let wanted_groups = target.compute_units * target.tuned("attention.resident", 1024) / threads;
-    let splits = if few(tokens) { (wanted_groups / (all_heads / heads)).clamp(1, 32) } else { 1 };
+    // The counters outlive a run, so their number must be fixed.
+    let splits = match p.heads.as_const() {
+        Some(all_heads) if few(tokens) => (wanted_groups / (all_heads as u32 / heads)).clamp(1, 32),
+        _ => 1,
+    };
 
     let thread = k.threads(threads);
     let (first_head, token, split) = (k.group(0) * heads, k.group(1), k.group(2));
-    let sequence = f.clamped(sequences, &[token], &cache[0]);
-    let len = f.clamped(positions, &[token], &cache[1]) + 1;
+    let (sequence, len) = p.context(token);
     let pass = slots * batch;
     let least_share = target.tuned("attention.share", 256).div_ceil(pass);
     let share = len.div_ceil(splits * pass).val().max(least_share).index() * pass;
-    let active = if splits == 1 { k.index(1) } else { (len.val() - 1).index() / share + 1 };
+    let active = if splits == 1 { k.index(1) } else { (len.val().max(1) - 1).index() / share + 1 };
 
     let partials = k.shared(Ty::F32, parts * heads * record);
     let exchange = (splits > 1).then(|| (k.buffer(Access::Coherent), k.buffer(Access::Write)));
@@ -124,8 +121,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let number = |i: u32| lane + i / run * lanes;
         let features: Vec<_> = (0..own).map(|i| number(i).clamp(width / run) * run + i % run).collect();
         let q = |head: u32, i: u32| {
-            let q = f.at(query, &[token, first_head + head, features[i as usize]]);
-            number(i).lt(width / run).select(q * (scale.get() * std::f32::consts::LOG2_E), 0.0)
+            let q = p.query([token, first_head + head, features[i as usize]]);
+            number(i).lt(width / run).select(q, 0.0)
         };
         let queries: Vec<Vec<_>> = (0..heads).map(|head| (0..own).map(|i| q(head, i)).collect()).collect();
         let running: Vec<_> = (0..heads).map(|_| Partial::empty(k, features.len())).collect();
@@ -133,20 +130,19 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let start = split * share;
         k.repeat((len.val() - start.val()).min(share.val()).index().div_ceil(pass), |round| {
             let slots: Vec<_> = (0..batch).map(|i| start + round * pass + slot + i * slots).collect();
-            let row = |cache, slot: Index<'k>| -> Vec<_> {
-                features
-                    .iter()
-                    .map(|&feature| f.at(cache, &[sequence, slot.clamp(len), first_head / sharing, feature]))
-                    .collect()
-            };
-            let rows: Vec<_> = slots.iter().map(|&slot| (slot, row(keys, slot), row(values, slot))).collect();
-            for (q, running) in queries.iter().zip(&running) {
+            let row =
+                |slot: Index<'k>| features.iter().map(move |&feature| [sequence, slot.clamp(len), first_head, feature]);
+            let load =
+                |&slot| (slot, row(slot).map(|at| p.key(at)).collect(), row(slot).map(|at| p.value(at)).collect());
+            let rows: Vec<_> = slots.iter().map(load).collect();
+            for ((q, running), head) in queries.iter().zip(&running).zip(0u32..) {
                 let one_key = |(slot, key, value): &(Index<'k>, Vec<Val<'k>>, Vec<Val<'k>>)| {
-                    let score = q.iter().zip(key).fold(k.f32(0.0), |sum, (q, &key)| q.mul_add(key, sum));
-                    Partial { largest: k.sum_across(lanes, score), sums: [&[k.f32(1.0)], &value[..]].concat() }
-                        .only_if(slot.lt(len))
+                    let product = q.iter().zip(key).fold(k.f32(0.0), |sum, (q, &key)| q.mul_add(key, sum));
+                    let largest = p.score([token, first_head + head, slot.clamp(len)], k.sum_across(lanes, product));
+                    Partial { largest, sums: [&[k.f32(1.0)], &value[..]].concat() }.only_if(slot.lt(len))
                 };
                 running.set(Partial::merge(
+                    p,
                     &[running.get()].into_iter().chain(rows.iter().map(one_key)).collect::<Vec<_>>(),
                 ));
             }
@@ -154,7 +150,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
 
         let (part, within) = thread.div_rem(target.subgroup);
         for (running, head) in running.iter().zip(0u32..) {
-            let (merged, start) = (running.get().merge_lanes(lanes), (part * heads + head) * record);
+            let (merged, start) = (running.get().merge_lanes(p, lanes), (part * heads + head) * record);
             k.when(within.lt(lanes), || {
                 merged.write(|i, value| partials.set(i, value), start, &features, within.lt(1))
             });
@@ -170,39 +166,39 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         };
         let of_workgroup = |head: Index<'k>, features: &[Index<'k>]| {
             let read = |part: u32| Partial::read(|i| partials.get(i), (head + part * heads) * record, features);
-            Partial::merge(&(0..parts).map(read).collect::<Vec<_>>())
+            Partial::merge(p, &(0..parts).map(read).collect::<Vec<_>>())
         };
         let finish = |head: Index<'k>, features: &[Index<'k>], whole: Partial<Val<'k>>| {
-            let result = whole.sums[1..].iter().map(|&sum| sum / whole.sums[0]).collect();
-            f.finish(branch, &[token, first_head + head], features[0], &[result]);
+            p.finish([token, first_head + head, features[0]], whole.sums[1..].iter().copied(), whole.sums[0]);
         };
         k.when(active.lt(2), || each_pair(&|head, features| finish(head, features, of_workgroup(head, features))));
 
         let Some((records, counters)) = exchange else { return };
         k.when(!active.lt(2), || {
             let records = View::new(k, records, flowg_ir::DType::F32);
-            let start =
-                |head: Index<'k>, split: Index<'k>| ((token * all_heads + first_head + head) * splits + split) * record;
+            let start = |head: Index<'k>, split: Index<'k>| {
+                ((token * known(&p.heads) + first_head + head) * splits + split) * record
+            };
             each_pair(&|head, features| {
                 let set = |i, value| records.set(&[(i, value)]);
                 of_workgroup(head, features).write(set, start(head, split), features, features[0].lt(1));
             });
-            k.when(k.arrives_last(counters, token * all_heads + first_head, active), || {
+            k.when(k.arrives_last(counters, token * known(&p.heads) + first_head, active), || {
                 each_pair(&|head, features| {
                     let read = |split: Index<'k>| {
                         Partial::read(|i| records.get(i), start(head, split.clamp(active)), features)
                             .only_if(split.lt(active))
                     };
                     let all: Vec<_> = (0..splits).map(|split| read(k.index(split))).collect();
-                    finish(head, features, Partial::merge(&all));
+                    finish(head, features, Partial::merge(p, &all));
                 });
             });
         });
     });
 
-    let mut launch = Launch::of(all_heads / heads, tokens.clone(), splits);
+    let mut launch = Launch::of(p.heads.floor_div(&heads.into()), tokens.clone(), splits);
     if splits > 1 {
-        let per_head = |bytes: u32| -> Dim { tokens * i64::from(all_heads * bytes) };
+        let per_head = |bytes: u32| -> Dim { tokens * &p.heads * i64::from(bytes) };
         launch.scratch = vec![(Region::Registers, per_head(4 * splits * record)), (Region::Globals, per_head(4))];
     }
     launch

@@ -7,7 +7,7 @@ use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
 
 use super::{run_length, scalar};
 use crate::Target;
-use crate::fuse::{Branch, Group, Sink};
+use crate::fuse::{Branch, Group, Sink, result_of};
 use crate::kernel::{Builder, Index, Ty, Val, View};
 use crate::weights::{Layout, Packed};
 
@@ -130,16 +130,33 @@ impl<'k> Fused<'k> {
         self.at(value, &[outer, &[last]].concat())
     }
 
-    /// Eight elements of the last axis from `first` on, as halves.
-    pub(super) fn halves(&self, value: Value, outer: &[Index<'k>], first: Index<'k>) -> Val<'k> {
-        let element = |i: u32| self.along(value, outer, first + i);
-        self.k.vector(&[0, 2, 4, 6].map(|i| element(i).pack_halves(element(i + 1))))
+    /// Elements `first..first + len` of an axis of `size`, with zeros past its end. `first` is a multiple of `len`.
+    pub(super) fn padded(
+        &self,
+        size: &Dim,
+        first: Index<'k>,
+        len: u32,
+        element: impl Fn(Index<'k>) -> Val<'k>,
+    ) -> Vec<Val<'k>> {
+        let run = run_length(size, len);
+        let runs = self.dim(size) / run;
+        let one = |i: u32| {
+            let number = (first + i) / run;
+            number.lt(runs).select(element(number.clamp(runs) * run + i % run), 0)
+        };
+        (0..len).map(one).collect()
+    }
+
+    /// Makes `run` the aligned run of `value`'s last axis that this thread has computed.
+    pub(super) fn hold(&self, value: Value, run: Vec<Val<'k>>) {
+        let dtype = self.graph.ty(value).dtype();
+        self.resident.borrow_mut().insert(value, run.into_iter().map(|x| scalar::narrow(x, dtype)).collect());
     }
 
     /// An element of an integer tensor, brought into the range of an axis of this size.
     pub(super) fn clamped(&self, indices: Value, at: &[Index<'k>], size: &Dim) -> Index<'k> {
         let index = self.at(indices, at);
-        index.max(0).bits(Ty::U32).index().clamp(self.dim(size))
+        index.max(0).position().index().clamp(self.dim(size))
     }
 
     fn view(&self, buffer: usize, value: Value) -> View<'k> {
@@ -177,9 +194,16 @@ impl<'k> Fused<'k> {
                 )
             }
             Op::Concat { axis } => self.patchwork(operands, *axis, at, 0.into(), scalar::zero(k, dtype)),
-            Op::Pad { axis, before, .. } => {
-                self.patchwork(&operands[..1], *axis, at, before.clone(), self.at(operands[1], &[]))
-            }
+            Op::Pad { axis, before, .. } => match self.shape(operands[0])[*axis].as_const() {
+                // Without a branch, neighbours along other axes share their loads.
+                Some(len @ 1..) => {
+                    let within = (at[*axis].val() - self.dim(before).val()).index();
+                    within
+                        .lt(len as u32)
+                        .select(moved(operands[0], *axis, within.clamp(len as u32)), self.at(operands[1], &[]))
+                }
+                _ => self.patchwork(&operands[..1], *axis, at, before.clone(), self.at(operands[1], &[])),
+            },
             Op::Gather => {
                 let (which, rest) = at.split_at(self.shape(operands[1]).len());
                 let chosen =
@@ -233,18 +257,18 @@ impl<'k> Fused<'k> {
     ///
     /// The run starts at `first`, a multiple of its length, which is a power of two. It may pass the axis's end.
     pub(super) fn finish(&self, branch: &Branch, outer: &[Index<'k>], first: Index<'k>, results: &[Vec<Val<'k>>]) {
-        let anchors: Vec<_> = branch.anchors.iter().map(|&anchor| self.node(anchor).results()[0]).collect();
-        let (shape, dtype) = (self.shape(anchors[0]), self.graph.ty(anchors[0]).dtype());
+        let anchors: Vec<_> = branch.anchors.iter().map(|&anchor| result_of(self.node(anchor))).collect();
+        let shape = self.shape(anchors[0]);
         let last = shape.last().cloned().unwrap_or(1.into());
         let len = run_length(&last, results[0].len() as u32);
         for start in (0..results[0].len() as u32).step_by(len as usize) {
             self.k.when((first + start).lt(self.dim(&last)), || {
-                let run =
-                    |all: &Vec<Val<'k>>| (start..start + len).map(|i| scalar::narrow(all[i as usize], dtype)).collect();
-                *self.resident.borrow_mut() = anchors.iter().copied().zip(results.iter().map(run)).collect();
+                anchors
+                    .iter()
+                    .zip(results)
+                    .for_each(|(&anchor, all)| self.hold(anchor, all[start as usize..][..len as usize].to_vec()));
                 let place = |i| [outer, &[first + i]].concat()[..shape.len()].to_vec();
                 self.sink(&branch.sink, shape, &(start..start + len).map(place).collect::<Vec<_>>());
-                self.resident.borrow_mut().clear();
             });
         }
     }
@@ -262,9 +286,7 @@ impl<'k> Fused<'k> {
         let rank = self.shape(indices[0]).len();
         let same_slice = |a: &Vec<Index<'k>>, b: &Vec<Index<'k>>| (0..rank).all(|axis| a[axis].key() == b[axis].key());
         for places in places.chunk_by(same_slice) {
-            // A negative index reads as a huge one.
-            let chosen: Vec<_> =
-                indices.iter().map(|&i| self.at(i, &places[0][..rank]).bits(Ty::U32).index()).collect();
+            let chosen: Vec<_> = indices.iter().map(|&i| self.at(i, &places[0][..rank]).position().index()).collect();
             let inside = chosen.iter().zip(shape).map(|(i, dim)| i.lt(self.dim(dim))).reduce(|a, b| a & b);
             self.k.when(inside.expect("a scatter has indices"), || {
                 let update = |at: &Vec<_>| (self.flatten(shape, &[&chosen, &at[rank..]].concat()), self.at(source, at));

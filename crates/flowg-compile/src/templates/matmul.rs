@@ -2,7 +2,7 @@
 
 use flowg_ir::{Dim, Op, Value};
 
-use super::{Fused, Launch, run_length, scalar};
+use super::{Fused, Launch, scalar};
 use crate::fuse::Branch;
 use crate::kernel::{Index, Scope, Shared, Ty, Val};
 use crate::weights::UNIT;
@@ -60,15 +60,9 @@ impl<'k> Matmul<'_, 'k> {
         (piece, len): (Index<'k>, u32),
         element: impl Fn(Index<'k>) -> Val<'k>,
     ) {
-        let run = run_length(self.depth, len);
-        let runs = self.f.dim(self.depth) / run;
-        let padded = |i: u32| {
-            let number = (step * UNIT + piece * len + i) / run;
-            number.lt(runs).select(element(number.clamp(runs) * run + i % run), 0).bits(Ty::U32)
-        };
-        for i in 0..len / 4 {
-            let vector = self.f.k.vector(&[0, 1, 2, 3].map(|j| padded(4 * i + j)));
-            self.tile.set(line * STRIDE + piece * (len / 4) + i, vector);
+        let elements = self.f.padded(self.depth, step * UNIT + piece * len, len, element);
+        for (four, i) in elements.chunks(4).zip(0u32..) {
+            self.tile.set(line * STRIDE + piece * (len / 4) + i, self.f.k.vector(four).bits(Ty::U32X4));
         }
     }
 

@@ -215,15 +215,16 @@ impl<'k> Matvec<'_, 'k> {
 
     /// Stages the vector's `source`-th block as the `block`-th.
     fn stage(&self, block: Index<'k>, source: Index<'k>, squares: Var<'k>) {
-        let (f, run) = (self.f, run_length(&self.depth.into(), BLOCK));
-        let element = |i: u32| {
-            let number = source * (BLOCK / run) + i / run;
-            let at = number.clamp(self.depth / run) * run + i % run;
-            let x = number.lt(self.depth / run).select(f.along(self.vector, &self.outer, at), 0.0);
-            let Some((weights, _)) = self.norm else { return x };
-            squares.update(|squares| x.mul_add(x, squares));
-            x * f.at(weights, &[at])
-        };
-        self.staged.put(block, &(0..BLOCK).map(element).collect::<Vec<_>>());
+        let (f, depth) = (self.f, self.depth.into());
+        let mut x = f.padded(&depth, source * BLOCK, BLOCK, |i| f.along(self.vector, &self.outer, i));
+        if let Some((weights, _)) = self.norm {
+            squares.update(|squares| x.iter().fold(squares, |squares, &x| x.mul_add(x, squares)));
+            x = x
+                .into_iter()
+                .zip(f.padded(&depth, source * BLOCK, BLOCK, |i| f.at(weights, &[i])))
+                .map(|(x, w)| x * w)
+                .collect();
+        }
+        self.staged.put(block, &x);
     }
 }

@@ -2,9 +2,11 @@
 
 mod attention;
 mod fused;
+mod line;
 mod map;
 mod matmul;
 mod matvec;
+mod problem;
 mod reduce;
 mod scalar;
 mod tile_attention;
@@ -20,13 +22,12 @@ use crate::{Region, Target};
 /// The most rows for which a product with weights is done row by row.
 const MATVEC_ROWS: i64 = 4;
 
-/// What a size that is not known yet is taken to be, when choosing a kernel's shape.
-const USUAL_SIZE: u32 = 512;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Template {
     Map,
     Reduce,
+    Scan,
+    Sort,
     Matvec,
     Matmul,
     TileMatmul,
@@ -77,23 +78,37 @@ impl Template {
         let shape = graph.ty(*node.operands().first()?).shape();
         match node.op() {
             Op::Reduce { .. } | Op::ArgMax | Op::RmsNorm { .. } => Some(Self::Reduce),
+            Op::Scan { .. } => Some(Self::Scan),
+            Op::Sort { .. } => Some(Self::Sort),
             Op::MatMul { precision, .. } if is_linear(graph, node) => Some(Self::linear(shape, *precision, target)),
             Op::MatMul { .. } => Some(Self::Matmul),
-            Op::CachedAttention { precision, .. } => {
-                let tiles = *precision == Precision::Reduced && !few(&shape[0]);
-                let tiles = tiles && tile_attention::Shape::choose(size(&shape[2]), target).is_some();
-                Some(if tiles { Self::TileAttention } else { Self::Attention })
-            }
+            Op::CachedAttention { precision, .. } => Some(Self::attention(&shape[0], &shape[2], *precision, target)),
             _ => None,
         }
     }
 
+    /// The template for the attention that ends in the product `last`.
+    pub(crate) fn for_plain_attention(graph: &FunctionGraph, last: &Node, target: &Target) -> Self {
+        let (Op::MatMul { precision, .. }, [.., tokens, width]) = (last.op(), graph.ty(last.results()[0]).shape())
+        else {
+            unreachable!("an attention ends in a product")
+        };
+        Self::attention(tokens, width, *precision, target)
+    }
+
+    fn attention(tokens: &Dim, width: &Dim, precision: Precision, target: &Target) -> Self {
+        let tiles = precision == Precision::Reduced
+            && !few(tokens)
+            && tile_attention::Shape::choose(known(width), target).is_some();
+        if tiles { Self::TileAttention } else { Self::Attention }
+    }
+
     /// The template for an input of this shape times weights.
-    pub(crate) fn linear(input: &[Dim], precision: Precision, target: &Target) -> Self {
-        let (depth, rows) = input.split_last().expect("a matrix has a last axis");
+    fn linear(input: &[Dim], precision: Precision, target: &Target) -> Self {
+        let (_, rows) = input.split_last().expect("a matrix has a last axis");
         if few(&rows.iter().cloned().product()) {
             Self::Matvec
-        } else if precision == Precision::Reduced && tile_matmul::applies(size(depth), target) {
+        } else if precision == Precision::Reduced && tile_matmul::applies(target) {
             Self::TileMatmul
         } else {
             Self::Matmul
@@ -104,6 +119,8 @@ impl Template {
         match self {
             Self::Map => "map",
             Self::Reduce => "reduce",
+            Self::Scan => "scan",
+            Self::Sort => "sort",
             Self::Matvec => "matvec",
             Self::Matmul => "matmul",
             Self::TileMatmul => "tile_matmul",
@@ -116,6 +133,8 @@ impl Template {
         match self {
             Self::Map => map::write(fused),
             Self::Reduce => reduce::write(fused),
+            Self::Scan => line::scan(fused),
+            Self::Sort => line::sort(fused),
             Self::Matvec => matvec::write(fused),
             Self::Matmul => matmul::write(fused),
             Self::TileMatmul => tile_matmul::write(fused),
@@ -127,17 +146,21 @@ impl Template {
 
 /// Whether the attention templates take a query and keys of these shapes.
 pub(crate) fn claims_attention(query: &[Dim], keys: &[Dim]) -> bool {
-    [&query[1], &query[2], &keys[2]].iter().all(|dim| dim.as_const() > Some(0))
-        && size(&query[2]) <= attention::MAX_WIDTH
+    [&query[1], &query[2], &keys[2]].iter().all(|dim| dim.as_const() > Some(0)) && claims_width(&query[2])
+}
+
+/// Whether they take heads of this many features.
+pub(crate) fn claims_width(width: &Dim) -> bool {
+    width.as_const().is_some_and(|width| (1..=attention::MAX_WIDTH).contains(&width))
 }
 
 fn few(rows: &Dim) -> bool {
     rows.as_const().is_some_and(|rows| rows <= MATVEC_ROWS)
 }
 
-/// A dimension's value, or a guess at it.
-fn size(dim: &Dim) -> u32 {
-    dim.as_const().map_or(USUAL_SIZE, |n| n.clamp(0, u32::MAX.into()) as u32)
+/// A dimension that a template takes only when it is a constant.
+fn known(dim: &Dim) -> u32 {
+    dim.as_const().expect("checked when the template was chosen") as u32
 }
 
 /// The largest power of two, up to `limit`, that is known to divide `dim`.

@@ -2,10 +2,11 @@
 //!
 //! A few long lines are also split among workgroups, and the last of those to end combines their parts.
 
-use flowg_ir::{BinaryOp, DType, Dim, Op, ReduceOp, Scalar, Value};
+use flowg_ir::{DType, Dim, Op, ReduceOp, Value};
 
-use super::{Fused, Launch, run_length, scalar, size, threads};
+use super::{Fused, Launch, run_length, scalar, threads};
 use crate::Region;
+use crate::fuse::Branch;
 use crate::kernel::{Access, Index, Ty, Unary, Val, Var};
 
 /// Runs that a thread loads before it uses the first.
@@ -90,24 +91,26 @@ impl<'k> Line<'_, 'k> {
     }
 
     fn reduce(&self, op: ReduceOp, dtype: DType) -> Val<'k> {
-        let k = self.f.k;
-        // Truth values travel as 0 and 1.
-        let carrier = if dtype == DType::Bool { DType::U32 } else { dtype };
-        let (least, greatest) = match dtype {
-            DType::Bool => (Scalar::Int(0), Scalar::Int(1)),
-            _ if dtype.is_float() => (Scalar::Float(f64::NEG_INFINITY), Scalar::Float(f64::INFINITY)),
-            _ => (Scalar::Int(scalar::range(dtype).0), Scalar::Int(scalar::range(dtype).1)),
-        };
-        let (op, identity) = match op {
-            ReduceOp::Sum => (BinaryOp::Add, Scalar::Int(0)),
-            ReduceOp::Product => (BinaryOp::Mul, Scalar::Int(1)),
-            ReduceOp::Min => (BinaryOp::Min, greatest),
-            _ => (BinaryOp::Max, least),
-        };
-        let item = |i| [if dtype == carrier { self.element(i) } else { scalar::cast(self.element(i), carrier) }];
-        let [total] =
-            self.fold([scalar::literal(k, identity, carrier)], item, |[a], [b]| [scalar::binary(op, a, b, 32)]);
-        if dtype == carrier { total } else { total.ne(0) }
+        let fold = scalar::Fold::new(self.f.k, op, dtype);
+        fold.leave(self.fold([fold.identity], |i| [fold.enter(self.element(i))], |[a], [b]| [fold.combine(a, b)])[0])
+    }
+
+    /// One pass for each of a branch's reductions, and one more if it writes the whole line.
+    fn passes(&mut self, branch: &Branch, exists: Val<'k>) {
+        let (f, full) = (self.f, self.f.shape(self.input));
+        for node in branch.anchors.iter().map(|&anchor| f.node(anchor)) {
+            let Op::Reduce { op, .. } = *node.op() else { unreachable!("only reductions share a line") };
+            self.input = node.operands()[0];
+            f.hold(node.results()[0], vec![self.reduce(op, f.graph.ty(self.input).dtype())]);
+        }
+        if f.graph.ty(branch.sink.source(f.graph)).elements() != full.iter().product() {
+            let write = || f.sink(&branch.sink, &full[..self.axis], std::slice::from_ref(&self.outer));
+            return f.k.when(exists & self.lane.lt(1), write);
+        }
+        self.runs(|first, inside| {
+            let places: Vec<_> = (0..self.run).map(|i| [&self.outer[..], &[first + i]].concat()).collect();
+            f.k.when(exists & inside, || f.sink(&branch.sink, full, &places));
+        });
     }
 
     fn arg_max(&self) -> Val<'k> {
@@ -140,23 +143,33 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let len = others.remove(axis);
     let count: Dim = others.iter().cloned().product();
 
+    // Whether the results go back over the line, to be written or reduced again.
+    let spreads = branch.anchors.len() > 1
+        || f.graph.ty(branch.sink.source(f.graph)).elements() != f.graph.ty(node.results()[0]).elements();
     let contiguous = axis == others.len();
     let run = if contiguous { run_length(&len, 4) } else { 1 };
-    let is_long = len.as_const().is_some_and(|len| len >= 16 << 10) && !matches!(node.op(), Op::RmsNorm { .. });
+    let is_long = len.as_const().is_some_and(|len| len >= 16 << 10)
+        && !spreads
+        && !matches!(node.op(), Op::RmsNorm { .. })
+        && f.graph.ty(input).dtype().bytes() <= 4;
     let lines = count.as_const().filter(|&lines| is_long && lines < f.target.compute_units.into()).map(|n| n as u32);
     let most = threads(
         f.target,
         "reduce.threads",
-        if lines.is_none() && size(&count) < f.target.compute_units { 1024 } else { 256 },
+        if lines.is_none() && f.target.guess(&count) < f.target.compute_units { 1024 } else { 256 },
     );
     // Along another axis, neighbouring lines are what lies together in memory.
-    let lanes =
-        if contiguous || size(&count) < 32 * f.target.compute_units { size(&len).div_ceil(run * BATCH) } else { 1 };
+    let lanes = if contiguous || f.target.guess(&count) < 32 * f.target.compute_units {
+        f.target.guess(&len).div_ceil(run * BATCH)
+    } else {
+        1
+    };
     let lanes = lanes.clamp(1, most).next_power_of_two();
     let threads = lanes.max(most.min(128));
     let (mut launch, group) = Launch::line(k, count.ceil_div(&(threads / lanes).into()));
     let split = lines.map(|lines| {
-        let count = size(&len).div_ceil(lanes * run * BATCH).min(4 * f.target.compute_units / lines).min(lanes);
+        let count =
+            f.target.guess(&len).div_ceil(lanes * run * BATCH).min(4 * f.target.compute_units / lines).min(lanes);
         launch.groups[2] = count.into();
         launch.scratch =
             vec![(Region::Registers, (4 * PART_WORDS * lines * count).into()), (Region::Globals, (4 * lines).into())];
@@ -166,7 +179,11 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
 
     let (number, lane) = (group * threads + k.threads(threads)).div_rem(lanes);
     let (exists, outer) = (number.lt(f.dim(&count)), f.unflatten(&others, number.clamp(f.dim(&count))));
-    let line = Line { f, input, axis, outer, len: f.dim(&len), run, lanes, lane, split };
+    let mut line = Line { f, input, axis, outer, len: f.dim(&len), run, lanes, lane, split };
+    if spreads {
+        line.passes(branch, exists);
+        return launch;
+    }
     let result = match node.op() {
         Op::Reduce { op, .. } => line.reduce(*op, f.graph.ty(input).dtype()),
         Op::RmsNorm { epsilon } => {

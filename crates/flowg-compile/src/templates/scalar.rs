@@ -1,8 +1,8 @@
 //! The IR's elementwise operations on registers, with the corner cases that shader languages leave undefined.
 
-use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, Scalar, UnaryOp};
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, ReduceOp, Scalar, UnaryOp};
 
-use crate::kernel::{Binary, Builder, Ty, Unary, Val, register};
+use crate::kernel::{Binary, Builder, Elem, Ty, Unary, Val, register};
 
 fn register_of(dtype: DType) -> Ty {
     register(dtype).expect("types without a register are refused before any kernel is written")
@@ -13,26 +13,23 @@ pub(super) fn zero(k: &Builder, dtype: DType) -> Val<'_> {
 }
 
 pub(super) fn literal(k: &Builder, number: Scalar, dtype: DType) -> Val<'_> {
-    let (float, integer) = match number {
-        Scalar::Int(n) => (n as f64, n),
-        Scalar::Float(x) => (x, x as i64),
-        _ => unreachable!("a number is an integer or a float"),
-    };
     match dtype {
-        DType::Bool => k.constant(Ty::BOOL, (float != 0.0).into()),
-        _ if dtype.is_float() => narrow(k.f32(float as f32), dtype),
-        _ => narrow(k.constant(register_of(dtype), integer as u32), dtype),
+        DType::Bool => k.constant(Ty::BOOL, (number.as_f64() != 0.0).into()),
+        DType::F16 => k.f32(half::f16::from_f64(number.as_f64()).into()),
+        DType::BF16 => k.f32(half::bf16::from_f64(number.as_f64()).into()),
+        DType::F32 => k.f32(number.as_f64() as f32),
+        _ => narrow(k.integer(register_of(dtype), number.as_i64()), dtype),
     }
 }
 
 /// Rounds or wraps a register to what `dtype` holds.
 pub(super) fn narrow(value: Val<'_>, dtype: DType) -> Val<'_> {
-    if dtype.bytes() == 4 || dtype == DType::Bool { value } else { value.encode(dtype).decode(dtype, value.k.index(0)) }
+    if dtype.bytes() >= 4 || dtype == DType::Bool { value } else { value.encode(dtype).decode(dtype, value.k.index(0)) }
 }
 
 /// The least and the greatest number of an integer type.
-pub(super) fn range(dtype: DType) -> (i64, i64) {
-    let bits = 8 * dtype.bytes() as u32;
+fn range(dtype: DType) -> (i128, i128) {
+    let bits = if dtype == DType::Bool { 1 } else { 8 * dtype.bytes() as u32 };
     if dtype.is_signed() { (-1 << (bits - 1), (1 << (bits - 1)) - 1) } else { (0, (1 << bits) - 1) }
 }
 
@@ -45,10 +42,45 @@ pub(super) fn cast(value: Val<'_>, to: DType) -> Val<'_> {
     } else if value.is_float() && !to.is_float() {
         let (least, greatest) = range(to);
         let inside = value.max(least as f32).min(((greatest + 1) as f32).next_down()).convert(ty);
-        let saturated = value.lt((greatest + 1) as f32).select(inside, greatest as u32);
+        let saturated = value.lt((greatest + 1) as f32).select(inside, k.integer(ty, greatest as i64));
         value.is_nan().select(zero(k, to), saturated)
     } else {
         narrow(value.convert(ty), to)
+    }
+}
+
+/// The running total of a reduction or scan. Truth values travel as 0 and 1, which workgroup memory can hold.
+pub(super) struct Fold<'k> {
+    op: BinaryOp,
+    dtype: DType,
+    pub(super) identity: Val<'k>,
+}
+
+impl<'k> Fold<'k> {
+    pub(super) fn new(k: &'k Builder, op: ReduceOp, dtype: DType) -> Self {
+        let (least, greatest) = match dtype.is_float() {
+            true => (Scalar::Float(f64::NEG_INFINITY), Scalar::Float(f64::INFINITY)),
+            false => (Scalar::Int(range(dtype).0 as i64), Scalar::Int(range(dtype).1 as i64)),
+        };
+        let (op, identity) = match op {
+            ReduceOp::Sum => (BinaryOp::Add, Scalar::Int(0)),
+            ReduceOp::Product => (BinaryOp::Mul, Scalar::Int(1)),
+            ReduceOp::Min => (BinaryOp::Min, greatest),
+            _ => (BinaryOp::Max, least),
+        };
+        Self { op, dtype, identity: literal(k, identity, if dtype == DType::Bool { DType::U32 } else { dtype }) }
+    }
+
+    pub(super) fn enter(&self, element: Val<'k>) -> Val<'k> {
+        if self.dtype == DType::Bool { cast(element, DType::U32) } else { element }
+    }
+
+    pub(super) fn combine(&self, a: Val<'k>, b: Val<'k>) -> Val<'k> {
+        binary(self.op, a, b, 32)
+    }
+
+    pub(super) fn leave(&self, total: Val<'k>) -> Val<'k> {
+        if self.dtype == DType::Bool { total.ne(0) } else { total }
     }
 }
 
@@ -60,6 +92,7 @@ pub(super) fn apply<'k>(op: &Op, x: &[Val<'k>], from: DType, to: DType) -> Val<'
         Op::Compare(op) => compare(*op, x[0], x[1]),
         Op::Select => x[0].select(x[1], x[2]),
         Op::Cast(_) => cast(x[0], to),
+        Op::Bitcast(_) if to.bytes() == 8 => x[0].bits(register_of(to)),
         Op::Bitcast(_) => x[0].encode(from).decode(to, x[0].k.index(0)),
         Op::Silu => narrow(x[0] * sigmoid(x[0]), to),
         _ => unreachable!("{op:?} is refused or claimed before any kernel is written"),
@@ -100,7 +133,7 @@ fn erf(x: Val<'_>) -> Val<'_> {
 fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
     match op {
         UnaryOp::Neg => -x,
-        UnaryOp::Abs if x.ty() == Ty::U32 => x,
+        UnaryOp::Abs if x.ty().is_unsigned() => x,
         UnaryOp::Abs => x.abs(),
         UnaryOp::Not => !x,
         UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round if !x.is_float() => x,
@@ -121,12 +154,16 @@ fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
     }
 }
 
+fn unsigned(x: Val<'_>) -> Val<'_> {
+    x.bits(Ty::Vector(Elem::U32, x.ty().lanes()))
+}
+
 fn divide<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
-    if a.ty() == Ty::U32 {
+    if a.ty().is_unsigned() {
         return b.eq(0).select(b, a / b.max(1));
     }
     // On magnitudes, since the least integer over -1 is undefined.
-    let magnitude = divide(a.abs().bits(Ty::U32), b.abs().bits(Ty::U32)).bits(Ty::I32);
+    let magnitude = divide(unsigned(a.abs()), unsigned(b.abs())).bits(a.ty());
     (a ^ b).lt(0).select(-magnitude, magnitude)
 }
 
@@ -140,7 +177,7 @@ fn float_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
 
 fn integer_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
     let k = base.k;
-    let (power, square, bits) = (k.var(base.splat(1)), k.var(base), k.var(exponent.bits(Ty::U32)));
+    let (power, square, bits) = (k.var(base.splat(1)), k.var(base), k.var(unsigned(exponent)));
     k.repeat_while(
         || bits.get().ne(0),
         || {
@@ -153,7 +190,7 @@ fn integer_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
     (exponent.lt(0) & base.abs().ne(1)).select(base.splat(0), power.get())
 }
 
-pub(super) fn binary<'k>(op: BinaryOp, a: Val<'k>, b: Val<'k>, width: u32) -> Val<'k> {
+fn binary<'k>(op: BinaryOp, a: Val<'k>, b: Val<'k>, width: u32) -> Val<'k> {
     let unless_nan =
         |result: Val<'k>| if a.is_float() { (a.is_nan() | b.is_nan()).select(a + b, result) } else { result };
     match op {
@@ -195,7 +232,7 @@ fn float_remainder<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
     a.lt(0.0).select(-rest.get(), rest.get())
 }
 
-fn compare<'k>(op: CompareOp, a: Val<'k>, b: Val<'k>) -> Val<'k> {
+pub(super) fn compare<'k>(op: CompareOp, a: Val<'k>, b: Val<'k>) -> Val<'k> {
     let [a, b] = [a, b].map(|x| if x.ty() == Ty::BOOL { x.select(x.k.u32(1), 0) } else { x });
     match op {
         CompareOp::Eq => a.eq(b),

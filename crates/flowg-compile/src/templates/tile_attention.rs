@@ -4,10 +4,9 @@
 //! to the lanes, which turn them into weights. Values are requested before the scores are computed, and the next keys
 //! before the values are used.
 
-use flowg_ir::{Op, Value};
-
 use super::attention::NO_SCORE;
-use super::{Fused, Launch, size};
+use super::problem::Problem;
+use super::{Fused, Launch};
 use crate::Target;
 use crate::kernel::{Builtin, Index, Role, Scope, Shared, Ty, Val, Var};
 
@@ -62,6 +61,7 @@ impl Shape {
 
 struct TileAttention<'f, 'k> {
     f: &'f Fused<'k>,
+    p: &'f Problem<'f, 'k>,
     shape: Shape,
     /// Keys, then values; before that, the queries.
     staged: Shared<'k>,
@@ -80,14 +80,8 @@ struct TileAttention<'f, 'k> {
 }
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
-    let (k, (branch, node)) = (f.k, f.anchor());
-    let (&[query, keys, values, sequences, positions], Op::CachedAttention { scale, .. }) =
-        (node.operands(), node.op())
-    else {
-        unreachable!("the anchor is an attention")
-    };
-    let (tokens, heads, cache) = (&f.shape(query)[0], size(&f.shape(query)[1]), f.shape(keys));
-    let shape = Shape::choose(size(&f.shape(query)[2]), f.target).expect("chosen only where a shape suits");
+    let (k, p) = (f.k, &Problem::of(f));
+    let (tokens, shape) = (&p.tokens, Shape::choose(p.width, f.target).expect("chosen only where a shape suits"));
     let ([m, n, side], threads) = (shape.sides, shape.subgroups * f.target.subgroup);
     k.threads(threads);
 
@@ -97,11 +91,12 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let strip_top = k.builtin(Builtin::Subgroup).below(shape.subgroups) * m;
     let (part, row) = k.builtin(Builtin::Lane).below(f.target.subgroup).div_rem(m);
     let token = top + strip_top + row;
-    let sequence = f.clamped(sequences, &[token.clamp(f.dim(tokens))], &cache[0]).val();
-    let position = f.clamped(positions, &[token.clamp(f.dim(tokens))], &cache[1]).val();
+    let (sequence, seen) = p.context(token.clamp(f.dim(tokens)));
+    let sequence = sequence.val();
     let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
     let t = TileAttention {
         f,
+        p,
         shape,
         staged: k.shared(Ty::U32X4, shape.staged_len()),
         strips: k.shared(Ty::U32X4, shape.strips_len()),
@@ -114,7 +109,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         sums: (0..shape.width / n).map(|_| k.var(zero)).collect(),
     };
 
-    t.fetch(query, 0, shape.tokens(), |line| vec![(top + line).clamp(f.dim(tokens)), head])();
+    t.fetch(0, shape.tokens(), &|line, feature| p.query([(top + line).clamp(f.dim(tokens)), head, feature]))();
     k.barrier(Scope::Workgroup);
     let query_tile =
         |i: u32| t.staged.rows(Ty::Matrix(Role::A, m, side), strip_top * shape.stride() + i * side / 8, shape.stride());
@@ -124,31 +119,31 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let [lowest, highest] = k.across(threads, [sequence; 2], |[a, b], [c, d]| [a.min(c), b.max(d)]);
     k.repeat((highest - lowest + 1).index(), |i| {
         let current = lowest.index() + i;
-        let visible = sequence.eq(current.val()).select(position + 1, 0);
+        let visible = sequence.eq(current.val()).select(seen.val(), 0);
         k.barrier(Scope::Workgroup);
         let len = k.max_across(threads, visible);
-        let fetch = |cache, first_line, step: Index<'k>| {
-            let slot = move |line| (step * shape.block + line).clamp(len.max(1).index());
-            t.fetch(cache, first_line, shape.block, move |line| {
-                vec![current, slot(line), head / (heads / size(&f.shape(keys)[2]))]
-            })
+        let at = |step: Index<'k>, line: Index<'k>, feature| {
+            [current, (step * shape.block + line).clamp(len.max(1).index()), head, feature]
         };
-        fetch(keys, 0, k.index(0))();
+        let fetch_keys = |step| t.fetch(0, shape.block, &|line, feature| p.key(at(step, line, feature)));
+        fetch_keys(k.index(0))();
         k.barrier(Scope::Workgroup);
         k.repeat(len.index().div_ceil(shape.block), |step| {
-            let stage_values = fetch(values, shape.block, step);
+            let stage_values = t.fetch(shape.block, shape.block, &|line, feature| p.value(at(step, line, feature)));
             t.score(&queries);
-            t.weigh(step * shape.block, visible, scale.get() * std::f32::consts::LOG2_E);
+            t.weigh(step * shape.block, visible, |slot, product| {
+                p.score([token.clamp(f.dim(tokens)), head, slot.clamp(seen)], product)
+            });
             stage_values();
             k.barrier(Scope::Workgroup);
-            let stage_keys = fetch(keys, 0, step + 1);
+            let stage_keys = fetch_keys(step + 1);
             t.accumulate();
             stage_keys();
             k.barrier(Scope::Workgroup);
         });
     });
 
-    let inverse = k.f32(1.0) / k.across_strides(m, t.total.get(), |a, b| a + b);
+    let total = k.across_strides(m, t.total.get(), |a, b| a + b);
     for (sums, first) in t.sums.chunks((shape.block / n) as usize).zip((0..).step_by(shape.block as usize)) {
         sums.iter()
             .zip(0u32..)
@@ -157,32 +152,39 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         k.when(token.lt(f.dim(tokens)), || {
             let own = sums.len() as u32 * n / 4 / t.parts;
             for vector in (0..own).map(|i| part * own + i) {
-                let result = t.strips.get(t.line + vector).bits(Ty::F32X4).lanes().map(|sum| sum * inverse).collect();
-                f.finish(branch, &[token, head], vector * 4 + first, &[result]);
+                p.finish(
+                    [token, head, vector * 4 + first],
+                    t.strips.get(t.line + vector).bits(Ty::F32X4).lanes(),
+                    total,
+                );
             }
         });
         k.barrier(Scope::Subgroup);
     }
-    Launch::of(heads, groups, 1)
+    Launch::of(&p.heads, groups, 1)
 }
 
-impl<'k> TileAttention<'_, 'k> {
-    /// Requests `count` rows of `source`, and returns what stages them from `first_line` on.
+impl<'f, 'k> TileAttention<'f, 'k> {
+    /// Requests `count` lines of features, and returns what stages them from `first_line` on.
     fn fetch(
         &self,
-        source: Value,
         first_line: u32,
         count: u32,
-        row: impl Fn(Index<'k>) -> Vec<Index<'k>>,
-    ) -> impl Fn() {
-        let (f, k, shape) = (self.f, self.f.k, self.shape);
-        let threads = shape.subgroups * f.target.subgroup;
+        element: &dyn Fn(Index<'k>, Index<'k>) -> Val<'k>,
+    ) -> impl Fn() + use<'k> {
+        let (k, shape, staged) = (self.f.k, self.shape, self.staged);
+        let threads = shape.subgroups * self.f.target.subgroup;
         let fetch = |round: u32| {
             let (line, piece) = (k.threads(threads) + round * threads).div_rem(shape.width / 8);
-            (line.lt(count), (line + first_line) * shape.stride() + piece, f.halves(source, &row(line), piece * 8))
+            let floats: [_; 8] = std::array::from_fn(|i| element(line, piece * 8 + i as u32));
+            (line.lt(count), (line + first_line) * shape.stride() + piece, floats)
         };
         let fetched: Vec<_> = (0..(count * shape.width / 8).div_ceil(threads)).map(fetch).collect();
-        move || fetched.iter().for_each(|&(wanted, place, halves)| k.when(wanted, || self.staged.set(place, halves)))
+        move || {
+            fetched
+                .iter()
+                .for_each(|(wanted, place, floats)| k.when(*wanted, || staged.set(*place, Val::halves(floats))))
+        }
     }
 
     fn score(&self, queries: &[Val<'k>]) {
@@ -198,25 +200,26 @@ impl<'k> TileAttention<'_, 'k> {
     }
 
     /// Turns the scores of the keys from `first` on into weights, of which only the first `visible` keys get any.
-    fn weigh(&self, first: Index<'k>, visible: Val<'k>, scale: f32) {
+    fn weigh(&self, first: Index<'k>, visible: Val<'k>, score: impl Fn(Index<'k>, Val<'k>) -> Val<'k>) {
         let (k, shape, [m, n, _]) = (self.f.k, self.shape, self.shape.sides);
         let own = shape.block / self.parts;
         let remaining = (visible - (first + self.part * own).val()).bits(Ty::I32);
         let scores =
             (0..own / 4).flat_map(|i| self.strips.get(self.line + self.part * (own / 4) + i).bits(Ty::F32X4).lanes());
-        let scores: Vec<_> =
-            scores.zip(0u32..).map(|(s, i)| remaining.gt(i).select(s * scale, f32::NEG_INFINITY)).collect();
+        let scores: Vec<_> = scores
+            .zip(0u32..)
+            .map(|(s, i)| remaining.gt(i).select(score(first + self.part * own + i, s), f32::NEG_INFINITY))
+            .collect();
         let before = self.largest.get();
         let largest = k.across_strides(m, Val::tree(&scores, Val::max), Val::max).max(before);
         let (rescale, weights) =
-            ((before - largest).exp2(), scores.iter().map(|&s| (s - largest).exp2()).collect::<Vec<_>>());
+            (self.p.weight(before - largest), scores.iter().map(|&s| self.p.weight(s - largest)).collect::<Vec<_>>());
         self.largest.set(largest);
         self.total.update(|total| total.mul_add(rescale, Val::sum(weights.iter().copied())));
 
         k.barrier(Scope::Subgroup);
         for (weights, i) in weights.chunks(8).zip(0u32..) {
-            let halves = k.vector(&[0, 2, 4, 6].map(|j| weights[j].pack_halves(weights[j + 1])));
-            self.strips.set(self.line + self.part * (own / 8) + i, halves);
+            self.strips.set(self.line + self.part * (own / 8) + i, Val::halves(weights));
         }
         let vectors = n / 4 / self.parts;
         for i in 0..vectors {

@@ -8,17 +8,17 @@
 
 use flowg_ir::{Dim, Value};
 
-use super::{Fused, Launch, size};
+use super::{Fused, Launch, known};
 use crate::Target;
 use crate::fuse::Branch;
 use crate::kernel::{Builtin, Index, Role, Scope, Shared, Ty, Val, Var};
 use crate::weights::{Packed, UNIT};
 
-pub(super) fn applies(depth: u32, target: &Target) -> bool {
+pub(super) fn applies(target: &Target) -> bool {
     let fits = |[m, n, k]: [u32; 3]| {
         [m, n, k].iter().all(|side| [8, 16].contains(side)) && 4 * target.subgroup <= target.max_threads
     };
-    depth.is_multiple_of(UNIT) && target.subgroup >= 8 && target.matrix.is_some_and(fits)
+    target.subgroup >= 8 && target.matrix.is_some_and(fits)
 }
 
 /// How a workgroup's tile is cut.
@@ -50,9 +50,11 @@ impl Shape {
         let shape =
             |[down, across]: [u32; 2]| Self { height: down * m, columns: across * n, depth: UNIT, grid: [2, 2] };
         let suits = |s: &Self| {
-            16 * s.len() <= target.shared_bytes && rows.div_ceil(s.height) * columns.div_ceil(s.columns) >= enough
+            16 * s.len() <= target.shared_bytes
+                && s.columns < 2 * columns
+                && rows.div_ceil(s.height).saturating_mul(columns.div_ceil(s.columns)) >= enough
         };
-        let usual = [[8, 8], [4, 8]].map(shape).into_iter().find(suits).unwrap_or(shape([4, 4]));
+        let usual = [[8, 8], [4, 8], [8, 4]].map(shape).into_iter().find(suits).unwrap_or(shape([4, 4]));
         let mut shape = Self {
             height: target.tuned("tile_matmul.height", usual.height),
             columns: target.tuned("tile_matmul.columns", usual.columns),
@@ -91,7 +93,8 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let row_count: Dim = rows.iter().cloned().product();
     let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
     let sides = f.target.matrix.expect("chosen only for targets with matrices");
-    let shape = Shape::choose(size(&row_count), columns, size(depth), sides, f.target);
+    let shape =
+        Shape::choose(f.target.guess(&row_count), columns, known(depth).next_multiple_of(UNIT), sides, f.target);
     let subgroups = shape.grid[0] * shape.grid[1];
     let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
     let tile = k.shared(Ty::U32X4, outgoing.max(shape.len()));
@@ -123,8 +126,11 @@ impl<'k> TileMatmul<'_, 'k> {
             let task = k.threads(self.threads) + round * self.threads;
             let (line, piece) = task.div_rem(shape.depth / 8);
             let outer = f.unflatten(self.rows, (k.group(0) * shape.height + line).clamp(self.row_count()));
-            let halves = f.halves(self.left, &outer, step * shape.depth + piece * 8);
-            Box::new(move || k.when(task.lt(tasks), || self.tile.set(line * shape.stride() + piece, halves)))
+            let depth = f.shape(self.left).last().expect("a matrix has a last axis");
+            let floats = f.padded(depth, step * shape.depth + piece * 8, 8, |i| f.along(self.left, &outer, i));
+            Box::new(move || {
+                k.when(task.lt(tasks), || self.tile.set(line * shape.stride() + piece, Val::halves(&floats)))
+            })
         };
         (0..tasks.div_ceil(self.threads)).map(fetch).collect()
     }
@@ -171,7 +177,7 @@ impl<'k> TileMatmul<'_, 'k> {
         let sums: Vec<Vec<_>> = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();
 
         let fetch = |step| [self.fetch_left(step), self.fetch_weights(&weights, group, step)].into_iter().flatten();
-        let steps = weights[0].layout.columns / shape.depth;
+        let steps = weights[0].layout.columns.div_ceil(shape.depth);
         fetch(k.index(0)).for_each(|stage| stage());
         k.barrier(Scope::Workgroup);
         k.repeat(steps, |step| {

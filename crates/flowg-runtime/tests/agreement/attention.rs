@@ -80,3 +80,27 @@ fn norm_projections_rope_and_cache_writes_are_one_dispatch_for_one_token() {
     assert_eq!(attention_block(1), 2);
     assert_eq!(attention_block(21), 3);
 }
+
+#[test]
+fn attention_spelled_out_is_one_dispatch() {
+    for (tokens, keys, precision) in
+        [(1, 700, Precision::Exact), (9, 9, Precision::Exact), (37, 50, Precision::Reduced)]
+    {
+        let tolerance = if precision == Precision::Exact { EXACT } else { HALVES };
+        let dispatches = check(&format!("plain attention {tokens}"), tolerance, |c| {
+            let [q, k, v] = [(tokens, [0, 2, 1, 3]), (keys, [0, 2, 3, 1]), (keys, [0, 2, 1, 3])].map(|(len, order)| {
+                let x = c.floats(&[2, len, 3, 32]);
+                c.b.transpose(x, &order).unwrap()
+            });
+            // Every key of the second sequence is masked, as is every third of the first.
+            let masks = (0..).map(|i| if i >= keys || i % 3 == 1 { f32::MIN.into() } else { 0.0 });
+            let (mask, scale) = (c.given(DType::F32, &[2, 1, 1, keys], masks), c.b.literal(0.1, DType::F32)?);
+            let products = c.b.matmul(q, k, false, precision)?;
+            let scaled = c.b.mul(products, scale)?;
+            let masked = c.b.add(scaled, mask)?;
+            let weights = c.b.softmax(masked)?;
+            Ok(vec![c.b.matmul(weights, v, false, precision)?])
+        });
+        assert_eq!(dispatches, 1);
+    }
+}

@@ -18,11 +18,11 @@ pub struct Case<'m> {
 
 pub fn tensor(dtype: DType, shape: &[usize], values: impl Iterator<Item = f64>) -> Tensor {
     let bits = |x: f64| match dtype {
-        DType::F32 => (x as f32).to_bits(),
+        DType::F32 => (x as f32).to_bits().into(),
         DType::F16 => half::f16::from_f64(x).to_bits().into(),
         DType::BF16 => half::bf16::from_f64(x).to_bits().into(),
         DType::Bool => (x > 0.0).into(),
-        _ => x as i64 as u32,
+        _ => x as i64 as u64,
     };
     let bytes = values.take(shape.iter().product()).flat_map(|x| bits(x).to_le_bytes().into_iter().take(dtype.bytes()));
     Tensor::from_bytes(dtype, shape, bytes.collect::<Vec<_>>()).unwrap()
@@ -91,6 +91,9 @@ pub fn check(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> R
 
 fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64) {
     assert_eq!(wanted.ty(), got.ty(), "{label}");
+    if !wanted.dtype().is_float() {
+        assert!(wanted.bytes() == got.bytes(), "{label}: {:?}, not {:?}", got.to_f64(), wanted.to_f64());
+    }
     // A narrow float may round the other way.
     let tolerance = match wanted.dtype() {
         DType::F32 => tolerance,

@@ -14,7 +14,7 @@ fn grow(c: &mut Case<'_>, values: &[Value]) -> Result<Value> {
     let (dims, axis) = (shape(c, x), c.rng.usize(..3));
     let alike: Vec<_> = values.iter().copied().filter(|&value| shape(c, value) == dims).collect();
     let other = alike[c.rng.usize(..alike.len())];
-    match c.rng.u32(..12) {
+    match c.rng.u32(..16) {
         0 => c.b.unary([UnaryOp::Tanh, UnaryOp::Abs, UnaryOp::Sigmoid][axis], x),
         1 | 2 => c.b.binary([BinaryOp::Add, BinaryOp::Mul, BinaryOp::Max][axis], x, other),
         3 => c.b.transpose(x, &[[1, 0, 2], [2, 0, 1], [0, 2, 1]][axis]),
@@ -46,6 +46,15 @@ fn grow(c: &mut Case<'_>, values: &[Value]) -> Result<Value> {
         9 => {
             let weight = c.floats(&dims[2..]);
             c.b.rms_norm(x, weight, 0.1)
+        }
+        10 => c.b.softmax(x),
+        11 => c.b.scan(ReduceOp::Max, x, axis),
+        12 => Ok(c.b.sort(x, axis, axis == 1)?.0),
+        13 => {
+            let scores = c.b.matmul(x, other, true, Precision::Exact)?;
+            let capped = c.b.unary(UnaryOp::Tanh, scores)?;
+            let weights = c.b.softmax(capped)?;
+            c.b.matmul(weights, other, false, Precision::Exact)
         }
         _ => {
             let weights = c.dense(DType::F32, &[[8, 18, 5][axis], dims[2]])?;

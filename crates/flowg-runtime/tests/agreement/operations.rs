@@ -4,9 +4,9 @@ use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, Precision, ReduceOp, Ty
 
 use crate::case::{EXACT, check};
 
-const TYPES: [DType; 10] = {
+const TYPES: [DType; 12] = {
     use DType::*;
-    [Bool, I8, U8, I16, U16, I32, U32, F16, BF16, F32]
+    [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32]
 };
 
 #[test]
@@ -64,7 +64,7 @@ fn reductions() {
     for (shape, axis) in
         [([2, 3, 5000], 2), ([1, 2, 40_004], 2), ([3, 1001, 2], 1), ([7, 40, 33], 0), ([4, 0, 2], 1), ([1, 1, 7], 2)]
     {
-        for dtype in [DType::F32, DType::I32, DType::U8, DType::F16] {
+        for dtype in [DType::F32, DType::I64, DType::U8, DType::F16] {
             check(&format!("reduce {dtype} {shape:?}"), EXACT, |c| {
                 let x = c.random(dtype, &shape);
                 let sums = [ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max].into_iter().map(|op| c.b.reduce(op, x, axis));
@@ -99,7 +99,7 @@ fn gathers_clamp_and_scatters_drop() {
     for dtype in [DType::F32, DType::F16, DType::I8] {
         check(&format!("indexing {dtype}"), EXACT, |c| {
             let (table, updates) = (c.random(dtype, &[6, 4, 3]), c.random(dtype, &[5, 3]));
-            let rows = c.given(DType::I32, &[5], [0.0, -1.0, 5.0, 6.0, 2.0]);
+            let rows = c.given(DType::I64, &[5], [0.0, -1.0, 5.0, 4294967297.0, 2.0]);
             let columns = c.given(DType::U8, &[5], [3.0, 0.0, 9.0, 1.0, 1.0]);
             let mut results = vec![c.b.gather(table, &[rows])?, c.b.gather(table, &[rows, columns])?];
             for &combiner in Combiner::ALL {
@@ -121,7 +121,7 @@ fn colliding_updates_all_count() {
 
 #[test]
 fn general_products() {
-    for (dtype, transposed) in [(DType::F32, false), (DType::F16, true), (DType::I32, false)] {
+    for (dtype, transposed) in [(DType::F32, false), (DType::F16, true), (DType::I32, false), (DType::I64, false)] {
         check(&format!("matmul {dtype}"), EXACT, |c| {
             let a = c.random(dtype, &[2, 67, 45]);
             let batched = c.random(dtype, if transposed { &[2, 70, 45] } else { &[2, 45, 70] });
@@ -151,4 +151,60 @@ fn state_is_read_before_it_is_replaced() {
         c.b.assign(slots[1], next_b)?;
         Ok(vec![c.b.sub(product, new_a)?, kept, new_a, x, x])
     });
+}
+
+#[test]
+fn integers_of_64_bits_are_exact() {
+    for dtype in [DType::I64, DType::U64] {
+        check(&format!("wide {dtype}"), 2e-7, |c| {
+            let mut rng = c.rng.fork();
+            let mut numbers = std::iter::repeat_with(|| (rng.i64(..) >> rng.u32(..64)) as f64);
+            let [a, b] = [(); 2].map(|()| c.given(dtype, &[500], &mut numbers));
+            let mut results: Vec<_> = BinaryOp::ALL.iter().filter_map(|&op| c.b.binary(op, a, b).ok()).collect();
+            let float = c.b.cast(a, DType::F32)?;
+            results.extend([c.b.compare(CompareOp::Lt, a, b)?, float, c.b.cast(a, DType::I16)?]);
+            Ok(results)
+        });
+    }
+}
+
+#[test]
+fn scans_and_sorts() {
+    for (shape, axis) in [([2, 3, 1500], 2), ([3, 77, 2], 1), ([5, 1, 1], 0), ([2, 1, 3], 1)] {
+        for dtype in [DType::F32, DType::I64] {
+            check(&format!("scan and sort {dtype} {shape:?}"), EXACT, |c| {
+                let x = c.random(dtype, &shape);
+                let with_nans = if dtype.is_float() { c.b.unary(UnaryOp::Sqrt, x)? } else { x };
+                let (up, down) = (c.b.sort(with_nans, axis, false)?, c.b.sort(with_nans, axis, true)?);
+                Ok(vec![
+                    c.b.scan(ReduceOp::Sum, x, axis)?,
+                    c.b.scan(ReduceOp::Max, x, axis)?,
+                    up.0,
+                    up.1,
+                    down.0,
+                    down.1,
+                ])
+            });
+        }
+    }
+}
+
+#[test]
+fn a_layer_norm_spelled_out_is_one_dispatch() {
+    let dispatches = check("layer norm", EXACT, |c| {
+        let (x, gain) = (c.floats(&[3, 5, 384]), c.floats(&[384]));
+        let mean = |c: &mut crate::case::Case<'_>, x| {
+            let (sum, count) = (c.b.reduce(ReduceOp::Sum, x, 2)?, c.b.literal(384.0, DType::F32)?);
+            let sum = c.b.reshape(sum, [3, 5, 1])?;
+            c.b.div(sum, count)
+        };
+        let centre = mean(c, x)?;
+        let centred = c.b.sub(x, centre)?;
+        let squares = c.b.mul(centred, centred)?;
+        let variance = mean(c, squares)?;
+        let scale = c.b.unary(UnaryOp::Rsqrt, variance)?;
+        let unit = c.b.mul(centred, scale)?;
+        Ok(vec![c.b.mul(unit, gain)?])
+    });
+    assert_eq!(dispatches, 1);
 }

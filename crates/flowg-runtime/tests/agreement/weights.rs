@@ -100,3 +100,16 @@ fn output_heads_of_real_models() {
         Ok(vec![c.b.matmul(x, weights, true, Precision::Reduced)?])
     });
 }
+
+#[test]
+fn a_reduced_product_takes_any_depth_and_views() {
+    check("ragged", REDUCED, |c| {
+        let (x, zero, weights) =
+            (c.floats(&[49, 3, 5]), c.b.literal(0.0, DType::F32)?, c.dense(DType::F32, &[20, 147])?);
+        let x = c.b.silu(x)?;
+        let padded = c.b.pad(x, zero, 2, 2, 1)?;
+        let turned = c.b.transpose(padded, &[2, 1, 0])?;
+        let rows = c.b.reshape(turned, [8, 147])?;
+        Ok(vec![c.b.matmul(rows, weights, true, Precision::Reduced)?])
+    });
+}

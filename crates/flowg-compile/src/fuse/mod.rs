@@ -4,9 +4,16 @@
 //! built around *anchors*, the nodes that need a template's loops. What follows an anchor element by element joins it as
 //! its epilogue. Products of one input with several weights then merge, and a norm of that input may join them too.
 
+mod attention;
+mod storage;
+mod uses;
+
 use std::collections::{BTreeSet, HashMap};
 
 use flowg_ir::{Combiner, FunctionGraph, Node, Op, Value};
+
+pub(crate) use attention::{PlainAttention, plain_attention};
+pub(crate) use uses::Uses;
 
 use crate::Target;
 use crate::simplify::{names_state, updates_state};
@@ -14,8 +21,15 @@ use crate::templates::{Template, is_linear};
 
 /// The most nodes in an epilogue, and the most in an expression that is recomputed.
 const MAX_NODES: usize = 48;
+/// The longest row that one workgroup passes over several times, however few rows there are.
+const LONGEST_ROW: i64 = 1 << 16;
 /// The most branches in a group.
 const MAX_BRANCHES: usize = 4;
+
+/// The one result of a node that a kernel computes. Of a sort that is the order: its values are gathered by it.
+pub(crate) fn result_of(node: &Node) -> Value {
+    *node.results().last().expect("a node has a result")
+}
 
 /// One dispatch. Nodes are named by their positions in the function.
 #[derive(Clone, Debug)]
@@ -25,9 +39,17 @@ pub(crate) struct Group {
     pub(crate) branches: Vec<Branch>,
     /// The norm that gives every branch its input.
     pub(crate) norm: Option<usize>,
+    /// The nodes that make the anchor the end of an attention.
+    pub(crate) attention: Option<PlainAttention>,
 }
 
-/// Anchors whose results have one shape, and what is written from them.
+impl Group {
+    fn new(template: Template, anchors: Vec<usize>, sink: Sink) -> Self {
+        Self { template, branches: vec![Branch { anchors, sink }], norm: None, attention: None }
+    }
+}
+
+/// Anchors that one thread finishes together, and what is written from them.
 #[derive(Clone, Debug)]
 pub(crate) struct Branch {
     pub(crate) anchors: Vec<usize>,
@@ -49,7 +71,7 @@ impl Sink {
         match node.op() {
             Op::Scatter(combiner) => Self::Scatter(number, *combiner),
             Op::Assign => Self::Fill(number, node.operands()[1]),
-            _ => Self::Fill(number, node.results()[0]),
+            _ => Self::Fill(number, result_of(node)),
         }
     }
 
@@ -68,18 +90,20 @@ impl Sink {
 
     /// The value whose buffer they are written to.
     pub(crate) fn destination(self, graph: &FunctionGraph) -> Value {
-        graph.nodes()[self.node()].results()[0]
+        result_of(&graph.nodes()[self.node()])
     }
 }
 
 /// The groups, in an order in which they can run, and for each value whether it lies in a buffer.
 pub(crate) fn fuse(graph: &FunctionGraph, target: &Target) -> (Vec<Group>, Vec<bool>) {
     let mut fusion = Fusion::new(graph, target);
+    (0..graph.nodes().len()).for_each(|number| fusion.attention(number));
+    (0..graph.nodes().len()).for_each(|number| fusion.row(number));
     // Later anchors first, so that a node which follows two joins the one that it has to wait for.
     (0..graph.nodes().len()).rev().for_each(|number| fusion.anchor(number));
     fusion.merge_siblings();
     fusion.fold_norms();
-    fusion.store_the_rest()
+    storage::store_the_rest(&fusion)
 }
 
 /// A group being formed.
@@ -98,9 +122,7 @@ impl Draft {
 struct Fusion<'a> {
     graph: &'a FunctionGraph,
     target: &'a Target,
-    /// For each value, the nodes that take it.
-    users: Vec<Vec<usize>>,
-    is_output: Vec<bool>,
+    uses: Uses,
     /// For each node that reads a state version, the node that replaces that version.
     deadlines: Vec<usize>,
     /// For each node, the draft that computes it.
@@ -108,30 +130,25 @@ struct Fusion<'a> {
     drafts: Vec<Option<Draft>>,
 }
 
-fn is_elementwise(op: &Op) -> bool {
+pub(crate) fn is_elementwise(op: &Op) -> bool {
     matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Bitcast(_) | Op::Silu)
 }
 
-fn is_view(op: &Op) -> bool {
-    matches!(op, Op::Reshape(_) | Op::Broadcast(_) | Op::Transpose(_) | Op::Slice { .. })
+/// Whether an operation only says where its first operand's elements are.
+pub(crate) fn is_view(op: &Op) -> bool {
+    matches!(op, Op::Reshape(_) | Op::Broadcast(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Pad { .. })
 }
 
 impl<'a> Fusion<'a> {
     fn new(graph: &'a FunctionGraph, target: &'a Target) -> Self {
-        let mut users = vec![vec![]; graph.value_count()];
-        for (number, node) in graph.nodes().iter().enumerate() {
-            node.operands().iter().for_each(|operand| users[operand.index()].push(number));
-        }
-        users.iter_mut().for_each(Vec::dedup);
+        let uses = Uses::of(graph);
         let mut deadlines = vec![usize::MAX; graph.nodes().len()];
         for (number, node) in graph.nodes().iter().enumerate().filter(|(_, node)| updates_state(node)) {
-            for &reader in users[node.operands()[0].index()].iter().filter(|&&reader| reader != number) {
+            for &reader in uses.users(node.operands()[0]).iter().filter(|&&reader| reader != number) {
                 deadlines[reader] = deadlines[reader].min(number);
             }
         }
-        let mut is_output = vec![false; graph.value_count()];
-        graph.outputs().iter().for_each(|(_, value)| is_output[value.index()] = true);
-        Self { graph, target, users, is_output, deadlines, owner: vec![None; graph.nodes().len()], drafts: vec![] }
+        Self { graph, target, uses, deadlines, owner: vec![None; graph.nodes().len()], drafts: vec![] }
     }
 
     fn node(&self, number: usize) -> &'a Node {
@@ -139,11 +156,11 @@ impl<'a> Fusion<'a> {
     }
 
     fn result(&self, number: usize) -> Value {
-        self.node(number).results()[0]
+        result_of(self.node(number))
     }
 
     fn users_of(&self, number: usize) -> &[usize] {
-        &self.users[self.result(number).index()]
+        self.uses.users(self.result(number))
     }
 
     /// Whether `node` needs, of the values that `inside` accepts, only the elements that a thread of `anchor` holds.
@@ -157,7 +174,7 @@ impl<'a> Fusion<'a> {
             Op::Scatter(_) | Op::Assign => updates_state(node) && only(1),
             Op::Rope { interleaved: true } => {
                 matches!(anchor.op(), Op::MatMul { .. })
-                    && even(anchor.results()[0])
+                    && even(result_of(anchor))
                     && even(node.operands()[0])
                     && only(0)
             }
@@ -165,20 +182,24 @@ impl<'a> Fusion<'a> {
         }
     }
 
-    /// The longest epilogue from which a single value leaves, with the anchor first. It may lead into another draft.
-    fn epilogue(&self, anchor: usize, may_enter: impl Fn(usize) -> bool) -> Vec<usize> {
+    /// The longest epilogue from which a single value leaves, with the anchor first. It may lead into another draft,
+    /// and through the nodes that `also` accepts.
+    fn epilogue(&self, anchor: usize, may_enter: impl Fn(usize) -> bool, also: impl Fn(&Node) -> bool) -> Vec<usize> {
         let (mut members, mut closed) = (vec![anchor], 1);
         let (mut waiting, mut deadline) = (BTreeSet::new(), usize::MAX);
         loop {
             let last = members[members.len() - 1];
-            if self.is_output[self.result(last).index()] || names_state(self.node(last)) || members.len() == MAX_NODES {
+            if self.uses.is_output(self.result(last)) || names_state(self.node(last)) || members.len() == MAX_NODES {
                 break;
             }
             waiting.extend(self.users_of(last));
             deadline = deadline.min(self.deadlines[last]);
             let Some(next) = waiting.pop_first() else { break };
             let inside = |value: &Value| self.graph.producer_index(*value).is_some_and(|node| members.contains(&node));
-            if next >= deadline || !may_enter(next) || !self.follows(self.node(anchor), self.node(next), inside) {
+            if next >= deadline
+                || !may_enter(next)
+                || !(self.follows(self.node(anchor), self.node(next), inside) || also(self.node(next)))
+            {
                 break;
             }
             members.push(next);
@@ -196,10 +217,52 @@ impl<'a> Fusion<'a> {
         is_linear(self.graph, node).then(|| (node.operands()[0], node.op()))
     }
 
+    fn deadline(&self, members: &[usize]) -> usize {
+        members.iter().map(|&member| self.deadlines[member]).min().unwrap_or(usize::MAX)
+    }
+
+    /// Starts a draft of `members`, the last of which it writes.
+    fn draft(&mut self, template: Template, anchors: Vec<usize>, members: &[usize]) -> &mut Group {
+        let group = Group::new(template, anchors, Sink::of(self.graph, members[members.len() - 1]));
+        let draft = Draft { group, deadline: self.deadline(members) };
+        members.iter().for_each(|&member| self.owner[member] = Some(self.drafts.len()));
+        &mut self.drafts.push_mut(None).insert(draft).group
+    }
+
+    /// Its epilogue is at most a cast, since anything more might be a step of another attention.
+    fn attention(&mut self, last: usize) {
+        let Some(plain) = plain_attention(self.graph, &self.uses, last) else { return };
+        let is_cast = |node: usize| matches!(self.node(node).op(), Op::Cast(flowg_ir::DType::F16));
+        let members =
+            [&[plain.scores, plain.softmax], &plain.steps[..], &self.epilogue(last, is_cast, |_| false)].concat();
+        let template = Template::for_plain_attention(self.graph, self.node(last), self.target);
+        self.draft(template, vec![last], &members).attention = Some(plain);
+    }
+
+    /// Joins reductions along the last axis whose results spread back over their rows, as in a softmax or a layer norm.
+    fn row(&mut self, first: usize) {
+        let (&Op::Reduce { axis, .. }, None) = (self.node(first).op(), self.owner[first]) else { return };
+        let shape_before = |node: &Node| self.graph.ty(node.operands()[0]).shape();
+        let full = shape_before(self.node(first));
+        let spreads = |node: &Node| {
+            matches!(node.op(), Op::Broadcast(to) if to == full)
+                && *shape_before(node) == [&full[..axis], &[1.into()]].concat()
+        };
+        let folds =
+            |node: &Node| matches!(*node.op(), Op::Reduce { axis: a, .. } if a == axis) && shape_before(node) == full;
+        if axis + 1 != full.len() || full[axis].as_const() > Some(LONGEST_ROW) {
+            return;
+        }
+        let members = self.epilogue(first, |node| self.owner[node].is_none(), |node| spreads(node) || folds(node));
+        if members.iter().any(|&member| spreads(self.node(member))) {
+            let anchors = members.iter().copied().filter(|&member| folds(self.node(member))).collect();
+            self.draft(Template::Reduce, anchors, &members);
+        }
+    }
+
     fn anchor(&mut self, anchor: usize) {
-        let Some(template) = Template::anchored_by(self.graph, self.node(anchor), self.target) else { return };
-        let deadline =
-            |members: &[usize]| members.iter().map(|&member| self.deadlines[member]).min().unwrap_or(usize::MAX);
+        let template = Template::anchored_by(self.graph, self.node(anchor), self.target);
+        let Some(template) = template.filter(|_| self.owner[anchor].is_none()) else { return };
 
         // Two products whose results meet element by element, as a gate and what it gates, become one branch.
         let is_twin = |draft: usize| {
@@ -207,25 +270,37 @@ impl<'a> Fusion<'a> {
             matches!(*anchors, [other] if self.kinship(other).is_some() && self.kinship(other) == self.kinship(anchor)
                 && self.graph.ty(self.result(other)) == self.graph.ty(self.result(anchor)))
         };
-        let shared = self.epilogue(anchor, |node| self.owner[node].is_none_or(is_twin));
+        let shared = self.epilogue(anchor, |node| self.owner[node].is_none_or(is_twin), |_| false);
         let last = shared[shared.len() - 1];
         if let Some(twin) = self.owner[last]
             && shared.iter().all(|&member| self.owner[member].is_none_or(|owner| owner == twin))
             && self.drafts[twin].as_ref().is_some_and(|draft| draft.position() == last)
         {
-            let deadline = deadline(&shared);
+            let deadline = self.deadline(&shared);
             let draft = self.drafts[twin].as_mut().expect("checked above");
             draft.group.branches[0].anchors.insert(0, anchor);
             draft.deadline = draft.deadline.min(deadline);
             return shared.iter().for_each(|&member| self.owner[member] = Some(twin));
         }
 
-        let members = self.epilogue(anchor, |node| self.owner[node].is_none());
-        let branch = Branch { anchors: vec![anchor], sink: Sink::of(self.graph, members[members.len() - 1]) };
-        let draft =
-            Draft { group: Group { template, branches: vec![branch], norm: None }, deadline: deadline(&members) };
-        members.iter().for_each(|&member| self.owner[member] = Some(self.drafts.len()));
-        self.drafts.push(Some(draft));
+        self.draft(template, vec![anchor], &self.epilogue(anchor, |node| self.owner[node].is_none(), |_| false));
+    }
+
+    /// Whether no group that reads `value` runs until after the node `position`. Views do not read, but pass it on.
+    fn unread_until(&self, value: Value, position: usize) -> bool {
+        let mut values = vec![value];
+        while let Some(value) = values.pop() {
+            for &user in self.uses.users(value).iter().filter(|&&user| user <= position) {
+                match self.owner[user] {
+                    None if is_view(self.node(user).op()) && self.deadlines[user] == usize::MAX => {
+                        values.push(self.result(user))
+                    }
+                    Some(draft) if self.drafts[draft].as_ref().is_some_and(|draft| draft.position() > position) => {}
+                    _ => return false,
+                }
+            }
+        }
+        true
     }
 
     /// Merges products of one input, as those for queries, keys and values, if nothing needs one before the last.
@@ -238,17 +313,18 @@ impl<'a> Fusion<'a> {
             let (anchors, position) = (&draft.group.branches[0].anchors, draft.position());
             let Some(kinship) = self.kinship(anchors[0]) else { continue };
             let Some(earlier) = latest.insert((kinship, anchors.len()), number) else { continue };
-            let can_wait = |earlier: &mut Draft| {
-                let mut users = earlier
-                    .group
-                    .branches
-                    .iter()
-                    .flat_map(|branch| &self.users[branch.sink.destination(self.graph).index()]);
-                earlier.group.branches.len() < MAX_BRANCHES
-                    && position < earlier.deadline
-                    && users.all(|&user| user > position)
+            let can_wait = |Draft { group, deadline }: &Draft| {
+                group.branches.len() < MAX_BRANCHES
+                    && position < *deadline
+                    && group
+                        .branches
+                        .iter()
+                        .all(|branch| self.unread_until(branch.sink.destination(self.graph), position))
             };
-            let Some(mut merged) = self.drafts[earlier].take_if(can_wait) else { continue };
+            if !self.drafts[earlier].as_ref().is_some_and(can_wait) {
+                continue;
+            }
+            let mut merged = self.drafts[earlier].take().expect("checked above");
             let draft = self.drafts[number].take().expect("checked above");
             merged.group.branches.extend(draft.group.branches);
             merged.deadline = merged.deadline.min(draft.deadline);
@@ -267,79 +343,12 @@ impl<'a> Fusion<'a> {
             if matches!(self.node(norm).op(), Op::RmsNorm { .. })
                 && self.graph.ty(input).dtype() == flowg_ir::DType::F32
                 && self.deadlines[norm] == usize::MAX
-                && !self.is_output[input.index()]
+                && !self.uses.is_output(input)
                 && self.users_of(norm).iter().all(|user| anchors.contains(user))
             {
                 self.drafts[self.owner[norm].expect("a norm is an anchor")] = None;
                 self.drafts[number].as_mut().expect("checked above").group.norm = Some(norm);
             }
         }
-    }
-
-    /// Whether `user` reads elements of `value` so often that computing them each time would be wasteful.
-    fn rereads(&self, user: &Node, value: Value) -> bool {
-        match user.op() {
-            Op::MatMul { .. } | Op::CachedAttention { .. } | Op::Broadcast(_) => true,
-            Op::Rope { .. } | Op::RmsNorm { .. } => user.operands()[1..].contains(&value),
-            _ => false,
-        }
-    }
-
-    /// Decides which of the nodes outside groups are stored, and gives those a group each.
-    fn store_the_rest(self) -> (Vec<Group>, Vec<bool>) {
-        let nodes = self.graph.nodes();
-        // How often each element of a node's result is read, seen through views: once, or more.
-        let mut reads = vec![0usize; nodes.len()];
-        for number in (0..nodes.len()).rev() {
-            let count = |&user: &usize| {
-                let passes_on = is_view(nodes[user].op()) && self.owner[user].is_none();
-                if self.rereads(&nodes[user], self.result(number)) {
-                    2
-                } else if passes_on {
-                    reads[user].max(1)
-                } else {
-                    1
-                }
-            };
-            reads[number] = self.users_of(number).iter().map(count).sum::<usize>().min(2);
-        }
-
-        let mut stored = vec![true; self.graph.value_count()];
-        let mut sizes = vec![0; self.graph.value_count()];
-        let mut groups: Vec<_> =
-            self.drafts.iter().flatten().map(|draft| (draft.position(), draft.group.clone())).collect();
-        for (number, node) in nodes.iter().enumerate() {
-            let result = self.result(number).index();
-            if self.owner[number].is_some() || matches!(node.op(), Op::Constant(_) | Op::State(_)) {
-                stored[result] = self.owner[number].is_none();
-                continue;
-            }
-            let size = 1 + node.operands().iter().map(|operand| sizes[operand.index()]).sum::<usize>();
-            let cheap = is_view(node.op()) || node.operands().is_empty();
-            stored[result] = self.is_output[result]
-                || matches!(node.op(), Op::Scatter(_) | Op::Assign)
-                || self.deadlines[number] != usize::MAX
-                || size > MAX_NODES
-                || reads[number] > 1 && !cheap;
-            if !stored[result] {
-                sizes[result] = size;
-                continue;
-            }
-            let map = |sink| {
-                (
-                    number,
-                    Group { template: Template::Map, branches: vec![Branch { anchors: vec![], sink }], norm: None },
-                )
-            };
-            if matches!(node.op(), Op::Scatter(_)) && !updates_state(node) {
-                groups.push(map(Sink::Fill(number, node.operands()[0])));
-            }
-            groups.push(map(Sink::of(self.graph, number)));
-        }
-        groups.sort_by_key(|(position, _)| *position);
-        for branch in groups.iter().flat_map(|(_, group)| &group.branches) {
-            stored[branch.sink.destination(self.graph).index()] = true;
-        }
-        (groups.into_iter().map(|(_, group)| group).collect(), stored)
     }
 }

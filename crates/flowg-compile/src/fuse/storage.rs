@@ -1,0 +1,71 @@
+//! Decides which of the nodes outside groups are stored, and gives those a group each.
+
+use flowg_ir::{Node, Op, Value};
+
+use super::{Fusion, Group, MAX_NODES, Sink, is_view};
+use crate::simplify::updates_state;
+use crate::templates::Template;
+
+/// Whether `user` reads elements of `value` so often that computing them each time would be wasteful.
+fn rereads(user: &Node, value: Value) -> bool {
+    match user.op() {
+        Op::MatMul { .. } | Op::CachedAttention { .. } | Op::Sort { .. } | Op::Broadcast(_) => true,
+        Op::Rope { .. } | Op::RmsNorm { .. } => user.operands()[1..].contains(&value),
+        _ => false,
+    }
+}
+
+/// For each node, how often each element of its result is read, seen through views: once, or twice for more.
+fn reads(fusion: &Fusion<'_>) -> Vec<usize> {
+    let mut reads = vec![0; fusion.graph.nodes().len()];
+    for number in (0..reads.len()).rev() {
+        let count = |&user: &usize| match fusion.node(user) {
+            node if rereads(node, fusion.result(number)) => 2,
+            node if is_view(node.op()) && fusion.owner[user].is_none() => usize::max(reads[user], 1),
+            _ => 1,
+        };
+        reads[number] = fusion.users_of(number).iter().map(count).sum::<usize>().min(2);
+    }
+    reads
+}
+
+pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
+    let (graph, reads) = (fusion.graph, reads(fusion));
+    let mut stored = vec![true; graph.value_count()];
+    // For each value, the nodes in its expression, and the position from which it can be had.
+    let (mut sizes, mut ready) = (vec![0; graph.value_count()], vec![0; graph.value_count()]);
+    let mut groups: Vec<_> =
+        fusion.drafts.iter().flatten().map(|draft| (draft.position(), draft.group.clone())).collect();
+    for (position, group) in &groups {
+        group.branches.iter().for_each(|branch| ready[branch.sink.destination(graph).index()] = *position);
+    }
+    for (number, node) in graph.nodes().iter().enumerate() {
+        let result = fusion.result(number).index();
+        if fusion.owner[number].is_some() || matches!(node.op(), Op::Constant(_) | Op::State(_)) {
+            stored[result] = fusion.owner[number].is_none();
+            continue;
+        }
+        let size = 1 + node.operands().iter().map(|operand| sizes[operand.index()]).sum::<usize>();
+        ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);
+        stored[result] = fusion.uses.is_output(fusion.result(number))
+            || matches!(node.op(), Op::Scatter(_) | Op::Assign)
+            || fusion.deadlines[number] != usize::MAX
+            || size > MAX_NODES
+            || reads[number] > 1 && !is_view(node.op()) && !node.operands().is_empty();
+        if !stored[result] {
+            sizes[result] = size;
+            continue;
+        }
+        let mut map = |sink| groups.push((ready[result], Group::new(Template::Map, vec![], sink)));
+        if matches!(node.op(), Op::Scatter(_)) && !updates_state(node) {
+            map(Sink::Fill(number, node.operands()[0]));
+        }
+        map(Sink::of(graph, number));
+    }
+    // Stable, so a view that waits for a merged group follows it.
+    groups.sort_by_key(|(position, _)| *position);
+    for branch in groups.iter().flat_map(|(_, group)| &group.branches) {
+        stored[branch.sink.destination(graph).index()] = true;
+    }
+    (groups.into_iter().map(|(_, group)| group).collect(), stored)
+}

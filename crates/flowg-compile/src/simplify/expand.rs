@@ -1,0 +1,74 @@
+//! Replaces what no template takes by what one does.
+
+use std::collections::HashSet;
+
+use flowg_ir::{Builder, DType, Dim, FunctionGraph, Module, Node, Op, ReduceOp, Result, Type, Value};
+
+use super::{copy, rebuild};
+use crate::fuse::{Uses, plain_attention};
+use crate::templates::claims_attention;
+
+/// Decomposes composites, all but softmax, whose fate depends on its neighbours.
+pub(super) fn composites(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
+    let mut graph = graph.clone();
+    while graph.nodes().iter().any(|node| !is_claimed(&graph, node)) {
+        graph = rebuild(module, &graph, |b, node, operands| match node.op() {
+            _ if is_claimed(&graph, node) => copy(b, node, operands),
+            Op::MatMul { transpose_b, .. } => Ok(vec![summed_products(b, operands[0], operands[1], *transpose_b)?]),
+            op => b.decompose(op, operands),
+        })?;
+    }
+    rebuild(module, &graph, |b, node, operands| {
+        let mut results = copy(b, node, operands)?;
+        if let Op::Sort { axis, .. } = node.op() {
+            results[0] = in_order(b, operands[0], *axis, results[1])?;
+        }
+        Ok(results)
+    })
+}
+
+/// Decomposes each softmax that is not the middle of an attention.
+pub(super) fn softmaxes(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
+    let uses = Uses::of(graph);
+    let attentions = (0..graph.nodes().len()).filter_map(|node| plain_attention(graph, &uses, node));
+    let claimed: HashSet<_> = attentions.map(|attention| graph.nodes()[attention.softmax].results()[0]).collect();
+    rebuild(module, graph, |b, node, operands| match node.op() {
+        Op::Softmax if !claimed.contains(&node.results()[0]) => b.decompose(node.op(), operands),
+        _ => copy(b, node, operands),
+    })
+}
+
+fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
+    let ty = |operand: usize| graph.ty(node.operands()[operand]);
+    match node.op() {
+        Op::RmsNorm { .. } | Op::Silu | Op::Rope { .. } | Op::Softmax => true,
+        Op::ArgMax => ty(0).dtype().bytes() <= 4,
+        Op::MatMul { .. } => !matches!(ty(0).dtype(), DType::I64 | DType::U64),
+        Op::CachedAttention { .. } => claims_attention(ty(0).shape(), ty(1).shape()),
+        op => op.is_primitive(),
+    }
+}
+
+/// A matrix product as one fused reduction, for elements too wide for the tiles.
+fn summed_products(b: &mut Builder<'_>, left: Value, mut right: Value, transposed: bool) -> Result<Value> {
+    let rank = b.ty(right).rank();
+    if !transposed {
+        right = b.transpose(right, &(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>())?;
+    }
+    let mut spread = |x: Value, from_end: usize| {
+        let mut shape = b.ty(x).shape().to_vec();
+        shape.insert(shape.len() - from_end, Dim::from(1));
+        b.reshape(x, shape)
+    };
+    let (left, right) = (spread(left, 1)?, spread(right, 2)?);
+    let products = b.mul(left, right)?;
+    b.reduce(ReduceOp::Sum, products, b.ty(products).rank() - 1)
+}
+
+/// The elements of `x` at the positions along `axis` that `order` gives.
+fn in_order(b: &mut Builder<'_>, x: Value, axis: usize, order: Value) -> Result<Value> {
+    let ty = Type::new(DType::I32, b.ty(x).shape());
+    let indices = (0..ty.rank()).map(|i| if i == axis { Ok(order) } else { b.iota(ty.clone(), i) });
+    let indices = indices.collect::<Result<Vec<_>>>()?;
+    b.gather(x, &indices)
+}

@@ -1,0 +1,78 @@
+//! Graph passes: each rebuilds a function, node by node, through a rule.
+
+mod expand;
+mod fold;
+mod halve;
+
+use std::collections::{HashMap, HashSet};
+
+use flowg_ir::{Builder, FunctionGraph, Module, Node, Op, Result, Value, Wire};
+
+use crate::Target;
+
+/// A function that computes the same from only what the templates take, with nothing dead or computed twice, and with
+/// each output the result of a node of its own.
+pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
+    let graph = expand::composites(module, graph)?;
+    let graph = fold::fold(module, &graph)?;
+    let graph = rebuild(module, &graph, copy)?;
+    let graph = expand::softmaxes(module, &graph)?;
+    halve::halve(module, &graph, target)
+}
+
+/// Whether a node's result is a version of a state slot.
+pub(crate) fn names_state(node: &Node) -> bool {
+    matches!(node.op(), Op::State(_)) || updates_state(node)
+}
+
+pub(crate) fn updates_state(node: &Node) -> bool {
+    node.wires().first() == Some(&Wire::BorrowMut)
+}
+
+/// Moves become reads: buffers are reused by their lifetimes, whatever the wires allow.
+fn copy(b: &mut Builder<'_>, node: &Node, operands: &[Value]) -> Result<Vec<Value>> {
+    let wires: Vec<_> = node.wires().iter().map(|&wire| if wire == Wire::Move { Wire::Read } else { wire }).collect();
+    b.push_wired(node.op().clone(), operands, &wires)
+}
+
+/// Which nodes an output or an update of state depends on.
+fn live_nodes(graph: &FunctionGraph) -> Vec<bool> {
+    let mut needed: HashSet<_> = graph.outputs().iter().map(|(_, value)| *value).collect();
+    let mut live = vec![false; graph.nodes().len()];
+    for (node, live) in graph.nodes().iter().zip(&mut live).rev() {
+        *live = updates_state(node) || node.results().iter().any(|result| needed.contains(result));
+        if *live {
+            needed.extend(node.operands());
+        }
+    }
+    live
+}
+
+/// Hands each live node, with its operands' copies, to `rule`, which gives its results' copies.
+fn rebuild(
+    module: &mut Module,
+    graph: &FunctionGraph,
+    mut rule: impl FnMut(&mut Builder<'_>, &Node, &[Value]) -> Result<Vec<Value>>,
+) -> Result<FunctionGraph> {
+    let mut b = Builder::new(module, graph.name());
+    let mut copies: HashMap<_, _> =
+        graph.inputs().iter().map(|(name, value)| (*value, b.input(name, graph.ty(*value).clone()))).collect();
+    for (node, _) in graph.nodes().iter().zip(live_nodes(graph)).filter(|(_, live)| *live) {
+        b.set_origin(node.origin());
+        let operands: Vec<_> = node.operands().iter().map(|operand| copies[operand]).collect();
+        let results = rule(&mut b, node, &operands)?;
+        copies.extend(node.results().iter().copied().zip(results));
+    }
+    let mut taken = HashSet::new();
+    for (name, value) in graph.outputs() {
+        let mut value = copies[value];
+        let computed =
+            b.graph().producer(value).is_some_and(|node| !names_state(node) && !matches!(node.op(), Op::Constant(_)));
+        if !computed || !taken.insert(value) {
+            b.set_origin(name);
+            value = b.push(Op::Reshape(b.ty(value).shape().to_vec()), &[value])?[0];
+        }
+        b.output(name, value);
+    }
+    b.finish()
+}
