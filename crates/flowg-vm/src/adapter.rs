@@ -49,7 +49,7 @@ pub(crate) struct Features {
 
 /// Lists the Vulkan devices, in the loader's order. `FLOWG_TARGET` and `FLOWG_VALIDATE` are read here.
 pub fn adapters() -> Result<Vec<Adapter>> {
-    let instance = Instance::new()?;
+    let instance = Instance::get()?;
     // SAFETY: the instance is alive.
     let physical = match unsafe { instance.raw.enumerate_physical_devices() } {
         // How the loader says that none of its drivers found a device.

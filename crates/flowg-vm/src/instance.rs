@@ -28,8 +28,20 @@ pub(crate) fn lists(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool
 }
 
 impl Instance {
-    pub(crate) fn new() -> Result<Arc<Self>> {
-        let validate = std::env::var_os(VALIDATE).is_some_and(|value| !value.is_empty() && value != "0");
+    /// The process's one instance, or a new one for the validation layer, whose messages must not mix.
+    ///
+    /// Destroying the last instance unloads the drivers, and NVIDIA's stops loading again after some 200 times.
+    pub(crate) fn get() -> Result<Arc<Self>> {
+        static KEPT: Mutex<Option<Arc<Instance>>> = Mutex::new(None);
+        if std::env::var_os(VALIDATE).is_some_and(|value| !value.is_empty() && value != "0") {
+            return Self::new(true);
+        }
+        let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+        let instance = kept.take().map_or_else(|| Self::new(false), Ok)?;
+        Ok(kept.insert(instance).clone())
+    }
+
+    fn new(validate: bool) -> Result<Arc<Self>> {
         // SAFETY: the system's Vulkan loader is trusted, and `entry` outlives all that is made from it.
         let entry = unsafe { ash::Entry::load() }
             .map_err(|cause| Error::NoDriver(format!("the Vulkan loader cannot be opened ({cause})")))?;

@@ -79,7 +79,7 @@ impl<'k> Unit<'k> {
         for slice in &coded.slices {
             let (word, from) = (words[(quad * slice.width / 8) as usize], quad * slice.width % 8 + 8 * first);
             let moved = if from >= slice.low { word >> (from - slice.low) } else { word << (slice.low - from) };
-            codes = codes | moved & (((1 << slice.width) - 1) << slice.low) * bytes;
+            codes = codes | moved & ((((1 << slice.width) - 1) << slice.low) * bytes);
             words = &words[slice.width as usize..];
         }
         let code = coded.codec.code();

@@ -67,7 +67,7 @@ impl Case<'_> {
 /// Runs what `build` makes twice, so that state is carried over, and returns the dispatches of one run.
 pub fn check(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) -> u64 {
     let mut module = Module::new();
-    let seed = label.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(131) + u64::from(byte) >> 1);
+    let seed = label.bytes().fold(0u64, |seed, byte| (seed.wrapping_mul(131) + u64::from(byte)) >> 1);
     let mut case = Case { b: Builder::new(&mut module, "main"), rng: fastrand::Rng::with_seed(seed), inputs: vec![] };
     let outputs = build(&mut case).unwrap_or_else(|error| panic!("{label}: {error}"));
     outputs.iter().enumerate().for_each(|(i, &value)| case.b.output(format!("y{i}"), value));
