@@ -4,7 +4,6 @@ mod bench;
 mod compile;
 mod devices;
 mod inspect;
-
 mod options;
 mod profile;
 mod run;
@@ -12,6 +11,7 @@ mod scoring;
 mod tensors;
 mod terminal;
 mod text;
+mod tune;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -37,6 +37,8 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Measure a model's speed
     Bench(bench::Arguments),
+    /// Search the kernels' parameters on this device, and keep the best for later runs
+    Tune(tune::Arguments),
     /// Turn the text on standard input into a JSON list of token ids
     Tokenize {
         /// The model whose tokenizer to use
@@ -75,6 +77,7 @@ fn main() -> ExitCode {
         Command::Compile(arguments) => compile::compile(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
+        Command::Tune(arguments) => tune::tune(&arguments),
         Command::Tokenize { model } => text::tokenize(&model),
         Command::Inspect { model, json } => inspect::inspect(&model, json),
         Command::Devices { json } => devices::devices(json),

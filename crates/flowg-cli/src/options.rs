@@ -49,7 +49,7 @@ pub(crate) struct Execution {
     pub(crate) model: PathBuf,
     /// auto, vulkan, vulkan:N or ref
     #[arg(long, value_name = "D", default_value = "auto")]
-    device: String,
+    pub(crate) device: String,
     /// Host threads for loading [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,

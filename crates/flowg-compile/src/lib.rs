@@ -33,6 +33,8 @@ mod simplify;
 mod support;
 mod target;
 mod templates;
+#[doc(hidden)]
+pub mod tuning;
 mod weights;
 
 pub use error::Error;

@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Op, StateId, Type, Value};
 
 use crate::fuse::{Group, fuse, result_of};
-use crate::kernel::{Access, Builder};
+use crate::kernel::{Access, Builder, Kernel};
 use crate::schedule::{Lifetime, levels, share_buffers};
 use crate::signature::{Signature, Survey};
 use crate::simplify::updates_state;
 use crate::templates::{Fused, Launch, Leaf, is_linear};
+use crate::tuning::{self, Tunable};
 use crate::weights::Layout;
 use crate::{Buffer, Contents, Entry, Error, KernelInfo, Port, Program, Region, Step, Target};
 
@@ -129,7 +130,14 @@ impl<'a> Lowering<'a> {
         (places, sizes)
     }
 
-    fn write_kernel(&mut self, graph: &FunctionGraph, group: &Group, survey: &Survey) -> Result<Written, Error> {
+    /// A group's kernel, its scalar arguments and its launch, unless it needs more than the target has.
+    fn draft(
+        &self,
+        graph: &FunctionGraph,
+        group: &Group,
+        survey: &Survey,
+        target: &Target,
+    ) -> Option<(Kernel, Vec<Dim>, Launch)> {
         let accesses = [vec![Access::Read; survey.reads.len()], vec![Access::Write; group.branches.len()]].concat();
         let k = Builder::new(accesses, self.target.subgroup);
         let leaf = |(buffer, &value)| {
@@ -138,17 +146,27 @@ impl<'a> Lowering<'a> {
         let reads = survey.reads.iter().enumerate().map(leaf).collect();
         let writes =
             group.branches.iter().map(|branch| branch.sink.destination(graph)).zip(survey.reads.len()..).collect();
-        let fused = Fused::new(&k, self.target, graph, group, reads, writes);
+        let fused = Fused::new(&k, target, graph, group, reads, writes);
         let launch = group.template.write(&fused);
         let scalars = fused.into_scalars();
         let kernel = k.finish();
 
-        let number = self.program.kernels.len();
+        let fits = kernel.shared_bytes() <= target.shared_bytes && kernel.threads <= target.max_threads;
+        fits.then_some((kernel, scalars, launch))
+    }
+
+    fn write_kernel(&mut self, graph: &FunctionGraph, group: &Group, survey: &Survey) -> Result<Written, Error> {
+        let (number, key) = (self.program.kernels.len(), survey.key(self.target));
         let name = format!("{}_{number}", group.template.name());
-        if kernel.shared_bytes() > self.target.shared_bytes || kernel.threads > self.target.max_threads {
-            let needs = format!("{} threads and {} bytes of workgroup memory", kernel.threads, kernel.shared_bytes());
-            return Err(Error::Unsupported(vec![format!("kernel {name} needs {needs}, more than the target has")]));
-        }
+        let winner = self.target.winners.get(&key).filter(|settings| tuning::fault(settings).is_none());
+        let tuned = winner.and_then(|settings| {
+            let tuning = settings.clone().into_iter().chain(self.target.tuning.clone()).collect();
+            self.draft(graph, group, survey, &Target { tuning, ..self.target.clone() })
+        });
+        let Some((kernel, scalars, launch)) = tuned.or_else(|| self.draft(graph, group, survey, self.target)) else {
+            let cause = format!("kernel {name} needs more threads or workgroup memory than the target has");
+            return Err(Error::Unsupported(vec![cause]));
+        };
         self.program.plan.kernels.push(KernelInfo {
             name,
             buffers: kernel.buffers.len(),
@@ -157,6 +175,7 @@ impl<'a> Lowering<'a> {
             subgroup: kernel.uses_subgroups().then_some(self.target.subgroup),
         });
         self.program.kernels.push(kernel);
+        self.program.tunables.push(Tunable { template: group.template.name(), key });
         Ok(Written { number, scalars, launch })
     }
 

@@ -6,6 +6,7 @@ use flowg_ir::Module;
 
 use crate::kernel::Kernel;
 use crate::lower::Lowering;
+use crate::tuning::Tunable;
 use crate::{Contents, Error, Plan, Target, simplify, support};
 
 /// A compiled module.
@@ -13,6 +14,7 @@ use crate::{Contents, Error, Plan, Target, simplify, support};
 pub struct Program {
     pub(crate) plan: Plan,
     pub(crate) kernels: Vec<Kernel>,
+    pub(crate) tunables: Vec<Tunable>,
     pub(crate) contents: HashMap<usize, Contents>,
 }
 
@@ -26,6 +28,12 @@ impl Program {
     #[doc(hidden)]
     pub fn kernels(&self) -> &[Kernel] {
         &self.kernels
+    }
+
+    /// What tuning needs to know of each of the plan's kernels.
+    #[doc(hidden)]
+    pub fn tunables(&self) -> &[Tunable] {
+        &self.tunables
     }
 
     /// What the plan's buffer with this index holds, if it is in the Heap.

@@ -1,9 +1,11 @@
 //! What a group computes, apart from which buffers it does so on. Groups with equal signatures share a kernel.
 
 use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use flowg_ir::{Combiner, FunctionGraph, Op, Type, Value};
 
+use crate::Target;
 use crate::fuse::{Group, Sink, result_of};
 use crate::templates::Template;
 use crate::weights::Layout;
@@ -39,6 +41,19 @@ struct Walk<'a, L> {
 }
 
 impl Survey {
+    /// Names the kernel, and to within a factor of two the sizes of what it reads.
+    pub(crate) fn key(&self, target: &Target) -> String {
+        let mut hasher = DefaultHasher::new();
+        (env!("CARGO_PKG_VERSION"), &self.signature, target.subgroup, target.integer_dot).hash(&mut hasher);
+        for token in &self.signature {
+            if let Token::Read(ty, None) = token {
+                // The first axis is the one that varies from job to job; a cache's length does not shape a kernel.
+                ty.shape().first().map(|dim| target.guess(dim).checked_ilog2()).hash(&mut hasher);
+            }
+        }
+        format!("{:016x}", hasher.finish())
+    }
+
     pub(crate) fn of(
         graph: &FunctionGraph,
         stored: &[bool],

@@ -3,7 +3,7 @@
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Type};
 
 use crate::kernel::register;
-use crate::{Error, Target};
+use crate::{Error, Target, tuning};
 
 /// The most causes that one error lists.
 const LISTED: usize = 20;
@@ -17,7 +17,8 @@ pub(crate) fn check_target(target: &Target) -> Result<(), Error> {
         && target.max_threads >= 128
         && target.shared_bytes >= 16 << 10
         && (1..=4096).contains(&target.compute_units);
-    let cause = if sound { target.tuning_fault() } else { Some("its limits are not those of a Vulkan device".into()) };
+    let cause =
+        if sound { tuning::fault(&target.tuning) } else { Some("its limits are not those of a Vulkan device".into()) };
     cause.map_or(Ok(()), |cause| Err(Error::Unsupported(vec![format!("target: {cause}")])))
 }
 

@@ -5,28 +5,7 @@ use std::collections::BTreeMap;
 use flowg_ir::{Bindings, Dim};
 use serde::{Deserialize, Serialize};
 
-/// The templates' parameters, and the values that each may take.
-const PARAMETERS: &[(&str, &[u32])] = &[
-    ("attention.batch", &[8, 16, 32, 64]),
-    ("attention.heads", &[1, 2, 4]),
-    ("attention.resident", &[128, 256, 512, 1024, 2048]),
-    ("attention.share", &[64, 128, 256, 512, 1024]),
-    ("attention.threads", &[64, 128, 256, 512, 1024]),
-    ("map.threads", &[64, 128, 256]),
-    ("matvec.resident", &[256, 512, 1024, 1536, 2048, 4096]),
-    ("matvec.rows", &[16, 32, 64, 128, 256]),
-    ("matvec.threads", &[128, 256, 512, 1024]),
-    ("matvec.words", &[8, 16, 24, 32, 48, 64, 96]),
-    ("reduce.threads", &[64, 128, 256, 512, 1024]),
-    ("tile_attention.block", &[32, 64]),
-    ("tile_attention.subgroups", &[2, 4, 8]),
-    ("tile_matmul.across", &[1, 2, 4]),
-    ("tile_matmul.columns", &[64, 128, 256]),
-    ("tile_matmul.depth", &[32, 64, 128]),
-    ("tile_matmul.down", &[1, 2, 4]),
-    ("tile_matmul.fill", &[45, 90, 180]),
-    ("tile_matmul.height", &[32, 64, 128, 256]),
-];
+use crate::tuning::{PARAMETERS, Settings};
 
 /// The capabilities and tuning values that kernels are built for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,6 +30,10 @@ pub struct Target {
     /// The values that symbols are expected to have. Kernels are shaped for these, and are right for all.
     #[serde(skip)]
     pub usual: Bindings,
+    /// For single kernels, by [key](crate::tuning::Tunable::key), the values of parameters that `tuning` leaves open.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub winners: BTreeMap<String, Settings>,
 }
 
 impl Target {
@@ -65,6 +48,7 @@ impl Target {
             matrix: None,
             tuning: BTreeMap::new(),
             usual: Bindings::new(),
+            winners: BTreeMap::new(),
         }
     }
 
@@ -78,14 +62,5 @@ impl Target {
     pub(crate) fn guess(&self, dim: &Dim) -> u32 {
         let value = dim.substitute(|symbol| Some(self.usual.get(symbol).unwrap_or(512).into())).as_const();
         value.map_or(i32::MAX, |value| value.clamp(0, i32::MAX.into()) as i32) as u32
-    }
-
-    /// What is wrong with the overrides, if anything.
-    pub(crate) fn tuning_fault(&self) -> Option<String> {
-        self.tuning.iter().find_map(|(name, value)| match PARAMETERS.iter().find(|(known, _)| known == name) {
-            None => Some(format!("no template has a parameter {name:?}")),
-            Some((_, values)) if !values.contains(value) => Some(format!("{name} must be one of {values:?}")),
-            Some(_) => None,
-        })
     }
 }

@@ -25,6 +25,7 @@ mod reference;
 mod select;
 mod signature;
 mod specialize;
+mod tuning;
 mod vulkan;
 
 pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};
@@ -33,6 +34,7 @@ pub use model::Model;
 pub use select::{list, select};
 pub use signature::Signature;
 pub use specialize::specialize;
+pub use tuning::{Tuned, tune};
 
 /// Why a model could not be loaded or run.
 #[derive(Debug, thiserror::Error)]

@@ -15,15 +15,22 @@ pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
 ///
 /// `auto` falls back to `ref` where Vulkan has no usable device, so look at [`Device::info`] before a long job.
 pub fn select(name: &str) -> Result<Box<dyn Device>> {
-    let refuse = |cause: &str| Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N and ref"));
     match name {
         "ref" => Ok(Box::new(Reference)),
-        "vulkan" => Ok(Box::new(best_vulkan()?)),
         "auto" => match best_vulkan() {
             Ok(device) => Ok(Box::new(device)),
             Err(error @ flowg_vm::Error::Environment { .. }) => Err(error.into()),
             Err(_) => Ok(Box::new(Reference)),
         },
+        _ => Ok(Box::new(select_vulkan(name)?)),
+    }
+}
+
+pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {
+    let refuse = |cause: &str| Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N and ref"));
+    match name {
+        "auto" | "vulkan" => Ok(best_vulkan()?),
+        "ref" => Err(Error::Device("ref runs no kernels".into())),
         "cpu" | "webgpu" | "wasm" => Err(refuse(&format!("this version has no {name} device"))),
         _ => {
             let index: Option<usize> = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());
@@ -32,7 +39,7 @@ pub fn select(name: &str) -> Result<Box<dyn Device>> {
             let device =
                 device.ok_or_else(|| Error::Device(format!("there is no {name}; `flowg devices` lists them")))?;
             device.adapter.target()?;
-            Ok(Box::new(device))
+            Ok(device)
         }
     }
 }

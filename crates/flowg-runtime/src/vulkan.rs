@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use flowg_compile::Target;
 use flowg_emit::Executable;
 use flowg_ir::{Bindings, Tensor};
 use flowg_vm::{Adapter, Kind, Machine, Ticket};
@@ -21,6 +22,31 @@ impl Vulkan {
             .enumerate()
             .map(|(index, adapter)| Self { id: format!("vulkan:{index}"), adapter })
             .collect())
+    }
+
+    /// What kernels are built for: this device, the workload's largest sizes, and what tuning has found.
+    pub(crate) fn target(&self, workload: &Workload) -> Result<Target> {
+        let mut target = self.adapter.target()?;
+        let mut sizes: Vec<_> = workload.expected.iter().flat_map(|(_, sizes)| sizes.iter()).collect();
+        sizes.sort_by_key(|&(_, size)| size);
+        target.usual = sizes.into_iter().chain(workload.fixed.iter()).collect();
+        target.winners = crate::tuning::winners(&self.adapter);
+        Ok(target)
+    }
+
+    pub(crate) fn load_for(
+        &self,
+        workload: &Workload,
+        target: &Target,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Box<dyn Session>> {
+        let executable = match &workload.model.form {
+            Form::Compiled(executable) => executable.clone(),
+            Form::Graph(module) => Executable::compile(&workload.expected_of(module), target)?,
+        };
+        let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
+        let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
+        Ok(Box::new(Loaded { id: self.id.clone(), machine, signatures, fixed, queued: VecDeque::new() }))
     }
 }
 
@@ -43,19 +69,7 @@ impl Device for Vulkan {
     }
 
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
-        let executable = match &workload.model.form {
-            Form::Compiled(executable) => executable.clone(),
-            Form::Graph(module) => {
-                let mut target = self.adapter.target()?;
-                let mut sizes: Vec<_> = workload.expected.iter().flat_map(|(_, sizes)| sizes.iter()).collect();
-                sizes.sort_by_key(|&(_, size)| size);
-                target.usual = sizes.into_iter().chain(workload.fixed.iter()).collect();
-                Executable::compile(&workload.expected_of(module), &target)?
-            }
-        };
-        let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
-        let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
-        Ok(Box::new(Loaded { id: self.id.clone(), machine, signatures, fixed, queued: VecDeque::new() }))
+        self.load_for(workload, &self.target(workload)?, progress)
     }
 }
 

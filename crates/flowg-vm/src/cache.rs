@@ -6,6 +6,16 @@ use std::path::PathBuf;
 /// Past this many files, the older half goes.
 const MOST_FILES: usize = 4096;
 
+/// The folder of what flowg keeps for speed alone, if the user has a place for one.
+#[doc(hidden)]
+pub fn cache_folder() -> Option<PathBuf> {
+    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let root = absolute("XDG_CACHE_HOME")
+        .or_else(|| absolute("LOCALAPPDATA"))
+        .or_else(|| Some(absolute("HOME")?.join(".cache")))?;
+    Some(root.join("flowg"))
+}
+
 pub(crate) struct DiskCache {
     folder: PathBuf,
 }
@@ -13,11 +23,7 @@ pub(crate) struct DiskCache {
 impl DiskCache {
     /// The user's cache, if there is a place for one.
     pub(crate) fn find() -> Option<Self> {
-        let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let root = absolute("XDG_CACHE_HOME")
-            .or_else(|| absolute("LOCALAPPDATA"))
-            .or_else(|| Some(absolute("HOME")?.join(".cache")))?;
-        Some(Self { folder: root.join("flowg").join("pipelines") })
+        Some(Self { folder: cache_folder()?.join("pipelines") })
     }
 
     fn path(&self, key: blake3::Hash) -> PathBuf {

@@ -40,6 +40,7 @@ mod regions;
 mod upload;
 
 pub use adapter::{Adapter, Kind, adapters};
+pub use cache::cache_folder;
 pub use error::Error;
 pub use machine::{Machine, Ticket};
 pub use profile::{Counters, Timing};

@@ -134,3 +134,19 @@ fn the_describing_commands_describe() {
     assert!(desk.run("compile model.gguf --emit dot").out.contains("constant\\nblk.0.attn_q.weight"));
     assert_eq!(desk.json("devices --json")[0]["id"], "vulkan:0");
 }
+
+#[test]
+fn tuning_is_kept_and_a_damaged_record_of_it_is_harmless() {
+    let mut desk = Desk::new();
+    let cache = desk.path("cache");
+    desk.environment.push(("XDG_CACHE_HOME", cache.to_str().unwrap().to_owned().leak()));
+    desk.write("graph.fgt", GRAPH);
+    let run = || desk.run("run graph.fgt --device vulkan --random-inputs --dim N=999").out;
+    let before = run();
+    assert!(desk.run("tune graph.fgt --dim N=999").out.contains("all kernels"));
+    let record = std::fs::read_dir(cache.join("flowg/tuning")).unwrap().next().unwrap().unwrap().path();
+    assert!(serde_json::from_slice::<serde_json::Value>(&std::fs::read(&record).unwrap()).unwrap().is_object());
+    assert_eq!(run(), before);
+    std::fs::write(record, "{\"half").unwrap();
+    assert_eq!(run(), before);
+}

@@ -24,16 +24,20 @@ pub(super) struct Shape {
 impl Shape {
     pub(super) fn choose(width: u32, target: &Target) -> Option<Self> {
         let sides @ [m, n, k] = target.matrix?;
-        let subgroups = target.tuned("tile_attention.subgroups", 4);
+
         let suits = sides.iter().all(|side| [8, 16].contains(side))
             && [m, 2 * m, 4 * m].contains(&target.subgroup)
             && 4 * target.subgroup <= m * n
-            && subgroups * target.subgroup <= target.max_threads
             && width.is_multiple_of(n.max(k));
         // The rest is for reductions across subgroups.
-        let fits = |shape: &Self| 16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes;
-        let blocks = [target.tuned("tile_attention.block", 2 * n), 2 * n];
-        blocks.map(|block| Self { sides, subgroups, block, width }).into_iter().find(fits).filter(|_| suits)
+        let fits = |shape: &Self| {
+            16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes
+                && shape.subgroups * target.subgroup <= target.max_threads
+        };
+        let usual = Some(Self { sides, subgroups: 4, block: 2 * n, width }).filter(|usual| suits && fits(usual))?;
+        let subgroups = target.tuned("tile_attention.subgroups", usual.subgroups);
+        let tuned = Self { subgroups, block: target.tuned("tile_attention.block", usual.block), ..usual };
+        Some(if fits(&tuned) { tuned } else { usual })
     }
 
     fn tokens(self) -> u32 {

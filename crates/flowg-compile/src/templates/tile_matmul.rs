@@ -46,7 +46,7 @@ impl Shape {
 
     /// The largest tile that still gives every compute unit work.
     fn choose(rows: u32, columns: u32, depth: u32, [m, n, side]: [u32; 3], target: &Target) -> Self {
-        let enough = target.compute_units * target.tuned("tile_matmul.fill", 90) / 100;
+        let enough = target.compute_units * 9 / 10;
         let shape =
             |[down, across]: [u32; 2]| Self { height: down * m, columns: across * n, depth: UNIT, grid: [2, 2] };
         let suits = |s: &Self| {

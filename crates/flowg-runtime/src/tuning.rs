@@ -1,0 +1,105 @@
+//! Searches the kernels' parameters on a device, and keeps the winners for that device and driver.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use flowg_compile::tuning::{PARAMETERS, Settings};
+use flowg_vm::Adapter;
+
+use crate::select::select_vulkan;
+use crate::{Error, Result, Session, Timing, Workload};
+
+/// The share of its time that a kernel must save for a setting to count as better and not as noise.
+const MARGIN: f64 = 0.03;
+
+type Winners = BTreeMap<String, Settings>;
+
+fn path(adapter: &Adapter) -> Option<PathBuf> {
+    let device = format!("{} {}", adapter.name(), adapter.driver()).replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    Some(flowg_vm::cache_folder()?.join("tuning").join(device + ".json"))
+}
+
+/// The stored settings by kernel. They are a cache: a file that cannot be read holds none.
+pub(crate) fn winners(adapter: &Adapter) -> Winners {
+    path(adapter).and_then(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok()).unwrap_or_default()
+}
+
+/// What tuning found for one kernel.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Tuned {
+    /// The kernel's name in profiles.
+    pub kernel: String,
+    /// Its time with the defaults, over all its dispatches.
+    pub default_nanoseconds: f64,
+    /// Its time with `settings`.
+    pub best_nanoseconds: f64,
+    /// The parameters that differ from the defaults.
+    pub settings: BTreeMap<String, u32>,
+}
+
+/// The values to try for a template, one parameter after another.
+fn trials(template: &str) -> impl Iterator<Item = (&'static str, u32)> {
+    let own = PARAMETERS.iter().filter(move |(name, _)| name.split('.').next() == Some(template));
+    own.flat_map(|&(name, values)| values.iter().map(move |&value| (name, value)))
+}
+
+/// Tunes the kernels of a workload on the Vulkan device called `device`. Later loads on it use the result.
+///
+/// Each round loads the workload with one parameter of every kernel changed, and `profile` runs and times it. `progress`
+/// hears the rounds done and their number.
+pub fn tune<E: From<Error>>(
+    device: &str,
+    workload: &Workload,
+    profile: &mut dyn FnMut(&mut dyn Session) -> Result<Vec<Timing>, E>,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<Vec<Tuned>, E> {
+    let device = select_vulkan(device)?;
+    let refuse = |cause: &str| Error::Input(format!("{}: {cause}", workload.model.name()));
+    let module =
+        workload.model.module().ok_or_else(|| refuse("it is compiled already; tune the model that it came from"))?;
+    let path =
+        path(&device.adapter).ok_or_else(|| refuse("there is no cache folder for the result; set XDG_CACHE_HOME"))?;
+    let (module, target) = (workload.expected_of(module), device.target(workload)?);
+    let program = flowg_compile::compile(&module, &target).map_err(|error| Error::Compile(error.into()))?;
+    let kernels: Vec<_> = program.plan().kernels.iter().zip(program.tunables()).collect();
+
+    let mut time = |settings: &[Settings]| -> Result<Vec<f64>, E> {
+        let mut target = target.clone();
+        target.winners = kernels.iter().map(|(_, kernel)| kernel.key.clone()).zip(settings.iter().cloned()).collect();
+        let timings = profile(&mut *device.load_for(workload, &target, &mut |_, _| ())?)?;
+        let total =
+            |name: &str| timings.iter().filter(|timing| timing.kernel == name).map(|timing| timing.nanoseconds).sum();
+        Ok(kernels.iter().map(|(info, _)| total(&info.name)).collect())
+    };
+    let mut best = vec![Settings::new(); kernels.len()];
+    let defaults = time(&best)?;
+    let mut least = defaults.clone();
+    let rounds = kernels.iter().map(|(_, kernel)| trials(kernel.template).count()).max().unwrap_or(0);
+    for round in 0..rounds {
+        progress(round as u64, rounds as u64);
+        let mut tried = best.clone();
+        for (settings, (_, kernel)) in tried.iter_mut().zip(&kernels) {
+            settings.extend(trials(kernel.template).nth(round).map(|(name, value)| (name.into(), value)));
+        }
+        for (kernel, nanoseconds) in time(&tried)?.into_iter().enumerate() {
+            if nanoseconds < least[kernel] * (1.0 - MARGIN) {
+                (best[kernel], least[kernel]) = (tried[kernel].clone(), nanoseconds);
+            }
+        }
+    }
+
+    let mut stored = winners(&device.adapter);
+    stored.extend(kernels.iter().map(|(_, kernel)| kernel.key.clone()).zip(best.iter().cloned()));
+    stored.retain(|_, settings| !settings.is_empty());
+    // If the folder cannot be made, writing the file says so.
+    let _ = path.parent().map(std::fs::create_dir_all);
+    flowg_io::write_file(&path, |out| Ok(serde_json::to_writer_pretty(out, &stored)?)).map_err(Error::from)?;
+    let tuned = |(kernel, settings): (usize, Settings)| Tuned {
+        kernel: kernels[kernel].0.name.clone(),
+        default_nanoseconds: defaults[kernel],
+        best_nanoseconds: least[kernel],
+        settings,
+    };
+    Ok(best.into_iter().enumerate().map(tuned).collect())
+}
