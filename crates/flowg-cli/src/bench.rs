@@ -79,16 +79,16 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
         }
         (device, session)
     } else {
-        let call = arguments.inputs.call(model, true)?;
-        let (device, mut session) = execution.load(&call.workload)?;
+        let call = arguments.inputs.call(&model, true)?;
+        let (device, mut session) = execution.load(call.workload())?;
         let sample = |_| {
             let start = Instant::now();
-            session.run(&call.signature.name, &call.inputs).map(|_| start.elapsed())
+            session.run(call.function(), call.inputs()).map(|_| start.elapsed())
         };
         let result = Measured::new("run".into(), None, &(0..=repeats).map(sample).collect::<Result<Vec<_>, _>>()?[1..]);
         if execution.profile {
             session.start_profile()?;
-            session.run(&call.signature.name, &call.inputs)?;
+            session.run(call.function(), call.inputs())?;
             result.show_profile(&session.end_profile()?);
         }
         results.push(result);

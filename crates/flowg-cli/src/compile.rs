@@ -10,7 +10,7 @@ use flowg_emit::Output;
 use flowg_llm::LanguageModel;
 use flowg_runtime::Model;
 
-use crate::options::Dimensions;
+use crate::options::{Dimensions, Rounding};
 use crate::terminal::note;
 
 #[derive(clap::Args)]
@@ -25,6 +25,8 @@ pub(crate) struct Arguments {
     output: Option<PathBuf>,
     #[command(flatten)]
     dimensions: Dimensions,
+    #[command(flatten)]
+    rounding: Rounding,
     /// What to build kernels for: portable, or a device of this machine
     #[arg(long, value_name = "portable|DEVICE", default_value = "portable")]
     target: String,
@@ -42,9 +44,13 @@ pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
 
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
     let emitter = flowg_emit::find(&arguments.emit).ok_or_else(|| anyhow!("unknown format {:?}", arguments.emit))?;
-    let model = Model::load(&arguments.model)?;
-    let mut module =
-        model.module().ok_or_else(|| anyhow!("{}: it is already compiled, and holds no graph", model.name()))?.clone();
+    let mut model = Model::load(&arguments.model)?;
+    if !arguments.dimensions.is_empty() {
+        let sizes = arguments.dimensions.bindings(&model)?;
+        model = model.with_sizes(&sizes)?;
+    }
+    let model = arguments.rounding.apply(model)?;
+    let mut module = if emitter.name() == "fg" { model.to_stored()? } else { model.graph()?.clone() };
     let default = emitter.suffix().map(|suffix| {
         let mut name = arguments.model.file_stem().unwrap_or_default().to_owned();
         name.push(suffix);
@@ -60,9 +66,6 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
             .target
             .ok_or_else(|| anyhow!("device {device} is no Vulkan device"))?,
     };
-    if !arguments.dimensions.is_empty() {
-        module = flowg_runtime::specialize(&module, &arguments.dimensions.bindings(&model)?)?;
-    }
     if emitter.compiles() && LanguageModel::recognizes(&model) {
         module = LanguageModel::new(Model::from_module(model.name(), module.clone()))?.entries()?.unwrap_or(module);
     }
@@ -70,6 +73,9 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
         Some(path) => {
             emitter.emit(&module, &target, Output::Path(path))?;
             note(format!("wrote {}", path.display()));
+            if let Some(reason) = model.undetermined() {
+                note(format!("it holds the ONNX model, and each run makes the graph for its inputs: {reason}"));
+            }
         }
         None => emitter.emit(&module, &target, Output::Stream(&mut std::io::BufWriter::new(std::io::stdout())))?,
     }

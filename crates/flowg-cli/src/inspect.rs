@@ -26,6 +26,14 @@ fn weights(module: &Module) -> BTreeMap<&str, [u64; 3]> {
     weights
 }
 
+/// How many nodes each operation has.
+fn operations(module: &Module) -> BTreeMap<&str, usize> {
+    let mut counts = BTreeMap::new();
+    let nodes = module.functions().iter().flat_map(|function| function.nodes());
+    nodes.for_each(|node| *counts.entry(node.op().name()).or_default() += 1);
+    counts
+}
+
 /// A list, which may be a whole vocabulary, is given by its length.
 fn brief(value: &MetadataValue) -> Value {
     match value {
@@ -54,7 +62,12 @@ fn as_json(model: &Model) -> Value {
         "functions": functions.collect::<Value>(),
         "metadata": model.metadata().iter().map(|(key, value)| (key, brief(value))).collect::<Value>(),
     });
+    if let Some(reason) = model.undetermined() {
+        description["undetermined"] = reason.into();
+        description["inputs"] = model.inputs("main").unwrap_or_default().iter().map(ToString::to_string).collect();
+    }
     if let Some(module) = model.module() {
+        description["ops"] = json!(operations(module));
         let encoding = |(name, [tensors, elements, bytes]): (&str, [u64; 3])| json!({"encoding": name, "tensors": tensors, "elements": elements, "bytes": bytes});
         description["weights"] = weights(module).into_iter().map(encoding).collect();
         description["state"] = module.states().iter().map(|state| port(state.name(), state.ty())).collect();
@@ -74,7 +87,13 @@ pub(crate) fn inspect(path: &Path, json: bool) -> Result<()> {
     let line = |label: &str, text: String| print(format!("{label:<9} {text}"));
     line("format", model.format().into())?;
     model.signatures().iter().try_for_each(|signature| line("function", signature.to_string()))?;
+    if let Some(reason) = model.undetermined() {
+        model.inputs("main")?.iter().try_for_each(|input| line("input", input.to_string()))?;
+        line("graph", format!("made for each run's inputs: {reason}"))?;
+    }
     if let Some(module) = model.module() {
+        let counts: Vec<_> = operations(module).iter().map(|(name, count)| format!("{name} {count}")).collect();
+        line("ops", counts.join(", "))?;
         line("nodes", module.functions().iter().map(|function| function.nodes().len()).sum::<usize>().to_string())?;
         for (encoding, [tensors, elements, bytes]) in weights(module) {
             line("weights", format!("{encoding}: {tensors} tensors, {elements} elements, {}", size(bytes)))?;

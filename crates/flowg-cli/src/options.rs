@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use flowg_ir::Bindings;
+use flowg_ir::{Bindings, Precision};
 use flowg_llm::LanguageModel;
 use flowg_runtime::{DeviceInfo, DeviceKind, Model, Session, Workload};
 
@@ -42,6 +42,19 @@ impl Dimensions {
     }
 }
 
+#[derive(clap::Args)]
+pub(crate) struct Rounding {
+    /// With f16, matrix products may round their operands, and so use half-precision matrix units
+    #[arg(long, value_name = "P", value_parser = ["f32", "f16"], default_value = "f32")]
+    precision: String,
+}
+
+impl Rounding {
+    pub(crate) fn apply(&self, model: Model) -> Result<Model> {
+        Ok(model.with_precision(if self.precision == "f16" { Precision::Reduced } else { Precision::Exact })?)
+    }
+}
+
 /// What runs, and where.
 #[derive(clap::Args)]
 pub(crate) struct Execution {
@@ -50,6 +63,8 @@ pub(crate) struct Execution {
     /// auto, vulkan, vulkan:N or ref
     #[arg(long, value_name = "D", default_value = "auto")]
     pub(crate) device: String,
+    #[command(flatten)]
+    rounding: Rounding,
     /// Host threads for loading [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -67,7 +82,7 @@ impl Execution {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
-        Ok(Model::load(&self.model)?)
+        self.rounding.apply(Model::load(&self.model)?)
     }
 
     pub(crate) fn language_model(&self, model: Model) -> Result<LanguageModel> {

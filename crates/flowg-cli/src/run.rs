@@ -24,12 +24,12 @@ pub(crate) struct Arguments {
     pub(crate) scoring: scoring::Scoring,
     #[command(flatten, next_help_heading = "Tensors")]
     pub(crate) inputs: tensors::Inputs,
-    /// Write the outputs as DIR/output_N.npy, in place of a summary
+    /// Write the outputs as DIR/output_N.FORMAT, in place of a summary
     #[arg(long, value_name = "DIR", conflicts_with_all = ["Text", "Scoring"])]
     pub(crate) output_dir: Option<PathBuf>,
-    /// The format of the outputs
-    #[arg(long, value_name = "FORMAT", value_parser = ["npy"], requires = "output_dir")]
-    output_format: Option<String>,
+    /// The format of the outputs [default: npy]
+    #[arg(long, value_name = "FORMAT", value_parser = ["npy", "pb", "json", "csv"], requires = "output_dir")]
+    pub(crate) output_format: Option<String>,
 }
 
 impl Arguments {

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use flowg_io::Datum;
 use flowg_ir::{Bindings, DType, Tensor, Type};
-use flowg_runtime::{Model, Signature, Workload};
+use flowg_runtime::{Call, Input, Model};
 
 use crate::options::Dimensions;
 use crate::run::Arguments;
@@ -16,7 +17,7 @@ const SHOWN_ELEMENTS: usize = 8;
 
 #[derive(clap::Args)]
 pub(crate) struct Inputs {
-    /// A .npy file; without NAME, for the next input that no other file names
+    /// A .npy, .npz, .safetensors, .pb, JSON or CSV file; without NAME, for the next input that no other file names
     #[arg(long, value_name = "[NAME=]FILE")]
     input: Vec<String>,
     /// Make up the inputs that no file gives: floats in [-1, 1), and zeros and ones for other types
@@ -29,11 +30,14 @@ pub(crate) struct Inputs {
     function: Option<String>,
 }
 
-/// One function with its inputs.
-pub(crate) struct Call {
-    pub(crate) signature: Signature,
-    pub(crate) inputs: Vec<Tensor>,
-    pub(crate) workload: Workload,
+fn listed(function: &str, inputs: &[Input]) -> String {
+    let needed: Vec<_> = inputs.iter().filter(|input| !input.has_default).map(Input::to_string).collect();
+    format!("{}({})", function.escape_debug(), needed.join(", "))
+}
+
+/// The inputs that need a value and have none.
+fn open<'a>(inputs: &'a [Input], given: &[(String, Datum)]) -> Vec<&'a Input> {
+    inputs.iter().filter(|input| !input.has_default && given.iter().all(|(name, _)| *name != input.name)).collect()
 }
 
 impl Inputs {
@@ -41,67 +45,60 @@ impl Inputs {
         !self.input.is_empty() || self.random_inputs || !self.dimensions.is_empty() || self.function.is_some()
     }
 
-    fn signature(&self, model: &Model) -> Result<Signature> {
-        let all = model.signatures();
-        let named = all.iter().find(|signature| signature.name == self.function.as_deref().unwrap_or("main"));
-        let names: Vec<_> = all.iter().map(|signature| &signature.name).collect();
-        let found = named.or(all.first().filter(|_| self.function.is_none())).cloned();
-        found.ok_or_else(|| anyhow!("{}: no such function to run; it has {names:?}", model.name()))
-    }
-
-    /// The tensor in each input's file, where there is one.
-    fn read(&self, signature: &Signature) -> Result<Vec<Option<Tensor>>> {
-        let mut files = vec![None; signature.inputs.len()];
-        let mut unnamed = Vec::new();
+    /// What the files hold: those with a name first, then the others in order.
+    fn read(&self, model: &Model, function: &str, inputs: &[Input]) -> Result<Vec<(String, Datum)>> {
+        let (mut given, mut unnamed) = (Vec::new(), Vec::new());
         for text in &self.input {
-            let named = |(index, (name, _)): (usize, &(String, Type))| {
-                Some((index, text.strip_prefix(name)?.strip_prefix('=')?))
-            };
-            match (signature.inputs.iter().enumerate().find_map(named), text.split_once('=')) {
-                (Some((index, file)), _) => ensure!(
-                    files[index].replace(file).is_none(),
-                    "input {:?} is given twice",
-                    signature.inputs[index].0
-                ),
-                (None, Some((name, _))) if !Path::new(text).exists() => {
-                    bail!("there is no input {name:?} in {signature}")
+            let named =
+                inputs.iter().find_map(|input| Some((&input.name, text.strip_prefix(&input.name)?.strip_prefix('=')?)));
+            match (named, text.split_once('=')) {
+                (Some((name, file)), _) => {
+                    let read = model.read_inputs(function, Path::new(file), Some(name))?;
+                    let found = read.into_iter().find(|(key, _)| key == name);
+                    given.push(found.ok_or_else(|| anyhow!("{file}: it holds no tensor {name:?}"))?);
                 }
-                (None, _) => unnamed.push(text.as_str()),
+                (None, Some((name, _))) if !Path::new(text).exists() => {
+                    bail!("there is no input {name:?} in {}", listed(function, inputs))
+                }
+                (None, _) => unnamed.push(Path::new(text)),
             }
         }
-        let mut unnamed = unnamed.into_iter();
-        files.iter_mut().filter(|file| file.is_none()).for_each(|file| *file = unnamed.next());
-        ensure!(unnamed.next().is_none(), "too many inputs for {signature}");
-        files.into_iter().map(|file| Ok(file.map(|file| flowg_io::npy::read(Path::new(file))).transpose()?)).collect()
+        for file in unnamed {
+            let next = open(inputs, &given).first().map(|input| input.name.as_str());
+            given.extend(model.read_inputs(function, file, next)?);
+        }
+        Ok(given)
     }
 
     /// Finds the function and its inputs. Those with no file are made up if `random`, or if the user asked for it.
-    pub(crate) fn call(&self, model: Model, random: bool) -> Result<Call> {
-        let signature = self.signature(&model)?;
-        let files = self.read(&signature)?;
-        let mut present = signature.clone();
-        present.inputs = signature
-            .inputs
-            .iter()
-            .zip(&files)
-            .filter(|(_, file)| file.is_some())
-            .map(|(input, _)| input.clone())
-            .collect();
-        let bindings =
-            present.bind(&files.iter().flatten().cloned().collect::<Vec<_>>(), &self.dimensions.bindings(&model)?)?;
+    pub(crate) fn call(&self, model: &Model, random: bool) -> Result<Call> {
+        let functions = model.functions();
+        let usual = functions.iter().find(|name| *name == "main").or(functions.first());
+        let function = self.function.as_ref().or(usual).map_or("main", String::as_str);
+        let (inputs, fixed) = (model.inputs(function)?, self.dimensions.bindings(model)?);
+        let mut given = self.read(model, function, &inputs)?;
 
-        let mut inputs = Vec::new();
-        for ((name, ty), file) in signature.inputs.iter().zip(files) {
-            inputs.push(match file {
-                Some(tensor) => tensor,
-                None if random || self.random_inputs => made_up(ty, &bindings, inputs.len())
-                    .map_err(|cause| anyhow!("input {name:?}: {cause}; give sizes with --dim NAME=N"))?,
-                None => bail!("input {name:?} of {signature} is missing; give --input NAME=FILE or --random-inputs"),
-            });
+        let mut sizes = fixed.clone();
+        for (name, datum) in &given {
+            let declared = inputs.iter().find(|input| input.name == *name).and_then(|input| input.ty.as_ref());
+            let (Some(ty), Datum::Tensor(tensor)) = (declared, datum) else { continue };
+            for (symbol, &length) in
+                ty.shape().iter().zip(tensor.shape()).filter_map(|(dim, n)| Some((dim.as_symbol()?, n)))
+            {
+                sizes.set(symbol, sizes.get(symbol).unwrap_or(length as i64));
+            }
         }
-        let workload =
-            bindings.iter().fold(Workload::new(model), |workload, (symbol, value)| workload.fix(symbol, value));
-        Ok(Call { workload: workload.expect(&signature.name, Bindings::new()), signature, inputs })
+        for input in open(&inputs, &given) {
+            let (name, seed) = (&input.name, inputs.iter().take_while(|other| other.name != input.name).count());
+            let Some(ty) = input.ty.as_ref().filter(|_| random || self.random_inputs) else {
+                let or = if input.ty.is_some() { " or --random-inputs" } else { "" };
+                bail!("input {name:?} of {} is missing; give --input NAME=FILE{or}", listed(function, &inputs));
+            };
+            let tensor = made_up(ty, &sizes, seed)
+                .map_err(|cause| anyhow!("input {name:?}: {cause}; give sizes with --dim NAME=N"))?;
+            given.push((name.clone(), tensor.into()));
+        }
+        Ok(model.call(function, &given, &fixed)?)
     }
 }
 
@@ -145,17 +142,37 @@ fn summary(tensor: &Tensor) -> String {
     format!("{} = {text}", tensor.ty())
 }
 
+/// Formats that hold one tensor take a file for each member of a sequence, and none for an empty optional.
+fn write(folder: &Path, index: usize, format: &str, name: &str, datum: &Datum) -> Result<()> {
+    let path = |member: &str| folder.join(format!("output_{index}{member}.{format}"));
+    let one = if format == "csv" { flowg_io::csv::write } else { flowg_io::npy::write };
+    match (format, datum) {
+        ("pb", _) => flowg_runtime::write_pb(&path(""), name, datum)?,
+        ("json", _) => flowg_io::json::write(&path(""), datum)?,
+        (_, Datum::Optional(Some(inner))) => write(folder, index, format, name, inner)?,
+        (_, Datum::Sequence(tensors)) => {
+            tensors.iter().zip(0..).try_for_each(|(x, at)| one(&path(&format!("_{at}")), x))?
+        }
+        _ => datum.tensors().iter().try_for_each(|tensor| one(&path(""), tensor))?,
+    }
+    Ok(())
+}
+
 pub(crate) fn run(arguments: &Arguments, model: Model) -> Result<()> {
-    let call = arguments.inputs.call(model, false)?;
+    let call = arguments.inputs.call(&model, false)?;
     if let Some(folder) = &arguments.output_dir {
         std::fs::create_dir_all(folder).map_err(|cause| flowg_io::Error::new(folder, cause))?;
     }
-    arguments.execute(&call.workload, |session| {
-        let outputs = session.run(&call.signature.name, &call.inputs)?;
-        for (index, (tensor, (name, _))) in outputs.iter().zip(&call.signature.outputs).enumerate() {
-            match &arguments.output_dir {
-                Some(folder) => flowg_io::npy::write(&folder.join(format!("output_{index}.npy")), tensor)?,
-                None => print(format!("{name}: {}", summary(tensor)))?,
+    arguments.execute(call.workload(), |session| {
+        for (index, (name, datum)) in call.outputs(session.run(call.function(), call.inputs())?).iter().enumerate() {
+            match (&arguments.output_dir, datum.tensors()) {
+                (Some(folder), _) => {
+                    write(folder, index, arguments.output_format.as_deref().unwrap_or("npy"), name, datum)?
+                }
+                (None, tensors) if tensors.is_empty() => print(format!("{name}: {datum}"))?,
+                (None, tensors) => {
+                    tensors.iter().try_for_each(|tensor| print(format!("{name}: {}", summary(tensor))))?
+                }
             }
         }
         Ok(())

@@ -42,11 +42,11 @@ pub(crate) fn tune(arguments: &Arguments) -> Result<()> {
             Ok(timings)
         });
     }
-    let call = arguments.inputs.call(model, true)?;
-    search(execution, &call.workload, &mut |session| {
-        session.run(&call.signature.name, &call.inputs)?;
+    let call = arguments.inputs.call(&model, true)?;
+    search(execution, call.workload(), &mut |session| {
+        session.run(call.function(), call.inputs())?;
         session.start_profile()?;
-        (0..RUNS).try_for_each(|_| session.run(&call.signature.name, &call.inputs).map(drop))?;
+        (0..RUNS).try_for_each(|_| session.run(call.function(), call.inputs()).map(drop))?;
         Ok(session.end_profile()?)
     })
 }

@@ -35,13 +35,15 @@ pub enum Error {
 pub(crate) enum Fault {
     Malformed(String),
     Unsupported(String),
+    /// The graph depends on something that only the inputs can tell.
+    Undetermined(String),
 }
 
 impl Fault {
     pub(crate) fn in_file(self, path: &Path) -> Error {
         match self {
             Self::Malformed(cause) => Error::Malformed { path: path.into(), cause },
-            Self::Unsupported(cause) => Error::Unsupported { path: path.into(), cause },
+            Self::Unsupported(cause) | Self::Undetermined(cause) => Error::Unsupported { path: path.into(), cause },
         }
     }
 
@@ -49,6 +51,7 @@ impl Fault {
         match self {
             Self::Malformed(cause) => Self::Malformed(format!("{place}: {cause}")),
             Self::Unsupported(cause) => Self::Unsupported(format!("{place}: {cause}")),
+            Self::Undetermined(cause) => Self::Undetermined(format!("{place}: {cause}")),
         }
     }
 }
@@ -66,3 +69,13 @@ macro_rules! refuse {
     };
 }
 pub(crate) use refuse;
+
+/// Returns a [`Fault::Malformed`] with a formatted cause unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($cause:tt)+) => {
+        if !$condition {
+            $crate::error::refuse!(Malformed, $($cause)+);
+        }
+    };
+}
+pub(crate) use require;

@@ -2,5 +2,6 @@
 
 mod error;
 pub mod gguf;
+pub mod onnx;
 
 pub use error::{Error, Result};

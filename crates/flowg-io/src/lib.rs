@@ -10,11 +10,18 @@
 //! ```
 
 mod atomic;
+pub mod csv;
+mod datum;
+pub mod json;
 pub mod npy;
+mod read;
+mod text;
 
 use std::path::Path;
 
 pub use atomic::{PendingFile, write_file, write_folder};
+pub use datum::{Datum, Narrow};
+pub use read::{Contents, Wanted, read};
 
 /// A file that could not be read or written.
 #[derive(Debug, thiserror::Error)]

@@ -79,7 +79,7 @@ fn data_start(file: &[u8]) -> Result<usize, String> {
     Ok(text + length)
 }
 
-fn parse(file: &Bytes) -> Result<Tensor, String> {
+pub(crate) fn parse(file: &Bytes) -> Result<Tensor, String> {
     let start = data_start(file)?;
     let header =
         npyz::NpyHeader::from_reader(&file[..start]).map_err(|cause| format!("the header is damaged: {cause}"))?;

@@ -338,6 +338,11 @@ impl Op {
         !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
     }
 
+    /// The types of the results for operands of the given types, or why those do not suit the operation.
+    pub fn result_types(&self, module: &crate::Module, operands: &[&Type]) -> crate::Result<Vec<Type>> {
+        crate::infer::infer(module, self, operands).map_err(|cause| crate::Error::invalid(self.name(), cause))
+    }
+
     /// The same operation with `f` applied to each dimension among its attributes.
     ///
     /// A custom operation is unchanged: its symbols are bound from its operands at each use.

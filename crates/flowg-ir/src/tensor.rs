@@ -76,6 +76,15 @@ impl Tensor {
         self.values().map(|value| value as i32).collect()
     }
 
+    /// The elements, converted to i64 by truncating and saturating. Integers that fit are exact.
+    pub fn to_i64(&self) -> Vec<i64> {
+        if self.dtype.is_float() {
+            return self.values().map(|value| value as i64).collect();
+        }
+        let exact = |element| i64::try_from(read_int(self.dtype, element)).unwrap_or(i64::MAX);
+        self.bytes.chunks_exact(self.dtype.bytes()).map(exact).collect()
+    }
+
     /// The elements, converted to f64.
     pub fn to_f64(&self) -> Vec<f64> {
         self.values().collect()

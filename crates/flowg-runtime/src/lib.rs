@@ -19,6 +19,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod call;
 mod device;
 mod model;
 mod reference;
@@ -28,7 +29,9 @@ mod specialize;
 mod tuning;
 mod vulkan;
 
+pub use call::{Call, Input};
 pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};
+pub use flowg_frontends::onnx::write_pb;
 pub use flowg_vm::Timing;
 pub use model::Model;
 pub use select::{list, select};

@@ -1,16 +1,21 @@
 //! Models, told apart by what their files hold.
 
 use std::path::Path;
+use std::sync::{Arc, LazyLock};
 
 use flowg_emit::Executable;
+use flowg_frontends::onnx::{self, General};
 use flowg_io::Error as FileError;
-use flowg_ir::{Bytes, Metadata, Module, Symbol, Type};
+use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Type};
 
-use crate::{Result, Signature};
+use crate::specialize::{reduce_precision, specialize};
+use crate::{Error, Result, Signature};
 
 /// How much of a file is looked at to tell what it is.
 const HEAD_BYTES: usize = 512;
 const GGUF_MAGIC: &[u8] = b"GGUF";
+/// The metadata key under which a module with no functions holds an ONNX model that has no general graph.
+const SOURCE_KEY: &str = "onnx.model";
 
 /// A graph, or kernels compiled from one. Weights stay mapped, and clones share them.
 #[derive(Clone)]
@@ -18,12 +23,17 @@ pub struct Model {
     name: String,
     format: &'static str,
     pub(crate) form: Form,
+    /// Kept for inputs that the graph does not serve.
+    pub(crate) onnx: Option<Arc<onnx::Source>>,
+    pub(crate) precision: Precision,
 }
 
 #[derive(Clone)]
 pub(crate) enum Form {
     Graph(Module),
     Compiled(Executable),
+    /// Why there is no graph until the inputs are known.
+    Undetermined(String),
 }
 
 /// What a file is that someone may take for a model.
@@ -43,7 +53,19 @@ fn impostor(head: &[u8]) -> Option<&'static str> {
 }
 
 impl Model {
-    /// Loads a GGUF, `.fg` or `.fgt` file, or a folder written by the `spirv` emitter.
+    fn new(name: String, format: &'static str, form: Form) -> Self {
+        Self { name, format, form, onnx: None, precision: Precision::Exact }
+    }
+
+    fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
+        let form = match source.general(sizes)? {
+            General::Graph(module) => Form::Graph(module),
+            General::Undetermined(reason) => Form::Undetermined(reason),
+        };
+        Ok(Self { onnx: Some(source), ..Self::new(name, format, form) })
+    }
+
+    /// Loads a GGUF, ONNX, `.fg` or `.fgt` file, or a folder written by the `spirv` emitter.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let refuse = |cause: &str| Err(FileError::new(path, cause).into());
@@ -52,20 +74,23 @@ impl Model {
             if !path.join("plan.json").exists() {
                 return refuse("the folder has no plan.json, so it was not written by `--emit spirv`");
             }
-            return Ok(Self { name, format: "spirv", form: Form::Compiled(Executable::load(path)?) });
+            return Ok(Self::new(name, "spirv", Form::Compiled(Executable::load(path)?)));
         }
         let file = Bytes::map(path)?;
         let head = &file[..file.len().min(HEAD_BYTES)];
         let binary_name = path.extension().is_some_and(|extension| extension == "gguf" || extension == "fg");
+        let is_text = head.windows(6).any(|word| word == b"flowg ");
         let (format, module) = if head.starts_with(GGUF_MAGIC) {
             ("gguf", flowg_frontends::gguf::load(path)?)
         } else if flowg_ir::is_fg(head) {
             ("fg", Module::open(path)?)
         } else if let Some(cause) = impostor(head) {
             return refuse(cause);
-        } else if (binary_name && !head.windows(6).any(|word| word == b"flowg ")) || head.contains(&0) {
+        } else if onnx::is_onnx(head) || path.extension().is_some_and(|extension| extension == "onnx") && !is_text {
+            return Self::from_onnx(name, "onnx", onnx::Source::open(path)?.into(), &Bindings::new());
+        } else if (binary_name && !is_text) || head.contains(&0) {
             return refuse(&format!(
-                "not a GGUF, .fg or .fgt file: it starts with \"{}\"",
+                "not a GGUF, ONNX, .fg or .fgt file: it starts with \"{}\"",
                 head[..head.len().min(8)].escape_ascii()
             ));
         } else {
@@ -73,7 +98,13 @@ impl Model {
                 .map_err(|cause| FileError::new(path, format!("not a model, nor text: {cause}")))?;
             ("fgt", Module::from_text(text).map_err(|cause| FileError::new(path, cause))?)
         };
-        Ok(Self { name, format, form: Form::Graph(module) })
+        match module.metadata().bytes(SOURCE_KEY) {
+            Some(file) if module.functions().is_empty() => {
+                let source = onnx::Source::from_bytes(path, file.to_vec().into())?;
+                Self::from_onnx(name, format, source.into(), &Bindings::new())
+            }
+            _ => Ok(Self::new(name, format, Form::Graph(module))),
+        }
     }
 
     /// Loads only the metadata, which for a GGUF file works whatever its architecture and encodings.
@@ -86,7 +117,54 @@ impl Model {
 
     /// A model made in memory. Errors call it `name`.
     pub fn from_module(name: impl Into<String>, module: Module) -> Self {
-        Self { name: name.into(), format: "graph", form: Form::Graph(module) }
+        Self::new(name.into(), "graph", Form::Graph(module))
+    }
+
+    /// The same model with some symbols made constant.
+    pub fn with_sizes(self, sizes: &Bindings) -> Result<Self> {
+        match (&self.form, &self.onnx) {
+            (_, Some(source)) => {
+                Self::from_onnx(self.name, self.format, source.clone(), sizes)?.with_precision(self.precision)
+            }
+            (Form::Graph(module), _) => Ok(Self { form: Form::Graph(specialize(module, sizes)?), ..self }),
+            _ => Err(self.no_graph()),
+        }
+    }
+
+    /// With [`Precision::Reduced`], the same model with every matrix product allowed to round its operands.
+    pub fn with_precision(self, precision: Precision) -> Result<Self> {
+        match &self.form {
+            _ if precision == Precision::Exact => Ok(self),
+            Form::Graph(module) => Ok(Self { form: Form::Graph(reduce_precision(module)?), precision, ..self }),
+            Form::Undetermined(_) => Ok(Self { precision, ..self }),
+            Form::Compiled(_) => Err(self.no_graph()),
+        }
+    }
+
+    pub(crate) fn no_graph(&self) -> Error {
+        Error::Input(match self.undetermined() {
+            Some(reason) => format!("{}: it has no graph until its inputs are known: {reason}", self.name),
+            None => format!("{}: it is already compiled, and holds no graph", self.name),
+        })
+    }
+
+    /// Why it has no graph until its inputs are known, if that is so. [`Model::call`] then makes one.
+    pub fn undetermined(&self) -> Option<&str> {
+        if let Form::Undetermined(reason) = &self.form { Some(reason) } else { None }
+    }
+
+    /// The graph, or the reason why there is none.
+    pub fn graph(&self) -> Result<&Module> {
+        self.module().ok_or_else(|| self.no_graph())
+    }
+
+    /// What an `.fg` file holds: the graph or, for an undetermined model, the ONNX file to import at each run.
+    pub fn to_stored(&self) -> Result<Module> {
+        let (Form::Undetermined(_), Some(source)) = (&self.form, &self.onnx) else { return self.graph().cloned() };
+        let refusal = || Error::Input(format!("{}; a model with external data cannot be stored so", self.no_graph()));
+        let mut module = Module::new();
+        module.metadata_mut().set(SOURCE_KEY, source.self_contained().ok_or_else(refusal)?.to_vec());
+        Ok(module)
     }
 
     /// Its path, or the name that it was given.
@@ -94,32 +172,34 @@ impl Model {
         &self.name
     }
 
-    /// What it was loaded from: `gguf`, `fg`, `fgt`, `spirv`, or `graph` for memory.
+    /// What it was loaded from: `gguf`, `onnx`, `fg`, `fgt`, `spirv`, or `graph` for memory.
     pub fn format(&self) -> &'static str {
         self.format
     }
 
-    /// The graph, unless the model is already compiled.
+    /// The graph, unless the model is already compiled, or undetermined.
     pub fn module(&self) -> Option<&Module> {
         match &self.form {
             Form::Graph(module) => Some(module),
-            Form::Compiled(_) => None,
+            _ => None,
         }
     }
 
     /// The plan and kernels, if the model is already compiled.
     pub fn executable(&self) -> Option<&Executable> {
         match &self.form {
-            Form::Graph(_) => None,
             Form::Compiled(executable) => Some(executable),
+            _ => None,
         }
     }
 
     /// Facts that travel with it, such as its tokenizer.
     pub fn metadata(&self) -> &Metadata {
+        static NONE: LazyLock<Metadata> = LazyLock::new(Metadata::new);
         match &self.form {
             Form::Graph(module) => module.metadata(),
             Form::Compiled(executable) => executable.metadata(),
+            Form::Undetermined(_) => &NONE,
         }
     }
 
@@ -128,19 +208,32 @@ impl Model {
         match &self.form {
             Form::Graph(module) => module.symbols(),
             Form::Compiled(executable) => &executable.plan().symbols,
+            Form::Undetermined(_) => self.onnx.as_ref().map_or(&[], |source| source.symbols()),
         }
     }
 
-    /// What each of its functions takes and gives.
+    /// The expressions that must not be negative in a run. One that cannot be read never holds.
+    fn assumptions(&self) -> Vec<Dim> {
+        let pinned = |name: &str| {
+            let symbol = self.symbols().iter().find(|symbol| symbol.name() == name)?;
+            symbol.max().filter(|&max| max == symbol.min()).map(Dim::from)
+        };
+        let texts = self.metadata().texts(onnx::ASSUMPTIONS_KEY).unwrap_or_default();
+        texts.iter().map(|text| text.parse().unwrap_or(Dim::from(-1)).substitute(pinned)).collect()
+    }
+
+    /// What each of its functions takes and gives. An undetermined model has none yet.
     pub fn signatures(&self) -> Vec<Signature> {
+        let assumed = self.assumptions();
         match &self.form {
+            Form::Undetermined(_) => Vec::new(),
             Form::Graph(module) => (module.functions().iter())
                 .map(|function| {
                     let ports = [function.inputs(), function.outputs()];
                     let [inputs, outputs] = ports.map(|ports| {
                         ports.iter().map(|(name, value)| (name.clone(), function.ty(*value).clone())).collect()
                     });
-                    Signature { name: function.name().into(), inputs, outputs }
+                    Signature { name: function.name().into(), inputs, outputs, assumed: assumed.clone() }
                 })
                 .collect(),
             Form::Compiled(executable) => (executable.plan().entries.iter())
@@ -149,7 +242,7 @@ impl Model {
                     let [inputs, outputs] = ports.map(|ports| {
                         ports.iter().map(|port| (port.name.clone(), Type::new(port.dtype, &port.shape))).collect()
                     });
-                    Signature { name: entry.name.clone(), inputs, outputs }
+                    Signature { name: entry.name.clone(), inputs, outputs, assumed: assumed.clone() }
                 })
                 .collect(),
         }

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use flowg_ir::{Interpreter, Module, Tensor};
+use flowg_ir::{Bindings, Interpreter, Module, Tensor};
 
-use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Timing, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
 
 const ID: &str = "ref";
 
@@ -18,24 +18,39 @@ impl Device for Reference {
 
     fn load(&self, workload: &Workload, _: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let model = &workload.model;
+        if model.undetermined().is_some() {
+            return Err(model.no_graph());
+        }
         let refuse =
             || Error::Device(format!("{}: it holds SPIR-V and no graph, so it needs a Vulkan device", model.name()));
         let module = workload.expected_of(model.module().ok_or_else(refuse)?);
         let interpreter = Interpreter::new(&module, &workload.fixed)?;
         let receipt = Receipt { device: ID.into(), submits: 0, dispatches: 0 };
-        Ok(Box::new(Loaded { module, interpreter, finished: VecDeque::new(), receipt }))
+        Ok(Box::new(Loaded {
+            module,
+            interpreter,
+            signatures: model.signatures(),
+            fixed: workload.fixed.clone(),
+            finished: VecDeque::new(),
+            receipt,
+        }))
     }
 }
 
 struct Loaded {
     module: Module,
     interpreter: Interpreter,
+    signatures: Vec<Signature>,
+    fixed: Bindings,
     finished: VecDeque<Vec<Tensor>>,
     receipt: Receipt,
 }
 
 impl Session for Loaded {
     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
+        if let Some(signature) = self.signatures.iter().find(|signature| signature.name == function) {
+            signature.bind(inputs, &self.fixed)?;
+        }
         self.finished.push_back(self.interpreter.run(function, inputs)?);
         self.receipt.submits += 1;
         self.receipt.dispatches += self.module.function(function).map_or(0, |function| function.nodes().len() as u64);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use flowg_ir::{Bindings, Tensor, Type};
+use flowg_ir::{Bindings, Dim, Tensor, Type};
 
 use crate::{Error, Result};
 
@@ -16,6 +16,8 @@ pub struct Signature {
     pub inputs: Vec<(String, Type)>,
     /// The name and type of each output.
     pub outputs: Vec<(String, Type)>,
+    /// Expressions that the graph was built to find zero or more.
+    pub(crate) assumed: Vec<Dim>,
 }
 
 impl Signature {
@@ -35,6 +37,18 @@ impl Signature {
                 let here = if wanted == *ty { String::new() } else { format!(", here {wanted}") };
                 return Err(Error::Input(format!("input {name:?} must be {ty}{here}, but {} was given", tensor.ty())));
             }
+        }
+        let broken = |dim: &&Dim| {
+            dim.symbols().iter().all(|name| bindings.get(name).is_some())
+                && !dim.eval(&bindings).is_ok_and(|value| value >= 0)
+        };
+        if let Some(dim) = self.assumed.iter().find(broken) {
+            let sizes: Vec<_> =
+                dim.symbols().iter().filter_map(|name| Some(format!("{name} = {}", bindings.get(name)?))).collect();
+            return Err(Error::Input(format!(
+                "the graph holds only where {dim} >= 0, which fails for {}",
+                sizes.join(", ")
+            )));
         }
         Ok(bindings)
     }

@@ -1,8 +1,8 @@
-//! Replacing symbols with numbers.
+//! Replacing symbols with numbers, and exact products with faster ones.
 
 use std::collections::HashMap;
 
-use flowg_ir::{Bindings, Builder, Dim, Module, Symbol};
+use flowg_ir::{Bindings, Builder, Dim, Module, Op, Precision, Symbol};
 
 use crate::{Error, Result};
 
@@ -14,6 +14,18 @@ pub fn specialize(module: &Module, bindings: &Bindings) -> Result<Module> {
             .ok_or_else(|| Error::Input(format!("the model has no dimension {name:?}")))?
             .check(value)?;
     }
+    rebuild(module, bindings, |op| op)
+}
+
+/// `module` with every matrix product allowed to round its operands.
+pub(crate) fn reduce_precision(module: &Module) -> Result<Module> {
+    rebuild(module, &Bindings::new(), |op| match op {
+        Op::MatMul { transpose_b, .. } => Op::MatMul { transpose_b, precision: Precision::Reduced },
+        op => op,
+    })
+}
+
+fn rebuild(module: &Module, bindings: &Bindings, change: impl Fn(Op) -> Op) -> Result<Module> {
     let fix = |dim: &Dim| dim.substitute(|symbol| bindings.get(symbol).map(Dim::from));
     let mut fixed = Module::new();
     *fixed.metadata_mut() = module.metadata().clone();
@@ -37,7 +49,7 @@ pub fn specialize(module: &Module, bindings: &Bindings) -> Result<Module> {
             b.set_origin(node.origin());
             let operands: Vec<_> = node.operands().iter().map(|operand| values[operand]).collect();
             values.extend(node.results().iter().copied().zip(b.push_wired(
-                node.op().map_dims(fix),
+                change(node.op().map_dims(fix)),
                 &operands,
                 node.wires(),
             )?));

@@ -42,6 +42,7 @@ impl Vulkan {
     ) -> Result<Box<dyn Session>> {
         let executable = match &workload.model.form {
             Form::Compiled(executable) => executable.clone(),
+            Form::Undetermined(_) => return Err(workload.model.no_graph()),
             Form::Graph(module) => Executable::compile(&workload.expected_of(module), target)?,
         };
         let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;

@@ -89,7 +89,7 @@ fn bad_jobs() {
     desk.refuses("run graph.fgt", 1, "main(a: f32[N], b: f32[N])");
     desk.refuses("run graph.fgt --random-inputs", 1, "--dim");
     desk.refuses("run graph.fgt --random-inputs --dim M=2", 1, "no dimension \"M\"");
-    desk.refuses("run graph.fgt --input graph.fgt", 1, "not a NumPy");
+    desk.refuses("run graph.fgt --input graph.fgt", 1, "graph.fgt: read as CSV: line 1");
     desk.refuses("run graph.fgt -p a", 2, "language model");
     desk.refuses("run model.gguf --tokens 1", 2, "--logits");
     desk.refuses("run model.gguf --tokens 1 --logits out.npy -p a", 2, "cannot be used with");

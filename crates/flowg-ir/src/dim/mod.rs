@@ -168,6 +168,27 @@ impl Dim {
         names
     }
 
+    /// A number that the value is never below while no symbol is negative, if one is evident.
+    pub fn lower_bound(&self) -> Option<i64> {
+        let of_atom = |atom: &Atom| match atom {
+            Atom::Symbol(_) => Some(0),
+            Atom::Call(function, arguments) => match (function, arguments[0].lower_bound(), arguments[1].lower_bound())
+            {
+                (Function::Max, a, b) => a.max(b),
+                (Function::Min, a, b) => a.min(b),
+                (Function::FloorDiv, Some(a), Some(b)) if b > 0 && arguments[1].terms.is_empty() => floor_div(a, b),
+                (Function::FloorDiv, Some(0..), Some(0..)) => Some(0),
+                _ => None,
+            },
+            Atom::Overflow => None,
+        };
+        self.terms.iter().try_fold(self.constant, |sum, term| {
+            let factor = |atom| of_atom(atom).filter(|&low| low >= 0 || term.atoms.len() == 1);
+            let scale = Some(term.coefficient).filter(|&coefficient| coefficient > 0)?;
+            sum.checked_add(term.atoms.iter().try_fold(scale, |product, atom| product.checked_mul(factor(atom)?))?)
+        })
+    }
+
     /// The quotient, rounded down.
     pub fn floor_div(&self, divisor: &Dim) -> Dim {
         if self.is_overflow() || divisor.is_overflow() {

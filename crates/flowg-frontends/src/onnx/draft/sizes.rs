@@ -1,0 +1,182 @@
+//! Small integer tensors as expressions over the symbols, and what is assumed of those expressions.
+//!
+//! Where a lowering must choose by a comparison that the expressions do not settle, it assumes the usual case. The
+//! module lists the assumptions, and a run whose sizes break one is imported again for those sizes.
+
+use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, ReduceOp, Tensor, Type, UnaryOp};
+
+use super::evaluate::interpret;
+use super::{Draft, Expr, Source, static_elements, static_shape};
+use crate::error::refuse;
+use crate::onnx::Result;
+
+/// The most elements that are followed as expressions.
+const MAX_SIZES: usize = 64;
+
+impl Draft {
+    /// Whether `dim >= 0` is evident, or already assumed.
+    pub fn proves(&self, dim: &Dim) -> bool {
+        dim.lower_bound().is_some_and(|low| low >= 0) || self.assumed.borrow().contains(dim)
+    }
+
+    /// Takes `dim >= 0` to hold, unless the opposite is evident.
+    pub fn assume(&self, dim: &Dim) -> bool {
+        if self.proves(dim) {
+            return true;
+        }
+        let possible = !self.proves(&(dim * -1 - 1));
+        if possible {
+            self.assumed.borrow_mut().insert(dim.clone());
+        }
+        possible
+    }
+
+    /// Takes `a == b` to hold, unless the opposite is evident.
+    pub fn assume_equal(&self, a: &Dim, b: &Dim) -> bool {
+        a == b || (self.assume(&(a - b)) && self.assume(&(b - a)))
+    }
+
+    /// The value of a length that a lowering cannot leave symbolic.
+    pub fn fixed(&self, dim: &Dim) -> Result<i64> {
+        match dim.as_const() {
+            Some(value) => Ok(value),
+            None => refuse!(Undetermined, "it depends on the size {dim}"),
+        }
+    }
+
+    /// The value of a length, at rank 0.
+    pub fn size(&self, dim: &Dim, dtype: DType) -> Expr<'_> {
+        match dim.as_const() {
+            Some(value) => self.literal(value, dtype),
+            None if matches!(dtype, DType::I32 | DType::I64) => self.sizes(vec![dim.clone()], Type::scalar(dtype)),
+            None => self.push(Op::DimValue(dim.clone(), dtype), &[]),
+        }
+    }
+
+    /// A tensor of type `ty` with these elements.
+    pub fn sizes(&self, sizes: Vec<Dim>, ty: Type) -> Expr<'_> {
+        match sizes.iter().map(Dim::as_const).collect::<Option<Vec<_>>>() {
+            Some(values) => self.ints(values, ty.dtype()).reshape(ty.shape()),
+            None => self.add(Source::Sizes(sizes), ty, None, None),
+        }
+    }
+
+    /// The result of an operation on expressions, if it has one.
+    pub(super) fn fold_sizes<'g>(&'g self, op: &Op, operands: &[Expr<'g>], ty: &Type) -> Option<Expr<'g>> {
+        let symbolic = |x: &Expr<'g>| matches!(x.entry().source, Source::Sizes(_));
+        let small = |ty: &Type| !ty.dtype().is_float() && static_elements(ty).is_some_and(|count| count <= MAX_SIZES);
+        let followed = |x: &Expr<'g>| symbolic(x) || (x.is_constant() && small(&x.ty()));
+        if !operands.iter().any(symbolic) || !small(ty) || !operands.iter().all(followed) {
+            return None;
+        }
+        let lists = operands.iter().map(|x| x.sizes().ok()).collect::<Option<Vec<_>>>()?;
+        let pairs = || lists[0].iter().zip(&lists[1]);
+        let sizes: Vec<Dim> = match op {
+            Op::Cast(DType::I32 | DType::I64) => lists[0].clone(),
+            Op::Unary(UnaryOp::Neg) => lists[0].iter().map(|dim| dim * -1).collect(),
+            Op::Unary(UnaryOp::Abs) => lists[0].iter().map(|dim| self.larger(dim, &(dim * -1))).collect(),
+            Op::Binary(op) => pairs().map(|(a, b)| self.binary(*op, a, b)).collect::<Option<_>>()?,
+            Op::Compare(op) => {
+                pairs().map(|(a, b)| Some(i64::from(self.compare(*op, a, b)?).into())).collect::<Option<_>>()?
+            }
+            Op::Select => {
+                (0..lists[0].len()).map(|i| lists[1 + usize::from(lists[0][i] == 0.into())][i].clone()).collect()
+            }
+            Op::Reduce { op: ReduceOp::Product, .. } if ty.rank() == 0 => vec![lists[0].iter().product()],
+            Op::Reduce { op: ReduceOp::Sum, .. } if ty.rank() == 0 => vec![lists[0].iter().sum()],
+            Op::Reshape(_) => lists[0].clone(),
+            Op::Broadcast(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Concat { .. } | Op::Pad { .. } => {
+                rearrange(op, operands, &lists, operands.len())?
+            }
+            Op::Gather => rearrange(op, operands, &lists, 1)?,
+            Op::Scatter(flowg_ir::Combiner::Replace) => rearrange(op, operands, &lists, 2)?,
+            _ => return None,
+        };
+        // An expression that overflowed has no symbols; the operation itself then wraps as it should.
+        let sound = |dim: &Dim| dim.as_const().is_some() || !dim.symbols().is_empty();
+        sizes.iter().all(sound).then(|| self.sizes(sizes, ty.clone()))
+    }
+
+    /// The larger of two sizes, without a maximum where their order is known.
+    pub fn larger(&self, a: &Dim, b: &Dim) -> Dim {
+        if self.proves(&(a - b)) {
+            a.clone()
+        } else if self.proves(&(b - a)) {
+            b.clone()
+        } else {
+            a.maximum(b)
+        }
+    }
+
+    fn binary(&self, op: BinaryOp, a: &Dim, b: &Dim) -> Option<Dim> {
+        // Integers divide towards zero and expressions downwards, which is the same for these.
+        let quotient = || (self.assume(a) && self.assume(&(b - 1))).then(|| a.floor_div(b));
+        Some(match op {
+            BinaryOp::Add => a + b,
+            BinaryOp::Sub => a - b,
+            BinaryOp::Mul => a * b,
+            BinaryOp::Div => quotient()?,
+            BinaryOp::Rem => {
+                let rest = a - quotient()? * b;
+                self.assume(&rest).then_some(rest)?
+            }
+            BinaryOp::Max => self.larger(a, b),
+            BinaryOp::Min if self.proves(&(a - b)) => b.clone(),
+            BinaryOp::Min if self.proves(&(b - a)) => a.clone(),
+            BinaryOp::Min => a.minimum(b),
+            _ => return None,
+        })
+    }
+
+    fn compare(&self, op: CompareOp, a: &Dim, b: &Dim) -> Option<bool> {
+        let at_least = |a: &Dim, b: &Dim| match self.proves(&(a - b)) {
+            true => Some(true),
+            false => self.proves(&(b - a - 1)).then_some(false),
+        };
+        let equal = || match (at_least(a, b), at_least(b, a)) {
+            (Some(false), _) | (_, Some(false)) => Some(false),
+            (one, other) => one.and(other),
+        };
+        match op {
+            CompareOp::Eq => equal(),
+            CompareOp::Ne => Some(!equal()?),
+            CompareOp::Ge => at_least(a, b),
+            CompareOp::Le => at_least(b, a),
+            CompareOp::Lt => Some(!at_least(a, b)?),
+            CompareOp::Gt => Some(!at_least(b, a)?),
+            _ => None,
+        }
+    }
+}
+
+/// Runs an operation that only moves the elements of its first `moved` operands, on labels that stand for them.
+fn rearrange(op: &Op, operands: &[Expr<'_>], lists: &[Vec<Dim>], moved: usize) -> Option<Vec<Dim>> {
+    let mut next = 0;
+    let mut labelled = |x: &Expr<'_>, list: &Vec<Dim>| {
+        let labels: Vec<_> = (next..).take(list.len()).collect();
+        next += labels.len() as i32;
+        Tensor::from_i32(static_shape(&x.ty())?, &labels).ok()
+    };
+    let tensors = (operands.iter().zip(lists).enumerate())
+        .map(|(index, (x, list))| if index < moved { labelled(x, list) } else { x.tensor().ok() })
+        .collect::<Option<Vec<_>>>()?;
+    let all = lists[..moved].concat();
+    Some(interpret(op, &tensors).ok()?.to_i32().into_iter().map(|label| all[label as usize].clone()).collect())
+}
+
+impl Expr<'_> {
+    /// The elements, as expressions over the symbols.
+    pub fn sizes(self) -> Result<Vec<Dim>> {
+        match &self.entry().source {
+            Source::Sizes(sizes) => Ok(sizes.clone()),
+            _ => Ok(self.ints()?.into_iter().map(Dim::from).collect()),
+        }
+    }
+
+    /// The only element, as an expression over the symbols.
+    pub fn size(self) -> Result<Dim> {
+        let scalar = self.scalar();
+        self.draft.check()?;
+        Ok(scalar.sizes()?.remove(0))
+    }
+}

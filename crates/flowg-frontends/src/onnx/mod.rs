@@ -1,0 +1,247 @@
+//! ONNX models.
+//!
+//! Most models have one graph for all inputs, with symbols for their sizes: [`Source::general`]. Where a shape, a
+//! branch or the length of a loop depends on the value of an input, [`Source::particular`] gives the graph for one set
+//! of inputs.
+//!
+//! ```no_run
+//! use flowg_frontends::onnx::{General, Source};
+//!
+//! let source = Source::open("model.onnx")?;
+//! match source.general(&flowg_ir::Bindings::new())? {
+//!     General::Graph(module) => println!("{}", module.to_brief_text()),
+//!     General::Undetermined(reason) => println!("it needs its inputs: {reason}"),
+//! }
+//! # Ok::<(), flowg_frontends::Error>(())
+//! ```
+
+mod draft;
+mod node;
+mod ops;
+mod order;
+mod pb;
+mod ports;
+mod tensors;
+mod walk;
+mod wire;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use draft::Draft;
+use flowg_io::Datum;
+use flowg_ir::{Bindings, Bytes, Module, Symbol, Tensor};
+use node::Item;
+use onnx_protobuf::ModelProto;
+pub use ports::Port;
+use ports::{Layout, Namer};
+use tensors::{Element, Store};
+use walk::Scope;
+
+use crate::Error;
+use crate::error::{Fault, refuse, require};
+
+/// The metadata key of a list of dimensions, none of which may be negative in a run.
+pub const ASSUMPTIONS_KEY: &str = "sizes.assumed";
+
+type Result<T> = std::result::Result<T, Fault>;
+
+/// Whether a file starts as an ONNX model does: with its IR version, then another field of a model.
+pub fn is_onnx(head: &[u8]) -> bool {
+    matches!(head, [0x08, 1..=0x7f, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42 | 0x72, ..])
+}
+
+/// A model that is parsed, and whose operators are all supported.
+pub struct Source {
+    path: PathBuf,
+    file: Bytes,
+    /// Where external data may lie.
+    folder: Option<PathBuf>,
+    has_external_data: bool,
+    /// Without the initializers of the main graph.
+    model: ModelProto,
+    initializers: Vec<(String, (Element, Tensor))>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    symbols: Vec<Symbol>,
+}
+
+/// What a model is before its inputs are known.
+pub enum General {
+    /// A module whose function `main` takes the inputs that have no default, and gives the outputs.
+    Graph(Module),
+    /// Why no one graph serves all inputs.
+    Undetermined(String),
+}
+
+/// A model's graph for one set of inputs. It may give wrong results for any others.
+pub struct Particular {
+    module: Module,
+    inputs: Vec<Tensor>,
+    layouts: Vec<Layout>,
+}
+
+impl Particular {
+    /// The module, with one function: `main`.
+    pub fn module(&self) -> &Module {
+        &self.module
+    }
+
+    /// What to run `main` on.
+    pub fn inputs(&self) -> &[Tensor] {
+        &self.inputs
+    }
+
+    /// The model's outputs, from the results of `main`.
+    pub fn outputs(&self, results: Vec<Tensor>) -> Vec<Datum> {
+        let mut results = results.into_iter();
+        self.layouts.iter().map(|layout| layout.assemble(&mut results)).collect()
+    }
+}
+
+impl Source {
+    /// Reads a model, and maps its external data.
+    pub fn open(path: impl AsRef<Path>) -> crate::Result<Self> {
+        let path = path.as_ref();
+        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let file = Bytes::map(path).map_err(Error::Unreadable)?;
+        Self::parse(path, file, Some(folder.into())).map_err(|fault| fault.in_file(path))
+    }
+
+    /// Reads a model that has no external data. Errors call it `path`.
+    pub fn from_bytes(path: impl AsRef<Path>, file: Bytes) -> crate::Result<Self> {
+        Self::parse(path.as_ref(), file, None).map_err(|fault| fault.in_file(path.as_ref()))
+    }
+
+    fn parse(path: &Path, file: Bytes, folder: Option<PathBuf>) -> Result<Self> {
+        let mut model: ModelProto = wire::parse(&file, wire::Kind::Model)?;
+        file.release(0..file.len());
+        require!(model.graph.is_some(), "it holds no graph, so it is cut short or is no ONNX model");
+        require!(!model.opset_import.is_empty(), "it names no operator set, so it is cut short or is no ONNX model");
+        walk::check_operators(&model)?;
+
+        let (store, graph) = (Store::new(folder.clone()), model.graph.mut_or_insert_default());
+        let mut initializers = Vec::new();
+        for mut proto in std::mem::take(&mut graph.initializer) {
+            let raw = std::mem::take(&mut proto.raw_data);
+            initializers.push((proto.name.clone(), store.read_with(&proto, raw)?));
+        }
+        for proto in std::mem::take(&mut graph.sparse_initializer) {
+            initializers.push((proto.values.name.clone(), store.read_sparse(&proto)?));
+        }
+        let defaults: HashSet<_> = initializers.iter().map(|(name, _)| name).collect();
+        let mut namer = Namer::default();
+        let inputs = graph.input.iter().map(|info| namer.port("input", info, defaults.contains(&info.name)));
+        let inputs = inputs.collect::<Result<_>>()?;
+        let symbols = namer.symbols.clone();
+        let outputs = graph.output.iter().map(|info| namer.port("output", info, false)).collect::<Result<_>>()?;
+        let has_external_data = store.used_files();
+        Ok(Self { path: path.into(), file, folder, has_external_data, model, initializers, inputs, outputs, symbols })
+    }
+
+    /// The model file, unless weights lie in other files.
+    pub fn self_contained(&self) -> Option<&Bytes> {
+        (!self.has_external_data).then_some(&self.file)
+    }
+
+    /// The inputs, with and without defaults.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The outputs.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// The symbols in the shapes of the inputs.
+    pub fn symbols(&self) -> &[Symbol] {
+        &self.symbols
+    }
+
+    /// The graph for all inputs whose sizes agree with `fixed` and meet [`ASSUMPTIONS_KEY`], if there is one.
+    pub fn general(&self, fixed: &Bindings) -> crate::Result<General> {
+        let import = || {
+            let pinned = |symbol: &Symbol| match fixed.get(symbol.name()) {
+                Some(value) => Symbol::new(symbol.name(), value, Some(value)),
+                None => Ok(symbol.clone()),
+            };
+            let symbols = self.symbols.iter().map(pinned).collect::<flowg_ir::Result<Vec<_>>>()?;
+            if let Some(port) = self.outputs.iter().find(|port| !port.is_plain()) {
+                refuse!(Undetermined, "output {port} is no plain tensor");
+            }
+            let (module, layouts) = self.import(&symbols, |draft, port| {
+                (!port.has_default()).then(|| port.general(draft, fixed)).transpose()
+            })?;
+            if !layouts.iter().all(|layout| layout.is_plain()) {
+                refuse!(Undetermined, "an output is no plain tensor");
+            }
+            Ok(module)
+        };
+        match import() {
+            Ok(module) => Ok(General::Graph(module)),
+            Err(Fault::Undetermined(reason)) => Ok(General::Undetermined(reason)),
+            Err(fault) => Err(fault.in_file(&self.path)),
+        }
+    }
+
+    /// The graph for the named inputs. What decides a shape or a branch is computed here, by the interpreter.
+    pub fn particular(&self, given: &[(String, Datum)]) -> crate::Result<Particular> {
+        let import = || {
+            if let Some((name, _)) = given.iter().find(|(name, _)| self.inputs.iter().all(|port| port.name() != name)) {
+                refuse!(Malformed, "there is no input {name:?}");
+            }
+            let mut inputs = Vec::new();
+            let (module, layouts) =
+                self.import(&[], |draft, port| match given.iter().find(|(name, _)| name == port.name()) {
+                    Some((_, datum)) => port.particular(draft, datum, &mut inputs).map(Some),
+                    None if port.has_default() => Ok(None),
+                    None if port.declared.has_optional_type() => Ok(Some(Item::Absent)),
+                    None => refuse!(Malformed, "input {port} is missing"),
+                })?;
+            Ok(Particular { module, inputs, layouts })
+        };
+        import().map_err(|fault: Fault| fault.in_file(&self.path))
+    }
+
+    fn import(
+        &self,
+        symbols: &[Symbol],
+        mut input: impl for<'g> FnMut(&'g Draft, &Port) -> Result<Option<Item<'g>>>,
+    ) -> Result<(Module, Vec<Layout>)> {
+        let (draft, store) = (Draft::default(), Store::new(self.folder.clone()));
+        let scope = Scope::root(&draft, &store, &self.model);
+        for (name, stored) in &self.initializers {
+            scope.define(name, Item::constant(&draft, name, stored.clone()));
+        }
+        for port in &self.inputs {
+            input(&draft, port)?.into_iter().for_each(|item| scope.define(port.name(), item));
+        }
+        scope.lower_all(&self.model.graph.node)?;
+        let mut results = Vec::new();
+        let mut output = |port: &Port| {
+            let layout = scope.lookup(port.name()).and_then(|item| port.output(item, &mut results));
+            layout.map_err(|fault| fault.within(format_args!("output {:?}", port.name())))
+        };
+        let layouts = self.outputs.iter().map(&mut output).collect::<Result<_>>()?;
+        // A graph may list one value as several outputs, but a function's results have distinct names.
+        let mut names = HashSet::new();
+        for (index, (name, _)) in results.iter_mut().enumerate() {
+            while !names.insert(name.clone()) {
+                *name = format!("{name}#{index}");
+            }
+        }
+        Ok((draft.finish(symbols, &results)?, layouts))
+    }
+}
+
+/// Reads a `.pb` file: a tensor, or the sequence or optional that `port` takes.
+pub fn read_pb(path: &Path, port: Option<&Port>) -> crate::Result<Datum> {
+    let file = Bytes::map(path).map_err(Error::Unreadable)?;
+    pb::decode(&file, port.map_or(Default::default(), |port| &port.declared)).map_err(|fault| fault.in_file(path))
+}
+
+/// Writes a `.pb` file.
+pub fn write_pb(path: &Path, name: &str, datum: &Datum) -> std::result::Result<(), flowg_io::Error> {
+    flowg_io::write_file(path, |out| pb::encode(name, datum, out))
+}

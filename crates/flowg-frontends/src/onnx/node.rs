@@ -1,0 +1,215 @@
+//! One ONNX node as its lowering sees it: inputs, attributes and version.
+//!
+//! A missing input or an attribute of the wrong type is a fault that the draft keeps, like any other.
+
+use std::rc::Rc;
+
+use flowg_io::Narrow;
+use flowg_ir::{DType, Tensor};
+use onnx_protobuf::attribute_proto::AttributeType;
+use onnx_protobuf::{AttributeProto, GraphProto, NodeProto};
+
+use super::Result;
+use super::draft::{Draft, Expr};
+use super::tensors::Element;
+use super::walk::Scope;
+use crate::error::{Fault, refuse, require};
+
+/// What a name in a graph stands for.
+#[derive(Clone)]
+pub(super) enum Item<'g> {
+    Tensor(Expr<'g>),
+    /// Codes, one in each `u8`.
+    Narrow(Narrow, Expr<'g>),
+    Sequence(Rc<Vec<Expr<'g>>>),
+    /// An input that is left out, or an empty optional. A full optional is its contents.
+    Absent,
+}
+
+impl<'g> Item<'g> {
+    pub fn new(element: Element, x: Expr<'g>) -> Self {
+        if let Element::Narrow(narrow) = element { Self::Narrow(narrow, x) } else { Self::Tensor(x) }
+    }
+
+    pub fn constant(draft: &'g Draft, name: &str, (element, tensor): (Element, Tensor)) -> Self {
+        Self::new(element, draft.constant(name, tensor))
+    }
+
+    /// The element type and the storage of a tensor of any type.
+    pub fn stored(&self) -> Result<(Element, Expr<'g>)> {
+        match self {
+            Self::Tensor(x) => Ok((Element::Plain(x.dtype()), *x)),
+            Self::Narrow(narrow, codes) => Ok((Element::Narrow(*narrow), *codes)),
+            Self::Sequence(_) => refuse!(Malformed, "a sequence stands where a tensor must"),
+            Self::Absent => refuse!(Malformed, "a tensor is missing"),
+        }
+    }
+
+    pub fn tensor(&self) -> Result<Expr<'g>> {
+        match self.stored()? {
+            (Element::Plain(_), x) => Ok(x),
+            (element, _) => refuse!(Unsupported, "{element} cannot be computed with; cast or dequantize it first"),
+        }
+    }
+}
+
+pub(super) struct Node<'g> {
+    pub draft: &'g Draft,
+    pub scope: Rc<Scope<'g>>,
+    pub proto: &'g NodeProto,
+    /// The version of the operator set that the node's domain is imported at.
+    pub version: i64,
+    pub items: Vec<Item<'g>>,
+    pub attributes: Vec<(&'g str, &'g AttributeProto)>,
+}
+
+/// An axis that may count from the end.
+pub(super) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
+    require!((-(rank as i64)..rank as i64).contains(&axis), "there is no axis {axis} at rank {rank}");
+    Ok(axis.rem_euclid(rank as i64) as usize)
+}
+
+/// Distinct axes that may count from the end.
+pub(super) fn axes_of(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    require!(axes.len() <= rank, "{} axes are too many for rank {rank}", axes.len());
+    let axes = axes.iter().map(|&axis| axis_of(axis, rank)).collect::<Result<Vec<_>>>()?;
+    require!((1..axes.len()).all(|i| !axes[..i].contains(&axes[i])), "an axis is named twice in {axes:?}");
+    Ok(axes)
+}
+
+impl<'g> Node<'g> {
+    pub fn item(&self, index: usize) -> Item<'g> {
+        self.items.get(index).cloned().unwrap_or(Item::Absent)
+    }
+
+    pub fn has(&self, index: usize) -> bool {
+        !matches!(self.item(index), Item::Absent)
+    }
+
+    pub fn input(&self, index: usize) -> Expr<'g> {
+        self.item(index).tensor().unwrap_or_else(|fault| {
+            self.draft.fail(fault.within(format_args!("input {index}")));
+            self.draft.placeholder()
+        })
+    }
+
+    pub fn optional(&self, index: usize) -> Option<Expr<'g>> {
+        self.has(index).then(|| self.input(index))
+    }
+
+    /// An optional input, for which an empty tensor also means none.
+    pub fn filled(&self, index: usize) -> Option<Expr<'g>> {
+        self.optional(index).filter(|x| x.elements().as_const() != Some(0))
+    }
+
+    pub fn inputs(&self) -> Vec<Expr<'g>> {
+        (0..self.items.len().max(1)).map(|index| self.input(index)).collect()
+    }
+
+    pub fn sequence(&self, index: usize) -> Result<Rc<Vec<Expr<'g>>>> {
+        match self.item(index) {
+            Item::Sequence(tensors) => Ok(tensors),
+            _ => refuse!(Malformed, "input {index} must be a sequence"),
+        }
+    }
+
+    /// Whether the node names output `index`.
+    pub fn wants(&self, index: usize) -> bool {
+        self.proto.output.get(index).is_some_and(|name| !name.is_empty())
+    }
+
+    pub fn attribute(&self, name: &str, kind: AttributeType) -> Option<&'g AttributeProto> {
+        let (_, attribute) = self.attributes.iter().find(|(known, _)| *known == name)?;
+        let found = attribute.type_.enum_value_or_default();
+        if found != kind && found != AttributeType::UNDEFINED {
+            self.draft.fail(Fault::Malformed(format!("attribute {name:?} must be {kind:?}, not {found:?}")));
+        }
+        Some(attribute)
+    }
+
+    pub fn maybe_int(&self, name: &str) -> Option<i64> {
+        self.attribute(name, AttributeType::INT).map(|attribute| attribute.i)
+    }
+
+    pub fn int(&self, name: &str, default: i64) -> i64 {
+        self.maybe_int(name).unwrap_or(default)
+    }
+
+    pub fn required_int(&self, name: &str) -> Result<i64> {
+        self.maybe_int(name).ok_or_else(|| Fault::Malformed(format!("attribute {name:?} is missing")))
+    }
+
+    /// A count, from 1 to below 2^31.
+    pub fn positive(&self, name: &str, default: Option<i64>) -> Result<i64> {
+        let value = default.map_or_else(|| self.required_int(name), |default| Ok(self.int(name, default)))?;
+        require!(
+            (1..=i32::MAX.into()).contains(&value),
+            "attribute {name:?} must be positive and below 2^31, not {value}"
+        );
+        Ok(value)
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.int(name, 0) != 0
+    }
+
+    pub fn axis(&self, default: i64, rank: usize) -> Result<usize> {
+        axis_of(self.int("axis", default), rank)
+    }
+
+    pub fn maybe_float(&self, name: &str) -> Option<f64> {
+        self.attribute(name, AttributeType::FLOAT).map(|attribute| attribute.f.into())
+    }
+
+    pub fn float(&self, name: &str, default: f32) -> f64 {
+        self.maybe_float(name).unwrap_or(default.into())
+    }
+
+    pub fn ints(&self, name: &str) -> Option<Vec<i64>> {
+        self.attribute(name, AttributeType::INTS).map(|attribute| attribute.ints.clone())
+    }
+
+    pub fn floats(&self, name: &str) -> Option<Vec<f64>> {
+        self.attribute(name, AttributeType::FLOATS).map(|list| list.floats.iter().map(|&value| value.into()).collect())
+    }
+
+    /// A list that older versions hold in an attribute, and newer ones take as an input.
+    pub fn list(&self, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
+        self.optional(index).map_or_else(|| Ok(self.ints(name)), |x| x.ints().map(Some))
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.attribute(name, AttributeType::STRING).map(|attribute| String::from_utf8_lossy(&attribute.s).into())
+    }
+
+    /// One of the words in `choices`, of which the first is the default.
+    pub fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
+        let Some(text) = self.text(name) else { return Ok(choices[0]) };
+        match choices.iter().find(|choice| **choice == text) {
+            Some(choice) => Ok(choice),
+            None => refuse!(Malformed, "attribute {name:?} is {text:?}, but must be one of {}", choices.join(", ")),
+        }
+    }
+
+    /// An attribute that names one of the IR's element types.
+    pub fn dtype(&self, name: &str, default: DType) -> Result<DType> {
+        match self.maybe_int(name).filter(|&code| code != 0).map(Element::from_code).transpose()? {
+            None => Ok(default),
+            Some(Element::Plain(dtype)) => Ok(dtype),
+            Some(element) => refuse!(Unsupported, "attribute {name:?} cannot be {element}"),
+        }
+    }
+
+    pub fn graph(&self, name: &str) -> Result<&'g GraphProto> {
+        let graph = self.attribute(name, AttributeType::GRAPH).and_then(|attribute| attribute.g.as_ref());
+        graph.ok_or_else(|| Fault::Malformed(format!("attribute {name:?} is missing")))
+    }
+
+    /// Lowers a subgraph, which sees the names around this node.
+    pub fn run(&self, graph: &'g GraphProto, arguments: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
+        self.draft.check()?;
+        let results = self.scope.subgraph(graph, arguments);
+        self.draft.set_origin(super::walk::name_of(self.proto));
+        results
+    }
+}

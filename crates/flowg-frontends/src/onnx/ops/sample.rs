@@ -1,0 +1,156 @@
+//! Operators that read an image at coordinates that are themselves computed.
+
+use flowg_ir::ReduceOp::{self, Max, Sum};
+use flowg_ir::{DType, Dim};
+
+use super::conv::Convolution;
+use super::{Expr, Node, Operator, Result, dims, one};
+use crate::error::require;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("GridSample", "align_corners mode padding_mode", grid_sample),
+    one("AffineGrid", "align_corners", affine_grid).wide(),
+    one("DeformConv", "dilations group kernel_shape offset_group pads strides", deform_conv).wide(),
+    one(
+        "RoiAlign",
+        "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale",
+        roi_align,
+    )
+    .wide(),
+];
+
+/// The whole coordinates around some points on one axis, and their weights. The last axis runs over the taps.
+#[derive(Clone, Copy)]
+struct Taps<'g> {
+    at: Expr<'g>,
+    weights: Expr<'g>,
+}
+
+impl<'g> Taps<'g> {
+    fn around(points: Expr<'g>, filter: &str) -> Self {
+        let points = points.unsqueeze(points.rank());
+        let near =
+            |count: i32| points.floor() + (points.draft.count(count, 0, 1) - (count / 2 - 1)).cast(points.dtype());
+        match filter {
+            "nearest" => Self { at: points.round(), weights: points.like(1) },
+            "cubic" | "bicubic" => {
+                let (a, d) = (-0.75, (near(4) - points).abs());
+                let weights = d.le(1).select(((a + 2.0) * d - (a + 3.0)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a);
+                Self { at: near(4), weights }
+            }
+            _ => Self { at: near(2), weights: 1.0 - (near(2) - points).abs() },
+        }
+    }
+
+    /// Gives no weight to taps outside the axis.
+    fn within(self, length: Dim) -> Self {
+        Self { weights: (self.at.ge(0) & self.at.lt(length)).select(self.weights, 0), ..self }
+    }
+}
+
+/// Folds the weighted taps of `[N, spatial.., C]` into `[points.., C]`. `image` says which of `N` a point reads.
+fn interpolate<'g>(x: Expr<'g>, image: Expr<'g>, taps: &[Taps<'g>], fold: ReduceOp) -> Expr<'g> {
+    let (points, rank) = (image.rank(), image.rank() + taps.len());
+    let (mut indices, mut weights) = (vec![image.along(0, rank)], x.like(1));
+    for (axis, taps) in taps.iter().enumerate() {
+        let lay = |t: Expr<'g>| t.with_rank(points + 1).regroup(points..points, vec![1.into(); axis]).along(0, rank);
+        indices.push(lay(taps.at.cast(DType::I32)));
+        weights = weights * lay(taps.weights.cast(x.dtype()));
+    }
+    (x.gather(&indices) * weights.unsqueeze(rank)).merge(points..rank).reduce(fold, points)
+}
+
+fn grid_sample<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    let (x, grid, corners) = (n.input(0).wide(), n.input(1).wide(), n.flag("align_corners"));
+    let suits = x.rank() > 2 && grid.rank() == x.rank() && grid.dim(grid.last()) == (x.rank() - 2).into();
+    require!(suits && n.draft.assume_equal(&x.dim(0), &grid.dim(0)), "the grid {} does not suit {}", grid.ty(), x.ty());
+    let filter = n.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?;
+    let padding = n.choice("padding_mode", &["zeros", "border", "reflection"])?;
+    let taps = (2..x.rank()).map(|axis| {
+        let (unit, length) = (grid.at(grid.last(), x.last() - axis) + 1, grid.like(x.dim(axis)));
+        let (low, span) = if corners { (0.0, length - 1) } else { (-0.5, length) };
+        let reflect = |at: Expr<'g>| {
+            let phase = (at - low).abs() % (span * 2).max(1);
+            phase.min(span * 2 - phase).max(0) + low
+        };
+        let points = (unit * span + 2.0 * low) / 2;
+        let taps = Taps::around(points, filter);
+        match padding {
+            "zeros" => taps.within(x.dim(axis)),
+            "border" => taps,
+            _ => Taps { at: reflect(taps.at), ..taps },
+        }
+    });
+    let y = interpolate(x.channels_last(), n.draft.count(grid.dim(0), 0, grid.last()), &taps.collect::<Vec<_>>(), Sum);
+    Ok(y.channels_first().cast(n.input(0).dtype()))
+}
+
+fn affine_grid<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    let (theta, size) = (n.input(0), n.input(1).sizes()?);
+    require!((4..=5).contains(&size.len()), "{size:?} is not the shape of images or volumes");
+    let lengths = &size[2..];
+    let coordinate = |(axis, length): (usize, &Dim)| {
+        let index = n.draft.count(length, axis, lengths.len()).cast(theta.dtype());
+        if n.flag("align_corners") {
+            index * 2 / index.like(length - 1).max(1) - 1
+        } else {
+            (index * 2 + 1) / length.clone() - 1
+        }
+    };
+    let rows: Vec<_> = lengths.iter().enumerate().rev().map(coordinate).chain([theta.like(1)]).collect();
+    let points = n.draft.stack(&n.draft.broadcast_together(&rows), lengths.len()).merge(0..lengths.len());
+    let theta = theta.fit(&dims![size[0], lengths.len(), lengths.len() + 1]);
+    Ok(points.times_transposed(theta).regroup(1..2, lengths.to_vec()))
+}
+
+fn deform_conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    let (x, groups) = (n.input(0), n.positive("offset_group", Some(1))?);
+    let convolution = Convolution::new(n, x, n.input(1), n.optional(3))?;
+    let (slides, images) = (&convolution.slides, x.dim(0) * groups);
+    let rank = slides.len();
+    let (kernel, places): (Vec<Dim>, Vec<_>) =
+        slides.iter().map(|slide| (slide.kernel.into(), slide.places.clone())).unzip();
+    // The points are [N * groups, kernel.., places..].
+    let offsets = n.input(2).reshape([dims![images], kernel.clone(), dims![rank], places.clone()].concat());
+    let taps = slides.iter().enumerate().map(|(axis, slide)| {
+        let count = |length: &Dim, first| n.draft.count(length, first + axis, 1 + 2 * rank);
+        let regular = count(&kernel[axis], 1) * slide.dilation + count(&slide.places, 1 + rank) * slide.stride
+            - slide.before.clone();
+        Taps::around(regular.cast(x.dtype()) + offsets.at(1 + rank, axis), "linear").within(x.dim(2 + axis))
+    });
+    let image = n.draft.count(&images, 0, 1 + 2 * rank);
+    let read = interpolate(x.unmerge(1, groups).merge(0..2).channels_last(), image, &taps.collect::<Vec<_>>(), Sum);
+    let read =
+        n.optional(4).map_or(read, |mask| read * mask.reshape([dims![images], kernel, places, dims![1]].concat()));
+    let by_group = read.merge(1..1 + rank).regroup(0..1, dims![x.dim(0), groups]);
+    Ok(convolution.weigh(by_group.move_axis(2, rank + 2).move_axis(1, rank + 2).merge(rank + 2..rank + 4)))
+}
+
+fn roi_align<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    let (x, boxes, [count, _]) = (n.input(0), n.input(1) * n.float("spatial_scale", 1.0), n.input(1).dims()?);
+    x.dims::<4>()?;
+    let modes = if n.version < 16 { ["output_half_pixel", "half_pixel"] } else { ["half_pixel", "output_half_pixel"] };
+    let centered = n.choice("coordinate_transformation_mode", &modes)? == "half_pixel";
+    let (mut taps, mut samples) = (Vec::new(), x.like(1).with_rank(5));
+    // The points are [boxes, rows, columns, samples down, samples across].
+    for (axis, name) in ["output_height", "output_width"].into_iter().enumerate() {
+        let (bins, length) = (n.positive(name, Some(1))?, x.like(x.dim(2 + axis)));
+        let [start, end] =
+            [1 - axis, 3 - axis].map(|side| boxes.at(1, side).along(0, 5) - if centered { 0.5 } else { 0.0 });
+        let bin = if centered { end - start } else { (end - start).max(1) } / bins;
+        let per_bin =
+            if n.int("sampling_ratio", 0) > 0 { x.like(n.int("sampling_ratio", 0)) } else { bin.ceil().max(0) };
+        let most = per_bin.flatten().reduce(Max, 0).max(1).int()?;
+        let [place, sample] =
+            [(bins, 1), (most, 3)].map(|(length, first)| n.draft.count(length, first + axis, 5).cast(x.dtype()));
+        let at = start + place * bin + (sample + 0.5) * bin / per_bin.max(1);
+        let counted = (sample.lt(per_bin) & at.ge(-1) & at.le(length)).unsqueeze(5);
+        let linear = Taps::around(at.clamp(0, length - 1), "linear");
+        taps.push(Taps { weights: counted.select(linear.weights, 0), ..linear });
+        samples = samples * per_bin;
+    }
+    let fold = if n.choice("mode", &["avg", "max"])? == "avg" { Sum } else { Max };
+    let image = n.input(2).fit(&[count]).index().along(0, 5);
+    let pooled = interpolate(x.channels_last(), image, &taps, fold).merge(3..5).reduce(fold, 3);
+    Ok(if fold == Sum { pooled / samples.squeeze(4).max(1) } else { pooled }.channels_first())
+}

@@ -1,0 +1,107 @@
+//! Sorting and selection. Where the data decides the size of a result, that size is a demand on the interpreter, and
+//! the elements are still computed by the graph.
+
+use flowg_ir::ReduceOp::{Max, Sum};
+use flowg_ir::{Combiner, DType};
+
+use super::reduce::argmax;
+use super::{Expr, Node, Operator, Result, dims, many, one, unrolled};
+use crate::error::require;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("TopK", "axis k largest sorted", top_k),
+    one("NonZero", "", non_zero),
+    one("Compress", "axis", compress),
+    many("Unique", "axis sorted", unique),
+    one("NonMaxSuppression", "center_point_box", non_max_suppression),
+];
+
+fn top_k<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
+    let (x, axis) = (n.input(0), n.axis(-1, n.input(0).rank())?);
+    let k = if n.has(1) { n.input(1).size()? } else { n.required_int("k")?.into() };
+    require!(n.draft.assume(&(x.dim(axis) - &k)), "axis {axis} of {} has fewer than {k} elements", x.ty());
+    let indices = x.argsort(axis, n.int("largest", 1) != 0).slice(axis, 0, k);
+    Ok(vec![x.gather(&indices.coordinates(axis)), indices.cast(DType::I64)])
+}
+
+/// The i32 indices at which a vector of booleans holds.
+fn true_at(mask: Expr<'_>) -> Result<Expr<'_>> {
+    let ones = mask.cast(DType::I32);
+    let slot = mask.select(ones.scan(Sum, 0) - 1, -1);
+    Ok(mask.draft.zeros(DType::I32, [ones.sum(0).int()?]).scatter(Combiner::Replace, mask.positions(0), &[slot]))
+}
+
+/// The coordinates of flat indices into `x`.
+fn unravel<'g>(flat: Expr<'g>, x: Expr<'g>) -> Vec<Expr<'g>> {
+    (0..x.rank()).map(|axis| flat / x.split_shape(axis + 1).1.iter().product::<flowg_ir::Dim>() % x.dim(axis)).collect()
+}
+
+fn non_zero<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    let x = n.input(0).with_rank(1);
+    let coordinates = n.draft.stack(&unravel(true_at(x.flatten().cast(DType::Bool))?, x), 0);
+    Ok(coordinates.slice(0, 0, n.input(0).rank()).cast(DType::I64))
+}
+
+/// The first input and its `axis`; without that attribute, the flattened input.
+fn flat_or_along<'g>(n: &Node<'g>) -> Result<(Expr<'g>, usize)> {
+    Ok(if n.maybe_int("axis").is_some() {
+        (n.input(0), n.axis(0, n.input(0).rank())?)
+    } else {
+        (n.input(0).flatten(), 0)
+    })
+}
+
+fn compress<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    let ((x, axis), [length]) = (flat_or_along(n)?, n.input(1).dims()?);
+    Ok(x.take(axis, true_at(n.input(1).slice(0, 0, length.minimum(&x.dim(axis))))?))
+}
+
+fn unique<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
+    let (x, axis) = flat_or_along(n)?;
+    let (rows, length) = (x.move_axis(axis, 0).merge(1..x.rank()), x.dim(axis));
+    let each = n.draft.count(&length, 0, 1);
+    // Stable sorts from the last column to the first put the rows in lexical order.
+    let by_column = |order: Expr<'g>, column| order.gather(&[rows.at(1, column).gather(&[order]).argsort(0, false)]);
+    let order = (0..unrolled(n, &rows.dim(1))?).rev().fold(each, by_column);
+    let sorted = rows.gather(&[order]);
+    let leads = sorted.ne(sorted.gather(&[each - 1])).reduce(Max, 1) | each.eq(0);
+    let starts = true_at(leads)?;
+    let mut first = order.gather(&[starts]);
+    let mut counts = starts.pad(0, 0, 1, each.like(length)).slice(0, 1, starts.dim(0)) - starts;
+    let mut inverse = (leads.cast(DType::I32).scan(Sum, 0) - 1).gather(&[order.argsort(0, false)]);
+    if n.int("sorted", 1) == 0 {
+        let seen = first.argsort(0, false);
+        (first, counts, inverse) =
+            (first.gather(&[seen]), counts.gather(&[seen]), seen.argsort(0, false).gather(&[inverse]));
+    }
+    Ok(vec![x.take(axis, first), first.cast(DType::I64), inverse.cast(DType::I64), counts.cast(DType::I64)])
+}
+
+/// Each turn takes the best box that is left in every class of every image, and strikes out those that overlap it.
+fn non_max_suppression<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    let (scores, [images, classes, count]) = (n.input(1), n.input(1).dims()?);
+    let boxes = n.input(0).fit(&dims![images, count, 4]);
+    let (a, b) = (boxes.slice(2, 0, 2), boxes.slice(2, 2, 2));
+    let (low, high) = if n.flag("center_point_box") { (a - b / 2, a + b / 2) } else { (a.min(b), a.max(b)) };
+    let area = |sides: Expr<'g>| sides.at(3, 0) * sides.at(3, 1);
+    let threshold = n.filled(3).map_or_else(|| scores.like(0), Expr::scalar);
+    let mut left = n.filled(4).map_or_else(|| scores.eq(scores), |least| scores.gt(least.scalar()));
+    let (image, mut chosen) =
+        (n.draft.count(&images, 0, 3), vec![n.draft.zeros(DType::I32, dims![images, classes, 0])]);
+    for _ in 0..n.filled(2).map_or(Ok(0), Expr::int)? {
+        if left.flatten().reduce(Max, 0).int()? == 0 {
+            break;
+        }
+        let peak = left.select(scores, scores.lowest()).fold(Max, &[2]);
+        let best = argmax((left & scores.eq(peak)).cast(DType::I32), 2).unsqueeze(2);
+        chosen.push(left.fold(Max, &[2]).select(best, -1));
+        let [best_low, best_high] = [low, high].map(|corner| corner.gather(&[image, best]));
+        let shared = area((best_high.min(high.unsqueeze(1)) - best_low.max(low.unsqueeze(1))).max(0));
+        let union = area(best_high - best_low) + area((high - low).unsqueeze(1)) - shared;
+        left = left & !(shared.gt(0) & (shared / union).gt(threshold)) & best.ne(scores.positions(2));
+    }
+    let chosen = n.draft.concat(&chosen, 2);
+    let flat = true_at(chosen.flatten().ge(0))?;
+    let columns = [&unravel(flat, chosen.with_rank(3))[..2], &[chosen.flatten().gather(&[flat])]].concat();
+    Ok(n.draft.stack(&columns, 1).cast(DType::I64))
+}

@@ -1,0 +1,222 @@
+//! Lowering graphs, subgraphs and the model's own functions, node by node.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::rc::Rc;
+
+use onnx_protobuf::{AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
+
+use super::Result;
+use super::draft::Draft;
+use super::node::{Item, Node};
+use super::ops::{self, Convolution};
+use super::order::{sorted, subgraphs};
+use super::tensors::Store;
+use crate::error::{Fault, refuse, require};
+
+/// The newest version of the standard's operator set whose meaning is known here.
+const NEWEST_OPSET: i64 = 29;
+/// The deepest nesting of subgraphs and calls.
+const MAX_NESTING: usize = 32;
+/// The most nodes and subgraphs that are lowered, counting each call and each turn of a loop.
+const MAX_STEPS: usize = 2_000_000;
+/// How many nodes are named for each unsupported operator.
+const NAMED_NODES: usize = 3;
+
+/// The node's name or, as many have none, that of its first output.
+pub(super) fn name_of(node: &NodeProto) -> &str {
+    [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty()).map_or("", |name| name)
+}
+
+pub(super) fn place(node: &NodeProto) -> String {
+    format!("node {:?} ({})", name_of(node), node.op_type.escape_debug())
+}
+
+fn domain(name: &str) -> &str {
+    if name == "ai.onnx" { "" } else { name }
+}
+
+type Functions<'g> = HashMap<[&'g str; 3], &'g FunctionProto>;
+
+fn functions(model: &ModelProto) -> Functions<'_> {
+    model
+        .functions
+        .iter()
+        .map(|function| ([domain(&function.domain), &function.name, &function.overload], function))
+        .collect()
+}
+
+fn callee<'g>(functions: &Functions<'g>, node: &'g NodeProto) -> Option<&'g FunctionProto> {
+    functions.get(&[domain(&node.domain), &node.op_type, &node.overload]).copied()
+}
+
+/// Refuses a model that can reach an operator with no lowering, and lists all such operators.
+pub(super) fn check_operators(model: &ModelProto) -> Result<()> {
+    let opsets = model.opset_import.iter().chain(model.functions.iter().flat_map(|function| &function.opset_import));
+    if let Some(opset) =
+        opsets.into_iter().find(|opset| domain(&opset.domain).is_empty() && opset.version > NEWEST_OPSET)
+    {
+        refuse!(Unsupported, "it uses opset {}, and the newest that is supported is {NEWEST_OPSET}", opset.version);
+    }
+    let functions = functions(model);
+    let (mut pending, mut called) = (vec![&model.graph.node], HashSet::new());
+    let mut missing = BTreeMap::<String, Vec<&str>>::new();
+    while let Some(nodes) = pending.pop() {
+        for node in nodes {
+            pending.extend(subgraphs(node).map(|graph| &graph.node));
+            match (callee(&functions, node), domain(&node.domain)) {
+                (Some(function), _) => pending.extend(called.insert(&raw const *function).then_some(&function.node)),
+                (None, domain) if ops::find(domain, &node.op_type).is_some() => {}
+                (None, "") => missing.entry(node.op_type.clone()).or_default().push(name_of(node)),
+                (None, domain) => missing.entry(format!("{domain}.{}", node.op_type)).or_default().push(name_of(node)),
+            }
+        }
+    }
+    let describe = |(operator, nodes): (&String, &Vec<&str>)| {
+        let named: Vec<_> = nodes.iter().take(NAMED_NODES).map(|name| format!("{name:?}")).collect();
+        let more =
+            if nodes.len() > NAMED_NODES { format!(" and {} more", nodes.len() - NAMED_NODES) } else { "".into() };
+        format!("{} (at {}{more})", operator.escape_debug(), named.join(", "))
+    };
+    if !missing.is_empty() {
+        refuse!(Unsupported, "unsupported operators: {}", missing.iter().map(describe).collect::<Vec<_>>().join("; "));
+    }
+    Ok(())
+}
+
+/// What all scopes of one import share.
+pub(super) struct Import<'g> {
+    pub draft: &'g Draft,
+    pub store: &'g Store,
+    /// The convolution behind a value, so that a batch norm can fold into its weights.
+    pub convolutions: RefCell<HashMap<usize, Convolution<'g>>>,
+    functions: Functions<'g>,
+    /// The initializers of subgraphs, so that the turns of a loop share them.
+    initializers: RefCell<HashMap<*const GraphProto, Vec<(&'g str, Item<'g>)>>>,
+    steps: Cell<usize>,
+}
+
+/// The names of one graph, within those of the graphs around it.
+pub(super) struct Scope<'g> {
+    pub import: Rc<Import<'g>>,
+    outer: Option<Rc<Scope<'g>>>,
+    items: RefCell<HashMap<&'g str, Item<'g>>>,
+    opsets: &'g [OperatorSetIdProto],
+    /// The attributes that the enclosing function was called with.
+    arguments: Vec<(&'g str, &'g AttributeProto)>,
+    nesting: usize,
+}
+
+impl<'g> Scope<'g> {
+    pub fn root(draft: &'g Draft, store: &'g Store, model: &'g ModelProto) -> Rc<Self> {
+        let (convolutions, initializers, steps) = Default::default();
+        let import = Rc::new(Import { draft, store, convolutions, functions: functions(model), initializers, steps });
+        let (items, opsets) = (RefCell::default(), &model.opset_import[..]);
+        Rc::new(Self { import, outer: None, items, opsets, arguments: vec![], nesting: 0 })
+    }
+
+    pub fn define(&self, name: &'g str, item: Item<'g>) {
+        self.items.borrow_mut().insert(name, item);
+    }
+
+    pub fn lookup(&self, name: &str) -> Result<Item<'g>> {
+        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer.as_deref());
+        let item = scopes.find_map(|scope| scope.items.borrow().get(name).cloned());
+        item.ok_or_else(|| Fault::Malformed(format!("no input, initializer or node gives {name:?}")))
+    }
+
+    /// Counts one step against the limit, and gives its number.
+    pub fn step(&self) -> Result<usize> {
+        let step = self.import.steps.replace(self.import.steps.get() + 1);
+        if step >= MAX_STEPS {
+            refuse!(Unsupported, "its loops and calls unroll to more than {MAX_STEPS} nodes");
+        }
+        Ok(step)
+    }
+
+    /// An empty scope one level down, which sees this one.
+    fn inner(self: &Rc<Self>) -> Result<Self> {
+        self.step()?;
+        require!(self.nesting < MAX_NESTING, "subgraphs and calls nest more than {MAX_NESTING} deep");
+        let (import, arguments, outer) = (self.import.clone(), self.arguments.clone(), Some(self.clone()));
+        Ok(Self { import, outer, items: RefCell::default(), opsets: self.opsets, arguments, nesting: self.nesting + 1 })
+    }
+
+    fn initializers(&self, graph: &'g GraphProto) -> Result<Vec<(&'g str, Item<'g>)>> {
+        let Import { draft, store, initializers, .. } = &*self.import;
+        if let Some(items) = initializers.borrow().get(&(&raw const *graph)) {
+            return Ok(items.clone());
+        }
+        let dense = graph.initializer.iter().map(|proto| (&*proto.name, store.read(proto)));
+        let sparse = graph.sparse_initializer.iter().map(|proto| (&*proto.values.name, store.read_sparse(proto)));
+        let items = dense.chain(sparse).map(|(name, stored)| Ok((name, Item::constant(draft, name, stored?))));
+        let items = items.collect::<Result<Vec<_>>>()?;
+        initializers.borrow_mut().insert(graph, items.clone());
+        Ok(items)
+    }
+
+    pub fn subgraph(self: &Rc<Self>, graph: &'g GraphProto, arguments: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
+        let (taken, given) = (graph.input.len(), arguments.len());
+        require!(taken == given, "its subgraph takes {taken} inputs, but must take {given}");
+        let scope = Rc::new(self.inner()?);
+        self.initializers(graph)?.into_iter().for_each(|(name, item)| scope.define(name, item));
+        graph.input.iter().zip(arguments).for_each(|(input, item)| scope.define(&input.name, item));
+        scope.lower_all(&graph.node)?;
+        graph.output.iter().map(|output| scope.lookup(&output.name)).collect()
+    }
+
+    fn call(self: &Rc<Self>, function: &'g FunctionProto, node: Node<'g>) -> Result<Vec<Item<'g>>> {
+        require!(node.items.len() <= function.input.len(), "the function takes {} inputs", function.input.len());
+        let defaults = function.attribute_proto.iter().map(|attribute| (&*attribute.name, attribute));
+        let arguments = node.attributes.iter().copied().chain(defaults).collect();
+        let scope = Rc::new(Self { outer: None, opsets: &function.opset_import, arguments, ..self.inner()? });
+        function.input.iter().enumerate().for_each(|(index, name)| scope.define(name, node.item(index)));
+        scope.lower_all(&function.node)?;
+        function.output.iter().map(|name| scope.lookup(name)).collect()
+    }
+
+    pub fn lower_all(self: &Rc<Self>, nodes: &'g [NodeProto]) -> Result<()> {
+        sorted(nodes)?.into_iter().try_for_each(|node| {
+            let outcome = self.lower(node);
+            // What a lowering says after a kept fault is about placeholders.
+            self.import.draft.check().and(outcome).map_err(|fault| fault.within(place(node)))
+        })
+    }
+
+    fn lower(self: &Rc<Self>, proto: &'g NodeProto) -> Result<()> {
+        self.step()?;
+        let (draft, own_domain) = (self.import.draft, domain(&proto.domain));
+        draft.set_origin(name_of(proto));
+        let input = |name: &String| if name.is_empty() { Ok(Item::Absent) } else { self.lookup(name) };
+        let resolve = |attribute: &'g AttributeProto| match &*attribute.ref_attr_name {
+            "" => Some((&*attribute.name, attribute)),
+            wanted => {
+                self.arguments.iter().find(|(name, _)| *name == wanted).map(|(_, found)| (&*attribute.name, *found))
+            }
+        };
+        let opset = self.opsets.iter().find(|opset| domain(&opset.domain) == own_domain);
+        let node = Node {
+            draft,
+            scope: self.clone(),
+            proto,
+            version: opset.map_or(0, |opset| opset.version),
+            items: proto.input.iter().map(input).collect::<Result<_>>()?,
+            attributes: proto.attribute.iter().filter_map(resolve).collect(),
+        };
+        let results = match (callee(&self.import.functions, proto), ops::find(own_domain, &proto.op_type)) {
+            (Some(function), _) => self.call(function, node)?,
+            (None, Some(operator)) => {
+                require!(opset.is_some() || !own_domain.is_empty(), "the model imports no version of its operator set");
+                operator.lower(node)?
+            }
+            (None, None) => refuse!(Unsupported, "the operator is not supported"),
+        };
+        for (index, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+            let Some(item) = results.get(index) else {
+                refuse!(Unsupported, "it cannot give output {index}, {name:?}")
+            };
+            self.define(name, item.clone());
+        }
+        Ok(())
+    }
+}

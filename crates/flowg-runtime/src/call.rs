@@ -1,0 +1,179 @@
+//! From a model and named inputs to something that a device can run.
+
+use std::fmt;
+use std::path::Path;
+
+use flowg_frontends::onnx::{self, Particular};
+use flowg_io::{Contents, Datum};
+use flowg_ir::{Bindings, Tensor, Type};
+
+use crate::{Error, Model, Result, Signature, Workload};
+
+/// An input of a function. It prints as its name and type.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Input {
+    /// Its name.
+    pub name: String,
+    /// Its type, if it is a plain tensor of known rank.
+    pub ty: Option<Type>,
+    /// Whether a run may leave it out.
+    pub has_default: bool,
+    text: String,
+}
+
+impl fmt::Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// One run of a function, ready for [`crate::Device::load`] and [`crate::Session::run`].
+///
+/// ```no_run
+/// use flowg_ir::{Bindings, Tensor};
+///
+/// let model = flowg_runtime::Model::load("model.onnx")?;
+/// let x = Tensor::from_f32([1, 2], &[0.5, 1.5])?;
+/// let call = model.call("main", &[("x".into(), x.into())], &Bindings::new())?;
+/// let mut session = flowg_runtime::select("auto")?.load(call.workload(), &mut |_, _| ())?;
+/// for (name, output) in call.outputs(session.run(call.function(), call.inputs())?) {
+///     println!("{name}: {output}");
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Call {
+    function: String,
+    workload: Workload,
+    inputs: Vec<Tensor>,
+    output_names: Vec<String>,
+    particular: Option<Particular>,
+}
+
+impl Call {
+    /// The name of the function.
+    pub fn function(&self) -> &str {
+        &self.function
+    }
+
+    /// What to load. It is made for these inputs, and may give wrong results for others.
+    pub fn workload(&self) -> &Workload {
+        &self.workload
+    }
+
+    /// What to run the function on.
+    pub fn inputs(&self) -> &[Tensor] {
+        &self.inputs
+    }
+
+    /// The model's named outputs, from the results of the run.
+    pub fn outputs(&self, results: Vec<Tensor>) -> Vec<(String, Datum)> {
+        let outputs = match &self.particular {
+            Some(particular) => particular.outputs(results),
+            None => results.into_iter().map(Datum::Tensor).collect(),
+        };
+        self.output_names.iter().cloned().zip(outputs).collect()
+    }
+}
+
+impl Model {
+    /// The names of its functions.
+    pub fn functions(&self) -> Vec<String> {
+        if self.onnx.is_some() { vec!["main".into()] } else { self.signatures().into_iter().map(|f| f.name).collect() }
+    }
+
+    fn signature(&self, function: &str) -> Result<Signature> {
+        let found = self.signatures().into_iter().find(|signature| signature.name == function);
+        found.ok_or_else(|| {
+            Error::Input(format!("{}: no such function to run; it has {:?}", self.name(), self.functions()))
+        })
+    }
+
+    /// The inputs of a function, in order.
+    pub fn inputs(&self, function: &str) -> Result<Vec<Input>> {
+        let of_port = |port: &onnx::Port| Input {
+            name: port.name().into(),
+            ty: port.ty(),
+            has_default: port.has_default(),
+            text: port.to_string(),
+        };
+        let plain = |(name, ty): (String, Type)| Input {
+            text: format!("{}: {ty}", name.escape_debug()),
+            name,
+            ty: Some(ty),
+            has_default: false,
+        };
+        Ok(match &self.onnx {
+            Some(source) if function == "main" => source.inputs().iter().map(of_port).collect(),
+            _ => self.signature(function)?.inputs.into_iter().map(plain).collect(),
+        })
+    }
+
+    /// Reads a tensor file of any format. It gives the inputs that it names, or else the one called `name`.
+    pub fn read_inputs(&self, function: &str, path: &Path, name: Option<&str>) -> Result<Vec<(String, Datum)>> {
+        let inputs = self.inputs(function)?;
+        let find = |name: &str| inputs.iter().find(|input| input.name == name);
+        let datum = match flowg_io::read(path, &|key| key.and_then(find).or(name.and_then(find))?.ty.clone())? {
+            None => onnx::read_pb(
+                path,
+                self.onnx.iter().flat_map(|source| source.inputs()).find(|port| Some(port.name()) == name),
+            )?,
+            Some(Contents::One(tensor)) => tensor.into(),
+            Some(Contents::Named(tensors)) => match (tensors.iter().find(|(key, _)| find(key).is_none()), &tensors[..])
+            {
+                (None, _) => return Ok(tensors.into_iter().map(|(key, tensor)| (key, tensor.into())).collect()),
+                (_, [(_, only)]) => only.clone().into(),
+                (Some((key, _)), _) => {
+                    return Err(flowg_io::Error::new(path, format!("there is no input {key:?}")).into());
+                }
+            },
+        };
+        let name = name.ok_or_else(|| flowg_io::Error::new(path, "too many inputs: none is left for this file"))?;
+        Ok(vec![(name.into(), datum)])
+    }
+
+    /// Prepares a run. `sizes` gives the symbols that no input's shape does.
+    ///
+    /// An ONNX model is imported again if its general graph does not serve these inputs.
+    pub fn call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
+        let inputs = self.inputs(function)?;
+        let listed =
+            || inputs.iter().filter(|input| !input.has_default).map(Input::to_string).collect::<Vec<_>>().join(", ");
+        for (index, (name, _)) in given.iter().enumerate() {
+            if inputs.iter().all(|input| input.name != *name) {
+                return Err(Error::Input(format!("there is no input {name:?} in {function}({})", listed())));
+            } else if given[..index].iter().any(|(earlier, _)| earlier == name) {
+                return Err(Error::Input(format!("input {name:?} is given twice")));
+            }
+        }
+        let general = self.general_call(function, given, sizes);
+        let Some(source) = &self.onnx else { return general };
+        let output_names = source.outputs().iter().map(|port| port.name().into()).collect();
+        if let Ok(call) = general {
+            return Ok(Call { output_names, ..call });
+        }
+        let particular = source.particular(given)?;
+        let model = Model::from_module(self.name(), particular.module().clone()).with_precision(self.precision)?;
+        let (workload, inputs) = (Workload::new(model).expect(function, Bindings::new()), particular.inputs().to_vec());
+        Ok(Call { function: function.into(), workload, inputs, output_names, particular: Some(particular) })
+    }
+
+    fn general_call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
+        let signature = self.signature(function)?;
+        let tensor = |(name, ty): &(String, Type)| match given.iter().find(|(key, _)| key == name) {
+            Some((_, Datum::Tensor(tensor))) => Ok(tensor.clone()),
+            Some((_, other)) => Err(Error::Input(format!("input {name:?} must be {ty}, but {other} was given"))),
+            None => Err(Error::Input(format!("input {name:?} of {signature} is missing"))),
+        };
+        let inputs = signature.inputs.iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        if inputs.len() != given.len() {
+            return Err(Error::Input(format!("{} inputs were given to {signature}", given.len())));
+        }
+        let bindings = signature.bind(&inputs, sizes)?;
+        let workload =
+            bindings.iter().fold(Workload::new(self.clone()), |workload, (name, size)| workload.fix(name, size));
+        let output_names = signature.outputs.into_iter().map(|(name, _)| name).collect();
+        let workload = workload.expect(function, Bindings::new());
+        Ok(Call { function: function.into(), workload, inputs, output_names, particular: None })
+    }
+}
