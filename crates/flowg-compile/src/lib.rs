@@ -20,6 +20,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod conditions;
 mod error;
 mod fuse;
 #[doc(hidden)]
@@ -40,7 +41,7 @@ mod weights;
 pub use error::Error;
 #[doc(hidden)]
 pub use kernel::Kernel;
-pub use plan::{BUFFER_ALIGNMENT, Buffer, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Step};
+pub use plan::{BUFFER_ALIGNMENT, Buffer, Condition, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Step};
 pub use program::{Program, compile};
 pub use target::Target;
 pub use weights::Contents;

@@ -277,6 +277,7 @@ impl<'a> Lowering<'a> {
             inputs: graph.inputs().iter().map(port).collect(),
             outputs: graph.outputs().iter().map(port).collect(),
             steps: ordered.into_iter().map(step).collect(),
+            conditions: vec![],
         });
     }
 }

@@ -84,6 +84,18 @@ pub struct Entry {
     pub outputs: Vec<Port>,
     /// The dispatches, in order.
     pub steps: Vec<Step>,
+    /// What the host must check of the symbols' values before a run.
+    pub conditions: Vec<Condition>,
+}
+
+/// A condition on sizes, without which kernels would give wrong results or leave their buffers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Condition {
+    /// It must not be negative.
+    pub value: Dim,
+    /// The place and the cause, if it is.
+    pub fault: String,
 }
 
 /// A dense row-major tensor at the start of a Registers buffer.

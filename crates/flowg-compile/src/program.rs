@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use flowg_ir::Module;
 
+use crate::conditions::conditions;
 use crate::kernel::Kernel;
 use crate::lower::Lowering;
 use crate::tuning::Tunable;
@@ -51,5 +52,9 @@ pub fn compile(module: &Module, target: &Target) -> Result<Program, Error> {
     support::check_graphs(&graphs)?;
     let mut lowering = Lowering::new(module, &graphs, target)?;
     graphs.iter().try_for_each(|graph| lowering.entry(graph))?;
-    Ok(lowering.finish())
+    let mut program = lowering.finish();
+    for ((entry, given), simplified) in program.plan.entries.iter_mut().zip(module.functions()).zip(&graphs) {
+        entry.conditions = conditions([given, simplified])?;
+    }
+    Ok(program)
 }

@@ -8,9 +8,6 @@ use crate::{Error, Target, tuning};
 /// The most causes that one error lists.
 const LISTED: usize = 20;
 
-/// One workgroup sorts a line, and must end before a driver takes it for hung.
-const LONGEST_SORT: i64 = 1 << 22;
-
 pub(crate) fn check_target(target: &Target) -> Result<(), Error> {
     let sound = target.subgroup.is_power_of_two()
         && target.subgroup <= 128
@@ -20,6 +17,15 @@ pub(crate) fn check_target(target: &Target) -> Result<(), Error> {
     let cause =
         if sound { tuning::fault(&target.tuning) } else { Some("its limits are not those of a Vulkan device".into()) };
     cause.map_or(Ok(()), |cause| Err(Error::Unsupported(vec![format!("target: {cause}")])))
+}
+
+/// Names a node by its origin or, if it has none, by what it gives.
+pub(crate) fn place(graph: &FunctionGraph, number: usize) -> String {
+    let (function, node) = (graph.name(), &graph.nodes()[number]);
+    match node.origin() {
+        "" => format!("function {function:?}: the {} that gives {}", node.op().name(), graph.ty(node.results()[0])),
+        origin => format!("function {function:?}: node {origin:?} ({})", node.op().name()),
+    }
 }
 
 fn type_fault(ty: &Type) -> Option<String> {
@@ -38,9 +44,6 @@ fn node_fault(graph: &FunctionGraph, node: &Node) -> Option<String> {
         Op::Scatter(combiner) if *combiner != Combiner::Replace && graph.ty(node.operands()[0]).dtype().bytes() > 4 => {
             Some("a GPU combines only updates of up to 32 bits".into())
         }
-        Op::Sort { axis, .. } if graph.ty(node.operands()[0]).shape()[*axis].as_const() > Some(LONGEST_SORT) => {
-            Some(format!("a GPU sorts lines of up to {LONGEST_SORT} elements"))
-        }
         _ => node.results().iter().find_map(|&result| type_fault(graph.ty(result))),
     }
 }
@@ -48,18 +51,15 @@ fn node_fault(graph: &FunctionGraph, node: &Node) -> Option<String> {
 pub(crate) fn check_graphs(graphs: &[FunctionGraph]) -> Result<(), Error> {
     let mut faults = Vec::new();
     for graph in graphs {
-        let mut note = |place: String, cause: Option<String>| {
-            faults.extend(cause.map(|cause| format!("function {:?}: {place}: {cause}", graph.name())));
-        };
         for (name, input) in graph.inputs() {
-            note(format!("input {name:?}"), type_fault(graph.ty(*input)));
+            let fault = |cause| format!("function {:?}: input {name:?}: {cause}", graph.name());
+            faults.extend(type_fault(graph.ty(*input)).map(fault));
         }
-        for node in graph.nodes() {
-            if let cause @ Some(_) = node_fault(graph, node) {
-                note(format!("node {:?} ({})", node.origin(), node.op().name()), cause);
-            }
+        for (number, node) in graph.nodes().iter().enumerate() {
+            faults.extend(node_fault(graph, node).map(|cause| format!("{}: {cause}", place(graph, number))));
         }
     }
+    faults.dedup();
     if faults.len() > LISTED {
         let more = faults.split_off(LISTED).len();
         faults.push(format!("and {more} more"));

@@ -49,6 +49,13 @@ impl Chain {
         block_bytes: u64,
     ) -> Result<Self> {
         let (index, entry) = (entry, &plan.entries[entry]);
+        for condition in &entry.conditions {
+            if !matches!(condition.value.eval(bindings), Ok(0..)) {
+                let size = |name| Some(format!("{name} = {}", bindings.get(name)?));
+                let sizes: Vec<_> = condition.value.symbols().into_iter().filter_map(size).collect();
+                return Err(Error::Input(format!("{}, with {}", condition.fault, sizes.join(", "))));
+            }
+        }
         let mut dispatches = Vec::with_capacity(entry.steps.len());
         let mut barrier = false;
         for (index, step) in entry.steps.iter().enumerate() {

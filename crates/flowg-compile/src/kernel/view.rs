@@ -40,7 +40,10 @@ impl<'k> Val<'k> {
             DType::F16 => self.pack_halves(self.k.f32(0.0)),
             DType::BF16 => {
                 let bits = self.bits(Ty::U32);
-                self.is_nan().select(self.k.u32(0x7FC0), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+                self.is_nan().select(
+                    (bits & 0x7F_0000).eq(0).select(self.k.u32(0x7FC0), bits >> 16),
+                    (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16,
+                )
             }
             _ => self.bits(Ty::U32) & (u32::MAX >> (32 - 8 * dtype.bytes())),
         }

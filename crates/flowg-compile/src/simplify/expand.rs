@@ -8,6 +8,9 @@ use super::{copy, rebuild};
 use crate::fuse::{Uses, plain_attention};
 use crate::templates::claims_attention;
 
+/// The tiled product takes a workgroup axis for its batch, and this is what every device allows on one.
+const MOST_BATCHES: i64 = 65_535;
+
 /// Decomposes composites, all but softmax, whose fate depends on its neighbours.
 pub(super) fn composites(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
     let mut graph = graph.clone();
@@ -43,19 +46,25 @@ fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
     match node.op() {
         Op::RmsNorm { .. } | Op::Silu | Op::Rope { .. } | Op::Softmax => true,
         Op::ArgMax => ty(0).dtype().bytes() <= 4,
-        Op::MatMul { .. } => !matches!(ty(0).dtype(), DType::I64 | DType::U64),
+        Op::MatMul { .. } => {
+            let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
+            !matches!(ty(0).dtype(), DType::I64 | DType::U64) && batch.as_const() <= Some(MOST_BATCHES)
+        }
         Op::CachedAttention { .. } => claims_attention(ty(0).shape(), ty(1).shape()),
         op => op.is_primitive(),
     }
 }
 
-/// A matrix product as one fused reduction, for elements too wide for the tiles.
+/// A matrix product as one fused reduction, for what the tiles do not take.
 fn summed_products(b: &mut Builder<'_>, left: Value, mut right: Value, transposed: bool) -> Result<Value> {
     let rank = b.ty(right).rank();
     if !transposed {
         right = b.transpose(right, &(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>())?;
     }
+    let dtype =
+        if b.ty(left).dtype().bytes() < 4 && b.ty(left).dtype().is_float() { DType::F32 } else { b.ty(left).dtype() };
     let mut spread = |x: Value, from_end: usize| {
+        let x = b.cast(x, dtype)?;
         let mut shape = b.ty(x).shape().to_vec();
         shape.insert(shape.len() - from_end, Dim::from(1));
         b.reshape(x, shape)

@@ -11,6 +11,9 @@ use crate::fuse::{Branch, Group, Sink, result_of};
 use crate::kernel::{Builder, Index, Ty, Val, View};
 use crate::weights::{Layout, Packed};
 
+/// How many numbers a scalar argument holds.
+const WORD: i64 = 1 << 32;
+
 /// A value that lies in one of the kernel's buffers.
 #[derive(Clone, Copy)]
 pub(crate) struct Leaf<'a> {
@@ -171,7 +174,10 @@ impl<'k> Fused<'k> {
             Op::Literal(number, _) => scalar::literal(k, *number, dtype),
             Op::DimValue(dim, _) => match dim.as_const() {
                 Some(number) => scalar::literal(k, flowg_ir::Scalar::Int(number), dtype),
-                None => scalar::cast(self.dim(dim).val(), dtype),
+                None => {
+                    let word = |dim: &Dim| self.dim(&(dim - dim.floor_div(&WORD.into()) * WORD)).val();
+                    scalar::cast(Val::join(Ty::I64, word(dim), word(&dim.floor_div(&WORD.into()))), dtype)
+                }
             },
             Op::Iota { axis, .. } => scalar::cast(at[*axis].val(), dtype),
             Op::Reshape(to) => self.at(operands[0], &self.reshape(to, self.shape(operands[0]), at)),
@@ -186,7 +192,8 @@ impl<'k> Fused<'k> {
                 self.at(operands[0], &from)
             }
             Op::Slice { axis, start, step, .. } => {
-                let (start, distance) = (self.dim(start), at[*axis] * step.unsigned_abs() as u32);
+                // An empty slice may start before its axis.
+                let (start, distance) = (self.dim(&start.maximum(&0.into())), at[*axis] * step.unsigned_abs() as u32);
                 moved(
                     operands[0],
                     *axis,

@@ -118,7 +118,9 @@ fn within_a_turn(x: Val<'_>) -> Val<'_> {
     // 2π in parts so short that their products with up to 2¹⁶ turns are exact.
     const TURN: [f32; 3] = [6.28125, 0.001_937_866_2, -2.559_031_4e-6];
     let turns = (x * (1.0 / std::f32::consts::TAU)).unary(Unary::RoundEven);
-    TURN.into_iter().fold(x, |rest, part| turns.mul_add(-part, rest))
+    let rest = TURN.into_iter().fold(x, |rest, part| turns.mul_add(-part, rest));
+    // Floats this large are radians apart, and no number is better than a wrong one.
+    x.abs().lt(16_777_216.0).select(rest, f32::NAN)
 }
 
 /// Abramowitz and Stegun's 7.1.26, good to 1.5e-7.
@@ -127,7 +129,19 @@ fn erf(x: Val<'_>) -> Val<'_> {
     let t = x.splat(1.0) / x.abs().mul_add(0.327_591_1, 1.0);
     let series = SERIES.into_iter().fold(x.splat(0.0), |sum, term| (sum + term) * t);
     let magnitude = x.splat(1.0) - series * (-x * x).unary(Unary::Exp);
-    x.lt(0.0).select(-magnitude, magnitude)
+    let near_zero = x * odd_series(x, [std::f32::consts::FRAC_2_SQRT_PI, -0.376_126_4, 0.112_837_92]);
+    x.abs().lt(0.1).select(near_zero, x.lt(0.0).select(-magnitude, magnitude))
+}
+
+/// The first terms of an odd function's series, over `x`. Near zero, formulas with an exponential cancel to noise.
+fn odd_series(x: Val<'_>, [a, b, c]: [f32; 3]) -> Val<'_> {
+    (x * x).mul_add(c, b).mul_add(x * x, a)
+}
+
+fn tanh(x: Val<'_>) -> Val<'_> {
+    // Some devices divide exponentials that have overflowed.
+    let far = x.max(-10.0).min(10.0).unary(Unary::Tanh);
+    x.abs().gt(0.1).select(far, x * odd_series(x, [1.0, -1.0 / 3.0, 2.0 / 15.0]))
 }
 
 fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
@@ -146,8 +160,7 @@ fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
         UnaryOp::Rsqrt => x.unary(Unary::Rsqrt),
         UnaryOp::Sin => within_a_turn(x).unary(Unary::Sin),
         UnaryOp::Cos => within_a_turn(x).unary(Unary::Cos),
-        // Some devices divide exponentials that have overflowed.
-        UnaryOp::Tanh => x.is_nan().select(x, x.max(-10.0).min(10.0).unary(Unary::Tanh)),
+        UnaryOp::Tanh => tanh(x),
         UnaryOp::Erf => erf(x),
         UnaryOp::Sigmoid => sigmoid(x),
         _ => unreachable!("{op:?} is not an operation of this version of the IR"),
@@ -168,11 +181,23 @@ fn divide<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
 }
 
 fn float_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
+    let (one, size) = (base.splat(1.0), base.abs());
     let is_whole = |x: Val<'k>| x.unary(Unary::Floor).eq(x);
-    let of_zero = exponent.lt(0.0).select(base.splat(f32::INFINITY), 0.0);
-    let magnitude = base.eq(0.0).select(of_zero, base.abs().binary(Binary::Pow, exponent));
-    let of_negative = is_whole(exponent * 0.5).select(magnitude, is_whole(exponent).select(-magnitude, f32::NAN));
-    (exponent.eq(0.0) | base.eq(1.0)).select(base.splat(1.0), base.lt(0.0).select(of_negative, magnitude))
+    // By squaring, the powers that a float holds exactly come out exactly.
+    let bits = exponent.abs().min(63.0).convert(Ty::U32);
+    let square_in = |(power, square): (Val<'k>, Val<'k>), bit: u32| {
+        ((bits & 1 << bit).eq(0).select(power, power * square), square * square)
+    };
+    let by_squaring = (0..6).fold((one, exponent.lt(0.0).select(one / size, size)), square_in).0;
+    let extreme = size.lt(1.0).eq(exponent.lt(0.0)).select(base.splat(f32::INFINITY), 0.0);
+    let general = (size.eq(0.0) | size.eq(f32::INFINITY) | exponent.abs().eq(f32::INFINITY))
+        .select(extreme, size.binary(Binary::Pow, exponent));
+    let magnitude =
+        size.eq(1.0).select(one, (is_whole(exponent) & exponent.abs().lt(64.0)).select(by_squaring, general));
+    let flips = base.bits(Ty::I32).lt(0) & is_whole(exponent) & !is_whole(exponent * 0.5);
+    let undefined = base.is_nan() | exponent.is_nan() | base.lt(0.0) & size.lt(f32::INFINITY) & !is_whole(exponent);
+    (exponent.eq(0.0) | base.eq(1.0))
+        .select(one, undefined.select(base.splat(f32::NAN), flips.select(-magnitude, magnitude)))
 }
 
 fn integer_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {

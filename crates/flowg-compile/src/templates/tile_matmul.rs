@@ -46,7 +46,7 @@ impl Shape {
 
     /// The largest tile that still gives every compute unit work.
     fn choose(rows: u32, columns: u32, depth: u32, [m, n, side]: [u32; 3], target: &Target) -> Self {
-        let enough = target.compute_units * 9 / 10;
+        let enough = target.compute_units * 2 / 3;
         let shape =
             |[down, across]: [u32; 2]| Self { height: down * m, columns: across * n, depth: UNIT, grid: [2, 2] };
         let suits = |s: &Self| {
@@ -62,7 +62,10 @@ impl Shape {
         };
         // Each subgroup needs at least one tile of each of two products.
         shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
-        shape.grid[1] = target.tuned("tile_matmul.across", 2).min(shape.columns / (2 * n));
+        // A workgroup that has a compute unit to itself needs more subgroups to hide its latency.
+        let alone = rows.div_ceil(shape.height).saturating_mul(columns.div_ceil(shape.columns)) <= target.compute_units;
+        let across = if alone && 8 * target.subgroup <= target.max_threads { 4 } else { 2 };
+        shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (2 * n));
         while shape.depth < target.tuned("tile_matmul.depth", 4 * side) {
             let deeper = Self { depth: 2 * shape.depth, ..shape };
             if !depth.is_multiple_of(deeper.depth) || 16 * deeper.len() > target.shared_bytes {

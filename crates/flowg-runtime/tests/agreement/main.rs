@@ -6,4 +6,5 @@ mod attention;
 mod case;
 mod graphs;
 mod operations;
+mod symbols;
 mod weights;

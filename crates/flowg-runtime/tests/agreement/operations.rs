@@ -208,3 +208,31 @@ fn a_layer_norm_spelled_out_is_one_dispatch() {
     });
     assert_eq!(dispatches, 1);
 }
+
+#[test]
+fn powers_are_exact_where_they_can_be() {
+    let special = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, 3.0, 5.0, 0.5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    check("powers", 1e-8, |c| {
+        let (base, exponent) = (c.given(DType::F32, &[12, 1], special), c.given(DType::F32, &[12], special));
+        let powers = c.b.binary(BinaryOp::Pow, base, exponent)?;
+        Ok(vec![c.b.cast(powers, DType::I32)?, c.b.compare(CompareOp::Eq, powers, powers)?])
+    });
+}
+
+#[test]
+fn odd_functions_near_zero() {
+    for x in [1e-10, 1e-3, 0.099, 0.101] {
+        check(&format!("near zero {x}"), EXACT, |c| {
+            let x = c.given(DType::F32, &[2], [x, -x]);
+            Ok(vec![c.b.unary(UnaryOp::Erf, x)?, c.b.unary(UnaryOp::Tanh, x)?])
+        });
+    }
+}
+
+#[test]
+fn a_batch_past_the_limit_of_a_workgroup_axis() {
+    check("tall", EXACT, |c| {
+        let (a, b) = (c.floats(&[70_000, 1, 2]), c.random(DType::F16, &[70_000, 2, 2]));
+        Ok(vec![c.b.matmul(a, b, false, Precision::Exact)?])
+    });
+}

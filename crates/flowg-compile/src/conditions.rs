@@ -1,0 +1,69 @@
+//! What must hold of an entry's sizes for its kernels to be right and to stay inside their buffers.
+//!
+//! The verifier has checked what it could of constant sizes. The rest is known only to the host of a run.
+
+use std::collections::HashSet;
+
+use flowg_ir::{Dim, FunctionGraph, Node, Op};
+
+use crate::support::place;
+use crate::{Condition, Error};
+
+/// One workgroup sorts a line, and must end before a driver takes it for hung.
+const LONGEST_SORT: i64 = 1 << 22;
+
+/// Expressions that must not be negative, each with what it means if it is.
+fn of_node(graph: &FunctionGraph, node: &Node) -> Vec<(Dim, &'static str)> {
+    let shape = |operand: usize| graph.ty(node.operands()[operand]).shape();
+    let result = graph.ty(node.results()[0]);
+    let at_most = |most: i64, dim: &Dim| Dim::from(most) - dim;
+    // An empty result reads nothing.
+    let if_used = |dim: Dim| dim * result.elements().minimum(&1.into());
+    let mut conditions = match node.op() {
+        Op::Slice { axis, start, len, step } => [start.clone(), start + (len - 1) * *step]
+            .into_iter()
+            .flat_map(|end| [&shape(0)[*axis] - &end - 1, end])
+            .map(|room| (room * len.minimum(&1.into()), "the slice lies outside its axis"))
+            .collect(),
+        Op::Pad { before, after, .. } => [before, after].map(|dim| (dim.clone(), "the padding is negative")).into(),
+        Op::Gather => {
+            let indexed = &shape(0)[..node.operands().len() - 1];
+            indexed.iter().map(|dim| (if_used(dim - 1), "it gathers from an empty axis")).collect()
+        }
+        Op::ArgMax => vec![(if_used(&shape(0)[result.rank()] - 1), "the last axis is empty")],
+        Op::CachedAttention { .. } => {
+            shape(1)[..2].iter().map(|dim| (if_used(dim - 1), "the cache is empty")).collect()
+        }
+        Op::Rope { .. } => vec![(&shape(0)[2] - &shape(1)[1] * 2, "there are more angles than pairs")],
+        Op::Sort { axis, .. } => {
+            vec![(at_most(LONGEST_SORT, &shape(0)[*axis]), "a GPU sorts lines of up to 2^22 elements")]
+        }
+        Op::Reshape(to) => {
+            let moved: Dim = to[shape(0).iter().zip(to).take_while(|(a, b)| a == b).count()..].iter().product();
+            vec![(at_most(u32::MAX.into(), &moved), "a GPU reshapes fewer than 2^32 elements")]
+        }
+        _ => vec![],
+    };
+    for dim in result.shape() {
+        conditions.push((dim.clone(), "an axis has a negative length"));
+        conditions.push((at_most(i32::MAX.into(), dim), "on a GPU an axis has fewer than 2^31 elements"));
+    }
+    conditions
+}
+
+/// The conditions of a function as it was given and as it was simplified. One that can never hold is an error.
+pub(crate) fn conditions(graphs: [&FunctionGraph; 2]) -> Result<Vec<Condition>, Error> {
+    let (mut seen, mut conditions) = (HashSet::new(), Vec::new());
+    for (graph, number) in graphs.into_iter().flat_map(|graph| (0..graph.nodes().len()).map(move |i| (graph, i))) {
+        for (value, cause) in of_node(graph, &graph.nodes()[number]) {
+            let fault = || format!("{}: {cause}", place(graph, number));
+            match value.as_const() {
+                Some(0..) => {}
+                Some(_) => return Err(Error::Unsupported(vec![fault()])),
+                None if seen.insert(value.clone()) => conditions.push(Condition { value, fault: fault() }),
+                None => {}
+            }
+        }
+    }
+    Ok(conditions)
+}

@@ -1,0 +1,61 @@
+//! Sizes that are known only at a run: both devices give the same result, or both refuse.
+
+use flowg_ir::{Builder, DType, Dim, Module, Op, Result, Symbol, Tensor, Type, Value};
+use flowg_runtime::{Model, Workload};
+
+/// Runs what `build` makes of an `f32[N]` at each length, and gives the lengths that both devices refused.
+fn refused(build: impl Fn(&mut Builder<'_>, Value, Dim) -> Result<Value>) -> Vec<usize> {
+    let mut module = Module::new();
+    let n = module.add_symbol(Symbol::new("N", 0, None).unwrap()).unwrap();
+    let mut b = Builder::new(&mut module, "main");
+    let x = b.input("x", Type::new(DType::F32, [&n]));
+    let y = build(&mut b, x, n).unwrap();
+    b.output("y", y);
+    let function = b.finish().unwrap();
+    module.add_function(function).unwrap();
+    let workload = Workload::new(Model::from_module("sizes", module)).expect("main", [("N", 2)].into_iter().collect());
+    let mut sessions =
+        ["ref", "vulkan"].map(|name| flowg_runtime::select(name).unwrap().load(&workload, &mut |_, _| ()).unwrap());
+    let is_refused = |&len: &usize| {
+        let x = [Tensor::from_f32([len], &[3.0, 1.0, 4.0, 1.5][..len]).unwrap()];
+        let [wanted, got] = sessions.each_mut().map(|session| session.run("main", &x).ok());
+        assert_eq!(wanted, got, "at length {len}");
+        got.is_none()
+    };
+    (0..5).filter(is_refused).collect()
+}
+
+#[test]
+fn a_slice_must_fit() {
+    let positions = |b: &mut Builder<'_>, _, n| {
+        let table = b.iota(Type::new(DType::F32, [2]), 0)?;
+        b.slice(table, 0, 0, n)
+    };
+    assert_eq!(refused(positions), [3, 4]);
+    assert_eq!(refused(|b, x, _| b.slice(x, 0, 1, 1)), [0, 1]);
+}
+
+#[test]
+fn an_empty_axis_has_no_element_to_choose() {
+    let first = |b: &mut Builder<'_>, x, _| {
+        let zero = b.literal(0, DType::I32)?;
+        b.gather(x, &[zero])
+    };
+    assert_eq!(refused(first), [0]);
+    assert_eq!(refused(|b, x, _| b.argmax(x)), [0]);
+}
+
+#[test]
+fn an_empty_axis_can_be_reversed_and_padded() {
+    let reversed = |b: &mut Builder<'_>, x, n: Dim| {
+        let (back, fill) =
+            (b.push(Op::Slice { axis: 0, start: &n - 1, len: n, step: -1 }, &[x])?[0], b.literal(9, DType::F32)?);
+        b.pad(back, fill, 0, 1, 1)
+    };
+    assert!(refused(reversed).is_empty());
+}
+
+#[test]
+fn a_dimension_may_be_negative_or_large() {
+    assert!(refused(|b, _, n| b.dim_value((n - 2) * 5_000_000_000i64, DType::I64)).is_empty());
+}
