@@ -32,11 +32,14 @@ pub(crate) struct Arguments {
     target: String,
 }
 
-/// Refuses an output that is the input, or lies in it.
+/// Refuses an output that is the input or lies in it, or that is a GGUF file, which may be a part of the input.
 pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
     match (canonicalize(input), canonicalize(output)) {
         (Ok(input), Ok(resolved)) if resolved.starts_with(&input) => {
             bail!("{}: writing there would overwrite the input; name another output", output.display())
+        }
+        _ if output.is_file() && flowg_ir::Bytes::map(output).is_ok_and(|file| file.starts_with(b"GGUF")) => {
+            bail!("{}: writing there would overwrite a GGUF model; name another output", output.display())
         }
         _ => Ok(()),
     }

@@ -1,8 +1,8 @@
 //! Turns fused groups into a plan's kernels, steps and buffers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Op, StateId, Type, Value};
+use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Op, Precision, StateId, Type, Value};
 
 use crate::fuse::{Group, fuse, result_of};
 use crate::kernel::{Access, Builder, Kernel};
@@ -59,8 +59,14 @@ fn constant_of(graph: &FunctionGraph, value: Value) -> Option<ConstId> {
 impl<'a> Lowering<'a> {
     /// Constants have one layout for all entries: packed if they are encoded or any entry multiplies by them.
     pub(crate) fn new(module: &'a Module, graphs: &[FunctionGraph], target: &'a Target) -> Result<Self, Error> {
+        let nodes = || graphs.iter().flat_map(|graph| graph.nodes().iter().map(move |node| (graph, node)));
+        let mut exact = HashSet::new();
+        for (graph, node) in nodes() {
+            let rounds = matches!(node.op(), Op::MatMul { precision: Precision::Reduced, .. });
+            exact.extend(node.operands().iter().filter(|_| !rounds).filter_map(|&operand| constant_of(graph, operand)));
+        }
         let mut layouts = HashMap::new();
-        for (graph, node) in graphs.iter().flat_map(|graph| graph.nodes().iter().map(move |node| (graph, node))) {
+        for (graph, node) in nodes() {
             let packed = match node.op() {
                 Op::Constant(id) if module.constant(*id).codec().is_some() => Some(*id),
                 _ if is_linear(graph, node) => constant_of(graph, node.operands()[1]),
@@ -69,7 +75,7 @@ impl<'a> Lowering<'a> {
             if let Some(id) = packed.filter(|id| !layouts.contains_key(id)) {
                 let constant = module.constant(id);
                 let refuse = |cause| Error::Unsupported(vec![format!("constant {:?}: {cause}", constant.name())]);
-                layouts.insert(id, Layout::of(constant).map_err(refuse)?);
+                layouts.insert(id, Layout::of(constant, !exact.contains(&id)).map_err(refuse)?);
             }
         }
         let mut program = Program::default();

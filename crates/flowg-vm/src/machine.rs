@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use flowg_compile::Region;
 use flowg_emit::Executable;
 use flowg_ir::{Bindings, Tensor, Type};
+use rayon::prelude::*;
 
 use crate::adapter::Adapter;
 use crate::chain::Chain;
@@ -108,6 +109,15 @@ fn kernels<'a>(executable: &'a Executable, chain: &'a Chain) -> impl Iterator<It
     chain.dispatches.iter().map(|dispatch| executable.plan().entries[chain.entry].steps[dispatch.step].kernel)
 }
 
+/// One core copies several times more slowly than the bus, but waking others is worth it only for megabytes.
+fn copy(from: &[u8], to: &mut [u8]) {
+    const PIECE: usize = 1 << 19;
+    if from.len() < 4 * PIECE {
+        return to.copy_from_slice(from);
+    }
+    to.par_chunks_mut(PIECE).zip(from.par_chunks(PIECE)).for_each(|(to, from)| to.copy_from_slice(from));
+}
+
 impl Machine {
     /// Opens the device, allocates the regions and uploads the weights, telling `progress` the bytes done and their
     /// total. `fixed` gives the symbols that state depends on.
@@ -194,7 +204,7 @@ impl Machine {
         let commands =
             slot.recordings.get_or_make(|recording| Arc::ptr_eq(&recording.chain, &chain), record)?.commands.clone();
         for (input, tensor) in chain.inputs.iter().zip(inputs) {
-            slot.mapped.mapped()[input.offset as usize..][..input.bytes as usize].copy_from_slice(tensor.bytes());
+            copy(tensor.bytes(), &mut slot.mapped.mapped()[input.offset as usize..][..input.bytes as usize]);
         }
         slot.lane.submit(commands)?;
         self.counters.submits += 1;
@@ -273,7 +283,8 @@ impl Machine {
             profile.add(self.evaluator.executable.plan(), chain, &commands.intervals()?);
         }
         let outputs = chain.outputs.iter().map(|output| {
-            let bytes = slot.mapped.mapped()[output.offset as usize..][..output.bytes as usize].to_vec();
+            let mut bytes = vec![0; output.bytes as usize];
+            copy(&slot.mapped.mapped()[output.offset as usize..][..bytes.len()], &mut bytes);
             Tensor::from_bytes(output.dtype, &output.shape[..], bytes).map_err(|error| Error::Plan(error.to_string()))
         });
         self.finished.insert(ticket, outputs.collect::<Result<_>>()?);

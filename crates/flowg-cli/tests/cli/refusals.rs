@@ -113,3 +113,11 @@ fn missing_devices() {
     assert_eq!(fallback.out, desk.run("run model.gguf -p a -n 4 --device ref").out);
     assert_eq!(desk.json("devices --json")[0]["id"], "ref");
 }
+
+#[test]
+fn no_gguf_file_is_ever_overwritten() {
+    let desk = Desk::new();
+    desk.write("part-2.gguf", desk.read("model.gguf"));
+    desk.refuses("compile model.gguf --emit fg -o part-2.gguf", 1, "overwrite a GGUF");
+    assert_eq!(desk.read("part-2.gguf"), desk.read("model.gguf"));
+}

@@ -134,11 +134,6 @@ pub(crate) fn is_elementwise(op: &Op) -> bool {
     matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Bitcast(_) | Op::Silu)
 }
 
-/// Whether an operation only says where its first operand's elements are.
-pub(crate) fn is_view(op: &Op) -> bool {
-    matches!(op, Op::Reshape(_) | Op::Broadcast(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Pad { .. })
-}
-
 impl<'a> Fusion<'a> {
     fn new(graph: &'a FunctionGraph, target: &'a Target) -> Self {
         let uses = Uses::of(graph);
@@ -292,7 +287,7 @@ impl<'a> Fusion<'a> {
         while let Some(value) = values.pop() {
             for &user in self.uses.users(value).iter().filter(|&&user| user <= position) {
                 match self.owner[user] {
-                    None if is_view(self.node(user).op()) && self.deadlines[user] == usize::MAX => {
+                    None if self.uses.is_view(self.node(user)) && self.deadlines[user] == usize::MAX => {
                         values.push(self.result(user))
                     }
                     Some(draft) if self.drafts[draft].as_ref().is_some_and(|draft| draft.position() > position) => {}

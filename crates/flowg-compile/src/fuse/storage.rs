@@ -2,9 +2,9 @@
 
 use flowg_ir::{Node, Op, Value};
 
-use super::{Fusion, Group, MAX_NODES, Sink, is_view};
+use super::{Fusion, Group, MAX_NODES, Sink};
 use crate::simplify::updates_state;
-use crate::templates::Template;
+use crate::templates::{Template, unrolled_length};
 
 /// Whether `user` reads elements of `value` so often that computing them each time would be wasteful.
 fn rereads(user: &Node, value: Value) -> bool {
@@ -21,7 +21,9 @@ fn reads(fusion: &Fusion<'_>) -> Vec<usize> {
     for number in (0..reads.len()).rev() {
         let count = |&user: &usize| match fusion.node(user) {
             node if rereads(node, fusion.result(number)) => 2,
-            node if is_view(node.op()) && fusion.owner[user].is_none() => usize::max(reads[user], 1),
+            // Windows overlap.
+            node if *node.op() == Op::Gather && fusion.uses.is_view(node) => 2,
+            node if fusion.uses.is_view(node) && fusion.owner[user].is_none() => usize::max(reads[user], 1),
             _ => 1,
         };
         reads[number] = fusion.users_of(number).iter().map(count).sum::<usize>().min(2);
@@ -45,13 +47,25 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
             stored[result] = fusion.owner[number].is_none();
             continue;
         }
-        let size = 1 + node.operands().iter().map(|operand| sizes[operand.index()]).sum::<usize>();
+        let is_formula = fusion.uses.is_formula(fusion.result(number));
+        let copies = unrolled_length(graph, node).unwrap_or(1) as usize;
+        let size = if is_formula {
+            1
+        } else {
+            1 + copies
+                * node
+                    .operands()
+                    .iter()
+                    .map(|operand| sizes[operand.index()])
+                    .sum::<usize>()
+                    .max(usize::from(copies > 1))
+        };
         ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);
         stored[result] = fusion.uses.is_output(fusion.result(number))
             || matches!(node.op(), Op::Scatter(_) | Op::Assign)
             || fusion.deadlines[number] != usize::MAX
             || size > MAX_NODES
-            || reads[number] > 1 && !is_view(node.op()) && !node.operands().is_empty();
+            || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula;
         if !stored[result] {
             sizes[result] = size;
             continue;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use flowg_ir::{Builder, DType, Dim, FunctionGraph, Module, Node, Op, ReduceOp, Result, Type, Value};
+use flowg_ir::{BinaryOp, Builder, DType, Dim, FunctionGraph, Module, Node, Op, ReduceOp, Result, Type, Value};
 
 use super::{copy, rebuild};
 use crate::fuse::{Uses, plain_attention};
@@ -44,7 +44,11 @@ pub(super) fn softmaxes(module: &mut Module, graph: &FunctionGraph) -> Result<Fu
 fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
     let ty = |operand: usize| graph.ty(node.operands()[operand]);
     match node.op() {
-        Op::RmsNorm { .. } | Op::Silu | Op::Rope { .. } | Op::Softmax => true,
+        // The last step of a layer norm joins the first, which takes off the mean, only as a reduction.
+        Op::RmsNorm { .. } => {
+            graph.producer(node.operands()[0]).is_none_or(|source| *source.op() != Op::Binary(BinaryOp::Sub))
+        }
+        Op::Silu | Op::Rope { .. } | Op::Softmax => true,
         Op::ArgMax => ty(0).dtype().bytes() <= 4,
         Op::MatMul { .. } => {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();

@@ -6,7 +6,7 @@ use flowg_ir::{DType, FunctionGraph, Module, Op, Result};
 
 use super::{copy, names_state, rebuild};
 use crate::Target;
-use crate::fuse::{Uses, is_view, plain_attention, result_of};
+use crate::fuse::{Uses, plain_attention, result_of};
 use crate::templates::Template;
 
 pub(super) fn halve(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
@@ -24,11 +24,12 @@ pub(super) fn halve(module: &mut Module, graph: &FunctionGraph, target: &Target)
                 .all(|(i, &operand)| operand != result || rounds[user].contains(&i))
         };
         halved[result.index()] = graph.ty(result).dtype() == DType::F32
+            && !uses.is_formula(result)
             && !node.operands().is_empty()
             && !names_state(node)
             && !uses.is_output(result)
             && uses.users(result).iter().all(is_rounded);
-        if halved[result.index()] && is_view(node.op()) {
+        if halved[result.index()] && uses.is_view(node) {
             rounds[number] = 0..1;
         } else if let Some(attention) = plain_attention(graph, &uses, number) {
             if Template::for_plain_attention(graph, node, target) == Template::TileAttention {
@@ -44,7 +45,7 @@ pub(super) fn halve(module: &mut Module, graph: &FunctionGraph, target: &Target)
             operands[1] = b.cast(operands[1], b.ty(operands[0]).dtype())?;
         }
         let mut results = copy(b, node, &operands)?;
-        if halved[result_of(node).index()] && !is_view(node.op()) {
+        if halved[result_of(node).index()] && !uses.is_view(node) {
             results[0] = b.cast(results[0], DType::F16)?;
         }
         Ok(results)

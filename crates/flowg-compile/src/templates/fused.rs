@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
 
-use super::{run_length, scalar};
+use super::{known, run_length, scalar};
 use crate::Target;
 use crate::fuse::{Branch, Group, Sink, result_of};
 use crate::kernel::{Builder, Index, Ty, Val, View};
@@ -216,6 +216,12 @@ impl<'k> Fused<'k> {
                 let chosen =
                     operands[1..].iter().zip(self.shape(operands[0])).map(|(&i, dim)| self.clamped(i, which, dim));
                 self.at(operands[0], &chosen.chain(rest.iter().copied()).collect::<Vec<_>>())
+            }
+            Op::Reduce { op, axis } => {
+                let fold = scalar::Fold::new(k, *op, dtype);
+                let element = |i| self.at(operands[0], &[&at[..*axis], &[k.index(i)], &at[*axis..]].concat());
+                let elements = (0..known(&self.shape(operands[0])[*axis])).map(|i| fold.enter(element(i)));
+                scalar::narrow(fold.leave(elements.reduce(|a, b| fold.combine(a, b)).unwrap_or(fold.identity)), dtype)
             }
             Op::Rope { interleaved } => scalar::narrow(self.rope(operands, *interleaved, at), dtype),
             op => {

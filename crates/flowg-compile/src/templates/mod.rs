@@ -21,6 +21,8 @@ use crate::{Region, Target};
 
 /// The most rows for which a product with weights is done row by row.
 const MATVEC_ROWS: i64 = 4;
+/// The longest reduction that needs no loop: the window of a pool or of a depthwise convolution.
+const UNROLLED: i64 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Template {
@@ -72,11 +74,18 @@ pub(crate) fn is_linear(graph: &FunctionGraph, node: &Node) -> bool {
     }
 }
 
+/// The length of the axis that `node` reduces, if that is short enough to be written out as an expression.
+pub(crate) fn unrolled_length(graph: &FunctionGraph, node: &Node) -> Option<u32> {
+    let Op::Reduce { axis, .. } = node.op() else { return None };
+    graph.ty(node.operands()[0]).shape()[*axis].as_const().filter(|&len| len <= UNROLLED).map(|len| len as u32)
+}
+
 impl Template {
     /// The template whose loops compute `node`, if it is more than an expression of its operands' elements.
     pub(crate) fn anchored_by(graph: &FunctionGraph, node: &Node, target: &Target) -> Option<Self> {
         let shape = graph.ty(*node.operands().first()?).shape();
         match node.op() {
+            Op::Reduce { .. } if unrolled_length(graph, node).is_some() => None,
             Op::Reduce { .. } | Op::ArgMax | Op::RmsNorm { .. } => Some(Self::Reduce),
             Op::Scan { .. } => Some(Self::Scan),
             Op::Sort { .. } => Some(Self::Sort),

@@ -27,6 +27,8 @@ pub(crate) struct Layout {
     /// The code's planes, then one for each record.
     pub(super) planes: Vec<Plane>,
     pub(super) tile_bytes: u32,
+    /// Whether the file has f32 where the device has f16.
+    pub(super) halved: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -123,15 +125,19 @@ impl Coded {
 
 impl Layout {
     /// The layout of a constant, whose last axis is the columns and whose other axes are the rows.
-    pub(crate) fn of(constant: &Constant) -> Result<Self, String> {
+    ///
+    /// If all its readers `may_round` it, f32 becomes f16.
+    pub(crate) fn of(constant: &Constant, may_round: bool) -> Result<Self, String> {
         let size = |dim: flowg_ir::Dim| dim.as_const().and_then(|n| u32::try_from(n).ok()).ok_or("it is too large");
         let (columns, rows) = constant.ty().shape().split_last().ok_or("it is a scalar")?;
         let (columns, rows) = (size(columns.clone())?, size(rows.iter().cloned().product())?);
+        let halved = may_round && constant.codec().is_none() && constant.ty().dtype() == DType::F32;
+        let dtype = if halved { DType::F16 } else { constant.ty().dtype() };
         let (format, entries) = match constant.codec() {
             Some(codec) => Coded::new(codec).map(|(coded, planes)| (Format::Coded(coded), planes))?,
-            None => (Format::Dense(constant.ty().dtype()), vec![(16, 1); 2 * constant.ty().dtype().bytes()]),
+            None => (Format::Dense(dtype), vec![(16, 1); 2 * dtype.bytes()]),
         };
-        let mut layout = Self { rows, columns, format, planes: vec![], tile_bytes: 0 };
+        let mut layout = Self { rows, columns, format, planes: vec![], tile_bytes: 0, halved };
         for (bytes, span) in entries {
             layout.planes.push(Plane { start: layout.tile_bytes, bytes, span });
             let plane_bytes = (layout.units() / span).checked_mul(TILE * bytes);

@@ -105,6 +105,7 @@ impl Repacker {
     pub(super) fn source_bytes(&self) -> usize {
         let columns = self.layout.columns as usize;
         ROWS * match &self.layout.format {
+            Format::Dense(_) if self.layout.halved => columns * 4,
             Format::Dense(dtype) => columns * dtype.bytes(),
             Format::Coded(coded) => columns / coded.codec.block() * coded.codec.bytes(),
         }
@@ -112,7 +113,14 @@ impl Repacker {
 
     /// Writes all of `tile` from up to 16 rows.
     pub(super) fn tile(&self, source: &[u8], tile: &mut [u8]) {
-        let rows: Vec<&[u8]> = source.chunks(self.source_bytes() / ROWS).collect();
+        let halves: Vec<u8>;
+        let (mut source, mut row_bytes) = (source, self.source_bytes() / ROWS);
+        if self.layout.halved {
+            let floats = source.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+            halves = floats.flat_map(|x| half::f16::from_f32(x).to_le_bytes()).collect();
+            (source, row_bytes) = (&halves, row_bytes / 2);
+        }
+        let rows: Vec<&[u8]> = source.chunks(row_bytes).collect();
         match &self.layout.format {
             Format::Dense(_) => self.dense(&rows, tile),
             Format::Coded(coded) => self.coded(coded, &rows, tile),

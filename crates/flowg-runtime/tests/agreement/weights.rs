@@ -113,3 +113,17 @@ fn a_reduced_product_takes_any_depth_and_views() {
         Ok(vec![c.b.matmul(rows, weights, true, Precision::Reduced)?])
     });
 }
+
+#[test]
+fn sliding_windows_are_never_stored() {
+    let dispatches = check("convolution", REDUCED, |c| {
+        let (x, zero, weights) = (c.floats(&[21, 16]), c.b.literal(0.0, DType::F32)?, c.dense(DType::F32, &[24, 48])?);
+        let padded = c.b.pad(x, zero, 0, 1, 1)?;
+        let [place, tap] = [0, 1].map(|axis| c.b.iota(flowg_ir::Type::new(DType::I32, [21, 3]), axis).unwrap());
+        let at = c.b.add(place, tap)?;
+        let windows = c.b.gather(padded, &[at])?;
+        let rows = c.b.reshape(windows, [21, 48])?;
+        Ok(vec![c.b.matmul(rows, weights, true, Precision::Reduced)?, c.b.reduce(flowg_ir::ReduceOp::Max, windows, 1)?])
+    });
+    assert_eq!(dispatches, 2);
+}
