@@ -11,7 +11,7 @@ use memmap2::Mmap;
 use crate::{Error, Result};
 
 enum Storage {
-    Owned(Vec<u8>),
+    Owned(Arc<Vec<u8>>),
     Mapped(Mmap),
 }
 
@@ -69,6 +69,13 @@ impl Bytes {
 
 impl From<Vec<u8>> for Bytes {
     fn from(bytes: Vec<u8>) -> Self {
+        Arc::new(bytes).into()
+    }
+}
+
+/// Whoever keeps a handle can use the vector again once all views are gone.
+impl From<Arc<Vec<u8>>> for Bytes {
+    fn from(bytes: Arc<Vec<u8>>) -> Self {
         Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
     }
 }

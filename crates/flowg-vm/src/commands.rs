@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ash::vk;
 use ash::vk::{AccessFlags as Access, PipelineStageFlags as Stage};
@@ -203,6 +204,15 @@ impl Lane {
         unsafe { self.device.submit(commands.0.raw, self.fence) }?;
         self.pending = Some(commands);
         Ok(())
+    }
+
+    /// Returns once the commands have ended or `patience` has, without sleeping.
+    pub(crate) fn poll(&self, patience: Duration) {
+        let start = Instant::now();
+        // SAFETY: a query of a fence that this lane owns.
+        while start.elapsed() < patience && unsafe { self.device.get_fence_status(self.fence) } == Ok(false) {
+            std::thread::yield_now();
+        }
     }
 
     pub(crate) fn wait(&mut self) -> Result<()> {

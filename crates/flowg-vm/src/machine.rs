@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use flowg_compile::Region;
 use flowg_emit::Executable;
@@ -31,6 +32,9 @@ const KEPT: usize = 16;
 const BLOCK_BYTES: u64 = 1 << 30;
 /// Room for the inputs and outputs of most runs, so that a slot seldom has to grow and record again.
 const MAPPED_BYTES: u64 = 64 << 10;
+
+/// How long the host watches for the end of a lone run before it sleeps.
+const POLLING: Duration = Duration::from_millis(2);
 
 /// Stands for the outputs of a run, which are kept until [`Machine::wait`] takes them.
 #[derive(Debug, PartialEq, Eq)]
@@ -70,6 +74,8 @@ pub struct Machine {
     device: Arc<Device>,
     evaluator: Evaluator,
     finished: HashMap<u64, Vec<Tensor>>,
+    /// The latest outputs, to be filled again if their user has dropped them: touching fresh pages is slow.
+    spare: Vec<Arc<Vec<u8>>>,
     counters: Counters,
     profile: Option<Profile>,
 }
@@ -171,8 +177,8 @@ impl Machine {
             let uploaded = upload(&device, &images, progress);
             preparing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(uploaded)
         })?;
-        let (slots, finished, counters) = Default::default();
-        Ok(Self { slots, regions, pipelines, device, evaluator, finished, counters, profile: None })
+        let (slots, finished, spare, counters) = Default::default();
+        Ok(Self { slots, regions, pipelines, device, evaluator, finished, spare, counters, profile: None })
     }
 
     /// Queues a run behind those already submitted, as one submit. It waits only if eight runs are in flight, or if
@@ -215,6 +221,10 @@ impl Machine {
     /// Waits for a run to end, and gives its outputs.
     pub fn wait(&mut self, ticket: Ticket) -> Result<Vec<Tensor>> {
         if let Some(slot) = self.slots.iter().position(|slot| slot.ticket == Some(ticket.0)) {
+            // With nothing queued behind this run, the time that a sleeping thread takes to wake is lost.
+            if self.slots.iter().filter(|slot| slot.ticket.is_some()).count() == 1 {
+                self.slots[slot].lane.poll(POLLING);
+            }
             self.finish(slot)?;
         }
         self.finished
@@ -282,9 +292,13 @@ impl Machine {
         if let Some(profile) = &mut self.profile {
             profile.add(self.evaluator.executable.plan(), chain, &commands.intervals()?);
         }
+        let mut spare = std::mem::take(&mut self.spare);
         let outputs = chain.outputs.iter().map(|output| {
-            let mut bytes = vec![0; output.bytes as usize];
-            copy(&slot.mapped.mapped()[output.offset as usize..][..bytes.len()], &mut bytes);
+            let len = output.bytes as usize;
+            let free = spare.iter().position(|bytes| bytes.len() == len && Arc::strong_count(bytes) == 1);
+            let mut bytes = free.map_or_else(|| Arc::new(vec![0; len]), |index| spare.swap_remove(index));
+            copy(&slot.mapped.mapped()[output.offset as usize..][..len], Arc::<Vec<u8>>::make_mut(&mut bytes));
+            self.spare.push(bytes.clone());
             Tensor::from_bytes(output.dtype, &output.shape[..], bytes).map_err(|error| Error::Plan(error.to_string()))
         });
         self.finished.insert(ticket, outputs.collect::<Result<_>>()?);

@@ -6,6 +6,9 @@ use super::{Fusion, Group, MAX_NODES, Sink};
 use crate::simplify::updates_state;
 use crate::templates::{Template, unrolled_length};
 
+/// The most nodes in an integer expression that is computed again by each of its readers.
+const MAX_INDEX_NODES: usize = 16;
+
 /// Whether `user` reads elements of `value` so often that computing them each time would be wasteful.
 fn rereads(user: &Node, value: Value) -> bool {
     match user.op() {
@@ -60,12 +63,15 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
                     .sum::<usize>()
                     .max(usize::from(copies > 1))
         };
+        // A little integer arithmetic, as on indices, costs less to repeat than the barrier after a dispatch does.
+        let is_index =
+            size <= MAX_INDEX_NODES && node.operands().iter().all(|&operand| !graph.ty(operand).dtype().is_float());
         ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);
         stored[result] = fusion.uses.is_output(fusion.result(number))
             || matches!(node.op(), Op::Scatter(_) | Op::Assign)
             || fusion.deadlines[number] != usize::MAX
             || size > MAX_NODES
-            || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula;
+            || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index;
         if !stored[result] {
             sizes[result] = size;
             continue;

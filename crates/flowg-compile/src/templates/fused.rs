@@ -270,19 +270,40 @@ impl<'k> Fused<'k> {
     ///
     /// The run starts at `first`, a multiple of its length, which is a power of two. It may pass the axis's end.
     pub(super) fn finish(&self, branch: &Branch, outer: &[Index<'k>], first: Index<'k>, results: &[Vec<Val<'k>>]) {
+        self.prepare(branch, outer, first, results)();
+    }
+
+    /// [`Self::finish`] up to its stores, which it returns. The loads of several runs can then be under way together.
+    pub(super) fn prepare<'a>(
+        &'a self,
+        branch: &'a Branch,
+        outer: &[Index<'k>],
+        first: Index<'k>,
+        results: &[Vec<Val<'k>>],
+    ) -> impl Fn() + use<'a, 'k> {
         let anchors: Vec<_> = branch.anchors.iter().map(|&anchor| result_of(self.node(anchor))).collect();
-        let shape = self.shape(anchors[0]);
+        let (shape, source) = (self.shape(anchors[0]), branch.sink.source(self.graph));
         let last = shape.last().cloned().unwrap_or(1.into());
         let len = run_length(&last, results[0].len() as u32);
+        let hold = move |runs: &[Vec<Val<'k>>]| {
+            anchors.iter().zip(runs).for_each(|(&anchor, run)| self.hold(anchor, run.clone()))
+        };
+        let mut pieces = Vec::new();
         for start in (0..results[0].len() as u32).step_by(len as usize) {
-            self.k.when((first + start).lt(self.dim(&last)), || {
-                anchors
-                    .iter()
-                    .zip(results)
-                    .for_each(|(&anchor, all)| self.hold(anchor, all[start as usize..][..len as usize].to_vec()));
-                let place = |i| [outer, &[first + i]].concat()[..shape.len()].to_vec();
-                self.sink(&branch.sink, shape, &(start..start + len).map(place).collect::<Vec<_>>());
-            });
+            let (number, count) = ((first + start) / len, self.dim(&last) / len);
+            let place = |i| [outer, &[number.clamp(count) * len + i]].concat()[..shape.len()].to_vec();
+            let places: Vec<_> = (0..len).map(place).collect();
+            let runs: Vec<_> = results.iter().map(|all| all[start as usize..][..len as usize].to_vec()).collect();
+            hold(&runs);
+            // The builder remembers these for the stores.
+            places.iter().for_each(|at| _ = self.at(source, &self.reshape(shape, self.shape(source), at)));
+            pieces.push((number.lt(count), places, runs));
+        }
+        move || {
+            for (exists, places, runs) in &pieces {
+                hold(runs);
+                self.k.when(*exists, || self.sink(&branch.sink, shape, places));
+            }
         }
     }
 

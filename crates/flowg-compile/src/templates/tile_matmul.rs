@@ -44,31 +44,33 @@ impl Shape {
         (self.height + self.columns) * self.stride()
     }
 
-    /// The largest tile that still gives every compute unit work.
-    fn choose(rows: u32, columns: u32, depth: u32, [m, n, side]: [u32; 3], target: &Target) -> Self {
-        let enough = target.compute_units * 2 / 3;
+    /// The largest tile that still gives most compute units work.
+    fn choose([rows, columns, depth]: [u32; 3], products: u32, [m, n, side]: [u32; 3], target: &Target) -> Self {
         let shape =
             |[down, across]: [u32; 2]| Self { height: down * m, columns: across * n, depth: UNIT, grid: [2, 2] };
+        let groups = |s: &Self| rows.div_ceil(s.height).saturating_mul(columns.div_ceil(s.columns));
         let suits = |s: &Self| {
-            16 * s.len() <= target.shared_bytes
-                && s.columns < 2 * columns
-                && rows.div_ceil(s.height).saturating_mul(columns.div_ceil(s.columns)) >= enough
+            let mostly_used = s.columns < 2 * columns && s.height < 2 * rows.max(2 * m);
+            16 * s.len() <= target.shared_bytes && mostly_used && groups(s) >= target.compute_units * 2 / 3
         };
-        let usual = [[8, 8], [4, 8], [8, 4]].map(shape).into_iter().find(suits).unwrap_or(shape([4, 4]));
+        // A shallow product is mostly epilogue, which wants many threads rather than many sums in each.
+        let largest = if depth < 32 * side { 1 } else { 0 };
+        let shapes = [[8, 8], [4, 8], [8, 4], [4, 4], [2, 4]].map(shape);
+        let usual = shapes.into_iter().skip(largest).find(suits).unwrap_or(shape([2, 2]));
         let mut shape = Self {
             height: target.tuned("tile_matmul.height", usual.height),
             columns: target.tuned("tile_matmul.columns", usual.columns),
             ..usual
         };
-        // Each subgroup needs at least one tile of each of two products.
-        shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
-        // A workgroup that has a compute unit to itself needs more subgroups to hide its latency.
-        let alone = rows.div_ceil(shape.height).saturating_mul(columns.div_ceil(shape.columns)) <= target.compute_units;
+        // A workgroup that has a compute unit to itself hides its latency with more subgroups and deeper steps.
+        let alone = groups(&shape) <= target.compute_units;
         let across = if alone && 8 * target.subgroup <= target.max_threads { 4 } else { 2 };
-        shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (2 * n));
-        while shape.depth < target.tuned("tile_matmul.depth", 4 * side) {
+        shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
+        shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (products * n));
+        let deepest = if groups(&shape) <= 2 * target.compute_units { 16 * side } else { 4 * side };
+        while shape.depth < target.tuned("tile_matmul.depth", deepest) {
             let deeper = Self { depth: 2 * shape.depth, ..shape };
-            if !depth.is_multiple_of(deeper.depth) || 16 * deeper.len() > target.shared_bytes {
+            if depth.next_multiple_of(deeper.depth) > depth + depth / 8 || 16 * deeper.len() > target.shared_bytes {
                 break;
             }
             shape = deeper;
@@ -96,8 +98,12 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let row_count: Dim = rows.iter().cloned().product();
     let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
     let sides = f.target.matrix.expect("chosen only for targets with matrices");
-    let shape =
-        Shape::choose(f.target.guess(&row_count), columns, known(depth).next_multiple_of(UNIT), sides, f.target);
+    let shape = Shape::choose(
+        [f.target.guess(&row_count), columns, known(depth).next_multiple_of(UNIT)],
+        first.anchors.len() as u32,
+        sides,
+        f.target,
+    );
     let subgroups = shape.grid[0] * shape.grid[1];
     let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
     let tile = k.shared(Ty::U32X4, outgoing.max(shape.len()));
@@ -149,7 +155,9 @@ impl<'k> TileMatmul<'_, 'k> {
                 let task = (k.threads(self.threads) + product * tasks) % self.threads + round * self.threads;
                 // Threads with no task fetch another's, which costs less than a branch around the loads.
                 let (unit, column) = (task % tasks).div_rem(width);
-                let fetched = matrix.fetch(matrix.safe_row(group * width + column), step * units + unit);
+                // Units past the end of a row meet zeros, so any will do for them.
+                let source = (step * units + unit).clamp(matrix.layout.units());
+                let fetched = matrix.fetch(matrix.safe_row(group * width + column), source);
                 let place = (column + (shape.height + product * width)) * shape.stride() + unit * 4;
                 stages.push(Box::new(move || {
                     k.when(task.lt(tasks), || {
@@ -214,14 +222,22 @@ impl<'k> TileMatmul<'_, 'k> {
         let origin = subgroup * (m * stride);
         sums.iter().zip(0u32..).for_each(|(sum, j)| self.tile.set_rows(origin + j * n / 4, stride, sum.get()));
         k.barrier(Scope::Subgroup);
-        k.repeat((m * vectors).div_ceil(lanes), |round| {
-            let (line, vector) = (round * lanes + k.builtin(Builtin::Lane).below(lanes)).div_rem(vectors);
-            k.when(line.lt(m) & (top + line).lt(self.row_count()), || {
+        let rounds = (m * vectors).div_ceil(lanes);
+        let batch = rounds.min(f.target.tuned("tile_matmul.batch", if lanes < 32 { 1 } else { 8 }));
+        k.repeat(rounds / batch, |i| {
+            let prepare = |j: u32| {
+                let task = (i * batch + j) * lanes + k.builtin(Builtin::Lane).below(lanes);
+                let (line, vector) = task.clamp(m * vectors).div_rem(vectors);
                 let read =
                     |product: u32| self.tile.get(origin + line * stride + vector + product * vectors).bits(Ty::F32X4);
                 let results: Vec<Vec<Val<'k>>> = (0..products).map(|product| read(product).lanes().collect()).collect();
-                f.finish(branch, &f.unflatten(self.rows, top + line), left + vector * 4, &results);
-            });
+                let outer = f.unflatten(self.rows, (top + line).clamp(self.row_count()));
+                (
+                    task.lt(m * vectors) & (top + line).lt(self.row_count()),
+                    f.prepare(branch, &outer, left + vector * 4, &results),
+                )
+            };
+            (0..batch).map(prepare).collect::<Vec<_>>().into_iter().for_each(|(exists, write)| k.when(exists, write));
         });
         k.barrier(Scope::Subgroup);
     }
