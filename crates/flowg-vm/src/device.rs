@@ -10,6 +10,9 @@ use ash::{ext, khr, vk};
 use crate::adapter::{Adapter, Features};
 use crate::error::{Action, Result};
 
+/// Threads open and close devices one at a time, as a precaution: drivers change process-wide state then.
+static OPENING: Mutex<()> = Mutex::new(());
+
 pub(crate) struct Device {
     raw: ash::Device,
     queue: Mutex<vk::Queue>,
@@ -74,8 +77,10 @@ impl Device {
         }
         let extensions: Vec<_> = extensions.iter().filter(|name| adapter.has(name)).map(|name| name.as_ptr()).collect();
         let info = info.enabled_extension_names(&extensions);
+        let opening = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: only features and extensions that the device listed are asked for.
         let raw = unsafe { adapter.instance.raw.create_device(adapter.physical, &info, None) }.to("open the device")?;
+        drop(opening);
         // SAFETY: this queue was asked for above.
         let queue = Mutex::new(unsafe { raw.get_device_queue(family, 0) });
         Ok(Arc::new(Self {
@@ -113,6 +118,7 @@ impl Deref for Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
+        let _closing = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: every object of the device holds an `Arc` of it, so none is left.
         unsafe { self.raw.destroy_device(None) };
     }

@@ -150,3 +150,17 @@ fn tuning_is_kept_and_a_damaged_record_of_it_is_harmless() {
     std::fs::write(record, "{\"half").unwrap();
     assert_eq!(run(), before);
 }
+
+/// The folder holds `y = max(0, x · [1, 2; 3, -4]ᵀ)`. It is frozen: every later version must run it as it is.
+#[test]
+fn a_folder_of_version_1_still_runs() {
+    let desk = Desk::new();
+    npy::write(&desk.path("x.npy"), &Tensor::from_f32([2, 2], &[1.0, 1.0, 5.0, 0.5]).unwrap()).unwrap();
+    let frozen = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/plan/v1.spirv");
+    std::fs::create_dir_all(desk.path("v1/kernels")).unwrap();
+    for file in ["plan.json", "weights.bin", "kernels/matmul_0.spv"] {
+        std::fs::copy(frozen.join(file), desk.path("v1").join(file)).unwrap();
+    }
+    desk.run("run v1 --input x.npy --output-dir out");
+    assert_eq!(npy::read(&desk.path("out/output_0.npy")).unwrap().to_f32(), [3.0, 0.0, 6.0, 13.0]);
+}
