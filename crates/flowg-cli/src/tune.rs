@@ -33,7 +33,7 @@ pub(crate) fn tune(arguments: &Arguments) -> Result<()> {
     let model = execution.open()?;
     if LanguageModel::recognizes(&model) && !arguments.inputs.given() {
         let benchmark = Benchmark::new(&execution.language_model(model)?, arguments.p, arguments.n, arguments.depth)?;
-        return search(execution, benchmark.workload(), &mut |session| {
+        return search(execution, benchmark.workload(), |session| {
             let mut timings = Vec::new();
             for &test in benchmark.tests() {
                 benchmark.time(session, test, 1)?;
@@ -43,7 +43,7 @@ pub(crate) fn tune(arguments: &Arguments) -> Result<()> {
         });
     }
     let call = arguments.inputs.call(&model, true)?;
-    search(execution, call.workload(), &mut |session| {
+    search(execution, call.workload(), |session| {
         session.run(call.function(), call.inputs())?;
         session.start_profile()?;
         (0..RUNS).try_for_each(|_| session.run(call.function(), call.inputs()).map(drop))?;
@@ -54,7 +54,7 @@ pub(crate) fn tune(arguments: &Arguments) -> Result<()> {
 fn search(
     execution: &Execution,
     workload: &Workload,
-    profile: &mut dyn FnMut(&mut dyn Session) -> Result<Vec<Timing>>,
+    profile: impl FnMut(&mut dyn Session) -> Result<Vec<Timing>>,
 ) -> Result<()> {
     let mut progress = |done: u64, rounds| note(format!("round {} of {rounds}", done + 1));
     let kernels = flowg_runtime::tune(&execution.device, workload, profile, &mut progress)?;

@@ -51,7 +51,7 @@ fn trials(template: &str) -> impl Iterator<Item = (&'static str, u32)> {
 pub fn tune<E: From<Error>>(
     device: &str,
     workload: &Workload,
-    profile: &mut dyn FnMut(&mut dyn Session) -> Result<Vec<Timing>, E>,
+    mut profile: impl FnMut(&mut dyn Session) -> Result<Vec<Timing>, E>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Vec<Tuned>, E> {
     let device = select_vulkan(device)?;
