@@ -80,3 +80,10 @@ fn overflow_and_excess_are_errors() {
         assert!(text.parse::<Dim>().is_err());
     }
 }
+
+#[test]
+fn a_lower_bound_is_never_above_the_value() {
+    let bound = |text: &str| text.parse::<Dim>().unwrap().lower_bound();
+    assert_eq!(["2*A*B + 3", "(A - 3) / 2 + 1", "max(A - 5, 1)", "min(A, 4)"].map(bound), [3, -1, 1, 0].map(Some));
+    assert_eq!(["A - B", "min(A - B, 4)", "((A - 3) / 2) * B"].map(bound), [None; 3]);
+}

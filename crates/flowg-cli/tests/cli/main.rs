@@ -2,6 +2,7 @@
 
 mod commands;
 mod gguf;
+mod onnx;
 mod refusals;
 
 use std::io::Write;

@@ -55,8 +55,8 @@ pub fn is_onnx(head: &[u8]) -> bool {
 pub struct Source {
     path: PathBuf,
     file: Bytes,
-    /// Where external data may lie.
-    folder: Option<PathBuf>,
+    /// The path again, if external data may lie beside it.
+    on_disk: Option<PathBuf>,
     has_external_data: bool,
     /// Without the initializers of the main graph.
     model: ModelProto,
@@ -103,9 +103,9 @@ impl Source {
     /// Reads a model, and maps its external data.
     pub fn open(path: impl AsRef<Path>) -> crate::Result<Self> {
         let path = path.as_ref();
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+
         let file = Bytes::map(path).map_err(Error::Unreadable)?;
-        Self::parse(path, file, Some(folder.into())).map_err(|fault| fault.in_file(path))
+        Self::parse(path, file, Some(path.into())).map_err(|fault| fault.in_file(path))
     }
 
     /// Reads a model that has no external data. Errors call it `path`.
@@ -113,14 +113,14 @@ impl Source {
         Self::parse(path.as_ref(), file, None).map_err(|fault| fault.in_file(path.as_ref()))
     }
 
-    fn parse(path: &Path, file: Bytes, folder: Option<PathBuf>) -> Result<Self> {
+    fn parse(path: &Path, file: Bytes, on_disk: Option<PathBuf>) -> Result<Self> {
         let mut model: ModelProto = wire::parse(&file, wire::Kind::Model)?;
         file.release(0..file.len());
         require!(model.graph.is_some(), "it holds no graph, so it is cut short or is no ONNX model");
         require!(!model.opset_import.is_empty(), "it names no operator set, so it is cut short or is no ONNX model");
         walk::check_operators(&model)?;
 
-        let (store, graph) = (Store::new(folder.clone()), model.graph.mut_or_insert_default());
+        let (store, graph) = (Store::new(on_disk.clone()), model.graph.mut_or_insert_default());
         let mut initializers = Vec::new();
         for mut proto in std::mem::take(&mut graph.initializer) {
             let raw = std::mem::take(&mut proto.raw_data);
@@ -136,7 +136,7 @@ impl Source {
         let symbols = namer.symbols.clone();
         let outputs = graph.output.iter().map(|info| namer.port("output", info, false)).collect::<Result<_>>()?;
         let has_external_data = store.used_files();
-        Ok(Self { path: path.into(), file, folder, has_external_data, model, initializers, inputs, outputs, symbols })
+        Ok(Self { path: path.into(), file, on_disk, has_external_data, model, initializers, inputs, outputs, symbols })
     }
 
     /// The model file, unless weights lie in other files.
@@ -209,7 +209,7 @@ impl Source {
         symbols: &[Symbol],
         mut input: impl for<'g> FnMut(&'g Draft, &Port) -> Result<Option<Item<'g>>>,
     ) -> Result<(Module, Vec<Layout>)> {
-        let (draft, store) = (Draft::default(), Store::new(self.folder.clone()));
+        let (draft, store) = (Draft::default(), Store::new(self.on_disk.clone()));
         let scope = Scope::root(&draft, &store, &self.model);
         for (name, stored) in &self.initializers {
             scope.define(name, Item::constant(&draft, name, stored.clone()));

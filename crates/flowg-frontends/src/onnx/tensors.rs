@@ -91,7 +91,8 @@ impl fmt::Display for Element {
 
 /// Reads stored tensors, from the model or from files in its folder.
 pub(super) struct Store {
-    folder: Option<PathBuf>,
+    /// The model file.
+    model: Option<PathBuf>,
     mapped: RefCell<HashMap<String, Bytes>>,
 }
 
@@ -102,9 +103,9 @@ fn shape_of(dims: &[i64]) -> Result<(Vec<usize>, usize)> {
 }
 
 impl Store {
-    /// Without a folder, external data is refused.
-    pub fn new(folder: Option<PathBuf>) -> Self {
-        Self { folder, mapped: RefCell::default() }
+    /// Without a model file, external data is refused.
+    pub fn new(model: Option<PathBuf>) -> Self {
+        Self { model, mapped: RefCell::default() }
     }
 
     /// Whether any tensor so far came from another file.
@@ -116,15 +117,17 @@ impl Store {
         if let Some(file) = self.mapped.borrow().get(location) {
             return Ok(file.clone());
         }
-        let Some(folder) = &self.folder else { refuse!(Unsupported, "its data is in another file, {location:?}") };
+        let Some(model) = &self.model else { refuse!(Unsupported, "its data is in another file, {location:?}") };
         let inside =
             Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         require!(inside, "its external data {location:?} lies outside the model's folder");
         let resolve = |path: &Path| {
             path.canonicalize().map_err(|cause| Fault::Malformed(format!("its external data {location:?}: {cause}")))
         };
-        let path = resolve(&folder.join(location))?;
-        let inside = path.starts_with(resolve(folder)?);
+        let path = resolve(&model.with_file_name(location))?;
+        // Download caches make the model and its data links into one other folder.
+        let folders = [resolve(&model.with_file_name("."))?, resolve(model)?.with_file_name("")];
+        let inside = folders.iter().any(|folder| path.starts_with(folder));
         require!(inside, "its external data {location:?} is a link out of the model's folder; copy the file there");
         let file = Bytes::map(path)?;
         self.mapped.borrow_mut().insert(location.into(), file.clone());

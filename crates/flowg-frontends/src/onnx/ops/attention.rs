@@ -59,12 +59,10 @@ fn bias<'g>(n: &Node<'g>, scores: Expr<'g>) -> Option<Expr<'g>> {
     let mut bias = n.optional(3).map(|mask| {
         let mask =
             if mask.dtype() == DType::Bool { mask.select(scores.like(0), hidden) } else { mask.cast(scores.dtype()) };
-        let (missing, one) = (scores.dim(3) - mask.dim(mask.last()), mask.dim(mask.last()) == 1.into());
-        if (one && n.version < 24) || !n.draft.assume(&missing) {
-            mask
-        } else {
-            mask.pad(mask.last(), 0, missing, hidden)
-        }
+        let missing = scores.dim(3) - mask.dim(mask.last());
+        // From version 24 a short mask hides the keys past its end. Before that it could only broadcast.
+        let broadcasts = n.version < 24 && mask.dim(mask.last()).as_const().is_none_or(|length| length == 1);
+        if broadcasts || !n.draft.assume(&missing) { mask } else { mask.pad(mask.last(), 0, missing, hidden) }
     });
     let filled = n.optional(6).map(|lengths| lengths.index().along(0, 4));
     let past = n.optional(4).map_or(0.into(), |past| past.dim(2));

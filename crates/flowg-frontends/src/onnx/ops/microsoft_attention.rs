@@ -132,12 +132,11 @@ fn rotary_embedding<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     without(n, &["is_packed_batching"], 4)?;
     require!(n.float("scale", 1.0) == 1.0, "attribute \"scale\" is supported only as 1");
     let (x, ids, rotated) = (n.input(0), n.input(1).index(), n.input(2).dim(1) * 2);
-    let heads = if n.int("num_heads", 0) > 0 {
-        n.int("num_heads", 0)
-    } else {
-        n.draft.fixed(&x.dim(2).floor_div(&rotated)).unwrap_or(0)
+    let by_head = match n.int("num_heads", 0) {
+        _ if x.rank() != 3 => x,
+        0 => split_heads(x, n.draft.fixed(&x.dim(2).floor_div(&rotated))?),
+        heads => split_heads(x, heads),
     };
-    let by_head = if x.rank() == 3 { split_heads(x, heads) } else { x };
     // A single id is the position of the first token.
     let positions = if ids.rank() < 2 { ids.scalar() + n.draft.count(by_head.dim(2), 1, 2) } else { ids };
     let [cos, sin] =

@@ -62,7 +62,8 @@ fn interpolate<'g>(x: Expr<'g>, image: Expr<'g>, taps: &[Taps<'g>], fold: Reduce
 
 fn grid_sample<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, grid, corners) = (n.input(0).wide(), n.input(1).wide(), n.flag("align_corners"));
-    let suits = x.rank() > 2 && grid.rank() == x.rank() && grid.dim(grid.last()) == (x.rank() - 2).into();
+    let suits =
+        x.rank() > 2 && grid.rank() == x.rank() && n.draft.assume_equal(&grid.dim(grid.last()), &(x.rank() - 2).into());
     require!(suits && n.draft.assume_equal(&x.dim(0), &grid.dim(0)), "the grid {} does not suit {}", grid.ty(), x.ty());
     let filter = n.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?;
     let padding = n.choice("padding_mode", &["zeros", "border", "reflection"])?;

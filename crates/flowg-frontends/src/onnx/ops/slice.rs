@@ -17,7 +17,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// An index this small is taken to lie inside an axis of unknown length.
-const NEAR: i64 = 16;
+const NEAR: u64 = 2;
 /// An index this large is taken to lie outside one.
 const FAR: i64 = i32::MAX as i64;
 
@@ -35,6 +35,11 @@ fn chosen_axes(listed: Option<Vec<i64>>, count: usize, rank: usize) -> Result<Ve
     axes_of(&listed.unwrap_or_else(|| (0..count as i64).collect()), rank)
 }
 
+/// Whether an index is taken at its word. Any other is clamped by a minimum and a maximum.
+fn is_usual(index: &Dim) -> bool {
+    index.as_const().is_none_or(|value| value.unsigned_abs() <= NEAR)
+}
+
 /// An index that may count from the end of `length`, brought into `low..=high`.
 fn clamped(draft: &Draft, index: &Dim, length: &Dim, low: &Dim, high: &Dim) -> Dim {
     let from_end = match index.as_const() {
@@ -44,7 +49,7 @@ fn clamped(draft: &Draft, index: &Dim, length: &Dim, low: &Dim, high: &Dim) -> D
         None => draft.proves(&(index * -1)) && draft.assume(&(index * -1 - 1)) || !draft.assume(index),
     };
     let at = if from_end { index + length } else { index.clone() };
-    let usual = index.as_const().is_none_or(|value| value.unsigned_abs() <= NEAR as u64);
+    let usual = is_usual(index);
     let raised = if usual && draft.assume(&(&at - low)) { at } else { draft.larger(&at, low) };
     let inside = if usual { draft.assume(&(high - &raised)) } else { draft.proves(&(high - &raised)) };
     if inside { raised } else { raised.minimum(high) }
@@ -62,7 +67,9 @@ fn slice<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         let (floor, top) = if step > 0 { (0.into(), length.clone()) } else { ((-1).into(), &length - 1) };
         let start = clamped(n.draft, &starts[i], &length, &zero, &top);
         let span = (clamped(n.draft, &ends[i], &length, &floor, &top) - &start) * step.signum();
-        let span = if n.draft.assume(&span) { span } else { zero };
+        let far = |index: &Dim| index.as_const().is_some_and(|value| !(1 - FAR..FAR).contains(&value));
+        let usual = [&starts[i], &ends[i]].into_iter().all(|index| is_usual(index) || far(index));
+        let span = if usual && n.draft.assume(&span) { span } else { n.draft.larger(&span, &zero) };
         let count = (span - 1).floor_div(&step.abs().into()) + 1;
         x = x.strided(axis, start, count, step);
     }

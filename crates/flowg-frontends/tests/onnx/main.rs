@@ -1,0 +1,115 @@
+//! The ONNX importer on models written here. Operators are checked against outside results by `scripts/test`.
+
+mod model;
+mod refusals;
+
+use flowg_frontends::onnx::{ASSUMPTIONS_KEY, General};
+use flowg_ir::{Bindings, DType, Module, Tensor};
+use model::*;
+use onnx_protobuf::attribute_proto::AttributeType;
+use onnx_protobuf::{AttributeProto, FunctionProto};
+
+fn count(module: &Module, name: &str) -> usize {
+    module.functions()[0].nodes().iter().filter(|node| node.op().name() == name).count()
+}
+
+#[test]
+fn a_chain_of_shape_operators_folds_to_symbols() {
+    let graph =
+        Graph::giving("y").input("x", FLOAT, "batch length 6").ints("first", &[1], &[0]).ints("rest", &[2], &[-1, 3]);
+    let graph = graph.nodes("s = Shape x; n = Gather s first").with("to = Concat n rest", vec![int("axis", 0)]);
+    let module = general(&graph.nodes("y = Reshape x to").model());
+    let main = &module.functions()[0];
+    assert_eq!(main.ty(main.outputs()[0].1).to_string(), "f32[batch, 2*length, 3]");
+    assert_eq!(main.nodes().len(), 1);
+}
+
+#[test]
+fn a_slice_by_a_symbol_records_its_assumption() {
+    let graph =
+        Graph::giving("y").input("x", FLOAT, "T").floats("table", &[3], &[10.0, 20.0, 30.0]).ints("zero", &[1], &[0]);
+    let module = general(&graph.nodes("s = Shape x; part = Slice table zero s; y = Add x part").model());
+    assert_eq!(module.metadata().texts(ASSUMPTIONS_KEY).unwrap(), ["-T + 3"]);
+    assert_eq!(run(&module, &[vector(&[1.0, 2.0])])[0].to_f32(), [11.0, 22.0]);
+}
+
+#[test]
+fn batch_norm_folds_into_the_weights_and_layers_stay_channels_last() {
+    let graph = Graph::giving("y").input("x", FLOAT, "N 2 1 2").floats("w", &[2, 2, 1, 1], &[1.0, 2.0, 3.0, 4.0]);
+    let graph =
+        graph.floats("scale", &[2], &[4.0, 6.0]).floats("ones", &[2], &[1.0; 2]).floats("variance", &[2], &[4.0; 2]);
+    let exact = vec![attribute("epsilon", AttributeType::FLOAT)];
+    let graph = graph.nodes("a = Conv x w").with("b = BatchNormalization a scale ones ones variance", exact);
+    let module = general(&graph.nodes("c = Relu b; y = Conv c w").model());
+    assert_eq!([count(&module, "matmul"), count(&module, "mul"), count(&module, "transpose")], [2, 0, 2]);
+    // The pixels (1, 0) and (0, 1) become (1, 7) and (3, 10) after the norm.
+    let x = Tensor::from_f32([1, 2, 1, 2], &[1.0, 0.0, 0.0, 1.0]).unwrap();
+    assert_eq!(run(&module, &[x])[0].to_f32(), [15.0, 23.0, 31.0, 49.0]);
+}
+
+#[test]
+fn integers_stay_exact_past_53_bits() {
+    let graph = Graph::giving("y").ints("a", &[1], &[(1 << 62) + 1]).ints("b", &[], &[2]).nodes("y = Add a b");
+    let y = run(&general(&graph.model()), &[]).remove(0);
+    assert_eq!((y.dtype(), y.to_i64()), (DType::I64, vec![(1 << 62) + 3]));
+}
+
+#[test]
+fn a_loop_on_data_is_unrolled_for_each_input() {
+    let body = Graph::giving("more twice").input("i", INT64, "").input("go", 9, "").input("v", FLOAT, "1");
+    let body = subgraph("body", body.nodes("twice = Add v v; more = Less twice limit"));
+    let graph = Graph::giving("y").input("x", FLOAT, "1").floats("limit", &[], &[20.0]).ints("most", &[], &[99]);
+    let model = graph.nodes("start = Less x limit").with("y = Loop most start x", vec![body]).model();
+    let General::Undetermined(reason) = open(&model).unwrap().general(&Bindings::new()).unwrap() else { panic!() };
+    assert_eq!(reason, "node \"y\" (Loop): it depends on the value of input \"x\"");
+    for (x, y) in [(3.0, 24.0), (11.0, 22.0), (50.0, 50.0)] {
+        assert_eq!(run_particular(&model, &[("x", vector(&[x]))]), [[y]]);
+    }
+}
+
+#[test]
+fn an_initializer_is_the_default_of_its_input() {
+    let graph = Graph::giving("y").input("x", FLOAT, "1").input("k", FLOAT, "1").floats("k", &[1], &[2.0]);
+    let model = graph.nodes("y = Mul x k").model();
+    assert_eq!(run(&general(&model), &[vector(&[3.0])])[0].to_f32(), [6.0]);
+    assert_eq!(run_particular(&model, &[("x", vector(&[3.0])), ("k", vector(&[5.0]))]), [[15.0]]);
+}
+
+#[test]
+fn a_function_takes_attributes_from_its_call_or_its_defaults() {
+    let slope = |name, f| AttributeProto { f, ..attribute(name, AttributeType::FLOAT) };
+    let function = FunctionProto {
+        name: "Leak".into(),
+        input: vec!["a".into()],
+        output: vec!["b".into()],
+        node: vec![node(
+            "b = LeakyRelu a",
+            vec![AttributeProto { ref_attr_name: "slope".into(), ..slope("alpha", 0.0) }],
+        )],
+        attribute_proto: vec![slope("slope", 0.5)],
+        opset_import: opset(21),
+        ..Default::default()
+    };
+    let graph = Graph::giving("y z").input("x", FLOAT, "1").nodes("y = Leak x");
+    let mut model = graph.with("z = Leak x", vec![slope("slope", 0.25)]).model();
+    model.functions.push(function);
+    assert_eq!(run_particular(&model, &[("x", vector(&[-8.0]))]), [[-4.0], [-2.0]]);
+}
+
+#[test]
+fn a_long_chain_listed_backwards_imports_without_recursion() {
+    const LENGTH: usize = 30_000;
+    let graph = Graph::giving(&format!("v{LENGTH}")).input("v0", FLOAT, "1");
+    let graph = (0..LENGTH).rev().fold(graph, |graph, index| graph.nodes(&format!("v{} = Add v{index} v0", index + 1)));
+    assert_eq!(run(&general(&graph.model()), &[vector(&[1.0])])[0].to_f32(), [LENGTH as f32 + 1.0]);
+}
+
+#[test]
+fn every_narrow_float_survives_a_cast_to_its_own_type() {
+    use flowg_io::Narrow::*;
+    for (narrow, code) in [(F8E4M3, 17), (F8E4M3Uz, 18), (F8E5M2, 19), (F8E5M2Uz, 20), (F4E2M1, 23), (F8E8M0, 24)] {
+        let values: Vec<_> = (0..=255).map(|code| narrow.value(code)).filter(|value| value.is_finite()).collect();
+        let model = Graph::giving("y").input("x", FLOAT, "N").with("y = Cast x", vec![int("to", code)]).model();
+        assert_eq!(run_particular(&model, &[("x", vector(&values))]), [values], "{narrow}");
+    }
+}
