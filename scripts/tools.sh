@@ -62,6 +62,12 @@ use_lavapipe() {
   export VK_ICD_FILENAMES
 }
 
+# judge_onnx SUITE DEVICE [FLAG]...: fails on a wrong result or a crash, and on a refusal unless --at-least allows it.
+judge_onnx() {
+  echo "== ONNX cases of $(basename "$1") on ${*:2}" | cut -c -120
+  python3 ../shared/tools/judge_onnx.py "$1" --flowg "$flowg" --device "${@:2}"
+}
+
 # smollm2 TYPE: sets `model` to SmolLM2-135M-Instruct in that encoding.
 smollm2() {
   model=$tools/smollm2-$1.gguf
