@@ -19,6 +19,12 @@ fn is_ambiguous(word: &str) -> bool {
     parts.is_some_and(|(whole, rest)| rest.len() == 3 && (1..=3).contains(&whole.len()) && !whole.starts_with('0'))
 }
 
+/// Whether a cell can belong to a title or a header. A damaged number or a mark for a missing one cannot.
+fn is_label(word: &str) -> bool {
+    let missing = ["n/a", "na", "#n/a", "null", "none", "-"].iter().any(|mark| word.eq_ignore_ascii_case(mark));
+    !missing && number(word).is_none() && !word.starts_with(|c: char| c.is_ascii_digit())
+}
+
 pub(crate) fn parse(text: &str, wanted: Option<Type>) -> Result<Tensor, String> {
     let (dtype, separator) = (wanted.as_ref().map_or(DType::F32, Type::dtype), separator(text));
     let mut reader = ::csv::ReaderBuilder::new();
@@ -37,10 +43,7 @@ pub(crate) fn parse(text: &str, wanted: Option<Type>) -> Result<Tensor, String> 
         let mut cells: Vec<_> = record.iter().filter(|cell| separator != b' ' || !cell.is_empty()).collect();
         cells.truncate(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
         let words: Vec<_> = cells.iter().map(|cell| cell.replace(',', ".").replace('\u{2212}', "-")).collect();
-        if cells.is_empty()
-            || (rows == 0
-                && words.iter().all(|word| number(word).is_none() && !word.starts_with(|c: char| c.is_ascii_digit())))
-        {
+        if cells.is_empty() || (rows == 0 && words.iter().all(|word| is_label(word))) {
             continue;
         }
         if rows > 0 && cells.len() != columns {
@@ -56,7 +59,9 @@ pub(crate) fn parse(text: &str, wanted: Option<Type>) -> Result<Tensor, String> 
             } else {
                 settled |= cell.contains(',');
             }
-            push_element(word, dtype, &mut bytes).map_err(|cause| format!("{}: {cause}", place()))?;
+            // An error quotes the cell as it was written.
+            push_element(if number(word).is_some() { word } else { cell }, dtype, &mut bytes)
+                .map_err(|cause| format!("{}: {cause}", place()))?;
         }
     }
     let shape = match (wanted.map(|ty| ty.rank()), doubt) {

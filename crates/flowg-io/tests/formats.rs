@@ -36,6 +36,8 @@ fn bad_text_is_refused_at_its_place() {
         ("1,2\n3\n", DType::F32, "line 2 has 1 values"),
         ("1,2\n3,x\n", DType::F32, "line 2, column 2: \"x\" is not a number"),
         ("1,234;2\n", DType::F32, "may have a decimal comma or group thousands"),
+        ("x\nn/a\n2\n", DType::F32, "line 2, column 1: \"n/a\" is not a number"),
+        ("1,200.5;2\n", DType::F32, "\"1,200.5\" is not a number"),
         ("1,256\n", DType::U8, "256 is no u8"),
         ("[[1, 2], [3]]", DType::F32, "at $[1]: expected a list of 2"),
         ("[1, 2.5]", DType::I64, "at $[1]: 2.5 is no i64"),
