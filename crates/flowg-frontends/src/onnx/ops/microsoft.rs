@@ -70,14 +70,15 @@ fn fused_matmul<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     Ok(scaled(matmul(a, b)?, n.float("alpha", 1.0)).cast(a.dtype()))
 }
 
-/// A block's codes, then its f32 scale, then its f32 zero point if blocks have their own.
-fn block_codec(bits: u32, block: u32, own_zero: bool) -> flowg_ir::Result<Codec> {
-    let zero = if own_zero { 0 } else { 1 << (bits - 1) };
-    let codes = Field::new(FieldKind::Unsigned { zero }, [Piece::new(bits, (0..block).map(|index| index * bits))])?;
-    let float = |index: u32| Field::new(FieldKind::F32, [Piece::new(32, [block * bits + 32 * index])]);
-    let (name, bytes) = (format!("N{bits}_{block}{}", if own_zero { "Z" } else { "" }), (block * bits / 8) as usize);
-    let codec = Codec::new(name, bytes + if own_zero { 8 } else { 4 }, codes, [float(0)?])?;
-    if own_zero { codec.with_offset(-1.0, [float(0)?, float(1)?]) } else { Ok(codec) }
+/// The codes of `joined` blocks, then their f32 scales, then f32 offsets if they have zero points of their own.
+fn block_codec(bits: u32, block: u32, joined: u32, own_zero: bool) -> flowg_ir::Result<Codec> {
+    let (zero, count) = (if own_zero { 0 } else { 1 << (bits - 1) }, block * joined);
+    let codes = Field::new(FieldKind::Unsigned { zero }, [Piece::new(bits, (0..count).map(|index| index * bits))])?;
+    let offset = |field: u32| count * bits + 32 * joined * field;
+    let float = |field| Field::new(FieldKind::F32, [Piece::new(32, (offset(field)..offset(field + 1)).step_by(32))]);
+    let name = format!("N{bits}_{block}{}", if own_zero { "Z" } else { "" });
+    let codec = Codec::new(name, offset(1 + u32::from(own_zero)) as usize / 8, codes, [float(0)?])?;
+    if own_zero { codec.with_offset(-1.0, [float(1)?]) } else { Ok(codec) }
 }
 
 /// The weights stay in their blocks, as a codec.
@@ -89,7 +90,12 @@ fn block_matmul<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         refuse!(Unsupported, "it takes 2, 4 or 8 bits, blocks of a power of two from 16 to 4096, and no group indices");
     }
     let (per_row, block_bytes) = (inner.div_ceil(block), block * bits / 8);
-    let codes = n.input(1).reshape([rows, per_row, block_bytes]).tensor()?;
+    // GPU kernels decode 32 elements at a time, so shorter blocks are joined, and rows padded to suit.
+    let joined = 32usize.div_ceil(block);
+    let padded = per_row.next_multiple_of(joined);
+    let stored =
+        |x: Expr<'g>, each: usize| x.reshape([rows, per_row, each]).pad(1, 0, padded - per_row, x.like(0)).tensor();
+    let codes = stored(n.input(1), block_bytes)?;
     require!(codes.dtype() == DType::U8, "the weights must be u8, not {}", codes.dtype());
     let unpacked = |zeros: Expr<'g>| {
         let shifts = n.draft.count(8 / bits, 0, 1) * bits as i64;
@@ -98,18 +104,19 @@ fn block_matmul<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         fields.merge(1..3).slice(1, 0, per_row)
     };
     let zeros = n.optional(3).map(|zeros| if zeros.dtype() == DType::U8 { unpacked(zeros) } else { zeros });
-    let floats =
-        [Some(n.input(2)), zeros].into_iter().flatten().map(|x| x.cast(DType::F32).reshape([rows, per_row]).tensor());
+    let flat = |x: Expr<'g>| x.cast(DType::F32).flatten();
+    let offsets = zeros.map(|zeros| flat(zeros) * flat(n.input(2)));
+    let floats = [Some(flat(n.input(2))), offsets].into_iter().flatten().map(|x| stored(x, 1));
     let floats = floats.collect::<Result<Vec<_>>>()?;
-    let mut data = Vec::with_capacity(rows * per_row * (block_bytes + 4 * floats.len()));
-    for (index, codes) in codes.bytes().chunks(block_bytes).enumerate() {
+    let mut data = Vec::with_capacity(rows * padded * (block_bytes + 4 * floats.len()));
+    for (index, codes) in codes.bytes().chunks(joined * block_bytes).enumerate() {
         data.extend_from_slice(codes);
-        floats.iter().for_each(|values| data.extend_from_slice(&values.bytes()[4 * index..][..4]));
+        floats.iter().for_each(|values| data.extend_from_slice(&values.bytes()[4 * joined * index..][..4 * joined]));
     }
-    let codec = Arc::new(block_codec(bits as u32, block as u32, zeros.is_some())?);
-    let weights = n.draft.encoded(Constant::encoded(&n.proto.input[1], &[rows, per_row * block], codec, data)?);
+    let codec = Arc::new(block_codec(bits as u32, block as u32, joined as u32, zeros.is_some())?);
+    let weights = n.draft.encoded(Constant::encoded(&n.proto.input[1], &[rows, padded * block], codec, data)?);
     let x = n.input(0).with_rank(2);
     let x = x.fit(&[x.split_shape(x.last()).0, vec![inner.into()]].concat());
-    let y = plus(x.pad(x.last(), 0, per_row * block - inner, x.like(0)).times_transposed(weights), n.optional(5));
+    let y = plus(x.pad(x.last(), 0, padded * block - inner, x.like(0)).times_transposed(weights), n.optional(5));
     Ok(if n.input(0).rank() == 1 { y.flatten() } else { y })
 }
