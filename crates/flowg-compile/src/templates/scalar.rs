@@ -180,6 +180,19 @@ fn divide<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
     (a ^ b).lt(0).select(-magnitude, magnitude)
 }
 
+/// The quotient, rounded as IEEE 754 says. A device's own may be a few units off, which moves a tie when it is quantized.
+fn float_quotient<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
+    // Products of rounded halves of mantissas are exact, so the remainder is, with or without a fused multiply-add.
+    let halves = |x: Val<'k>| {
+        let high = ((x.bits(Ty::U32) + 0x800) & 0xFFFF_F000).bits(Ty::F32);
+        [high, x - high]
+    };
+    let rough = a / b;
+    let rest =
+        halves(rough).into_iter().fold(a, |rest, q| halves(b).into_iter().fold(rest, |rest, b| (-q).mul_add(b, rest)));
+    (rest.abs().gt(0.0) & rest.abs().lt(f32::INFINITY)).select((rest / b).mul_add(1.0, rough), rough)
+}
+
 fn float_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
     let (one, size) = (base.splat(1.0), base.abs());
     let is_whole = |x: Val<'k>| x.unary(Unary::Floor).eq(x);
@@ -224,7 +237,7 @@ fn binary<'k>(op: BinaryOp, a: Val<'k>, b: Val<'k>, width: u32) -> Val<'k> {
         BinaryOp::Add => a + b,
         BinaryOp::Sub => a - b,
         BinaryOp::Mul => a * b,
-        BinaryOp::Div if a.is_float() => a / b,
+        BinaryOp::Div if a.is_float() => float_quotient(a, b),
         BinaryOp::Div => divide(a, b),
         BinaryOp::Rem if a.is_float() => float_remainder(a, b),
         BinaryOp::Rem => b.eq(0).select(b, a - divide(a, b) * b),

@@ -236,3 +236,14 @@ fn a_batch_past_the_limit_of_a_workgroup_axis() {
         Ok(vec![c.b.matmul(a, b, false, Precision::Exact)?])
     });
 }
+
+#[test]
+fn quotients_are_correctly_rounded() {
+    check("quotients", 0.0, |c| {
+        let (a, b) = (c.floats(&[3000]), c.floats(&[3000]));
+        let special = [0.0, -0.0, 0.5, 5.0 / 255.0, -3.0, 1e15, f64::INFINITY, f64::NAN];
+        let (rows, columns) = (c.given(DType::F32, &[8, 1], special), c.given(DType::F32, &[8], special));
+        let quotients = [c.b.div(a, b)?, c.b.div(rows, columns)?];
+        Ok(quotients.into())
+    });
+}
