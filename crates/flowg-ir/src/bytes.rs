@@ -11,7 +11,8 @@ use memmap2::Mmap;
 use crate::{Error, Result};
 
 enum Storage {
-    Owned(Arc<Vec<u8>>),
+    Owned(Vec<u8>),
+    Lent(Arc<dyn AsRef<[u8]> + Send + Sync>),
     Mapped(Mmap),
 }
 
@@ -39,6 +40,11 @@ impl Bytes {
         // file meanwhile is this function's stated condition; flowg replaces files by renaming.
         let map = unsafe { Mmap::map(&file) }.map_err(|cause| Error::io(path, cause))?;
         Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+    }
+
+    /// A view of memory that `owner` holds, and does not change while the view lives.
+    pub fn lent(owner: Arc<dyn AsRef<[u8]> + Send + Sync>) -> Self {
+        Self { range: 0..(*owner).as_ref().len(), storage: Arc::new(Storage::Lent(owner)) }
     }
 
     /// A part of this view.
@@ -69,13 +75,6 @@ impl Bytes {
 
 impl From<Vec<u8>> for Bytes {
     fn from(bytes: Vec<u8>) -> Self {
-        Arc::new(bytes).into()
-    }
-}
-
-/// Whoever keeps a handle can use the vector again once all views are gone.
-impl From<Arc<Vec<u8>>> for Bytes {
-    fn from(bytes: Arc<Vec<u8>>) -> Self {
         Self { range: 0..bytes.len(), storage: Arc::new(Storage::Owned(bytes)) }
     }
 }
@@ -86,6 +85,7 @@ impl Deref for Bytes {
     fn deref(&self) -> &[u8] {
         match &*self.storage {
             Storage::Owned(bytes) => &bytes[self.range.clone()],
+            Storage::Lent(owner) => &(**owner).as_ref()[self.range.clone()],
             Storage::Mapped(map) => &map[self.range.clone()],
         }
     }

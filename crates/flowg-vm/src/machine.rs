@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use flowg_compile::Region;
 use flowg_emit::Executable;
-use flowg_ir::{Bindings, Tensor, Type};
+use flowg_ir::{Bindings, Bytes, Tensor, Type};
 use rayon::prelude::*;
 
 use crate::adapter::Adapter;
@@ -36,6 +36,11 @@ const MAPPED_BYTES: u64 = 64 << 10;
 /// How long the host watches for the end of a lone run before it sleeps.
 const POLLING: Duration = Duration::from_millis(2);
 
+/// An output of this many bytes is worth not copying.
+const LENT_BYTES: u64 = 1 << 20;
+/// The most slots that a user's outputs may occupy. Two let a loop hold one result while it makes the next.
+const MOST_LENT: usize = 2;
+
 /// Stands for the outputs of a run, which are kept until [`Machine::wait`] takes them.
 #[derive(Debug, PartialEq, Eq)]
 #[must_use]
@@ -61,8 +66,15 @@ struct Slot {
     lane: Lane,
     /// While a run is in flight, its recording is the first.
     recordings: Recent<Recording>,
-    mapped: Block,
+    /// Shared while the outputs of a run are views of it.
+    mapped: Arc<Block>,
     ticket: Option<u64>,
+}
+
+impl Slot {
+    fn is_lent(&self) -> bool {
+        Arc::strong_count(&self.mapped) > 1
+    }
 }
 
 /// An executable on a device: its memory, pipelines and recorded chains. See the [crate's example](crate).
@@ -74,8 +86,6 @@ pub struct Machine {
     device: Arc<Device>,
     evaluator: Evaluator,
     finished: HashMap<u64, Vec<Tensor>>,
-    /// The latest outputs, to be filled again if their user has dropped them: touching fresh pages is slow.
-    spare: Vec<Arc<Vec<u8>>>,
     counters: Counters,
     profile: Option<Profile>,
 }
@@ -177,8 +187,8 @@ impl Machine {
             let uploaded = upload(&device, &images, progress);
             preparing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(uploaded)
         })?;
-        let (slots, finished, spare, counters) = Default::default();
-        Ok(Self { slots, regions, pipelines, device, evaluator, finished, spare, counters, profile: None })
+        let (slots, finished, counters) = Default::default();
+        Ok(Self { slots, regions, pipelines, device, evaluator, finished, counters, profile: None })
     }
 
     /// Queues a run behind those already submitted, as one submit. It waits only if eight runs are in flight, or if
@@ -209,8 +219,9 @@ impl Machine {
         };
         let commands =
             slot.recordings.get_or_make(|recording| Arc::ptr_eq(&recording.chain, &chain), record)?.commands.clone();
+        let mapped = Arc::get_mut(&mut slot.mapped).expect("a free slot is not lent").mapped();
         for (input, tensor) in chain.inputs.iter().zip(inputs) {
-            copy(tensor.bytes(), &mut slot.mapped.mapped()[input.offset as usize..][..input.bytes as usize]);
+            copy(tensor.bytes(), &mut mapped[input.offset as usize..][..input.bytes as usize]);
         }
         slot.lane.submit(commands)?;
         self.counters.submits += 1;
@@ -225,7 +236,7 @@ impl Machine {
             if self.slots.iter().filter(|slot| slot.ticket.is_some()).count() == 1 {
                 self.slots[slot].lane.poll(POLLING);
             }
-            self.finish(slot)?;
+            self.finish(slot, self.slots.iter().filter(|slot| slot.is_lent()).count() < MOST_LENT)?;
         }
         self.finished
             .remove(&ticket.0)
@@ -265,25 +276,27 @@ impl Machine {
 
     /// The index of an idle slot with `bytes` of mapped memory.
     fn free_slot(&mut self, bytes: u64) -> Result<usize> {
-        let idle = self.slots.iter().position(|slot| slot.ticket.is_none());
+        let idle = self.slots.iter().position(|slot| slot.ticket.is_none() && !slot.is_lent());
         if idle.is_none() && self.slots.len() < SLOTS {
             let (lane, mapped) =
-                (Lane::new(&self.device)?, Block::new(&self.device, bytes.max(MAPPED_BYTES), Access::Host)?);
+                (Lane::new(&self.device)?, Block::new(&self.device, bytes.max(MAPPED_BYTES), Access::Host)?.into());
             self.slots.push(Slot { lane, recordings: Recent(VecDeque::new()), mapped, ticket: None });
             return Ok(self.slots.len() - 1);
         }
-        let index = idle.or_else(|| (0..SLOTS).min_by_key(|&index| self.slots[index].ticket)).unwrap_or(0);
-        self.finish(index)?;
+        let oldest = (0..self.slots.len()).min_by_key(|&index| self.slots[index].ticket.unwrap_or(u64::MAX));
+        let index = idle.or(oldest).unwrap_or(0);
+        self.finish(index, false)?;
         let slot = &mut self.slots[index];
         if slot.mapped.bytes < bytes {
             slot.recordings.0.clear();
-            slot.mapped = Block::new(&self.device, bytes, Access::Host)?;
+            slot.mapped = Block::new(&self.device, bytes, Access::Host)?.into();
         }
         Ok(index)
     }
 
-    /// Waits for the run in a slot, if there is one, and moves its outputs out.
-    fn finish(&mut self, slot: usize) -> Result<()> {
+    /// Waits for the run in a slot, if there is one, and takes its outputs: as views of the slot's memory if they are
+    /// large and it `may_lend` that, and otherwise as copies.
+    fn finish(&mut self, slot: usize, may_lend: bool) -> Result<()> {
         let slot = &mut self.slots[slot];
         let Some(ticket) = slot.ticket else { return Ok(()) };
         slot.lane.wait()?;
@@ -292,13 +305,10 @@ impl Machine {
         if let Some(profile) = &mut self.profile {
             profile.add(self.evaluator.executable.plan(), chain, &commands.intervals()?);
         }
-        let mut spare = std::mem::take(&mut self.spare);
+        let mapped = Bytes::lent(slot.mapped.clone());
         let outputs = chain.outputs.iter().map(|output| {
-            let len = output.bytes as usize;
-            let free = spare.iter().position(|bytes| bytes.len() == len && Arc::strong_count(bytes) == 1);
-            let mut bytes = free.map_or_else(|| Arc::new(vec![0; len]), |index| spare.swap_remove(index));
-            copy(&slot.mapped.mapped()[output.offset as usize..][..len], Arc::<Vec<u8>>::make_mut(&mut bytes));
-            self.spare.push(bytes.clone());
+            let view = mapped.slice(output.offset as usize..(output.offset + output.bytes) as usize);
+            let bytes = if may_lend && output.bytes >= LENT_BYTES { view } else { view.to_vec().into() };
             Tensor::from_bytes(output.dtype, &output.shape[..], bytes).map_err(|error| Error::Plan(error.to_string()))
         });
         self.finished.insert(ticket, outputs.collect::<Result<_>>()?);
@@ -307,7 +317,7 @@ impl Machine {
 
     fn forget_recordings(&mut self) -> Result<()> {
         for slot in 0..self.slots.len() {
-            self.finish(slot)?;
+            self.finish(slot, false)?;
             self.slots[slot].recordings.0.clear();
         }
         Ok(())

@@ -69,10 +69,18 @@ pub(crate) struct Block {
     pub(crate) bytes: u64,
 }
 
-// SAFETY: the mapping belongs to the block alone, and is reached only through `&mut self`.
+// SAFETY: the mapping belongs to the block alone, and is written only through `&mut self`.
 unsafe impl Send for Block {}
 // SAFETY: as above.
 unsafe impl Sync for Block {}
+
+/// The mapped bytes, to read. No pending submit may use the block.
+impl AsRef<[u8]> for Block {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the mapping spans `bytes` and lives as long as the block, and a shared block is not submitted.
+        self.mapping.map_or(&[], |start| unsafe { std::slice::from_raw_parts(start.as_ptr(), self.bytes as usize) })
+    }
+}
 
 impl Block {
     pub(crate) fn new(device: &Arc<Device>, bytes: u64, access: Access) -> Result<Self> {

@@ -54,7 +54,7 @@ impl Shape {
             16 * s.len() <= target.shared_bytes && mostly_used && groups(s) >= target.compute_units * 2 / 3
         };
         // A shallow product is mostly epilogue, which wants many threads rather than many sums in each.
-        let largest = if depth < 32 * side { 1 } else { 0 };
+        let largest = if depth <= 16 * side { 1 } else { 0 };
         let shapes = [[8, 8], [4, 8], [8, 4], [4, 4], [2, 4]].map(shape);
         let usual = shapes.into_iter().skip(largest).find(suits).unwrap_or(shape([2, 2]));
         let mut shape = Self {
@@ -67,7 +67,11 @@ impl Shape {
         let across = if alone && 8 * target.subgroup <= target.max_threads { 4 } else { 2 };
         shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
         shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (products * n));
-        let deepest = if groups(&shape) <= 2 * target.compute_units { 16 * side } else { 4 * side };
+        let deepest = match groups(&shape) <= 2 * target.compute_units {
+            true => 16 * side,
+            false if depth < 64 * side => 2 * side,
+            false => 4 * side,
+        };
         while shape.depth < target.tuned("tile_matmul.depth", deepest) {
             let deeper = Self { depth: 2 * shape.depth, ..shape };
             if depth.next_multiple_of(deeper.depth) > depth + depth / 8 || 16 * deeper.len() > target.shared_bytes {

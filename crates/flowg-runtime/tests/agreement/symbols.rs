@@ -59,3 +59,23 @@ fn an_empty_axis_can_be_reversed_and_padded() {
 fn a_dimension_may_be_negative_or_large() {
     assert!(refused(|b, _, n| b.dim_value((n - 2) * 5_000_000_000i64, DType::I64)).is_empty());
 }
+
+#[test]
+fn large_outputs_outlive_later_runs_and_the_session() {
+    const LEN: usize = 300_000;
+    let mut module = Module::new();
+    let mut b = Builder::new(&mut module, "main");
+    let x = b.input("x", Type::scalar(DType::F32));
+    let y = b.broadcast(x, [LEN]).unwrap();
+    b.output("y", y);
+    let function = b.finish().unwrap();
+    module.add_function(function).unwrap();
+    let workload = Workload::new(Model::from_module("fill", module)).expect("main", Default::default());
+    let mut session = flowg_runtime::select("vulkan").unwrap().load(&workload, &mut |_, _| ()).unwrap();
+    let input = |i: u8| [Tensor::from_f32([], &[i.into()]).unwrap()];
+    let mut kept: Vec<_> = (0..4).map(|i| session.run("main", &input(i)).unwrap()).collect();
+    (4..16).for_each(|i| session.submit("main", &input(i)).unwrap());
+    kept.extend(std::iter::from_fn(|| session.receive().unwrap()));
+    drop(session);
+    assert!(kept.iter().map(|outputs| outputs[0].to_f32()).eq((0..16u8).map(|i| vec![f32::from(i); LEN])));
+}
