@@ -30,7 +30,7 @@ pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {
     let refuse = |cause: &str| Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N and ref"));
     match name {
         "auto" | "vulkan" => Ok(best_vulkan()?),
-        "ref" => Err(Error::Device("ref runs no kernels".into())),
+        "ref" => Err(Error::Device("ref runs no kernels; name a Vulkan device".into())),
         "cpu" | "webgpu" | "wasm" => Err(refuse(&format!("this version has no {name} device"))),
         _ => {
             let index: Option<usize> = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());

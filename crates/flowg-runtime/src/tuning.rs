@@ -12,6 +12,9 @@ use crate::{Error, Result, Session, Timing, Workload};
 /// The share of its time that a kernel must save for a setting to count as better and not as noise.
 const MARGIN: f64 = 0.03;
 
+/// How often the defaults and the winners are timed again, in turns.
+const CONFIRMATIONS: usize = 3;
+
 type Winners = BTreeMap<String, Settings>;
 
 fn path(adapter: &Adapter) -> Option<PathBuf> {
@@ -60,6 +63,9 @@ pub fn tune<E: From<Error>>(
         workload.model.module().ok_or_else(|| refuse("it is compiled already; tune the model that it came from"))?;
     let path =
         path(&device.adapter).ok_or_else(|| refuse("there is no cache folder for the result; set XDG_CACHE_HOME"))?;
+    // If the folder cannot be made, creating the file says so, and before the search.
+    let _ = path.parent().map(std::fs::create_dir_all);
+    drop(flowg_io::PendingFile::create(&path).map_err(Error::from)?);
     let (module, target) = (workload.expected_of(module), device.target(workload)?);
     let program = flowg_compile::compile(&module, &target).map_err(|error| Error::Compile(error.into()))?;
     let kernels: Vec<_> = program.plan().kernels.iter().zip(program.tunables()).collect();
@@ -73,14 +79,14 @@ pub fn tune<E: From<Error>>(
         Ok(kernels.iter().map(|(info, _)| total(&info.name)).collect())
     };
     let mut best = vec![Settings::new(); kernels.len()];
-    let defaults = time(&best)?;
-    let mut least = defaults.clone();
+    let mut least = time(&best)?;
     let rounds = kernels.iter().map(|(_, kernel)| trials(kernel.template).count()).max().unwrap_or(0);
     for round in 0..rounds {
         progress(round as u64, rounds as u64);
         let mut tried = best.clone();
         for (settings, (_, kernel)) in tried.iter_mut().zip(&kernels) {
-            settings.extend(trials(kernel.template).nth(round).map(|(name, value)| (name.into(), value)));
+            let trial = trials(kernel.template).nth(round).filter(|(name, _)| !target.tuning.contains_key(*name));
+            settings.extend(trial.map(|(name, value)| (name.into(), value)));
         }
         for (kernel, nanoseconds) in time(&tried)?.into_iter().enumerate() {
             if nanoseconds < least[kernel] * (1.0 - MARGIN) {
@@ -89,11 +95,24 @@ pub fn tune<E: From<Error>>(
         }
     }
 
+    // The best of many samples is partly luck, so only what wins again is kept.
+    let untouched = vec![Settings::new(); kernels.len()];
+    let [mut defaults, mut least] = [(); 2].map(|()| vec![f64::INFINITY; kernels.len()]);
+    for _ in 0..CONFIRMATIONS {
+        for (settings, shortest) in [(&untouched, &mut defaults), (&best, &mut least)] {
+            shortest.iter_mut().zip(time(settings)?).for_each(|(shortest, time)| *shortest = shortest.min(time));
+        }
+    }
+    for kernel in 0..kernels.len() {
+        if best[kernel].is_empty() || least[kernel] >= defaults[kernel] * (1.0 - MARGIN) {
+            (best[kernel], least[kernel]) = (Settings::new(), defaults[kernel]);
+        }
+    }
+
     let mut stored = winners(&device.adapter);
     stored.extend(kernels.iter().map(|(_, kernel)| kernel.key.clone()).zip(best.iter().cloned()));
     stored.retain(|_, settings| !settings.is_empty());
-    // If the folder cannot be made, writing the file says so.
-    let _ = path.parent().map(std::fs::create_dir_all);
+
     flowg_io::write_file(&path, |out| Ok(serde_json::to_writer_pretty(out, &stored)?)).map_err(Error::from)?;
     let tuned = |(kernel, settings): (usize, Settings)| Tuned {
         kernel: kernels[kernel].0.name.clone(),
