@@ -58,16 +58,13 @@ class Model:
     file: str
     feed: Callable[..., Feed]
     sizes: list[tuple[int, ...]]
-    # A model that rounds its activations to 8 bits turns a last-place difference into a whole step now and then, as
-    # ONNX Runtime does between its own optimization levels. It must agree on one of several inputs of each size.
-    tries: int = 1
 
 
 MINILM, WHISPER = "Xenova/all-MiniLM-L6-v2", "Xenova/whisper-tiny"
 PIPER = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 MODELS = {
     "minilm": Model(MINILM, "onnx/model.onnx", sentences, [(1, 9), (3, 17)]),
-    "minilm-int8": Model(MINILM, "onnx/model_quantized.onnx", sentences, [(1, 9), (2, 6)], tries=5),
+    "minilm-int8": Model(MINILM, "onnx/model_quantized.onnx", sentences, [(1, 9), (2, 6)]),
     "whisper-encoder": Model(WHISPER, "onnx/encoder_model.onnx", spectrograms, [(1,), (2,)]),
     "whisper-decoder": Model(WHISPER, "onnx/decoder_model_merged.onnx", transcript, [(4, 0), (1, 5)]),
     "piper": Model("rhasspy/piper-voices", PIPER, phonemes, [(5,), (9,)]),
@@ -103,14 +100,10 @@ def main() -> int:
         session = onnxruntime.InferenceSession(path, options)
         command = [arguments.flowg, "run", path, "--device", arguments.device]
         for size in model.sizes:
-            for _ in range(model.tries):
-                feed = model.feed(*size)
-                share = difference(command, feed, session.run(None, feed))
-                print(f"{name} {size} on {arguments.device}: differs by {share:.1e}", flush=True)
-                if share <= TOLERANCE:
-                    break
-            else:
-                agree = False
+            feed = model.feed(*size)
+            share = difference(command, feed, session.run(None, feed))
+            print(f"{name} {size} on {arguments.device}: differs by {share:.1e}", flush=True)
+            agree &= share <= TOLERANCE
     return 0 if agree else 1
 
 
