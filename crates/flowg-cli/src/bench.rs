@@ -3,14 +3,14 @@
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use flowg_llm::{Benchmark, LanguageModel};
+use anyhow::Result;
+use flowg_llm::LanguageModel;
 use flowg_runtime::Timing;
 use serde_json::json;
 
 use crate::options::Execution;
 use crate::terminal::{note, print, print_json, size};
-use crate::{Usage, profile, tensors};
+use crate::{profile, tensors};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -64,10 +64,7 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
     let model = execution.open()?;
     let mut results = Vec::new();
     let (device, session) = if LanguageModel::recognizes(&model) && !arguments.inputs.given() {
-        if arguments.p == 0 && arguments.n == 0 {
-            bail!(Usage("-p 0 and -n 0 leave nothing to measure".into()));
-        }
-        let benchmark = Benchmark::new(&execution.language_model(model)?, arguments.p, arguments.n, arguments.depth)?;
+        let benchmark = execution.benchmark(model, arguments.p, arguments.n, arguments.depth)?;
         let (device, mut session) = execution.load(benchmark.workload())?;
         for &test in benchmark.tests() {
             let result =

@@ -3,11 +3,12 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use flowg_ir::{Bindings, Precision};
-use flowg_llm::LanguageModel;
+use flowg_llm::{Benchmark, LanguageModel};
 use flowg_runtime::{DeviceInfo, DeviceKind, Model, Session, Workload};
 
+use crate::Usage;
 use crate::terminal::{note, with_progress};
 
 #[derive(clap::Args)]
@@ -91,6 +92,14 @@ impl Execution {
             Some(tokens) => model.with_context(tokens.get()),
             None => model,
         })
+    }
+
+    /// The tests that `-p`, `-n` and `--depth` ask for.
+    pub(crate) fn benchmark(&self, model: Model, prompt: usize, generate: usize, depth: usize) -> Result<Benchmark> {
+        if prompt == 0 && generate == 0 {
+            bail!(Usage("-p 0 and -n 0 leave nothing to measure".into()));
+        }
+        Ok(Benchmark::new(&self.language_model(model)?, prompt, generate, depth)?)
     }
 
     pub(crate) fn load(&self, workload: &Workload) -> Result<(DeviceInfo, Box<dyn Session>)> {

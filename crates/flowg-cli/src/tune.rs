@@ -1,12 +1,12 @@
 //! `flowg tune`.
 
-use anyhow::{Result, bail};
-use flowg_llm::{Benchmark, LanguageModel};
+use anyhow::Result;
+use flowg_llm::LanguageModel;
 use flowg_runtime::{Session, Timing, Workload};
 
 use crate::options::Execution;
+use crate::tensors;
 use crate::terminal::{note, print};
-use crate::{Usage, tensors};
 
 /// Runs of a graph in one profile.
 const RUNS: usize = 5;
@@ -32,10 +32,7 @@ pub(crate) fn tune(arguments: &Arguments) -> Result<()> {
     let execution = &arguments.execution;
     let model = execution.open()?;
     if LanguageModel::recognizes(&model) && !arguments.inputs.given() {
-        if arguments.p == 0 && arguments.n == 0 {
-            bail!(Usage("-p 0 and -n 0 leave nothing to tune".into()));
-        }
-        let benchmark = Benchmark::new(&execution.language_model(model)?, arguments.p, arguments.n, arguments.depth)?;
+        let benchmark = execution.benchmark(model, arguments.p, arguments.n, arguments.depth)?;
         return search(execution, benchmark.workload(), |session| {
             let mut timings = Vec::new();
             for &test in benchmark.tests() {
