@@ -13,10 +13,11 @@ use crate::{Condition, Error};
 const LONGEST_SORT: i64 = 1 << 22;
 
 /// Expressions that must not be negative, each with what it means if it is.
-fn of_node(graph: &FunctionGraph, node: &Node) -> Vec<(Dim, &'static str)> {
+type Needs = Vec<(Dim, &'static str)>;
+
+pub(crate) fn of_any_device(graph: &FunctionGraph, node: &Node) -> Needs {
     let shape = |operand: usize| graph.ty(node.operands()[operand]).shape();
     let result = graph.ty(node.results()[0]);
-    let at_most = |most: i64, dim: &Dim| Dim::from(most) - dim;
     // An empty result reads nothing.
     let if_used = |dim: Dim| dim * result.elements().minimum(&1.into());
     let mut conditions = match node.op() {
@@ -35,6 +36,16 @@ fn of_node(graph: &FunctionGraph, node: &Node) -> Vec<(Dim, &'static str)> {
             shape(1)[..2].iter().map(|dim| (if_used(dim - 1), "the cache is empty")).collect()
         }
         Op::Rope { .. } => vec![(&shape(0)[2] - &shape(1)[1] * 2, "there are more angles than pairs")],
+        _ => vec![],
+    };
+    conditions.extend(result.shape().iter().map(|dim| (dim.clone(), "an axis has a negative length")));
+    conditions
+}
+
+pub(crate) fn of_a_gpu(graph: &FunctionGraph, node: &Node) -> Needs {
+    let shape = |operand: usize| graph.ty(node.operands()[operand]).shape();
+    let at_most = |most: i64, dim: &Dim| Dim::from(most) - dim;
+    let mut conditions = match node.op() {
         Op::Sort { axis, .. } => {
             vec![(at_most(LONGEST_SORT, &shape(0)[*axis]), "a GPU sorts lines of up to 2^22 elements")]
         }
@@ -44,15 +55,17 @@ fn of_node(graph: &FunctionGraph, node: &Node) -> Vec<(Dim, &'static str)> {
         }
         _ => vec![],
     };
-    for dim in result.shape() {
-        conditions.push((dim.clone(), "an axis has a negative length"));
+    for dim in graph.ty(node.results()[0]).shape() {
         conditions.push((at_most(i32::MAX.into(), dim), "on a GPU an axis has fewer than 2^31 elements"));
     }
     conditions
 }
 
-/// The conditions of a function as it was given and as it was simplified. One that can never hold is an error.
-pub(crate) fn conditions(graphs: [&FunctionGraph; 2]) -> Result<Vec<Condition>, Error> {
+/// The conditions of some forms of one function. One that can never hold is an error.
+pub(crate) fn conditions<'a>(
+    graphs: impl IntoIterator<Item = &'a FunctionGraph>,
+    of_node: fn(&FunctionGraph, &Node) -> Needs,
+) -> Result<Vec<Condition>, Error> {
     let (mut seen, mut conditions) = (HashSet::new(), Vec::new());
     for (graph, number) in graphs.into_iter().flat_map(|graph| (0..graph.nodes().len()).map(move |i| (graph, i))) {
         for (value, cause) in of_node(graph, &graph.nodes()[number]) {

@@ -26,11 +26,13 @@ mod fuse;
 #[doc(hidden)]
 pub mod kernel;
 mod lower;
+#[doc(hidden)]
+pub mod outline;
 mod plan;
 mod program;
-mod schedule;
 mod signature;
 mod simplify;
+mod steer;
 mod support;
 mod target;
 mod templates;
@@ -41,7 +43,10 @@ mod weights;
 pub use error::Error;
 #[doc(hidden)]
 pub use kernel::Kernel;
-pub use plan::{BUFFER_ALIGNMENT, Buffer, Condition, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Step};
+pub use plan::{
+    BUFFER_ALIGNMENT, Buffer, Condition, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Repeat, Steering,
+    Step,
+};
 pub use program::{Program, compile};
 pub use target::Target;
 pub use weights::Contents;

@@ -1,27 +1,19 @@
-//! Turns fused groups into a plan's kernels, steps and buffers.
+//! Turns an outline's tasks into a plan's kernels and steps.
 
 use std::collections::{HashMap, HashSet};
 
-use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Op, Precision, StateId, Type, Value};
+use flowg_ir::{ConstId, Dim, FunctionGraph, Op, Precision, Value};
 
-use crate::fuse::{Group, fuse, result_of};
+use crate::fuse::Group;
 use crate::kernel::{Access, Builder, Kernel};
-use crate::schedule::{Lifetime, levels, share_buffers};
+use crate::outline::schedule::{Lifetime, share_buffers};
+use crate::outline::{Block, Outline, Routine, Task, bytes};
 use crate::signature::{Signature, Survey};
-use crate::simplify::updates_state;
+use crate::steer::{Arguments, entrances, steer};
 use crate::templates::{Fused, Launch, Leaf, is_linear};
 use crate::tuning::{self, Tunable};
 use crate::weights::Layout;
-use crate::{Buffer, Contents, Entry, Error, KernelInfo, Port, Program, Region, Step, Target};
-
-/// Where a stored value lies.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Place {
-    /// In this buffer of the plan.
-    Lasting(usize),
-    /// In working memory that has no buffer yet; the number is that of its [`Lifetime`].
-    Working(usize),
-}
+use crate::{Buffer, Contents, Entry, Error, KernelInfo, Program, Region, Repeat, Steering, Step, Target};
 
 /// A kernel, and what its steps have in common.
 #[derive(Clone)]
@@ -29,27 +21,27 @@ struct Written {
     number: usize,
     scalars: Vec<Dim>,
     launch: Launch,
+    /// Whether it loads its scalars, since some are measured.
+    loads_scalars: bool,
 }
 
-/// A step whose place in the chain and whose buffers are still open.
-struct Dispatch {
-    step: Step,
-    reads: Vec<Place>,
-    writes: Vec<Place>,
+/// An entry being written.
+struct Chain<'a> {
+    routine: &'a Routine,
+    steps: Vec<Step>,
+    /// The steering buffer, if there is more than one block.
+    steering: Option<usize>,
+    /// Working memory that templates ask for, and the step and the argument that each goes to.
+    scratch: Vec<(Lifetime, [usize; 2])>,
 }
 
 pub(crate) struct Lowering<'a> {
-    module: &'a Module,
     target: &'a Target,
     layouts: HashMap<ConstId, Layout>,
-    constants: HashMap<ConstId, usize>,
-    states: HashMap<StateId, usize>,
     written: HashMap<Signature, Written>,
+    /// The numbers of the kernels that start blocks.
+    steering_kernels: Vec<usize>,
     program: Program,
-}
-
-fn bytes(ty: &Type) -> Dim {
-    ty.elements() * ty.dtype().bytes() as i64
 }
 
 fn constant_of(graph: &FunctionGraph, value: Value) -> Option<ConstId> {
@@ -58,8 +50,9 @@ fn constant_of(graph: &FunctionGraph, value: Value) -> Option<ConstId> {
 
 impl<'a> Lowering<'a> {
     /// Constants have one layout for all entries: packed if they are encoded or any entry multiplies by them.
-    pub(crate) fn new(module: &'a Module, graphs: &[FunctionGraph], target: &'a Target) -> Result<Self, Error> {
-        let nodes = || graphs.iter().flat_map(|graph| graph.nodes().iter().map(move |node| (graph, node)));
+    pub(crate) fn new(outline: &Outline, target: &'a Target) -> Result<Self, Error> {
+        let (module, blocks) = (&outline.module, || outline.routines.iter().flat_map(|routine| &routine.blocks));
+        let nodes = || blocks().flat_map(|Block { graph, .. }| graph.nodes().iter().map(move |node| (graph, node)));
         let mut exact = HashSet::new();
         for (graph, node) in nodes() {
             let rounds = matches!(node.op(), Op::MatMul { precision: Precision::Reduced, .. });
@@ -80,8 +73,17 @@ impl<'a> Lowering<'a> {
         }
         let mut program = Program::default();
         program.plan.symbols = module.symbols().to_vec();
-        let (constants, states, written) = Default::default();
-        Ok(Self { module, target, layouts, constants, states, written, program })
+        program.plan.buffers = outline.buffers.clone();
+        for (&buffer, id) in &outline.constants {
+            let data = module.constant(*id).data().clone();
+            let contents = match layouts.get(id) {
+                Some(layout) => Contents::packed(data, layout.clone()),
+                None => Contents::raw(data),
+            };
+            program.plan.buffers[buffer].bytes = contents.len().into();
+            program.contents.insert(buffer, contents);
+        }
+        Ok(Self { target, layouts, written: HashMap::new(), steering_kernels: vec![], program })
     }
 
     pub(crate) fn finish(self) -> Program {
@@ -91,49 +93,6 @@ impl<'a> Lowering<'a> {
     fn add_buffer(&mut self, name: &str, region: Region, bytes: Dim) -> usize {
         self.program.plan.buffers.push(Buffer { name: name.into(), region, bytes });
         self.program.plan.buffers.len() - 1
-    }
-
-    fn constant_buffer(&mut self, id: ConstId) -> usize {
-        if !self.constants.contains_key(&id) {
-            let constant = self.module.constant(id);
-            let contents = match self.layouts.get(&id) {
-                Some(layout) => Contents::packed(constant.data().clone(), layout.clone()),
-                None => Contents::raw(constant.data().clone()),
-            };
-            let buffer = self.add_buffer(constant.name(), Region::Heap, (contents.len() as i64).into());
-            self.program.contents.insert(buffer, contents);
-            self.constants.insert(id, buffer);
-        }
-        self.constants[&id]
-    }
-
-    fn state_buffer(&mut self, id: StateId) -> usize {
-        if !self.states.contains_key(&id) {
-            let state = self.module.state(id);
-            let buffer = self.add_buffer(state.name(), Region::Globals, bytes(state.ty()));
-            self.states.insert(id, buffer);
-        }
-        self.states[&id]
-    }
-
-    /// The place of every stored value, and the sizes of those in working memory.
-    fn places(&mut self, graph: &FunctionGraph, stored: &[bool]) -> (HashMap<Value, Place>, Vec<Dim>) {
-        let mut sizes = Vec::new();
-        let mut working = |value| {
-            sizes.push(bytes(graph.ty(value)));
-            Place::Working(sizes.len() - 1)
-        };
-        let mut places: HashMap<_, _> = graph.inputs().iter().map(|&(_, input)| (input, working(input))).collect();
-        for node in graph.nodes().iter().filter(|node| stored[result_of(node).index()]) {
-            let place = match *node.op() {
-                Op::Constant(id) => Place::Lasting(self.constant_buffer(id)),
-                Op::State(id) => Place::Lasting(self.state_buffer(id)),
-                _ if updates_state(node) => places[&node.operands()[0]],
-                _ => working(result_of(node)),
-            };
-            places.insert(result_of(node), place);
-        }
-        (places, sizes)
     }
 
     /// A group's kernel, its scalar arguments and its launch, unless it needs more than the target has.
@@ -161,28 +120,44 @@ impl<'a> Lowering<'a> {
         fits.then_some((kernel, scalars, launch))
     }
 
-    fn write_kernel(&mut self, graph: &FunctionGraph, group: &Group, survey: &Survey) -> Result<Written, Error> {
-        let (number, key) = (self.program.kernels.len(), survey.key(self.target));
-        let name = format!("{}_{number}", group.template.name());
-        let winner = self.target.winners.get(&key).filter(|settings| tuning::fault(settings).is_none());
-        let tuned = winner.and_then(|settings| {
-            let tuning = settings.clone().into_iter().chain(self.target.tuning.clone()).collect();
-            self.draft(graph, group, survey, &Target { tuning, ..self.target.clone() })
-        });
-        let Some((kernel, scalars, launch)) = tuned.or_else(|| self.draft(graph, group, survey, self.target)) else {
-            let cause = format!("kernel {name} needs more threads or workgroup memory than the target has");
-            return Err(Error::Unsupported(vec![cause]));
-        };
+    fn add_kernel(&mut self, kernel: Kernel, tunable: Tunable) -> usize {
+        let number = self.program.kernels.len();
         self.program.plan.kernels.push(KernelInfo {
-            name,
+            name: format!("{}_{number}", tunable.template),
             buffers: kernel.buffers.len(),
             scalars: kernel.scalars,
             threads: kernel.threads,
             subgroup: kernel.uses_subgroups().then_some(self.target.subgroup),
         });
         self.program.kernels.push(kernel);
-        self.program.tunables.push(Tunable { template: group.template.name(), key });
-        Ok(Written { number, scalars, launch })
+        self.program.tunables.push(tunable);
+        number
+    }
+
+    fn write_kernel(
+        &mut self,
+        routine: &Routine,
+        graph: &FunctionGraph,
+        task: &Task,
+        survey: &Survey,
+    ) -> Result<Written, Error> {
+        let (group, key) = (&task.group, survey.key(self.target));
+        let winner = self.target.winners.get(&key).filter(|settings| tuning::fault(settings).is_none());
+        let tuned = winner.and_then(|settings| {
+            let tuning = settings.clone().into_iter().chain(self.target.tuning.clone()).collect();
+            self.draft(graph, group, survey, &Target { tuning, ..self.target.clone() })
+        });
+        let Some((mut kernel, scalars, launch)) = tuned.or_else(|| self.draft(graph, group, survey, self.target))
+        else {
+            let cause = format!("{:?} needs more threads or workgroup memory than the target has", task.name);
+            return Err(Error::Unsupported(vec![cause]));
+        };
+        let loads_scalars = scalars.iter().any(|scalar| routine.is_measured(scalar));
+        if loads_scalars {
+            kernel.load_scalars();
+        }
+        let number = self.add_kernel(kernel, Tunable { template: group.template.name(), key });
+        Ok(Written { number, scalars, launch, loads_scalars })
     }
 
     /// The bytes that a group moves. Of a gather's table and of a cache, only what it writes can be told in advance.
@@ -202,106 +177,123 @@ impl<'a> Lowering<'a> {
         survey.reads.iter().filter(|&&value| !is_indexed(value)).map(size).chain(written).sum()
     }
 
-    pub(crate) fn entry(&mut self, graph: &FunctionGraph) -> Result<(), Error> {
-        let (groups, stored) = fuse(graph, self.target);
-        let (places, mut sizes) = self.places(graph, &stored);
-        let mut dispatches = Vec::new();
-        for group in groups.iter().filter(|group| !writes_nothing(graph, group)) {
-            let survey =
-                Survey::of(graph, &stored, group, |value| self.layouts.get(&constant_of(graph, value)?).cloned());
-            if !self.written.contains_key(&survey.signature) {
-                let written = self.write_kernel(graph, group, &survey)?;
-                self.written.insert(survey.signature.clone(), written);
-            }
-            let Written { number, scalars, launch } = self.written[&survey.signature].clone();
-            let name = step_name(graph, group, &survey);
-            let mut writes: Vec<_> =
-                group.branches.iter().map(|branch| places[&branch.sink.destination(graph)]).collect();
-            for (region, bytes) in launch.scratch {
-                writes.push(if region == Region::Registers {
-                    sizes.push(bytes);
-                    Place::Working(sizes.len() - 1)
+    /// Adds a block's steps. With `arguments` they are indirect, and what they read of the steering buffer goes there.
+    fn block(
+        &mut self,
+        chain: &mut Chain<'_>,
+        block: &Block,
+        mut arguments: Option<&mut Arguments>,
+    ) -> Result<(), Error> {
+        let (graph, routine) = (&block.graph, chain.routine);
+        let stored: Vec<_> = block.buffers.iter().map(Option::is_some).collect();
+        let mut previous = arguments.is_none().then_some(0);
+        for task in &block.tasks {
+            let layout = |value| self.layouts.get(&constant_of(graph, value)?).cloned();
+            let survey = Survey::of(graph, &stored, &task.group, layout);
+            let agrees = |written: &&Written| {
+                written.loads_scalars == written.scalars.iter().any(|scalar| routine.is_measured(scalar))
+            };
+            let written = match self.written.get(&survey.signature).filter(agrees) {
+                Some(written) => written.clone(),
+                None => {
+                    let written = self.write_kernel(routine, graph, task, &survey)?;
+                    self.written.insert(survey.signature.clone(), written.clone());
+                    written
+                }
+            };
+            let Written { number, mut scalars, launch, loads_scalars } = written;
+            let writes = task.group.branches.iter().map(|branch| branch.sink.destination(graph));
+            let values = survey.reads.iter().copied().chain(writes);
+            let mut buffers: Vec<_> = values.filter_map(|value| block.buffers[value.index()]).collect();
+            for (region, bytes) in &launch.scratch {
+                let bytes = routine.most(bytes);
+                buffers.push(if *region == Region::Registers {
+                    let lifetime = Lifetime { bytes, first: task.level, last: task.level };
+                    chain.scratch.push((lifetime, [chain.steps.len(), buffers.len()]));
+                    usize::MAX
                 } else {
-                    Place::Lasting(self.add_buffer(&name, region, bytes))
+                    self.add_buffer(&task.name, *region, bytes)
                 });
             }
-            let bytes = self.traffic(graph, group, &survey);
-            let step =
-                Step { name, kernel: number, buffers: vec![], scalars, groups: launch.groups, barrier: false, bytes };
-            dispatches.push(Dispatch { step, reads: survey.reads.iter().map(|value| places[value]).collect(), writes });
+            if let Some(arguments) = arguments.as_mut().filter(|_| loads_scalars) {
+                buffers.extend(chain.steering);
+                scalars = vec![arguments.find_or_add(&scalars).into()];
+            }
+            chain.steps.push(Step {
+                name: task.name.clone(),
+                kernel: number,
+                buffers,
+                scalars,
+                indirect: arguments.as_mut().map(|arguments| arguments.find_or_add(&launch.groups)),
+                groups: launch.groups.map(|count| routine.most(&count)),
+                barrier: previous.replace(task.level) != Some(task.level),
+                bytes: routine.most(&self.traffic(graph, &task.group, &survey)),
+            });
         }
-        self.chain(graph, &places, sizes, dispatches);
         Ok(())
     }
 
-    /// Orders the dispatches, gives working memory its buffers, and adds the entry.
-    fn chain(
-        &mut self,
-        graph: &FunctionGraph,
-        places: &HashMap<Value, Place>,
-        sizes: Vec<Dim>,
-        dispatches: Vec<Dispatch>,
-    ) {
-        let levels = levels(dispatches.iter().map(|dispatch| (&dispatch.reads[..], &dispatch.writes[..])));
-        let mut lifetimes: Vec<_> =
-            sizes.into_iter().map(|bytes| Lifetime { bytes, first: usize::MAX, last: 0 }).collect();
-        let mut touch = |place: &Place, level: usize| {
-            if let Place::Working(number) = *place {
-                let lifetime = &mut lifetimes[number];
-                (lifetime.first, lifetime.last) = (lifetime.first.min(level), lifetime.last.max(level));
-            }
-        };
-        graph.inputs().iter().for_each(|(_, input)| touch(&places[input], 0));
-        graph.outputs().iter().for_each(|(_, output)| touch(&places[output], usize::MAX));
-        for (dispatch, &level) in dispatches.iter().zip(&levels) {
-            dispatch.reads.iter().chain(&dispatch.writes).for_each(|place| touch(place, level));
+    /// Adds the blocks after the first, each behind the step that steers it.
+    fn steered(&mut self, chain: &mut Chain<'_>) -> Result<Steering, Error> {
+        let routine = chain.routine;
+        let buffer = *chain.steering.insert(self.add_buffer("steering", Region::Registers, 0.into()));
+        let (mut starts, mut faults, mut words) = (vec![0], Vec::new(), 0);
+        for (number, (block, entrances)) in routine.blocks.iter().zip(entrances(routine)).enumerate().skip(1) {
+            let (start, mut arguments) = (*starts.push_mut(chain.steps.len()), Arguments::new(routine));
+            chain.steps.push(Step {
+                name: "steer".into(),
+                kernel: usize::MAX,
+                buffers: vec![buffer],
+                scalars: vec![],
+                groups: [1.into(), 1.into(), 1.into()],
+                indirect: None,
+                barrier: true,
+                bytes: 0.into(),
+            });
+            self.block(chain, block, Some(&mut arguments))?;
+            let (kernel, flags, scalars) = steer(routine, number, &entrances, &arguments, faults.len());
+            faults.extend(block.conditions.iter().map(|condition| condition.fault.clone()));
+            words = words.max(arguments.end());
+            let known = self.steering_kernels.iter().copied().find(|&known| self.program.kernels[known] == kernel);
+            let step = &mut chain.steps[start];
+            step.kernel = known.unwrap_or_else(|| {
+                let number = self.add_kernel(kernel, Tunable { template: "steer", key: String::new() });
+                *self.steering_kernels.push_mut(number)
+            });
+            step.buffers.extend(flags);
+            step.scalars = scalars;
         }
+        self.program.plan.buffers[buffer].bytes = (4 * words).into();
+        let repeat = |(blocks, times): &(std::ops::Range<usize>, Dim)| Repeat {
+            steps: starts[blocks.start]..starts[blocks.end],
+            times: times.clone(),
+        };
+        Ok(Steering {
+            buffer,
+            end: routine.blocks.len() as u32 - 1,
+            resume: starts[1],
+            measured: routine.measured.iter().map(|(symbol, _)| symbol.clone()).collect(),
+            repeats: routine.loops.iter().map(repeat).collect(),
+            faults,
+        })
+    }
 
-        let (sizes, homes) = share_buffers(&lifetimes);
-        let first = self.program.plan.buffers.len();
+    pub(crate) fn entry(&mut self, routine: &Routine) -> Result<(), Error> {
+        let mut chain = Chain { routine, steps: vec![], steering: None, scratch: vec![] };
+        self.block(&mut chain, &routine.blocks[0], None)?;
+        let steering = (routine.blocks.len() > 1).then(|| self.steered(&mut chain)).transpose()?;
+
+        let (lifetimes, users): (Vec<_>, Vec<_>) = chain.scratch.into_iter().unzip();
+        let ((sizes, homes), first) = (share_buffers(&lifetimes), self.program.plan.buffers.len());
         for (number, bytes) in sizes.into_iter().enumerate() {
-            self.add_buffer(&format!("{}.{number}", graph.name()), Region::Registers, bytes);
+            self.add_buffer(&format!("{}.scratch.{number}", routine.name), Region::Registers, bytes);
         }
-        let buffer = |place: &Place| match *place {
-            Place::Lasting(buffer) => buffer,
-            Place::Working(number) => first + homes[number],
-        };
-        let port = |(name, value): &(String, Value)| {
-            let ty = graph.ty(*value);
-            Port { name: name.clone(), dtype: ty.dtype(), shape: ty.shape().to_vec(), buffer: buffer(&places[value]) }
-        };
-
-        let mut ordered: Vec<_> = levels.into_iter().zip(dispatches).collect();
-        ordered.sort_by_key(|(level, _)| *level);
-        let mut previous = 0;
-        let step = |(level, Dispatch { step, reads, writes })| {
-            let barrier = std::mem::replace(&mut previous, level) != level;
-            Step { buffers: reads.iter().chain(&writes).map(buffer).collect(), barrier, ..step }
-        };
-        self.program.plan.entries.push(Entry {
-            name: graph.name().into(),
-            inputs: graph.inputs().iter().map(port).collect(),
-            outputs: graph.outputs().iter().map(port).collect(),
-            steps: ordered.into_iter().map(step).collect(),
-            conditions: vec![],
-        });
-    }
-}
-
-fn writes_nothing(graph: &FunctionGraph, group: &Group) -> bool {
-    group.branches.iter().all(|branch| graph.ty(branch.sink.source(graph)).elements().as_const() == Some(0))
-}
-
-/// As `blk.0.ffn_gate: rms_norm matmul silu mul`.
-fn step_name(graph: &FunctionGraph, group: &Group, survey: &Survey) -> String {
-    let first = &group.branches[0];
-    let origin = graph.nodes()[first.anchors.first().copied().unwrap_or(first.sink.node())].origin();
-    let mut ops = Vec::new();
-    for op in survey.nodes.iter().map(|&node| graph.nodes()[node].op()) {
-        if !matches!(op, Op::Reshape(_) | Op::Broadcast(_) | Op::Literal(..)) && !ops.contains(&op.name()) {
-            ops.push(op.name());
+        for ([step, argument], home) in users.into_iter().zip(homes) {
+            chain.steps[step].buffers[argument] = first + home;
         }
+        let Routine { name, inputs, outputs, conditions, .. } = routine;
+        let (name, inputs, outputs, conditions) = (name.clone(), inputs.clone(), outputs.clone(), conditions.clone());
+        self.program.plan.entries.push(Entry { name, inputs, outputs, steps: chain.steps, conditions, steering });
+        Ok(())
     }
-    let ops = if ops.is_empty() { "copy".into() } else { ops.join(" ") };
-    if origin.is_empty() { ops } else { format!("{origin}: {ops}") }
 }

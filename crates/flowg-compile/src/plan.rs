@@ -1,5 +1,7 @@
 //! The dispatch chain: all that a host needs to run a compiled module, with no compiler at hand.
 
+use std::ops::Range;
+
 use flowg_ir::{DType, Dim, Symbol};
 use serde::{Deserialize, Serialize};
 
@@ -72,7 +74,7 @@ pub struct KernelInfo {
     pub subgroup: Option<u32>,
 }
 
-/// One function of the module, as a chain that runs in one submit.
+/// One function of the module, as a chain of steps.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Entry {
@@ -86,6 +88,45 @@ pub struct Entry {
     pub steps: Vec<Step>,
     /// What the host must check of the symbols' values before a run.
     pub conditions: Vec<Condition>,
+    /// How the device chooses its own way, if the function has branches, loops or measured sizes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steering: Option<Steering>,
+}
+
+/// A buffer of words through which kernels decide what runs.
+///
+/// The host zeroes the first word, the *position*, before a run. After a submit the run is over if the position is
+/// `end`, and has failed if it is [`Self::FIRST_FAULT`] or more. Otherwise the host submits the steps from `resume` on again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Steering {
+    /// Index into [`Plan::buffers`]; it lies in Registers.
+    pub buffer: usize,
+    /// The position at the end of a run.
+    pub end: u32,
+    /// The step at which a further submit starts.
+    pub resume: usize,
+    /// The symbols whose values follow the position. Of an entry's sizes, only the shapes of outputs name them.
+    pub measured: Vec<String>,
+    /// Spans of steps that are worth recording several times in a row, in order.
+    pub repeats: Vec<Repeat>,
+    /// The place and the cause of each fault.
+    pub faults: Vec<String>,
+}
+
+impl Steering {
+    /// The position that stands for the first of the faults.
+    pub const FIRST_FAULT: u32 = 1 << 31;
+}
+
+/// The steps of a loop. Any number of copies from one up gives the same results, in more or fewer submits.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Repeat {
+    /// Indices into [`Entry::steps`].
+    pub steps: Range<usize>,
+    /// How many copies a run is expected to need.
+    pub times: Dim,
 }
 
 /// A condition on sizes, without which kernels would give wrong results or leave their buffers.
@@ -126,6 +167,9 @@ pub struct Step {
     pub scalars: Vec<Dim>,
     /// Workgroup counts. A step with a count of zero does nothing.
     pub groups: [Dim; 3],
+    /// If given, the counts are the three words from this one on in the [`Steering`] buffer, and `groups` bounds them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub indirect: Option<usize>,
     /// Whether all earlier steps must have ended, and their writes be visible, before this one starts.
     pub barrier: bool,
     /// The bytes that it reads and writes, each counted once.

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use flowg_ir::Module;
 
-use crate::conditions::conditions;
+use crate::conditions::{conditions, of_a_gpu};
 use crate::kernel::Kernel;
 use crate::lower::Lowering;
+use crate::outline::outline;
 use crate::tuning::Tunable;
-use crate::{Contents, Error, Plan, Target, simplify, support};
+use crate::{Contents, Error, Plan, Target, support};
 
 /// A compiled module.
 #[derive(Clone, Debug, Default)]
@@ -46,15 +47,14 @@ impl Program {
 /// Compiles every function of `module`. It reads no weights and needs no device.
 pub fn compile(module: &Module, target: &Target) -> Result<Program, Error> {
     support::check_target(target)?;
-    let mut scratch = module.clone();
-    let simplified = module.functions().iter().map(|graph| simplify::simplify(&mut scratch, graph, target));
-    let graphs = simplified.collect::<Result<Vec<_>, _>>()?;
-    support::check_graphs(&graphs)?;
-    let mut lowering = Lowering::new(module, &graphs, target)?;
-    graphs.iter().try_for_each(|graph| lowering.entry(graph))?;
-    let mut program = lowering.finish();
-    for ((entry, given), simplified) in program.plan.entries.iter_mut().zip(module.functions()).zip(&graphs) {
-        entry.conditions = conditions([given, simplified])?;
+    let mut outline = outline(module, target)?;
+    support::check_outline(&outline)?;
+    for routine in &mut outline.routines {
+        for block in 0..routine.blocks.len() {
+            routine.require(block, conditions([&routine.blocks[block].graph], of_a_gpu)?);
+        }
     }
-    Ok(program)
+    let mut lowering = Lowering::new(&outline, target)?;
+    outline.routines.iter().try_for_each(|routine| lowering.entry(routine))?;
+    Ok(lowering.finish())
 }

@@ -3,6 +3,7 @@
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Type};
 
 use crate::kernel::register;
+use crate::outline::{Block, Outline};
 use crate::{Error, Target, tuning};
 
 /// The most causes that one error lists.
@@ -48,15 +49,17 @@ fn node_fault(graph: &FunctionGraph, node: &Node) -> Option<String> {
     }
 }
 
-pub(crate) fn check_graphs(graphs: &[FunctionGraph]) -> Result<(), Error> {
+pub(crate) fn check_outline(outline: &Outline) -> Result<(), Error> {
     let mut faults = Vec::new();
-    for graph in graphs {
-        for (name, input) in graph.inputs() {
-            let fault = |cause| format!("function {:?}: input {name:?}: {cause}", graph.name());
-            faults.extend(type_fault(graph.ty(*input)).map(fault));
+    for routine in &outline.routines {
+        for input in &routine.inputs {
+            let fault = |cause| format!("function {:?}: input {:?}: {cause}", routine.name, input.name);
+            faults.extend(type_fault(&Type::new(input.dtype, &input.shape)).map(fault));
         }
-        for (number, node) in graph.nodes().iter().enumerate() {
-            faults.extend(node_fault(graph, node).map(|cause| format!("{}: {cause}", place(graph, number))));
+        for Block { graph, .. } in &routine.blocks {
+            for (number, node) in graph.nodes().iter().enumerate() {
+                faults.extend(node_fault(graph, node).map(|cause| format!("{}: {cause}", place(graph, number))));
+            }
         }
     }
     faults.dedup();

@@ -26,7 +26,7 @@ pub struct CustomOp {
     results: Vec<Type>,
     body: Option<FunctionGraph>,
     kernel: Option<CustomKernel>,
-    nesting: usize,
+    pub(crate) nesting: usize,
 }
 
 impl CustomOp {
@@ -54,8 +54,11 @@ impl CustomOp {
             match node.op() {
                 Op::State(_) => return fail("its body uses a state slot".into()),
                 Op::Custom(inner) => nesting = nesting.max(inner.nesting + 1),
-                _ => {}
+                op => nesting = op.bodies().iter().map(|inner| inner.nesting + 1).fold(nesting, usize::max),
             }
+        }
+        if !body.measured().is_empty() {
+            return fail("its body measures a symbol".into());
         }
         if nesting > MAX_NESTING {
             return fail(format!("custom ops nest more than {MAX_NESTING} deep"));

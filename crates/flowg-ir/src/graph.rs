@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::op::keywords;
-use crate::{Op, Type};
+use crate::{Dim, Op, Type};
 
 /// An input or a node's result in one [`FunctionGraph`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -127,6 +127,18 @@ impl FunctionGraph {
     /// The number of values.
     pub fn value_count(&self) -> usize {
         self.values.len()
+    }
+
+    /// The symbols that it and its bodies give values to, each with its bound, in program order.
+    pub fn measured(&self) -> Vec<(&str, &Dim)> {
+        let mut symbols = Vec::new();
+        for node in &self.nodes {
+            if let Op::Measure { symbol, bound } = &node.op {
+                symbols.push((&**symbol, bound));
+            }
+            symbols.extend(node.op.bodies().iter().flat_map(|body| body.measured()));
+        }
+        symbols
     }
 
     pub(crate) fn types_of(&self, ports: &[(String, Value)]) -> Vec<Type> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::ensure;
-use crate::{BinaryOp, DType, Dim, Module, Op, ReduceOp, Scalar, Type, UnaryOp};
+use crate::{BinaryOp, DType, Dim, FunctionGraph, Module, Op, ReduceOp, Scalar, Type, UnaryOp};
 
 /// The most axes that a value may have.
 const MAX_RANK: usize = 32;
@@ -22,10 +22,39 @@ pub(crate) fn infer(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Vec
             let symbols = unify(custom.operands(), operands)?;
             custom.results().iter().map(|ty| ty.map_dims(|dim| bound(dim, &symbols))).collect()
         }
+        Op::If([then, otherwise]) => {
+            let results = call(then, conditioned(operands)?)?;
+            let others = call(otherwise, &operands[1..])?;
+            ensure!(results == others, "one branch gives {results:?} and the other {others:?}");
+            ensure!(!results.is_empty(), "its branches give nothing");
+            results
+        }
+        Op::While { body, .. } => {
+            let next = call(body, conditioned(operands)?)?;
+            let repeats = next.len() <= operands.len() && next.iter().zip(operands).all(|(next, &first)| next == first);
+            ensure!(
+                repeats && next.len() > 1,
+                "its body gives {next:?}, not a condition and the first of {operands:?}"
+            );
+            next[1..].to_vec()
+        }
         _ => vec![single(module, op, operands)?],
     };
     results.iter().try_for_each(well_formed)?;
     Ok(results)
+}
+
+/// The operands after the first, which is a condition.
+fn conditioned<'a>(operands: &'a [&'a Type]) -> Checked<&'a [&'a Type]> {
+    let (&condition, rest) = operands.split_first().ok_or("it needs a condition")?;
+    ensure!(*condition == Type::scalar(DType::Bool), "its condition is {condition}, not bool[]");
+    Ok(rest)
+}
+
+fn call(body: &FunctionGraph, arguments: &[&Type]) -> Checked<Vec<Type>> {
+    let taken = body.types_of(body.inputs());
+    ensure!(taken.iter().eq(arguments.iter().copied()), "body {:?} takes {taken:?}, not {arguments:?}", body.name());
+    Ok(body.types_of(body.outputs()))
 }
 
 /// Refuses a type that no tensor can have.
@@ -248,7 +277,16 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
         }
         Op::Rope { .. } => rope(exactly(operands)?),
         Op::CachedAttention { .. } => attention(exactly(operands)?),
-        Op::Sort { .. } | Op::Custom(_) => unreachable!("`infer` handles operations with several results"),
+        Op::Measure { symbol, .. } => {
+            let [count] = exactly(operands)?;
+            ensure!(count.rank() == 0 && count.dtype().is_integer(), "it measures an integer of rank 0, not {count}");
+            let free = module.symbol(symbol).is_some_and(|symbol| symbol.min() == 0 && symbol.max().is_none());
+            ensure!(free, "symbol {symbol:?} must be declared with a minimum of 0 and no maximum");
+            Ok(Type::scalar(DType::I32))
+        }
+        Op::Sort { .. } | Op::Custom(_) | Op::If(_) | Op::While { .. } => {
+            unreachable!("`infer` handles operations with several results")
+        }
     }
 }
 

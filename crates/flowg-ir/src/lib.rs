@@ -18,6 +18,7 @@
 //! # Ok::<(), flowg_ir::Error>(())
 //! ```
 
+mod body;
 mod builder;
 mod bytes;
 mod codec;
@@ -39,12 +40,13 @@ mod text;
 mod types;
 mod verify;
 
+pub use body::Body;
 pub use builder::Builder;
 pub use bytes::Bytes;
 pub use codec::{Codec, Field, FieldKind, Piece};
 pub use constant::Constant;
 pub use custom::{CustomKernel, CustomOp};
-pub use dim::{Bindings, Dim, Symbol};
+pub use dim::{Bindings, Dim, DimOp, Symbol};
 pub use error::{Error, ErrorKind, Result};
 pub use fg::is_fg;
 pub use graph::{FunctionGraph, Node, Value, Wire};

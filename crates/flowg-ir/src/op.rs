@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{ConstId, CustomOp, DType, Dim, Real, Scalar, StateId, Type};
+use crate::{Body, ConstId, CustomOp, DType, Dim, Real, Scalar, StateId, Type};
 
 /// Declares an enum whose variants each have one spelling, used in messages and stored formats.
 macro_rules! keywords {
@@ -290,6 +290,24 @@ pub enum Op {
         /// How far the operands may be rounded.
         precision: Precision,
     },
+    /// `(condition, arguments...)`: the results of the first body if the rank-0 condition holds, else of the second.
+    If([Body; 2]),
+    /// `(condition, carried..., fixed...)`: replaces the carried values while the condition holds, and gives the last.
+    While {
+        /// From `(carried..., fixed...)` to the next `(condition, carried...)`.
+        body: Body,
+        /// How many turns a device should prepare for, or 0 if nobody knows. It never changes the results.
+        turns: Dim,
+    },
+    /// Gives a symbol the value of a rank-0 integer, clamped to `0..=bound`. The result is that value, as an i32.
+    ///
+    /// The symbol may be used only by later nodes of the same function or body, and by their bodies.
+    Measure {
+        /// Declared with a minimum of 0 and no maximum.
+        symbol: Arc<str>,
+        /// The most that it can be, which memory is planned for.
+        bound: Dim,
+    },
     /// An operation defined outside this crate.
     Custom(Arc<CustomOp>),
 }
@@ -328,6 +346,9 @@ impl Op {
             Self::ArgMax => "argmax",
             Self::Rope { .. } => "rope",
             Self::CachedAttention { .. } => "cached_attention",
+            Self::If(_) => "if",
+            Self::While { .. } => "while",
+            Self::Measure { .. } => "measure",
             Self::Custom(_) => "custom",
         }
     }
@@ -338,12 +359,30 @@ impl Op {
         !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
     }
 
+    /// The functions that it owns, if it is a branch or a loop.
+    pub fn bodies(&self) -> &[Body] {
+        match self {
+            Self::If(branches) => branches,
+            Self::While { body, .. } => std::slice::from_ref(body),
+            _ => &[],
+        }
+    }
+
+    /// The same operation with each of its bodies replaced.
+    pub fn map_bodies<E>(&self, mut f: impl FnMut(&Body) -> Result<Body, E>) -> Result<Op, E> {
+        Ok(match self {
+            Self::If([then, otherwise]) => Self::If([f(then)?, f(otherwise)?]),
+            Self::While { body, turns } => Self::While { body: f(body)?, turns: turns.clone() },
+            other => other.clone(),
+        })
+    }
+
     /// The types of the results for operands of the given types, or why those do not suit the operation.
     pub fn result_types(&self, module: &crate::Module, operands: &[&Type]) -> crate::Result<Vec<Type>> {
         crate::infer::infer(module, self, operands).map_err(|cause| crate::Error::invalid(self.name(), cause))
     }
 
-    /// The same operation with `f` applied to each dimension among its attributes.
+    /// The same operation with `f` applied to each dimension among its attributes and in its bodies.
     ///
     /// A custom operation is unchanged: its symbols are bound from its operands at each use.
     pub fn map_dims(&self, mut f: impl FnMut(&Dim) -> Dim) -> Op {
@@ -356,6 +395,9 @@ impl Op {
                 Self::Slice { axis: *axis, start: f(start), len: f(len), step: *step }
             }
             Self::Pad { axis, before, after } => Self::Pad { axis: *axis, before: f(before), after: f(after) },
+            Self::If(branches) => Self::If(branches.each_ref().map(|body| body.map_dims(&mut f))),
+            Self::While { body, turns } => Self::While { turns: f(turns), body: body.map_dims(&mut f) },
+            Self::Measure { symbol, bound } => Self::Measure { symbol: symbol.clone(), bound: f(bound) },
             other => other.clone(),
         }
     }

@@ -3,16 +3,31 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::{Codec, CustomOp, FunctionGraph, Module, Node, Op, Value};
+use crate::{Body, Codec, CustomOp, FunctionGraph, Module, Node, Op, Value};
 
-/// The distinct codecs and custom operations of a module, each after those that it uses.
+/// What an operation names by a number, which counts from 0 for each kind.
+#[derive(Clone, Copy)]
+pub(crate) enum Shared<'m> {
+    Custom(usize, &'m CustomOp),
+    Body(usize, &'m Body),
+}
+
+/// What a reader has met so far.
+#[derive(Default)]
+pub(crate) struct Declared {
+    pub customs: Vec<Arc<CustomOp>>,
+    pub bodies: Vec<Body>,
+}
+
+/// The distinct codecs, custom operations and bodies of a module, each after those that it uses.
 #[derive(Default)]
 pub(crate) struct Tables<'m> {
     pub codecs: Vec<&'m Codec>,
     /// For each constant, its position in `codecs`.
     pub codec_of: Vec<Option<usize>>,
-    pub customs: Vec<&'m CustomOp>,
+    pub shared: Vec<Shared<'m>>,
     custom_index: HashMap<*const CustomOp, usize>,
+    body_index: HashMap<&'m Body, usize>,
 }
 
 impl<'m> Tables<'m> {
@@ -40,10 +55,21 @@ impl<'m> Tables<'m> {
                 && !self.custom_index.contains_key(&Arc::as_ptr(custom))
             {
                 custom.body().into_iter().for_each(|body| self.visit(body));
-                self.custom_index.insert(Arc::as_ptr(custom), self.customs.len());
-                self.customs.push(custom);
+                self.shared.push(Shared::Custom(self.custom_index.len(), custom));
+                self.custom_index.insert(Arc::as_ptr(custom), self.custom_index.len());
+            }
+            for body in node.op().bodies() {
+                if !self.body_index.contains_key(body) {
+                    self.visit(body);
+                    self.shared.push(Shared::Body(self.body_index.len(), body));
+                    self.body_index.insert(body, self.body_index.len());
+                }
             }
         }
+    }
+
+    pub fn body(&self, body: &Body) -> usize {
+        self.body_index[body]
     }
 
     pub fn custom(&self, custom: &Arc<CustomOp>) -> usize {

@@ -104,17 +104,31 @@ pub(crate) fn states(module: &Module) -> Result<()> {
 }
 
 pub(crate) fn function(module: &Module, graph: &FunctionGraph) -> Result<()> {
-    Verifier { module, seen: HashSet::new() }.function(graph)
+    let mut unknown = HashSet::new();
+    if let Some((symbol, _)) = graph.measured().into_iter().find(|(symbol, _)| !unknown.insert(*symbol)) {
+        return Err(Error::invalid(format!("function {:?}", graph.name), format!("symbol {symbol} is measured twice")));
+    }
+    Verifier { module, seen: HashSet::new(), unknown }.function(graph)
 }
 
 struct Verifier<'a> {
     module: &'a Module,
     /// Bodies of custom operations that have passed, so that a shared one is checked once.
     seen: HashSet<*const FunctionGraph>,
+    /// The measured symbols that have no value at this point.
+    unknown: HashSet<&'a str>,
 }
 
-impl Verifier<'_> {
-    fn function(&mut self, graph: &FunctionGraph) -> Result<()> {
+impl<'a> Verifier<'a> {
+    fn known(&self, dim: &Dim) -> Result<(), String> {
+        declared(self.module, dim)?;
+        match dim.symbols().into_iter().find(|name| self.unknown.contains(name)) {
+            Some(name) => Err(format!("symbol {name} is used where it has not been measured")),
+            None => Ok(()),
+        }
+    }
+
+    fn function(&mut self, graph: &'a FunctionGraph) -> Result<()> {
         let port =
             |kind, name, cause: &str| Error::invalid(format!("function {:?}: {kind} {name:?}", graph.name), cause);
         let mut ownership = Ownership::default();
@@ -125,7 +139,9 @@ impl Verifier<'_> {
             }
         }
         for (name, value) in &graph.inputs {
-            check_type(self.module, graph.ty(*value)).map_err(|cause| port("input", name, &cause))?;
+            let ty = graph.ty(*value);
+            let sound = well_formed(ty).and_then(|()| ty.shape().iter().try_for_each(|dim| self.known(dim)));
+            sound.map_err(|cause| port("input", name, &cause))?;
             ownership.define(*value);
         }
         for node in &graph.nodes {
@@ -140,6 +156,13 @@ impl Verifier<'_> {
             {
                 self.function(body).map_err(|error| error.within(here()))?;
             }
+            for body in node.op.bodies() {
+                self.function(body).map_err(|error| error.within(here()))?;
+                self.unknown.extend(body.measured().into_iter().map(|(symbol, _)| symbol));
+            }
+            if let Op::Measure { symbol, .. } = &node.op {
+                self.unknown.remove(&**symbol);
+            }
         }
         for (name, value) in &graph.outputs {
             ownership.live(*value).map_err(|cause| port("output", name, &format!("it {cause}")))?;
@@ -153,10 +176,13 @@ impl Verifier<'_> {
         let inferred = infer(self.module, &node.op, &operands)?;
         ensure!(inferred == recorded, "it gives {inferred:?}, but its results are {recorded:?}");
         let mut dims: Vec<_> = recorded.iter().flat_map(Type::shape).cloned().collect();
-        node.op.map_dims(|dim| {
-            dims.push(dim.clone());
-            dim.clone()
-        });
-        dims.iter().try_for_each(|dim| declared(self.module, dim))
+        match &node.op {
+            Op::If(_) => {}
+            Op::While { turns, .. } => dims.push(turns.clone()),
+            op => {
+                op.map_dims(|dim| dims.push_mut(dim.clone()).clone());
+            }
+        }
+        dims.iter().try_for_each(|dim| self.known(dim))
     }
 }

@@ -41,6 +41,9 @@ fn version_1_stays_readable() {
     assert_eq!(interpreter.run("main", &x).unwrap()[0].to_f32(), [450.0, 1800.0]);
     interpreter.reset();
     assert_eq!(interpreter.run("main", &x).unwrap()[0].to_f32(), [225.0, 900.0]);
+    for (x, counted) in [(10, &[0][..]), (9, &[0, 1]), (2, &[]), (-1, &[0])] {
+        assert_eq!(interpreter.run("control", &[Tensor::from_i32([], &[x]).unwrap()]).unwrap()[0].to_i32(), counted);
+    }
 }
 
 #[test]

@@ -2,16 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use flowg_compile::{BUFFER_ALIGNMENT, Plan, Port, Region};
+use flowg_compile::{BUFFER_ALIGNMENT, Plan, Port, Region, Repeat};
 use flowg_ir::{Bindings, DType, Type};
 
 use crate::check::value;
 use crate::error::{Error, Result};
 use crate::layout::{Layout, padded};
 
+/// The most dispatches that copies of loops add to one submit. It bounds the time to record and to run it.
+const REPEATED_DISPATCHES: usize = 1 << 14;
+
 /// An input or output, and its place in the mapped memory of a run.
 pub(crate) struct Transfer {
     pub(crate) dtype: DType,
+    /// Of an output whose size is measured: the elements that there is room for.
     pub(crate) shape: Vec<usize>,
     pub(crate) buffer: usize,
     pub(crate) offset: u64,
@@ -20,6 +24,7 @@ pub(crate) struct Transfer {
     pub(crate) direct: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Dispatch {
     /// Index into the entry's steps.
     pub(crate) step: usize,
@@ -33,8 +38,13 @@ pub(crate) struct Chain {
     pub(crate) entry: usize,
     pub(crate) inputs: Vec<Transfer>,
     pub(crate) outputs: Vec<Transfer>,
-    /// Without the steps that have no groups.
+    /// The position and the measured symbols, if the entry steers itself.
+    pub(crate) status: Option<Transfer>,
+    /// Without the steps that have no groups, and with loops written out.
     pub(crate) dispatches: Vec<Dispatch>,
+    /// The dispatch at which a further submit starts, if one may be needed.
+    pub(crate) resume: Option<usize>,
+    pub(crate) bindings: Bindings,
     pub(crate) registers: Layout,
     pub(crate) mapped_bytes: u64,
 }
@@ -76,11 +86,17 @@ impl Chain {
                 });
             }
         }
+        let mut resume = None;
+        if let Some(steering) = entry.steering.as_ref().filter(|steering| !steering.repeats.is_empty()) {
+            dispatches = repeated(&dispatches, &steering.repeats, bindings);
+            resume = Some(dispatches.iter().take_while(|dispatch| dispatch.step < steering.resume).count());
+        }
 
         let size = |buffer: usize| {
             value(&plan.buffers[buffer].bytes, bindings, u64::MAX, &plan.buffers[buffer].name, "the size")
         };
         let ports = entry.inputs.iter().chain(&entry.outputs).map(|port| port.buffer);
+        let ports = ports.chain(entry.steering.as_ref().map(|steering| steering.buffer));
         let used: BTreeSet<_> = entry.steps.iter().flat_map(|step| step.buffers.iter().copied()).chain(ports).collect();
         let registers = used.into_iter().filter(|&buffer| plan.buffers[buffer].region == Region::Registers);
         let registers = registers.map(|buffer| Ok((buffer, size(buffer)?))).collect::<Result<Vec<_>>>()?;
@@ -92,11 +108,29 @@ impl Chain {
             let ports = entry.inputs.iter().chain(&entry.outputs).filter(|port| port.buffer == buffer);
             groups.sum::<u128>() <= 2 && ports.count() == 1
         };
-        let mut mapped_bytes = 0u64;
+        let measured = entry.steering.as_ref().map_or(&[][..], |steering| &steering.measured);
+        let status = entry.steering.as_ref().map(|steering| {
+            let (words, buffer) = (1 + measured.len(), steering.buffer);
+            Transfer {
+                dtype: DType::U32,
+                shape: vec![words],
+                buffer,
+                offset: 0,
+                bytes: 4 * words as u64,
+                direct: false,
+            }
+        });
+        let mut mapped_bytes = status.as_ref().map_or(0, |status| padded(status.bytes));
         let mut transfer = |port: &Port, output: bool| {
             let refuse = |cause: String| Error::Plan(format!("entry {:?}: port {:?}: {cause}", entry.name, port.name));
-            let shape = Type::new(port.dtype, &port.shape).eval(bindings).map_err(|error| refuse(error.to_string()))?;
-            let (bytes, room) = ((shape.iter().product::<usize>() * port.dtype.bytes()) as u64, size(port.buffer)?);
+            let room = size(port.buffer)?;
+            let shape = match measured.iter().any(|name| port.shape.iter().any(|dim| dim.symbols().contains(&**name))) {
+                true => vec![room as usize / port.dtype.bytes()],
+                false => {
+                    Type::new(port.dtype, &port.shape).eval(bindings).map_err(|error| refuse(error.to_string()))?
+                }
+            };
+            let bytes = (shape.iter().product::<usize>() * port.dtype.bytes()) as u64;
             if bytes > room {
                 return Err(refuse(format!("its {bytes} bytes do not fit its buffer of {room}")));
             }
@@ -111,9 +145,28 @@ impl Chain {
             entry: index,
             inputs,
             outputs,
+            status,
             dispatches,
+            resume,
+            bindings: bindings.clone(),
             registers: Layout::new(registers, block_bytes),
             mapped_bytes,
         })
     }
+}
+
+/// `dispatches` with each loop's copied as often as it is expected to run.
+fn repeated(dispatches: &[Dispatch], repeats: &[Repeat], bindings: &Bindings) -> Vec<Dispatch> {
+    let (mut all, mut done) = (Vec::new(), 0);
+    for Repeat { steps, times, .. } in repeats {
+        let [start, end] = [steps.start, steps.end].map(|step| dispatches.partition_point(|other| other.step < step));
+        let most = REPEATED_DISPATCHES / repeats.len() / (end - start).max(1);
+        all.extend_from_slice(&dispatches[done..end]);
+        for _ in 1..times.eval(bindings).unwrap_or(1).min(most as i64) {
+            all.extend_from_slice(&dispatches[start..end]);
+        }
+        done = end;
+    }
+    all.extend_from_slice(&dispatches[done..]);
+    all
 }

@@ -29,6 +29,16 @@ pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
                 return refuse(format!("entry {:?}: port {:?} does not lie in Registers", entry.name, port.name));
             }
         }
+        // The words of the steering buffer.
+        let mut words = 0;
+        if let Some(steering) = &entry.steering {
+            let buffer = plan.buffers.get(steering.buffer).filter(|buffer| buffer.region == Region::Registers);
+            words = buffer.and_then(|buffer| usize::try_from(buffer.bytes.as_const()?).ok()).unwrap_or(0) / 4;
+            let ends = steering.repeats.iter().flat_map(|repeat| [repeat.steps.start, repeat.steps.end]);
+            if words <= steering.measured.len() || !ends.is_sorted() {
+                return refuse(format!("entry {:?}: its steering has no buffer, or loops that overlap", entry.name));
+            }
+        }
         for step in &entry.steps {
             let cause = match plan.kernels.get(step.kernel) {
                 None => "its kernel does not exist",
@@ -37,6 +47,9 @@ pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
                 }
                 _ if step.buffers.iter().any(|&buffer| buffer >= plan.buffers.len()) => {
                     "one of its buffers does not exist"
+                }
+                _ if step.indirect.is_some_and(|first| first.saturating_add(3) > words) => {
+                    "its group counts lie outside the steering buffer"
                 }
                 _ => continue,
             };
@@ -88,7 +101,7 @@ mod tests {
                 .is_ok()
         };
         assert!(accepts(&sound));
-        let faults: [fn(&mut Plan); 11] = [
+        let faults: [fn(&mut Plan); 12] = [
             |plan| plan.entries[0].steps[0].kernel = 99,
             |plan| plan.entries[0].steps[0].buffers[0] = 99,
             |plan| plan.entries[0].steps[0].scalars.push(1.into()),
@@ -97,6 +110,7 @@ mod tests {
             |plan| plan.entries[0].inputs[0].buffer = 99,
             |plan| plan.entries[0].outputs[0].shape[0] = 100_000.into(),
             |plan| plan.buffers.iter_mut().for_each(|buffer| buffer.region = Region::Heap),
+            |plan| plan.entries[0].steps[0].indirect = Some(0),
             |plan| plan.kernels[0].threads = 4096,
             |plan| plan.kernels[0].subgroup = Some(0),
             |plan| {

@@ -30,6 +30,13 @@ impl Work {
     }
 }
 
+/// The workgroup counts of a dispatch.
+pub(crate) enum Groups {
+    Given([u32; 3]),
+    /// Three words that lie inside their block.
+    At(Location),
+}
+
 /// A command buffer with a pool of its own. The blocks and pipelines named to it must outlive its submits.
 pub(crate) struct Commands {
     device: Arc<Device>,
@@ -81,6 +88,12 @@ impl Commands {
         }
     }
 
+    /// Makes later kernels, and the reading of their group counts, wait for earlier kernels.
+    pub(crate) fn indirect_barrier(&mut self) {
+        let access = Access::SHADER_READ | Access::SHADER_WRITE | Access::INDIRECT_COMMAND_READ;
+        self.wait_for_open(Stage::COMPUTE_SHADER | Stage::DRAW_INDIRECT, access);
+    }
+
     /// Makes all later work, and the host after the fence, wait for earlier work.
     pub(crate) fn full_barrier(&mut self) {
         let [(kernels, read, write), (copies, copy_read, copy_write)] = [Work::Kernels, Work::Copies].map(Work::scope);
@@ -117,7 +130,7 @@ impl Commands {
         pipeline: vk::Pipeline,
         layout: vk::PipelineLayout,
         pushed: &[u8],
-        [x, y, z]: [u32; 3],
+        groups: Groups,
     ) {
         self.start(Work::Kernels);
         // SAFETY: the buffer is recording, and `pushed` is whole words that fit the layout's range.
@@ -128,7 +141,10 @@ impl Commands {
             if !pushed.is_empty() {
                 self.device.cmd_push_constants(self.raw, layout, vk::ShaderStageFlags::COMPUTE, 0, pushed);
             }
-            self.device.cmd_dispatch(self.raw, x, y, z);
+            match groups {
+                Groups::Given([x, y, z]) => self.device.cmd_dispatch(self.raw, x, y, z),
+                Groups::At(counts) => self.device.cmd_dispatch_indirect(self.raw, counts.buffer, counts.offset),
+            }
         }
     }
 

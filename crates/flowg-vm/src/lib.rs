@@ -33,6 +33,7 @@ mod instance;
 mod layout;
 mod machine;
 mod memory;
+mod outcome;
 mod pipelines;
 mod profile;
 mod record;

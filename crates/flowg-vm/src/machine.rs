@@ -18,6 +18,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::memory::{Access, Block};
+use crate::outcome::outcome;
 use crate::pipelines::Pipelines;
 use crate::profile::{Counters, Profile, Timing};
 use crate::record::{Recorder, Recording};
@@ -36,8 +37,6 @@ const MAPPED_BYTES: u64 = 64 << 10;
 /// How long the host watches for the end of a lone run before it sleeps.
 const POLLING: Duration = Duration::from_millis(2);
 
-/// An output of this many bytes is worth not copying.
-const LENT_BYTES: u64 = 1 << 20;
 /// The most slots that a user's outputs may occupy. Two let a loop hold one result while it makes the next.
 const MOST_LENT: usize = 2;
 
@@ -85,7 +84,7 @@ pub struct Machine {
     pipelines: Pipelines,
     device: Arc<Device>,
     evaluator: Evaluator,
-    finished: HashMap<u64, Vec<Tensor>>,
+    finished: HashMap<u64, Result<Vec<Tensor>>>,
     counters: Counters,
     profile: Option<Profile>,
 }
@@ -191,8 +190,8 @@ impl Machine {
         Ok(Self { slots, regions, pipelines, device, evaluator, finished, counters, profile: None })
     }
 
-    /// Queues a run behind those already submitted, as one submit. It waits only if eight runs are in flight, or if
-    /// working memory has to grow.
+    /// Queues a run behind those already submitted, as one submit. It waits only if eight runs are in flight, if
+    /// working memory has to grow, or if the entry has a loop, which may need more submits before any other run.
     pub fn submit(&mut self, entry: &str, inputs: &[Tensor], bindings: &Bindings) -> Result<Ticket> {
         /// Shared by all machines, so that none takes another's ticket for its own.
         static TICKETS: AtomicU64 = AtomicU64::new(0);
@@ -208,8 +207,8 @@ impl Machine {
             self.forget_recordings()?;
             self.regions.grow(self.evaluator.executable.plan(), &chain.registers)?;
         }
-        let slot = self.free_slot(chain.mapped_bytes)?;
-        let (slot, executable) = (&mut self.slots[slot], &self.evaluator.executable);
+        let index = self.free_slot(chain.mapped_bytes)?;
+        let (slot, executable) = (&mut self.slots[index], &self.evaluator.executable);
         let record = || {
             self.pipelines.prepare(executable, kernels(executable, &chain))?;
             let timed = self.profile.is_some();
@@ -223,10 +222,16 @@ impl Machine {
         for (input, tensor) in chain.inputs.iter().zip(inputs) {
             copy(tensor.bytes(), &mut mapped[input.offset as usize..][..input.bytes as usize]);
         }
+        chain.status.iter().for_each(|status| mapped[status.offset as usize..][..status.bytes as usize].fill(0));
         slot.lane.submit(commands)?;
         self.counters.submits += 1;
         self.counters.dispatches += chain.dispatches.len() as u64;
-        Ok(Ticket(*slot.ticket.insert(TICKETS.fetch_add(1, Ordering::Relaxed))))
+        let ticket = Ticket(*slot.ticket.insert(TICKETS.fetch_add(1, Ordering::Relaxed)));
+        if chain.resume.is_some() {
+            slot.lane.poll(POLLING);
+            self.finish(index, false)?;
+        }
+        Ok(ticket)
     }
 
     /// Waits for a run to end, and gives its outputs.
@@ -240,7 +245,7 @@ impl Machine {
         }
         self.finished
             .remove(&ticket.0)
-            .ok_or_else(|| Error::Input("the ticket's run failed, or was on another machine".into()))
+            .ok_or_else(|| Error::Input("the ticket's run failed, or was on another machine".into()))?
     }
 
     /// Makes all state zero again, after the runs already submitted.
@@ -299,19 +304,28 @@ impl Machine {
     fn finish(&mut self, slot: usize, may_lend: bool) -> Result<()> {
         let slot = &mut self.slots[slot];
         let Some(ticket) = slot.ticket else { return Ok(()) };
-        slot.lane.wait()?;
+        let Recording { commands, resume, chain, .. } = &slot.recordings.0[0];
+        let (plan, mut submitted) = (self.evaluator.executable.plan(), commands);
+        let outcome = loop {
+            slot.lane.wait()?;
+            if let Some(profile) = &mut self.profile {
+                profile.add(plan, chain, &submitted.intervals()?);
+            }
+            let mapped = Bytes::lent(slot.mapped.clone());
+            match (outcome(plan, chain, &mapped, may_lend).transpose(), resume.as_ref().zip(chain.resume)) {
+                (Some(outcome), _) => break outcome,
+                (None, None) => break Err(Error::Plan("a chain with no loop stopped before its end".into())),
+                (None, Some((commands, first))) => {
+                    drop(mapped);
+                    submitted = commands;
+                    slot.lane.submit(commands.clone())?;
+                    self.counters.submits += 1;
+                    self.counters.dispatches += (chain.dispatches.len() - first) as u64;
+                }
+            }
+        };
         slot.ticket = None;
-        let Recording { commands, chain, .. } = &slot.recordings.0[0];
-        if let Some(profile) = &mut self.profile {
-            profile.add(self.evaluator.executable.plan(), chain, &commands.intervals()?);
-        }
-        let mapped = Bytes::lent(slot.mapped.clone());
-        let outputs = chain.outputs.iter().map(|output| {
-            let view = mapped.slice(output.offset as usize..(output.offset + output.bytes) as usize);
-            let bytes = if may_lend && output.bytes >= LENT_BYTES { view } else { view.to_vec().into() };
-            Tensor::from_bytes(output.dtype, &output.shape[..], bytes).map_err(|error| Error::Plan(error.to_string()))
-        });
-        self.finished.insert(ticket, outputs.collect::<Result<_>>()?);
+        self.finished.insert(ticket, outcome);
         Ok(())
     }
 

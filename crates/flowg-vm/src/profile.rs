@@ -40,10 +40,10 @@ pub struct Timing {
 pub(crate) struct Profile(BTreeMap<(usize, usize), Timing>);
 
 impl Profile {
-    /// Adds a run of `chain` whose dispatches took `intervals`.
+    /// Adds a submit of the last of `chain`'s dispatches, which took `intervals`.
     pub(crate) fn add(&mut self, plan: &Plan, chain: &Chain, intervals: &[f64]) {
         let entry = &plan.entries[chain.entry];
-        for (dispatch, nanoseconds) in chain.dispatches.iter().zip(intervals) {
+        for (dispatch, nanoseconds) in chain.dispatches.iter().rev().zip(intervals.iter().rev()) {
             let step = &entry.steps[dispatch.step];
             let timing = self.0.entry((chain.entry, dispatch.step)).or_insert_with(|| Timing {
                 entry: entry.name.clone(),

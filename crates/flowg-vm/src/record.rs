@@ -5,7 +5,7 @@ use std::sync::Arc;
 use flowg_compile::{PUSH_CONSTANT_BYTES, Plan};
 
 use crate::chain::Chain;
-use crate::commands::{Commands, Recorded};
+use crate::commands::{Commands, Groups, Recorded};
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Access, Block, Location};
@@ -15,6 +15,8 @@ const ARGUMENT_ALIGNMENT: usize = 16;
 
 pub(crate) struct Recording {
     pub(crate) commands: Arc<Recorded>,
+    /// What goes on with a run whose loops have not ended.
+    pub(crate) resume: Option<Arc<Recorded>>,
     pub(crate) chain: Arc<Chain>,
     /// The arguments that are too long for push constants.
     _arguments: Option<Block>,
@@ -45,33 +47,55 @@ impl Recorder<'_> {
             .collect();
         let arguments = self.spill(&mut pushed)?;
 
-        let mut commands = Commands::begin(self.device, if self.timed { pushed.len() as u32 + 1 } else { 0 })?;
-        for input in &chain.inputs {
+        let commands = self.commands(&chain, None, &pushed, &locations, mapped)?;
+        let resume = |first| self.commands(&chain, Some(first), &pushed, &locations, mapped);
+        let resume = chain.resume.map(resume).transpose()?;
+        Ok(Recording { commands, resume, chain, _arguments: arguments })
+    }
+
+    /// A run's first submit, or one that resumes it at a dispatch.
+    fn commands(
+        &self,
+        chain: &Chain,
+        resume: Option<usize>,
+        pushed: &[Vec<u8>],
+        locations: &[Location],
+        mapped: &Block,
+    ) -> Result<Arc<Recorded>> {
+        let (steps, first) = (&self.plan.entries[chain.entry].steps, resume.unwrap_or(0));
+        let mut commands =
+            Commands::begin(self.device, if self.timed { (pushed.len() - first) as u32 + 1 } else { 0 })?;
+        for input in chain.inputs.iter().chain(&chain.status).filter(|_| resume.is_none()) {
             commands.copy(mapped.at(input.offset), locations[input.buffer], input.bytes);
         }
         if self.timed {
             commands.stamp();
         }
-        for (dispatch, pushed) in chain.dispatches.iter().zip(&pushed) {
-            if dispatch.barrier || self.timed {
+        let mut after_direct = true;
+        for (dispatch, pushed) in chain.dispatches.iter().zip(pushed).skip(first) {
+            let step = &steps[dispatch.step];
+            let counts = step.indirect.zip(chain.status.as_ref()).map(|(word, status)| {
+                let words = locations[status.buffer];
+                Location { offset: words.offset + 4 * word as u64, ..words }
+            });
+            // Only direct steps write group counts.
+            if std::mem::replace(&mut after_direct, counts.is_none()) && counts.is_some() {
+                commands.indirect_barrier();
+            } else if dispatch.barrier || self.timed {
                 commands.barrier();
             }
-            commands.dispatch(
-                self.pipelines.get(steps[dispatch.step].kernel),
-                self.pipelines.layout,
-                pushed,
-                dispatch.groups,
-            );
+            let groups = counts.map_or(Groups::Given(dispatch.groups), Groups::At);
+            commands.dispatch(self.pipelines.get(step.kernel), self.pipelines.layout, pushed, groups);
             if self.timed {
                 commands.stamp();
             }
         }
         // Also when no kernel ran, since an output may be an input.
         commands.full_barrier();
-        for output in chain.outputs.iter().filter(|output| !output.direct) {
+        for output in chain.outputs.iter().chain(&chain.status).filter(|output| !output.direct) {
             commands.copy(locations[output.buffer], mapped.at(output.offset), output.bytes);
         }
-        Ok(Recording { commands: Arc::new(commands.end()?), chain, _arguments: arguments })
+        Ok(Arc::new(commands.end()?))
     }
 
     /// Moves each list of arguments that is too long into memory, and leaves its address in its place.

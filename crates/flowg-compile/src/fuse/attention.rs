@@ -11,10 +11,13 @@ const MAX_STEPS: usize = 8;
 
 /// The nodes before the last product. Scales, masks, biases and caps are all among the steps.
 #[derive(Clone, Debug)]
-pub(crate) struct PlainAttention {
-    pub(crate) scores: usize,
-    pub(crate) steps: Vec<usize>,
-    pub(crate) softmax: usize,
+pub struct PlainAttention {
+    /// The first product.
+    pub scores: usize,
+    /// The elementwise nodes after it, last first.
+    pub steps: Vec<usize>,
+    /// The softmax of the last step.
+    pub softmax: usize,
 }
 
 /// The attention that ends in the node `last`, if one does.

@@ -12,7 +12,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use flowg_ir::{Combiner, FunctionGraph, Node, Op, Value};
 
-pub(crate) use attention::{PlainAttention, plain_attention};
+pub use attention::PlainAttention;
+pub(crate) use attention::plain_attention;
 pub(crate) use uses::Uses;
 
 use crate::Target;
@@ -27,20 +28,21 @@ const LONGEST_ROW: i64 = 1 << 16;
 const MAX_BRANCHES: usize = 4;
 
 /// The one result of a node that a kernel computes. Of a sort that is the order: its values are gathered by it.
-pub(crate) fn result_of(node: &Node) -> Value {
+pub fn result_of(node: &Node) -> Value {
     *node.results().last().expect("a node has a result")
 }
 
 /// One dispatch. Nodes are named by their positions in the function.
 #[derive(Clone, Debug)]
-pub(crate) struct Group {
-    pub(crate) template: Template,
+pub struct Group {
+    /// The kind of loops that it needs.
+    pub template: Template,
     /// Each has workgroups of its own.
-    pub(crate) branches: Vec<Branch>,
+    pub branches: Vec<Branch>,
     /// The norm that gives every branch its input.
-    pub(crate) norm: Option<usize>,
+    pub norm: Option<usize>,
     /// The nodes that make the anchor the end of an attention.
-    pub(crate) attention: Option<PlainAttention>,
+    pub attention: Option<PlainAttention>,
 }
 
 impl Group {
@@ -51,14 +53,16 @@ impl Group {
 
 /// Anchors that one thread finishes together, and what is written from them.
 #[derive(Clone, Debug)]
-pub(crate) struct Branch {
-    pub(crate) anchors: Vec<usize>,
-    pub(crate) sink: Sink,
+pub struct Branch {
+    /// The nodes that need the template's loops.
+    pub anchors: Vec<usize>,
+    /// What is written.
+    pub sink: Sink,
 }
 
 /// How a node's buffer is written.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Sink {
+pub enum Sink {
     /// With all elements of a value: the node's own result, or what it starts as.
     Fill(usize, Value),
     /// With the node's updates, at its indices.
@@ -75,13 +79,14 @@ impl Sink {
         }
     }
 
-    pub(crate) fn node(self) -> usize {
+    /// The node whose buffer is written.
+    pub fn node(self) -> usize {
         let (Self::Fill(node, _) | Self::Scatter(node, _)) = self;
         node
     }
 
     /// The value whose elements are written.
-    pub(crate) fn source(self, graph: &FunctionGraph) -> Value {
+    pub fn source(self, graph: &FunctionGraph) -> Value {
         match self {
             Self::Fill(_, source) => source,
             Self::Scatter(node, _) => graph.nodes()[node].operands()[1],
@@ -89,7 +94,7 @@ impl Sink {
     }
 
     /// The value whose buffer they are written to.
-    pub(crate) fn destination(self, graph: &FunctionGraph) -> Value {
+    pub fn destination(self, graph: &FunctionGraph) -> Value {
         result_of(&graph.nodes()[self.node()])
     }
 }

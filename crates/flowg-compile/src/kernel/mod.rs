@@ -289,6 +289,31 @@ impl Kernel {
         any(&self.body)
     }
 
+    /// Makes it read its scalars from a further buffer, from the word on that is now its only scalar.
+    pub(crate) fn load_scalars(&mut self) {
+        fn rewrite(block: &mut Vec<Stmt>, buffer: usize, types: &mut Vec<Ty>) {
+            for mut stmt in std::mem::take(block) {
+                match &mut stmt {
+                    &mut Stmt::Let(id, Expr::Argument(number)) => {
+                        let [first, offset, word] = [0, 1, 2].map(|i| Id(types.len() as u32 + i));
+                        types.extend([Ty::U32; 3]);
+                        block.push(Stmt::Let(first, Expr::Argument(0)));
+                        block.push(Stmt::Let(offset, Expr::Constant(number as u32)));
+                        block.push(Stmt::Let(word, Expr::Binary(Binary::Add, first, offset)));
+                        stmt = Stmt::Let(id, Expr::Load(Memory::Buffer(buffer), word));
+                    }
+                    Stmt::If(_, body) => rewrite(body, buffer, types),
+                    Stmt::While { head, body, .. } => [head, body].into_iter().for_each(|b| rewrite(b, buffer, types)),
+                    _ => {}
+                }
+                block.push(stmt);
+            }
+        }
+        rewrite(&mut self.body, self.buffers.len(), &mut self.types);
+        self.buffers.push(Access::Read);
+        self.scalars = 1;
+    }
+
     /// The bytes of workgroup memory that it declares.
     pub(crate) fn shared_bytes(&self) -> u32 {
         self.shared.iter().map(|(ty, len)| 4 * ty.lanes() * len).sum()

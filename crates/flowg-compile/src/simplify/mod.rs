@@ -4,6 +4,7 @@ mod expand;
 mod fold;
 mod halve;
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use flowg_ir::{Builder, FunctionGraph, Module, Node, Op, Result, Value, Wire};
@@ -18,6 +19,18 @@ pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Targ
     let graph = rebuild(module, &graph, copy)?;
     let graph = expand::softmaxes(module, &graph)?;
     halve::halve(module, &graph, target)
+}
+
+/// `graph` with the bodies of its custom operations written out.
+pub(crate) fn without_customs<'a>(module: &mut Module, graph: &'a FunctionGraph) -> Result<Cow<'a, FunctionGraph>> {
+    let (mut graph, is_custom) = (Cow::Borrowed(graph), |node: &Node| matches!(node.op(), Op::Custom(_)));
+    while graph.nodes().iter().any(is_custom) {
+        graph = Cow::Owned(rebuild(module, &graph, |b, node, operands| match is_custom(node) {
+            true => b.decompose(node.op(), operands),
+            false => copy(b, node, operands),
+        })?);
+    }
+    Ok(graph)
 }
 
 /// Whether a node's result is a version of a state slot.
@@ -35,12 +48,14 @@ fn copy(b: &mut Builder<'_>, node: &Node, operands: &[Value]) -> Result<Vec<Valu
     b.push_wired(node.op().clone(), operands, &wires)
 }
 
-/// Which nodes an output or an update of state depends on.
-fn live_nodes(graph: &FunctionGraph) -> Vec<bool> {
+/// Which nodes an output, an update of state or a measure depends on.
+pub(crate) fn live_nodes(graph: &FunctionGraph) -> Vec<bool> {
     let mut needed: HashSet<_> = graph.outputs().iter().map(|(_, value)| *value).collect();
     let mut live = vec![false; graph.nodes().len()];
     for (node, live) in graph.nodes().iter().zip(&mut live).rev() {
-        *live = updates_state(node) || node.results().iter().any(|result| needed.contains(result));
+        *live = updates_state(node)
+            || matches!(node.op(), Op::Measure { .. })
+            || node.results().iter().any(|result| needed.contains(result));
         if *live {
             needed.extend(node.operands());
         }

@@ -24,8 +24,10 @@ const MATVEC_ROWS: i64 = 4;
 /// The longest reduction that needs no loop: the window of a pool or of a depthwise convolution.
 const UNROLLED: i64 = 9;
 
+/// The kind of loops that a group needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Template {
+#[expect(missing_docs, reason = "each has a module of its name")]
+pub enum Template {
     Map,
     Reduce,
     Scan,
@@ -124,7 +126,8 @@ impl Template {
         }
     }
 
-    pub(crate) fn name(self) -> &'static str {
+    /// What its kernels are called.
+    pub fn name(self) -> &'static str {
         match self {
             Self::Map => "map",
             Self::Reduce => "reduce",

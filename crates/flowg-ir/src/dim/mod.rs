@@ -1,5 +1,6 @@
 //! Symbolic dimensions.
 
+mod fold;
 mod symbol;
 mod text;
 
@@ -8,6 +9,7 @@ use std::iter::{Product, Sum};
 use std::ops::{Add, Mul, Sub};
 use std::sync::Arc;
 
+pub use fold::DimOp;
 pub use symbol::{Bindings, Symbol};
 
 use crate::{Error, ErrorKind, Result};

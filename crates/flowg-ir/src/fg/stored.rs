@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::tables::{Definition, Tables, definitions};
+use crate::tables::{self, Declared, Definition, Tables, definitions};
 use crate::text::op;
 use crate::text::scan::Scanner;
 use crate::{
@@ -22,7 +22,7 @@ pub(super) struct Graph {
     codecs: Vec<Codec>,
     constants: Vec<Constant>,
     states: Vec<(String, String)>,
-    customs: Vec<Custom>,
+    shared: Vec<Shared>,
     functions: Vec<Function>,
 }
 
@@ -71,6 +71,12 @@ struct Constant {
     codec: Option<usize>,
     offset: usize,
     len: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Shared {
+    Custom(Custom),
+    Body(Function),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -154,13 +160,17 @@ impl Graph {
             offset: offsets[index],
             len: constant.data().len(),
         };
+        let shared = |shared: &tables::Shared<'_>| match shared {
+            tables::Shared::Custom(_, custom) => Shared::Custom(Custom::new(custom, &tables)),
+            tables::Shared::Body(_, body) => Shared::Body(Function::new(body, &tables)),
+        };
         Self {
             metadata: store_entries(module.metadata()),
             symbols: module.symbols().iter().map(|symbol| (symbol.name().into(), symbol.min(), symbol.max())).collect(),
             codecs: tables.codecs.iter().map(|codec| Codec::new(codec)).collect(),
             constants: module.constants().iter().enumerate().map(constant).collect(),
             states: module.states().iter().map(|state| (state.name().into(), state.ty().to_string())).collect(),
-            customs: tables.customs.iter().map(|custom| Custom::new(custom, &tables)).collect(),
+            shared: tables.shared.iter().map(shared).collect(),
             functions: module.functions().iter().map(|function| Function::new(function, &tables)).collect(),
         }
     }
@@ -179,12 +189,15 @@ impl Graph {
             module.add_state(name, parse_type(&ty)?);
         }
         verify::states(&module)?;
-        let mut customs = Vec::new();
-        for custom in self.customs {
-            customs.push(Arc::new(custom.restore(&mut module, &customs)?));
+        let mut declared = Declared::default();
+        for shared in self.shared {
+            match shared {
+                Shared::Custom(custom) => declared.customs.push(Arc::new(custom.restore(&mut module, &declared)?)),
+                Shared::Body(body) => declared.bodies.push(ir::Body::new(body.restore(&mut module, &declared)?)?),
+            }
         }
         for function in self.functions {
-            let function = function.restore(&mut module, &customs)?;
+            let function = function.restore(&mut module, &declared)?;
             module.add_function(function)?;
         }
         Ok(module)
@@ -266,7 +279,7 @@ impl Custom {
         }
     }
 
-    fn restore(self, module: &mut Module, customs: &[Arc<ir::CustomOp>]) -> Result<ir::CustomOp> {
+    fn restore(self, module: &mut Module, declared: &Declared) -> Result<ir::CustomOp> {
         use ir::CustomKernel;
         let types = |texts: &[String]| texts.iter().map(|text| parse_type(text)).collect::<Result<Vec<_>>>();
         let mut custom = ir::CustomOp::new(self.name, types(&self.operands)?, types(&self.results)?)
@@ -275,7 +288,7 @@ impl Custom {
             custom = custom.with_kernel(mirror!(kernel, Kernel => CustomKernel: Wgsl(v), SpirV(v)));
         }
         match self.body {
-            Some(body) => custom.with_body(body.restore(module, customs)?),
+            Some(body) => custom.with_body(body.restore(module, declared)?),
             None => Ok(custom),
         }
     }
@@ -302,7 +315,7 @@ impl Function {
         }
     }
 
-    fn restore(self, module: &mut Module, customs: &[Arc<ir::CustomOp>]) -> Result<ir::FunctionGraph> {
+    fn restore(self, module: &mut Module, declared: &Declared) -> Result<ir::FunctionGraph> {
         use ir::Wire as IrWire;
         let mut b = Builder::new(module, self.name);
         for step in self.steps {
@@ -310,7 +323,8 @@ impl Function {
                 Step::Input { name, ty } => _ = b.input(name, parse_type(&ty)?),
                 Step::Node { op: name, attributes, operands, origin } => {
                     let unknown = || malformed("", &format!("operation {name:?} is unknown to this version of flowg"));
-                    let op = parse_all(&attributes, |s| op::parse(&name, s, b.module(), customs)?.ok_or_else(unknown))?;
+                    let op =
+                        parse_all(&attributes, |s| op::parse(&name, s, b.module(), declared)?.ok_or_else(unknown))?;
                     let operand = |(value, wire)| (Value(value), mirror!(wire, Wire => IrWire: Read, Move, BorrowMut));
                     let (operands, wires): (Vec<_>, Vec<_>) = operands.into_iter().map(operand).unzip();
                     b.set_origin(origin);

@@ -5,6 +5,8 @@ pub(crate) mod element;
 mod indexing;
 mod products;
 
+use std::borrow::Cow;
+
 use element::{View, zeroed};
 
 use crate::graph::place;
@@ -98,6 +100,7 @@ impl Interpreter {
     }
 
     fn call(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, bindings: &Bindings) -> Result<Vec<Tensor>> {
+        let mut bindings = Cow::Borrowed(bindings);
         let mut last_use = vec![0; graph.value_count()];
         for (index, node) in graph.nodes().iter().enumerate() {
             node.operands().iter().chain(node.results()).for_each(|value| last_use[value.index()] = index);
@@ -113,8 +116,11 @@ impl Interpreter {
         for (index, node) in graph.nodes().iter().enumerate() {
             let operands = node.operands().iter().map(|&operand| fetch(&values, operand)).collect();
             let results = self
-                .step(graph, node, operands, bindings)
+                .step(graph, node, operands, &bindings)
                 .map_err(|cause| Error::new(ErrorKind::Run, place(graph.name(), node.origin(), node.op()), cause))?;
+            if let (Op::Measure { symbol, .. }, [Held::Dense(count)]) = (node.op(), &results[..]) {
+                bindings.to_mut().set(symbol, count.to_i64()[0]);
+            }
             for (value, held) in node.results().iter().zip(results) {
                 values[value.index()] = Some(held);
             }
@@ -122,15 +128,24 @@ impl Interpreter {
                 values[value.index()] = None;
             }
         }
-        let output = |(_, value): &(String, Value)| match fetch(&values, *value) {
+        graph.outputs().iter().map(|(_, value)| self.tensor(fetch(&values, *value))).collect()
+    }
+
+    /// The value of an integer or a boolean of rank 0.
+    fn integer(&self, held: &Held) -> i128 {
+        let view = self.view(held);
+        crate::tensor::read_int(view.dtype, view.bytes)
+    }
+
+    fn tensor(&self, held: Held) -> Result<Tensor> {
+        match held {
             Held::Dense(tensor) => Ok(tensor),
             Held::Encoded(constant) => Ok(constant.to_tensor()),
             Held::State(id) => {
                 let slot = &self.slots[id.index()];
                 Tensor::from_bytes(self.module.state(id).ty().dtype(), slot.shape.clone(), slot.bytes.clone())
             }
-        };
-        graph.outputs().iter().map(output).collect()
+        }
     }
 
     fn step(
@@ -142,7 +157,7 @@ impl Interpreter {
     ) -> Result<Vec<Held>, String> {
         let shape_of = |value: &Value| graph.ty(*value).eval(bindings).map_err(|error| error.to_string());
         let shapes = node.results().iter().map(shape_of).collect::<Result<Vec<_>, _>>()?;
-        let dense = |tensors: Vec<Tensor>| tensors.into_iter().map(Held::Dense).collect();
+        let dense = |tensors: Vec<Tensor>| tensors.into_iter().map(Held::Dense).collect::<Vec<_>>();
         match node.op() {
             Op::Constant(id) => Ok(vec![match self.module.constant(*id) {
                 constant if constant.codec().is_some() => Held::Encoded(constant.clone()),
@@ -163,6 +178,26 @@ impl Interpreter {
                     bare_symbols(ty, &shape_of(operand)?).for_each(|(name, length)| inner.set(name, length));
                 }
                 self.call(body, operands, &inner).map(dense).map_err(|error| error.to_string())
+            }
+            Op::If(branches) => {
+                let branch = &branches[usize::from(self.integer(&operands[0]) == 0)];
+                self.call(branch, operands[1..].to_vec(), bindings).map(dense).map_err(|error| error.to_string())
+            }
+            Op::While { body, .. } => {
+                let mut operands = operands;
+                while self.integer(&operands[0]) != 0 {
+                    let next = self.call(body, operands[1..].to_vec(), bindings).map_err(|error| error.to_string())?;
+                    operands.splice(..next.len(), dense(next));
+                }
+                // A value that no turn has replaced may be a version of state, which the results must outlive.
+                let results = operands[1..=shapes.len()].iter().map(|held| self.tensor(held.clone()));
+                results.collect::<Result<_>>().map(dense).map_err(|error| error.to_string())
+            }
+            Op::Measure { bound, .. } => {
+                let bound = bound.eval(bindings).map_err(|error| error.to_string())?;
+                let count = i32::try_from(self.integer(&operands[0]).min(bound.into()).max(0));
+                let count = count.map_err(|_| "a measured size must stay below 2^31")?;
+                Ok(dense(vec![Tensor::from_i32([0; 0], &[count]).map_err(|error| error.to_string())?]))
             }
             // The decomposition of attention copies the whole cache for each token, so it is not used.
             op if !op.is_primitive() && !matches!(op, Op::CachedAttention { .. }) => {

@@ -1,10 +1,8 @@
 //! The spelling of operations and their attributes, which `.fg` files use too.
 
-use std::sync::Arc;
-
 use super::scan::Scanner;
-use crate::tables::Tables;
-use crate::{ConstId, CustomOp, DType, Module, Op, Result, Scalar, StateId};
+use crate::tables::{Declared, Tables};
+use crate::{ConstId, DType, Module, Op, Result, Scalar, StateId};
 
 /// The shortest spelling that reads back to the same bits; a NaN is spelled as its bits.
 pub(super) fn spell_f32(value: f32) -> String {
@@ -21,6 +19,9 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
         Op::Constant(id) => format!("@{}", id.index()),
         Op::State(id) => format!("@{}", id.index()),
         Op::Custom(custom) => format!("@{}", tables.custom(custom)),
+        Op::If([then, otherwise]) => format!("then=@{} else=@{}", tables.body(then), tables.body(otherwise)),
+        Op::While { body, turns } => format!("body=@{} turns={turns}", tables.body(body)),
+        Op::Measure { symbol, bound } => format!("{symbol} bound={bound}"),
         Op::Literal(Scalar::Int(value), DType::U64) => format!("u64 {}", *value as u64),
         Op::Literal(Scalar::Int(value), dtype) => format!("{dtype} {value}"),
         Op::Literal(Scalar::Float(value), dtype) => format!("{dtype} {}", spell_f64(*value)),
@@ -45,12 +46,17 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
 }
 
 /// Reads the attributes of the operation called `name`. Gives `None` if there is no such operation.
-pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, customs: &[Arc<CustomOp>]) -> Result<Option<Op>> {
+pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: &Declared) -> Result<Option<Op>> {
+    let Declared { customs, bodies } = declared;
+    let body = |s: &mut Scanner<'_>, key| s.key(key)?.reference("body", bodies.len()).map(|i| bodies[i].clone());
     let axis = |s: &mut Scanner<'_>| s.key("axis")?.integer();
     Ok(Some(match name {
         "constant" => Op::Constant(ConstId(s.reference("constant", module.constants().len())? as u32)),
         "state" => Op::State(StateId(s.reference("state", module.states().len())? as u32)),
         "custom" => Op::Custom(customs[s.reference("custom op", customs.len())?].clone()),
+        "if" => Op::If([body(s, "then")?, body(s, "else")?]),
+        "while" => Op::While { body: body(s, "body")?, turns: s.key("turns")?.dim()? },
+        "measure" => Op::Measure { symbol: s.word("a symbol")?.into(), bound: s.key("bound")?.dim()? },
         "literal" => match s.keyword()? {
             DType::U64 => Op::Literal(Scalar::Int(s.integer::<u64>()? as i64), DType::U64),
             dtype if dtype.is_float() => Op::Literal(Scalar::Float(s.f64()?), dtype),

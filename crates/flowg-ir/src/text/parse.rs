@@ -6,15 +6,17 @@ use std::sync::Arc;
 use super::scan::Scanner;
 use super::{VERSION, op};
 use crate::interpret::element::{int_range, write_float, write_int};
+use crate::tables::Declared;
 use crate::{
-    Bindings, Builder, Codec, Constant, CustomKernel, CustomOp, DType, Error, Field, FieldKind, FunctionGraph,
+    Bindings, Body, Builder, Codec, Constant, CustomKernel, CustomOp, DType, Error, Field, FieldKind, FunctionGraph,
     Metadata, MetadataValue, Module, Piece, Result, Symbol, Tensor, Value, Wire, verify,
 };
 
 const PARENTHESES: [&str; 2] = ["(", ")"];
 
 pub(super) fn module(text: &str) -> Result<Module> {
-    let mut parser = Parser { s: Scanner::new(text), module: Module::new(), codecs: Vec::new(), customs: Vec::new() };
+    let mut parser =
+        Parser { s: Scanner::new(text), module: Module::new(), codecs: Vec::new(), declared: Declared::default() };
     if !parser.s.eat("flowg") {
         return Err(parser.s.expected(&format!("`flowg {VERSION}`, the first line of the text form")));
     }
@@ -55,12 +57,12 @@ struct Parser<'t> {
     s: Scanner<'t>,
     module: Module,
     codecs: Vec<Arc<Codec>>,
-    customs: Vec<Arc<CustomOp>>,
+    declared: Declared,
 }
 
 impl Parser<'_> {
     fn declaration(&mut self) -> Result<()> {
-        const WHAT: &str = "metadata, symbol, codec, constant, state, custom or function";
+        const WHAT: &str = "metadata, symbol, codec, constant, state, custom, body or function";
         let s = &mut self.s;
         match s.word(WHAT)? {
             "metadata" => entry(s, self.module.metadata_mut())?,
@@ -77,6 +79,13 @@ impl Parser<'_> {
                 self.module.add_state(name, s.ty()?);
             }
             "custom" => self.custom()?,
+            "body" => {
+                ["@", &self.declared.bodies.len().to_string(), "function"]
+                    .iter()
+                    .try_for_each(|part| s.expect(part))?;
+                let body = Body::new(self.function()?)?;
+                self.declared.bodies.push(body);
+            }
             "function" => {
                 let function = self.function()?;
                 self.module.add_function(function)?;
@@ -112,7 +121,7 @@ impl Parser<'_> {
 
     fn custom(&mut self) -> Result<()> {
         let s = &mut self.s;
-        let name = numbered(s, self.customs.len())?;
+        let name = numbered(s, self.declared.customs.len())?;
         let operands = s.delimited(PARENTHESES, Scanner::ty)?;
         s.expect("->")?;
         let results = s.delimited(PARENTHESES, Scanner::ty)?;
@@ -130,14 +139,17 @@ impl Parser<'_> {
         if s.eat("function") {
             custom = custom.with_body(self.function()?)?;
         }
-        self.customs.push(Arc::new(custom));
+        self.declared.customs.push(Arc::new(custom));
         self.s.expect("}")
     }
 
     fn function(&mut self) -> Result<FunctionGraph> {
         let s = &mut self.s;
-        let mut body =
-            Body { b: Builder::new(&mut self.module, s.string()?), values: HashMap::new(), customs: &self.customs };
+        let mut body = Statements {
+            b: Builder::new(&mut self.module, s.string()?),
+            values: HashMap::new(),
+            declared: &self.declared,
+        };
         s.expect("{")?;
         while !s.eat("}") {
             let start = s.position();
@@ -147,13 +159,13 @@ impl Parser<'_> {
     }
 }
 
-struct Body<'a, 't> {
+struct Statements<'a, 't> {
     b: Builder<'a>,
     values: HashMap<&'t str, Value>,
-    customs: &'a [Arc<CustomOp>],
+    declared: &'a Declared,
 }
 
-impl<'t> Body<'_, 't> {
+impl<'t> Statements<'_, 't> {
     fn value(&self, s: &mut Scanner<'t>) -> Result<Value> {
         s.expect("%")?;
         let name = s.word("the name of a value")?;
@@ -200,7 +212,7 @@ impl<'t> Body<'_, 't> {
             Ok((self.value(s)?, wire))
         };
         let (operands, wires): (Vec<_>, Vec<_>) = s.delimited(PARENTHESES, operand)?.into_iter().unzip();
-        let op = op::parse(name, s, self.b.module(), self.customs)?;
+        let op = op::parse(name, s, self.b.module(), self.declared)?;
         let op = op.ok_or_else(|| s.error_at(start, format!("unknown operation {name:?}")))?;
         let mut stated = Vec::new();
         while s.eat(if stated.is_empty() { ":" } else { "," }) {

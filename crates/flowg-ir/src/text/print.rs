@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter, Write};
 
 use super::VERSION;
 use super::op::{attributes, spell_f32, spell_f64};
-use crate::tables::{Definition, Tables, definitions};
+use crate::tables::{Definition, Shared, Tables, definitions};
 use crate::tensor::{read_float, read_int};
 use crate::{
     Codec, Constant, CustomKernel, CustomOp, DType, Field, FieldKind, FunctionGraph, Metadata, MetadataValue, Module,
@@ -47,8 +47,11 @@ impl Display for Printer<'_> {
         for (index, state) in self.module.states().iter().enumerate() {
             writeln!(f, "state @{index} {:?} : {}", state.name(), state.ty())?;
         }
-        for (index, custom) in self.tables.customs.iter().enumerate() {
-            self.custom(f, index, custom)?;
+        for &shared in &self.tables.shared {
+            match shared {
+                Shared::Custom(index, custom) => self.custom(f, index, custom)?,
+                Shared::Body(index, body) => write!(f, "\nbody @{index} ").and_then(|()| self.function(f, "", body))?,
+            }
         }
         self.module
             .functions()

@@ -1,0 +1,240 @@
+//! Orders each block's groups, and gives every stored value a buffer.
+
+use std::collections::HashMap;
+
+use flowg_ir::{Dim, FunctionGraph, Module, Op, StateId, Type, Value};
+
+use super::flatten::{Flow, flatten, has_control};
+use super::schedule::{Lifetime, levels, share_buffers};
+use super::{Block, Exit, Group, Outline, Routine, Task, result_of};
+use crate::conditions::{conditions, of_any_device};
+use crate::fuse::fuse;
+use crate::signature::Survey;
+use crate::simplify::{simplify, updates_state};
+use crate::{Buffer, Error, Port, Region, Target};
+
+pub(crate) fn bytes(ty: &Type) -> Dim {
+    ty.elements() * ty.dtype().bytes() as i64
+}
+
+/// Where a stored value lies.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Place {
+    /// In this buffer.
+    Lasting(usize),
+    /// In working memory that has no buffer yet; the number is that of its [`Lifetime`].
+    Working(usize),
+}
+
+pub(super) struct Planner<'a> {
+    pub(super) outline: Outline,
+    target: &'a Target,
+    /// State slots from this one on only carry values between blocks.
+    first_working_slot: usize,
+    /// The place of each constant and state slot, by the operation that names it.
+    named: HashMap<Op, Place>,
+    /// Of the routine at hand.
+    lifetimes: Vec<Lifetime>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(module: &Module, target: &'a Target) -> Self {
+        let (buffers, constants, routines, named, lifetimes) = Default::default();
+        let outline = Outline { module: module.clone(), buffers, constants, routines };
+        Self { outline, target, first_working_slot: module.states().len(), named, lifetimes }
+    }
+
+    fn buffer(&mut self, name: &str, region: Region, bytes: Dim) -> Place {
+        self.outline.buffers.push(Buffer { name: name.into(), region, bytes });
+        Place::Lasting(self.outline.buffers.len() - 1)
+    }
+
+    fn working(&mut self, ty: &Type) -> Place {
+        self.lifetimes.push(Lifetime { bytes: bytes(ty), first: usize::MAX, last: 0 });
+        Place::Working(self.lifetimes.len() - 1)
+    }
+
+    fn named(&mut self, op: &Op) -> Place {
+        if !self.named.contains_key(op) {
+            let module = self.outline.module.clone();
+            let place = match *op {
+                Op::Constant(id) => {
+                    self.outline.constants.insert(self.outline.buffers.len(), id);
+                    self.buffer(module.constant(id).name(), Region::Heap, module.constant(id).data().len().into())
+                }
+                Op::State(id) if id.index() >= self.first_working_slot => self.working(module.state(id).ty()),
+                Op::State(id) => self.buffer(module.state(id).name(), Region::Globals, bytes(module.state(id).ty())),
+                _ => unreachable!("only constants and state have names"),
+            };
+            self.named.insert(op.clone(), place);
+        }
+        self.named[op]
+    }
+
+    fn touch(&mut self, place: Place, level: usize) {
+        if let Place::Working(number) = place {
+            let lifetime = &mut self.lifetimes[number];
+            (lifetime.first, lifetime.last) = (lifetime.first.min(level), lifetime.last.max(level));
+        }
+    }
+
+    /// By [`Value::index`], the place of each stored value.
+    fn places(&mut self, graph: &FunctionGraph, stored: &[bool]) -> Vec<Option<Place>> {
+        let mut places = vec![None; graph.value_count()];
+        graph.inputs().iter().for_each(|&(_, input)| places[input.index()] = Some(self.working(graph.ty(input))));
+        for node in graph.nodes().iter().filter(|node| stored[result_of(node).index()]) {
+            places[result_of(node).index()] = match node.op() {
+                Op::Constant(_) | Op::State(_) => Some(self.named(node.op())),
+                _ if updates_state(node) => places[node.operands()[0].index()],
+                _ => Some(self.working(graph.ty(result_of(node)))),
+            };
+        }
+        places
+    }
+
+    /// The tasks of a block whose levels start at `first`, and the places of its values.
+    fn tasks(&mut self, graph: &FunctionGraph, first: usize) -> (Vec<Task>, Vec<Option<Place>>) {
+        let (mut groups, stored) = fuse(graph, self.target);
+        groups.retain(|group| !writes_nothing(graph, group));
+        let places = self.places(graph, &stored);
+        let place = |value: &Value| places[value.index()].expect("groups read and write stored values");
+        let (mut tasks, mut accesses) = (Vec::new(), Vec::<(Vec<_>, Vec<_>)>::new());
+        for group in groups {
+            let survey = Survey::of(graph, &stored, &group, |_| None);
+            let writes = group.branches.iter().map(|branch| place(&branch.sink.destination(graph))).collect();
+            accesses.push((survey.reads.iter().map(place).collect(), writes));
+            tasks.push(Task { name: task_name(graph, &group, &survey.nodes), group, reads: survey.reads, level: 0 });
+        }
+        let levels = levels(accesses.iter().map(|(reads, writes)| (&reads[..], &writes[..])));
+        for ((task, (reads, writes)), level) in tasks.iter_mut().zip(&accesses).zip(levels) {
+            task.level = first + level;
+            reads.iter().chain(writes).for_each(|&place| self.touch(place, task.level));
+        }
+        tasks.sort_by_key(|task| task.level);
+        (tasks, places)
+    }
+
+    pub(super) fn routine(&mut self, function: &FunctionGraph) -> Result<(), Error> {
+        let flow = has_control(function).then(|| flatten(&mut self.outline.module, function)).transpose()?;
+        let given: Vec<_> = match &flow {
+            Some(flow) => flow.blocks.iter().map(|(graph, exit)| (graph, exit.clone())).collect(),
+            None => vec![(function, Exit::End)],
+        };
+        let mut routine = Routine { name: function.name().into(), ..Routine::default() };
+        for (symbol, bound) in function.measured() {
+            routine.measured.push((symbol.into(), routine.most(bound).maximum(&0.into())));
+        }
+
+        // A block's exit has a level of its own, after those of its tasks.
+        let (mut places, mut starts) = (Vec::new(), vec![0]);
+        for (number, (graph, exit)) in given.iter().enumerate() {
+            let simplified = simplify(&mut self.outline.module, graph, self.target)?;
+            let (tasks, block_places) = self.tasks(&simplified, starts[number]);
+            let end = tasks.last().map_or(starts[number], |task| task.level + 1);
+            if let Exit::Branch { flag: slot, .. } | Exit::Measure { count: slot, .. } = *exit {
+                let place = self.slot(slot);
+                self.touch(place, end);
+            }
+            let required = conditions([*graph, &simplified], of_any_device)?;
+            routine.blocks.push(Block {
+                graph: simplified,
+                buffers: vec![],
+                tasks,
+                conditions: vec![],
+                exit: Exit::End,
+            });
+            routine.require(number, required);
+            places.push(block_places);
+            starts.push(end + 1);
+        }
+        let [inputs, outputs] = match &flow {
+            Some(flow) => {
+                [&flow.inputs, &flow.outputs].map(|slots| slots.iter().map(|&slot| self.slot(slot)).collect())
+            }
+            None => [routine.blocks[0].graph.inputs(), routine.blocks[0].graph.outputs()]
+                .map(|ports| ports.iter().filter_map(|(_, value)| places[0][value.index()]).collect::<Vec<_>>()),
+        };
+        inputs.iter().for_each(|&place| self.touch(place, 0));
+        outputs.iter().for_each(|&place| self.touch(place, usize::MAX));
+        if let Some(Flow { loops, .. }) = &flow {
+            routine.loops = loops.iter().map(|(blocks, passes)| (blocks.clone(), routine.most(passes))).collect();
+            self.keep_through(loops.iter().map(|(blocks, _)| [starts[blocks.start], starts[blocks.end] - 1]).collect());
+        }
+
+        let buffer = self.share_buffers(&routine);
+        let ports = |ports: &[(String, Value)], places: Vec<Place>| {
+            let port = |((name, value), place): (&(String, Value), _)| {
+                let ty = function.ty(*value);
+                Port { name: name.clone(), dtype: ty.dtype(), shape: ty.shape().to_vec(), buffer: buffer(place) }
+            };
+            ports.iter().zip(places).map(port).collect()
+        };
+        (routine.inputs, routine.outputs) = (ports(function.inputs(), inputs), ports(function.outputs(), outputs));
+        for ((block, places), (_, exit)) in routine.blocks.iter_mut().zip(places).zip(given) {
+            block.buffers = places.into_iter().map(|place| place.map(&buffer)).collect();
+            block.exit = match exit {
+                Exit::End => Exit::End,
+                Exit::Jump(next) => Exit::Jump(next),
+                Exit::Branch { flag, then, otherwise } => {
+                    Exit::Branch { flag: buffer(self.slot(flag)), then, otherwise }
+                }
+                Exit::Measure { count, symbol, next } => {
+                    Exit::Measure { count: buffer(self.slot(count)), symbol, next }
+                }
+            };
+        }
+        self.named.retain(|_, place| matches!(place, Place::Lasting(_)));
+        self.outline.routines.push(routine);
+        Ok(())
+    }
+
+    fn slot(&mut self, slot: StateId) -> Place {
+        self.named(&Op::State(slot))
+    }
+
+    /// Keeps each slot that a loop touches for all of that loop's levels.
+    fn keep_through(&mut self, loops: Vec<[usize; 2]>) {
+        let around = |level: usize| {
+            loops.get(loops.partition_point(|&[_, last]| last < level)).filter(|[first, _]| *first <= level)
+        };
+        // A value that passes between blocks may be needed in the next turn; any other dies in its block.
+        for (op, place) in &self.named {
+            if let (Op::State(_), &Place::Working(number)) = (op, place) {
+                let lifetime = &mut self.lifetimes[number];
+                lifetime.first = around(lifetime.first).map_or(lifetime.first, |levels| levels[0]);
+                lifetime.last = around(lifetime.last).map_or(lifetime.last, |levels| levels[1]);
+            }
+        }
+    }
+
+    /// Adds the routine's working memory to the buffers, and tells the buffer of each place.
+    fn share_buffers(&mut self, routine: &Routine) -> impl Fn(Place) -> usize + use<> {
+        self.lifetimes.iter_mut().for_each(|lifetime| lifetime.bytes = routine.most(&lifetime.bytes));
+        let (sizes, homes) = share_buffers(&std::mem::take(&mut self.lifetimes));
+        let first = self.outline.buffers.len();
+        for (number, bytes) in sizes.into_iter().enumerate() {
+            self.buffer(&format!("{}.{number}", routine.name), Region::Registers, bytes);
+        }
+        move |place| match place {
+            Place::Lasting(buffer) => buffer,
+            Place::Working(number) => first + homes[number],
+        }
+    }
+}
+
+fn writes_nothing(graph: &FunctionGraph, group: &Group) -> bool {
+    group.branches.iter().all(|branch| graph.ty(branch.sink.source(graph)).elements().as_const() == Some(0))
+}
+
+fn task_name(graph: &FunctionGraph, group: &Group, nodes: &[usize]) -> String {
+    let first = &group.branches[0];
+    let origin = graph.nodes()[first.anchors.first().copied().unwrap_or(first.sink.node())].origin();
+    let mut ops = Vec::new();
+    for op in nodes.iter().map(|&node| graph.nodes()[node].op()) {
+        if !matches!(op, Op::Reshape(_) | Op::Broadcast(_) | Op::Literal(..)) && !ops.contains(&op.name()) {
+            ops.push(op.name());
+        }
+    }
+    let ops = if ops.is_empty() { "copy".into() } else { ops.join(" ") };
+    if origin.is_empty() { ops } else { format!("{origin}: {ops}") }
+}

@@ -1,0 +1,128 @@
+//! What every back end starts from: fused groups in running order, and the buffers that they work in.
+//!
+//! These types are the interface between this crate and flowg's back ends, and change with them.
+
+mod flatten;
+mod memory;
+pub(crate) mod schedule;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Value};
+
+pub(crate) use memory::bytes;
+
+pub use crate::fuse::{Branch, Group, PlainAttention, Sink, result_of};
+pub use crate::templates::Template;
+use crate::{Buffer, Condition, Error, Port, Target};
+
+/// A module cut into fused groups.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    /// The module that the blocks' graphs belong to.
+    pub module: Module,
+    /// Constants in the Heap at their stored size, state in Globals, and each routine's own working memory in Registers.
+    /// Sizes name no measured symbol.
+    pub buffers: Vec<Buffer>,
+    /// The constant in each Heap buffer.
+    pub constants: BTreeMap<usize, ConstId>,
+    /// One for each function.
+    pub routines: Vec<Routine>,
+}
+
+/// One function. A run starts at its first block, and only its last block ends it.
+#[derive(Clone, Debug, Default)]
+pub struct Routine {
+    /// The function's name.
+    pub name: String,
+    /// What the host writes first.
+    pub inputs: Vec<Port>,
+    /// What the host reads last. Their shapes may name measured symbols.
+    pub outputs: Vec<Port>,
+    /// What must hold of the sizes before a run starts.
+    pub conditions: Vec<Condition>,
+    /// The symbols that a run measures, each with the most that it can be, which names none of them.
+    pub measured: Vec<(String, Dim)>,
+    /// The straight stretches.
+    pub blocks: Vec<Block>,
+    /// The blocks of each outermost loop, and how often a run is expected to pass over them.
+    pub loops: Vec<(Range<usize>, Dim)>,
+}
+
+/// A stretch with no branch in it. Values pass between blocks through state slots that lie in working memory.
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// Its simplified nodes.
+    pub graph: FunctionGraph,
+    /// By [`Value::index`], the buffer of each stored value. Any other is computed inside the groups that use it.
+    pub buffers: Vec<Option<usize>>,
+    /// In running order.
+    pub tasks: Vec<Task>,
+    /// What must hold of the measured symbols before it starts.
+    pub conditions: Vec<Condition>,
+    /// What follows it.
+    pub exit: Exit,
+}
+
+/// A group in its place.
+#[derive(Clone, Debug)]
+pub struct Task {
+    /// Its origin and its operations, as `blk.0.ffn_gate: rms_norm matmul silu mul`.
+    pub name: String,
+    /// What it computes.
+    pub group: Group,
+    /// The stored values that it reads.
+    pub reads: Vec<Value>,
+    /// Tasks of one level touch no buffer that another of them writes. Levels rise through the whole routine.
+    pub level: usize,
+}
+
+/// The end of a block. Blocks are named by their positions, and `B` names a buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the variants name their fields")]
+pub enum Exit<B = usize> {
+    /// The run is over.
+    End,
+    /// On to this block.
+    Jump(usize),
+    /// On to `then` if the first byte of `flag` is not zero, and else to `otherwise`.
+    Branch { flag: B, then: usize, otherwise: usize },
+    /// On to `next`, once `symbol` has the value of the i32 in `count`, which is within its bounds.
+    Measure { count: B, symbol: String, next: usize },
+}
+
+impl Routine {
+    /// The most that a size can be, whatever is measured.
+    pub fn most(&self, dim: &Dim) -> Dim {
+        let [_, most] = range(&self.measured, dim);
+        most
+    }
+
+    /// Whether a size is known only during a run.
+    pub fn is_measured(&self, dim: &Dim) -> bool {
+        !self.measured.is_empty() && self.measured.iter().any(|(name, _)| dim.symbols().contains(&**name))
+    }
+
+    /// Adds conditions of one block, each where it can first be checked.
+    pub(crate) fn require(&mut self, block: usize, conditions: Vec<Condition>) {
+        for condition in conditions {
+            if !self.is_measured(&condition.value) {
+                self.conditions.push(condition);
+            } else if range(&self.measured, &condition.value)[0].lower_bound() < Some(0) {
+                self.blocks[block].conditions.push(condition);
+            }
+        }
+    }
+}
+
+fn range(measured: &[(String, Dim)], dim: &Dim) -> [Dim; 2] {
+    dim.range(&|symbol| measured.iter().find(|(name, _)| name == symbol).map(|(_, most)| most.clone()))
+}
+
+/// Simplifies, fuses and schedules every function. The target decides only which template each group is meant for.
+pub fn outline(module: &Module, target: &Target) -> Result<Outline, Error> {
+    let mut planner = memory::Planner::new(module, target);
+    module.functions().iter().try_for_each(|function| planner.routine(function))?;
+    Ok(planner.outline)
+}

@@ -1,0 +1,80 @@
+//! The functions that branches and loops own.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::{Dim, Error, FunctionGraph, Node, Op, Result};
+
+/// The deepest nesting of bodies and custom operations in a body.
+const MAX_NESTING: usize = 32;
+/// The most nodes in a body, with those of the bodies inside it counted at each use.
+const MAX_NODES: usize = 1 << 24;
+
+/// A branch of [`Op::If`] or the turn of [`Op::While`]. Clones share the function.
+///
+/// It sees its arguments and the module's symbols and constants, and no other value of the function around it.
+///
+/// ```
+/// use flowg_ir::{Body, Builder, CompareOp, DType, Module, Op, Type};
+///
+/// let mut module = Module::new();
+/// let mut b = Builder::new(&mut module, "double");
+/// let x = b.input("x", Type::scalar(DType::I32));
+/// let (twice, limit) = (b.add(x, x)?, b.literal(100, DType::I32)?);
+/// let again = b.compare(CompareOp::Lt, twice, limit)?;
+/// b.output("again", again);
+/// b.output("x", twice);
+/// let body = Body::new(b.finish()?)?;
+///
+/// let mut b = Builder::new(&mut module, "main");
+/// let (start, x) = (b.literal(1, DType::Bool)?, b.literal(3, DType::I32)?);
+/// let results = b.push(Op::While { body, turns: 0.into() }, &[start, x])?;
+/// assert_eq!(*b.ty(results[0]), Type::scalar(DType::I32));
+/// # Ok::<(), flowg_ir::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Body {
+    graph: Arc<FunctionGraph>,
+    pub(crate) nesting: usize,
+    nodes: usize,
+}
+
+impl Body {
+    /// Takes a function that touches no state.
+    pub fn new(graph: FunctionGraph) -> Result<Self> {
+        let fail = |cause: String| Err(Error::invalid(format!("function {:?}", graph.name()), cause));
+        let (mut nesting, mut nodes) = (1, graph.nodes().len());
+        for node in graph.nodes() {
+            match node.op() {
+                Op::State(_) => return fail("a branch or a loop cannot use a state slot".into()),
+                Op::Custom(custom) => nesting = nesting.max(custom.nesting + 1),
+                _ => {}
+            }
+            for inner in node.op().bodies() {
+                (nesting, nodes) = (nesting.max(inner.nesting + 1), nodes.saturating_add(inner.nodes));
+            }
+        }
+        if nesting > MAX_NESTING {
+            return fail(format!("branches and loops nest more than {MAX_NESTING} deep"));
+        } else if nodes > MAX_NODES {
+            return fail(format!("with its branches and loops it has more than {MAX_NODES} nodes"));
+        }
+        Ok(Self { graph: Arc::new(graph), nesting, nodes })
+    }
+
+    pub(crate) fn map_dims(&self, f: &mut dyn FnMut(&Dim) -> Dim) -> Self {
+        let node = |node: &Node| Node { op: node.op.map_dims(&mut *f), ..node.clone() };
+        let nodes = self.nodes().iter().map(node).collect();
+        let values = self.values.iter().map(|(ty, producer)| (ty.map_dims(&mut *f), *producer)).collect();
+        let (name, inputs, outputs) = (self.name.clone(), self.inputs.clone(), self.outputs.clone());
+        Self { graph: Arc::new(FunctionGraph { name, inputs, outputs, nodes, values }), ..*self }
+    }
+}
+
+impl Deref for Body {
+    type Target = FunctionGraph;
+
+    fn deref(&self) -> &FunctionGraph {
+        &self.graph
+    }
+}
