@@ -7,7 +7,7 @@ use flowg_ir::{ConstId, Dim, FunctionGraph, Op, Precision, Value};
 use crate::fuse::Group;
 use crate::kernel::{Access, Builder, Kernel};
 use crate::outline::schedule::{Lifetime, share_buffers};
-use crate::outline::{Block, Outline, Routine, Task, bytes};
+use crate::outline::{Block, Outline, Routine, Task, bytes, natural};
 use crate::signature::{Signature, Survey};
 use crate::steer::{Arguments, entrances, steer};
 use crate::templates::{Fused, Launch, Leaf, is_linear};
@@ -201,7 +201,7 @@ impl<'a> Lowering<'a> {
                     written
                 }
             };
-            let Written { number, mut scalars, launch, loads_scalars } = written;
+            let Written { number, mut scalars, mut launch, loads_scalars } = written;
             let writes = task.group.branches.iter().map(|branch| branch.sink.destination(graph));
             let values = survey.reads.iter().copied().chain(writes);
             let mut buffers: Vec<_> = values.filter_map(|value| block.buffers[value.index()]).collect();
@@ -214,6 +214,9 @@ impl<'a> Lowering<'a> {
                 } else {
                     self.add_buffer(&task.name, *region, bytes)
                 });
+            }
+            if arguments.is_some() {
+                (scalars, launch.groups) = (scalars.into_iter().map(natural).collect(), launch.groups.map(natural));
             }
             if let Some(arguments) = arguments.as_mut().filter(|_| loads_scalars) {
                 buffers.extend(chain.steering);

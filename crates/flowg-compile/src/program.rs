@@ -51,7 +51,7 @@ pub fn compile(module: &Module, target: &Target) -> Result<Program, Error> {
     support::check_outline(&outline)?;
     for routine in &mut outline.routines {
         for block in 0..routine.blocks.len() {
-            routine.require(block, conditions([&routine.blocks[block].graph], of_a_gpu)?);
+            routine.require(block, conditions([&routine.blocks[block].graph], of_a_gpu)?, true);
         }
     }
     let mut lowering = Lowering::new(&outline, target)?;

@@ -6,7 +6,7 @@ use flowg_ir::{Dim, FunctionGraph, Module, Op, StateId, Type, Value};
 
 use super::flatten::{Flow, flatten, has_control};
 use super::schedule::{Lifetime, levels, share_buffers};
-use super::{Block, Exit, Group, Outline, Routine, Task, result_of};
+use super::{Block, Exit, Group, Outline, Routine, Task, natural, result_of};
 use crate::conditions::{conditions, of_any_device};
 use crate::fuse::fuse;
 use crate::signature::Survey;
@@ -122,7 +122,7 @@ impl<'a> Planner<'a> {
         };
         let mut routine = Routine { name: function.name().into(), ..Routine::default() };
         for (symbol, bound) in function.measured() {
-            routine.measured.push((symbol.into(), routine.most(bound).maximum(&0.into())));
+            routine.measured.push((symbol.into(), natural(routine.most(bound))));
         }
 
         // A block's exit has a level of its own, after those of its tasks.
@@ -143,7 +143,7 @@ impl<'a> Planner<'a> {
                 conditions: vec![],
                 exit: Exit::End,
             });
-            routine.require(number, required);
+            routine.require(number, required, number == 0);
             places.push(block_places);
             starts.push(end + 1);
         }

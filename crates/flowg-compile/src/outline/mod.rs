@@ -59,7 +59,7 @@ pub struct Block {
     pub buffers: Vec<Option<usize>>,
     /// In running order.
     pub tasks: Vec<Task>,
-    /// What must hold of the measured symbols before it starts.
+    /// What must hold of the sizes before it starts. Until then, its sizes may be negative.
     pub conditions: Vec<Condition>,
     /// What follows it.
     pub exit: Exit,
@@ -96,7 +96,7 @@ impl Routine {
     /// The most that a size can be, whatever is measured.
     pub fn most(&self, dim: &Dim) -> Dim {
         let [_, most] = range(&self.measured, dim);
-        most
+        if self.blocks.len() > 1 { natural(most) } else { most }
     }
 
     /// Whether a size is known only during a run.
@@ -104,16 +104,21 @@ impl Routine {
         !self.measured.is_empty() && self.measured.iter().any(|(name, _)| dim.symbols().contains(&**name))
     }
 
-    /// Adds conditions of one block, each where it can first be checked.
-    pub(crate) fn require(&mut self, block: usize, conditions: Vec<Condition>) {
+    /// Adds conditions of one block. Those that `always` apply, even if it does not run, are checked first if they can be.
+    pub(crate) fn require(&mut self, block: usize, conditions: Vec<Condition>, always: bool) {
         for condition in conditions {
-            if !self.is_measured(&condition.value) {
+            if always && !self.is_measured(&condition.value) {
                 self.conditions.push(condition);
             } else if range(&self.measured, &condition.value)[0].lower_bound() < Some(0) {
                 self.blocks[block].conditions.push(condition);
             }
         }
     }
+}
+
+/// A size in a block whose conditions may not hold, since it may not run.
+pub(crate) fn natural(dim: Dim) -> Dim {
+    if dim.lower_bound() >= Some(0) { dim } else { dim.maximum(&0.into()) }
 }
 
 fn range(measured: &[(String, Dim)], dim: &Dim) -> [Dim; 2] {

@@ -1,8 +1,7 @@
 //! ONNX models.
 //!
-//! Most models have one graph for all inputs, with symbols for their sizes: [`Source::general`]. Where a shape, a
-//! branch or the length of a loop depends on the value of an input, [`Source::particular`] gives the graph for one set
-//! of inputs.
+//! Most models have one graph for all inputs, with symbols for their sizes: [`Source::general`]. Where the value of an
+//! input decides a shape that has no bound, [`Source::particular`] gives the graph for one set of inputs.
 //!
 //! ```no_run
 //! use flowg_frontends::onnx::{General, Source};
@@ -170,7 +169,7 @@ impl Source {
             if let Some(port) = self.outputs.iter().find(|port| !port.is_plain()) {
                 refuse!(Undetermined, "output {port} is no plain tensor");
             }
-            let (module, layouts) = self.import(&symbols, |draft, port| {
+            let (module, layouts) = self.import(Draft::dynamic(), &symbols, |draft, port| {
                 (!port.has_default()).then(|| port.general(draft, fixed)).transpose()
             })?;
             if !layouts.iter().all(|layout| layout.is_plain()) {
@@ -193,7 +192,7 @@ impl Source {
             }
             let mut inputs = Vec::new();
             let (module, layouts) =
-                self.import(&[], |draft, port| match given.iter().find(|(name, _)| name == port.name()) {
+                self.import(Draft::default(), &[], |draft, port| match given.iter().find(|(name, _)| name == port.name()) {
                     Some((_, datum)) => port.particular(draft, datum, &mut inputs).map(Some),
                     None if port.has_default() => Ok(None),
                     None if port.declared.has_optional_type() => Ok(Some(Item::Absent)),
@@ -206,10 +205,11 @@ impl Source {
 
     fn import(
         &self,
+        draft: Draft,
         symbols: &[Symbol],
         mut input: impl for<'g> FnMut(&'g Draft, &Port) -> Result<Option<Item<'g>>>,
     ) -> Result<(Module, Vec<Layout>)> {
-        let (draft, store) = (Draft::default(), Store::new(self.on_disk.clone()));
+        let store = Store::new(self.on_disk.clone());
         let scope = Scope::root(&draft, &store, &self.model);
         for (name, stored) in &self.initializers {
             scope.define(name, Item::constant(&draft, name, stored.clone()));

@@ -41,6 +41,9 @@ impl Draft {
             match &entry.source {
                 Source::Input(name) => refuse!(Undetermined, "it depends on the value of input {name:?}"),
                 Source::Sizes(sizes) => refuse!(Undetermined, "it depends on the value of {sizes:?}"),
+                Source::Parameter | Source::Result(..) => {
+                    refuse!(Undetermined, "it depends on the course of {:?}", entry.origin)
+                }
                 _ if entry.ty.elements().as_const().is_none() => {
                     refuse!(Undetermined, "it depends on the size of {}", entry.ty)
                 }

@@ -4,6 +4,7 @@
 //! [`Draft::check`] once for each ONNX node. That lets a lowering read like its formula.
 
 mod arithmetic;
+mod control;
 mod evaluate;
 mod expr;
 mod finish;
@@ -32,6 +33,12 @@ enum Source {
     Sizes(Vec<Dim>),
     /// The last result of an operation.
     Node(Op, Vec<Id>),
+    /// A value that a loop carries, inside it.
+    Parameter,
+    /// It has no value of its own.
+    Control(control::Control),
+    /// A control entry, and which of its results.
+    Result(Id, usize),
 }
 
 struct Entry {
@@ -43,10 +50,26 @@ struct Entry {
     value: OnceCell<Tensor>,
 }
 
+impl Entry {
+    fn operands(&self) -> &[Id] {
+        match &self.source {
+            Source::Node(_, operands) => operands,
+            Source::Control(control) => &control.operands,
+            Source::Result(control, _) => std::slice::from_ref(control),
+            _ => &[],
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Draft {
+    is_dynamic: bool,
     entries: RefCell<Vec<Rc<Entry>>>,
     shared: RefCell<HashMap<(Op, Vec<Id>), Id>>,
+    /// For each open body, what it has added to `shared`.
+    scopes: RefCell<Vec<Vec<(Op, Vec<Id>)>>>,
+    /// Each symbol that the device measures, its count, and the most that it can be.
+    measured: RefCell<Vec<(String, Id, Dim)>>,
     /// Expressions that were taken to be zero or more, and that every run must therefore check.
     assumed: RefCell<BTreeSet<Dim>>,
     origin: RefCell<Rc<str>>,
@@ -202,6 +225,7 @@ impl Draft {
             let stored = entries.iter().try_fold(1, |total, entry| Some(join(total, entry.stored?)));
             self.add(Source::Node(op.clone(), key.1.clone()), ty, stored.filter(|_| !symbolic), None)
         });
+        self.scopes.borrow_mut().last_mut().into_iter().for_each(|keys| keys.push(key.clone()));
         self.shared.borrow_mut().insert(key, result.id);
         result
     }

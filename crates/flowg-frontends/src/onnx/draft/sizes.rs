@@ -7,7 +7,7 @@ use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, ReduceOp, Tensor, Type, Unar
 
 use super::evaluate::interpret;
 use super::{Draft, Expr, Source, static_elements, static_shape};
-use crate::error::refuse;
+use crate::error::{Fault, refuse};
 use crate::onnx::Result;
 
 /// The most elements that are followed as expressions.
@@ -16,7 +16,8 @@ const MAX_SIZES: usize = 64;
 impl Draft {
     /// Whether `dim >= 0` is evident, or already assumed.
     pub fn proves(&self, dim: &Dim) -> bool {
-        dim.lower_bound().is_some_and(|low| low >= 0) || self.assumed.borrow().contains(dim)
+        let evident = |dim: &Dim| dim.lower_bound() >= Some(0) || self.assumed.borrow().contains(dim);
+        evident(dim) || self.is_measured(dim) && evident(&self.range(dim)[0])
     }
 
     /// Takes `dim >= 0` to hold, unless the opposite is evident.
@@ -25,7 +26,9 @@ impl Draft {
             return true;
         }
         let possible = !self.proves(&(dim * -1 - 1));
-        if possible {
+        if possible && self.is_measured(dim) {
+            self.fail(Fault::Undetermined(format!("it needs {dim} >= 0 of a size that the data decides")));
+        } else if possible {
             self.assumed.borrow_mut().insert(dim.clone());
         }
         possible

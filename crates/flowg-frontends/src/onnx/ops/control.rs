@@ -1,17 +1,16 @@
-//! Branches and loops. A branch is chosen and a loop unrolled at import, so conditions are demands on their values.
+//! Branches and loops. What is known at import is settled there, and the rest is left to the device.
 
 use flowg_ir::DType;
 use onnx_protobuf::GraphProto;
 
+use super::turns::{Repetition, Turn, as_items, tensors};
 use super::{Expr, Item, Node, Operator, Result, items, unrolled};
-use crate::error::{refuse, require};
+use crate::error::{Fault, refuse, require};
 use crate::onnx::node::axis_of;
 use crate::onnx::tensors::Element;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    items("If", "then_branch else_branch", |n| {
-        n.run(n.graph(if n.input(0).int()? != 0 { "then_branch" } else { "else_branch" })?, vec![])
-    }),
+    items("If", "then_branch else_branch", branch),
     items("Loop", "body", repeat),
     items(
         "Scan",
@@ -20,10 +19,20 @@ pub(super) const OPERATORS: &[Operator] = &[
     ),
 ];
 
-/// The values that each turn gave for output `index` of the body, along a new axis.
-fn stacked<'g>(n: &Node<'g>, body: &GraphProto, index: usize, turns: &[Expr<'g>], axis: i64) -> Result<Item<'g>> {
-    if let Some(first) = turns.first() {
-        return Ok(Item::Tensor(n.draft.stack(turns, axis_of(axis, first.rank() + 1)?)));
+fn branch<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
+    let run = |holds: bool| n.run(n.graph(if holds { "then_branch" } else { "else_branch" })?, vec![]);
+    match n.input(0).int() {
+        Err(Fault::Undetermined(_)) if n.draft.is_dynamic() => {
+            n.draft.branch(n.input(0).scalar().cast(DType::Bool), |holds| tensors(&run(holds)?)).map(as_items)
+        }
+        holds => run(holds? != 0),
+    }
+}
+
+/// The values that the turns gave for output `index` of the body, with their axis in its place.
+fn listed<'g>(n: &Node<'g>, body: &GraphProto, index: usize, list: Option<Expr<'g>>, axis: i64) -> Result<Item<'g>> {
+    if let Some(list) = list {
+        return Ok(Item::Tensor(list.move_axis(0, axis_of(axis, list.rank())?)));
     }
     let declared = body.output[index].type_.tensor_type();
     let Ok(element) = Element::from_code(declared.elem_type.into()) else {
@@ -34,39 +43,38 @@ fn stacked<'g>(n: &Node<'g>, body: &GraphProto, index: usize, turns: &[Expr<'g>]
     Ok(Item::new(element, n.draft.zeros(element.storage(), shape)))
 }
 
-fn collect<'g>(lists: &mut [Vec<Expr<'g>>], results: Vec<Item<'g>>) -> Result<()> {
-    lists.iter_mut().zip(results).try_for_each(|(list, item)| item.tensor().map(|x| list.push(x)))
-}
-
 fn repeat<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
-    let (body, limit) = (n.graph("body")?, n.optional(0).map_or(Ok(i64::MAX), Expr::int)?);
-    let mut carried: Vec<_> = n.items.iter().skip(2).cloned().collect();
-    let mut condition = n.optional(1).unwrap_or_else(|| n.draft.literal(1, DType::Bool));
+    let (body, carried) = (n.graph("body")?, n.items.iter().skip(2).cloned().collect::<Vec<_>>());
     let first_list = 1 + carried.len();
     require!(body.output.len() >= first_list, "its body must give a condition and {} values", carried.len());
-    let mut lists = vec![Vec::new(); body.output.len() - first_list];
-    for turn in 0..limit {
-        if condition.int()? == 0 {
-            break;
-        }
-        unrolled(n, &(turn + 1).into())?;
-        let counters = [n.draft.literal(turn, DType::I64), condition].map(Item::Tensor);
-        carried = n.run(body, counters.into_iter().chain(carried).collect())?;
-        collect(&mut lists, carried.split_off(first_list))?;
-        let next = carried.remove(0).tensor()?;
+    // A count that only a run can tell becomes a part of the condition.
+    let (limit, count) = match n.optional(0).map(Expr::size).transpose() {
+        Err(Fault::Undetermined(_)) if n.draft.is_dynamic() => (None, Some(n.input(0).scalar().index())),
+        limit => (limit?, None),
+    };
+    let allows = |number: Expr<'g>, wish: Option<Expr<'g>>| {
+        count.map(|count| number.lt(count)).into_iter().chain(wish.map(Expr::scalar)).reduce(|a, b| a & b)
+    };
+    let turn = |number: Expr<'g>, carried: Vec<Item<'g>>| {
+        let holds = n.draft.literal(1, DType::Bool).with_rank(n.optional(1).map_or(0, Expr::rank));
+        let mut carried = n.run(body, as_items([number.cast(DType::I64), holds]).into_iter().chain(carried).collect())?;
+        let listed = tensors(&carried.split_off(first_list))?;
         // With a count and no condition, the standard ignores the body's.
-        condition = if n.has(1) || !n.has(0) { next } else { condition };
+        let wish = Some(carried.remove(0).tensor()?).filter(|_| n.has(1) || !n.has(0));
+        Ok(Turn { again: allows(number + 1, wish), carried, listed })
+    };
+    let start = allows(n.draft.literal(0, DType::I32), n.optional(1));
+    let (mut results, lists) = Repetition { limit, start, carried, turn: &turn }.run(n)?;
+    for index in first_list..body.output.len() {
+        results.push(listed(n, body, index, lists.get(index - first_list).copied(), 0)?);
     }
-    for (index, turns) in lists.iter().enumerate() {
-        carried.push(stacked(n, body, first_list + index, turns, 0)?);
-    }
-    Ok(carried)
+    Ok(results)
 }
 
 fn scan<'g>(n: &Node<'g>, inputs: &[Item<'g>], directions: &str) -> Result<Vec<Item<'g>>> {
     let (body, scanned) = (n.graph("body")?, n.positive("num_scan_inputs", None)? as usize);
     require!(scanned <= inputs.len(), "it has fewer than {scanned} inputs");
-    let (mut carried, states) = (inputs[..inputs.len() - scanned].to_vec(), inputs.len() - scanned);
+    let (carried, states) = (inputs[..inputs.len() - scanned].to_vec(), inputs.len() - scanned);
     require!(body.output.len() >= states, "its body must give {states} states");
     let setting = |name: &str, index: usize| n.ints(name).and_then(|values| values.get(index).copied()).unwrap_or(0);
     let mut sources = Vec::new();
@@ -77,19 +85,18 @@ fn scan<'g>(n: &Node<'g>, inputs: &[Item<'g>], directions: &str) -> Result<Vec<I
     }
     let length = sources[0].dim(0);
     require!(sources.iter().all(|x| n.draft.assume_equal(&x.dim(0), &length)), "its inputs differ in length");
-    let mut lists = vec![Vec::new(); body.output.len() - states];
-    for turn in 0..unrolled(n, &length)? {
-        carried.extend(sources.iter().map(|x| Item::Tensor(x.at(0, turn))));
-        carried = n.run(body, carried)?;
-        collect(&mut lists, carried.split_off(states))?;
+    let turn = |number: Expr<'g>, mut carried: Vec<Item<'g>>| {
+        carried.extend(as_items(sources.iter().map(|x| x.gather(&[number]))));
+        let mut carried = n.run(body, carried)?;
+        Ok(Turn { again: None, listed: tensors(&carried.split_off(states))?, carried })
+    };
+    let (mut results, lists) = Repetition { limit: Some(length), start: None, carried, turn: &turn }.run(n)?;
+    for index in 0..body.output.len() - states {
+        let reverses = setting("scan_output_directions", index) != 0;
+        let list = lists.get(index).map(|list| if reverses { list.reverse(0) } else { *list });
+        results.push(listed(n, body, states + index, list, setting("scan_output_axes", index))?);
     }
-    for (index, turns) in lists.iter_mut().enumerate() {
-        if setting("scan_output_directions", index) != 0 {
-            turns.reverse();
-        }
-        carried.push(stacked(n, body, states + index, turns, setting("scan_output_axes", index))?);
-    }
-    Ok(carried)
+    Ok(results)
 }
 
 /// Version 8, in which every input and output has a batch axis.
@@ -100,7 +107,7 @@ fn scan_batches<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
     let mut lists = vec![Vec::new(); n.graph("body")?.output.len()];
     for batch in 0..unrolled(n, &n.input(1).dim(0))? {
         let inputs: Vec<_> = (1..n.items.len()).map(|index| Item::Tensor(n.input(index).at(0, batch))).collect();
-        collect(&mut lists, scan(n, &inputs, "directions")?)?;
+        lists.iter_mut().zip(tensors(&scan(n, &inputs, "directions")?)?).for_each(|(list, x)| list.push(x));
     }
     Ok(lists.iter().map(|batches| Item::Tensor(n.draft.stack(batches, 0))).collect())
 }

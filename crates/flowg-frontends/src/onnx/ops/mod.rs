@@ -24,6 +24,7 @@ mod shape;
 mod signal;
 mod slice;
 mod transcendental;
+mod turns;
 mod window;
 
 use std::collections::HashMap;

@@ -1,11 +1,12 @@
-//! Recurrent cells, unrolled over time. The inputs of all steps are projected by one product.
+//! Recurrent cells. The inputs of all steps are projected by one product.
 
 use flowg_ir::Dim;
 use onnx_protobuf::attribute_proto::AttributeType::STRINGS;
 
 use super::elementwise::{below_zero, elu, hard_sigmoid, softplus};
 use super::slice::reverse_each;
-use super::{Expr, Node, Operator, Result, dims, many, unrolled};
+use super::turns::{Repetition, Turn, as_items, tensors};
+use super::{Expr, Item, Node, Operator, Result, dims, many};
 use crate::error::{refuse, require};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -152,16 +153,17 @@ fn recur<'g>(n: &Node<'g>, kind: &Kind) -> Result<Vec<Expr<'g>>> {
         let zeros = n.draft.zeros(x.dtype(), [&batch, &hidden]);
         let initial =
             |input| n.optional(input).map_or(zeros, |x| swapped(x).fit(&dims![directions, batch, hidden]).at(0, index));
-        let mut states: Vec<_> = (5..5 + kind.states).map(initial).collect();
-        let mut history = vec![n.draft.zeros(x.dtype(), dims![0, batch, hidden])];
-        for step in 0..unrolled(n, &steps)? {
-            let next = (kind.step)(n, &cell, projected.at(0, step), &states);
-            let running =
-                |new, old| lengths.map_or(new, |lengths| lengths.gt(step as i64).unsqueeze(1).select(new, old));
-            history.push(running(next[0], zeros).unsqueeze(0));
-            states = next.into_iter().zip(states).map(|(new, old)| running(new, old)).collect();
-        }
-        let results = [oriented(n.draft.concat(&history, 0))].into_iter().chain(states);
+        let turn = |step: Expr<'g>, states: Vec<Item<'g>>| {
+            let states = tensors(&states)?;
+            let next = (kind.step)(n, &cell, projected.gather(&[step]), &states);
+            let running = |new, old| lengths.map_or(new, |lengths| lengths.gt(step).unsqueeze(1).select(new, old));
+            let carried = as_items(next.iter().zip(states).map(|(&new, old)| running(new, old)));
+            Ok(Turn { again: None, carried, listed: vec![running(next[0], zeros)] })
+        };
+        let carried = as_items((5..5 + kind.states).map(initial));
+        let (states, mut lists) = Repetition { limit: Some(steps.clone()), start: None, carried, turn: &turn }.run(n)?;
+        let history = lists.pop().unwrap_or_else(|| n.draft.zeros(x.dtype(), dims![0, batch, hidden]));
+        let results = [oriented(history.fit(&dims![steps, batch, hidden]))].into_iter().chain(tensors(&states)?);
         outputs.iter_mut().zip(results).for_each(|(list, result)| list.push(result));
     }
     let history = n.draft.stack(&outputs[0], 1);

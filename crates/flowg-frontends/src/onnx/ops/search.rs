@@ -1,11 +1,11 @@
-//! Sorting and selection. Where the data decides the size of a result, that size is a demand on the interpreter, and
-//! the elements are still computed by the graph.
+//! Sorting and selection. Where the data decides the size of a result, that size is measured.
 
 use flowg_ir::ReduceOp::{Max, Sum};
 use flowg_ir::{Combiner, DType};
 
 use super::reduce::argmax;
-use super::{Expr, Node, Operator, Result, dims, many, one, unrolled};
+use super::turns::{Repetition, Turn, as_items};
+use super::{Expr, Item, Node, Operator, Result, dims, many, one, unrolled};
 use crate::error::require;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -28,7 +28,8 @@ fn top_k<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 fn true_at(mask: Expr<'_>) -> Result<Expr<'_>> {
     let ones = mask.cast(DType::I32);
     let slot = mask.select(ones.scan(Sum, 0) - 1, -1);
-    Ok(mask.draft.zeros(DType::I32, [ones.sum(0).int()?]).scatter(Combiner::Replace, mask.positions(0), &[slot]))
+    let count = mask.draft.measure(ones.sum(0), &mask.dim(0))?;
+    Ok(mask.draft.zeros(DType::I32, [count]).scatter(Combiner::Replace, mask.positions(0), &[slot]))
 }
 
 /// The coordinates of flat indices into `x`.
@@ -85,22 +86,24 @@ fn non_max_suppression<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (low, high) = if n.flag("center_point_box") { (a - b / 2, a + b / 2) } else { (a.min(b), a.max(b)) };
     let area = |sides: Expr<'g>| sides.at(3, 0) * sides.at(3, 1);
     let threshold = n.filled(3).map_or_else(|| scores.like(0), Expr::scalar);
-    let mut left = n.filled(4).map_or_else(|| scores.eq(scores), |least| scores.gt(least.scalar()));
-    let (image, mut chosen) =
-        (n.draft.count(&images, 0, 3), vec![n.draft.zeros(DType::I32, dims![images, classes, 0])]);
-    for _ in 0..n.filled(2).map_or(Ok(0), Expr::int)? {
-        if left.flatten().reduce(Max, 0).int()? == 0 {
-            break;
-        }
+    let left = n.filled(4).map_or_else(|| scores.eq(scores), |least| scores.gt(least.scalar()));
+    let (image, wanted) = (n.draft.count(&images, 0, 3), n.filled(2).map_or(n.draft.literal(0, DType::I64), Expr::scalar));
+    let goes_on = |number: Expr<'g>, left: Expr<'g>| Some(number.lt(wanted.index()) & left.flatten().reduce(Max, 0));
+    let turn = |number: Expr<'g>, left: Vec<Item<'g>>| {
+        let left = left[0].tensor()?;
         let peak = left.select(scores, scores.lowest()).fold(Max, &[2]);
         let best = argmax((left & scores.eq(peak)).cast(DType::I32), 2).unsqueeze(2);
-        chosen.push(left.fold(Max, &[2]).select(best, -1));
+        let listed = vec![left.fold(Max, &[2]).select(best, -1).squeeze(2)];
         let [best_low, best_high] = [low, high].map(|corner| corner.gather(&[image, best]));
         let shared = area((best_high.min(high.unsqueeze(1)) - best_low.max(low.unsqueeze(1))).max(0));
         let union = area(best_high - best_low) + area((high - low).unsqueeze(1)) - shared;
-        left = left & !(shared.gt(0) & (shared / union).gt(threshold)) & best.ne(scores.positions(2));
-    }
-    let chosen = n.draft.concat(&chosen, 2);
+        let left = left & !(shared.gt(0) & (shared / union).gt(threshold)) & best.ne(scores.positions(2));
+        Ok(Turn { again: goes_on(number + 1, left), carried: as_items([left]), listed })
+    };
+    let limit = if wanted.is_constant() { count.minimum(&wanted.size()?) } else { count.clone() };
+    let start = goes_on(n.draft.literal(0, DType::I32), left);
+    let (_, mut lists) = Repetition { limit: Some(limit), start, carried: as_items([left]), turn: &turn }.run(n)?;
+    let chosen = lists.pop().map_or(n.draft.zeros(DType::I32, dims![images, classes, 0]), |list| list.move_axis(0, 2));
     let flat = true_at(chosen.flatten().ge(0))?;
     let columns = [&unravel(flat, chosen.with_rank(3))[..2], &[chosen.flatten().gather(&[flat])]].concat();
     Ok(n.draft.stack(&columns, 1).cast(DType::I64))

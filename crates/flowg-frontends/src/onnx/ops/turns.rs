@@ -1,0 +1,113 @@
+//! Repeating a step: written out if it takes few turns, and otherwise as a loop on the device.
+
+use std::cell::Cell;
+
+use flowg_ir::{Combiner, DType, Dim, Type};
+
+use super::{Expr, Item, Node, Result, dims, unrolled};
+use crate::error::{Fault, refuse};
+
+/// Up to this many turns run faster written out.
+const FEW_TURNS: i64 = 32;
+
+/// What one turn gives.
+pub(super) struct Turn<'g> {
+    /// Whether to go on, if the turn has a say.
+    pub again: Option<Expr<'g>>,
+    pub carried: Vec<Item<'g>>,
+    /// Values to keep of every turn.
+    pub listed: Vec<Expr<'g>>,
+}
+
+pub(super) struct Repetition<'g, 'a> {
+    /// The most turns, if there is such a number.
+    pub limit: Option<Dim>,
+    /// Whether to take the first, if that is in doubt.
+    pub start: Option<Expr<'g>>,
+    pub carried: Vec<Item<'g>>,
+    /// From the turn's number, an i32, and the carried values.
+    pub turn: &'a dyn Fn(Expr<'g>, Vec<Item<'g>>) -> Result<Turn<'g>>,
+}
+
+/// The last carried values, and each listed value along a new first axis. There may be no lists if there was no turn.
+type Outcome<'g> = (Vec<Item<'g>>, Vec<Expr<'g>>);
+
+pub(super) fn tensors<'g>(items: &[Item<'g>]) -> Result<Vec<Expr<'g>>> {
+    items.iter().map(Item::tensor).collect()
+}
+
+pub(super) fn as_items<'g>(tensors: impl IntoIterator<Item = Expr<'g>>) -> Vec<Item<'g>> {
+    tensors.into_iter().map(Item::Tensor).collect()
+}
+
+fn always_holds(condition: Option<Expr<'_>>) -> bool {
+    condition.is_none_or(|condition| condition.is_constant() && condition.int().is_ok_and(|holds| holds != 0))
+}
+
+impl<'g> Repetition<'g, '_> {
+    pub fn run(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
+        let is_short = self.limit.as_ref().and_then(Dim::as_const).is_some_and(|limit| limit <= FEW_TURNS);
+        let ways = if is_short { [Self::written_out, Self::on_device] } else { [Self::on_device, Self::written_out] };
+        match ways[0](self, n) {
+            Err(Fault::Undetermined(_)) if n.draft.is_dynamic() || !is_short => ways[1](self, n),
+            outcome => outcome,
+        }
+    }
+
+    fn written_out(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
+        let limit = self.limit.as_ref().map_or(Ok(i64::MAX), |limit| n.draft.fixed(limit))?;
+        let (mut again, mut carried, mut lists) = (self.start, self.carried.clone(), Vec::<Vec<_>>::new());
+        for number in 0..limit {
+            if again.map(Expr::int).transpose()? == Some(0) {
+                break;
+            }
+            unrolled(n, &(number + 1).into())?;
+            let turn = (self.turn)(n.draft.literal(number, DType::I32), carried)?;
+            lists.resize(turn.listed.len(), vec![]);
+            lists.iter_mut().zip(turn.listed).for_each(|(list, x)| list.push(x));
+            (again, carried) = (turn.again, turn.carried);
+        }
+        Ok((carried, lists.iter().map(|list| n.draft.stack(list, 0)).collect()))
+    }
+
+    fn on_device(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
+        let draft = n.draft;
+        let (true, Ok(first)) = (draft.is_dynamic(), tensors(&self.carried)) else {
+            refuse!(Undetermined, "only tensors can be carried by a loop on the device")
+        };
+        let limit = self.limit.clone().filter(|limit| limit.as_const() < Some(i32::MAX.into()));
+        let goes_on = |number: Expr<'g>, wish: Option<Expr<'g>>| {
+            let wish = wish.map_or(draft.literal(1, DType::Bool), |wish| wish.scalar().cast(DType::Bool));
+            limit.as_ref().map_or(wish, |limit| wish & number.lt(limit.minimum(&i32::MAX.into())))
+        };
+        let is_counted = Cell::new(always_holds(self.start));
+        let turn = || {
+            let number = draft.parameter(Type::scalar(DType::I32));
+            let mut carried: Vec<_> = first.iter().map(|x| draft.parameter(x.ty())).collect();
+            let turn = (self.turn)(number, as_items(carried.clone()))?;
+            is_counted.set(is_counted.get() && always_holds(turn.again));
+            let mut next = [vec![goes_on(number + 1, turn.again), number + 1], tensors(&turn.carried)?].concat();
+            if limit.is_none() && (always_holds(turn.again) || !turn.listed.is_empty()) {
+                refuse!(Undetermined, "nothing bounds the number of its turns");
+            }
+            for (x, limit) in turn.listed.into_iter().zip(limit.iter().cycle()) {
+                let list = Type::new(x.dtype(), [dims![draft.larger(limit, &0.into())], x.shape()].concat());
+                next.push(carried.push_mut(draft.parameter(list)).scatter(Combiner::Replace, x, &[number]));
+            }
+            Ok([[vec![number], carried].concat(), next])
+        };
+        let start = |parameters: &[Expr<'g>]| {
+            let zero = draft.literal(0, DType::I32);
+            let lists = parameters[1 + first.len()..].iter().map(|list| draft.zeros(list.dtype(), list.shape()));
+            let values = [goes_on(zero, self.start), zero].into_iter().chain(first.iter().copied()).chain(lists);
+            (values.collect(), limit.clone().filter(|_| is_counted.get()).unwrap_or_default())
+        };
+        let mut last = draft.repeat(turn, start)?;
+        let mut lists = last.split_off(1 + first.len());
+        if let (false, Some(list)) = (is_counted.get(), lists.first()) {
+            let taken = draft.measure(last[0], &list.dim(0))?;
+            lists.iter_mut().for_each(|list| *list = list.slice(0, 0, &taken));
+        }
+        Ok((as_items(last.split_off(1)), lists))
+    }
+}
