@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 from onnx import helper, numpy_helper
 
@@ -37,6 +38,8 @@ class Case:
     attributes: dict[str, Any] = field(default_factory=dict)
     outputs: int = 1
     opset: int = 21
+    # How many of the inputs the node takes, if its subgraphs use the rest.
+    taken: int | None = None
 
 
 def floats(*shape: int) -> Array:
@@ -240,8 +243,54 @@ def grouped_attention() -> Case:
     return Case("com.microsoft.GroupQueryAttention", inputs, attributes, 3)
 
 
+def subgraph(text: str) -> onnx.GraphProto:
+    return onnx.parser.parse_graph(text)
+
+
+def branch() -> Case:
+    steps = ["y = Identity(x1)", "y = Softmax(x1)", "t = Transpose(x1) s = MatMul(x1, t) y = MatMul(s, x1)"]
+    steps += ["t = Relu(x1) y = Add(t, x2)", "y = Concat<axis=0>(x1, x1)"]
+    branches = {
+        name: subgraph(f"g () => (float[?,?] y) {{ {pick(steps)} }}") for name in ("then_branch", "else_branch")
+    }
+    return Case("If", [Free([], whole(0, 2, "bool")), Free(["H", 4]), floats(4)], branches, taken=1)
+
+
+def loop() -> Case:
+    goes_on = pick(["more = Identity(go)", "peak = ReduceMax<keepdims=0>(next) more = Less(peak, x3)"])
+    step = pick(["size = Abs(v) next = Add(size, x4)", "at = Cast<to=1>(i) t = Tanh(v) next = Add(t, at)"])
+    listed = pick(["", ", float[?,?] kept"])
+    head = f"g (int64 i, bool go, float[?,?] v) => (bool more, float[?,?] next{listed})"
+    body = subgraph(f"{head} {{ {step} {goes_on} kept = Neg(v) }}")
+    count = pick([np.array(5), np.array(70), Free([], whole(1, 50, "int64"))])
+    inputs = [count, np.array(True), Free(["N", 3]), np.array(pick([2, 30]), np.float32), 0.5 + floats(3) / 4]
+    return Case("Loop", inputs, {"body": body}, 1 + bool(listed), taken=3)
+
+
+def scan() -> Case:
+    body = subgraph(
+        "g (float[?] s, float[?] x) => (float[?] t, float[?] y) { u = Add(s, x) t = Tanh(u) y = Mul(t, x) }"
+    )
+    attributes = {"body": body, "num_scan_inputs": 1, "scan_input_axes": [1], "scan_output_axes": [pick([0, 1])]}
+    attributes |= {"scan_input_directions": [pick([0, 1])], "scan_output_directions": [pick([0, 1])]}
+    return Case("Scan", [Free(["N"]), Free(["N", pick(["H", 3, 50])])], attributes, 2)
+
+
+def selection() -> Case:
+    flags = Free(["N", "H"], whole(0, 2, "float32"))
+    limits = [pick([ints(3), ints(2**62), Free([1], whole(0, 5, "int64"))]), floats(1) ** 2, pick([None, floats(1)])]
+    return pick(
+        [
+            Case("NonZero", [flags]),
+            Case("Compress", [Free(["N", "H"]), Free(["H"], whole(0, 2, "bool"))], {"axis": 1}),
+            Case("Unique", [Free(["H"], whole(0, 5, "int64"))], {"sorted": pick([0, 1])}, 4),
+            Case("NonMaxSuppression", [Free(["N", "H", 4]), Free(["N", 2, "H"]), *limits]),
+        ]
+    )
+
+
 FAMILIES = [conv, conv_transpose, pool, resize, grid_sample, cut, pad, along_axes, function, einsum, recurrent]
-FAMILIES += [block_product, fused, attention, grouped_attention]
+FAMILIES += [block_product, fused, attention, grouped_attention, branch, loop, scan, selection]
 
 
 def draw(case: Case) -> dict[str, Array]:
@@ -259,7 +308,7 @@ def write(case: Case, folder: Path) -> None:
     outputs = [f"y{index}" for index in range(case.outputs)]
     inputs = ["" if value is None else name for name, value in named.items()]
     graph = helper.make_graph(
-        [helper.make_node(op, inputs, outputs, domain=domain, **case.attributes)],
+        [helper.make_node(op, inputs[: case.taken], outputs, domain=domain, **case.attributes)],
         op,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(feeds[0][name].dtype), value.shape)

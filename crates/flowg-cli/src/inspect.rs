@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use flowg_ir::{MetadataValue, Module, Type};
+use flowg_compile::{Region, Target};
+use flowg_ir::{Bindings, Dim, MetadataValue, Module, Type};
 use flowg_runtime::Model;
 use serde_json::{Value, json};
 
+use crate::options::Dimensions;
 use crate::terminal::{print, print_json, size};
 
 /// Longer text is cut short, except in JSON.
@@ -28,10 +30,28 @@ fn weights(module: &Module) -> BTreeMap<&str, [u64; 3]> {
 
 /// How many nodes each operation has.
 fn operations(module: &Module) -> BTreeMap<&str, usize> {
-    let mut counts = BTreeMap::new();
-    let nodes = module.functions().iter().flat_map(|function| function.nodes());
-    nodes.for_each(|node| *counts.entry(node.op().name()).or_default() += 1);
+    let (mut counts, mut functions) = (BTreeMap::new(), Vec::from_iter(module.functions()));
+    while let Some(function) = functions.pop() {
+        for node in function.nodes() {
+            *counts.entry(node.op().name()).or_default() += 1;
+            functions.extend(node.op().bodies().iter().map(|body| &**body));
+        }
+    }
     counts
+}
+
+/// The bytes of weights, of state, and of the working memory of all functions, unless the model cannot be planned.
+fn memory(model: &Model, sizes: &Bindings) -> Option<[(&'static str, Dim); 3]> {
+    let buffers = match model.executable() {
+        Some(executable) => executable.plan().buffers.clone(),
+        None => flowg_compile::outline::outline(model.module()?, &Target::portable()).ok()?.buffers,
+    };
+    Some([("weights", Region::Heap), ("state", Region::Globals), ("working", Region::Registers)].map(
+        |(name, region)| {
+            let bytes: Dim = buffers.iter().filter(|buffer| buffer.region == region).map(|buffer| &buffer.bytes).sum();
+            (name, bytes.substitute(|symbol| sizes.get(symbol).map(Dim::from)))
+        },
+    ))
 }
 
 /// A list, which may be a whole vocabulary, is given by its length.
@@ -49,7 +69,7 @@ fn brief(value: &MetadataValue) -> Value {
     }
 }
 
-fn as_json(model: &Model) -> Value {
+fn as_json(model: &Model, sizes: &Bindings) -> Value {
     let port = |name: &str, ty: &Type| json!({"name": name, "dtype": ty.dtype(), "shape": ty.shape()});
     let ports = |ports: &[(String, Type)]| ports.iter().map(|(name, ty)| port(name, ty)).collect::<Value>();
     let functions = model
@@ -76,13 +96,17 @@ fn as_json(model: &Model) -> Value {
         description["target"] = json!(executable.target());
         description["kernels"] = executable.plan().kernels.iter().map(|kernel| kernel.name.as_str()).collect();
     }
+    if let Some(memory) = memory(model, sizes) {
+        description["memory"] = memory.into_iter().map(|(name, bytes)| (name, json!(bytes))).collect();
+    }
     description
 }
 
-pub(crate) fn inspect(path: &Path, json: bool) -> Result<()> {
+pub(crate) fn inspect(path: &Path, dimensions: &Dimensions, json: bool) -> Result<()> {
     let model = Model::load(path)?;
+    let sizes = dimensions.bindings(&model)?;
     if json {
-        return print_json(&as_json(&model));
+        return print_json(&as_json(&model, &sizes));
     }
     let line = |label: &str, text: String| print(format!("{label:<9} {text}"));
     line("format", model.format().into())?;
@@ -94,7 +118,7 @@ pub(crate) fn inspect(path: &Path, json: bool) -> Result<()> {
     if let Some(module) = model.module() {
         let counts: Vec<_> = operations(module).iter().map(|(name, count)| format!("{name} {count}")).collect();
         line("ops", counts.join(", "))?;
-        line("nodes", module.functions().iter().map(|function| function.nodes().len()).sum::<usize>().to_string())?;
+        line("nodes", operations(module).values().sum::<usize>().to_string())?;
         for (encoding, [tensors, elements, bytes]) in weights(module) {
             line("weights", format!("{encoding}: {tensors} tensors, {elements} elements, {}", size(bytes)))?;
         }
@@ -109,6 +133,10 @@ pub(crate) fn inspect(path: &Path, json: bool) -> Result<()> {
             let barriers = entry.steps.iter().filter(|step| step.barrier).count();
             line("chain", format!("{}: {} dispatches, {barriers} barriers", entry.name, entry.steps.len()))?;
         }
+    }
+    for (name, bytes) in memory(&model, &sizes).into_iter().flatten() {
+        let amount = bytes.as_const().map_or_else(|| format!("{bytes} bytes"), |bytes| size(bytes as u64));
+        line("memory", format!("{name}: {amount}"))?;
     }
     model.metadata().iter().try_for_each(|(key, value)| {
         let text = brief(value).to_string();

@@ -48,6 +48,8 @@ enum Command {
     Inspect {
         /// The model file or folder
         model: PathBuf,
+        #[command(flatten)]
+        dimensions: options::Dimensions,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -79,7 +81,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Tune(arguments) => tune::tune(&arguments),
         Command::Tokenize { model } => text::tokenize(&model),
-        Command::Inspect { model, json } => inspect::inspect(&model, json),
+        Command::Inspect { model, dimensions, json } => inspect::inspect(&model, &dimensions, json),
         Command::Devices { json } => devices::devices(json),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -17,9 +17,15 @@ const SHOWN_ELEMENTS: usize = 8;
 
 #[derive(clap::Args)]
 pub(crate) struct Inputs {
-    /// A .npy, .npz, .safetensors, .pb, JSON or CSV file; without NAME, for the next input that no other file names
+    /// A .npy, .npz, .safetensors, .pb, JSON, CSV, PNG or JPEG file; without NAME, for the next input that no other file names
     #[arg(long, value_name = "[NAME=]FILE")]
     input: Vec<String>,
+    /// What to take off an image's levels, which run from 0 to 1: one number, or one for each channel
+    #[arg(long, value_name = "R,G,B", value_delimiter = ',', default_value = "0", allow_hyphen_values = true)]
+    image_mean: Vec<f32>,
+    /// What to divide them by after that
+    #[arg(long, value_name = "R,G,B", value_delimiter = ',', default_value = "1")]
+    image_std: Vec<f32>,
     /// Make up the inputs that no file gives: floats in [-1, 1), and zeros and ones for other types
     #[arg(long)]
     random_inputs: bool,
@@ -47,14 +53,21 @@ impl Inputs {
 
     /// What the files hold: those with a name first, then the others in order.
     fn read(&self, model: &Model, function: &str, inputs: &[Input]) -> Result<Vec<(String, Datum)>> {
+        let read = |file: &Path, input: Option<&Input>| -> Result<Vec<(String, Datum)>> {
+            let image =
+                |input: &Input| flowg_io::image::read(file, input.ty.clone(), &self.image_mean, &self.image_std);
+            Ok(match input.zip(input.map(image).transpose()?.flatten()) {
+                Some((input, image)) => vec![(input.name.clone(), image.into())],
+                None => model.read_inputs(function, file, input.map(|input| input.name.as_str()))?,
+            })
+        };
         let (mut given, mut unnamed) = (Vec::new(), Vec::new());
         for text in &self.input {
             let named =
-                inputs.iter().find_map(|input| Some((&input.name, text.strip_prefix(&input.name)?.strip_prefix('=')?)));
+                inputs.iter().find_map(|input| Some((input, text.strip_prefix(&input.name)?.strip_prefix('=')?)));
             match (named, text.split_once('=')) {
-                (Some((name, file)), _) => {
-                    let read = model.read_inputs(function, Path::new(file), Some(name))?;
-                    let found = read.into_iter().find(|(key, _)| key == name);
+                (Some((input @ Input { name, .. }, file)), _) => {
+                    let found = read(Path::new(file), Some(input))?.into_iter().find(|(key, _)| key == name);
                     given.push(found.ok_or_else(|| anyhow!("{file}: it holds no tensor {name:?}"))?);
                 }
                 (None, Some((name, _))) if !Path::new(text).exists() => {
@@ -64,8 +77,7 @@ impl Inputs {
             }
         }
         for file in unnamed {
-            let next = open(inputs, &given).first().map(|input| input.name.as_str());
-            given.extend(model.read_inputs(function, file, next)?);
+            given.extend(read(file, open(inputs, &given).first().copied())?);
         }
         Ok(given)
     }

@@ -12,6 +12,7 @@
 mod atomic;
 pub mod csv;
 mod datum;
+pub mod image;
 pub mod json;
 pub mod npy;
 mod read;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use flowg_ir::{Bytes, DType, Tensor, Type};
 
-use crate::{Error, csv, json, npy, text};
+use crate::{Error, csv, image, json, npy, text};
 
 /// The most bytes that the arrays of one `.npz` file may unpack to.
 const MAX_UNPACKED: u64 = 1 << 33;
@@ -52,7 +52,7 @@ fn safetensors(file: &Bytes) -> Result<Contents, String> {
     Ok(Contents::Named(tensors))
 }
 
-/// Reads a `.npy`, `.npz`, `.safetensors`, JSON or CSV file. Any other binary file gives `None`.
+/// Reads a `.npy`, `.npz`, `.safetensors`, JSON, CSV, PNG or JPEG file. Any other binary file gives `None`.
 pub fn read(path: &Path, wanted: Wanted<'_>) -> Result<Option<Contents>, Error> {
     let file = Bytes::map(path).map_err(|error| Error::new(path, error.cause()))?;
     let is_control = |byte: &u8| *byte < b' ' && !byte.is_ascii_whitespace();
@@ -60,6 +60,7 @@ pub fn read(path: &Path, wanted: Wanted<'_>) -> Result<Option<Contents>, Error> 
         [0x93, b'N', ..] => npy::parse(&file).map(Contents::One),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => npz(&file),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => safetensors(&file),
+        _ if image::is_image(&file) => image::parse(&file, wanted(None), &[0.0], &[1.0]).map(Contents::One),
         [0..=0xfd, ..] if file.iter().take(HEAD_BYTES).any(is_control) => return Ok(None),
         _ => match text::decode(&file) {
             text if text.trim_start().starts_with(['[', '{']) => json::parse(&text, wanted),

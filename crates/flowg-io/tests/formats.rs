@@ -86,3 +86,23 @@ fn narrow_types_reach_their_published_limits() {
         assert_eq!(narrow.value(code), value, "{narrow}");
     }
 }
+
+#[test]
+fn an_image_takes_the_layout_and_size_of_its_input() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("picture.bin");
+    let pixels = image::RgbImage::from_raw(2, 1, vec![255, 0, 51, 255, 102, 0]).unwrap();
+    pixels.save_with_format(&path, image::ImageFormat::Png).unwrap();
+    let read = |dtype, shape: &[&str], mean: &[f32]| {
+        let ty = flowg_ir::Type::new(dtype, shape.iter().map(|dim| dim.parse::<flowg_ir::Dim>().unwrap()));
+        flowg_io::image::read(&path, Some(ty), mean, &[1.0]).map(Option::unwrap).map_err(|error| error.to_string())
+    };
+    let planar = Tensor::from_f32([1, 3, 1, 2], &[0.0, 0.0, 0.0, 0.4, 0.2, 0.0]).unwrap();
+    assert_eq!(read(DType::F32, &["N", "3", "H", "W"], &[1.0, 0.0, 0.0]), Ok(planar));
+    assert_eq!(read(DType::U8, &["H", "W", "3"], &[0.0]).unwrap().to_i32(), [255, 0, 51, 255, 102, 0]);
+    assert_eq!(read(DType::U8, &["3", "1", "1"], &[0.0]).unwrap().to_i32()[..2], [255, 51]);
+    assert!(read(DType::F32, &["8", "3", "H", "W"], &[0.0]).unwrap_err().contains("one image cannot fill"));
+    assert!(read(DType::F32, &["3", "H", "W"], &[0.0, 0.0]).unwrap_err().contains("3 channels"));
+    std::fs::write(&path, &std::fs::read(&path).unwrap()[..50]).unwrap();
+    assert!(read(DType::F32, &["H", "W"], &[0.0]).unwrap_err().contains("picture.bin"));
+}

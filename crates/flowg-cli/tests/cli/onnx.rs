@@ -46,14 +46,25 @@ fn sizes_that_break_an_assumption_import_again_or_are_refused() {
 }
 
 #[test]
-fn a_size_that_depends_on_data_survives_in_an_fg_file() {
+fn a_size_that_depends_on_data_is_measured_on_the_device() {
     let desk = Desk::new();
     desk.write("where.onnx", model("NonZero", &["x"]));
-    desk.refuses("compile where.onnx --emit spirv", 1, "no graph until its inputs are known: node \"y\" (NonZero)");
-    desk.run("compile where.onnx --emit fg");
-    for (x, y) in [("[0, 5, 0, 7]", "[[1,3]]\n"), ("[0, 0]", "[[]]\n")] {
-        desk.write("x.json", x);
-        desk.run("run where.fg --device vulkan --input x.json --output-dir . --output-format json");
-        assert_eq!(desk.read("output_0.json"), y.as_bytes());
+    for format in ["fg", "spirv"] {
+        desk.run(&format!("compile where.onnx --emit {format}"));
+        for (x, y) in [("[0, 5, 0, 7]", "[[1,3]]\n"), ("[0, 0]", "[[]]\n")] {
+            desk.write("x.json", x);
+            desk.run(&format!("run where.{format} --device vulkan --input x.json --output-dir . --output-format json"));
+            assert_eq!(desk.read("output_0.json"), y.as_bytes());
+        }
     }
+}
+
+#[test]
+fn a_model_with_no_general_graph_survives_in_an_fg_file() {
+    let desk = Desk::new();
+    desk.write("range.onnx", model("Range", &["a", "b", "c"]));
+    desk.refuses("compile range.onnx --emit spirv", 1, "no graph until its inputs are known: node \"y\" (Range)");
+    desk.run("compile range.onnx --emit fg");
+    desk.write("x.json", r#"{"a": [1], "b": [6], "c": [2]}"#);
+    assert_eq!(desk.run("run range.fg --device vulkan --input x.json").out, "y: f32[3] = 1, 3, 5\n");
 }

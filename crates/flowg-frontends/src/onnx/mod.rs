@@ -191,13 +191,14 @@ impl Source {
                 refuse!(Malformed, "there is no input {name:?}");
             }
             let mut inputs = Vec::new();
-            let (module, layouts) =
-                self.import(Draft::default(), &[], |draft, port| match given.iter().find(|(name, _)| name == port.name()) {
+            let (module, layouts) = self.import(Draft::default(), &[], |draft, port| {
+                match given.iter().find(|(name, _)| name == port.name()) {
                     Some((_, datum)) => port.particular(draft, datum, &mut inputs).map(Some),
                     None if port.has_default() => Ok(None),
                     None if port.declared.has_optional_type() => Ok(Some(Item::Absent)),
                     None => refuse!(Malformed, "input {port} is missing"),
-                })?;
+                }
+            })?;
             Ok(Particular { module, inputs, layouts })
         };
         import().map_err(|fault: Fault| fault.in_file(&self.path))

@@ -3,8 +3,8 @@
 mod model;
 mod refusals;
 
-use flowg_frontends::onnx::{ASSUMPTIONS_KEY, General};
-use flowg_ir::{Bindings, DType, Module, Tensor};
+use flowg_frontends::onnx::ASSUMPTIONS_KEY;
+use flowg_ir::{DType, Module, Tensor};
 use model::*;
 use onnx_protobuf::attribute_proto::AttributeType;
 use onnx_protobuf::{AttributeProto, FunctionProto};
@@ -55,15 +55,16 @@ fn integers_stay_exact_past_53_bits() {
 }
 
 #[test]
-fn a_loop_on_data_is_unrolled_for_each_input() {
+fn a_loop_on_data_has_one_graph_for_all_inputs() {
     let body = Graph::giving("more twice").input("i", INT64, "").input("go", 9, "").input("v", FLOAT, "1");
     let body = subgraph("body", body.nodes("twice = Add v v; more = Less twice limit"));
     let graph = Graph::giving("y").input("x", FLOAT, "1").floats("limit", &[], &[20.0]).ints("most", &[], &[99]);
     let model = graph.nodes("start = Less x limit").with("y = Loop most start x", vec![body]).model();
-    let General::Undetermined(reason) = open(&model).unwrap().general(&Bindings::new()).unwrap() else { panic!() };
-    assert_eq!(reason, "node \"y\" (Loop): it depends on the value of input \"x\"");
+    let module = general(&model);
+    assert_eq!(count(&module, "while"), 1);
     for (x, y) in [(3.0, 24.0), (11.0, 22.0), (50.0, 50.0)] {
         assert_eq!(run_particular(&model, &[("x", vector(&[x]))]), [[y]]);
+        assert_eq!(run(&module, &[vector(&[x])])[0].to_f32(), [y]);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Builds a function with its inputs, runs it on both devices and compares.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use flowg_ir::{Bindings, Builder, Codec, Constant, DType, Module, Result, Tensor, Type, Value};
@@ -47,6 +48,29 @@ impl Case<'_> {
     pub fn dense(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
         let values = std::iter::repeat_with(|| (self.rng.f64() - 0.5) / 4.0);
         self.b.constant(Constant::new("dense", tensor(dtype, shape, values)))
+    }
+
+    /// Writes the function as `STEM.fgt` and its inputs as `STEM.N.npy`.
+    pub fn write(&self, outputs: &[Value], stem: &std::path::Path) -> Result<()> {
+        let (mut module, graph) = (self.b.module().clone(), self.b.graph());
+        let mut b = Builder::new(&mut module, "main");
+        let mut copies: HashMap<_, _> =
+            graph.inputs().iter().map(|(name, input)| (*input, b.input(name, graph.ty(*input).clone()))).collect();
+        for node in graph.nodes() {
+            let operands: Vec<_> = node.operands().iter().map(|operand| copies[operand]).collect();
+            copies.extend(node.results().iter().copied().zip(b.push_wired(
+                node.op().clone(),
+                &operands,
+                node.wires(),
+            )?));
+        }
+        outputs.iter().enumerate().for_each(|(i, value)| b.output(format!("y{i}"), copies[value]));
+        let function = b.finish()?;
+        module.add_function(function)?;
+        std::fs::write(stem.with_extension("fgt"), module.to_text()).unwrap();
+        let input = |(i, x)| flowg_io::npy::write(&stem.with_extension(format!("{i}.npy")), x);
+        self.inputs.iter().enumerate().try_for_each(input).unwrap();
+        Ok(())
     }
 
     /// Weights of random blocks, among those whose elements are about as large as a model's.

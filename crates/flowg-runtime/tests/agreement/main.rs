@@ -4,6 +4,7 @@
 
 mod attention;
 mod case;
+mod control;
 mod graphs;
 mod operations;
 mod symbols;

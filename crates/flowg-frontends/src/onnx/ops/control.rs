@@ -57,7 +57,8 @@ fn repeat<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
     };
     let turn = |number: Expr<'g>, carried: Vec<Item<'g>>| {
         let holds = n.draft.literal(1, DType::Bool).with_rank(n.optional(1).map_or(0, Expr::rank));
-        let mut carried = n.run(body, as_items([number.cast(DType::I64), holds]).into_iter().chain(carried).collect())?;
+        let mut carried =
+            n.run(body, as_items([number.cast(DType::I64), holds]).into_iter().chain(carried).collect())?;
         let listed = tensors(&carried.split_off(first_list))?;
         // With a count and no condition, the standard ignores the body's.
         let wish = Some(carried.remove(0).tensor()?).filter(|_| n.has(1) || !n.has(0));

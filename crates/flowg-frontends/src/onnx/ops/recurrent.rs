@@ -161,7 +161,8 @@ fn recur<'g>(n: &Node<'g>, kind: &Kind) -> Result<Vec<Expr<'g>>> {
             Ok(Turn { again: None, carried, listed: vec![running(next[0], zeros)] })
         };
         let carried = as_items((5..5 + kind.states).map(initial));
-        let (states, mut lists) = Repetition { limit: Some(steps.clone()), start: None, carried, turn: &turn }.run(n)?;
+        let (states, mut lists) =
+            Repetition { limit: Some(steps.clone()), start: None, carried, turn: &turn }.run(n)?;
         let history = lists.pop().unwrap_or_else(|| n.draft.zeros(x.dtype(), dims![0, batch, hidden]));
         let results = [oriented(history.fit(&dims![steps, batch, hidden]))].into_iter().chain(tensors(&states)?);
         outputs.iter_mut().zip(results).for_each(|(list, result)| list.push(result));

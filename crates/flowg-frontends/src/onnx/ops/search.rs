@@ -87,7 +87,8 @@ fn non_max_suppression<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let area = |sides: Expr<'g>| sides.at(3, 0) * sides.at(3, 1);
     let threshold = n.filled(3).map_or_else(|| scores.like(0), Expr::scalar);
     let left = n.filled(4).map_or_else(|| scores.eq(scores), |least| scores.gt(least.scalar()));
-    let (image, wanted) = (n.draft.count(&images, 0, 3), n.filled(2).map_or(n.draft.literal(0, DType::I64), Expr::scalar));
+    let (image, wanted) =
+        (n.draft.count(&images, 0, 3), n.filled(2).map_or(n.draft.literal(0, DType::I64), Expr::scalar));
     let goes_on = |number: Expr<'g>, left: Expr<'g>| Some(number.lt(wanted.index()) & left.flatten().reduce(Max, 0));
     let turn = |number: Expr<'g>, left: Vec<Item<'g>>| {
         let left = left[0].tensor()?;
