@@ -31,15 +31,26 @@ conda_packages() {
   touch "$prefix/.complete"
 }
 
+# python_packages FILE: installs what a file of requirements lists, unless it is as it was the last time.
+python_packages() {
+  local installed=$tools/python/${1//\//-}
+  cmp -s "$1" "$installed" && return
+  python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
+  [ -e "$tools/python/bin/pip" ] || python3 -m venv "$tools/python"
+  "$tools/python/bin/pip" install -q --disable-pip-version-check --no-compile -r "$1"
+  cp "$1" "$installed"
+}
+
 use_python() {
   have python3 || debian_packages python3
-  if ! cmp -s scripts/requirements.txt "$tools/python/requirements.txt"; then
-    python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3-venv
-    python3 -m venv "$tools/python"
-    "$tools/python/bin/pip" install -q --disable-pip-version-check -r scripts/requirements.txt
-    cp scripts/requirements.txt "$tools/python/"
-  fi
+  python_packages scripts/requirements.txt
   export PATH=$tools/python/bin:$PATH
+}
+
+# The runtimes that the emitters' outputs are tested in.
+use_consumers() {
+  use_python
+  python_packages scripts/emitters/requirements.txt
 }
 
 # Makes lavapipe, Mesa's Vulkan driver for CPUs, the only device; adds the validation layer and spirv-val.

@@ -2,11 +2,10 @@
 
 use std::fs::canonicalize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use clap::builder::PossibleValuesParser;
-use flowg_compile::Target;
-use flowg_emit::Output;
+use flowg_emit::{Emitter, Output, Registry, Target};
 use flowg_llm::LanguageModel;
 use flowg_runtime::Model;
 
@@ -17,9 +16,11 @@ use crate::terminal::note;
 pub(crate) struct Arguments {
     /// The model file
     model: PathBuf,
-    /// The format to write
-    #[arg(long, value_name = "FORMAT", value_parser = PossibleValuesParser::new(flowg_emit::emitters().iter().map(|emitter| emitter.name())))]
-    emit: String,
+    #[arg(long, value_name = "FORMAT", value_parser = format, help = format!("The format to write: {}", formats()))]
+    emit: Arc<dyn Emitter>,
+    /// Keep only this function [default: all; for a format that holds one, main or else the first]
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
     /// Where to write [default: NAME.FORMAT in this folder; standard output for text and dot]
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
@@ -30,6 +31,14 @@ pub(crate) struct Arguments {
     /// What to build kernels for: portable, or a device of this machine
     #[arg(long, value_name = "portable|DEVICE", default_value = "portable")]
     target: String,
+}
+
+fn formats() -> String {
+    format!("{}, or X for a program flowg-emit-X on PATH", Registry::new().names().collect::<Vec<_>>().join(", "))
+}
+
+fn format(name: &str) -> Result<Arc<dyn Emitter>, String> {
+    Registry::new().find(name).ok_or_else(|| format!("the formats are {}", formats()))
 }
 
 /// Refuses an output that is the input or lies in it, or that is a GGUF file, which may be a part of the input.
@@ -46,7 +55,7 @@ pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
 }
 
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
-    let emitter = flowg_emit::find(&arguments.emit).ok_or_else(|| anyhow!("unknown format {:?}", arguments.emit))?;
+    let emitter = &arguments.emit;
     let mut model = Model::load(&arguments.model)?;
     if !arguments.dimensions.is_empty() {
         let sizes = arguments.dimensions.bindings(&model)?;
@@ -54,6 +63,12 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
     }
     let model = arguments.rounding.apply(model)?;
     let mut module = if emitter.name() == "fg" { model.to_stored()? } else { model.graph()?.clone() };
+    if let Some(name) = &arguments.function {
+        if module.function(name).is_none() {
+            bail!("{}: there is no function {name:?}; it has {:?}", model.name(), model.functions());
+        }
+        module.retain_functions(|function| function.name() == name);
+    }
     let default = emitter.suffix().map(|suffix| {
         let mut name = arguments.model.file_stem().unwrap_or_default().to_owned();
         name.push(suffix);

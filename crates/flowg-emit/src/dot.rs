@@ -10,12 +10,8 @@ use crate::{Emitter, Error, Output};
 pub(crate) struct Dot;
 
 impl Emitter for Dot {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "dot"
-    }
-
-    fn suffix(&self) -> Option<&'static str> {
-        None
     }
 
     fn emit(&self, module: &Module, _: &Target, output: Output<'_>) -> Result<(), Error> {

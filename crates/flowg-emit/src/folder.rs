@@ -70,11 +70,11 @@ struct Range {
 pub(crate) struct Folder;
 
 impl Emitter for Folder {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "spirv"
     }
 
-    fn suffix(&self) -> Option<&'static str> {
+    fn suffix(&self) -> Option<&str> {
         Some(".spirv")
     }
 

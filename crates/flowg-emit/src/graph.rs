@@ -11,11 +11,11 @@ const STREAMED_BYTES: usize = 16 << 20;
 pub(crate) struct Binary;
 
 impl Emitter for Binary {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "fg"
     }
 
-    fn suffix(&self) -> Option<&'static str> {
+    fn suffix(&self) -> Option<&str> {
         Some(".fg")
     }
 
@@ -31,12 +31,8 @@ impl Emitter for Binary {
 pub(crate) struct Text;
 
 impl Emitter for Text {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "text"
-    }
-
-    fn suffix(&self) -> Option<&'static str> {
-        None
     }
 
     fn emit(&self, module: &Module, _: &Target, output: Output<'_>) -> Result<(), Error> {

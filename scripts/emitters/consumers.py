@@ -1,0 +1,182 @@
+"""Other people's runtimes, each of which runs one of flowg's formats. None of them sees anything but the output."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import edges
+import numpy as np
+from corpus import Case, Flowg
+from models import Array
+
+
+class Consumer(ABC):
+    """Started once, for the whole corpus."""
+
+    # Which of a case's `needs` it meets, and whether its products may round their operands.
+    offers: frozenset[str] = frozenset()
+    rounds = False
+
+    def __init__(self, flowg: Flowg) -> None:
+        self.flowg = flowg
+
+    @abstractmethod
+    def results(self, case: Case) -> Iterator[list[Array]]:
+        """The outputs of each run."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends whatever it started."""
+
+    def emit(self, case: Case, kind: str, sizes: dict[str, int] | None = None) -> Path:
+        """Compiles twice, since the same input must give the same bytes."""
+        self.emitted = getattr(self, "emitted", 0) + 1
+        paths = [self.flowg.scratch / f"{kind}-{self.emitted}-{copy}" / f"model.{kind}" for copy in "ab"]
+        contents = []
+        for path in paths:
+            path.parent.mkdir()
+            self.flowg("compile", case.model, "--emit", kind, "-o", path, sizes=sizes)
+            files = sorted(file for file in path.parent.rglob("*") if file.is_file())
+            contents.append([(file.relative_to(path.parent), file.read_bytes()) for file in files])
+        assert contents[0] == contents[1], "two compilations gave different bytes"
+        return paths[0]
+
+
+class OnnxRuntime(Consumer):
+    offers = frozenset({"f64", "measure"})
+
+    def results(self, case: Case) -> Iterator[list[Array]]:
+        import ctypes
+
+        import onnx
+        import onnxruntime as ort
+
+        path = self.emit(case, "onnx")
+        onnx.checker.check_model(path, full_check=True)
+        assert path.stat().st_size < 1.1 * case.model.stat().st_size + 200_000, "the weights have grown"
+        graph, session = onnx.load(path).graph, ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+        dtype = onnx.helper.tensor_dtype_to_np_dtype
+
+        def zeros(port: onnx.ValueInfoProto) -> Array:
+            ty = port.type.tensor_type
+            return np.zeros(
+                [case.runs[0].sizes.get(d.dim_param, d.dim_value) for d in ty.shape.dim], dtype(ty.elem_type)
+            )
+
+        def given(value: Array) -> object:
+            code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+            return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(np.require(value, requirements="C"), code)
+
+        state = [zeros(port) for port in graph.input[len(case.runs[0].inputs) :]]
+        for run in case.runs:
+            values = [*run.inputs.values(), *state]
+            feed = {port.name: given(value) for port, value in zip(graph.input, values, strict=True)}
+            outputs = [
+                np.frombuffer(
+                    ctypes.string_at(x.data_ptr(), x.tensor_size_in_bytes()), dtype(x.element_type())
+                ).reshape(x.shape())
+                for x in session.run_with_ort_values([port.name for port in graph.output], feed)
+            ]
+            state = outputs[len(run.expected) :]
+            yield outputs[: len(run.expected)]
+
+
+def weights_beside(path: Path) -> list[Array]:
+    """The arguments of `@main` that are weights, whose keys sort in the order of the arguments."""
+    import ml_dtypes  # noqa: F401  It teaches NumPy bf16.
+    from safetensors.numpy import load_file
+
+    beside = Path(f"{path}.safetensors")
+    return [value for _, value in sorted(load_file(beside).items())] if beside.exists() else []
+
+
+class Mlir(Consumer):
+    """What the consumers of MLIR share: one compilation for each set of sizes, and state that is handed on."""
+
+    kind: str
+
+    @abstractmethod
+    def load(self, path: Path) -> Callable[[list[Array]], list[Array]]:
+        """The function `@main`."""
+
+    def results(self, case: Case) -> Iterator[list[Array]]:
+        sizes = None
+        state: list[Array] = []
+        for run in case.runs:
+            if run.sizes != sizes:
+                path = self.emit(case, self.kind, sizes := run.sizes)
+                main, weights = self.load(path), weights_beside(path)
+            if case.stateful and not state:
+                ports = re.findall(r"%\w+: tensor<([\dx]+)xf16> \{flowg.name", path.read_text())
+                state = [np.zeros([int(length) for length in port.split("x")], np.float16) for port in ports]
+            outputs = main([*run.inputs.values(), *state, *weights])
+            state = outputs[len(run.expected) :]
+            yield [self.typed(got, want) for got, want in zip(outputs, run.expected, strict=False)]
+
+    def typed(self, got: Array, want: Array) -> Array:
+        return got
+
+
+def jax_function(text: str) -> Callable[[list[Array]], list[Array]]:
+    import jax
+    import jax.extend
+
+    jax.config.update("jax_enable_x64", True)
+    backend = jax.extend.backend.get_backend("cpu")
+    executable = backend.compile_and_load(text, backend.devices()[:1], jax.extend.backend.get_compile_options(1, 1))
+    return lambda inputs: [np.asarray(x) for x in executable.execute([jax.device_put(x) for x in inputs])]
+
+
+class Jax(Mlir):
+    kind, offers = "stablehlo", frozenset({"f64"})
+
+    def load(self, path: Path) -> Callable[[list[Array]], list[Array]]:
+        return jax_function(path.read_text())
+
+
+class Iree(Mlir):
+    """IREE links no library of f64 functions, so it gets no f64."""
+
+    kind = "linalg"
+    flags = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
+
+    def load(self, path: Path) -> Callable[[list[Array]], list[Array]]:
+        import iree.compiler
+        import iree.runtime as rt
+
+        flags = [*self.flags, "--iree-llvmcpu-target-cpu=host"]
+        config = rt.Config("local-sync")
+        context = rt.SystemContext(config=config)
+        context.add_vm_module(
+            rt.VmModule.copy_buffer(context.instance, iree.compiler.compile_file(str(path), extra_args=flags))
+        )
+        function = context.modules.module.vm_module.lookup_function("main")
+        signature = path.read_text().split(") -> (", 1)[1].split("\n  ) {", 1)[0]
+        results = re.findall(r"^ *tensor<((?:\d+x)*)(\w+)>", signature, re.MULTILINE)
+
+        def buffer(value: Array) -> Any:  # noqa: ANN401
+            kind = {"b": "BOOL", "i": "INT", "u": "INT", "f": "FLOAT", "V": "BFLOAT"}[value.dtype.kind]
+            element = getattr(rt.HalElementType, f"{kind}_{8 * value.itemsize}")
+            bits = np.require(value, requirements="C").view(f"u{value.itemsize}")
+            memory, usage = rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
+            return config.device.allocator.allocate_buffer_copy(memory, usage, config.device, bits, element)
+
+        def main(inputs: list[Array]) -> list[Array]:
+            arguments, outputs = rt.VmVariantList(len(inputs)), rt.VmVariantList(len(results))
+            for value in inputs:
+                arguments.push_ref(buffer(value))
+            context.vm_context.invoke(function, arguments, outputs)
+            arrays = []
+            for index, (shape, element) in enumerate(results):
+                dtype = edges.TYPES["bool" if element == "i1" else element]
+                lengths = [int(length) for length in shape.split("x") if length]
+                mapped = outputs.get_as_object(index, rt.HalBufferView).map()
+                arrays.append(mapped.asarray(lengths, np.dtype(f"u{dtype.itemsize}")).view(dtype).copy())
+            return arrays
+
+        return main
+
+    def typed(self, got: Array, want: Array) -> Array:
+        """Linalg's integers have no sign."""
+        return got.view(want.dtype) if want.dtype.kind == "u" and got.dtype == f"i{want.itemsize}" else got

@@ -1,0 +1,149 @@
+"""The one corpus that goes through every emitter, with the reference interpreter's results."""
+
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import edges
+import models
+import numpy as np
+import onnx
+from models import Array
+from onnx import numpy_helper
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "emitters"
+ENCODINGS = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 F16 BF16".split()
+
+Feed = dict[str, Array]
+
+
+@dataclass
+class Run:
+    inputs: Feed
+    sizes: dict[str, int]
+    expected: list[Array]
+
+
+@dataclass
+class Case:
+    model: Path
+    runs: list[Run]
+    # Whether each run starts from the state that the one before it left.
+    stateful: bool = False
+    # How far a result may lie from the expected one, as a part of the largest expected value. None compares each
+    # element by itself, to a few units in the last place of its type.
+    tolerance: float | None = 1e-4
+    # The same, where products may round their operands.
+    rounded_tolerance: float | None = None
+    # What only some formats have: "f64" and "measure".
+    needs: set[str] = field(default_factory=set)
+
+
+class Flowg:
+    def __init__(self, program: str, scratch: Path) -> None:
+        self.program, self.scratch = program, scratch
+
+    def __call__(self, *arguments: str | Path, sizes: dict[str, int] | None = None) -> str:
+        dims = [f"--dim={name}={size}" for name, size in (sizes or {}).items()]
+        done = subprocess.run([self.program, *arguments, *dims], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr.strip())
+        return done.stdout
+
+    def run(self, model: Path, device: str, inputs: Feed, sizes: dict[str, int]) -> list[Array]:
+        """One run in a process of its own. Inputs are given in the model's order."""
+        folder = self.scratch / "run"
+        folder.mkdir(exist_ok=True)
+        for stale in folder.iterdir():
+            stale.unlink()
+        for index, value in enumerate(inputs.values()):
+            onnx.save_tensor(numpy_helper.from_array(value), folder / f"input_{index}.pb")
+        files = [f"--input={folder}/input_{index}.pb" for index in range(len(inputs))]
+        self("run", model, "--device", device, *files, "--output-dir", folder, "--output-format=pb", sizes=sizes)
+        count = len(list(folder.glob("output_*.pb")))
+        return [numpy_helper.to_array(onnx.load_tensor(folder / f"output_{index}.pb")) for index in range(count)]
+
+    def reference(self, model: Path, inputs: Feed, **sizes: int) -> Run:
+        return Run(inputs, sizes, self.run(model, "ref", inputs, sizes))
+
+
+def floats(*shape: int) -> Array:
+    return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
+
+
+def llama(flowg: Flowg, name: str, encodings: list[str]) -> Case:
+    """A prompt and then single tokens, whose logits are those of the whole text only if the cache is carried."""
+    path, tokens = flowg.scratch / f"{name}.gguf", np.array([3, 47, 0, 21, 21, 8, 30], np.int32)
+    models.llama(path, encodings)
+
+    def feed(start: int, end: int) -> Feed:
+        count, positions = end - start, np.arange(start, end, dtype=np.int32)
+        wanted, sequences = np.arange(count, dtype=np.int32), np.zeros(count, np.int32)
+        return {"tokens": tokens[start:end], "positions": positions, "sequences": sequences, "wanted": wanted}
+
+    (logits,) = flowg.reference(path, feed(0, len(tokens)), S=1, C=16).expected
+    spans = [(0, 5), (5, 6), (6, 7)]
+    runs = [Run(feed(a, b), {"T": b - a, "O": b - a, "S": 1, "C": 16}, [logits[a:b]]) for a, b in spans]
+    # The cache holds f16, so a key that differs in its last place as an f32 may differ by 0.001 there.
+    return Case(path, runs, stateful=True, tolerance=1e-3, rounded_tolerance=2e-2)
+
+
+def bert(flowg: Flowg) -> Case:
+    models.bert(path := flowg.scratch / "bert.onnx")
+    runs = []
+    for batch, length in [(2, 7), (1, 33)]:
+        ids = np.random.default_rng(length).integers(0, models.VOCABULARY, (batch, length))
+        runs.append(flowg.reference(path, {"ids": ids, "mask": (ids % 5 > 0) * 1}, batch=batch, length=length))
+    return Case(path, runs)
+
+
+def convolutional(flowg: Flowg) -> Case:
+    models.convolutional(path := flowg.scratch / "conv.onnx")
+    return Case(path, [flowg.reference(path, {"image": floats(2, 3, 18, 18)}, batch=2)])
+
+
+def control(flowg: Flowg) -> Case:
+    feeds = [{"x": floats(2, 3), "limit": np.array(limit, np.int32)} for limit in (5, 0, 1, 40)]
+    return Case(path := FIXTURES / "control.fgt", [flowg.reference(path, feed) for feed in feeds])
+
+
+def measure(flowg: Flowg) -> Case:
+    feeds = [{"x": floats(9, 2), "wanted": np.array(wanted, np.int32)} for wanted in (6, -1, 100)]
+    path = FIXTURES / "measure.fgt"
+    return Case(path, [flowg.reference(path, feed, N=9) for feed in feeds], needs={"measure"})
+
+
+def names(flowg: Flowg) -> Case:
+    feed = {"x \"'\n*/ </script> `${x}` \u2028\\": floats(4), "__proto__": floats(2, 2).ravel()}
+    return Case(path := FIXTURES / "names.fgt", [flowg.reference(path, feed)])
+
+
+def edge(flowg: Flowg, name: str, f64: bool) -> Case:
+    text, feed = edges.graph(name, [other for other in edges.NAMES if f64 or other != "f64"])
+    (path := flowg.scratch / f"edges-{name}-{f64}.fgt").write_text(text)
+    return Case(path, [flowg.reference(path, feed)], tolerance=None, needs={"f64"} if name == "f64" else set())
+
+
+def random_graph(flowg: Flowg, path: Path) -> Case:
+    feed: Feed = {}
+    for line in path.read_text().split('function "main"')[-1].splitlines():
+        if " = input " in line:
+            name, declared = line.split(" = input ")[1].split(" : ")
+            dtype, shape = declared.rstrip("]").split("[")
+            drawn = np.random.default_rng(len(feed)).uniform(-1, 1, [int(n) for n in shape.split(",") if n])
+            feed[name.strip('"')] = (drawn if "f" in dtype else np.abs(drawn) * 4).astype(edges.TYPES[dtype])
+    return Case(path, [flowg.reference(path, feed)])
+
+
+def cases(flowg: Flowg, graphs: list[Path], f64: bool) -> Iterator[tuple[str, Callable[[], Case]]]:
+    """Each case's name, and what makes it."""
+    for name, encodings in [("llama-f32", ["F32"]), ("llama-q4_k", ["Q4_K"]), ("llama-mixed", ENCODINGS)]:
+        yield name, partial(llama, flowg, name, encodings)
+    for make in (bert, convolutional, control, measure, names):
+        yield make.__name__, partial(make, flowg)
+    for name in edges.NAMES if f64 else edges.NAMES[:-1]:
+        yield f"edges-{name}", partial(edge, flowg, name, f64)
+    for number, path in enumerate(graphs):
+        yield f"random-{number}", partial(random_graph, flowg, path)
