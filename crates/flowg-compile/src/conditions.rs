@@ -2,9 +2,8 @@
 //!
 //! The verifier has checked what it could of constant sizes. The rest is known only to the host of a run.
 
-use std::collections::HashSet;
-
 use flowg_ir::{Dim, FunctionGraph, Node, Op};
+use foldhash::HashSet;
 
 use crate::support::place;
 use crate::{Condition, Error};
@@ -66,7 +65,7 @@ pub(crate) fn conditions<'a>(
     graphs: impl IntoIterator<Item = &'a FunctionGraph>,
     of_node: fn(&FunctionGraph, &Node) -> Needs,
 ) -> Result<Vec<Condition>, Error> {
-    let (mut seen, mut conditions) = (HashSet::new(), Vec::new());
+    let (mut seen, mut conditions) = (HashSet::default(), Vec::new());
     for (graph, number) in graphs.into_iter().flat_map(|graph| (0..graph.nodes().len()).map(move |i| (graph, i))) {
         for (value, cause) in of_node(graph, &graph.nodes()[number]) {
             let fault = || format!("{}: {cause}", place(graph, number));

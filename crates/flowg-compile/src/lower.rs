@@ -1,8 +1,8 @@
 //! Turns an outline's tasks into a plan's kernels and steps.
 
-use std::collections::{HashMap, HashSet};
-
 use flowg_ir::{ConstId, Dim, FunctionGraph, Op, Precision, Value};
+use foldhash::{HashMap, HashSet};
+use rayon::prelude::*;
 
 use crate::fuse::Group;
 use crate::kernel::{Access, Builder, Kernel};
@@ -53,12 +53,12 @@ impl<'a> Lowering<'a> {
     pub(crate) fn new(outline: &Outline, target: &'a Target) -> Result<Self, Error> {
         let (module, blocks) = (&outline.module, || outline.routines.iter().flat_map(|routine| &routine.blocks));
         let nodes = || blocks().flat_map(|Block { graph, .. }| graph.nodes().iter().map(move |node| (graph, node)));
-        let mut exact = HashSet::new();
+        let mut exact = HashSet::default();
         for (graph, node) in nodes() {
             let rounds = matches!(node.op(), Op::MatMul { precision: Precision::Reduced, .. });
             exact.extend(node.operands().iter().filter(|_| !rounds).filter_map(|&operand| constant_of(graph, operand)));
         }
-        let mut layouts = HashMap::new();
+        let mut layouts = HashMap::default();
         for (graph, node) in nodes() {
             let packed = match node.op() {
                 Op::Constant(id) if module.constant(*id).codec().is_some() => Some(*id),
@@ -83,7 +83,7 @@ impl<'a> Lowering<'a> {
             program.plan.buffers[buffer].bytes = contents.len().into();
             program.contents.insert(buffer, contents);
         }
-        Ok(Self { target, layouts, written: HashMap::new(), steering_kernels: vec![], program })
+        Ok(Self { target, layouts, written: HashMap::default(), steering_kernels: vec![], program })
     }
 
     pub(crate) fn finish(self) -> Program {
@@ -134,30 +134,39 @@ impl<'a> Lowering<'a> {
         number
     }
 
-    fn write_kernel(
-        &mut self,
-        routine: &Routine,
-        graph: &FunctionGraph,
-        task: &Task,
-        survey: &Survey,
-    ) -> Result<Written, Error> {
-        let (group, key) = (&task.group, survey.key(self.target));
-        let winner = self.target.winners.get(&key).filter(|settings| tuning::fault(settings).is_none());
-        let tuned = winner.and_then(|settings| {
-            let tuning = settings.clone().into_iter().chain(self.target.tuning.clone()).collect();
-            self.draft(graph, group, survey, &Target { tuning, ..self.target.clone() })
-        });
-        let Some((mut kernel, scalars, launch)) = tuned.or_else(|| self.draft(graph, group, survey, self.target))
-        else {
-            let cause = format!("{:?} needs more threads or workgroup memory than the target has", task.name);
-            return Err(Error::Unsupported(vec![cause]));
+    /// Writes, on all cores, each kernel that these tasks need and that no earlier one did.
+    fn write_kernels(&mut self, routine: &Routine, block: &Block, surveys: &[Survey]) -> Result<(), Error> {
+        let is_measured = |scalars: &[Dim]| scalars.iter().any(|scalar| routine.is_measured(scalar));
+        let mut seen = HashSet::default();
+        let is_new = |(_, Survey { signature, .. }): &(_, &Survey)| {
+            // Another function may be given the symbol that this one measures.
+            self.written.get(signature).is_none_or(|written| written.loads_scalars != is_measured(&written.scalars))
         };
-        let loads_scalars = scalars.iter().any(|scalar| routine.is_measured(scalar));
-        if loads_scalars {
-            kernel.load_scalars();
+        let new = block.tasks.iter().zip(surveys).filter(is_new).filter(|(_, survey)| seen.insert(&survey.signature));
+        let new: Vec<_> = new.collect();
+        let write = |&(task, survey): &(&Task, &Survey)| {
+            let (key, draft) =
+                (survey.key(self.target), |target| self.draft(&block.graph, &task.group, survey, target));
+            let winner = self.target.winners.get(&key).filter(|settings| tuning::fault(settings).is_none());
+            let tuned = winner.map(|settings| {
+                let tuning = settings.clone().into_iter().chain(self.target.tuning.clone()).collect();
+                Target { tuning, ..self.target.clone() }
+            });
+            (tuned.as_ref().and_then(draft).or_else(|| draft(self.target)), key)
+        };
+        for ((task, survey), (draft, key)) in new.iter().zip(new.par_iter().map(write).collect::<Vec<_>>()) {
+            let Some((mut kernel, scalars, launch)) = draft else {
+                let cause = format!("{:?} needs more threads or workgroup memory than the target has", task.name);
+                return Err(Error::Unsupported(vec![cause]));
+            };
+            let loads_scalars = is_measured(&scalars);
+            if loads_scalars {
+                kernel.load_scalars();
+            }
+            let number = self.add_kernel(kernel, Tunable { template: task.group.template.name(), key });
+            self.written.insert(survey.signature.clone(), Written { number, scalars, launch, loads_scalars });
         }
-        let number = self.add_kernel(kernel, Tunable { template: group.template.name(), key });
-        Ok(Written { number, scalars, launch, loads_scalars })
+        Ok(())
     }
 
     /// The bytes that a group moves. Of a gather's table and of a cache, only what it writes can be told in advance.
@@ -187,21 +196,12 @@ impl<'a> Lowering<'a> {
         let (graph, routine) = (&block.graph, chain.routine);
         let stored: Vec<_> = block.buffers.iter().map(Option::is_some).collect();
         let mut previous = arguments.is_none().then_some(0);
-        for task in &block.tasks {
-            let layout = |value| self.layouts.get(&constant_of(graph, value)?).cloned();
-            let survey = Survey::of(graph, &stored, &task.group, layout);
-            let agrees = |written: &&Written| {
-                written.loads_scalars == written.scalars.iter().any(|scalar| routine.is_measured(scalar))
-            };
-            let written = match self.written.get(&survey.signature).filter(agrees) {
-                Some(written) => written.clone(),
-                None => {
-                    let written = self.write_kernel(routine, graph, task, &survey)?;
-                    self.written.insert(survey.signature.clone(), written.clone());
-                    written
-                }
-            };
-            let Written { number, mut scalars, mut launch, loads_scalars } = written;
+        let layout = |value| self.layouts.get(&constant_of(graph, value)?).cloned();
+        let surveys: Vec<_> =
+            block.tasks.par_iter().map(|task| Survey::of(graph, &stored, &task.group, layout)).collect();
+        self.write_kernels(routine, block, &surveys)?;
+        for (task, survey) in block.tasks.iter().zip(surveys) {
+            let Written { number, mut scalars, mut launch, loads_scalars } = self.written[&survey.signature].clone();
             let writes = task.group.branches.iter().map(|branch| branch.sink.destination(graph));
             let values = survey.reads.iter().copied().chain(writes);
             let mut buffers: Vec<_> = values.filter_map(|value| block.buffers[value.index()]).collect();

@@ -1,9 +1,9 @@
 //! What a group computes, apart from which buffers it does so on. Groups with equal signatures share a kernel.
 
-use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use flowg_ir::{Combiner, FunctionGraph, Op, Type, Value};
+use foldhash::HashMap;
 
 use crate::Target;
 use crate::fuse::{Group, Sink, result_of};
@@ -61,7 +61,7 @@ impl Survey {
         layout: impl Fn(Value) -> Option<Layout>,
     ) -> Self {
         let survey = Self { signature: vec![Token::Template(group.template)], reads: vec![], nodes: vec![] };
-        let mut walk = Walk { graph, stored, layout, seen: HashMap::new(), survey };
+        let mut walk = Walk { graph, stored, layout, seen: HashMap::default(), survey };
         for branch in &group.branches {
             // In their own order, which the order of the epilogue's operands need not be.
             branch.anchors.iter().for_each(|&anchor| walk.compute(anchor));

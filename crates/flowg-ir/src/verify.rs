@@ -1,6 +1,6 @@
 //! The verifier: types, order of definition, and wires.
 
-use std::collections::{HashMap, HashSet};
+use foldhash::{HashMap, HashSet};
 
 use crate::error::ensure;
 use crate::graph::place;
@@ -53,7 +53,7 @@ impl Ownership {
             Op::State(slot) => Status::Version(*slot),
             _ => Status::Owned,
         };
-        let mut uses = HashMap::<Value, usize>::new();
+        let mut uses = HashMap::<Value, usize>::default();
         operands.iter().for_each(|&operand| *uses.entry(operand).or_default() += 1);
         for (index, (&operand, &wire)) in operands.iter().zip(wires).enumerate() {
             let status = self.live(operand).map_err(|cause| format!("operand {index} {cause}"))?;
@@ -104,11 +104,11 @@ pub(crate) fn states(module: &Module) -> Result<()> {
 }
 
 pub(crate) fn function(module: &Module, graph: &FunctionGraph) -> Result<()> {
-    let mut unknown = HashSet::new();
+    let mut unknown = HashSet::default();
     if let Some((symbol, _)) = graph.measured().into_iter().find(|(symbol, _)| !unknown.insert(*symbol)) {
         return Err(Error::invalid(format!("function {:?}", graph.name), format!("symbol {symbol} is measured twice")));
     }
-    Verifier { module, seen: HashSet::new(), unknown }.function(graph)
+    Verifier { module, seen: HashSet::default(), unknown }.function(graph)
 }
 
 struct Verifier<'a> {
@@ -133,7 +133,7 @@ impl<'a> Verifier<'a> {
             |kind, name, cause: &str| Error::invalid(format!("function {:?}: {kind} {name:?}", graph.name), cause);
         let mut ownership = Ownership::default();
         for (kind, ports) in [("input", &graph.inputs), ("output", &graph.outputs)] {
-            let mut names = HashSet::new();
+            let mut names = HashSet::default();
             if let Some((name, _)) = ports.iter().find(|(name, _)| !names.insert(name)) {
                 return Err(port(kind, name, "the name is used twice"));
             }

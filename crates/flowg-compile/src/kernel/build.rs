@@ -1,7 +1,8 @@
 //! Writes a kernel: control flow, variables and arrays. Equal pure expressions in scope are computed once.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+
+use foldhash::HashMap;
 
 use super::index::{Forms, IntoIndex};
 use super::{Access, Atomic, Builtin, Expr, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty, Val, prune};

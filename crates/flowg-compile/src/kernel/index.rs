@@ -3,8 +3,10 @@
 //! An index is a sum of multiples of bounded values, and never wraps. Knowing the multiples and bounds cancels the
 //! divisions that reshapes bring, and tells a [`View`](super::View) which accesses are aligned neighbours.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops;
+
+use foldhash::HashMap;
 
 use super::{Builder, Id, Ty, Val};
 

@@ -1,9 +1,10 @@
 //! Orders dispatches by what they read and write, and lets working buffers be reused once they are dead.
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::hash::Hash;
 
 use flowg_ir::Dim;
+use foldhash::HashMap;
 use petgraph::Direction;
 use petgraph::graph::{DiGraph, NodeIndex};
 
@@ -13,7 +14,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 pub(crate) fn levels<'a, P: Eq + Hash + 'a>(accesses: impl IntoIterator<Item = (&'a [P], &'a [P])>) -> Vec<usize> {
     let mut hazards = DiGraph::<usize, ()>::new();
     // For each place, its last writer and its readers since.
-    let mut history: HashMap<&P, (Option<NodeIndex>, Vec<NodeIndex>)> = HashMap::new();
+    let mut history: HashMap<&P, (Option<NodeIndex>, Vec<NodeIndex>)> = HashMap::default();
     for (reads, writes) in accesses {
         let this = hazards.add_node(0);
         let mut earlier = Vec::new();
@@ -46,28 +47,32 @@ pub(crate) struct Lifetime {
 pub(crate) fn share_buffers(lifetimes: &[Lifetime]) -> (Vec<Dim>, Vec<usize>) {
     let mut order: Vec<_> = (0..lifetimes.len()).collect();
     order.sort_by_key(|&i| lifetimes[i].first);
-    // Each buffer's size, and the last level that uses it.
-    let mut buffers: Vec<(Dim, usize)> = Vec::new();
-    let mut homes = vec![0; lifetimes.len()];
+    // Sizes can be compared only where they differ by a constant, so each is split into its symbolic part and the rest.
+    let mut classes = HashMap::<Dim, usize>::default();
+    let (mut sizes, mut homes) = (Vec::<(Dim, i64)>::new(), vec![0; lifetimes.len()]);
+    // The class, the rest and the number of each free buffer, and before those the last level of each busy one.
+    let (mut free, mut busy) = (BTreeSet::<(usize, i64, usize)>::new(), BTreeSet::new());
     for i in order {
         let Lifetime { bytes, first, last } = &lifetimes[i];
-        // Sizes can be compared only where they differ by a constant.
-        let misfit = |(size, _): &(Dim, usize)| (size - bytes).as_const().map(i64::abs);
-        let free = (0..buffers.len()).filter(|&buffer| buffers[buffer].1 < *first);
-        homes[i] = match free.filter_map(|buffer| Some((misfit(&buffers[buffer])?, buffer))).min() {
-            Some((_, buffer)) => buffer,
+        while busy.first().is_some_and(|(until, _)| until < first) {
+            free.extend(busy.pop_first().map(|(_, buffer)| buffer));
+        }
+        let rest = bytes.substitute(|_| Some(0.into())).as_const().unwrap_or(0);
+        let (symbolic, count) = (bytes - rest, classes.len());
+        let class = *classes.entry(symbolic.clone()).or_insert(count);
+        let nearest = [free.range((class, rest, 0)..).next(), free.range(..(class, rest, 0)).next_back()];
+        let nearest = nearest.into_iter().flatten().filter(|buffer| buffer.0 == class).copied();
+        homes[i] = match nearest.min_by_key(|buffer| buffer.1.abs_diff(rest)).and_then(|buffer| free.take(&buffer)) {
+            Some((.., buffer)) => buffer,
             None => {
-                buffers.push((bytes.clone(), 0));
-                buffers.len() - 1
+                sizes.push((symbolic, rest));
+                sizes.len() - 1
             }
         };
-        let (size, busy_until) = &mut buffers[homes[i]];
-        if (&*size - bytes).as_const() < Some(0) {
-            *size = bytes.clone();
-        }
-        *busy_until = *last;
+        sizes[homes[i]].1 = sizes[homes[i]].1.max(rest);
+        busy.insert((*last, (class, sizes[homes[i]].1, homes[i])));
     }
-    (buffers.into_iter().map(|(size, _)| size).collect(), homes)
+    (sizes.into_iter().map(|(symbolic, rest)| symbolic + rest).collect(), homes)
 }
 
 #[cfg(test)]

@@ -21,6 +21,9 @@ pub(super) fn composites(module: &mut Module, graph: &FunctionGraph) -> Result<F
             op => b.decompose(op, operands),
         })?;
     }
+    if !graph.nodes().iter().any(|node| matches!(node.op(), Op::Sort { .. })) {
+        return Ok(graph);
+    }
     rebuild(module, &graph, |b, node, operands| {
         let mut results = copy(b, node, operands)?;
         if let Op::Sort { axis, .. } = node.op() {

@@ -1,8 +1,7 @@
 //! Removes nodes that repeat another or change nothing, and moves transposes down to where they may cancel.
 
-use std::collections::{HashMap, HashSet};
-
 use flowg_ir::{Builder, FunctionGraph, Module, Node, Op, Result, Value};
+use foldhash::{HashMap, HashSet};
 
 use super::{copy, names_state, rebuild};
 use crate::fuse::is_elementwise;

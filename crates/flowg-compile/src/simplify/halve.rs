@@ -9,7 +9,11 @@ use crate::Target;
 use crate::fuse::{Uses, plain_attention, result_of};
 use crate::templates::Template;
 
-pub(super) fn halve(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
+pub(super) fn halve(module: &mut Module, graph: FunctionGraph, target: &Target) -> Result<FunctionGraph> {
+    if target.matrix.is_none() {
+        return Ok(graph);
+    }
+    let graph = &graph;
     let (uses, nodes) = (Uses::of(graph), graph.nodes());
     // For each node, the positions of the operands that it rounds.
     let mut rounds = vec![0..0; nodes.len()];

@@ -5,9 +5,9 @@ mod fold;
 mod halve;
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
 
 use flowg_ir::{Builder, FunctionGraph, Module, Node, Op, Result, Value, Wire};
+use foldhash::{HashMap, HashSet};
 
 use crate::Target;
 
@@ -16,9 +16,11 @@ use crate::Target;
 pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
     let graph = expand::composites(module, graph)?;
     let graph = fold::fold(module, &graph)?;
-    let graph = rebuild(module, &graph, copy)?;
-    let graph = expand::softmaxes(module, &graph)?;
-    halve::halve(module, &graph, target)
+    let mut graph = rebuild(module, &graph, copy)?;
+    if graph.nodes().iter().any(|node| *node.op() == Op::Softmax) {
+        graph = expand::softmaxes(module, &graph)?;
+    }
+    halve::halve(module, graph, target)
 }
 
 /// `graph` with the bodies of its custom operations written out.
@@ -78,7 +80,7 @@ fn rebuild(
         let results = rule(&mut b, node, &operands)?;
         copies.extend(node.results().iter().copied().zip(results));
     }
-    let mut taken = HashSet::new();
+    let mut taken = HashSet::default();
     for (name, value) in graph.outputs() {
         let mut value = copies[value];
         let computed =

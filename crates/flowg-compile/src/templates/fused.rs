@@ -1,9 +1,9 @@
 //! The graph around a template: any operand's elements as expressions of buffers, and what becomes of results.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
+use foldhash::HashMap;
 
 use super::{known, run_length, scalar};
 use crate::Target;

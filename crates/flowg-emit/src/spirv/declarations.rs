@@ -1,8 +1,9 @@
 //! The part of a SPIR-V module outside its function: capabilities, types, constants and global variables.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use flowg_compile::kernel::{Access, Elem, Role, Ty};
+use foldhash::HashMap;
 use rspirv::binary::Assemble;
 use rspirv::dr::{self, Operand};
 use rspirv::spirv::{
@@ -27,10 +28,10 @@ impl Declarations {
         Self {
             b,
             capabilities: [Capability::Shader, Capability::PhysicalStorageBufferAddresses].into(),
-            types: HashMap::new(),
-            constants: HashMap::new(),
-            buffers: HashMap::new(),
-            builtins: HashMap::new(),
+            types: HashMap::default(),
+            constants: HashMap::default(),
+            buffers: HashMap::default(),
+            builtins: HashMap::default(),
             interface: Vec::new(),
         }
     }
