@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, bail};
 use flowg_ir::{Bindings, Precision};
 use flowg_llm::{Benchmark, LanguageModel};
-use flowg_runtime::{DeviceInfo, DeviceKind, Model, Session, Workload};
+use flowg_runtime::{DeviceInfo, Model, Session, Workload};
 
 use crate::Usage;
 use crate::terminal::{note, with_progress};
@@ -61,12 +61,12 @@ impl Rounding {
 pub(crate) struct Execution {
     /// The model file or folder
     pub(crate) model: PathBuf,
-    /// auto, vulkan, vulkan:N or ref
+    /// auto, vulkan, vulkan:N, cpu or ref
     #[arg(long, value_name = "D", default_value = "auto")]
     pub(crate) device: String,
     #[command(flatten)]
     rounding: Rounding,
-    /// Host threads for loading [default: one for each core]
+    /// Threads for the cpu device, and for loading [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// Print the time, bytes and bandwidth of each dispatch and kernel on standard error
@@ -103,16 +103,18 @@ impl Execution {
     }
 
     pub(crate) fn load(&self, workload: &Workload) -> Result<(DeviceInfo, Box<dyn Session>)> {
-        let device = flowg_runtime::select(&self.device)?;
-        let info = device.info();
-        match info.kind {
-            _ if self.device != "auto" => {}
-            DeviceKind::Reference => note(
-                "no usable Vulkan driver: running on ref, the slow reference interpreter; `flowg devices` says why",
-            ),
-            DeviceKind::Software => note(format!("no GPU: running on the CPU, through {} ({})", info.id, info.name)),
-            _ => {}
+        let select = |name: &str| match self.threads {
+            Some(threads) => flowg_runtime::select_with_threads(name, threads.into()),
+            None => flowg_runtime::select(name),
+        };
+        let device = select(&self.device)?;
+        let (preferred, session) = (device.info(), with_progress(|progress| device.load(workload, progress))?);
+        let used = session.receipt().device;
+        if used == preferred.id {
+            return Ok((preferred, session));
         }
-        Ok((info, with_progress(|progress| device.load(workload, progress))?))
+        let (id, name) = (&preferred.id, &preferred.name);
+        note(format!("running on {used}: {id} ({name}) cannot run this model, and `--device {id}` says why"));
+        Ok((select(&used)?.info(), session))
     }
 }

@@ -5,7 +5,7 @@ use flowg_llm::{Benchmark, Error, Generation, LanguageModel, Logits, Sampling};
 use flowg_runtime::{Model, Session, Workload};
 
 const VOCABULARY: usize = 13;
-const DEVICES: [&str; 2] = ["ref", "vulkan"];
+const DEVICES: [&str; 3] = ["ref", "cpu", "vulkan"];
 
 fn successor(token: u32, position: usize) -> u32 {
     (token + position as u32 + 1) % VOCABULARY as u32

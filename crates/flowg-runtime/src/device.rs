@@ -15,6 +15,8 @@ pub enum DeviceKind {
     Discrete,
     /// A GPU that shares the host's memory.
     Integrated,
+    /// The host's processor, with kernels of its own.
+    Cpu,
     /// A graphics driver that runs on the CPU.
     Software,
     /// The reference interpreter: right, and slow.
@@ -67,6 +69,17 @@ impl Workload {
     pub fn expect(mut self, function: &str, largest: Bindings) -> Self {
         self.expected.push((function.into(), largest));
         self
+    }
+
+    /// The model's graph with only the announced functions, for a device that takes nothing else.
+    pub(crate) fn graph(&self) -> Result<Module> {
+        let model = &self.model;
+        if model.undetermined().is_some() {
+            return Err(model.no_graph());
+        }
+        let refuse =
+            || Error::Device(format!("{}: it holds SPIR-V and no graph, so it needs a Vulkan device", model.name()));
+        Ok(self.expected_of(model.module().ok_or_else(refuse)?))
     }
 
     /// `module` with only the announced functions.

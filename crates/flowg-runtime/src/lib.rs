@@ -20,6 +20,7 @@
 //! ```
 
 mod call;
+mod cpu;
 mod device;
 mod model;
 mod reference;
@@ -34,7 +35,7 @@ pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};
 pub use flowg_frontends::onnx::write_pb;
 pub use flowg_vm::Timing;
 pub use model::Model;
-pub use select::{list, select};
+pub use select::{list, select, select_with_threads};
 pub use signature::Signature;
 pub use specialize::specialize;
 pub use tuning::{Tuned, tune};
@@ -58,6 +59,9 @@ pub enum Error {
     /// Vulkan is missing, or refused the model.
     #[error(transparent)]
     Vulkan(#[from] flowg_vm::Error),
+    /// The CPU device refused the model, or its settings.
+    #[error(transparent)]
+    Cpu(#[from] flowg_cpu::Error),
     /// The device does not exist, or cannot do what was asked.
     #[error("{0}")]
     Device(String),

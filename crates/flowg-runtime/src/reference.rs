@@ -17,13 +17,7 @@ impl Device for Reference {
     }
 
     fn load(&self, workload: &Workload, _: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
-        let model = &workload.model;
-        if model.undetermined().is_some() {
-            return Err(model.no_graph());
-        }
-        let refuse =
-            || Error::Device(format!("{}: it holds SPIR-V and no graph, so it needs a Vulkan device", model.name()));
-        let module = workload.expected_of(model.module().ok_or_else(refuse)?);
+        let (model, module) = (&workload.model, workload.graph()?);
         let interpreter = Interpreter::new(&module, &workload.fixed)?;
         let receipt = Receipt { device: ID.into(), submits: 0, dispatches: 0 };
         Ok(Box::new(Loaded {
@@ -79,7 +73,7 @@ impl Session for Loaded {
     }
 
     fn start_profile(&mut self) -> Result<()> {
-        Err(Error::Device("the reference interpreter has no dispatches to profile; use a Vulkan device".into()))
+        Err(Error::Device("the reference interpreter has no dispatches to profile; use cpu or a Vulkan device".into()))
     }
 
     fn end_profile(&mut self) -> Result<Vec<Timing>> {

@@ -1,37 +1,81 @@
 //! Finding devices by name.
 
+use flowg_cpu::Processor;
+
+use crate::model::Form;
 use crate::reference::Reference;
 use crate::vulkan::Vulkan;
-use crate::{Device, DeviceInfo, Error, Result};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Result, Session, Workload};
 
-/// Describes every device. If Vulkan offers none, the second value says why.
+/// Describes every device. If Vulkan offers none, or `cpu` cannot be set up, the second value says why.
 pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
     let (vulkan, problem) =
         Vulkan::all().map_or_else(|error| (Vec::new(), Some(error.into())), |devices| (devices, None));
-    (vulkan.iter().map(Device::info).chain([Reference.info()]).collect(), problem)
+    let cpu = Processor::detect();
+    let devices = vulkan.iter().map(Device::info).chain(cpu.iter().map(Device::info)).chain([Reference.info()]);
+    (devices.collect(), cpu.err().map(Error::from).or(problem))
 }
 
-/// The device `ref`, `vulkan:N`, the best `vulkan` one, or for `auto` the best that there is.
+/// The device `cpu`, `ref`, `vulkan:N`, the best `vulkan` one, or `auto`.
 ///
-/// `auto` falls back to `ref` where Vulkan has no usable device, so look at [`Device::info`] before a long job.
+/// `auto` is the best hardware GPU, or else `cpu`. It also loads on `cpu` a graph that the GPU cannot compute, and on a
+/// software Vulkan driver a model that is already SPIR-V. A session's [`Receipt`](crate::Receipt) names its device.
 pub fn select(name: &str) -> Result<Box<dyn Device>> {
-    match name {
-        "ref" => Ok(Box::new(Reference)),
+    open(name, || Ok(Processor::detect()?))
+}
+
+/// As [`select`], with this many threads for `cpu` in place of one for each physical core.
+pub fn select_with_threads(name: &str, threads: usize) -> Result<Box<dyn Device>> {
+    open(name, || Ok(Processor::detect()?.with_threads(threads)?))
+}
+
+fn open(name: &str, cpu: impl FnOnce() -> Result<Processor>) -> Result<Box<dyn Device>> {
+    Ok(match name {
+        "ref" => Box::new(Reference),
+        "cpu" => Box::new(cpu()?),
         "auto" => match best_vulkan() {
-            Ok(device) => Ok(Box::new(device)),
-            Err(error @ flowg_vm::Error::Environment { .. }) => Err(error.into()),
-            Err(_) => Ok(Box::new(Reference)),
+            Err(error @ flowg_vm::Error::Environment { .. }) => return Err(error.into()),
+            vulkan => Box::new(Auto { vulkan: vulkan.ok(), cpu: cpu()? }),
         },
-        _ => Ok(Box::new(select_vulkan(name)?)),
+        _ => Box::new(select_vulkan(name)?),
+    })
+}
+
+struct Auto {
+    vulkan: Option<Vulkan>,
+    cpu: Processor,
+}
+
+impl Auto {
+    fn gpu(&self) -> Option<&Vulkan> {
+        self.vulkan.as_ref().filter(|vulkan| vulkan.info().kind < DeviceKind::Cpu)
+    }
+}
+
+impl Device for Auto {
+    fn info(&self) -> DeviceInfo {
+        self.gpu().map_or_else(|| self.cpu.info(), Device::info)
+    }
+
+    fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
+        if let (Some(vulkan), Form::Compiled(_)) = (&self.vulkan, &workload.model.form) {
+            return vulkan.load(workload, progress);
+        }
+        match self.gpu().map(|gpu| gpu.load(workload, progress)) {
+            None | Some(Err(Error::Compile(_) | Error::Vulkan(flowg_vm::Error::TooLarge { .. }))) => {
+                self.cpu.load(workload, progress)
+            }
+            Some(loaded) => loaded,
+        }
     }
 }
 
 pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {
-    let refuse = |cause: &str| Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N and ref"));
+    let refuse = |cause: &str| Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N, cpu and ref"));
     match name {
         "auto" | "vulkan" => Ok(best_vulkan()?),
-        "ref" => Err(Error::Device("ref runs no kernels; name a Vulkan device".into())),
-        "cpu" | "webgpu" | "wasm" => Err(refuse(&format!("this version has no {name} device"))),
+        "ref" | "cpu" => Err(Error::Device(format!("{name} has no kernels to build; name a Vulkan device"))),
+        "webgpu" | "wasm" => Err(refuse(&format!("this version has no {name} device"))),
         _ => {
             let index: Option<usize> = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());
             let index = index.ok_or_else(|| refuse(&format!("unknown device {name:?}")))?;

@@ -98,7 +98,7 @@ fn bad_jobs() {
 #[test]
 fn missing_devices() {
     let mut desk = Desk::new();
-    for (device, cause) in [("cpu", "no cpu device"), ("gpu", "unknown device"), ("vulkan:99", "no vulkan:99")] {
+    for (device, cause) in [("wasm", "no wasm device"), ("gpu", "unknown device"), ("vulkan:99", "no vulkan:99")] {
         desk.refuses(&format!("run model.gguf -p a --device {device}"), 1, cause);
     }
     desk.environment = vec![("FLOWG_TARGET", "subgroup")];
@@ -108,10 +108,15 @@ fn missing_devices() {
 
     desk.environment = vec![("VK_ICD_FILENAMES", "absent.json"), ("VK_DRIVER_FILES", "absent.json")];
     desk.refuses("run model.gguf -p a --device vulkan", 1, "no Vulkan driver");
-    let fallback = desk.run("run model.gguf -p a -n 4");
-    assert!(fallback.err.contains("running on ref"));
+    let fallback = desk.run("run model.gguf -p a -n 4 --receipt receipt.json");
+    assert!(String::from_utf8_lossy(&desk.read("receipt.json")).contains(r#""device": "cpu""#));
     assert_eq!(fallback.out, desk.run("run model.gguf -p a -n 4 --device ref").out);
-    assert_eq!(desk.json("devices --json")[0]["id"], "ref");
+    assert_eq!(desk.json("devices --json")[0]["id"], "cpu");
+
+    desk.environment = vec![("FLOWG_SIMD", "mmx")];
+    desk.refuses("run model.gguf -p a --device cpu", 1, "FLOWG_SIMD");
+    desk.environment = vec![("FLOWG_SIMD", "portable")];
+    assert_eq!(fallback.out, desk.run("run model.gguf -p a -n 4 --device cpu --threads 5").out);
 }
 
 #[test]

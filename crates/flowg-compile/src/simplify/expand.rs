@@ -17,7 +17,10 @@ pub(super) fn composites(module: &mut Module, graph: &FunctionGraph) -> Result<F
     while graph.nodes().iter().any(|node| !is_claimed(&graph, node)) {
         graph = rebuild(module, &graph, |b, node, operands| match node.op() {
             _ if is_claimed(&graph, node) => copy(b, node, operands),
-            Op::MatMul { transpose_b, .. } => Ok(vec![summed_products(b, operands[0], operands[1], *transpose_b)?]),
+            Op::MatMul { transpose_b, .. } => {
+                let dtype = graph.ty(node.results()[0]).dtype();
+                Ok(vec![summed_products(b, operands[0], operands[1], *transpose_b, dtype)?])
+            }
             op => b.decompose(op, operands),
         })?;
     }
@@ -55,7 +58,7 @@ fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
         Op::ArgMax => ty(0).dtype().bytes() <= 4,
         Op::MatMul { .. } => {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
-            !matches!(ty(0).dtype(), DType::I64 | DType::U64) && batch.as_const() <= Some(MOST_BATCHES)
+            graph.ty(node.results()[0]).dtype().bytes() <= 4 && batch.as_const() <= Some(MOST_BATCHES)
         }
         Op::CachedAttention { .. } => claims_attention(ty(0).shape(), ty(1).shape()),
         op => op.is_primitive(),
@@ -63,13 +66,17 @@ fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
 }
 
 /// A matrix product as one fused reduction, for what the tiles do not take.
-fn summed_products(b: &mut Builder<'_>, left: Value, mut right: Value, transposed: bool) -> Result<Value> {
+fn summed_products(
+    b: &mut Builder<'_>,
+    left: Value,
+    mut right: Value,
+    transposed: bool,
+    dtype: DType,
+) -> Result<Value> {
     let rank = b.ty(right).rank();
     if !transposed {
         right = b.transpose(right, &(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>())?;
     }
-    let dtype =
-        if b.ty(left).dtype().bytes() < 4 && b.ty(left).dtype().is_float() { DType::F32 } else { b.ty(left).dtype() };
     let mut spread = |x: Value, from_end: usize| {
         let x = b.cast(x, dtype)?;
         let mut shape = b.ty(x).shape().to_vec();

@@ -1,10 +1,12 @@
-//! Builds a function with its inputs, runs it on both devices and compares.
+//! Builds a function with its inputs, runs it on every device and compares.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use flowg_ir::{Bindings, Builder, Codec, Constant, DType, Module, Result, Tensor, Type, Value};
-use flowg_runtime::{Model, Workload};
+use flowg_runtime::{Device, Model, Session, Workload};
+
+use crate::devices::{Sessions, host_sessions, processors, sessions};
 
 /// What rounding in f32 allows, as a share of an output's largest magnitude.
 pub const EXACT: f64 = 2e-5;
@@ -20,6 +22,7 @@ pub struct Case<'m> {
 pub fn tensor(dtype: DType, shape: &[usize], values: impl Iterator<Item = f64>) -> Tensor {
     let bits = |x: f64| match dtype {
         DType::F32 => (x as f32).to_bits().into(),
+        DType::F64 => x.to_bits(),
         DType::F16 => half::f16::from_f64(x).to_bits().into(),
         DType::BF16 => half::bf16::from_f64(x).to_bits().into(),
         DType::Bool => (x > 0.0).into(),
@@ -90,6 +93,20 @@ impl Case<'_> {
 
 /// Runs what `build` makes twice, so that state is carried over, and returns the dispatches of one run.
 pub fn check(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) -> u64 {
+    check_on(label, tolerance, build, sessions)
+}
+
+/// The same for what a GPU refuses, or computes less exactly.
+pub fn check_on_cpu(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) {
+    check_on(label, tolerance, build, host_sessions);
+}
+
+fn check_on(
+    label: &str,
+    tolerance: f64,
+    build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>,
+    load: fn(&str, &Workload) -> Sessions,
+) -> u64 {
     let mut module = Module::new();
     let seed = label.bytes().fold(0u64, |seed, byte| (seed.wrapping_mul(131) + u64::from(byte)) >> 1);
     let mut case = Case { b: Builder::new(&mut module, "main"), rng: fastrand::Rng::with_seed(seed), inputs: vec![] };
@@ -100,17 +117,21 @@ pub fn check(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> R
     module.add_function(function).unwrap();
 
     let workload = Workload::new(Model::from_module(label, module)).expect("main", Bindings::new());
-    let mut sessions = ["ref", "vulkan"].map(|device| {
-        let session = flowg_runtime::select(device).and_then(|device| device.load(&workload, &mut |_, _| ()));
-        session.unwrap_or_else(|error| panic!("{label} on {device}: {error}"))
-    });
+    let mut sessions = load(label, &workload);
+    let mut alone = processors(1)[0].1.load(&workload, &mut |_, _| ()).unwrap();
     for run in 0..runs {
-        let [wanted, got] = sessions.each_mut().map(|session| session.run("main", &inputs).unwrap());
-        for (output, (wanted, got)) in wanted.iter().zip(&got).enumerate() {
-            compare(&format!("{label}, run {run}, output {output}"), wanted, got, tolerance);
+        let outputs = |(device, session): &mut (String, Box<dyn Session>)| {
+            session.run("main", &inputs).unwrap_or_else(|error| panic!("{label} on {device}: {error}"))
+        };
+        let all: Vec<_> = sessions.iter_mut().map(outputs).collect();
+        for ((device, _), got) in sessions.iter().zip(&all).skip(1) {
+            for (output, (wanted, got)) in all[0].iter().zip(got).enumerate() {
+                compare(&format!("{label} on {device}, run {run}, output {output}"), wanted, got, tolerance);
+            }
         }
+        assert!(alone.run("main", &inputs).unwrap() == all[1], "{label}: the bits depend on the number of threads");
     }
-    sessions[1].receipt().dispatches / runs
+    sessions[sessions.len() - 1].1.receipt().dispatches / runs
 }
 
 fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64) {

@@ -6,8 +6,7 @@ use flowg_runtime::{Model, Session, Workload};
 fn sessions(text: &str) -> Vec<Box<dyn Session>> {
     let module = Module::from_text(&format!("flowg 1\nsymbol N min=0\nsymbol K min=0\n{text}")).unwrap();
     let workload = Workload::new(Model::from_module("control", module)).expect("main", Bindings::from_iter([("N", 1)]));
-    let load = |name| flowg_runtime::select(name).unwrap().load(&workload, &mut |_, _| ()).unwrap();
-    ["ref", "vulkan"].map(load).into()
+    crate::devices::sessions("control", &workload).into_iter().map(|(_, session)| session).collect()
 }
 
 fn ints(values: &[i32]) -> Tensor {

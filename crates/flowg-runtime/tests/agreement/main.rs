@@ -1,10 +1,12 @@
-//! The Vulkan device against the reference interpreter, on seeded graphs and data.
+//! The CPU and Vulkan devices against the reference interpreter, on seeded graphs and data.
 //!
 //! `FLOWG_TARGET` chooses which kernels are tested. The ignored tests use the sizes of real models, for a real GPU.
 
 mod attention;
+mod blocks;
 mod case;
 mod control;
+mod devices;
 mod graphs;
 mod operations;
 mod symbols;

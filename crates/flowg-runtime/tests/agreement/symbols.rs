@@ -1,9 +1,9 @@
-//! Sizes that are known only at a run: both devices give the same result, or both refuse.
+//! Sizes that are known only at a run: all devices give the same result, or all refuse.
 
 use flowg_ir::{Builder, DType, Dim, Module, Op, Result, Symbol, Tensor, Type, Value};
 use flowg_runtime::{Model, Workload};
 
-/// Runs what `build` makes of an `f32[N]` at each length, and gives the lengths that both devices refused.
+/// Runs what `build` makes of an `f32[N]` at each length, and gives the lengths that the devices refused.
 fn refused(build: impl Fn(&mut Builder<'_>, Value, Dim) -> Result<Value>) -> Vec<usize> {
     let mut module = Module::new();
     let n = module.add_symbol(Symbol::new("N", 0, None).unwrap()).unwrap();
@@ -14,13 +14,14 @@ fn refused(build: impl Fn(&mut Builder<'_>, Value, Dim) -> Result<Value>) -> Vec
     let function = b.finish().unwrap();
     module.add_function(function).unwrap();
     let workload = Workload::new(Model::from_module("sizes", module)).expect("main", [("N", 2)].into_iter().collect());
-    let mut sessions =
-        ["ref", "vulkan"].map(|name| flowg_runtime::select(name).unwrap().load(&workload, &mut |_, _| ()).unwrap());
+    let mut sessions = crate::devices::sessions("sizes", &workload);
     let is_refused = |&len: &usize| {
         let x = [Tensor::from_f32([len], &[3.0, 1.0, 4.0, 1.5][..len]).unwrap()];
-        let [wanted, got] = sessions.each_mut().map(|session| session.run("main", &x).ok());
-        assert_eq!(wanted, got, "at length {len}");
-        got.is_none()
+        let wanted = sessions[0].1.run("main", &x).ok();
+        for (device, session) in &mut sessions[1..] {
+            assert_eq!(wanted, session.run("main", &x).ok(), "on {device} at length {len}");
+        }
+        wanted.is_none()
     };
     (0..5).filter(is_refused).collect()
 }

@@ -1,0 +1,108 @@
+//! Writes an expression's elements to the same positions in memory.
+
+use std::ops::Range;
+
+use flowg_ir::DType;
+
+use super::{CHUNK, Expr, Function, Kind, Reader, Resident, Run, Source, register, store};
+use crate::memory::{Place, Scratch};
+use crate::pool::Context;
+
+/// The most results that a kernel hands to one expression.
+const RESIDENTS: usize = 2;
+
+pub(crate) struct Sink {
+    source: Source,
+    dtype: DType,
+    place: Place,
+}
+
+impl Sink {
+    pub(crate) fn new(expr: &Expr, place: Place) -> Self {
+        // Storing rounds as this cast would.
+        let unrounded = match &*expr.kind {
+            Kind::Apply(Function::Cast, from) if from[0].dtype == DType::F32 && expr.dtype.is_float() => &from[0],
+            _ => expr,
+        };
+        let source = Source::new(if register(expr.dtype) == DType::F32 { unrounded } else { expr });
+        Self { source, dtype: expr.dtype, place }
+    }
+
+    fn write(&self, reader: Reader<'_>, runs: &[Run], mut scratch: Scratch<'_>) {
+        let (span, stored, size) = (reader.cx.memory.at(self.place), self.dtype.bytes(), self.source.size);
+        if let ([run], true) = (runs, self.dtype == register(self.dtype)) {
+            return self.source.read(reader, runs, span.write(run.start * size, run.len * size), scratch);
+        }
+        let mut values = self.source.borrow(reader, runs).unwrap_or_else(|| {
+            let values = scratch.take(size * runs.iter().map(|run| run.len).sum::<usize>());
+            self.source.read(reader, runs, values, scratch);
+            values
+        });
+        for run in runs {
+            let (these, rest) = values.split_at(run.len * size);
+            store(reader.cx.level, self.dtype, these, span.write(run.start * stored, run.len * stored));
+            values = rest;
+        }
+    }
+
+    pub(crate) fn fill(&self, cx: Context<'_>, positions: Range<usize>, mut scratch: Scratch<'_>) {
+        for start in positions.clone().step_by(CHUNK) {
+            self.write(cx.into(), &[Run { start, len: CHUNK.min(positions.end - start) }], scratch.rest());
+        }
+    }
+
+    /// Writes `len` elements from each of `starts` on, for which a kernel holds its results.
+    pub(crate) fn finish(
+        &self,
+        cx: Context<'_>,
+        starts: &[usize],
+        len: usize,
+        held: &[Resident<'_>],
+        mut scratch: Scratch<'_>,
+    ) {
+        in_chunks(starts, len, held, scratch.take(CHUNK), |runs, residents| {
+            self.write(Reader { cx, residents }, runs, scratch.rest())
+        });
+    }
+}
+
+/// Cuts rows into lists of runs that fit a register.
+#[inline]
+fn in_chunks(
+    starts: &[usize],
+    len: usize,
+    held: &[Resident<'_>],
+    room: &mut [Run],
+    mut visit: impl FnMut(&[Run], &[Resident<'_>]),
+) {
+    let together = (CHUNK / len).max(1);
+    for (starts, row) in starts.chunks(together).zip((0..).step_by(together)) {
+        for first in (0..len).step_by(CHUNK) {
+            let (runs, mut residents) = (&mut room[..starts.len()], [Resident::default(); RESIDENTS]);
+            for (run, start) in runs.iter_mut().zip(starts) {
+                *run = Run { start: start + first, len: CHUNK.min(len - first) };
+            }
+            for (resident, &Resident { bytes, pitch }) in residents.iter_mut().zip(held) {
+                *resident = Resident { bytes: &bytes[row * pitch + 4 * first..], pitch };
+            }
+            visit(runs, &residents);
+        }
+    }
+}
+
+impl Source {
+    /// Reads `len` elements from each of `starts` on. A kernel may hold results for them.
+    pub(crate) fn read_rows(
+        &self,
+        cx: Context<'_>,
+        (starts, len): (&[usize], usize),
+        held: &[Resident<'_>],
+        mut out: &mut [u8],
+        mut scratch: Scratch<'_>,
+    ) {
+        in_chunks(starts, len, held, scratch.take(CHUNK), |runs, residents| {
+            let out = out.split_off_mut(..runs.len() * runs[0].len * self.size).expect("there is room for all rows");
+            self.read(Reader { cx, residents }, runs, out, scratch.rest())
+        });
+    }
+}

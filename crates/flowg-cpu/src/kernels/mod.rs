@@ -1,0 +1,6 @@
+//! The innermost loops. They know of slices and vectors, and nothing of graphs or threads.
+
+pub(crate) mod coded;
+pub(crate) mod dense;
+pub(crate) mod math;
+pub(crate) mod softmax;

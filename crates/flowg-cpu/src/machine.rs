@@ -1,0 +1,305 @@
+//! A module loaded for the CPU: its memory, its threads, and the loop over its blocks.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use flowg_compile::outline::{Block, Exit, Outline, outline};
+use flowg_compile::{Condition, Port, Region, Target};
+use flowg_ir::{Bindings, Dim, Module, Tensor, Type};
+
+use crate::memory::{Buffer, Memory};
+use crate::pool::{FIXED_SCRATCH, Pool};
+use crate::prepare::{Schedule, Setting, prepare};
+use crate::{Error, Processor, load};
+
+/// For how many sets of sizes a block keeps its phases.
+const REMEMBERED: usize = 8;
+const PAGE: usize = 4096;
+
+/// The totals of one task of one function, over all its runs.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The function's name.
+    pub function: String,
+    /// The task's position in the function.
+    pub index: usize,
+    /// The task's name.
+    pub task: String,
+    /// The kind of its loops.
+    pub kind: &'static str,
+    /// How often it ran.
+    pub count: u64,
+    /// Its time, with that of waking the threads and waiting for them.
+    pub nanoseconds: f64,
+    /// Bytes read and written.
+    pub bytes: u64,
+}
+
+/// The schedules of a block, by the values of the symbols that it names.
+struct Remembered {
+    symbols: Vec<String>,
+    schedules: VecDeque<(Vec<Option<i64>>, Arc<Schedule>)>,
+}
+
+impl Remembered {
+    fn new(block: &Block) -> Self {
+        let (graph, mut symbols) = (&block.graph, BTreeSet::new());
+        let mut note = |dim: &Dim| {
+            symbols.extend(dim.symbols().into_iter().map(String::from));
+            Dim::default()
+        };
+        let values =
+            graph.inputs().iter().map(|(_, input)| input).chain(graph.nodes().iter().flat_map(|node| node.results()));
+        values.for_each(|&value| _ = graph.ty(value).map_dims(&mut note));
+        graph.nodes().iter().for_each(|node| _ = node.op().map_dims(&mut note));
+        Self { symbols: symbols.into_iter().collect(), schedules: VecDeque::new() }
+    }
+}
+
+/// A module with its weights repacked, its state, and threads to run it. See the [crate's example](crate).
+pub struct Machine {
+    outline: Arc<Outline>,
+    setting: Setting,
+    pool: Pool,
+    memory: Arc<Memory>,
+    /// The most that buffers may take together.
+    limit: u64,
+    /// For each routine: the sizes that its memory was last checked for, and each of its blocks.
+    routines: Vec<(Option<Bindings>, Vec<Remembered>)>,
+    /// The routine that ran last, and its sizes if it measured any.
+    last: Option<(usize, Option<Bindings>)>,
+    dispatches: u64,
+    profile: Option<BTreeMap<(usize, usize), Timing>>,
+}
+
+fn check(conditions: &[Condition], bindings: &Bindings, suffix: &str) -> Result<(), Error> {
+    for condition in conditions {
+        if condition.value.eval(bindings)? < 0 {
+            return Err(Error::Input(format!("{}{suffix}", condition.fault)));
+        }
+    }
+    Ok(())
+}
+
+fn fits(port: &Port, tensor: &Tensor, bindings: &Bindings) -> bool {
+    let agrees = |(dim, &len): (&Dim, &usize)| dim.eval(bindings).is_ok_and(|value| value == len as i64);
+    port.dtype == tensor.dtype()
+        && port.shape.len() == tensor.shape().len()
+        && port.shape.iter().zip(tensor.shape()).all(agrees)
+}
+
+impl Machine {
+    /// Loads every function of `module`. `fixed` must give each symbol that sizes the state its value. Memory is set
+    /// aside for the `expected` runs, and `progress` hears of the bytes repacked and their total.
+    pub fn load(
+        processor: Processor,
+        module: &Module,
+        fixed: &Bindings,
+        expected: &[(String, Bindings)],
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Self, Error> {
+        let (Processor { level, threads }, outline) = (processor, Arc::new(outline(module, &Target::portable())?));
+        let (temporary, packed, empty) =
+            (outline.buffers.len(), outline.buffers.len() + 1, Buffer::zeroed("", 0, false)?);
+        let mut buffers = load::buffers(&outline, &empty);
+        buffers.extend([empty.clone(), empty]);
+        let scratch =
+            (0..threads).map(|_| Buffer::zeroed("a thread", FIXED_SCRATCH, false)).collect::<Result<_, _>>()?;
+        let remembered = |blocks: &[Block]| (None, blocks.iter().map(Remembered::new).collect());
+        let mut machine = Self {
+            setting: Setting { module: outline.module.clone(), level, threads, packed: Default::default(), temporary },
+            pool: Pool::new(level, threads)?,
+            memory: Arc::new(Memory { buffers, scratch }),
+            limit: Processor::memory_bytes().unwrap_or(u64::MAX),
+            routines: outline.routines.iter().map(|routine| remembered(&routine.blocks)).collect(),
+            outline: outline.clone(),
+            last: None,
+            dispatches: 0,
+            profile: None,
+        };
+        let plans = load::plan_weights(&outline, level, packed);
+        machine.grow(packed, "the weights", load::packed_bytes(&plans), true)?;
+        for (index, state) in outline.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Globals)
+        {
+            machine.grow(index, &format!("state {:?}", state.name), state.bytes.eval(fixed)? as usize, false)?;
+        }
+        for (name, sizes) in expected {
+            let sizes: Bindings = sizes.iter().chain(fixed.iter()).collect();
+            // Sizes that are left open now are known at the run.
+            if let Err(error @ Error::Memory { .. }) = machine.reserve(machine.find(name)?, &sizes) {
+                return Err(error);
+            }
+        }
+        machine.setting.packed = load::repack(plans, &mut machine.pool, &machine.memory, progress)?;
+        Ok(machine)
+    }
+
+    fn find(&self, function: &str) -> Result<usize, Error> {
+        let found = self.outline.routines.iter().position(|routine| routine.name == function);
+        found.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))
+    }
+
+    /// Makes a buffer at least so long. What it held is lost if it grows.
+    fn grow(&mut self, buffer: usize, name: &str, len: usize, fully_used: bool) -> Result<(), Error> {
+        let more = len.saturating_sub(self.memory.buffers[buffer].len());
+        if more > 0 {
+            if self.bytes().saturating_add(more as u64) > self.limit {
+                return Err(Error::Memory { name: name.into(), bytes: len as u64 });
+            }
+            Arc::make_mut(&mut self.memory).buffers[buffer] = Buffer::zeroed(name, len, fully_used)?;
+        }
+        Ok(())
+    }
+
+    /// Makes room for a run of a routine.
+    fn reserve(&mut self, number: usize, bindings: &Bindings) -> Result<(), Error> {
+        let outline = self.outline.clone();
+        let routine = &outline.routines[number];
+        let ports = routine.inputs.iter().chain(&routine.outputs).map(|port| port.buffer);
+        let used: BTreeSet<_> =
+            routine.blocks.iter().flat_map(|block| block.buffers.iter().flatten().copied()).chain(ports).collect();
+        let name = format!("the working memory of function {:?}", routine.name);
+        for buffer in used.into_iter().filter(|&buffer| outline.buffers[buffer].region == Region::Registers) {
+            let len = outline.buffers[buffer].bytes.eval(bindings)?.max(0) as usize;
+            self.grow(buffer, &name, len, routine.measured.is_empty())?;
+        }
+        Ok(())
+    }
+
+    fn schedule(
+        &mut self,
+        routine: usize,
+        number: usize,
+        block: &Block,
+        bindings: &Bindings,
+    ) -> Result<Arc<Schedule>, Error> {
+        let Remembered { symbols, schedules } = &mut self.routines[routine].1[number];
+        let key = || symbols.iter().map(|symbol| bindings.get(symbol));
+        if let Some((_, schedule)) = schedules.iter().find(|(values, _)| key().eq(values.iter().copied())) {
+            return Ok(schedule.clone());
+        }
+        let (key, schedule) = (key().collect(), Arc::new(prepare(&self.setting, block, bindings)?));
+        self.grow(self.setting.temporary, "the operands of a kernel", schedule.temporary_bytes, true)?;
+        let scratch =
+            schedule.phases.iter().map(|phase| phase.scratch()).max().unwrap_or(0).saturating_add(FIXED_SCRATCH);
+        if scratch > self.memory.scratch[0].len() {
+            let larger = (0..self.setting.threads).map(|_| Buffer::zeroed("a thread", scratch, false));
+            Arc::make_mut(&mut self.memory).scratch = larger.collect::<Result<_, _>>()?;
+        }
+        let schedules = &mut self.routines[routine].1[number].schedules;
+        schedules.truncate(REMEMBERED - 1);
+        schedules.push_front((key, schedule.clone()));
+        Ok(schedule)
+    }
+
+    fn run_block(&mut self, routine: usize, number: usize, bindings: &Bindings) -> Result<(), Error> {
+        let outline = self.outline.clone();
+        let (blocks, name) = (&outline.routines[routine].blocks, &outline.routines[routine].name);
+        check(&blocks[number].conditions, bindings, ", for a size that the data gave")?;
+        let schedule = self.schedule(routine, number, &blocks[number], bindings)?;
+        self.dispatches += schedule.steps.len() as u64;
+        let Some(profile) = &mut self.profile else {
+            return self.pool.run(&schedule.phases, 0..schedule.phases.len(), &self.memory);
+        };
+        let first = blocks[..number].iter().map(|block| block.tasks.len()).sum();
+        for (((phases, bytes), task), index) in schedule.steps.iter().zip(&blocks[number].tasks).zip(first..) {
+            let start = Instant::now();
+            self.pool.run(&schedule.phases, phases.clone(), &self.memory)?;
+            let (nanoseconds, kind) = (start.elapsed().as_nanos() as f64, task.group.template.name());
+            let new = || Timing { function: name.clone(), index, task: task.name.clone(), kind, ..Timing::default() };
+            let timing = profile.entry((routine, index)).or_insert_with(new);
+            timing.count += 1;
+            timing.nanoseconds += nanoseconds;
+            timing.bytes = timing.bytes.saturating_add(*bytes);
+        }
+        Ok(())
+    }
+
+    /// Runs a function, with values for all its symbols. This allocates only for sizes that it has not met lately.
+    pub fn run(&mut self, function: &str, inputs: &[Tensor], bindings: &Bindings) -> Result<(), Error> {
+        let (outline, number) = (self.outline.clone(), self.find(function)?);
+        let routine = &outline.routines[number];
+        self.last = None;
+        if self.routines[number].0.as_ref() != Some(bindings) {
+            for symbol in outline.module.symbols() {
+                bindings.get(symbol.name()).map_or(Ok(()), |value| symbol.check(value))?;
+            }
+            check(&routine.conditions, bindings, "")?;
+            self.reserve(number, bindings)?;
+            self.routines[number].0 = Some(bindings.clone());
+        }
+        if inputs.len() != routine.inputs.len()
+            || !routine.inputs.iter().zip(inputs).all(|(port, x)| fits(port, x, bindings))
+        {
+            return Err(Error::Input(format!("the inputs are not those that function {function:?} takes")));
+        }
+        for (port, tensor) in routine.inputs.iter().zip(inputs) {
+            self.memory.buffers[port.buffer].span().write(0, tensor.bytes().len()).copy_from_slice(tensor.bytes());
+        }
+        let (mut block, mut measured) = (0, None);
+        loop {
+            self.run_block(number, block, measured.as_ref().unwrap_or(bindings))?;
+            let start_of = |buffer: usize, len| self.memory.buffers[buffer].span().read(0, len);
+            block = match routine.blocks[block].exit {
+                Exit::End => break,
+                Exit::Jump(next) => next,
+                Exit::Branch { flag, then, otherwise } => [otherwise, then][usize::from(start_of(flag, 1) != [0])],
+                Exit::Measure { count, ref symbol, next } => {
+                    let count: i32 = bytemuck::pod_read_unaligned(start_of(count, 4));
+                    measured.get_or_insert_with(|| bindings.clone()).set(symbol, count.into());
+                    next
+                }
+            };
+        }
+        self.last = Some((number, measured));
+        Ok(())
+    }
+
+    /// Copies of the outputs of the last run, if that succeeded.
+    pub fn outputs(&self) -> Result<Vec<Tensor>, Error> {
+        let Some((routine, measured)) = &self.last else { return Ok(Vec::new()) };
+        let bindings = measured.as_ref().or(self.routines[*routine].0.as_ref()).expect("the run had sizes");
+        let output = |port: &Port| {
+            let shape = Type::new(port.dtype, &port.shape).eval(bindings)?;
+            let (len, mut bytes) = (shape.iter().product::<usize>() * port.dtype.bytes(), Vec::new());
+            let refuse = |_| Error::Memory { name: format!("output {:?}", port.name), bytes: len as u64 };
+            bytes.try_reserve_exact(len).map_err(refuse)?;
+            bytes.extend_from_slice(self.memory.buffers[port.buffer].span().read(0, len));
+            Ok(Tensor::from_bytes(port.dtype, shape, bytes)?)
+        };
+        self.outline.routines[*routine].outputs.iter().map(output).collect()
+    }
+
+    /// Makes all state zero again.
+    pub fn reset(&mut self) {
+        let all = self.outline.buffers.iter().zip(&self.memory.buffers);
+        for (_, state) in all.filter(|(buffer, _)| buffer.region == Region::Globals) {
+            // Pages that were never written still take no memory afterwards.
+            let pages = state.span().write(0, state.len()).chunks_mut(PAGE);
+            pages.filter(|page| **page != [0; PAGE][..page.len()]).for_each(|page| page.fill(0));
+        }
+    }
+
+    /// How many fused groups have run.
+    pub fn dispatches(&self) -> u64 {
+        self.dispatches
+    }
+
+    /// The bytes set aside for repacked weights, state and working memory.
+    pub fn bytes(&self) -> u64 {
+        let own = self.memory.buffers.iter().filter(|buffer| matches!(***buffer, Buffer::Mapped { .. }));
+        own.map(|buffer| buffer.len() as u64).sum()
+    }
+
+    /// Times every group from now on.
+    pub fn start_profile(&mut self) {
+        self.profile = Some(BTreeMap::new());
+    }
+
+    /// Stops timing and gives the times.
+    pub fn end_profile(&mut self) -> Vec<Timing> {
+        self.profile.take().into_iter().flat_map(BTreeMap::into_values).collect()
+    }
+}

@@ -1,0 +1,133 @@
+//! Groups that work along one axis: reductions, norms, scans and sorts.
+
+use flowg_compile::outline::{Branch, result_of};
+use flowg_ir::{BinaryOp, DType, Node, Op, ReduceOp, UnaryOp};
+
+use super::Preparer;
+use super::values::padded;
+use crate::expr::{Affine, CHUNK, Expr, Function, Sink, Source, range, register};
+use crate::memory::Place;
+use crate::phases::Cut;
+use crate::phases::fold::{Chain, Columns, Fold};
+use crate::phases::line::{Job, Lines};
+use crate::simd::LANES;
+
+/// Longer axes are folded in pieces of these lengths first, which threads share and which keep rounding errors small.
+const LINE_PIECE: usize = 4096;
+const COLUMN_PIECE: usize = 256;
+
+pub(super) fn step(op: ReduceOp) -> BinaryOp {
+    match op {
+        ReduceOp::Sum => BinaryOp::Add,
+        ReduceOp::Product => BinaryOp::Mul,
+        ReduceOp::Min => BinaryOp::Min,
+        ReduceOp::Max => BinaryOp::Max,
+        _ => unreachable!("{op} is unknown"),
+    }
+}
+
+pub(super) fn identity(op: ReduceOp, dtype: DType, len: usize) -> Expr {
+    match op {
+        ReduceOp::Sum | ReduceOp::Product => Expr::constant(dtype, len, op == ReduceOp::Product),
+        ReduceOp::Min if dtype.is_float() => Expr::constant(dtype, len, f64::INFINITY),
+        _ if dtype.is_float() => Expr::constant(dtype, len, f64::NEG_INFINITY),
+        ReduceOp::Min => Expr::constant(dtype, len, range(dtype).1 as i64),
+        _ => Expr::constant(dtype, len, range(dtype).0 as i64),
+    }
+}
+
+impl Preparer<'_> {
+    /// A fold of `len` elements for each result, and those results.
+    fn fold(&mut self, op: ReduceOp, x: &Expr, len: usize) -> (Fold, Expr) {
+        let dtype = register(x.dtype);
+        let place = self.temporary(x.len / len, dtype.bytes());
+        (Fold { source: Source::new(&x.cast(dtype)), op: step(op), dtype, len, place }, Expr::memory(dtype, place))
+    }
+
+    pub(super) fn chain(&mut self, folds: Vec<Fold>, output: Option<(Expr, Place)>) {
+        let count = folds[0].place.len / folds[0].dtype.bytes();
+        let lines = Cut::new(count, folds[0].len, self.setting.threads);
+        let sink = output.map(|(expr, place)| (Sink::new(&expr, place), expr.len / count));
+        self.push(Chain { folds, sink, lines });
+    }
+
+    /// The fold that a norm needs, and its result.
+    pub(super) fn norm(&mut self, node: &Node) -> (Fold, Expr) {
+        let (&Op::RmsNorm { epsilon }, &[x, weight]) = (node.op(), node.operands()) else {
+            unreachable!("it is a norm")
+        };
+        let (dtype, len) = (self.dtype(x), self.len(weight));
+        let [x, weight] = [x, weight].map(|operand| self.value(operand).cast(register(dtype)));
+        let (fold, sums) = self.fold(ReduceOp::Sum, &x.binary(BinaryOp::Mul, &x), len);
+        let mean = sums.binary(BinaryOp::Div, &sums.like(len as i64)).binary(BinaryOp::Add, &sums.like(epsilon.get()));
+        let scale = Expr::apply(Function::Unary(UnaryOp::Rsqrt), mean.dtype, &[&mean]).stretch(len);
+        let weight = weight.view(&Affine::new(0, &[sums.len, len], &[0, 1]));
+        (fold, x.binary(BinaryOp::Mul, &scale).binary(BinaryOp::Mul, &weight).cast(dtype))
+    }
+
+    /// Adds the phases that fold the middle axis, which is not empty, and gives their results.
+    fn reduce(&mut self, op: ReduceOp, x: &Expr, [outer, len, inner]: [usize; 3]) -> Expr {
+        let piece = if inner == 1 { LINE_PIECE } else { COLUMN_PIECE };
+        if (2..LANES).contains(&inner) {
+            return self.reduce(op, &x.transpose(&[outer, len, inner], &[0, 2, 1]), [outer * inner, len, 1]);
+        } else if len > 2 * piece {
+            let pieces = len.div_ceil(piece);
+            let x = padded(x, [outer, len, inner], [0, pieces * piece - len], &identity(op, x.dtype, 1));
+            let partial = self.reduce(op, &x, [outer * pieces, piece, inner]);
+            return self.reduce(op, &partial, [outer, pieces, inner]);
+        }
+        let (fold, results) = self.fold(op, x, len);
+        if inner == 1 {
+            self.chain(vec![fold], None);
+        } else {
+            let strips = Cut::new(outer * inner.div_ceil(CHUNK), len * inner.min(CHUNK), self.setting.threads);
+            self.push(Columns { fold, inner, strips });
+        }
+        results
+    }
+
+    /// Adds the phase that does a job along the middle axis, and gives its results.
+    fn along(&mut self, job: Job, x: &Expr, [outer, len, inner]: [usize; 3]) -> Expr {
+        let dtype = if matches!(job, Job::Scan(_)) && x.dtype.is_float() { DType::F64 } else { register(x.dtype) };
+        let source = Source::new(&x.cast(dtype).transpose(&[outer, len, inner], &[0, 2, 1]));
+        let (result, each) = match job {
+            Job::Scan(_) => (dtype, len),
+            Job::Sort { .. } => (DType::I32, len),
+            Job::ArgMax => (DType::I32, 1),
+        };
+        let place = self.temporary(outer * inner * each, result.bytes());
+        self.push(Lines { job, source, dtype, len, place, lines: Cut::new(outer * inner, len, self.setting.threads) });
+        Expr::memory(result, place).transpose(&[outer, inner, each], &[0, 2, 1])
+    }
+
+    pub(super) fn lines(&mut self, branch: &Branch) {
+        let (first, mut folds) = (self.node(branch.anchors[0]), Vec::new());
+        let spreads =
+            branch.anchors.len() > 1 || self.len(branch.sink.source(&self.block.graph)) != self.len(result_of(first));
+        for &anchor in &branch.anchors {
+            let node = self.node(anchor);
+            let (input, result) = (node.operands()[0], result_of(node));
+            let (x, last) = (self.value(input), self.shape(input).len() - 1);
+            let mut chained = |(fold, results)| {
+                folds.push(fold);
+                results
+            };
+            let expr = match *node.op() {
+                Op::Reduce { op, .. } if x.len == 0 => identity(op, x.dtype, self.len(result)),
+                Op::Reduce { op, .. } if spreads => chained(self.fold(op, &x, self.around(input, last)[1])),
+                Op::Reduce { op, axis } => self.reduce(op, &x, self.around(input, axis)),
+                Op::RmsNorm { .. } => chained(self.norm(node)),
+                Op::Scan { op, axis } => self.along(Job::Scan(step(op)), &x, self.around(input, axis)),
+                Op::Sort { axis, descending } => self.along(Job::Sort { descending }, &x, self.around(input, axis)),
+                Op::ArgMax => self.along(Job::ArgMax, &x, self.around(input, last)),
+                ref op => unreachable!("{} anchors no line", op.name()),
+            };
+            self.known.insert(result, expr.cast(self.dtype(result)));
+        }
+        if folds.is_empty() {
+            return self.finish(branch);
+        }
+        let output = self.output(branch);
+        self.chain(folds, Some(output));
+    }
+}

@@ -1,0 +1,141 @@
+//! Groups of matrix products: their operands are brought into the forms that the kernels read.
+
+use flowg_compile::outline::{Group, result_of};
+use flowg_ir::{DType, Node, Op, Precision};
+
+use super::Preparer;
+use super::values::padded;
+use crate::expr::{Affine, Expr, Kind, Sink, Source};
+use crate::kernels::coded::Quantized;
+use crate::kernels::dense::Element;
+use crate::memory::{LINE, Place};
+use crate::phases::Cut;
+use crate::phases::operand::{Narrow, Quantize, RowFacts};
+use crate::phases::product::{Branch, Factors, Left, Product, Words};
+use crate::simd::LANES;
+use crate::weights::{Layout, Panels, UNIT};
+
+/// Rows in shorter segments than this are copied first.
+const SHORTEST_SEGMENT: usize = 8;
+
+/// The left operand of all the products of a group, and the forms of it that have been made.
+struct Operand {
+    expr: Expr,
+    depth: usize,
+    words: Option<(Place, Affine, Affine)>,
+    quantized: Option<Place>,
+}
+
+impl Preparer<'_> {
+    pub(super) fn product(&mut self, group: &Group) {
+        let first = self.node(group.branches[0].anchors[0]);
+        let (&[input, right], is_float) = (first.operands(), self.dtype(result_of(first)).is_float()) else {
+            unreachable!("a product has two operands")
+        };
+        let (dtype, depth) =
+            (if is_float { DType::F32 } else { DType::I32 }, self.around(input, self.shape(input).len() - 1)[1]);
+        if depth == 0 {
+            self.known
+                .insert(result_of(first), Expr::constant(self.dtype(result_of(first)), self.len(result_of(first)), 0));
+            return self.finish(&group.branches[0]);
+        }
+        if let Some(norm) = group.norm {
+            let (fold, normed) = self.norm(self.node(norm));
+            let place = self.temporary(normed.len, normed.dtype.bytes());
+            self.known.insert(input, Expr::memory(normed.dtype, place));
+            self.chain(vec![fold], Some((normed, place)));
+        }
+        let mut left = Operand { expr: self.value(input).cast(dtype), depth, words: None, quantized: None };
+        let (batches, mut branches) = (self.shape(right).iter().rev().skip(2).product::<usize>(), Vec::new());
+        for branch in &group.branches {
+            let mut products = Vec::new();
+            for (number, &anchor) in branch.anchors.iter().enumerate() {
+                let node = self.node(anchor);
+                products.push(self.factors(node, &mut left, batches));
+                let held = Expr::new(dtype, self.len(result_of(node)), Kind::Resident(number));
+                self.known.insert(result_of(node), held.cast(self.dtype(result_of(node))));
+            }
+            let (expr, place) = self.output(branch);
+            branches.push(Branch {
+                products,
+                columns: expr.len / (left.expr.len / depth),
+                sink: Sink::new(&expr, place),
+            });
+        }
+        self.push(Product::new(branches, [batches, left.expr.len / depth / batches, depth], self.setting.threads));
+    }
+
+    fn factors(&mut self, node: &Node, x: &mut Operand, batches: usize) -> Factors {
+        let (&Op::MatMul { transpose_b, precision }, weights) = (node.op(), node.operands()[1]) else {
+            unreachable!("it is a product")
+        };
+        let right = match self.packed(weights).filter(|_| transpose_b) {
+            Some(panels) => panels.clone(),
+            None => {
+                let weights = self.value(weights).cast(x.expr.dtype);
+                self.panels(&weights, transpose_b, batches, x.depth)
+            }
+        };
+        let left = match right.layout {
+            Layout::Coded(_) if precision == Precision::Reduced => Left::Quantized(self.quantized(x), x.depth / UNIT),
+            Layout::Dense(Element::Bytes) => {
+                let (rows, words) = (x.expr.len / x.depth, x.depth.div_ceil(self.setting.level.integers().1));
+                let (place, facts) = (self.temporary(rows * words, 4), self.temporary(rows, size_of::<RowFacts>()));
+                let cut = Cut::new(rows, x.depth, self.setting.threads);
+                self.push(Narrow { source: Source::new(&x.expr), depth: x.depth, words, place, facts, rows: cut });
+                let words = Words::new(
+                    place,
+                    Affine::new(0, &[rows], &[words as isize]),
+                    &Affine::identity(words),
+                    &right.layout,
+                );
+                let wide = Box::new([&x.expr, &self.value(weights).cast(DType::I32)].map(Source::new));
+                Left::Bytes { words, facts, wide, depth: x.depth }
+            }
+            _ => {
+                let (place, rows, within) = self.words(x);
+                Left::Words(Words::new(place, rows, &within, &right.layout))
+            }
+        };
+        Factors { left, right }
+    }
+
+    /// Writes out the panels of a right operand that was not packed at load.
+    fn panels(&mut self, x: &Expr, transposed: bool, batches: usize, depth: usize) -> Panels {
+        let columns = x.len / batches / depth;
+        let (count, zero) = (columns.div_ceil(LANES), Expr::constant(x.dtype, 1, 0));
+        let ends = [0, count * LANES - columns];
+        let panels = if transposed {
+            padded(x, [batches, columns, depth], ends, &zero).transpose(&[batches * count, LANES, depth], &[0, 2, 1])
+        } else {
+            padded(x, [batches * depth, columns, 1], ends, &zero)
+                .transpose(&[batches, depth, count, LANES], &[0, 2, 1, 3])
+        };
+        let element = if x.dtype == DType::F32 { Element::F32 } else { Element::I32 };
+        Panels { layout: Layout::Dense(element), place: self.stage(&panels), panel_bytes: depth * LINE }
+    }
+
+    fn quantized(&mut self, x: &mut Operand) -> Place {
+        *x.quantized.get_or_insert_with(|| {
+            let units = x.expr.len / UNIT;
+            let place = self.temporary(units, size_of::<Quantized>());
+            // Up to a few rows take less time to round than to hand out.
+            let units = if units <= 512 { Cut::by(units, units) } else { Cut::new(units, UNIT, self.setting.threads) };
+            self.push(Quantize { source: Source::new(&x.expr), place, units });
+            place
+        })
+    }
+
+    /// The operand in memory, with the map of its rows and that within a row. So the windows of an image are never stored.
+    fn words(&mut self, x: &mut Operand) -> (Place, Affine, Affine) {
+        let in_place = |expr: &Expr| {
+            let (place, map) = expr.in_memory()?;
+            let (rows, within) = map.split(x.depth)?;
+            let suits = within.inner().stride == 1 && within.inner().len >= SHORTEST_SEGMENT.min(x.depth);
+            (suits && within.is_forward()).then_some((place, rows, within))
+        };
+        let words = x.words.take().or_else(|| in_place(&x.expr));
+        let words = words.or_else(|| in_place(&Expr::memory(x.expr.dtype, self.stage(&x.expr))));
+        x.words.insert(words.expect("dense rows suit")).clone()
+    }
+}

@@ -1,0 +1,92 @@
+//! The device `cpu`.
+
+use std::collections::VecDeque;
+
+use flowg_cpu::{Machine, Processor};
+use flowg_ir::{Bindings, Tensor};
+
+use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
+
+const ID: &str = "cpu";
+
+impl Device for Processor {
+    fn info(&self) -> DeviceInfo {
+        let plural = if self.threads() == 1 { "" } else { "s" };
+        DeviceInfo {
+            id: ID.into(),
+            name: Self::name(),
+            kind: DeviceKind::Cpu,
+            driver: Some(format!("{} kernels on {} thread{plural}", self.simd(), self.threads())),
+            memory_bytes: Self::memory_bytes(),
+            target: None,
+            problem: None,
+        }
+    }
+
+    fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
+        let machine = Machine::load(*self, &workload.graph()?, &workload.fixed, &workload.expected, progress)?;
+        let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
+        Ok(Box::new(Loaded { machine, signatures, fixed, finished: VecDeque::new(), submits: 0 }))
+    }
+}
+
+struct Loaded {
+    machine: Machine,
+    signatures: Vec<Signature>,
+    fixed: Bindings,
+    finished: VecDeque<Vec<Tensor>>,
+    submits: u64,
+}
+
+impl Session for Loaded {
+    fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
+        let signature = self.signatures.iter().find(|signature| signature.name == function);
+        let signature = signature.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))?;
+        // A function without inputs, as the one that decodes, has no sizes but the fixed ones.
+        let bound = match inputs {
+            [] if signature.inputs.is_empty() && signature.assumed.is_empty() => None,
+            _ => Some(signature.bind(inputs, &self.fixed)?),
+        };
+        self.machine.run(function, inputs, bound.as_ref().unwrap_or(&self.fixed))?;
+        self.finished.push_back(self.machine.outputs()?);
+        self.submits += 1;
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<Tensor>>> {
+        Ok(self.finished.pop_front())
+    }
+
+    fn queue_depth(&self) -> usize {
+        1
+    }
+
+    fn reset(&mut self) -> Result<()> {
+        self.machine.reset();
+        Ok(())
+    }
+
+    fn receipt(&self) -> Receipt {
+        Receipt { device: ID.into(), submits: self.submits, dispatches: self.machine.dispatches() }
+    }
+
+    fn device_bytes(&self) -> u64 {
+        self.machine.bytes()
+    }
+
+    fn start_profile(&mut self) -> Result<()> {
+        self.machine.start_profile();
+        Ok(())
+    }
+
+    fn end_profile(&mut self) -> Result<Vec<Timing>> {
+        let convert = |own: flowg_cpu::Timing| {
+            let mut timing = Timing::default();
+            (timing.entry, timing.index, timing.step, timing.kernel) =
+                (own.function, own.index, own.task, own.kind.into());
+            (timing.count, timing.nanoseconds, timing.bytes) = (own.count, own.nanoseconds, own.bytes);
+            timing
+        };
+        Ok(self.machine.end_profile().into_iter().map(convert).collect())
+    }
+}
