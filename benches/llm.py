@@ -2,8 +2,8 @@
 """Time flowg beside llama.cpp's llama-bench on the same GGUF files, and print a Markdown table.
 
 The two take turns. Each figure is the median of all its samples, and the peer gets the better of flash attention on
-and off. Before a model is timed, its logits must be finite; the table says how far the prefill and decode kernels
-differ, as max|a - b| / max|a|.
+and off. Before a model is timed, the logits of its prefill and decode kernels are compared with those of flowg's `cpu`
+device, as |a - b| / |a|. Needs numpy and gguf.
 """
 
 import argparse
@@ -17,9 +17,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 
-CHECKED_TOKENS = 40
+# Both sides round activations to 8 bits, and random weights amplify that from layer to layer.
+TOLERANCE = 0.1
 
 
 @dataclass
@@ -39,7 +41,8 @@ class Row:
     peer_device: str
     device_bytes: int
     file_bytes: int
-    paths_differ: float
+    from_cpu: float
+    limit: float
 
 
 def output_of(*command: object) -> str:
@@ -54,31 +57,35 @@ def output_of(*command: object) -> str:
 
 
 def check_logits(args: argparse.Namespace, model: Path) -> float:
-    tokens = ",".join(str(7 * index % 97) for index in range(CHECKED_TOKENS))
+    tokens = ",".join(str(7 * index % 97) for index in range(args.checked))
     logits = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "logits.npy"
-        for batch in (CHECKED_TOKENS, 1):
+        for device, batch in [("cpu", args.checked), (args.device, args.checked), (args.device, 1)]:
             output_of(
-                args.flowg,
-                "run",
-                model,
-                "--device",
-                args.device,
-                "--tokens",
-                tokens,
-                "--logits",
-                path,
-                "--batch",
-                batch,
+                args.flowg, "run", model, "--device", device, "--tokens", tokens, "--logits", path, "--batch", batch
             )
             logits.append(np.load(path))
-    if not np.isfinite(logits).all():
-        sys.exit(f"{model}: the logits are not finite, so there is nothing worth timing")
-    return float(np.abs(logits[0] - logits[1]).max() / np.abs(logits[0]).max())
+    error = max(float(np.linalg.norm(got - logits[0]) / np.linalg.norm(logits[0])) for got in logits[1:])
+    if not error <= TOLERANCE:
+        sys.exit(f"{model}: its logits differ from those of `cpu` by {error:.1e}, so there is nothing worth timing")
+    return error
 
 
-def measure(args: argparse.Namespace, model: Path, depth: int, paths_differ: float) -> list[Row]:
+def limits(args: argparse.Namespace, model: Path, depth: int) -> dict[str, float]:
+    """The tokens per second that the card's bandwidth allows a decoder, and its arithmetic a prompt."""
+    reader = gguf.GGUFReader(model)
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    layers = [tensor for name, tensor in tensors.items() if name.startswith("blk.")]
+    head = tensors.get("output.weight", tensors["token_embd.weight"])
+    queries, keys = (sum(int(t.shape[1]) for t in layers if t.name.endswith(f"attn_{x}.weight")) for x in "qk")
+    # The cache holds keys and values in f16.
+    read = sum(int(tensor.n_bytes) for tensor in [*layers, head]) + 4 * keys * (depth + args.n / 2)
+    operations = 2 * sum(int(tensor.n_elements) for tensor in layers) + 4 * queries * (depth + args.p / 2)
+    return {f"tg{args.n}": 1e9 * args.bandwidth / read, f"pp{args.p}": 1e12 * args.tflops / operations}
+
+
+def measure(args: argparse.Namespace, model: Path, depth: int, from_cpu: float) -> list[Row]:
     sizes = ["-p", args.p, "-n", args.n, "-r", args.repeats]
     ours: dict[str, list[float]] = defaultdict(list)
     theirs: dict[tuple[str, bool], list[float]] = defaultdict(list)
@@ -97,7 +104,7 @@ def measure(args: argparse.Namespace, model: Path, depth: int, paths_differ: flo
             theirs[test, bool(result["flash_attn"])] += result["samples_ts"]
             peer_device = result["gpu_info"] or result["cpu_info"]
 
-    rows = []
+    rows, limit = [], limits(args, model, depth)
     for test, samples in ours.items():
         speed = statistics.median(samples)
         peer, flash = max((statistics.median(theirs[test, flash]), flash) for flash in (False, True))
@@ -116,7 +123,8 @@ def measure(args: argparse.Namespace, model: Path, depth: int, paths_differ: flo
                 peer_device=peer_device,
                 device_bytes=report["device_bytes"],
                 file_bytes=model.stat().st_size,
-                paths_differ=paths_differ,
+                from_cpu=from_cpu,
+                limit=limit[test],
             )
         )
     return rows
@@ -133,23 +141,28 @@ def main() -> None:
     parser.add_argument("--depth", type=int, nargs="+", default=[0], help="tokens already in the context")
     parser.add_argument("--rounds", type=int, default=2, help="turns that each program takes")
     parser.add_argument("--repeats", type=int, default=3, help="samples in a turn")
+    parser.add_argument("--checked", type=int, default=512, help="tokens whose logits are compared")
+    parser.add_argument("--bandwidth", type=float, default=2860, help="the card's GB/s [default: an H100's]")
+    parser.add_argument("--tflops", type=float, default=989, help="the card's TFLOP/s in f16 [default: an H100's]")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
     args = parser.parse_args()
     if min(args.rounds, args.repeats) < 1 or not (args.p or args.n):
         parser.error("nothing to measure")
 
-    print("| model | test | depth | flowg | llama.cpp | -fa | ratio | file MiB | device MiB | paths differ |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    print(
+        "| model | test | depth | flowg | llama.cpp | -fa | ratio | of the limit | file MiB | device MiB | from cpu |"
+    )
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
     rows: list[Row] = []
     for model in args.models:
-        paths_differ = check_logits(args, model)
+        from_cpu = check_logits(args, model)
         for depth in args.depth:
-            for row in measure(args, model, depth, paths_differ):
+            for row in measure(args, model, depth, from_cpu):
                 rows.append(row)
                 print(
                     f"| {row.model} | {row.test} | {depth} | {row.flowg:,.1f} | {row.peer:,.1f} "
-                    f"| {row.flash_attention:d} | {row.ratio:.2f} | {row.file_bytes >> 20} "
-                    f"| {row.device_bytes >> 20} | {paths_differ:.1e} |",
+                    f"| {row.flash_attention:d} | {row.ratio:.2f} | {row.flowg / row.limit:.0%} | {row.file_bytes >> 20} "
+                    f"| {row.device_bytes >> 20} | {from_cpu:.1e} |",
                     flush=True,
                 )
         if args.json:

@@ -2,8 +2,10 @@
 """Time flowg beside PyTorch on MiniLM-L6 and ResNet-50 with random weights, and print a Markdown table.
 
 Both get f32 inputs from host memory and return f32 outputs to it. In f16, PyTorch holds the whole model in halves, and
-flowg runs with `--precision f16`. They take turns, and each figure is the median of all its samples. Before timing,
-flowg's outputs are compared with PyTorch's in f32, as max|a - b| / max|a|. Needs CUDA, torch, transformers and onnx.
+flowg runs with `--precision f16`. PyTorch writes its output to pinned memory, and gets the best of inputs staged through
+pinned memory or not, and of `channels_last` or not. They take turns, and each figure is the median of all its samples.
+Before timing, flowg's outputs are compared with PyTorch's in f32 and with those of its own `cpu` device, as
+max|a - b| / max|a|. Needs CUDA, torch, transformers and onnx.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,14 +59,18 @@ def pytorch_runs(model: Network, inputs: tuple[torch.Tensor, ...]) -> dict[str, 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = model(*resident)
+    staging, landing = [x.pin_memory() for x in inputs], result.cpu().pin_memory()
 
-    def replay() -> torch.Tensor:
-        for there, here in zip(resident, inputs, strict=True):
-            there.copy_(here)
+    def replay(pinned: bool) -> torch.Tensor:
+        for there, stage, here in zip(resident, staging, inputs, strict=True):
+            there.copy_(stage.copy_(here) if pinned else here, non_blocking=True)
         graph.replay()
-        return result.cpu()
+        return landing.copy_(result)
 
-    return {"eager": lambda: model(*[x.cuda() for x in inputs]).cpu(), "graph": replay}
+    def eager() -> torch.Tensor:
+        return landing.copy_(model(*[x.cuda() for x in inputs]))
+
+    return {"eager": eager, "graph": lambda: replay(False), "graph, pinned": lambda: replay(True)}
 
 
 def milliseconds(run: Callable[[], torch.Tensor]) -> float:
@@ -74,26 +81,35 @@ def milliseconds(run: Callable[[], torch.Tensor]) -> float:
 
 def measure(args: argparse.Namespace, network: Network, file: Path, batch: int) -> None:
     inputs = network.sample(batch)
-    common: list[object] = [file, "--device", "vulkan", "--precision", args.precision]
+    common: list[object] = [file]
     for number, x in enumerate(inputs):
         np.save(file.with_suffix(f".{batch}.{number}.npy"), x.numpy())
         common += ["--input", file.with_suffix(f".{batch}.{number}.npy")]
-    output_of(args.flowg, "run", *common, "--output-dir", file.parent / "out")
-    wanted = network(*inputs).numpy()
-    error = np.abs(np.load(file.parent / "out" / "output_0.npy") - wanted).max() / np.abs(wanted).max()
-    if not error <= TOLERANCES[args.precision]:
-        sys.exit(f"{file.stem}: flowg differs from PyTorch by {error:.1e}, so there is nothing worth timing")
 
-    runs = pytorch_runs(
-        copy.deepcopy(network).to("cuda", torch.half if args.precision == "f16" else torch.float), inputs
-    )
-    samples: dict[str, list[float]] = {"flowg": [], "eager": [], "graph": []}
+    def flowg(*options: object) -> np.ndarray[Any, Any]:
+        output_of(args.flowg, "run", *common, *options, "--output-dir", file.parent / "out")
+        return np.asarray(np.load(file.parent / "out" / "output_0.npy"))
+
+    on_gpu = ["--device", "vulkan", "--precision", args.precision]
+    got, references = flowg(*on_gpu), [network(*inputs).numpy(), flowg("--device", "cpu")]
+    error = max(np.abs(got - wanted).max() / np.abs(wanted).max() for wanted in references)
+    if not error <= TOLERANCES[args.precision]:
+        sys.exit(f"{file.stem}: flowg differs by {error:.1e}, so there is nothing worth timing")
+
+    runs = {}
+    for layout in [torch.contiguous_format] + [torch.channels_last] * (not network.is_text):
+        model = copy.deepcopy(network).to("cuda", torch.half if args.precision == "f16" else torch.float)
+        runs |= {f"{name}, {layout}": run for name, run in pytorch_runs(model.to(memory_format=layout), inputs).items()}
+    samples: dict[str, list[float]] = {name: [] for name in ["flowg", *runs]}
     for _ in range(2):
-        report = json.loads(output_of(args.flowg, "bench", *common, "-r", SAMPLES, "--json"))
+        report = json.loads(output_of(args.flowg, "bench", *common, *on_gpu, "-r", SAMPLES, "--json"))
         samples["flowg"] += report["results"][0]["samples_ms"]
         for name, run in runs.items():
             samples[name] += [milliseconds(run) for _ in range(SAMPLES)]
-    ours, eager, graph = map(statistics.median, samples.values())
+    ours, eager, graph = (
+        min(statistics.median(times) for name, times in samples.items() if name.startswith(kind))
+        for kind in ("flowg", "eager", "graph")
+    )
     times = f"{ours:.2f} | {eager:.2f} | {graph:.2f} | {eager / ours:.2f} | {graph / ours:.2f}"
     print(f"| {file.stem} | {batch} | {times} | {error:.1e} |", flush=True)
 

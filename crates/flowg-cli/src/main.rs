@@ -74,6 +74,10 @@ impl std::fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
+/// The compiler makes many small objects, for which the system's allocator is slow.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Compile(arguments) => compile::compile(&arguments),

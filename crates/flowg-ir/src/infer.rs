@@ -210,7 +210,11 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             ensure!(*step != 0, "the step is zero");
             let ends = [start.clone(), start + (len - 1) * *step];
             let outside = ends.iter().any(|end| end.is_overflow() || negative(end) || negative(&(&top - end)));
-            ensure!(!outside || len.as_const() == Some(0), "indices {ends:?} lie outside axis {axis} of {x}");
+            // A symbolic length may turn out to be zero, and an empty slice lies anywhere.
+            ensure!(
+                !outside || len.as_const().is_none_or(|len| len == 0) && !ends[1].is_overflow(),
+                "indices {ends:?} lie outside axis {axis} of {x}"
+            );
             Ok(with_length(x, *axis, len.clone()))
         }
         Op::Concat { axis } => {

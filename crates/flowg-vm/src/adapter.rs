@@ -36,6 +36,7 @@ pub struct Adapter {
     /// The queue family to use, and how many bits its timestamps have.
     pub(crate) queue: Option<(u32, u32)>,
     pub(crate) max_allocation: u64,
+    keeps_nan: bool,
     driver: String,
 }
 
@@ -105,6 +106,7 @@ impl Adapter {
             features: Features::default(),
             queue,
             max_allocation: 0,
+            keeps_nan: false,
             driver: String::new(),
         };
         if properties.api_version >= vk::API_VERSION_1_2 {
@@ -147,6 +149,7 @@ impl Adapter {
         let v11: vk::PhysicalDeviceVulkan11Properties = self.properties(true);
         let v12: vk::PhysicalDeviceVulkan12Properties = self.properties(true);
         self.driver = format!("{} {}", text(v12.driver_name_as_c_str()), text(v12.driver_info_as_c_str()));
+        self.keeps_nan = v12.shader_signed_zero_inf_nan_preserve_float32 != 0;
         self.max_allocation = v11.max_memory_allocation_size;
         if v13 {
             let buffers: vk::PhysicalDeviceMaintenance4Properties = self.properties(true);
@@ -259,6 +262,8 @@ impl Adapter {
         if version < vk::API_VERSION_1_2 {
             let (major, minor) = (vk::api_version_major(version), vk::api_version_minor(version));
             Err(self.unsupported(format!("it has Vulkan {major}.{minor}, and 1.2 is needed")))
+        } else if !self.keeps_nan {
+            Err(self.unsupported("its f32 arithmetic may lose NaN and infinity".into()))
         } else if self.features.v12.buffer_device_address == 0 {
             Err(self.unsupported("it has no buffer device addresses".into()))
         } else if self.queue.is_none() {

@@ -60,9 +60,10 @@ impl<'k> Partial<Val<'k>> {
         }
     }
 
-    /// This partial if it `counts`, and otherwise one with no weight.
+    /// This partial if it `counts`, and otherwise an empty one. No weight is not enough, as a sum may be infinite.
     fn only_if(self, counts: Val<'k>) -> Self {
-        Self { largest: counts.select(self.largest, f32::NEG_INFINITY), ..self }
+        let sums = self.sums.iter().map(|&sum| counts.select(sum, 0.0)).collect();
+        Self { largest: counts.select(self.largest, f32::NEG_INFINITY), sums }
     }
 
     /// Reads the record at `start`: the largest score, the sum of weights, then every feature.
@@ -117,13 +118,11 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let exchange = (splits > 1).then(|| (k.buffer(Access::Coherent), k.buffer(Access::Write)));
     k.when(split.lt(active), || {
         let (slot, lane) = thread.div_rem(lanes);
-        // Lanes past the head's end repeat its last run, with a query of zeros.
+        // Lanes past the head's end repeat its last run, with zeros for the query and the key.
         let number = |i: u32| lane + i / run * lanes;
         let features: Vec<_> = (0..own).map(|i| number(i).clamp(width / run) * run + i % run).collect();
-        let q = |head: u32, i: u32| {
-            let q = p.query([token, first_head + head, features[i as usize]]);
-            number(i).lt(width / run).select(q, 0.0)
-        };
+        let inside = |(x, i): (Val<'k>, u32)| number(i).lt(width / run).select(x, 0.0);
+        let q = |head: u32, i: u32| inside((p.query([token, first_head + head, features[i as usize]]), i));
         let queries: Vec<Vec<_>> = (0..heads).map(|head| (0..own).map(|i| q(head, i)).collect()).collect();
         let running: Vec<_> = (0..heads).map(|_| Partial::empty(k, features.len())).collect();
 
@@ -132,8 +131,13 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             let slots: Vec<_> = (0..batch).map(|i| start + round * pass + slot + i * slots).collect();
             let row =
                 |slot: Index<'k>| features.iter().map(move |&feature| [sequence, slot.clamp(len), first_head, feature]);
-            let load =
-                |&slot| (slot, row(slot).map(|at| p.key(at)).collect(), row(slot).map(|at| p.value(at)).collect());
+            let load = |&slot| {
+                (
+                    slot,
+                    row(slot).map(|at| p.key(at)).zip(0..).map(inside).collect(),
+                    row(slot).map(|at| p.value(at)).collect(),
+                )
+            };
             let rows: Vec<_> = slots.iter().map(load).collect();
             for ((q, running), head) in queries.iter().zip(&running).zip(0u32..) {
                 let one_key = |(slot, key, value): &(Index<'k>, Vec<Val<'k>>, Vec<Val<'k>>)| {

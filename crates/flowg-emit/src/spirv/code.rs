@@ -363,6 +363,11 @@ impl Printer<'_> {
                 return self.with(Op::SDot, ty, &words, vec![PackedVectorFormat::PackedVectorFormat4x8Bit.into()]);
             }
         };
-        self.op(op, ty, &words)
+        let result = self.op(op, ty, &words);
+        // Drivers otherwise take x - x and 0 × x for 0, and x / x for 1, even when told to keep NaN.
+        if ty == Ty::F32 {
+            self.d.b.decorate(result, Decoration::NoContraction, []);
+        }
+        result
     }
 }

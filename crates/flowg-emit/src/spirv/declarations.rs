@@ -27,7 +27,12 @@ impl Declarations {
         b.set_version(1, 5);
         Self {
             b,
-            capabilities: [Capability::Shader, Capability::PhysicalStorageBufferAddresses].into(),
+            capabilities: [
+                Capability::Shader,
+                Capability::SignedZeroInfNanPreserve,
+                Capability::PhysicalStorageBufferAddresses,
+            ]
+            .into(),
             types: HashMap::default(),
             constants: HashMap::default(),
             buffers: HashMap::default(),
@@ -180,6 +185,7 @@ impl Declarations {
         self.b.memory_model(AddressingModel::PhysicalStorageBuffer64, model);
         self.b.entry_point(ExecutionModel::GLCompute, main, "main", &self.interface);
         self.b.execution_mode(main, ExecutionMode::LocalSize, [threads, 1, 1]);
+        self.b.execution_mode(main, ExecutionMode::SignedZeroInfNanPreserve, [32]);
         self.b.module().assemble()
     }
 }

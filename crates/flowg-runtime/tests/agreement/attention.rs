@@ -30,6 +30,20 @@ fn one_token_at_any_depth() {
 }
 
 #[test]
+fn an_infinite_key_or_value_spoils_no_more_than_it_must() {
+    for (slots, width) in [(3, 7), (3, 24), (700, 24)] {
+        check(&format!("infinite attention {slots} {width}"), EXACT, |c| {
+            let q = c.given(DType::F32, &[1, 1, width], std::iter::repeat(1.0));
+            let ones_but = |at, odd| (0..).map(move |i| if i == at { odd } else { 1.0 });
+            let keys = c.given(DType::F32, &[1, slots, 1, width], ones_but(width - 1, f64::NEG_INFINITY));
+            let values = c.given(DType::F32, &[1, slots, 1, width], ones_but(slots * width - 1, f64::INFINITY));
+            let [sequence, position] = [0, slots - 1].map(|i| c.given(DType::I32, &[1], [i as f64]));
+            Ok(vec![c.b.cached_attention([q, keys, values, sequence, position], 1.0, Precision::Exact)?])
+        });
+    }
+}
+
+#[test]
 fn many_tokens_of_several_sequences() {
     for precision in [Precision::Exact, Precision::Reduced] {
         attend(70, [1, 70], [4, 2, 64], precision);

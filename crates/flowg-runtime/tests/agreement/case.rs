@@ -17,6 +17,8 @@ pub struct Case<'m> {
     pub b: Builder<'m>,
     pub rng: fastrand::Rng,
     inputs: Vec<Tensor>,
+    /// An output below this magnitude is what a cancellation left, and has the rounding of numbers of this size.
+    pub least: f64,
 }
 
 pub fn tensor(dtype: DType, shape: &[usize], values: impl Iterator<Item = f64>) -> Tensor {
@@ -108,11 +110,12 @@ fn check_on(
     load: fn(&str, &Workload) -> Sessions,
 ) -> u64 {
     let mut module = Module::new();
-    let seed = label.bytes().fold(0u64, |seed, byte| (seed.wrapping_mul(131) + u64::from(byte)) >> 1);
-    let mut case = Case { b: Builder::new(&mut module, "main"), rng: fastrand::Rng::with_seed(seed), inputs: vec![] };
+    let seed = label.bytes().fold(0u64, |seed, byte| (seed ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+    let mut case =
+        Case { b: Builder::new(&mut module, "main"), rng: fastrand::Rng::with_seed(seed), inputs: vec![], least: 0.0 };
     let outputs = build(&mut case).unwrap_or_else(|error| panic!("{label}: {error}"));
     outputs.iter().enumerate().for_each(|(i, &value)| case.b.output(format!("y{i}"), value));
-    let (function, inputs) = (case.b.finish().unwrap(), case.inputs);
+    let (function, inputs, least) = (case.b.finish().unwrap(), case.inputs, case.least);
     let runs = if module.states().is_empty() { 1 } else { 2 };
     module.add_function(function).unwrap();
 
@@ -126,7 +129,7 @@ fn check_on(
         let all: Vec<_> = sessions.iter_mut().map(outputs).collect();
         for ((device, _), got) in sessions.iter().zip(&all).skip(1) {
             for (output, (wanted, got)) in all[0].iter().zip(got).enumerate() {
-                compare(&format!("{label} on {device}, run {run}, output {output}"), wanted, got, tolerance);
+                compare(&format!("{label} on {device}, run {run}, output {output}"), wanted, got, tolerance, least);
             }
         }
         assert!(alone.run("main", &inputs).unwrap() == all[1], "{label}: the bits depend on the number of threads");
@@ -134,7 +137,7 @@ fn check_on(
     sessions[sessions.len() - 1].1.receipt().dispatches / runs
 }
 
-fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64) {
+fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64, least: f64) {
     assert_eq!(wanted.ty(), got.ty(), "{label}");
     if !wanted.dtype().is_float() {
         assert!(wanted.bytes() == got.bytes(), "{label}: {:?}, not {:?}", got.to_f64(), wanted.to_f64());
@@ -147,7 +150,7 @@ fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64) {
         _ => 0.0,
     };
     let (wanted, got) = (wanted.to_f64(), got.to_f64());
-    let largest = wanted.iter().filter(|x| x.is_finite()).fold(0.0, |largest, x| x.abs().max(largest));
+    let largest = wanted.iter().filter(|x| x.is_finite()).fold(least, |largest, x| x.abs().max(largest));
     for (i, (wanted, got)) in wanted.into_iter().zip(got).enumerate() {
         let agrees = wanted == got || wanted.is_nan() && got.is_nan() || (wanted - got).abs() <= tolerance * largest;
         assert!(agrees, "{label}: element {i} is {got}, not {wanted}; the largest is {largest}");

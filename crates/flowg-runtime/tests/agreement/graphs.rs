@@ -317,6 +317,7 @@ fn random_graphs() {
     let (first, end) = range.split_once("..").unwrap_or(("0", &range));
     for number in first.parse::<u32>().unwrap()..end.parse().unwrap() {
         check(&format!("random graph {number}"), 1e-4, |c| {
+            c.least = 0.01;
             let mut g = Grower { c, values: vec![], controls: number % 3 == 2 };
             let dims = g.pick(&[[1, 1, 24], [2, 3, 8], [3, 5, 7], [1, 4, 16], [5, 1, 33], [2, 3, 8], [2, 0, 3]]);
             g.values = vec![g.input(dims, number % 4 == 3), g.input(dims, false)];

@@ -247,3 +247,12 @@ fn quotients_are_correctly_rounded() {
         Ok(quotients.into())
     });
 }
+
+#[test]
+fn a_number_does_not_cancel_itself_unless_it_is_finite() {
+    check("cancelling", EXACT, |c| {
+        let x = c.given(DType::F32, &[4], [f64::NAN, f64::INFINITY, 0.0, 2.0]);
+        let zero = c.b.literal(0.0, DType::F32)?;
+        Ok(vec![c.b.sub(x, x)?, c.b.div(x, x)?, c.b.mul(x, zero)?])
+    });
+}
