@@ -51,6 +51,16 @@ use_python() {
 use_consumers() {
   use_python
   python_packages scripts/emitters/requirements.txt
+  have "${CHROMIUM:-chromium}" || debian_packages chromium
+}
+
+# Checks the JSDoc types of the modules that go into a folder for the web.
+check_web_types() {
+  local prefix=$tools/typescript
+  have npm || debian_packages npm
+  [ -e "$prefix/node_modules/.bin/tsc" ] || npm install --silent --prefix "$prefix" typescript@5.9.3 @webgpu/types@0.1.74
+  "$prefix/node_modules/.bin/tsc" --noEmit --strict --allowJs --checkJs --target es2023 --module nodenext \
+    --typeRoots "$prefix/node_modules" --types @webgpu/types crates/flowg-emit/web/*.{js,ts}
 }
 
 # Makes lavapipe, Mesa's Vulkan driver for CPUs, the only device; adds the validation layer and spirv-val.

@@ -8,12 +8,15 @@ from contextlib import closing
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import browser
 import consumers
 import corpus
 import numpy as np
 from models import Array
 
 CONSUMERS: dict[str, type[consumers.Consumer]] = {
+    "wgsl": browser.Chromium,
+    "webgpu": consumers.Wgpu,
     "onnx": consumers.OnnxRuntime,
     "stablehlo": consumers.Jax,
     "linalg": consumers.Iree,
@@ -63,11 +66,11 @@ def main() -> int:
         parser.error(f"{args.graphs} holds no .fgt file")
     failed = 0
     for name in args.consumers:
-        with tempfile.TemporaryDirectory() as temporary:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
             (scratch := (args.keep or Path(temporary)) / name).mkdir(parents=True)
             flowg, start, ran, before = corpus.Flowg(args.flowg, scratch), time.monotonic(), 0, failed
             with closing(CONSUMERS[name](flowg)) as consumer, np.errstate(all="ignore"):
-                for label, make in corpus.cases(flowg, graphs, "f64" in consumer.offers):
+                for label, make in corpus.cases(flowg, graphs, consumer.offers):
                     if (
                         any(fnmatchcase(label, glob) for glob in args.only)
                         and (case := make()).needs <= consumer.offers

@@ -15,7 +15,7 @@ from models import Array
 class Consumer(ABC):
     """Started once, for the whole corpus."""
 
-    # Which of a case's `needs` it meets, and whether its products may round their operands.
+    # Which of "f64", "measure" and "large" weights it is tried on, and whether its products may round their operands.
     offers: frozenset[str] = frozenset()
     rounds = False
 
@@ -41,6 +41,21 @@ class Consumer(ABC):
             contents.append([(file.relative_to(path.parent), file.read_bytes()) for file in files])
         assert contents[0] == contents[1], "two compilations gave different bytes"
         return paths[0]
+
+
+class Wgpu(Consumer):
+    """The device `webgpu`, in a process for each run. A language model's runs are one, so that its cache lasts."""
+
+    offers, rounds = frozenset({"measure", "large"}), True
+
+    def results(self, case: Case) -> Iterator[list[Array]]:
+        if not case.stateful:
+            yield from (self.flowg.run(case.model, "webgpu", run.inputs, {}) for run in case.runs)
+            return
+        tokens, path = [run.inputs["tokens"] for run in case.runs], self.flowg.scratch / "logits.npy"
+        listed = ",".join(map(str, np.concatenate(tokens)))
+        self.flowg("run", case.model, "--device=webgpu", "--tokens", listed, "--logits", path, "--batch=3")
+        yield from ([rows] for rows in np.split(np.load(path), np.cumsum([len(part) for part in tokens[:-1]])))
 
 
 class OnnxRuntime(Consumer):
@@ -91,6 +106,11 @@ def weights_beside(path: Path) -> list[Array]:
     return [value for _, value in sorted(load_file(beside).items())] if beside.exists() else []
 
 
+def described(tensor: str) -> tuple[list[int], np.dtype[Any]]:
+    *lengths, element = tensor.removeprefix("tensor<").removesuffix(">").split("x")
+    return [int(length) for length in lengths], edges.TYPES["bool" if element == "i1" else element.replace("ui", "u")]
+
+
 class Mlir(Consumer):
     """What the consumers of MLIR share: one compilation for each set of sizes, and state that is handed on."""
 
@@ -107,9 +127,9 @@ class Mlir(Consumer):
             if run.sizes != sizes:
                 path = self.emit(case, self.kind, sizes := run.sizes)
                 main, weights = self.load(path), weights_beside(path)
-            if case.stateful and not state:
-                ports = re.findall(r"%\w+: tensor<([\dx]+)xf16> \{flowg.name", path.read_text())
-                state = [np.zeros([int(length) for length in port.split("x")], np.float16) for port in ports]
+            if not state:
+                ports = re.findall(r"%\w+: (tensor<\w+>) \{flowg.name", path.read_text())[len(run.inputs) :]
+                state = [np.zeros(*described(port)) for port in ports]
             outputs = main([*run.inputs.values(), *state, *weights])
             state = outputs[len(run.expected) :]
             yield [self.typed(got, want) for got, want in zip(outputs, run.expected, strict=False)]
@@ -153,7 +173,7 @@ class Iree(Mlir):
         )
         function = context.modules.module.vm_module.lookup_function("main")
         signature = path.read_text().split(") -> (", 1)[1].split("\n  ) {", 1)[0]
-        results = re.findall(r"^ *tensor<((?:\d+x)*)(\w+)>", signature, re.MULTILINE)
+        results = re.findall(r"^ *(tensor<\w+>)", signature, re.MULTILINE)
 
         def buffer(value: Array) -> Any:  # noqa: ANN401
             kind = {"b": "BOOL", "i": "INT", "u": "INT", "f": "FLOAT", "V": "BFLOAT"}[value.dtype.kind]
@@ -168,9 +188,7 @@ class Iree(Mlir):
                 arguments.push_ref(buffer(value))
             context.vm_context.invoke(function, arguments, outputs)
             arrays = []
-            for index, (shape, element) in enumerate(results):
-                dtype = edges.TYPES["bool" if element == "i1" else element]
-                lengths = [int(length) for length in shape.split("x") if length]
+            for index, (lengths, dtype) in enumerate(map(described, results)):
                 mapped = outputs.get_as_object(index, rt.HalBufferView).map()
                 arrays.append(mapped.asarray(lengths, np.dtype(f"u{dtype.itemsize}")).view(dtype).copy())
             return arrays

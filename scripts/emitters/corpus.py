@@ -37,7 +37,7 @@ class Case:
     tolerance: float | None = 1e-4
     # The same, where products may round their operands.
     rounded_tolerance: float | None = None
-    # What only some formats have: "f64" and "measure".
+    # What only some formats have, such as "measure".
     needs: set[str] = field(default_factory=set)
 
 
@@ -123,25 +123,36 @@ def names(flowg: Flowg) -> Case:
 def edge(flowg: Flowg, name: str, f64: bool) -> Case:
     text, feed = edges.graph(name, [other for other in edges.NAMES if f64 or other != "f64"])
     (path := flowg.scratch / f"edges-{name}-{f64}.fgt").write_text(text)
-    return Case(path, [flowg.reference(path, feed)], tolerance=None, needs={"f64"} if name == "f64" else set())
+    return Case(path, [flowg.reference(path, feed)], tolerance=None)
 
 
 def random_graph(flowg: Flowg, path: Path) -> Case:
-    feed: Feed = {}
-    for line in path.read_text().split('function "main"')[-1].splitlines():
-        if " = input " in line:
-            name, declared = line.split(" = input ")[1].split(" : ")
-            dtype, shape = declared.rstrip("]").split("[")
-            drawn = np.random.default_rng(len(feed)).uniform(-1, 1, [int(n) for n in shape.split(",") if n])
-            feed[name.strip('"')] = (drawn if "f" in dtype else np.abs(drawn) * 4).astype(edges.TYPES[dtype])
+    files = sorted(path.parent.glob(f"{path.stem}.*.npy"), key=lambda file: (len(file.name), file))
+    needs = {"measure"} if " = measure(" in path.read_text() else set()
+    return Case(path, [flowg.reference(path, {file.name: np.load(file) for file in files})], needs=needs)
+
+
+def many_operands(flowg: Flowg) -> Case:
+    """One dispatch that reads more buffers than WebGPU binds, of every width."""
+    kinds = ["f32", "i8", "f16", "i64", "bool"] * 4
+    feed = {f"x{i}": (floats(i + 1) * 9).astype(edges.TYPES[kind]) for i, kind in enumerate(kinds)}
+    lines = [f'%x{i} = input "x{i}" : {kind}[{i + 1}] %y{i} = cast(%x{i}) f32' for i, kind in enumerate(kinds)]
+    lines += [f'%all = concat({", ".join(f"%y{i}" for i in range(len(kinds)))}) axis=0 output "all" %all']
+    (path := flowg.scratch / "many.fgt").write_text('flowg 1 function "main" {' + "\n".join(lines) + "}")
     return Case(path, [flowg.reference(path, feed)])
 
 
-def cases(flowg: Flowg, graphs: list[Path], f64: bool) -> Iterator[tuple[str, Callable[[], Case]]]:
+def large(flowg: Flowg) -> Case:
+    models.large(path := flowg.scratch / "large.onnx")
+    return Case(path, [flowg.reference(path, {"rows": np.array([65_999, 7, 65_536])})])
+
+
+def cases(flowg: Flowg, graphs: list[Path], offers: frozenset[str]) -> Iterator[tuple[str, Callable[[], Case]]]:
     """Each case's name, and what makes it."""
+    f64 = "f64" in offers
     for name, encodings in [("llama-f32", ["F32"]), ("llama-q4_k", ["Q4_K"]), ("llama-mixed", ENCODINGS)]:
         yield name, partial(llama, flowg, name, encodings)
-    for make in (bert, convolutional, control, measure, names):
+    for make in (bert, convolutional, control, measure, names, many_operands, *[large] * ("large" in offers)):
         yield make.__name__, partial(make, flowg)
     for name in edges.NAMES if f64 else edges.NAMES[:-1]:
         yield f"edges-{name}", partial(edge, flowg, name, f64)

@@ -11,6 +11,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 Array = NDArray[Any]
 VOCABULARY = 48
+TOKENIZER = {
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "gpt-2",
+    "tokenizer.ggml.tokens": [*"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmn<>/sĠ", "AB", "<s>", "</s>"],
+    "tokenizer.ggml.token_type": [1] * (VOCABULARY - 2) + [3, 3],
+    "tokenizer.ggml.merges": ["A B"],
+    "tokenizer.chat_template": "<s>A{{ messages[0].content }}</s>C",
+}
 
 
 def blocks(rng: np.random.Generator, kind: gguf.GGMLQuantizationType, rows: int, columns: int) -> Array:
@@ -26,24 +34,20 @@ def blocks(rng: np.random.Generator, kind: gguf.GGMLQuantizationType, rows: int,
     return kept[:wanted].reshape(rows, -1)
 
 
-def llama(path: Path, encodings: list[str]) -> None:
+def llama(path: Path, encodings: list[str], tokenizer: dict[str, Any] = TOKENIZER) -> None:
     """Two layers, whose matrices take the encodings in turn."""
     rng, width = np.random.default_rng(1), 256
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(64)
+    writer.add_context_length(256)
     writer.add_embedding_length(width)
     writer.add_block_count(2)
     writer.add_feed_forward_length(width)
     writer.add_head_count(4)
     writer.add_head_count_kv(2)
     writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([chr(ord("A") + index) for index in range(VOCABULARY - 4)] + ["Ġ", "AB", "<s>", "</s>"])
-    writer.add_token_types([1] * (VOCABULARY - 2) + [3, 3])
-    writer.add_token_merges(["A B"])
-    writer.add_chat_template("<s>A{{ messages[0].content }}</s>C")
-    matrices = {"token_embd": VOCABULARY, "output": VOCABULARY}
+    for key, value in tokenizer.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    matrices = {name: len(tokenizer["tokenizer.ggml.tokens"]) for name in ("token_embd", "output")}
     norms = ["output_norm"]
     for layer in ("blk.0", "blk.1"):
         norms += [f"{layer}.attn_norm", f"{layer}.ffn_norm"]
@@ -128,3 +132,10 @@ def convolutional(path: Path) -> None:
     x = n("Flatten", n("GlobalAveragePool", n("HardSwish", n("Conv", x, n.weight(16, 8, 1, 1)))))
     x = n("Softmax", n("Gemm", x, n.weight(10, 16), n.weight(10), transB=1))
     n.save(path, {"image": (TensorProto.FLOAT, ["batch", 3, 18, 18])}, x, 2)
+
+
+def large(path: Path) -> None:
+    """A table of more than the 128 MiB that WebGPU binds at once, both gathered from and multiplied by."""
+    n = Network()
+    table = n.constant(n.rng.random((66_000, 512), np.float32) - 0.5)
+    n.save(path, {"rows": (TensorProto.INT64, [3])}, n("Gemm", n("Gather", table, "rows"), table, transB=1), 2)

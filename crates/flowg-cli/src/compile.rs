@@ -85,7 +85,11 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
             .ok_or_else(|| anyhow!("device {device} is no Vulkan device"))?,
     };
     if emitter.compiles() && LanguageModel::recognizes(&model) {
-        module = LanguageModel::new(Model::from_module(model.name(), module.clone()))?.entries()?.unwrap_or(module);
+        let language = LanguageModel::new(Model::from_module(model.name(), module.clone()))?;
+        module = language.entries()?.unwrap_or(module);
+        if let Err(reason) = language.tokenizer() {
+            note(format!("the output takes token ids and no text: {reason}"));
+        }
     }
     match path {
         Some(path) => {

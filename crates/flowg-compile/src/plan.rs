@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flowg_ir::{DType, Dim, Symbol};
+use flowg_ir::{Bindings, DType, Dim, Symbol};
 use serde::{Deserialize, Serialize};
 
 /// The most bytes of arguments that a kernel takes as push constants: Vulkan's guaranteed minimum.
@@ -93,6 +93,36 @@ pub struct Entry {
     pub steering: Option<Steering>,
 }
 
+impl Entry {
+    /// Refuses sizes that break a condition.
+    #[doc(hidden)]
+    pub fn check(&self, bindings: &Bindings) -> Result<(), String> {
+        let broken = self.conditions.iter().find(|condition| !matches!(condition.value.eval(bindings), Ok(0..)));
+        broken.map_or(Ok(()), |condition| {
+            let size = |name| Some(format!("{name} = {}", bindings.get(name)?));
+            let sizes: Vec<_> = condition.value.symbols().into_iter().filter_map(size).collect();
+            Err(format!("{}, with {}", condition.fault, sizes.join(", ")))
+        })
+    }
+
+    /// The steps of one submit, with each loop's copied as often as it is expected to run.
+    #[doc(hidden)]
+    pub fn order(&self, bindings: &Bindings) -> Vec<usize> {
+        /// The most steps that copies add. It bounds the time to record and to run a submit.
+        const REPEATED_STEPS: usize = 1 << 14;
+        let repeats = self.steering.as_ref().map_or(&[][..], |steering| &steering.repeats);
+        let (mut order, mut done) = (Vec::new(), 0);
+        for Repeat { steps, times } in repeats {
+            let most = REPEATED_STEPS / repeats.len() / steps.len().max(1);
+            order.extend(done..steps.end);
+            (1..times.eval(bindings).unwrap_or(1).min(most as i64)).for_each(|_| order.extend(steps.clone()));
+            done = steps.end;
+        }
+        order.extend(done..self.steps.len());
+        order
+    }
+}
+
 /// A buffer of words through which kernels decide what runs.
 ///
 /// The host zeroes the first word, the *position*, before a run. After a submit the run is over if the position is
@@ -117,6 +147,19 @@ pub struct Steering {
 impl Steering {
     /// The position that stands for the first of the faults.
     pub const FIRST_FAULT: u32 = 1 << 31;
+
+    /// Whether a run whose buffer starts with `bytes` is over. If it is, `bindings` gets the measured symbols.
+    #[doc(hidden)]
+    pub fn has_ended(&self, bytes: &[u8], bindings: &mut Bindings) -> Result<bool, String> {
+        let word = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
+        if let Some(fault) = word(0).checked_sub(Self::FIRST_FAULT) {
+            let cause = self.faults.get(fault as usize).map_or("an unknown fault", |cause| cause);
+            return Err(format!("{cause}, for a size that the data gave"));
+        } else if word(0) == self.end {
+            self.measured.iter().zip(1..).for_each(|(symbol, index)| bindings.set(symbol, word(index).into()));
+        }
+        Ok(word(0) == self.end)
+    }
 }
 
 /// The steps of a loop. Any number of copies from one up gives the same results, in more or fewer submits.

@@ -24,6 +24,9 @@ pub struct Target {
     /// `[m, n, k]` of a subgroup's cooperative matrix product with f16 operands and an f32 accumulator. It implies
     /// f16 arithmetic and the Vulkan memory model.
     pub matrix: Option<[u32; 3]>,
+    /// Whether the workgroups of a dispatch have no way to pass data to one another.
+    #[serde(skip)]
+    pub(crate) isolated_groups: bool,
     /// Overrides of template parameters, by name.
     #[serde(default)]
     pub tuning: BTreeMap<String, u32>,
@@ -46,10 +49,17 @@ impl Target {
             compute_units: 32,
             integer_dot: false,
             matrix: None,
+            isolated_groups: false,
             tuning: BTreeMap::new(),
             usual: Bindings::new(),
             winners: BTreeMap::new(),
         }
+    }
+
+    /// What every WebGPU device runs.
+    #[doc(hidden)]
+    pub fn webgpu() -> Self {
+        Self { max_threads: 256, isolated_groups: true, ..Self::portable() }
     }
 
     /// The template parameter `name`: its override, or else `default`.

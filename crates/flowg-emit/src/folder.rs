@@ -18,9 +18,9 @@ use crate::{Emitter, Error, Executable, Output};
 
 const FORMAT: &str = "flowg-plan";
 const VERSION: u32 = 1;
-const PLAN: &str = "plan.json";
-const WEIGHTS: &str = "weights.bin";
-const KERNELS: &str = "kernels";
+pub(crate) const PLAN: &str = "plan.json";
+pub(crate) const WEIGHTS: &str = "weights.bin";
+pub(crate) const KERNELS: &str = "kernels";
 const SPIRV_MAGIC: u32 = 0x0723_0203;
 /// The largest `plan.json` that is read.
 const PLAN_BYTES: usize = 256 << 20;
@@ -61,10 +61,10 @@ struct Weights {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Range {
-    buffer: usize,
-    offset: u64,
-    bytes: u64,
+pub(crate) struct Range {
+    pub(crate) buffer: usize,
+    pub(crate) offset: u64,
+    pub(crate) bytes: u64,
 }
 
 pub(crate) struct Folder;
@@ -120,21 +120,30 @@ fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
     fs::write(folder.join(PLAN), serde_json::to_string_pretty(&envelope)? + "\n")
 }
 
+/// Hands `take` the bytes of a Heap buffer, a batch at a time, each with its offset.
+pub(crate) fn each_batch(contents: &Contents, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    let (bytes, piece) = (contents.len(), PIECE_BYTES.next_multiple_of(contents.granule().max(1)));
+    let mut batch = Vec::new();
+    (0..bytes).step_by((piece * PIECES) as usize).try_for_each(|start| {
+        batch.resize((piece * PIECES).min(bytes - start) as usize, 0);
+        batch
+            .par_chunks_mut(piece as usize)
+            .enumerate()
+            .for_each(|(index, room)| contents.fill(start + index as u64 * piece, room));
+        take(start, &batch)
+    })
+}
+
 fn write_weights(executable: &Executable, path: &Path) -> io::Result<Weights> {
     let (mut out, mut hasher) = (BufWriter::new(File::create(path)?), blake3::Hasher::new());
-    let (mut ranges, mut batch, mut end) = (Vec::new(), Vec::new(), 0);
+    let (mut ranges, mut end) = (Vec::new(), 0);
     for buffer in 0..executable.plan().buffers.len() {
         let Some(contents) = executable.contents(buffer) else { continue };
-        let (bytes, piece) = (contents.len(), PIECE_BYTES.next_multiple_of(contents.granule().max(1)));
-        for start in (0..bytes).step_by((piece * PIECES) as usize) {
-            batch.resize((piece * PIECES).min(bytes - start) as usize, 0);
-            batch
-                .par_chunks_mut(piece as usize)
-                .enumerate()
-                .for_each(|(index, room)| contents.fill(start + index as u64 * piece, room));
-            hasher.update_rayon(&batch);
-            out.write_all(&batch)?;
-        }
+        each_batch(contents, |_, batch| {
+            hasher.update_rayon(batch);
+            out.write_all(batch)
+        })?;
+        let bytes = contents.len();
         let padding = vec![0; (bytes.next_multiple_of(BUFFER_ALIGNMENT) - bytes) as usize];
         hasher.update(&padding);
         out.write_all(&padding)?;

@@ -19,6 +19,7 @@ mod mlir;
 mod onnx;
 mod registry;
 pub mod spirv;
+mod wgsl;
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -29,6 +30,8 @@ use flowg_ir::{FunctionGraph, Module, Node};
 pub use executable::Executable;
 pub use flowg_compile::Target;
 pub use registry::Registry;
+#[doc(hidden)]
+pub use wgsl::WebProgram;
 
 /// The most causes that one error lists.
 const LISTED: usize = 20;

@@ -10,7 +10,7 @@ use flowg_compile::Target;
 use flowg_io::Error as FileError;
 use flowg_ir::Module;
 
-use crate::{Emitter, Error, Output, dot, folder, graph, mlir, onnx};
+use crate::{Emitter, Error, Output, dot, folder, graph, mlir, onnx, wgsl};
 
 /// A set of output formats.
 ///
@@ -53,6 +53,7 @@ impl Registry {
             emitters: vec![
                 Arc::new(graph::Binary),
                 Arc::new(folder::Folder),
+                Arc::new(wgsl::Folder),
                 Arc::new(onnx::Onnx),
                 Arc::new(mlir::STABLEHLO),
                 Arc::new(mlir::LINALG),

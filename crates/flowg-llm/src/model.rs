@@ -68,7 +68,13 @@ impl LanguageModel {
 
     /// The graph with every entry that a job may run, to be compiled ahead of time; `None` if it is already compiled.
     pub fn entries(&self) -> Result<Option<Module>> {
-        self.derive(&entries::ALL)
+        let mut module = self.derive(&entries::ALL)?;
+        // A model whose tokenizer is missing or unknown still takes token ids.
+        if let (Some(module), Ok(tokenizer)) = (&mut module, self.tokenizer()) {
+            tokenizer.describe(module.metadata_mut());
+            crate::prompt::describe_chat(&tokenizer, module.metadata_mut());
+        }
+        Ok(module)
     }
 
     fn derive(&self, names: &[&str]) -> Result<Option<Module>> {

@@ -1,5 +1,6 @@
 //! From a user's text to the tokens of a prompt.
 
+use flowg_ir::Metadata;
 use minijinja::{Environment, ErrorKind, context};
 
 use crate::model::too_long;
@@ -76,6 +77,27 @@ fn controls<'t>(tokenizer: &'t Tokenizer, text: &str) -> impl DoubleEndedIterato
     spellings.filter(|spelling| tokenizer.encode(spelling, true) != tokenizer.encode(spelling, false))
 }
 
+/// Tokens may span a message's edges but never a control token, so a chat's text is cut at the nearest of those. These
+/// are the bytes of `before` ahead of the first cut, and of `after` behind the second.
+fn cuts(tokenizer: &Tokenizer, before: &str, after: &str) -> (usize, usize) {
+    let start = controls(tokenizer, before).next_back().and_then(|last| Some(before.rfind(last)? + last.len()));
+    let rest = controls(tokenizer, after).next().and_then(|first| after.find(first)).map(|first| after.len() - first);
+    (start.unwrap_or(0), rest.unwrap_or(0))
+}
+
+/// Adds the text around a user's one message, for hosts that run no templates, unless the template does more than
+/// to trim the message.
+pub(crate) fn describe_chat(tokenizer: &Tokenizer, metadata: &mut Metadata) {
+    let rendered = |message: &str| render(tokenizer, metadata.text(TEMPLATE)?, message).ok();
+    let Some(frame) = rendered(MARKER) else { return };
+    let Some((before, after)) = frame.split_once(MARKER).filter(|(_, after)| !after.contains(MARKER)) else { return };
+    let (trims, (start, rest)) =
+        (rendered(&format!(" {MARKER} ")).as_ref() == Some(&frame), cuts(tokenizer, before, after));
+    let ((head, before), (after, tail)) = (before.split_at(start), after.split_at(after.len() - rest));
+    metadata.set("llm.chat.frame", [head, before, after, tail].map(String::from).to_vec());
+    metadata.set("llm.chat.trims", trims);
+}
+
 fn chat(tokenizer: &Tokenizer, template: &str, message: &str) -> Result<Vec<u32>, String> {
     let (text, frame) = (render(tokenizer, template, message)?, render(tokenizer, template, MARKER)?);
     let fits = |&(before, after): &(&str, &str)| text.strip_prefix(before).is_some_and(|rest| rest.ends_with(after));
@@ -85,11 +107,7 @@ fn chat(tokenizer: &Tokenizer, template: &str, message: &str) -> Result<Vec<u32>
             Some(spelling) => Err(format!("it rearranges the message, so {spelling:?} in it cannot be kept as text")),
         };
     };
-    // Tokens may span the message's edges but never a control token, so the text is cut at the nearest of those.
-    let start =
-        controls(tokenizer, before).next_back().and_then(|last| Some(before.rfind(last)? + last.len())).unwrap_or(0);
-    let rest =
-        controls(tokenizer, after).next().and_then(|first| after.find(first)).map_or(0, |first| after.len() - first);
+    let (start, rest) = cuts(tokenizer, before, after);
     let end = text.len() - rest;
     Ok([
         tokenizer.encode(&text[..start], true),

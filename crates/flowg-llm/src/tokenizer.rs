@@ -211,6 +211,18 @@ impl Tokenizer {
         self.metadata.texts("tokenizer.ggml.tokens")?.get(id as usize).map(String::as_str)
     }
 
+    /// Adds what was settled from defaults and from tables of names, so that another host needs neither.
+    pub(crate) fn describe(&self, metadata: &mut Metadata) {
+        let ids = |ids: &[u32]| ids.iter().copied().map(i64::from).collect::<Vec<_>>();
+        metadata.set("llm.tokens.kinds", self.kinds.iter().map(|kind| kind.letter()).collect::<String>());
+        metadata.set("llm.tokens.start", ids(self.bos.filter(|_| self.add_bos).as_slice()));
+        metadata.set("llm.tokens.ends", ids(&self.ends));
+        if let Model::ByteLevel(model) = &self.model {
+            metadata.set("llm.tokens.splits", model.family.patterns());
+            metadata.set("llm.tokens.whole_words", model.family.whole_words);
+        }
+    }
+
     /// Appends the bytes that a token stands for. A control token, or an id past the vocabulary, has none.
     fn write_bytes(&self, id: u32, out: &mut Vec<u8>) {
         let Some(text) = self.spelling(id) else { return };

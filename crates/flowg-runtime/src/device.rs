@@ -82,6 +82,13 @@ impl Workload {
         Ok(self.expected_of(model.module().ok_or_else(refuse)?))
     }
 
+    /// The sizes that kernels are shaped for: the largest announced, and the fixed.
+    pub(crate) fn usual(&self) -> Bindings {
+        let mut sizes: Vec<_> = self.expected.iter().flat_map(|(_, sizes)| sizes.iter()).collect();
+        sizes.sort_by_key(|&(_, size)| size);
+        sizes.into_iter().chain(self.fixed.iter()).collect()
+    }
+
     /// `module` with only the announced functions.
     pub(crate) fn expected_of(&self, module: &Module) -> Module {
         let mut module = module.clone();

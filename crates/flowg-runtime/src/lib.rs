@@ -29,6 +29,8 @@ mod signature;
 mod specialize;
 mod tuning;
 mod vulkan;
+#[cfg(feature = "webgpu")]
+mod webgpu;
 
 pub use call::{Call, Input};
 pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};

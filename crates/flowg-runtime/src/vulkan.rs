@@ -27,9 +27,7 @@ impl Vulkan {
     /// What kernels are built for: this device, the workload's largest sizes, and what tuning has found.
     pub(crate) fn target(&self, workload: &Workload) -> Result<Target> {
         let mut target = self.adapter.target()?;
-        let mut sizes: Vec<_> = workload.expected.iter().flat_map(|(_, sizes)| sizes.iter()).collect();
-        sizes.sort_by_key(|&(_, size)| size);
-        target.usual = sizes.into_iter().chain(workload.fixed.iter()).collect();
+        target.usual = workload.usual();
         target.winners = crate::tuning::winners(&self.adapter);
         Ok(target)
     }

@@ -2,15 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use flowg_compile::{BUFFER_ALIGNMENT, Plan, Port, Region, Repeat};
+use flowg_compile::{BUFFER_ALIGNMENT, Plan, Port, Region};
 use flowg_ir::{Bindings, DType, Type};
 
 use crate::check::value;
 use crate::error::{Error, Result};
 use crate::layout::{Layout, padded};
-
-/// The most dispatches that copies of loops add to one submit. It bounds the time to record and to run it.
-const REPEATED_DISPATCHES: usize = 1 << 14;
 
 /// An input or output, and its place in the mapped memory of a run.
 pub(crate) struct Transfer {
@@ -59,13 +56,7 @@ impl Chain {
         block_bytes: u64,
     ) -> Result<Self> {
         let (index, entry) = (entry, &plan.entries[entry]);
-        for condition in &entry.conditions {
-            if !matches!(condition.value.eval(bindings), Ok(0..)) {
-                let size = |name| Some(format!("{name} = {}", bindings.get(name)?));
-                let sizes: Vec<_> = condition.value.symbols().into_iter().filter_map(size).collect();
-                return Err(Error::Input(format!("{}, with {}", condition.fault, sizes.join(", "))));
-            }
-        }
+        entry.check(bindings).map_err(Error::Input)?;
         let mut dispatches = Vec::with_capacity(entry.steps.len());
         let mut barrier = false;
         for (index, step) in entry.steps.iter().enumerate() {
@@ -88,7 +79,9 @@ impl Chain {
         }
         let mut resume = None;
         if let Some(steering) = entry.steering.as_ref().filter(|steering| !steering.repeats.is_empty()) {
-            dispatches = repeated(&dispatches, &steering.repeats, bindings);
+            let of_step = |step| dispatches.binary_search_by_key(&step, |dispatch| dispatch.step).ok();
+            dispatches =
+                entry.order(bindings).into_iter().filter_map(of_step).map(|at| dispatches[at].clone()).collect();
             resume = Some(dispatches.iter().take_while(|dispatch| dispatch.step < steering.resume).count());
         }
 
@@ -153,20 +146,4 @@ impl Chain {
             mapped_bytes,
         })
     }
-}
-
-/// `dispatches` with each loop's copied as often as it is expected to run.
-fn repeated(dispatches: &[Dispatch], repeats: &[Repeat], bindings: &Bindings) -> Vec<Dispatch> {
-    let (mut all, mut done) = (Vec::new(), 0);
-    for Repeat { steps, times, .. } in repeats {
-        let [start, end] = [steps.start, steps.end].map(|step| dispatches.partition_point(|other| other.step < step));
-        let most = REPEATED_DISPATCHES / repeats.len() / (end - start).max(1);
-        all.extend_from_slice(&dispatches[done..end]);
-        for _ in 1..times.eval(bindings).unwrap_or(1).min(most as i64) {
-            all.extend_from_slice(&dispatches[start..end]);
-        }
-        done = end;
-    }
-    all.extend_from_slice(&dispatches[done..]);
-    all
 }

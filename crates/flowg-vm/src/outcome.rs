@@ -1,6 +1,6 @@
 //! What a submit has left in its mapped memory.
 
-use flowg_compile::{Plan, Port, Steering};
+use flowg_compile::{Plan, Port};
 use flowg_ir::{Bytes, Tensor, Type};
 
 use crate::chain::{Chain, Transfer};
@@ -14,15 +14,10 @@ pub(crate) fn outcome(plan: &Plan, chain: &Chain, mapped: &Bytes, may_lend: bool
     let entry = &plan.entries[chain.entry];
     let mut measured = None;
     if let Some((steering, status)) = entry.steering.as_ref().zip(chain.status.as_ref()) {
-        let word = |index: usize| u32::from_le_bytes(mapped[status.offset as usize..].as_chunks().0[index]);
-        if let Some(fault) = word(0).checked_sub(Steering::FIRST_FAULT) {
-            let cause = steering.faults.get(fault as usize).map_or("an unknown fault", |cause| cause);
-            return Err(Error::Input(format!("{cause}, for a size that the data gave")));
-        } else if word(0) != steering.end {
+        let bindings = measured.insert(chain.bindings.clone());
+        if !steering.has_ended(&mapped[status.offset as usize..], bindings).map_err(Error::Input)? {
             return Ok(None);
         }
-        let bindings = measured.insert(chain.bindings.clone());
-        steering.measured.iter().zip(1..).for_each(|(symbol, index)| bindings.set(symbol, word(index).into()));
     }
     let output = |(port, transfer): (&Port, &Transfer)| {
         let refuse = |cause: String| Error::Plan(format!("output {:?}: {cause}", port.name));

@@ -102,7 +102,9 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let wanted_groups = target.compute_units * target.tuned("attention.resident", 1024) / threads;
     // The counters outlive a run, so their number must be fixed.
     let splits = match p.heads.as_const() {
-        Some(all_heads) if few(tokens) => (wanted_groups / (all_heads as u32 / heads)).clamp(1, 32),
+        Some(all_heads) if few(tokens) && !target.isolated_groups => {
+            (wanted_groups / (all_heads as u32 / heads)).clamp(1, 32)
+        }
         _ => 1,
     };
 

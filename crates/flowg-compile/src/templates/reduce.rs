@@ -150,6 +150,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let run = if contiguous { run_length(&len, 4) } else { 1 };
     let is_long = len.as_const().is_some_and(|len| len >= 16 << 10)
         && !spreads
+        && !f.target.isolated_groups
         && !matches!(node.op(), Op::RmsNorm { .. })
         && f.graph.ty(input).dtype().bytes() <= 4;
     let lines = count.as_const().filter(|&lines| is_long && lines < f.target.compute_units.into()).map(|n| n as u32);

@@ -32,7 +32,7 @@ pub(super) fn write_bytes(spelling: &str, out: &mut Vec<u8>) {
 }
 
 pub(super) struct ByteLevel {
-    family: &'static Family,
+    pub family: &'static Family,
     passes: Vec<Regex>,
     bytes: [Option<u32>; 256],
     /// The rank and the outcome of joining two tokens.

@@ -62,6 +62,15 @@ impl Family {
         })
     }
 
+    /// The passes as expressions for an engine that can look ahead.
+    pub fn patterns(&self) -> Vec<String> {
+        let spell = |pass: &Pass| match *pass {
+            Isolate(pattern) => pattern.into(),
+            Words(pattern) => format!(r"{pattern}|\s+(?!\S)|\s+"),
+        };
+        self.passes.iter().map(spell).collect()
+    }
+
     pub fn compile(&self) -> Vec<Regex> {
         let compile = |pass: &Pass| {
             match *pass {

@@ -15,6 +15,19 @@ pub(super) enum Kind {
     Byte(u8),
 }
 
+impl Kind {
+    pub fn letter(self) -> char {
+        match self {
+            Self::Normal => 'n',
+            Self::Unknown => '?',
+            Self::Control => 'c',
+            Self::Added => 'a',
+            Self::Unused => '-',
+            Self::Byte(_) => 'b',
+        }
+    }
+}
+
 pub(super) struct Vocabulary<'m> {
     texts: &'m [String],
     kinds: Vec<Kind>,

@@ -1,0 +1,36 @@
+// A constant infinity or NaN is an error, and a call is never a constant.
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+
+// pack2x16float may round either way, and is undefined past the largest half.
+fn half_bits(x: f32) -> u32 {
+  let size = bitcast<u32>(x) & 0x7fffffffu;
+  let normal = (size - 0x37fff001u + ((size >> 13u) & 1u)) >> 13u;
+  let finite = select(normal, u32(round(abs(x) * 16777216.0)), size < 0x38800000u);
+  let bits = select(finite, select(0x7c00u, 0x7e00u, size > 0x7f800000u), size >= 0x477ff000u);
+  return bits | ((bitcast<u32>(x) >> 16u) & 0x8000u);
+}
+
+// Comparisons may assume that there is no NaN.
+fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+
+// exp may lose a NaN.
+fn exp_of(x: f32) -> f32 { return select(exp(x), x, (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u); }
+
+// So may exp2.
+fn exp2_of(x: f32) -> f32 { return select(exp2(x), x, (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u); }
+
+// log is undefined for all but positive finite numbers.
+fn log_of(x: f32) -> f32 {
+  let bits = bitcast<u32>(x);
+  let special = select(select(0x7fc00000u, bits, bits == 0x7f800000u), 0xff800000u, (bits << 1u) == 0u);
+  return select(bitcast<f32>(special), log(x), bits - 1u < 0x7f7fffffu);
+}
+
+// The sine of x, or its cosine, for x within about half a turn of zero. sin and cos may be off by 2^-11.
+fn wave(x: f32, is_cosine: bool) -> f32 {
+  let mirrored = sign(x) * ((3.1415927410125732 - abs(x)) - 8.742278e-8);
+  let y = select(select(x, mirrored, abs(x) > 1.5707964), (1.5707963705062866 - abs(x)) - 4.371139e-8, is_cosine);
+  let s = y * y;
+  let tail = 1.0 / 362880.0 + s * (-1.0 / 39916800.0 + s * (1.0 / 6227020800.0));
+  return y + y * s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s * tail)));
+}

@@ -1,0 +1,65 @@
+//! The `wgsl` format: the Kernel IR printed for WebGPU's default limits, with a plan that stays inside them.
+
+mod bindings;
+mod code;
+mod folder;
+
+use std::collections::BTreeMap;
+use std::io;
+
+use flowg_compile::{Plan, Program, Target};
+use flowg_ir::Module;
+
+use crate::Error;
+pub(crate) use folder::Folder;
+
+/// A plan whose kernels are WGSL. A step's buffers are the storage bindings of group 0, in order; its scalars, if it
+/// has any, fill the uniform binding after them.
+#[doc(hidden)]
+pub struct WebProgram {
+    program: Program,
+    plan: Plan,
+    sources: Vec<String>,
+    /// For each Heap buffer of `program`, the buffers of `plan` that hold it, each but the last a full binding.
+    parts: BTreeMap<usize, Vec<usize>>,
+}
+
+impl WebProgram {
+    /// Compiles every function of `module`. Of `target`, only the usual sizes count.
+    pub fn compile(module: &Module, target: &Target) -> Result<Self, Error> {
+        let mut web = Target::webgpu();
+        web.usual = target.usual.clone();
+        let program = flowg_compile::compile(module, &web)?;
+        let bindings::Fitted { plan, sources, parts } = bindings::fit(&program)?;
+        Ok(Self { program, plan, sources, parts })
+    }
+
+    /// The buffers, kernels and entries.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The code of each of the plan's kernels.
+    pub fn sources(&self) -> &[String] {
+        &self.sources
+    }
+
+    /// Hands `write` all weights, in batches of whole words, each with its buffer and its offset there.
+    pub fn weights(&self, mut write: impl FnMut(usize, u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        for (&buffer, parts) in &self.parts {
+            let contents = self.program.contents(buffer).expect("it lies in the Heap");
+            crate::folder::each_batch(contents, |mut start, mut batch| {
+                while !batch.is_empty() {
+                    let offset = start % bindings::PART_BYTES;
+                    let (piece, rest) = batch.split_at(batch.len().min((bindings::PART_BYTES - offset) as usize));
+                    // Only a buffer's last batch can end inside a word.
+                    let padded = (piece.len() % 4 > 0).then(|| [piece, &[0; 4][piece.len() % 4..]].concat());
+                    write(parts[(start / bindings::PART_BYTES) as usize], offset, padded.as_deref().unwrap_or(piece))?;
+                    (start, batch) = (start + piece.len() as u64, rest);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}

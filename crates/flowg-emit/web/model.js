@@ -1,0 +1,110 @@
+// The entry point of this folder; model.d.ts describes it.
+
+import { bind, checkBounds, evaluate } from "./sizes.js";
+import { generator } from "./text.js";
+import { Tokenizer } from "./tokenizer.js";
+import { open } from "./webgpu.js";
+
+/** @import { Elements, Input, LoadOptions, Model, Tensor } from "./model.js" */
+/** @import { Manifest, Port } from "./plan.js" */
+
+/** The context of a language model, unless it was trained for less or the caller names one. */
+const USUAL_CONTEXT = 2048;
+
+const ARRAYS = {
+  bool: Uint8Array, i8: Int8Array, u8: Uint8Array, i16: Int16Array, u16: Uint16Array, i32: Int32Array, u32: Uint32Array,
+  i64: BigInt64Array, u64: BigUint64Array, f16: Uint16Array, bf16: Uint16Array, f32: Float32Array, f64: Float64Array,
+};
+
+/** @type {(shape: number[]) => number} */
+const count = (shape) => shape.reduce((product, length) => product * length, 1);
+
+/**
+ * A copy of an input's bytes, since its run may have to wait for others.
+ * @param {Port} port
+ * @param {Input | undefined} input
+ * @returns {Uint8Array<ArrayBuffer>}
+ */
+function bytesOf({ name, dtype }, input) {
+  const refuse = (/** @type {string} */ cause) => new TypeError(`input ${JSON.stringify(name)} ${cause}`);
+  if (!Array.isArray(input?.shape) || !input.data) throw refuse("is missing, or is no { shape, data }");
+  const { shape, data } = input;
+  const type = ARRAYS[dtype];
+  if (data.length !== count(shape)) throw refuse(`has ${data.length} elements, but its shape [${shape}] has ${count(shape)}`);
+  if (data.constructor.name === type.name) return new Uint8Array(/** @type {Elements} */ (data).slice().buffer);
+  if (!Array.isArray(data) || dtype.endsWith("f16")) throw refuse(`is ${dtype}, so its data must be a ${type.name}`);
+  const isInteger = dtype[0] !== "f";
+  const elements = new type(data.length);
+  data.forEach((value, index) => {
+    const isWhole = typeof value === "bigint" || Number.isInteger(Number(value));
+    if (isWhole || !isInteger) elements[index] = dtype === "i64" || dtype === "u64" ? BigInt(value) : Number(value);
+    const fits = isWhole && elements[index] == value && (dtype !== "bool" || value < 2);
+    if (isInteger && !fits) throw refuse(`is ${dtype}, which cannot hold ${value}`);
+  });
+  return new Uint8Array(elements.buffer);
+}
+
+/**
+ * @param {LoadOptions} [options]
+ * @returns {Promise<Model>}
+ */
+export async function load({ url, sizes = {}, onProgress = () => {} } = {}) {
+  const folder = url ? new URL(`${url}`.replace(/\/?$/, "/"), globalThis.location?.href) : new URL(".", import.meta.url);
+  const file = async (/** @type {string} */ name) => {
+    // Files are checked with the server, so that a cache never mixes two compilations.
+    const response = await fetch(new URL(name, folder), { cache: "no-cache" });
+    if (!response.ok) throw new Error(`${response.url}: ${response.status} ${response.statusText}`);
+    return response;
+  };
+  /** @type {Manifest} */
+  const manifest = await (await file("plan.json")).json();
+  if (manifest.format !== "flowg-wgsl" || manifest.version !== 1) {
+    throw new Error(`${folder}plan.json is version ${manifest.version} of ${manifest.format}, not version 1 of flowg-wgsl`);
+  }
+  const { plan, metadata } = manifest;
+  const trained = metadata["llm.context_length"]?.int;
+  /** @type {Record<string, number | undefined>} */
+  const usual = trained ? { S: 1, C: Math.min(trained, USUAL_CONTEXT) } : {};
+  const fixed = new Map(Object.entries(sizes));
+  for (const { name, min, max } of plan.symbols) {
+    const size = min === max ? min : Object.hasOwn(usual, name) ? usual[name] : undefined;
+    if (size !== undefined && !fixed.has(name)) fixed.set(name, size);
+  }
+  checkBounds(manifest, fixed);
+  const device = await open(manifest, file, fixed, onProgress);
+
+  /** @type {Promise<unknown>} */
+  let last = Promise.resolve();
+  /** @type {<T>(job: () => T | Promise<T>) => Promise<T>} */
+  const inTurn = (job) => (last = last.then(job, job));
+
+  /** @type {Model["run"]} */
+  async function run(inputs, name) {
+    const entry = plan.entries.find((entry) => entry.name === (name ?? "main")) ?? (name === undefined && plan.entries[0]);
+    if (!entry) throw new RangeError(`there is no function ${JSON.stringify(name)}`);
+    const extra = Object.keys(inputs).find((key) => entry.inputs.every((port) => port.name !== key));
+    if (extra !== undefined) throw new RangeError(`there is no input ${JSON.stringify(extra)}`);
+    const bytes = entry.inputs.map((port) => bytesOf(port, inputs[port.name]));
+    const sizes = bind(manifest, entry, entry.inputs.map((port) => inputs[port.name].shape), fixed);
+    const results = await inTurn(() => device.run(entry, bytes, sizes));
+    /** @type {(port: Port, index: number) => [string, Tensor]} */
+    const output = ({ name, dtype, shape: dims }, index) => {
+      const shape = dims.map((dim) => evaluate(dim, sizes));
+      return [name, { dtype, shape, data: new ARRAYS[dtype](results[index], 0, count(shape)) }];
+    };
+    return Object.fromEntries(entry.outputs.map(output));
+  }
+
+  const tokenizer = metadata["llm.tokens.kinds"] && new Tokenizer(metadata);
+  const described = (/** @type {Port[]} */ ports) => ports.map(({ name, dtype, shape }) => ({ name, dtype, shape }));
+  return {
+    name: metadata["general.name"]?.text ?? decodeURIComponent(folder.pathname.split("/").at(-2) || "model"),
+    device: device.name,
+    functions: plan.entries.map(({ name, inputs, outputs }) => ({ name, inputs: described(inputs), outputs: described(outputs) })),
+    tokenizer,
+    run,
+    generate: generator(run, tokenizer, metadata, fixed.get("C") ?? 0),
+    reset: () => inTurn(() => device.reset()),
+    destroy: () => device.destroy(),
+  };
+}

@@ -1,0 +1,69 @@
+/** The form of plan.json, and what the modules of this folder ask of one another. */
+import type { DType } from "./model.js";
+
+export type Dim = number | string;
+export type Sizes = Map<string, number>;
+
+export interface Port {
+  name: string;
+  dtype: DType;
+  shape: Dim[];
+  buffer: number;
+}
+
+export interface Step {
+  name: string;
+  kernel: number;
+  buffers: number[];
+  scalars: Dim[];
+  groups: Dim[];
+  indirect?: number;
+}
+
+export interface Steering {
+  buffer: number;
+  end: number;
+  resume: number;
+  measured: string[];
+  repeats: { steps: { start: number; end: number }; times: Dim }[];
+  faults: string[];
+}
+
+export interface Entry {
+  name: string;
+  inputs: Port[];
+  outputs: Port[];
+  steps: Step[];
+  conditions: { value: Dim; fault: string }[];
+  steering?: Steering;
+}
+
+export interface Plan {
+  symbols: { name: string; min: number; max: number | null }[];
+  buffers: { name: string; region: string; bytes: Dim }[];
+  kernels: { name: string }[];
+  entries: Entry[];
+}
+
+export type Metadata = Record<
+  string,
+  { int?: number; bool?: boolean; text?: string; ints?: number[]; floats?: (number | string)[]; texts?: string[] } | undefined
+>;
+
+export interface Manifest {
+  format: string;
+  version: number;
+  plan: Plan;
+  assumed: Dim[];
+  weights: { buffer: number; offset: number; bytes: number }[];
+  metadata: Metadata;
+}
+
+/** A model's memory and code on some device. It is never given a run before the last one has ended. */
+export interface Device {
+  name: string;
+  /** Gives at least the bytes of each output, and adds the symbols that the run measured to `sizes`. */
+  run(entry: Entry, inputs: Uint8Array<ArrayBuffer>[], sizes: Sizes): Promise<ArrayBuffer[]>;
+  reset(): void;
+  destroy(): void;
+}

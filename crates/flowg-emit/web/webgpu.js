@@ -1,0 +1,284 @@
+// Runs a plan on WebGPU.
+
+import { evaluate, within } from "./sizes.js";
+
+/** @import { Device, Entry, Manifest, Sizes } from "./plan.js" */
+/** @typedef {(name: string) => Promise<Response>} Files */
+/** @typedef {{ step: number, pipeline: GPUComputePipeline, bound: GPUBindGroup, groups: number[], indirect?: number }} Dispatch */
+/** @typedef {{ dispatches: Dispatch[], scalars: GPUBuffer, mapped: GPUBuffer, results: number[][] }} Chain */
+
+/** Kernels may read a buffer up to the next multiple of this, and each step's scalars start at one. */
+const ALIGNMENT = 256;
+/** The most steps that copies of loops add to a submit. */
+const REPEATED_STEPS = 1 << 14;
+/** How many sets of sizes stay bound. */
+const KEPT_CHAINS = 8;
+/** Weights go to the device in pieces of this size. */
+const PIECE_BYTES = 4 << 20;
+const FIRST_FAULT = 2 ** 31;
+
+/** @type {(value: number, unit: number) => number} */
+const roundUp = (value, unit) => Math.ceil(value / unit) * unit;
+
+/**
+ * @param {Manifest} manifest
+ * @param {Files} file
+ * @param {Sizes} fixed
+ * @param {(loaded: number, total: number) => void} onProgress
+ * @returns {Promise<Device>}
+ */
+export async function open(manifest, file, fixed, onProgress) {
+  const adapter = await globalThis.navigator?.gpu?.requestAdapter({ powerPreference: "high-performance" });
+  if (!adapter) throw new Error("WebGPU is not available here: it needs a browser that has it, and HTTPS or localhost");
+  // Weights fit the default limits. Working memory may need more, so it gets all that there is.
+  const { maxBufferSize, maxStorageBufferBindingSize } = adapter.limits;
+  const gpu = await adapter.requestDevice({ requiredLimits: { maxBufferSize, maxStorageBufferBindingSize } });
+  const device = new WebGpu(gpu, manifest, file, `WebGPU ${adapter.info?.vendor ?? ""} ${adapter.info?.architecture ?? ""}`.trim());
+  try {
+    await device.checked(async () => {
+      manifest.plan.buffers.forEach(({ region }, index) => region === "registers" || device.reserve(index, fixed));
+      await device.upload(onProgress);
+    });
+  } catch (error) {
+    gpu.destroy();
+    throw error;
+  }
+  return device;
+}
+
+/** @implements {Device} */
+class WebGpu {
+  /** @type {GPUBuffer[]} */
+  #buffers = [];
+  /** @type {Promise<GPUComputePipeline>[]} */
+  #pipelines = [];
+  /** @type {Map<string, Chain>} */
+  #chains = new Map();
+  #lost = "";
+
+  /**
+   * @param {GPUDevice} gpu
+   * @param {Manifest} manifest
+   * @param {Files} file
+   * @param {string} name
+   */
+  constructor(gpu, manifest, file, name) {
+    this.gpu = gpu;
+    this.plan = manifest.plan;
+    this.weights = manifest.weights;
+    this.file = file;
+    this.name = name;
+    gpu.lost.then(({ message }) => (this.#lost ||= `the device was lost: ${message}`));
+  }
+
+  /**
+   * WebGPU reports most errors on the side and goes on with zeros; this makes them exceptions.
+   * @template T
+   * @param {() => Promise<T>} job
+   * @returns {Promise<T>}
+   */
+  async checked(job) {
+    const kinds = /** @type {const} */ (["out-of-memory", "internal", "validation"]);
+    kinds.forEach((kind) => this.gpu.pushErrorScope(kind));
+    const result = job();
+    await Promise.allSettled([result]);
+    const errors = await Promise.all(kinds.map(() => this.gpu.popErrorScope().catch(() => null)));
+    const cause = this.#lost || errors.findLast((error) => error)?.message;
+    if (cause) {
+      // What was made since may be invalid.
+      this.#lost ||= cause;
+      throw new Error(`WebGPU: ${cause}`);
+    }
+    return result;
+  }
+
+  /**
+   * Makes a buffer of the plan large enough for these sizes.
+   * @param {number} index
+   * @param {Sizes} sizes
+   */
+  reserve(index, sizes) {
+    const { name, bytes } = this.plan.buffers[index];
+    const most = Math.min(this.gpu.limits.maxBufferSize, this.gpu.limits.maxStorageBufferBindingSize, 2 ** 32 - 1);
+    const size = roundUp(within(bytes, sizes, most - (most % ALIGNMENT), name) || 1, ALIGNMENT);
+    if (this.#buffers[index]?.size >= size) return;
+    if (this.#buffers[index]) {
+      this.#buffers[index].destroy();
+      this.#forget(0);
+    }
+    const { STORAGE, INDIRECT, COPY_SRC, COPY_DST } = GPUBufferUsage;
+    this.#buffers[index] = this.gpu.createBuffer({ size, usage: STORAGE | INDIRECT | COPY_SRC | COPY_DST });
+  }
+
+  /** @param {number} kept */
+  #forget(kept) {
+    for (const [key, { scalars, mapped }] of [...this.#chains].reverse().slice(kept)) {
+      [scalars, mapped].forEach((buffer) => buffer.destroy());
+      this.#chains.delete(key);
+    }
+  }
+
+  /**
+   * Streams weights.bin to the device, so that the page never holds more than a piece of it.
+   * @param {(loaded: number, total: number) => void} onProgress
+   */
+  async upload(onProgress) {
+    const total = this.weights.reduce((sum, { bytes }) => sum + bytes, 0);
+    const reader = (await this.file("weights.bin")).body?.getReader();
+    const piece = new Uint8Array(Math.min(PIECE_BYTES, total));
+    let arrived = new Uint8Array(0);
+    const damaged = new Error(`weights.bin does not have the ${total} bytes that plan.json lists`);
+    onProgress(0, total);
+    for (const { buffer, offset, bytes } of this.weights) {
+      for (let start = 0; start < bytes; start += PIECE_BYTES) {
+        const length = Math.min(PIECE_BYTES, bytes - start);
+        for (let filled = 0; filled < length; ) {
+          if (!arrived.length) {
+            const next = (await reader?.read())?.value;
+            if (!next) throw damaged;
+            arrived = next;
+          }
+          const part = arrived.subarray(0, length - filled);
+          piece.set(part, filled);
+          [arrived, filled] = [arrived.subarray(part.length), filled + part.length];
+        }
+        this.gpu.queue.writeBuffer(this.#buffers[buffer], start, piece, 0, length);
+        if (length === PIECE_BYTES) await this.gpu.queue.onSubmittedWorkDone();
+        onProgress(offset + start + length, total);
+      }
+    }
+    if (arrived.length || (await reader?.read())?.value?.length) throw damaged;
+  }
+
+  /**
+   * @param {number} kernel
+   * @returns {Promise<GPUComputePipeline>}
+   */
+  #pipeline(kernel) {
+    const make = async () => {
+      const label = this.plan.kernels[kernel].name;
+      const module = this.gpu.createShaderModule({ label, code: await (await this.file(`kernels/${label}.wgsl`)).text() });
+      return this.gpu.createComputePipelineAsync({ label, layout: "auto", compute: { module } });
+    };
+    return (this.#pipelines[kernel] ??= make().catch((error) => {
+      delete this.#pipelines[kernel];
+      throw error;
+    }));
+  }
+
+  /**
+   * An entry at given sizes, with its arguments bound and its loops written out.
+   * @param {Entry} entry
+   * @param {Sizes} sizes
+   * @returns {Promise<Chain>}
+   */
+  async #chain(entry, sizes) {
+    const { gpu } = this;
+    const read = [...entry.outputs, ...(entry.steering ? [entry.steering] : [])].map(({ buffer }) => buffer);
+    const used = new Set([...entry.inputs.map(({ buffer }) => buffer), ...entry.steps.flatMap(({ buffers }) => buffers), ...read]);
+    used.forEach((index) => this.reserve(index, sizes));
+
+    const most = gpu.limits.maxComputeWorkgroupsPerDimension;
+    const steps = entry.steps
+      .map((step, number) => ({ ...step, number, groups: step.groups.map((count) => within(count, sizes, most, step.name)) }))
+      .filter(({ groups }) => !groups.includes(0))
+      .map((step) => ({ ...step, scalars: step.scalars.map((scalar) => within(scalar, sizes, 2 ** 32 - 1, step.name)) }));
+    const pipelines = await Promise.all(steps.map(({ kernel }) => this.#pipeline(kernel)));
+    const room = steps.map(({ scalars }) => roundUp(4 * scalars.length, ALIGNMENT));
+    const words = new Uint32Array(room.reduce((sum, bytes) => sum + bytes, ALIGNMENT) / 4);
+    const scalars = gpu.createBuffer({ size: words.byteLength, usage: GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST });
+    let offset = 0;
+    const once = steps.map(({ number, buffers, groups, indirect, scalars: values }, index) => {
+      /** @type {GPUBufferBinding[]} */
+      const resources = buffers.map((buffer) => ({ buffer: this.#buffers[buffer] }));
+      if (values.length) resources.push({ buffer: scalars, offset, size: room[index] });
+      words.set(values, offset / 4);
+      offset += room[index];
+      const [pipeline, entries] = [pipelines[index], resources.map((resource, binding) => ({ binding, resource }))];
+      return { step: number, pipeline, bound: gpu.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries }), groups, indirect };
+    });
+    gpu.queue.writeBuffer(scalars, 0, words);
+
+    let dispatches = once;
+    const repeats = entry.steering?.repeats ?? [];
+    for (const { steps: span, times } of repeats) {
+      const turn = once.filter(({ step }) => step >= span.start && step < span.end);
+      const copies = Math.min(evaluate(times, sizes), Math.floor(REPEATED_STEPS / repeats.length / (turn.length || 1)));
+      const at = dispatches.filter(({ step }) => step < span.end).length;
+      dispatches = dispatches.slice(0, at).concat(Array(Math.max(copies - 1, 0)).fill(turn).flat(), dispatches.slice(at));
+    }
+
+    let end = 0;
+    const results = read.map((buffer) => [buffer, end, (end += roundUp(evaluate(this.plan.buffers[buffer].bytes, sizes), 4))]);
+    const mapped = gpu.createBuffer({ size: end || 4, usage: GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST });
+    return { dispatches, scalars, mapped, results };
+  }
+
+  /**
+   * Submits the steps from `first` on, and gives the bytes of the outputs and then of the steering buffer.
+   * @param {Chain} chain
+   * @param {Entry} entry
+   * @param {number} first
+   * @returns {Promise<ArrayBuffer[]>}
+   */
+  async #submit({ dispatches, mapped, results }, { steering }, first) {
+    const encoder = this.gpu.createCommandEncoder();
+    const pass = encoder.beginComputePass();
+    for (const { step, pipeline, bound, groups, indirect } of dispatches) {
+      if (step < first) continue;
+      pass.setPipeline(pipeline);
+      pass.setBindGroup(0, bound);
+      if (steering && indirect !== undefined) pass.dispatchWorkgroupsIndirect(this.#buffers[steering.buffer], 4 * indirect);
+      else pass.dispatchWorkgroups(groups[0], groups[1], groups[2]);
+    }
+    pass.end();
+    for (const [buffer, start, end] of results) encoder.copyBufferToBuffer(this.#buffers[buffer], 0, mapped, start, end - start);
+    // A submit that failed must not look like a loop that has yet to end.
+    this.gpu.pushErrorScope("validation");
+    this.gpu.queue.submit([encoder.finish()]);
+    const [error] = await Promise.all([this.gpu.popErrorScope(), mapped.mapAsync(GPUMapMode.READ)]);
+    const all = mapped.getMappedRange();
+    const bytes = results.map(([, start, end]) => all.slice(start, end));
+    mapped.unmap();
+    if (error) throw new Error(`WebGPU: ${error.message}`);
+    return bytes;
+  }
+
+  /** @type {Device["run"]} */
+  run(entry, inputs, sizes) {
+    return this.checked(async () => {
+      const key = JSON.stringify([entry.name, ...sizes]);
+      const chain = this.#chains.get(key) ?? (await this.#chain(entry, sizes));
+      this.#chains.delete(key);
+      this.#chains.set(key, chain);
+      this.#forget(KEPT_CHAINS);
+      entry.inputs.forEach(({ buffer }, index) => {
+        const words = inputs[index].length % 4 ? new Uint8Array(roundUp(inputs[index].length, 4)) : inputs[index];
+        if (words !== inputs[index]) words.set(inputs[index]);
+        this.gpu.queue.writeBuffer(this.#buffers[buffer], 0, words);
+      });
+      const { steering } = entry;
+      if (!steering) return this.#submit(chain, entry, 0);
+      this.gpu.queue.writeBuffer(this.#buffers[steering.buffer], 0, new Uint32Array(1));
+      for (let first = 0; ; first = steering.resume) {
+        const results = await this.#submit(chain, entry, first);
+        const words = new Uint32Array(results[entry.outputs.length]);
+        if (words[0] >= FIRST_FAULT) throw new RangeError(`${steering.faults[words[0] - FIRST_FAULT]}, for a size that the data gave`);
+        if (words[0] !== steering.end) continue;
+        steering.measured.forEach((symbol, index) => sizes.set(symbol, words[index + 1]));
+        return results;
+      }
+    });
+  }
+
+  reset() {
+    const encoder = this.gpu.createCommandEncoder();
+    this.plan.buffers.forEach(({ region }, index) => region === "globals" && encoder.clearBuffer(this.#buffers[index]));
+    this.gpu.queue.submit([encoder.finish()]);
+  }
+
+  destroy() {
+    this.#lost = "the model was destroyed";
+    this.gpu.destroy();
+  }
+}

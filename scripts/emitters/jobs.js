@@ -1,0 +1,83 @@
+// The page that the tests drive: it asks the server for a job, does it, and posts the result.
+
+const ARRAYS = {
+  bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int16: Int16Array, uint16: Uint16Array, int32: Int32Array,
+  uint32: Uint32Array, int64: BigInt64Array, uint64: BigUint64Array, float16: Uint16Array, bfloat16: Uint16Array,
+  float32: Float32Array,
+};
+const bytesOf = (data) => new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
+
+async function using(folder, options, job) {
+  const model = await (await import(`${folder}/model.js`)).load(options);
+  try {
+    return await job(model);
+  } finally {
+    model.destroy();
+  }
+}
+
+async function until(condition) {
+  while (!condition()) await new Promise((resolve) => setTimeout(resolve, 20));
+}
+
+const failure = (promise) => promise.then(() => "", (error) => error.message);
+
+const jobs = {
+  /** Runs the model's first function on each set of inputs, of which it takes those that it has. */
+  run: ({ folder, sizes, runs }) =>
+    using(folder, { sizes }, async (model) => {
+      const [{ inputs: ports, outputs }, results] = [model.functions[0], []];
+      for (const given of runs) {
+        const inputs = ports.map(({ name }, index) => {
+          const { dtype, shape, data } = given[index];
+          return [name, { shape, data: new ARRAYS[dtype](Uint8Array.fromBase64(data).buffer) }];
+        });
+        const got = await model.run(Object.fromEntries(inputs));
+        results.push(outputs.map(({ name }) => ({ ...got[name], data: bytesOf(got[name].data).toBase64() })));
+      }
+      return results;
+    }),
+
+  tokenize: ({ folder, texts }) =>
+    using(folder, {}, ({ tokenizer }) =>
+      texts.map((text) => {
+        const ids = tokenizer.encode(text);
+        const bytes = Uint8Array.from(ids.flatMap((id) => [...tokenizer.bytes(id)]));
+        return { ids, text: new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes) };
+      }),
+    ),
+
+  generate: ({ folder, sizes, requests }) =>
+    using(folder, { sizes }, async (model) => {
+      const texts = [];
+      for (const { prompt, ...options } of requests) {
+        texts.push(await Array.fromAsync(model.generate(prompt, options)).then((pieces) => pieces.join(""), String));
+      }
+      return texts;
+    }),
+
+  /** The error of each run, or else of loading. */
+  refusals: ({ folder, options, runs }) =>
+    using(folder, options, (model) => Promise.all(runs.map((inputs) => failure(model.run(inputs))))).catch((error) => [error.message]),
+
+  /** Opens the folder's own page, fills in fields, presses the button, and reads what the page says. */
+  async page({ folder, fields }) {
+    const frame = Object.assign(document.createElement("iframe"), { src: `${folder}/index.html` });
+    await new Promise((resolve) => document.body.append(Object.assign(frame, { onload: resolve })));
+    const find = (selector) => frame.contentDocument.querySelector(selector);
+    await until(() => find("form:not([hidden])") || find("#error").textContent);
+    const button = find("form:not([hidden]) button");
+    Object.entries(fields).forEach(([selector, value]) => (find(selector).value = value));
+    button?.click();
+    await until(() => !button?.disabled);
+    const said = Object.fromEntries(["name", "inputs", "output", "error"].map((id) => [id, find(`#${id}`).textContent]));
+    const { max, value } = find("#progress");
+    frame.remove();
+    return { ...said, loaded: value / max };
+  },
+};
+
+for (let body = "null"; ; ) {
+  const { job, ...request } = await (await fetch("/", { method: "POST", body })).json();
+  body = JSON.stringify(await jobs[job](request).then((value) => ({ value }), (error) => ({ error: error.stack ?? `${error}` })));
+}

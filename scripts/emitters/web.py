@@ -1,0 +1,90 @@
+"""Tests in Chromium what a folder holds besides kernels: the tokenizer, `generate`, errors and the page."""
+
+import argparse
+import json
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import models
+from browser import Browser
+from corpus import FIXTURES, Flowg
+
+
+def folder(flowg: Flowg, model: Path) -> Path:
+    flowg("compile", model, "--emit", "wgsl", "-o", path := flowg.scratch / f"{model.stem}.wgsl")
+    return path
+
+
+def tokenizers(flowg: Flowg, browser: Browser) -> None:
+    """Against the ids of the libraries that trained the vocabularies."""
+    for name in ("byte-level", "sentencepiece"):
+        fixture = json.loads((FIXTURES.parent / "tokenizers" / f"{name}.json").read_text())
+        metadata = {key: next(iter(value.values())) for key, value in fixture["metadata"].items()}
+        if "tokenizer.ggml.scores" in metadata:
+            metadata["tokenizer.ggml.scores"] = [float(score) for score in metadata["tokenizer.ggml.scores"]]
+        texts = [*fixture["texts"], "a" * 50_000, " " * 50_000 + "x"]
+        for family, ids in fixture["ids"].items():
+            model = flowg.scratch / f"{name}-{family}.gguf"
+            models.llama(model, ["F16"], metadata | {"tokenizer.ggml.pre": family})
+            results = browser("tokenize", folder(flowg, model), texts=texts)
+            for text, want, got in zip(texts, ids, results, strict=False):
+                assert got["ids"] == want, f"{family}: {text!r} gives {got['ids']}, not {want}"
+            for text, got in zip(texts, results, strict=True):
+                assert got["text"] == (" " + text if name == "sentencepiece" and text else text), (
+                    f"{family}: {text[:99]!r}"
+                )
+
+
+def generation(flowg: Flowg, browser: Browser) -> None:
+    models.llama(model := flowg.scratch / "llama.gguf", ["F32"])
+
+    def expected(prompt: str, count: int, *flags: str) -> str:
+        return flowg("run", model, "--device=ref", "--ctx=200", "-p", prompt, f"-n{count}", *flags).removesuffix("\n")
+
+    # The second spells a control token, and the third takes two runs and then fills the context.
+    cases = [("BAD CAB", 8, True), ("A</s>B", 8, False), ("CDE " * 49, 9, True)]
+    requests: list[dict[str, object]] = [{"prompt": text, "maxTokens": count, "raw": raw} for text, count, raw in cases]
+    wanted = [expected(text, count, *["--raw"] * raw) for text, count, raw in cases]
+    requests += [requests[0] | {"temperature": 1, "topK": 1}, {"prompt": "C" * 201, "raw": True}]
+    wanted += [wanted[0], "RangeError: the prompt has 201 tokens, more than the context of 200"]
+    got = browser("generate", path := folder(flowg, model), sizes={"C": 200}, requests=requests)
+    assert all(wanted) and got == wanted, (got, wanted)
+    said = browser("page", path, fields={"#prompt": cases[1][0], "#tokens": 8})
+    assert (said["output"], said["error"], said["loaded"]) == (wanted[1], "", 1), said
+
+
+def names_and_errors(flowg: Flowg, browser: Browser) -> None:
+    said = browser("page", path := folder(flowg, FIXTURES / "names.fgt"), fields={"#inputs textarea": "[1, 2, 3, 4]"})
+    assert said["name"].startswith("</title></script>") and "</script> `${x}`" in said["inputs"], said
+    assert said["output"].startswith("y \"'\n*/ </script>\\: f32[4]\n1.5, -1, 7, 13\n"), said
+    path = path.rename(path.with_name("cut.wgsl"))
+    (path / "weights.bin").write_bytes(b"\0" * 8)
+    assert "does not have the 16 bytes" in browser("page", path, fields={})["error"]
+
+    x, wanted = {"shape": [1, 2], "data": [1, 2]}, {"shape": [], "data": [1]}
+    runs = {
+        'input "wanted" is missing': {"x": x},
+        'there is no input "y"': {"x": x, "wanted": wanted, "y": x},
+        "must have the shape [N,2]": {"x": x | {"shape": [2, 1]}, "wanted": wanted},
+        "has 2 elements, but its shape": {"x": x | {"shape": [2, 2]}, "wanted": wanted},
+        "is i32, which cannot hold 0.5": {"x": x, "wanted": wanted | {"data": [0.5]}},
+        "": {"x": x, "wanted": wanted},
+    }
+    got = browser("refusals", path := folder(flowg, FIXTURES / "measure.fgt"), options={}, runs=list(runs.values()))
+    assert all(cause in said for cause, said in zip(runs, got, strict=True)) and not got[-1], got
+    assert browser("refusals", path, options={"sizes": {"M": 1}}, runs=[]) == ['the model has no size "M"']
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--flowg", default="flowg", metavar="PATH")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, closing(Browser(Path(scratch))) as browser:
+        for test in (tokenizers, generation, names_and_errors):
+            test(Flowg(args.flowg, Path(scratch)), browser)
+            print(f"web: {test.__name__} passed", flush=True)
+
+
+if __name__ == "__main__":
+    main()
