@@ -25,6 +25,7 @@ import transformers
 from llm import output_of
 
 TOLERANCES = {"f16": 1e-2, "f32": 1e-4}
+MODELS = ["minilm", "resnet50"]
 SAMPLES = 20
 
 
@@ -118,6 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--flowg", default="flowg", metavar="PATH")
     parser.add_argument("--precision", choices=TOLERANCES, default="f16")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the ONNX files and inputs here")
     args = parser.parse_args()
     torch.manual_seed(0)
@@ -126,7 +128,7 @@ def main() -> None:
     print("| model | batch | flowg ms | eager ms | CUDA graph ms | against eager | against the graph | error |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        for name in ("minilm", "resnet50"):
+        for name in args.models:
             network, file = Network(name).eval(), (args.keep or Path(scratch)) / f"{name}.onnx"
             axes = {0: "batch", 1: "length"} if network.is_text else {0: "batch"}
             names = ["ids", "mask"] if network.is_text else ["pixels"]

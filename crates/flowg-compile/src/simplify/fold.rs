@@ -1,6 +1,6 @@
 //! Removes nodes that repeat another or change nothing, and moves transposes down to where they may cancel.
 
-use flowg_ir::{Builder, FunctionGraph, Module, Node, Op, Result, Value};
+use flowg_ir::{BinaryOp, Builder, DType, FunctionGraph, Module, Node, Op, Result, UnaryOp, Value};
 use foldhash::{HashMap, HashSet};
 
 use super::{copy, names_state, rebuild};
@@ -34,6 +34,15 @@ impl Folder {
         (!self.versions.contains(&node.operands()[0])).then(|| (node.operands()[0], order.clone()))
     }
 
+    /// The dividend and the divisor of an f32 quotient by a number of ordinary size.
+    fn divided_by_number(&self, b: &Builder<'_>, value: Value) -> Option<(Value, f64)> {
+        let node = b.graph().producer(value).filter(|node| *node.op() == Op::Binary(BinaryOp::Div))?;
+        let spread = b.graph().producer(node.operands()[1]).filter(|node| matches!(node.op(), Op::Broadcast(_)))?;
+        let &Op::Literal(divisor, DType::F32) = b.graph().producer(spread.operands()[0])?.op() else { return None };
+        let (x, divisor) = (node.operands()[0], divisor.as_f64());
+        ((1e-9..1e9).contains(&divisor.abs()) && !self.versions.contains(&x)).then_some((x, divisor))
+    }
+
     fn push(&mut self, b: &mut Builder<'_>, op: Op, operands: &[Value]) -> Result<Vec<Value>> {
         let is_idle = match &op {
             Op::Reshape(shape) => b.ty(operands[0]).shape() == shape,
@@ -47,6 +56,15 @@ impl Folder {
             && let Some((source, inner)) = self.transposed(b, operands[0])
         {
             return self.push(b, Op::Transpose(outer.iter().map(|&axis| inner[axis]).collect()), &[source]);
+        }
+        // A last-place error is lost in these, so the quotient in a GELU or a soft cap need not be exact.
+        if let Op::Unary(UnaryOp::Erf | UnaryOp::Tanh) = op
+            && let Some((x, divisor)) = self.divided_by_number(b, operands[0])
+        {
+            let factor = b.literal(1.0 / divisor, DType::F32)?;
+            let factor = self.push(b, Op::Broadcast(b.ty(x).shape().into()), &[factor])?[0];
+            let product = self.push(b, Op::Binary(BinaryOp::Mul), &[x, factor])?;
+            return self.push(b, op, &product);
         }
         // Below the transpose, this node can join the group that computes the transposed value.
         let computed =

@@ -17,6 +17,9 @@ pub(super) const MAX_WIDTH: i64 = 512;
 /// No larger than any finite score, yet finite, so that differences of maxima are never NaN.
 pub(super) const NO_SCORE: f32 = f32::MIN;
 
+/// What a repeated key weighs beside its original: too little to show, yet not zero, which would make NaN of infinity.
+const REPEAT_WEIGHT: f32 = 1e-15;
+
 /// A softmax over some keys: the largest score, and sums weighted relative to it: of ones, then of features.
 struct Partial<T> {
     largest: T,
@@ -39,9 +42,13 @@ impl<'k> Partial<Var<'k>> {
 }
 
 impl<'k> Partial<Val<'k>> {
-    fn merge(p: &Problem<'_, 'k>, parts: &[Self]) -> Self {
+    /// Each of the last parts is a repeat of another unless it `counts`.
+    fn merge(p: &Problem<'_, 'k>, parts: &[Self], counts: &[Val<'k>]) -> Self {
         let largest = Val::tree(&parts.iter().map(|part| part.largest).collect::<Vec<_>>(), Val::max);
-        let weights: Vec<_> = parts.iter().map(|part| p.weight(part.largest - largest)).collect();
+        let mut weights: Vec<_> = parts.iter().map(|part| p.weight(part.largest - largest)).collect();
+        for (weight, counts) in weights.iter_mut().rev().zip(counts.iter().rev()) {
+            *weight = counts.select(*weight, *weight * REPEAT_WEIGHT);
+        }
         let sum = |i: usize| {
             let rest = parts.iter().zip(&weights).skip(1);
             rest.fold(parts[0].sums[i] * weights[0], |sum, (part, &weight)| part.sums[i].mul_add(weight, sum))
@@ -58,12 +65,6 @@ impl<'k> Partial<Val<'k>> {
             largest,
             sums: self.sums.iter().map(|&sum| k.across_strides(stride, sum * weight, |a, b| a + b)).collect(),
         }
-    }
-
-    /// This partial if it `counts`, and otherwise an empty one. No weight is not enough, as a sum may be infinite.
-    fn only_if(self, counts: Val<'k>) -> Self {
-        let sums = self.sums.iter().map(|&sum| counts.select(sum, 0.0)).collect();
-        Self { largest: counts.select(self.largest, f32::NEG_INFINITY), sums }
     }
 
     /// Reads the record at `start`: the largest score, the sum of weights, then every feature.
@@ -145,12 +146,10 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
                 let one_key = |(slot, key, value): &(Index<'k>, Vec<Val<'k>>, Vec<Val<'k>>)| {
                     let product = q.iter().zip(key).fold(k.f32(0.0), |sum, (q, &key)| q.mul_add(key, sum));
                     let largest = p.score([token, first_head + head, slot.clamp(len)], k.sum_across(lanes, product));
-                    Partial { largest, sums: [&[k.f32(1.0)], &value[..]].concat() }.only_if(slot.lt(len))
+                    Partial { largest, sums: [&[k.f32(1.0)], &value[..]].concat() }
                 };
-                running.set(Partial::merge(
-                    p,
-                    &[running.get()].into_iter().chain(rows.iter().map(one_key)).collect::<Vec<_>>(),
-                ));
+                let parts: Vec<_> = [running.get()].into_iter().chain(rows.iter().map(one_key)).collect();
+                running.set(Partial::merge(p, &parts, &slots.iter().map(|slot| slot.lt(len)).collect::<Vec<_>>()));
             }
         });
 
@@ -172,7 +171,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         };
         let of_workgroup = |head: Index<'k>, features: &[Index<'k>]| {
             let read = |part: u32| Partial::read(|i| partials.get(i), (head + part * heads) * record, features);
-            Partial::merge(p, &(0..parts).map(read).collect::<Vec<_>>())
+            Partial::merge(p, &(0..parts).map(read).collect::<Vec<_>>(), &[])
         };
         let finish = |head: Index<'k>, features: &[Index<'k>], whole: Partial<Val<'k>>| {
             p.finish([token, first_head + head, features[0]], whole.sums[1..].iter().copied(), whole.sums[0]);
@@ -193,10 +192,10 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
                 each_pair(&|head, features| {
                     let read = |split: Index<'k>| {
                         Partial::read(|i| records.get(i), start(head, split.clamp(active)), features)
-                            .only_if(split.lt(active))
                     };
                     let all: Vec<_> = (0..splits).map(|split| read(k.index(split))).collect();
-                    finish(head, features, Partial::merge(p, &all));
+                    let counts: Vec<_> = (0..splits).map(|split| k.index(split).lt(active)).collect();
+                    finish(head, features, Partial::merge(p, &all, &counts));
                 });
             });
         });

@@ -123,14 +123,15 @@ fn within_a_turn(x: Val<'_>) -> Val<'_> {
     x.abs().lt(16_777_216.0).select(rest, f32::NAN)
 }
 
-/// Abramowitz and Stegun's 7.1.26, good to 1.5e-7.
+/// From a minimax fit of `log2(1 - erf(t)) / t` up to 4, good to 7e-8 before rounding.
 fn erf(x: Val<'_>) -> Val<'_> {
-    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
-    let t = x.splat(1.0) / x.abs().mul_add(0.327_591_1, 1.0);
-    let series = SERIES.into_iter().fold(x.splat(0.0), |sum, term| (sum + term) * t);
-    let magnitude = x.splat(1.0) - series * (-x * x).unary(Unary::Exp);
+    const FIT: [f32; 7] =
+        [9.473_362e-5, -4.240_317_5e-4, -2.400_548_4e-3, 0.029_577_048, -0.149_042_8, -0.918_305_3, -1.627_916_2];
+    let t = x.abs().min(4.0);
+    let exponent = t * FIT[1..].iter().fold(x.splat(FIT[0]), |sum, &term| sum.mul_add(t, term));
+    let magnitude = x.splat(1.0) - exponent.exp2();
     let near_zero = x * odd_series(x, [std::f32::consts::FRAC_2_SQRT_PI, -0.376_126_4, 0.112_837_92]);
-    x.abs().lt(0.1).select(near_zero, x.lt(0.0).select(-magnitude, magnitude))
+    x.abs().gt(0.1).select(x.lt(0.0).select(-magnitude, magnitude), near_zero)
 }
 
 /// The first terms of an odd function's series, over `x`. Near zero, formulas with an exponential cancel to noise.

@@ -365,7 +365,7 @@ impl Printer<'_> {
         };
         let result = self.op(op, ty, &words);
         // Drivers otherwise take x - x and 0 × x for 0, and x / x for 1, even when told to keep NaN.
-        if ty == Ty::F32 {
+        if matches!(op, Op::FSub | Op::FDiv) || op == Op::FMul && words.contains(&self.d.constant(Ty::F32, 0)) {
             self.d.b.decorate(result, Decoration::NoContraction, []);
         }
         result
