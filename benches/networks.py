@@ -26,7 +26,7 @@ from llm import output_of
 
 TOLERANCES = {"f16": 1e-2, "f32": 1e-4}
 MODELS = ["minilm", "resnet50"]
-SAMPLES = 20
+SAMPLES = 100
 
 
 class Network(torch.nn.Module):

@@ -9,6 +9,9 @@ use crate::check::value;
 use crate::error::{Error, Result};
 use crate::layout::{Layout, padded};
 
+/// The room for inputs that the host writes straight to the device.
+pub(crate) const NEAR_BYTES: u64 = 128 << 10;
+
 /// An input or output, and its place in the mapped memory of a run.
 pub(crate) struct Transfer {
     pub(crate) dtype: DType,
@@ -17,7 +20,8 @@ pub(crate) struct Transfer {
     pub(crate) buffer: usize,
     pub(crate) offset: u64,
     pub(crate) bytes: u64,
-    /// Whether kernels use the mapped memory itself, which saves a copy and a barrier.
+    /// Whether kernels use the mapped memory itself, which saves a copy and a barrier. For an input that is memory on
+    /// the device, of [`NEAR_BYTES`].
     pub(crate) direct: bool,
 }
 
@@ -114,6 +118,7 @@ impl Chain {
             }
         });
         let mut mapped_bytes = status.as_ref().map_or(0, |status| padded(status.bytes));
+        let mut near_bytes = 0;
         let mut transfer = |port: &Port, output: bool| {
             let refuse = |cause: String| Error::Plan(format!("entry {:?}: port {:?}: {cause}", entry.name, port.name));
             let room = size(port.buffer)?;
@@ -127,9 +132,13 @@ impl Chain {
             if bytes > room {
                 return Err(refuse(format!("its {bytes} bytes do not fit its buffer of {room}")));
             }
-            let direct = output && room <= BUFFER_ALIGNMENT && rarely_touched(port.buffer);
-            let offset = mapped_bytes;
-            mapped_bytes = offset.saturating_add(padded(if direct { room } else { bytes }));
+            let direct = match output {
+                true => room <= BUFFER_ALIGNMENT && rarely_touched(port.buffer),
+                false => padded(room) <= NEAR_BYTES - near_bytes,
+            };
+            let end = if direct && !output { &mut near_bytes } else { &mut mapped_bytes };
+            let offset = *end;
+            *end = offset.saturating_add(padded(if direct { room } else { bytes }));
             Ok(Transfer { dtype: port.dtype, shape, buffer: port.buffer, offset, bytes, direct })
         };
         let inputs = entry.inputs.iter().map(|port| transfer(port, false)).collect::<Result<_>>()?;

@@ -11,7 +11,7 @@ use flowg_ir::{Bindings, Bytes, Tensor, Type};
 use rayon::prelude::*;
 
 use crate::adapter::Adapter;
-use crate::chain::Chain;
+use crate::chain::{Chain, NEAR_BYTES};
 use crate::check;
 use crate::commands::Lane;
 use crate::device::Device;
@@ -67,6 +67,8 @@ struct Slot {
     recordings: Recent<Recording>,
     /// Shared while the outputs of a run are views of it.
     mapped: Arc<Block>,
+    /// Takes the direct inputs.
+    near: Block,
     ticket: Option<u64>,
 }
 
@@ -214,13 +216,14 @@ impl Machine {
             let timed = self.profile.is_some();
             let recorder =
                 Recorder { device: &self.device, plan: executable.plan(), pipelines: &self.pipelines, timed };
-            recorder.record(chain.clone(), self.regions.locations(&chain.registers), &slot.mapped)
+            recorder.record(chain.clone(), self.regions.locations(&chain.registers), [&slot.mapped, &slot.near])
         };
         let commands =
             slot.recordings.get_or_make(|recording| Arc::ptr_eq(&recording.chain, &chain), record)?.commands.clone();
         let mapped = Arc::get_mut(&mut slot.mapped).expect("a free slot is not lent").mapped();
         for (input, tensor) in chain.inputs.iter().zip(inputs) {
-            copy(tensor.bytes(), &mut mapped[input.offset as usize..][..input.bytes as usize]);
+            let memory = if input.direct { slot.near.mapped() } else { &mut *mapped };
+            copy(tensor.bytes(), &mut memory[input.offset as usize..][..input.bytes as usize]);
         }
         chain.status.iter().for_each(|status| mapped[status.offset as usize..][..status.bytes as usize].fill(0));
         slot.lane.submit(commands)?;
@@ -285,7 +288,8 @@ impl Machine {
         if idle.is_none() && self.slots.len() < SLOTS {
             let (lane, mapped) =
                 (Lane::new(&self.device)?, Block::new(&self.device, bytes.max(MAPPED_BYTES), Access::Host)?.into());
-            self.slots.push(Slot { lane, recordings: Recent(VecDeque::new()), mapped, ticket: None });
+            let near = Block::new(&self.device, NEAR_BYTES, Access::Arguments)?;
+            self.slots.push(Slot { lane, recordings: Recent(VecDeque::new()), mapped, near, ticket: None });
             return Ok(self.slots.len() - 1);
         }
         let oldest = (0..self.slots.len()).min_by_key(|&index| self.slots[index].ticket.unwrap_or(u64::MAX));

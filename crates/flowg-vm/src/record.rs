@@ -32,9 +32,17 @@ pub(crate) struct Recorder<'a> {
 }
 
 impl Recorder<'_> {
-    /// `locations` says where each buffer is, and `mapped` carries the inputs and outputs.
-    pub(crate) fn record(&self, chain: Arc<Chain>, mut locations: Vec<Location>, mapped: &Block) -> Result<Recording> {
+    /// `locations` says where each buffer is, and the two blocks carry the inputs and outputs.
+    pub(crate) fn record(
+        &self,
+        chain: Arc<Chain>,
+        mut locations: Vec<Location>,
+        [mapped, near]: [&Block; 2],
+    ) -> Result<Recording> {
         let steps = &self.plan.entries[chain.entry].steps;
+        for input in chain.inputs.iter().filter(|input| input.direct) {
+            locations[input.buffer] = near.at(input.offset);
+        }
         for output in chain.outputs.iter().filter(|output| output.direct) {
             locations[output.buffer] = mapped.at(output.offset);
         }
@@ -65,7 +73,7 @@ impl Recorder<'_> {
         let (steps, first) = (&self.plan.entries[chain.entry].steps, resume.unwrap_or(0));
         let mut commands =
             Commands::begin(self.device, if self.timed { (pushed.len() - first) as u32 + 1 } else { 0 })?;
-        for input in chain.inputs.iter().chain(&chain.status).filter(|_| resume.is_none()) {
+        for input in chain.inputs.iter().chain(&chain.status).filter(|input| resume.is_none() && !input.direct) {
             commands.copy(mapped.at(input.offset), locations[input.buffer], input.bytes);
         }
         if self.timed {

@@ -2,7 +2,7 @@
 
 use flowg_ir::{Node, Op, Value};
 
-use super::{Fusion, Group, MAX_NODES, Sink};
+use super::{Fusion, Group, MAX_NODES, Sink, is_elementwise};
 use crate::simplify::updates_state;
 use crate::templates::{Template, unrolled_length};
 
@@ -37,8 +37,9 @@ fn reads(fusion: &Fusion<'_>) -> Vec<usize> {
 pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
     let (graph, reads) = (fusion.graph, reads(fusion));
     let mut stored = vec![true; graph.value_count()];
-    // For each value, the nodes in its expression, and the position from which it can be had.
-    let (mut sizes, mut ready) = (vec![0; graph.value_count()], vec![0; graph.value_count()]);
+    // For each value, the parts of its expression with the nodes in each, and the position from which it can be had.
+    let (mut sizes, mut ready) =
+        (vec![Vec::<(usize, usize)>::new(); graph.value_count()], vec![0; graph.value_count()]);
     let mut groups: Vec<_> =
         fusion.drafts.iter().flatten().map(|draft| (draft.position(), draft.group.clone())).collect();
     for (position, group) in &groups {
@@ -52,20 +53,24 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
         }
         let is_formula = fusion.uses.is_formula(fusion.result(number));
         let copies = unrolled_length(graph, node).unwrap_or(1) as usize;
-        let size = if is_formula {
-            1
+        let mut parts: Vec<_> = node.operands().iter().flat_map(|operand| &sizes[operand.index()]).copied().collect();
+        if is_elementwise(node.op()) && !is_formula {
+            // Its operands are all taken at one place, so what they share is computed once.
+            parts.sort_unstable();
+            parts.dedup();
+            parts.push((number, 1));
         } else {
-            1 + copies
-                * node
-                    .operands()
-                    .iter()
-                    .map(|operand| sizes[operand.index()])
-                    .sum::<usize>()
-                    .max(usize::from(copies > 1))
-        };
-        // A little integer arithmetic, as on indices, costs less to repeat than the barrier after a dispatch does.
-        let is_index =
-            size <= MAX_INDEX_NODES && node.operands().iter().all(|&operand| !graph.ty(operand).dtype().is_float());
+            let below = parts.iter().map(|(_, size)| size).sum::<usize>().max(usize::from(copies > 1));
+            parts = vec![(number, if is_formula { 1 } else { 1 + copies * below })];
+        }
+        let size: usize = parts.iter().map(|(_, size)| size).sum();
+        // A little integer arithmetic or a look-up costs less to repeat than the barrier after a dispatch does.
+        let is_table = |value| graph.producer(value).is_some_and(|node| matches!(node.op(), Op::Constant(_)));
+        let only_spread =
+            || fusion.users_of(number).iter().all(|&user| matches!(fusion.node(user).op(), Op::Broadcast(_)));
+        let is_index = size <= MAX_INDEX_NODES
+            && (node.operands().iter().all(|&operand| !graph.ty(operand).dtype().is_float())
+                || *node.op() == Op::Gather && is_table(node.operands()[0]) && only_spread());
         ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);
         stored[result] = fusion.uses.is_output(fusion.result(number))
             || matches!(node.op(), Op::Scatter(_) | Op::Assign)
@@ -73,7 +78,7 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
             || size > MAX_NODES
             || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index;
         if !stored[result] {
-            sizes[result] = size;
+            sizes[result] = parts;
             continue;
         }
         let mut map = |sink| groups.push((ready[result], Group::new(Template::Map, vec![], sink)));

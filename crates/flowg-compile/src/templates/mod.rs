@@ -110,7 +110,7 @@ impl Template {
     fn attention(tokens: &Dim, width: &Dim, precision: Precision, target: &Target) -> Self {
         let tiles = precision == Precision::Reduced
             && !few(tokens)
-            && tile_attention::Shape::choose(known(width), target).is_some();
+            && tile_attention::Shape::choose(known(width), u32::MAX, target).is_some();
         if tiles { Self::TileAttention } else { Self::Attention }
     }
 

@@ -22,7 +22,8 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub(super) fn choose(width: u32, target: &Target) -> Option<Self> {
+    /// `work` is the tokens of all heads together.
+    pub(super) fn choose(width: u32, work: u32, target: &Target) -> Option<Self> {
         let sides @ [m, n, k] = target.matrix?;
 
         let suits = sides.iter().all(|side| [8, 16].contains(side))
@@ -35,8 +36,11 @@ impl Shape {
                 && shape.subgroups * target.subgroup <= target.max_threads
         };
         let usual = Some(Self { sides, subgroups: 4, block: 2 * n, width }).filter(|usual| suits && fits(usual))?;
-        let subgroups = target.tuned("tile_attention.subgroups", usual.subgroups);
-        let tuned = Self { subgroups, block: target.tuned("tile_attention.block", usual.block), ..usual };
+        // Too few workgroups to fill the device wait for their loads, so smaller ones take longer steps.
+        let is_small = work.div_ceil(usual.tokens()) <= target.compute_units / 2 && width <= 4 * n && n == 16;
+        let (subgroups, block) = if is_small { (2, 4 * n) } else { (usual.subgroups, usual.block) };
+        let subgroups = target.tuned("tile_attention.subgroups", subgroups);
+        let tuned = Self { subgroups, block: target.tuned("tile_attention.block", block), ..usual };
         Some(if fits(&tuned) { tuned } else { usual })
     }
 
@@ -85,7 +89,8 @@ struct TileAttention<'f, 'k> {
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (k, p) = (f.k, &Problem::of(f));
-    let (tokens, shape) = (&p.tokens, Shape::choose(p.width, f.target).expect("chosen only where a shape suits"));
+    let work = f.target.guess(&(&p.tokens * &p.heads));
+    let (tokens, shape) = (&p.tokens, Shape::choose(p.width, work, f.target).expect("chosen only where a shape suits"));
     let ([m, n, side], threads) = (shape.sides, shape.subgroups * f.target.subgroup);
     k.threads(threads);
 

@@ -31,6 +31,8 @@ struct Shape {
     depth: u32,
     /// Subgroups down and across.
     grid: [u32; 2],
+    /// Whether no workgroup shares its compute unit.
+    alone: bool,
 }
 
 impl Shape {
@@ -46,12 +48,19 @@ impl Shape {
 
     /// The largest tile that still gives most compute units work.
     fn choose([rows, columns, depth]: [u32; 3], products: u32, [m, n, side]: [u32; 3], target: &Target) -> Self {
-        let shape =
-            |[down, across]: [u32; 2]| Self { height: down * m, columns: across * n, depth: UNIT, grid: [2, 2] };
+        let shape = |[down, across]: [u32; 2]| Self {
+            height: down * m,
+            columns: across * n,
+            depth: UNIT,
+            grid: [2, 2],
+            alone: false,
+        };
         let groups = |s: &Self| rows.div_ceil(s.height).saturating_mul(columns.div_ceil(s.columns));
         let suits = |s: &Self| {
             let mostly_used = s.columns < 2 * columns && s.height < 2 * rows.max(2 * m);
-            16 * s.len() <= target.shared_bytes && mostly_used && groups(s) >= target.compute_units * 2 / 3
+            // The smallest tile of all reads so much that it is worth leaving half the units idle to avoid it.
+            let enough = if s.height == 2 * m { target.compute_units / 2 } else { target.compute_units * 2 / 3 };
+            16 * s.len() <= target.shared_bytes && mostly_used && groups(s) >= enough
         };
         // A shallow product is mostly epilogue, which wants many threads rather than many sums in each.
         let largest = if depth <= 16 * side { 1 } else { 0 };
@@ -63,8 +72,8 @@ impl Shape {
             ..usual
         };
         // A workgroup that has a compute unit to itself hides its latency with more subgroups and deeper steps.
-        let alone = groups(&shape) <= target.compute_units;
-        let across = if alone && 8 * target.subgroup <= target.max_threads { 4 } else { 2 };
+        shape.alone = groups(&shape) <= target.compute_units;
+        let across = if shape.alone && 8 * target.subgroup <= target.max_threads { 4 } else { 2 };
         shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
         shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (products * n));
         let deepest = match groups(&shape) <= 2 * target.compute_units {
@@ -227,7 +236,9 @@ impl<'k> TileMatmul<'_, 'k> {
         sums.iter().zip(0u32..).for_each(|(sum, j)| self.tile.set_rows(origin + j * n / 4, stride, sum.get()));
         k.barrier(Scope::Subgroup);
         let rounds = (m * vectors).div_ceil(lanes);
-        let batch = rounds.min(f.target.tuned("tile_matmul.batch", if lanes < 32 { 1 } else { 8 }));
+        // More loads under way hide their latency, but take the registers that a second workgroup would need.
+        let batch = if self.shape.alone { 8 } else { 4 };
+        let batch = rounds.min(f.target.tuned("tile_matmul.batch", if lanes < 32 { 1 } else { batch }));
         k.repeat(rounds / batch, |i| {
             let prepare = |j: u32| {
                 let task = (i * batch + j) * lanes + k.builtin(Builtin::Lane).below(lanes);
