@@ -262,8 +262,9 @@ def loop() -> Case:
     listed = pick(["", ", float[?,?] kept"])
     head = f"g (int64 i, bool go, float[?,?] v) => (bool more, float[?,?] next{listed})"
     body = subgraph(f"{head} {{ {step} {goes_on} kept = Neg(v) }}")
-    count = pick([np.array(5), np.array(70), Free([], whole(1, 50, "int64"))])
-    inputs = [count, np.array(True), Free(["N", 3]), np.array(pick([2, 30]), np.float32), 0.5 + floats(3) / 4]
+    counts: list[Free | Array] = [np.array(5), np.array(70), Free([], whole(1, 50, "int64"))]
+    inputs: list[Free | Array | None] = [pick(counts), np.array(True), Free(["N", 3])]
+    inputs += [np.array(pick([2, 30]), np.float32), 0.5 + floats(3) / 4]
     return Case("Loop", inputs, {"body": body}, 1 + bool(listed), taken=3)
 
 

@@ -25,6 +25,8 @@ use crate::error::Fault;
 const MAX_ENTRIES: usize = 4_000_000;
 
 type Id = usize;
+/// An operation and its operands.
+type Key = (Op, Vec<Id>);
 
 enum Source {
     Input(String),
@@ -65,9 +67,9 @@ impl Entry {
 pub(super) struct Draft {
     is_dynamic: bool,
     entries: RefCell<Vec<Rc<Entry>>>,
-    shared: RefCell<HashMap<(Op, Vec<Id>), Id>>,
+    shared: RefCell<HashMap<Key, Id>>,
     /// For each open body, what it has added to `shared`.
-    scopes: RefCell<Vec<Vec<(Op, Vec<Id>)>>>,
+    scopes: RefCell<Vec<Vec<Key>>>,
     /// Each symbol that the device measures, its count, and the most that it can be.
     measured: RefCell<Vec<(String, Id, Dim)>>,
     /// Expressions that were taken to be zero or more, and that every run must therefore check.
