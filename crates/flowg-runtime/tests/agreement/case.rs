@@ -109,32 +109,59 @@ fn check_on(
     build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>,
     load: fn(&str, &Workload) -> Sessions,
 ) -> u64 {
-    let mut module = Module::new();
-    let seed = label.bytes().fold(0u64, |seed, byte| (seed ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-    let mut case =
-        Case { b: Builder::new(&mut module, "main"), rng: fastrand::Rng::with_seed(seed), inputs: vec![], least: 0.0 };
-    let outputs = build(&mut case).unwrap_or_else(|error| panic!("{label}: {error}"));
-    outputs.iter().enumerate().for_each(|(i, &value)| case.b.output(format!("y{i}"), value));
-    let (function, inputs, least) = (case.b.finish().unwrap(), case.inputs, case.least);
-    let runs = if module.states().is_empty() { 1 } else { 2 };
-    module.add_function(function).unwrap();
+    let mut batch = Batch::default();
+    batch.add(label, build);
+    batch.check(tolerance, load)
+}
 
-    let workload = Workload::new(Model::from_module(label, module)).expect("main", Bindings::new());
-    let mut sessions = load(label, &workload);
-    let mut alone = processors(1)[0].1.load(&workload, &mut |_, _| ()).unwrap();
-    for run in 0..runs {
-        let outputs = |(device, session): &mut (String, Box<dyn Session>)| {
-            session.run("main", &inputs).unwrap_or_else(|error| panic!("{label} on {device}: {error}"))
-        };
-        let all: Vec<_> = sessions.iter_mut().map(outputs).collect();
-        for ((device, _), got) in sessions.iter().zip(&all).skip(1) {
-            for (output, (wanted, got)) in all[0].iter().zip(got).enumerate() {
-                compare(&format!("{label} on {device}, run {run}, output {output}"), wanted, got, tolerance, least);
-            }
-        }
-        assert!(alone.run("main", &inputs).unwrap() == all[1], "{label}: the bits depend on the number of threads");
+/// Functions of one module, so that each device is opened once for all of them.
+#[derive(Default)]
+pub struct Batch {
+    module: Module,
+    /// The name, the inputs and [`Case::least`] of each.
+    functions: Vec<(String, Vec<Tensor>, f64)>,
+}
+
+impl Batch {
+    pub fn add(&mut self, label: &str, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) {
+        let seed = label.bytes().fold(0u64, |seed, byte| (seed ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+        let (b, rng) = (Builder::new(&mut self.module, label), fastrand::Rng::with_seed(seed));
+        let mut case = Case { b, rng, inputs: vec![], least: 0.0 };
+        let outputs = build(&mut case).unwrap_or_else(|error| panic!("{label}: {error}"));
+        outputs.iter().enumerate().for_each(|(i, &value)| case.b.output(format!("y{i}"), value));
+        let function = case.b.finish().unwrap();
+        self.functions.push((label.into(), case.inputs, case.least));
+        self.module.add_function(function).unwrap();
     }
-    sessions[sessions.len() - 1].1.receipt().dispatches / runs
+
+    /// Returns the dispatches of one run of each function on the last device.
+    pub fn check(self, tolerance: f64, load: fn(&str, &Workload) -> Sessions) -> u64 {
+        let (first, runs) = (&self.functions[0].0, if self.module.states().is_empty() { 1 } else { 2 });
+        let workload = Workload::new(Model::from_module(first, self.module));
+        let workload =
+            self.functions.iter().fold(workload, |workload, (name, ..)| workload.expect(name, Bindings::new()));
+        let mut sessions = load(first, &workload);
+        let mut alone = processors(1)[0].1.load(&workload, &mut |_, _| ()).unwrap();
+        for (run, (label, inputs, least)) in (0..runs).flat_map(|run| self.functions.iter().map(move |f| (run, f))) {
+            let outputs = |(device, session): &mut (String, Box<dyn Session>)| {
+                session.run(label, inputs).unwrap_or_else(|error| panic!("{label} on {device}: {error}"))
+            };
+            let all: Vec<_> = sessions.iter_mut().map(outputs).collect();
+            for ((device, _), got) in sessions.iter().zip(&all).skip(1) {
+                for (output, (wanted, got)) in all[0].iter().zip(got).enumerate() {
+                    compare(
+                        &format!("{label} on {device}, run {run}, output {output}"),
+                        wanted,
+                        got,
+                        tolerance,
+                        *least,
+                    );
+                }
+            }
+            assert!(alone.run(label, inputs).unwrap() == all[1], "{label}: the bits depend on the number of threads");
+        }
+        sessions[sessions.len() - 1].1.receipt().dispatches / runs
+    }
 }
 
 fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64, least: f64) {

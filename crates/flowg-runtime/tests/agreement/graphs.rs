@@ -3,6 +3,7 @@
 //! Every value is an f32 tensor of rank 3. Steps that amplify rounding, such as comparisons, take only values that
 //! every device computes exactly, so that one tolerance serves all graphs.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use flowg_ir::{
@@ -10,7 +11,8 @@ use flowg_ir::{
     UnaryOp, Value,
 };
 
-use crate::case::{Case, check};
+use crate::case::{Batch, Case};
+use crate::devices::sessions;
 
 /// Values past this many elements are not built on.
 const LARGEST: usize = 4000;
@@ -310,29 +312,39 @@ impl Grower<'_, '_> {
     }
 }
 
+fn graph(c: &mut Case<'_>, number: u32) -> Result<Vec<Value>> {
+    c.least = 0.01;
+    let mut g = Grower { c, values: vec![], controls: number % 3 == 2 };
+    let dims = g.pick(&[[1, 1, 24], [2, 3, 8], [3, 5, 7], [1, 4, 16], [5, 1, 33], [2, 3, 8], [2, 0, 3]]);
+    g.values = vec![g.input(dims, number % 4 == 3), g.input(dims, false)];
+    for _ in 0..g.c.rng.usize(5..=50) {
+        let grown = g.grow()?;
+        if g.shape(grown.value).iter().product::<usize>() <= LARGEST {
+            g.values.push(grown);
+        }
+    }
+    // Most nodes then matter to some output.
+    Ok(g.values.iter().rev().step_by(4).map(|x| x.value).collect())
+}
+
 /// `FLOWG_RANDOM_GRAPHS` is a count, or `FIRST..END`. With `FLOWG_WRITE_GRAPHS` they also go to that folder, as text.
 #[test]
 fn random_graphs() {
     let range = std::env::var("FLOWG_RANDOM_GRAPHS").unwrap_or("24".into());
     let (first, end) = range.split_once("..").unwrap_or(("0", &range));
-    for number in first.parse::<u32>().unwrap()..end.parse().unwrap() {
-        check(&format!("random graph {number}"), 1e-4, |c| {
-            c.least = 0.01;
-            let mut g = Grower { c, values: vec![], controls: number % 3 == 2 };
-            let dims = g.pick(&[[1, 1, 24], [2, 3, 8], [3, 5, 7], [1, 4, 16], [5, 1, 33], [2, 3, 8], [2, 0, 3]]);
-            g.values = vec![g.input(dims, number % 4 == 3), g.input(dims, false)];
-            for _ in 0..g.c.rng.usize(5..=50) {
-                let grown = g.grow()?;
-                if g.shape(grown.value).iter().product::<usize>() <= LARGEST {
-                    g.values.push(grown);
-                }
-            }
-            // Most nodes then matter to some output.
-            let outputs: Vec<_> = g.values.iter().rev().step_by(4).map(|x| x.value).collect();
-            if let Some(folder) = std::env::var_os("FLOWG_WRITE_GRAPHS") {
-                g.c.write(&outputs, &std::path::Path::new(&folder).join(format!("random_{number}")))?;
-            }
-            Ok(outputs)
-        });
+    let folder = std::env::var_os("FLOWG_WRITE_GRAPHS").map(PathBuf::from);
+    // A graph that is written has a module to itself.
+    for numbers in
+        Vec::from_iter(first.parse().unwrap()..end.parse().unwrap()).chunks(if folder.is_some() { 1 } else { 25 })
+    {
+        let mut batch = Batch::default();
+        for &number in numbers {
+            batch.add(&format!("random graph {number}"), |c| {
+                let outputs = graph(c, number)?;
+                folder.iter().try_for_each(|folder| c.write(&outputs, &folder.join(format!("random_{number}"))))?;
+                Ok(outputs)
+            });
+        }
+        batch.check(1e-4, sessions);
     }
 }
