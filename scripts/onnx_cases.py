@@ -170,7 +170,7 @@ def recurrent() -> Case:
     ways = 1 + (direction == "bidirectional")
     attributes: dict[str, Any] = {"direction": direction, "hidden_size": 3}
     inputs: list[Free | Array | None] = [Free(["H", "N", 2]), floats(ways, 3 * gates, 2), floats(ways, 3 * gates, 3)]
-    inputs += [floats(ways, 6 * gates), pick([None, Free(["N"], whole(1, 7, "int32"))]), Free([ways, "N", 3])]
+    inputs += [floats(ways, 6 * gates), pick([None, Free(["N"], whole(0, 7, "int32"))]), Free([ways, "N", 3])]
     if op == "GRU":
         attributes["linear_before_reset"] = pick([0, 1])
     if op == "LSTM":

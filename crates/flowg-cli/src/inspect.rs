@@ -14,6 +14,8 @@ use crate::terminal::{print, print_json, size};
 
 /// Longer text is cut short, except in JSON.
 const SHOWN_CHARACTERS: usize = 80;
+/// A longer list of texts is given by its length.
+const SHOWN_ITEMS: usize = 8;
 
 /// The number of tensors, elements and bytes in each encoding.
 fn weights(module: &Module) -> BTreeMap<&str, [u64; 3]> {
@@ -63,6 +65,7 @@ fn brief(value: &MetadataValue) -> Value {
         MetadataValue::Bool(value) => json!(value),
         MetadataValue::Ints(values) => json!({"items": values.len()}),
         MetadataValue::Floats(values) => json!({"items": values.len()}),
+        MetadataValue::Texts(values) if values.len() <= SHOWN_ITEMS => json!(values),
         MetadataValue::Texts(values) => json!({"items": values.len()}),
         MetadataValue::Bytes(values) => json!({"items": values.len()}),
         _ => Value::Null,

@@ -59,6 +59,8 @@ pub(crate) fn parse(file: &[u8], ty: Option<Type>, mean: &[f32], deviation: &[f3
     };
     if let Some(list) = [mean, deviation].into_iter().find(|list| ![1, channels].contains(&list.len())) {
         return Err(format!("{list:?} does not give one number, or one for each of {channels} channels"));
+    } else if mean.iter().chain(deviation).any(|x| !x.is_finite()) || deviation.iter().any(|&x| x <= 0.0) {
+        return Err("means must be finite, and deviations positive".into());
     } else if !ty.dtype().is_float() && (mean, deviation) != (&[0.0][..], &[1.0][..]) {
         return Err(format!("only floats can be normalized, not {ty}"));
     }

@@ -189,8 +189,8 @@ impl Cutter<'_> {
         }
         // Each pass over the blocks takes one turn of one inner loop.
         let passes = self.loops.drain(outer_loops..).map(|(_, passes)| passes).sum::<Dim>().maximum(&1.into());
-        let turns = if turns.as_const() == Some(0) { USUAL_TURNS.into() } else { turns.clone() };
-        self.loops.push((before + 1..last + 1, turns * passes));
+        let passes = if turns.as_const() == Some(0) { passes.maximum(&USUAL_TURNS.into()) } else { turns * passes };
+        self.loops.push((before + 1..last + 1, passes));
         Ok(slots(&carried[1..]))
     }
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use onnx_protobuf::{AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 
 use super::Result;
-use super::draft::Draft;
+use super::draft::{Draft, Expr};
 use super::node::{Item, Node};
 use super::ops::{self, Convolution};
 use super::order::{sorted, subgraphs};
@@ -90,6 +90,8 @@ pub(super) struct Import<'g> {
     pub store: &'g Store,
     /// The convolution behind a value, so that a batch norm can fold into its weights.
     pub convolutions: RefCell<HashMap<usize, Convolution<'g>>>,
+    /// The turn of each loop on the device that is being lowered, outermost first.
+    pub turns: RefCell<Vec<Expr<'g>>>,
     functions: Functions<'g>,
     /// The initializers of subgraphs, so that the turns of a loop share them.
     initializers: RefCell<HashMap<*const GraphProto, Vec<(&'g str, Item<'g>)>>>,
@@ -109,8 +111,9 @@ pub(super) struct Scope<'g> {
 
 impl<'g> Scope<'g> {
     pub fn root(draft: &'g Draft, store: &'g Store, model: &'g ModelProto) -> Rc<Self> {
-        let (convolutions, initializers, steps) = Default::default();
-        let import = Rc::new(Import { draft, store, convolutions, functions: functions(model), initializers, steps });
+        let (convolutions, turns, initializers, steps) = Default::default();
+        let import =
+            Rc::new(Import { draft, store, convolutions, turns, functions: functions(model), initializers, steps });
         let (items, opsets) = (RefCell::default(), &model.opset_import[..]);
         Rc::new(Self { import, outer: None, items, opsets, arguments: vec![], nesting: 0 })
     }

@@ -114,3 +114,27 @@ fn every_narrow_float_survives_a_cast_to_its_own_type() {
         assert_eq!(run_particular(&model, &[("x", vector(&values))]), [values], "{narrow}");
     }
 }
+
+#[test]
+fn each_turn_of_a_loop_draws_other_random_numbers() {
+    let body = Graph::giving("go drawn").input("i", INT64, "").input("go", 9, "").nodes("drawn = RandomUniformLike x");
+    let graph = Graph::giving("y").input("x", FLOAT, "1").ints("most", &[], &[40]).nodes("yes = Equal most most");
+    let module = general(&graph.with("y = Loop most yes", vec![subgraph("body", body)]).model());
+    let mut drawn = run(&module, &[vector(&[0.0])])[0].to_f32();
+    drawn.sort_by(f32::total_cmp);
+    drawn.dedup();
+    assert_eq!((count(&module, "while"), drawn.len()), (1, 40));
+}
+
+#[test]
+fn what_the_data_selects_can_be_cut_and_ranked_in_the_general_graph() {
+    let graph =
+        Graph::giving("rest best").input("x", FLOAT, "N").ints("one", &[1], &[1]).ints("end", &[1], &[i64::MAX]);
+    let graph = graph.floats("zero", &[], &[0.0]).ints("three", &[1], &[3]);
+    let graph = graph.nodes("keep = Greater x zero; kept = Compress x keep; rest = Slice kept one end");
+    let module = general(&graph.nodes("count = Shape kept; k = Min count three; best = TopK kept k").model());
+    let results = |x: &[f32]| run(&module, &[vector(x)]).iter().map(Tensor::to_f32).collect::<Vec<_>>();
+    assert_eq!(results(&[2.0, -1.0, 5.0, 1.0, 4.0]), [[5.0, 1.0, 4.0], [5.0, 4.0, 2.0]]);
+    assert_eq!(results(&[-2.0, 7.0]), [vec![], vec![7.0]]);
+    assert_eq!(results(&[-2.0]), [[], []]);
+}

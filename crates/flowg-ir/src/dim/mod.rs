@@ -172,6 +172,18 @@ impl Dim {
 
     /// A number that the value is never below while no symbol is negative, if one is evident.
     pub fn lower_bound(&self) -> Option<i64> {
+        // x - min(a, b) is at least x - a, and at least x - b.
+        let lessened = self.terms.iter().find_map(|term| match &term.atoms[..] {
+            [atom @ Atom::Call(Function::Min, both)] if term.coefficient < 0 && self.size <= 32 => {
+                let bound = |one: &Dim| (self + (one - Self::atom(atom.clone())) * term.coefficient).lower_bound();
+                bound(&both[0]).max(bound(&both[1]))
+            }
+            _ => None,
+        });
+        lessened.or_else(|| self.least_of_terms())
+    }
+
+    fn least_of_terms(&self) -> Option<i64> {
         let of_atom = |atom: &Atom| match atom {
             Atom::Symbol(_) => Some(0),
             Atom::Call(function, arguments) => match (function, arguments[0].lower_bound(), arguments[1].lower_bound())

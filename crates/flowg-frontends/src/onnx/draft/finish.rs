@@ -58,10 +58,11 @@ impl Draft {
                 _ => {}
             }
             needed.into_iter().for_each(|operand| live[operand] = true);
-            if entry.ty.shape().iter().any(|dim| self.is_measured(dim))
-                && !self.assume(&(Dim::from(MOST_MEASURED) - self.most(&entry.ty.elements())))
-            {
-                refuse!(Undetermined, "the data may make {:?} too large to plan for", entry.origin);
+            if entry.ty.shape().iter().any(|dim| self.is_measured(dim)) {
+                let room = Dim::from(MOST_MEASURED) - self.most(&entry.ty.elements());
+                if room.substitute(|_| Some(1.into())).as_const() < Some(0) || !self.assume(&room) {
+                    refuse!(Undetermined, "the data may make {:?} too large to plan for", entry.origin);
+                }
             }
         }
         self.evaluate(&folded, false)?;

@@ -34,6 +34,11 @@ impl Draft {
         possible
     }
 
+    /// The same for a lowering that can do without: nothing is assumed of a measured size.
+    pub fn prefers(&self, dim: &Dim) -> bool {
+        if self.is_measured(dim) { self.proves(dim) } else { self.assume(dim) }
+    }
+
     /// Takes `a == b` to hold, unless the opposite is evident.
     pub fn assume_equal(&self, a: &Dim, b: &Dim) -> bool {
         a == b || (self.assume(&(a - b)) && self.assume(&(b - a)))

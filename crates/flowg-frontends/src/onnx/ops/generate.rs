@@ -68,7 +68,7 @@ fn listed_shape(n: &Node<'_>) -> Result<Vec<Dim>> {
     Ok(shape.into_iter().map(Dim::from).collect())
 }
 
-/// Numbers strictly between 0 and 1: a hash of each position and of the seed, so that every run and device agrees.
+/// Numbers strictly between 0 and 1: a hash of each position, turn and seed, so that every run and device agrees.
 fn uniform<'g>(n: &Node<'g>, shape: &[Dim]) -> Result<Expr<'g>> {
     let attribute = n.attributes.iter().find(|(name, _)| *name == "seed");
     let seed = attribute.map_or(0, |(_, seed)| seed.f.to_bits() ^ seed.i as u32);
@@ -80,6 +80,8 @@ fn uniform<'g>(n: &Node<'g>, shape: &[Dim]) -> Result<Expr<'g>> {
     };
     let position = n.draft.count(shape.iter().product::<Dim>(), 0, 1).cast(DType::U32);
     let bits = stir(stir(position + 1) ^ i64::from(stream));
+    let bits =
+        n.scope.import.turns.borrow().iter().fold(bits, |bits, turn| stir(bits ^ stir(turn.cast(DType::U32) + 1)));
     Ok((((bits >> 9).cast(DType::F32) + 0.5) * 0.5f64.powi(23)).reshape(shape))
 }
 

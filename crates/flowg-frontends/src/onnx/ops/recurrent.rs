@@ -163,8 +163,12 @@ fn recur<'g>(n: &Node<'g>, kind: &Kind) -> Result<Vec<Expr<'g>>> {
         let carried = as_items((5..5 + kind.states).map(initial));
         let (states, mut lists) =
             Repetition { limit: Some(steps.clone()), start: None, carried, turn: &turn }.run(n)?;
+        // As in ONNX Runtime, an empty sequence leaves zeros.
+        let last = |state| lengths.map_or(state, |lengths| lengths.gt(0).unsqueeze(1).select(state, 0));
         let history = lists.pop().unwrap_or_else(|| n.draft.zeros(x.dtype(), dims![0, batch, hidden]));
-        let results = [oriented(history.fit(&dims![steps, batch, hidden]))].into_iter().chain(tensors(&states)?);
+        let results = [oriented(history.fit(&dims![steps, batch, hidden]))]
+            .into_iter()
+            .chain(tensors(&states)?.into_iter().map(last));
         outputs.iter_mut().zip(results).for_each(|(list, result)| list.push(result));
     }
     let history = n.draft.stack(&outputs[0], 1);

@@ -43,15 +43,15 @@ fn is_usual(index: &Dim) -> bool {
 /// An index that may count from the end of `length`, brought into `low..=high`.
 fn clamped(draft: &Draft, index: &Dim, length: &Dim, low: &Dim, high: &Dim) -> Dim {
     let from_end = match index.as_const() {
-        Some(value) if value >= FAR && draft.assume(&(Dim::from(FAR) - length)) => return high.clone(),
-        Some(value) if value <= -FAR && draft.assume(&(Dim::from(FAR - 1) - length)) => return low.clone(),
+        Some(value) if value >= FAR && draft.prefers(&(Dim::from(FAR) - length)) => return high.clone(),
+        Some(value) if value <= -FAR && draft.prefers(&(Dim::from(FAR - 1) - length)) => return low.clone(),
         Some(value) => value < 0,
         None => draft.proves(&(index * -1)) && draft.assume(&(index * -1 - 1)) || !draft.assume(index),
     };
     let at = if from_end { index + length } else { index.clone() };
     let usual = is_usual(index);
-    let raised = if usual && draft.assume(&(&at - low)) { at } else { draft.larger(&at, low) };
-    let inside = if usual { draft.assume(&(high - &raised)) } else { draft.proves(&(high - &raised)) };
+    let raised = if usual && draft.prefers(&(&at - low)) { at } else { draft.larger(&at, low) };
+    let inside = if usual { draft.prefers(&(high - &raised)) } else { draft.proves(&(high - &raised)) };
     if inside { raised } else { raised.minimum(high) }
 }
 
@@ -69,7 +69,7 @@ fn slice<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         let span = (clamped(n.draft, &ends[i], &length, &floor, &top) - &start) * step.signum();
         let far = |index: &Dim| index.as_const().is_some_and(|value| !(1 - FAR..FAR).contains(&value));
         let usual = [&starts[i], &ends[i]].into_iter().all(|index| is_usual(index) || far(index));
-        let span = if usual && n.draft.assume(&span) { span } else { n.draft.larger(&span, &zero) };
+        let span = if usual && n.draft.prefers(&span) { span } else { n.draft.larger(&span, &zero) };
         let count = (span - 1).floor_div(&step.abs().into()) + 1;
         x = x.strided(axis, start, count, step);
     }

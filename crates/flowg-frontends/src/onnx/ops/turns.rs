@@ -47,9 +47,16 @@ fn always_holds(condition: Option<Expr<'_>>) -> bool {
 impl<'g> Repetition<'g, '_> {
     pub fn run(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
         let is_short = self.limit.as_ref().and_then(Dim::as_const).is_some_and(|limit| limit <= FEW_TURNS);
+        if !n.draft.is_dynamic() {
+            return self.written_out(n);
+        }
         let ways = if is_short { [Self::written_out, Self::on_device] } else { [Self::on_device, Self::written_out] };
         match ways[0](self, n) {
-            Err(Fault::Undetermined(_)) if n.draft.is_dynamic() || !is_short => ways[1](self, n),
+            // If neither way works, what stands in the device's way is the cause to name.
+            Err(first @ Fault::Undetermined(_)) => match ways[1](self, n) {
+                Err(Fault::Undetermined(_)) if !is_short => Err(first),
+                outcome => outcome,
+            },
             outcome => outcome,
         }
     }
@@ -72,7 +79,7 @@ impl<'g> Repetition<'g, '_> {
 
     fn on_device(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
         let draft = n.draft;
-        let (true, Ok(first)) = (draft.is_dynamic(), tensors(&self.carried)) else {
+        let Ok(first) = tensors(&self.carried) else {
             refuse!(Undetermined, "only tensors can be carried by a loop on the device")
         };
         let limit = self.limit.clone().filter(|limit| limit.as_const() < Some(i32::MAX.into()));
@@ -84,7 +91,10 @@ impl<'g> Repetition<'g, '_> {
         let turn = || {
             let number = draft.parameter(Type::scalar(DType::I32));
             let mut carried: Vec<_> = first.iter().map(|x| draft.parameter(x.ty())).collect();
-            let turn = (self.turn)(number, as_items(carried.clone()))?;
+            n.scope.import.turns.borrow_mut().push(number);
+            let turn = (self.turn)(number, as_items(carried.clone()));
+            n.scope.import.turns.borrow_mut().pop();
+            let turn = turn?;
             is_counted.set(is_counted.get() && always_holds(turn.again));
             let mut next = [vec![goes_on(number + 1, turn.again), number + 1], tensors(&turn.carried)?].concat();
             if limit.is_none() && (always_holds(turn.again) || !turn.listed.is_empty()) {
