@@ -25,7 +25,6 @@ pub const PARAMETERS: &[(&str, &[u32])] = &[
     ("tile_matmul.depth", &[32, 64, 128, 256]),
     ("tile_matmul.across", &[1, 2, 4]),
     ("tile_matmul.down", &[1, 2, 4]),
-    ("tile_matmul.copy", &[0, 1]),
     ("tile_matmul.batch", &[1, 2, 4, 8]),
 ];
 

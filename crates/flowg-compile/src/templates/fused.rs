@@ -66,6 +66,11 @@ impl<'k> Fused<'k> {
         self.graph.ty(value).shape()
     }
 
+    /// Whether a value comes from a buffer.
+    pub(super) fn is_read(&self, value: Value) -> bool {
+        self.reads.contains_key(&value)
+    }
+
     /// The packed weights of each of a branch's products.
     pub(super) fn weights(&self, branch: &Branch) -> Vec<Packed<'k>> {
         let packed = |&anchor| {

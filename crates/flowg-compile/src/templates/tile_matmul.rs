@@ -6,7 +6,7 @@
 //! There is one copy of the tile. Two would save a barrier a step, but halve its depth, and ran at half the speed on an
 //! H100.
 
-use flowg_ir::{Dim, Value};
+use flowg_ir::{Dim, Op, UnaryOp, Value};
 
 use super::{Fused, Launch, known};
 use crate::Target;
@@ -31,8 +31,8 @@ struct Shape {
     depth: u32,
     /// Subgroups down and across.
     grid: [u32; 2],
-    /// Whether no workgroup shares its compute unit.
-    alone: bool,
+    /// Runs of results that a lane has under way together.
+    batch: u32,
 }
 
 impl Shape {
@@ -47,7 +47,13 @@ impl Shape {
     }
 
     /// The largest tile that still gives most compute units work.
-    fn choose([rows, columns, depth]: [u32; 3], products: u32, [m, n, side]: [u32; 3], target: &Target) -> Self {
+    fn choose(
+        [rows, columns, depth]: [u32; 3],
+        products: u32,
+        is_costly: bool,
+        [m, n, side]: [u32; 3],
+        target: &Target,
+    ) -> Self {
         let shape = |[down, across]: [u32; 2]| Self {
             height: down * m,
             columns: across * n,
@@ -72,13 +78,17 @@ impl Shape {
             ..usual
         };
         // A workgroup that has a compute unit to itself hides its latency with more subgroups and deeper steps.
-        shape.alone = groups(&shape) <= target.compute_units;
-        let across = if shape.alone && 8 * target.subgroup <= target.max_threads { 4 } else { 2 };
-        shape.grid[0] = target.tuned("tile_matmul.down", 2).min(shape.height / m);
+        let (alone, roomy) = (groups(&shape) <= target.compute_units, 8 * target.subgroup <= target.max_threads);
+        let across = if alone && roomy { 4 } else { 2 };
+        // So does one that spends as long on an activation as on its sums.
+        let activates = is_costly && depth <= 32 * side && roomy && !alone;
+        // More loads under way in the epilogue take the registers that a second workgroup would need.
+        shape.batch = if alone || depth >= 64 * side { 8 } else { 4 };
+        shape.grid[0] = target.tuned("tile_matmul.down", if activates { 4 } else { 2 }).min(shape.height / m);
         shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (products * n));
         let deepest = match groups(&shape) <= 2 * target.compute_units {
             true => 16 * side,
-            false if depth < 64 * side => 2 * side,
+            false if depth < 64 * side && !activates => 2 * side,
             false => 4 * side,
         };
         while shape.depth < target.tuned("tile_matmul.depth", deepest) {
@@ -114,6 +124,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let shape = Shape::choose(
         [f.target.guess(&row_count), columns, known(depth).next_multiple_of(UNIT)],
         first.anchors.len() as u32,
+        has_costly_epilogue(f, first),
         sides,
         f.target,
     );
@@ -131,6 +142,24 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     }
     // Workgroups that start together share weights.
     Launch::of(row_count.ceil_div(&shape.height.into()), start, 1)
+}
+
+/// Whether a transcendental function follows a branch's products.
+fn has_costly_epilogue(f: &Fused<'_>, branch: &Branch) -> bool {
+    use UnaryOp::{Erf, Exp, Sigmoid, Tanh};
+    let (mut values, mut seen) = (vec![branch.sink.source(f.graph)], vec![]);
+    while let Some(value) = values.pop() {
+        let follows = |node: &usize| !branch.anchors.contains(node) && !seen.contains(node);
+        let Some(number) = f.graph.producer_index(value).filter(follows).filter(|_| !f.is_read(value)) else {
+            continue;
+        };
+        if matches!(f.node(number).op(), Op::Unary(Erf | Exp | Sigmoid | Tanh) | Op::Silu) {
+            return true;
+        }
+        seen.push(number);
+        values.extend(f.node(number).operands());
+    }
+    false
 }
 
 /// Stages what was fetched.
@@ -236,9 +265,7 @@ impl<'k> TileMatmul<'_, 'k> {
         sums.iter().zip(0u32..).for_each(|(sum, j)| self.tile.set_rows(origin + j * n / 4, stride, sum.get()));
         k.barrier(Scope::Subgroup);
         let rounds = (m * vectors).div_ceil(lanes);
-        // More loads under way hide their latency, but take the registers that a second workgroup would need.
-        let batch = if self.shape.alone { 8 } else { 4 };
-        let batch = rounds.min(f.target.tuned("tile_matmul.batch", if lanes < 32 { 1 } else { batch }));
+        let batch = rounds.min(f.target.tuned("tile_matmul.batch", if lanes < 32 { 1 } else { self.shape.batch }));
         k.repeat(rounds / batch, |i| {
             let prepare = |j: u32| {
                 let task = (i * batch + j) * lanes + k.builtin(Builtin::Lane).below(lanes);

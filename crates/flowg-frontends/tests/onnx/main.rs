@@ -136,5 +136,5 @@ fn what_the_data_selects_can_be_cut_and_ranked_in_the_general_graph() {
     let results = |x: &[f32]| run(&module, &[vector(x)]).iter().map(Tensor::to_f32).collect::<Vec<_>>();
     assert_eq!(results(&[2.0, -1.0, 5.0, 1.0, 4.0]), [[5.0, 1.0, 4.0], [5.0, 4.0, 2.0]]);
     assert_eq!(results(&[-2.0, 7.0]), [vec![], vec![7.0]]);
-    assert_eq!(results(&[-2.0]), [[], []]);
+    assert_eq!(results(&[-2.0]), [[0.0; 0]; 2]);
 }
