@@ -59,7 +59,7 @@ impl Shape {
             columns: across * n,
             depth: UNIT,
             grid: [2, 2],
-            alone: false,
+            batch: 8,
         };
         let groups = |s: &Self| rows.div_ceil(s.height).saturating_mul(columns.div_ceil(s.columns));
         let suits = |s: &Self| {
