@@ -71,6 +71,10 @@ impl<'a> Span<'a> {
         unsafe { std::slice::from_raw_parts(self.first.add(start), len) }
     }
 
+    pub(crate) fn address(self) -> usize {
+        self.first.addr()
+    }
+
     /// All of it, for a phase that writes none of it.
     pub(crate) fn whole(self) -> &'a [u8] {
         self.read(0, self.len)

@@ -68,7 +68,9 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
         let is_table = |value| graph.producer(value).is_some_and(|node| matches!(node.op(), Op::Constant(_)));
         let only_spread =
             || fusion.users_of(number).iter().all(|&user| matches!(fusion.node(user).op(), Op::Broadcast(_)));
+        let is_product = |&&user: &&usize| matches!(fusion.node(user).op(), Op::MatMul { .. });
         let is_index = size <= MAX_INDEX_NODES
+            && fusion.users_of(number).iter().filter(is_product).count() <= 1
             && (node.operands().iter().all(|&operand| !graph.ty(operand).dtype().is_float())
                 || *node.op() == Op::Gather && is_table(node.operands()[0]) && only_spread());
         ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);

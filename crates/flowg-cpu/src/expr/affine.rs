@@ -64,6 +64,18 @@ impl Affine {
         self.offset + distance(&self.axes, position)
     }
 
+    /// A position's image, and how many positions from it on lie along the inner axis.
+    #[inline(always)]
+    pub(crate) fn locate(&self, position: usize) -> (usize, usize) {
+        let (inner, outer) = (self.axes[0], &self.axes[1..]);
+        let (row, within) = if outer.is_empty() {
+            (0, position)
+        } else {
+            (distance(outer, position / inner.len), position % inner.len)
+        };
+        ((self.offset + row + within as isize * inner.stride) as usize, inner.len - within)
+    }
+
     /// Cuts `len` positions from `start` on into pieces along the inner axis, and gives the image of each one's first.
     #[inline(always)]
     pub(crate) fn pieces(&self, start: usize, mut len: usize, mut visit: impl FnMut(usize, usize)) {

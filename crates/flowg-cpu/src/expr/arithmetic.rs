@@ -1,10 +1,11 @@
-//! Elementwise operations on registers. The loops over 32-bit lanes are compiled for each instruction set.
+//! Single elementwise operations on registers, of any type.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use flowg_ir::{BinaryOp, CompareOp, DType, UnaryOp};
 
 use super::convert::{map, register};
-use crate::kernels::math;
+use super::fused;
+use crate::kernels::lanes::{self, Argument, Binary, Instruction, Unary};
 use crate::simd::{Level, vectorized};
 
 /// `b` is as long as `a`, or a single element.
@@ -25,63 +26,45 @@ fn zip<T: Pod, R: Pod>(a: &[u8], b: &[u8], out: &mut [u8], f: impl Fn(T, T) -> R
     }
 }
 
-macro_rules! float_unary {
-    ($t:ty, $op:expr, $x:expr, $out:expr, [$exp:expr, $sigmoid:expr, $tanh:expr, $erf:expr]) => {
-        match $op {
-            UnaryOp::Neg => map($x, $out, |x: $t| -x),
-            UnaryOp::Abs => map($x, $out, <$t>::abs),
-            UnaryOp::Exp => map(
-                $x,
-                $out,
-                #[inline(always)]
-                $exp,
-            ),
-            UnaryOp::Sigmoid => map(
-                $x,
-                $out,
-                #[inline(always)]
-                $sigmoid,
-            ),
-            UnaryOp::Tanh => map(
-                $x,
-                $out,
-                #[inline(always)]
-                $tanh,
-            ),
-            UnaryOp::Erf => map(
-                $x,
-                $out,
-                #[inline(always)]
-                $erf,
-            ),
-            UnaryOp::Log => map($x, $out, <$t>::ln),
-            UnaryOp::Sqrt => map($x, $out, <$t>::sqrt),
-            UnaryOp::Rsqrt => map($x, $out, |x: $t| x.sqrt().recip()),
-            UnaryOp::Sin => map($x, $out, <$t>::sin),
-            UnaryOp::Cos => map($x, $out, <$t>::cos),
-            UnaryOp::Floor => map($x, $out, <$t>::floor),
-            UnaryOp::Ceil => map($x, $out, <$t>::ceil),
-            UnaryOp::Round => map($x, $out, <$t>::round_ties_even),
-            op => unreachable!("{op} takes no floats"),
-        }
-    };
+/// One of the operations that have an instruction.
+pub(super) fn in_lanes(level: Level, op: Unary, x: &[u8], out: &mut [u8]) {
+    lanes::run(
+        level,
+        &[Instruction::Binary(Binary::Load, Argument::Input(0)), Instruction::Unary(op)],
+        &[x],
+        &mut [],
+        out,
+    )
 }
 
+/// One of the others.
 pub(super) fn unary(level: Level, op: UnaryOp, dtype: DType, x: &[u8], out: &mut [u8]) {
     match (register(dtype), op) {
-        (DType::F32, _) => vectorized!(level, |s| {
-            use math::{erf, exp, sigmoid, tanh};
-            float_unary!(f32, op, x, out, [|x| exp(s, x), |x| sigmoid(s, x), |x| tanh(s, x), |x| erf(s, x)])
-        }),
+        (DType::F32, UnaryOp::Floor) => vectorized!(level, |_s| map(x, out, f32::floor)),
+        (DType::F32, UnaryOp::Ceil) => vectorized!(level, |_s| map(x, out, f32::ceil)),
+        (DType::F32, UnaryOp::Log) => map(x, out, f32::ln),
+        (DType::F32, UnaryOp::Sin) => map(x, out, f32::sin),
+        (DType::F32, UnaryOp::Cos) => map(x, out, f32::cos),
+        (DType::F32, _) => unreachable!("{op} has an instruction"),
         (DType::F64, _) => {
-            let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
-            float_unary!(
-                f64,
-                op,
-                x,
-                out,
-                [|x: f64| x.exp(), |x: f64| sigmoid(x), |x: f64| x.tanh(), |x: f64| libm::erf(x)]
-            )
+            let function: fn(f64) -> f64 = match op {
+                UnaryOp::Neg => |x| -x,
+                UnaryOp::Abs => f64::abs,
+                UnaryOp::Exp => f64::exp,
+                UnaryOp::Sigmoid => |x| 1.0 / (1.0 + (-x).exp()),
+                UnaryOp::Tanh => f64::tanh,
+                UnaryOp::Erf => libm::erf,
+                UnaryOp::Log => f64::ln,
+                UnaryOp::Sqrt => f64::sqrt,
+                UnaryOp::Rsqrt => |x| x.sqrt().recip(),
+                UnaryOp::Sin => f64::sin,
+                UnaryOp::Cos => f64::cos,
+                UnaryOp::Floor => f64::floor,
+                UnaryOp::Ceil => f64::ceil,
+                UnaryOp::Round => f64::round_ties_even,
+                _ => unreachable!("{op} takes no floats"),
+            };
+            map(x, out, function)
         }
         (_, UnaryOp::Not) => map(x, out, |x: u32| !x),
         (DType::I32, UnaryOp::Neg) => map(x, out, i32::wrapping_neg),
@@ -143,7 +126,11 @@ macro_rules! integer_binary {
 /// `b` may be a single element.
 pub(crate) fn binary(level: Level, op: BinaryOp, dtype: DType, a: &[u8], b: &[u8], out: &mut [u8]) {
     match register(dtype) {
-        DType::F32 => vectorized!(level, |_s| float_binary!(f32, op, a, b, out)),
+        wide if let Some([op, _]) = fused::binary(op, wide) => {
+            let code = [(Binary::Load, 0), (op, 1)].map(|(op, input)| Instruction::Binary(op, Argument::Input(input)));
+            lanes::run(level, &code, &[a, b], &mut [], out)
+        }
+        DType::F32 => float_binary!(f32, op, a, b, out),
         DType::I32 => vectorized!(level, |_s| integer_binary!(i32, op, dtype, a, b, out)),
         DType::F64 => float_binary!(f64, op, a, b, out),
         DType::I64 => integer_binary!(i64, op, dtype, a, b, out),
@@ -186,13 +173,4 @@ pub(super) fn select(level: Level, [condition, a, b]: [&[u8]; 3], out: &mut [u8]
     } else {
         of::<u64>(cast_slice(condition), cast_slice(a), cast_slice(b), cast_slice_mut(out))
     }
-}
-
-pub(super) fn silu(level: Level, x: &[u8], out: &mut [u8]) {
-    vectorized!(level, |s| map(
-        x,
-        out,
-        #[inline(always)]
-        |x: f32| x / (1.0 + math::exp(s, -x))
-    ))
 }

@@ -4,7 +4,6 @@ use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use flowg_ir::DType;
 use half::{bf16, f16};
 
-use crate::kernels::math::nearest;
 use crate::simd::{LANES, Level, Simd, vectorized};
 
 /// The type that holds `dtype` in a register.
@@ -149,7 +148,7 @@ pub(super) fn from_float(x: f64, to: DType) -> u64 {
 }
 
 /// Converts a register, up to the [`narrow`] that follows.
-pub(super) fn convert(level: Level, [from, to]: [DType; 2], x: &[u8], out: &mut [u8]) {
+pub(super) fn convert([from, to]: [DType; 2], x: &[u8], out: &mut [u8]) {
     use DType::{Bool, F32, F64, I32, I64, U64};
     fn slowly<A: Pod>(x: &[u8], out: &mut [u8], to: DType, bits: impl Fn(A) -> u64) {
         if register(to).bytes() == 4 { map(x, out, |x| bits(x) as u32) } else { map(x, out, bits) }
@@ -161,24 +160,11 @@ pub(super) fn convert(level: Level, [from, to]: [DType; 2], x: &[u8], out: &mut 
         (F32, F32) | (I32, I32) | (F64, F64) | (I64 | U64, I64 | U64) => out.copy_from_slice(x),
         (I32, I64 | U64) => map(x, out, |x: i32| i64::from(x)),
         (I64 | U64, I32) => map(x, out, |x: u64| x as u32),
-        (I32, F32) if to == F32 || from != I32 => vectorized!(level, |_s| map(x, out, |x: i32| x as f32)),
+        (I32, F32) if from != I32 => map(x, out, |x: i32| x as f32),
         (I64, F32) if to == F32 => map(x, out, |x: i64| x as f32),
         (F32, F64) => map(x, out, |x: f32| f64::from(x)),
         (F32, I32) if to == I32 => map(x, out, |x: f32| x as i32),
         (F32, I64) => map(x, out, |x: f32| x as i64),
-        (F32, I32) => {
-            let (low, high) = (range(to).0 as i32 as f32, range(to).1 as i32 as f32);
-            let inside = move |x: f32| {
-                if x >= low {
-                    x.min(high)
-                } else if x < low {
-                    low
-                } else {
-                    0.0
-                }
-            };
-            vectorized!(level, |_s| map(x, out, |x| nearest(inside(x).trunc())))
-        }
         (F32, _) => slowly(x, out, to, |x: f32| from_float(x.into(), to)),
         (F64, _) => slowly(x, out, to, |x| from_float(x, to)),
         (I32, _) => slowly(x, out, to, |x: i32| from_integer(x.into(), to)),

@@ -1,4 +1,4 @@
-//! Tensors as expressions of memory, and their evaluation a few hundred elements at a time.
+//! Tensors as expressions of memory, and their evaluation a thousand elements at a time.
 //!
 //! An [`Expr`] knows no shape: it is a function of the row-major position, so a reshape is nothing. It compiles to a
 //! [`Source`], which gives the elements at a list of [`Run`]s. A view turns runs into other runs, and elementwise
@@ -8,6 +8,7 @@ mod affine;
 mod arithmetic;
 mod convert;
 mod decode;
+mod fused;
 mod program;
 mod sink;
 mod source;
@@ -29,7 +30,7 @@ use crate::simd::Level;
 use crate::weights::Format;
 
 /// The most elements in a register.
-pub(crate) const CHUNK: usize = 512;
+pub(crate) const CHUNK: usize = 1024;
 
 /// Consecutive positions; never none.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
@@ -130,12 +131,33 @@ impl Expr {
         Self::apply(Function::Binary(op), self.dtype, &operands)
     }
 
+    /// A division by a constant as the far cheaper product, where a smooth function follows and hides the last bit.
+    pub(crate) fn without_division(&self) -> Self {
+        match &*self.kind {
+            Kind::Apply(Function::Binary(BinaryOp::Div), operands)
+                if let (DType::F32, &Kind::Constant(bits)) = (self.dtype, &*operands[1].kind)
+                    && f32::from_bits(bits as u32).recip().is_normal() =>
+            {
+                operands[0].binary(BinaryOp::Mul, &self.like(f32::from_bits(bits as u32).recip()))
+            }
+            _ => self.clone(),
+        }
+    }
+
     pub(crate) fn cast(&self, dtype: DType) -> Self {
         let keeps_bits = dtype == self.dtype || dtype == register(self.dtype);
         match &*self.kind {
             _ if dtype == self.dtype => self.clone(),
             Kind::Constant(_) if keeps_bits => Self { dtype, ..self.clone() },
             _ => Self::apply(Function::Cast, dtype, &[self]),
+        }
+    }
+
+    /// The same without casts that change nothing in a register.
+    fn in_register(&self) -> &Self {
+        match &*self.kind {
+            Kind::Apply(Function::Cast, from) if register(from[0].dtype) == self.dtype => from[0].in_register(),
+            _ => self,
         }
     }
 
@@ -148,12 +170,12 @@ impl Expr {
         }
     }
 
-    /// Whether it follows elementwise from what a kernel holds.
-    pub(crate) fn has_resident(&self) -> bool {
+    /// Whether it follows elementwise from a leaf that `is_it` accepts.
+    pub(crate) fn follows(&self, is_it: impl Fn(&Kind) -> bool) -> bool {
         let (mut open, mut seen) = (vec![self], HashSet::new());
         while let Some(expr) = open.pop() {
             match &*expr.kind {
-                Kind::Resident(_) => return true,
+                kind if is_it(kind) => return true,
                 Kind::Apply(_, operands) if seen.insert(Rc::as_ptr(&expr.kind)) => open.extend(operands),
                 _ => {}
             }

@@ -1,4 +1,4 @@
-//! Elementwise expressions as straight code over registers.
+//! Any elementwise expression, as straight code that makes one pass over a register for each operation.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -6,9 +6,9 @@ use std::rc::Rc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use flowg_ir::DType;
 
-use super::arithmetic::{binary, compare, select, silu, unary};
+use super::arithmetic::{binary, compare, in_lanes, select, unary};
 use super::convert::{convert, load, narrow, register, store};
-use super::{CHUNK, Expr, Function, Kind, Reader, Rotation, Run, Source};
+use super::{CHUNK, Expr, Function, Kind, Reader, Rotation, Run, Source, fused};
 use crate::memory::{LINE, Scratch};
 use crate::pool::Context;
 use crate::simd::vectorized;
@@ -57,11 +57,11 @@ impl Compiler {
     }
 
     fn step(&mut self, expr: &Expr) -> usize {
+        let expr = expr.in_register();
         if let Some(&known) = self.known.get(&Rc::as_ptr(&expr.kind)) {
             return known;
         }
         let action = match &*expr.kind {
-            Kind::Apply(Function::Cast, from) if register(from[0].dtype) == expr.dtype => return self.step(&from[0]),
             Kind::Apply(function, from) => {
                 let takes_single = matches!(function, Function::Binary(_) | Function::Compare(_));
                 let operand = |(i, x): (usize, &Expr)| match register(x.dtype).bytes() {
@@ -162,7 +162,9 @@ fn apply(
     out: &mut [u8],
     mut scratch: Scratch<'_>,
 ) {
+    let wide = if to.is_float() && !matches!(function, Function::Cast) { register(to) } else { to };
     match *function {
+        _ if let Some(op) = fused::unary(function, [from, wide]) => in_lanes(cx.level, op, a, out),
         Function::Compare(op) => return compare(cx.level, op, from, a, b, out),
         Function::Select => return select(cx.level, values, out),
         Function::Bitcast => {
@@ -172,8 +174,8 @@ fn apply(
         }
         Function::Unary(op) => unary(cx.level, op, from, a, out),
         Function::Binary(op) => binary(cx.level, op, from, a, b, out),
-        Function::Cast => convert(cx.level, [from, to], a, out),
-        Function::Silu => silu(cx.level, a, out),
+        Function::Cast => convert([from, to], a, out),
+        Function::Silu => unreachable!("it has an instruction"),
         Function::Rotate(ref rotation) => rotate(cx, rotation, runs, cast_slice(a), cast_slice_mut(out)),
     }
     narrow(cx.level, to, out);

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use flowg_ir::DType;
 
+use super::fused::Output;
 use super::{CHUNK, Expr, Function, Kind, Reader, Resident, Run, Source, register, store};
+use crate::kernels::ahead::Ahead;
 use crate::memory::{Place, Scratch};
 use crate::pool::Context;
 
@@ -30,7 +32,9 @@ impl Sink {
 
     fn write(&self, reader: Reader<'_>, runs: &[Run], mut scratch: Scratch<'_>) {
         let (span, stored, size) = (reader.cx.memory.at(self.place), self.dtype.bytes(), self.source.size);
-        if let ([run], true) = (runs, self.dtype == register(self.dtype)) {
+        if let Some(fused) = self.source.fused().filter(|_| stored == size) {
+            return fused.run(reader, runs, Output::Memory(span), scratch);
+        } else if let ([run], true) = (runs, self.dtype == register(self.dtype)) {
             return self.source.read(reader, runs, span.write(run.start * size, run.len * size), scratch);
         }
         let mut values = self.source.borrow(reader, runs).unwrap_or_else(|| {
@@ -42,6 +46,15 @@ impl Sink {
             let (these, rest) = values.split_at(run.len * size);
             store(reader.cx.level, self.dtype, these, span.write(run.start * stored, run.len * stored));
             values = rest;
+        }
+    }
+
+    /// Adds what [`Sink::finish`] will write, and what it will read of operands that are as large.
+    pub(crate) fn want(&self, starts: &[usize], len: usize, cx: Context<'_>, ahead: &mut Ahead<'_>) {
+        let read = self.source.fused().into_iter().flat_map(|fused| fused.dense_inputs()).map(|place| (place, 4));
+        for (place, size) in read.chain([(self.place, self.dtype.bytes())]) {
+            let address = cx.memory.at(place).address();
+            starts.iter().for_each(|start| ahead.add(address + start * size, len * size));
         }
     }
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytemuck::cast_slice_mut;
 use flowg_ir::{Codec, DType};
 
+use super::fused::{Fused, Output};
 use super::program::Program;
-use super::{Affine, CHUNK, Expr, Function, Kind, Run, decode, load, register};
+use super::{Affine, CHUNK, Expr, Kind, Run, decode, load, register};
 use crate::memory::{Place, Scratch, Span};
 use crate::pool::Context;
 use crate::simd::vectorized;
@@ -46,6 +47,7 @@ enum How {
     Constant(u64),
     Position,
     Resident(usize),
+    Fused(Fused),
     Program(Program),
     View(Affine, Box<Source>),
     Join(Vec<Part>),
@@ -131,7 +133,7 @@ fn strided<const N: usize>(span: Span<'_>, map: &Affine, runs: &[Run], out: &mut
 
 impl Source {
     pub(crate) fn new(expr: &Expr) -> Self {
-        let boxed = |expr| Box::new(Self::new(expr));
+        let (expr, boxed) = (expr.in_register(), |expr| Box::new(Self::new(expr)));
         let how = match &*expr.kind {
             _ if let Some((place, map)) = expr.in_memory() => How::Memory(expr.dtype, place, map),
             Kind::Memory(_) => unreachable!("it is in memory"),
@@ -140,8 +142,7 @@ impl Source {
             Kind::Constant(bits) => How::Constant(*bits),
             Kind::Position => How::Position,
             Kind::Resident(number) => How::Resident(*number),
-            Kind::Apply(Function::Cast, from) if register(from[0].dtype) == expr.dtype => return Self::new(&from[0]),
-            Kind::Apply(..) => How::Program(Program::new(expr)),
+            Kind::Apply(..) => Fused::new(expr).map_or_else(|| How::Program(Program::new(expr)), How::Fused),
             Kind::View(map, source) => How::View(map.clone(), boxed(source)),
             Kind::Gather(table, width, rows) => How::Gather(boxed(table), *width, boxed(rows)),
             Kind::Join(parts) => {
@@ -165,14 +166,16 @@ impl Source {
                 (runs.len() == 1 || pitch == 4 * first.len).then(|| &bytes[..4 * first.len * runs.len()])?
             }
             (How::Memory(dtype, place, map), [run]) if *dtype == register(*dtype) && map.inner().stride == 1 => {
-                let inner = map.inner().len;
-                let fits = run.start + run.len <= inner || run.start % inner + run.len <= inner;
-                let span = reader.cx.memory.at(*place);
-                fits.then(|| span.read(map.at(run.start) as usize * self.size, run.len * self.size))?
+                let (at, room) = map.locate(run.start);
+                (run.len <= room).then(|| reader.cx.memory.at(*place).read(at * self.size, run.len * self.size))?
             }
             _ => return None,
         };
         (bytes.as_ptr().addr() & (self.size - 1) == 0).then_some(bytes)
+    }
+
+    pub(super) fn fused(&self) -> Option<&Fused> {
+        if let How::Fused(fused) = &self.how { Some(fused) } else { None }
     }
 
     /// Reads any number of consecutive elements.
@@ -187,6 +190,7 @@ impl Source {
         let (Context { level, memory }, size) = (reader.cx, self.size);
         let count = out.len() >> size.trailing_zeros();
         match &self.how {
+            How::Fused(fused) => fused.run(reader, runs, Output::Register(out), scratch),
             How::Program(program) => program.run(reader, runs, out, scratch),
             How::Constant(bits) if size == 4 => vectorized!(level, |_s| cast_slice_mut(out).fill(*bits as u32)),
             How::Constant(bits) => cast_slice_mut(out).fill(*bits),

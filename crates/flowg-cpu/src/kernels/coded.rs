@@ -1,38 +1,57 @@
 //! Products of 8-bit activations with weights in the layout of [`Format`], which stay integers.
 
+use std::hint::black_box;
+
 use bytemuck::{Pod, Zeroable, cast, pod_read_unaligned};
 
 use super::dense::{Sums, Tiles, down};
-use super::math::nearest;
-use crate::simd::{BYTES, Level, Line, NIBBLES, SMALL, Simd, vectorized};
+use crate::simd::{BYTES, LANES, Level, Line, NIBBLES, SMALL, Simd, vectorized};
 use crate::weights::{Format, QUADS, UNIT, slices};
 
-/// How far ahead of its reads a thread asks for weights, in bytes.
-const AHEAD: usize = 4096;
+const PAGE: usize = 4096;
+/// How many pages are fetched side by side.
+const STREAMS: usize = 4;
+
+/// What to ask for while reading at `address`: a line among the next few pages, which take turns. A processor runs ahead
+/// within each page that it sees being read, and one page at a time does not keep the memory busy.
+#[inline(always)]
+fn ahead_of(address: usize) -> usize {
+    let (window, line) = (address / (STREAMS * PAGE), address % (STREAMS * PAGE) / 64);
+    ((window + 1) * STREAMS + line % STREAMS) * PAGE + line / STREAMS * 64
+}
 
 /// A unit of activations.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Quantized {
     quads: [u32; QUADS],
-    scale: f32,
+    /// Of each half.
+    scales: [f32; 2],
     /// What the first half adds up to, the second, and both.
     sums: [f32; 3],
 }
 
-pub(crate) fn quantize(level: Level, values: &[f32], units: &mut [Quantized]) {
-    vectorized!(level, |_s| {
-        for (values, unit) in values.as_chunks::<UNIT>().0.iter().zip(units.iter_mut()) {
+/// Only [`multiply_row`] takes units that are rounded `by_halves`: it waits for memory, so it has time for two scales.
+pub(crate) fn quantize(level: Level, values: &[f32], by_halves: bool, units: &mut [Quantized]) {
+    vectorized!(level, |s| {
+        for (halves, unit) in bytemuck::cast_slice::<_, [[f32; LANES]; 2]>(values).iter().zip(units.iter_mut()) {
             // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
-            let peak = f32::from_bits(values.iter().fold(0, |peak, x| x.abs().to_bits().max(peak)));
-            let inverse = if peak > 1e-36 { 127.0 / peak } else { 0.0 };
-            let (mut codes, scale) = ([0i32; UNIT], peak / 127.0);
-            for (code, x) in codes.iter_mut().zip(values) {
-                *code = nearest(x * inverse);
+            let mut peaks = [0; 2];
+            for (peak, half) in peaks.iter_mut().zip(halves) {
+                *peak = half.iter().fold(0, |peak, x| x.abs().to_bits().max(peak));
             }
-            let half = |codes: &[i32]| codes.iter().fold(0i32, |sum, &code| sum.wrapping_add(code)) as f32 * scale;
-            let (low, high) = (half(&codes[..UNIT / 2]), half(&codes[UNIT / 2..]));
-            *unit = Quantized { quads: cast(codes.map(|code| code as i8)), scale, sums: [low, high, low + high] };
+            let (peaks, mut codes) = (if by_halves { peaks } else { [peaks[0].max(peaks[1]); 2] }, [[0i32; LANES]; 2]);
+            for half in 0..2 {
+                let peak = f32::from_bits(peaks[half]);
+                let rounded =
+                    s.round(s.mul(cast(halves[half]), s.float(if peak > 1e-36 { 127.0 / peak } else { 0.0 })));
+                (codes[half], unit.scales[half]) = (cast(s.floats_to_ints(rounded)), peak / 127.0);
+                unit.sums[half] = s.sum(rounded) * unit.scales[half];
+            }
+            unit.sums[2] = unit.sums[0] + unit.sums[1];
+            for (byte, &code) in bytemuck::bytes_of_mut(&mut unit.quads).iter_mut().zip(codes.as_flattened()) {
+                *byte = code as u8;
+            }
         }
     })
 }
@@ -80,15 +99,18 @@ fn quad<S: Simd, const WIDTH: usize>(s: S, format: &Format, lines: &[[u8; 64]], 
     }
 }
 
-/// Calls `visit` with the number, the codes and the factors of each unit in some blocks of a panel.
+/// Calls `visit` with the number, the codes and the factors of each unit in some blocks of a panel. It asks for
+/// what follows them, up to the address `limit`.
 #[inline(always)]
 fn walk<S: Simd, const WIDTH: usize, const PARTS: usize>(
     s: S,
     format: &Format,
     mut bytes: &[u8],
+    limit: usize,
     mut visit: impl FnMut(usize, &[[u8; 64]], [[S::V; 2]; PARTS]),
 ) {
     let (mut unit, less_zero) = (0, s.float(-format.zero));
+    let mut asked = bytes.as_ptr().addr();
     while !bytes.is_empty() {
         let mut coarse = [s.zero(); 2];
         for (term, coarse) in coarse.iter_mut().enumerate() {
@@ -107,8 +129,10 @@ fn walk<S: Simd, const WIDTH: usize, const PARTS: usize>(
                 }
                 *offset = s.fma(*scale, less_zero, *offset);
             }
-            for line in 0..=WIDTH {
-                s.prefetch(bytes.as_ptr().wrapping_add(AHEAD + 64 * line));
+            let end = bytes.as_ptr().addr() + 64 * WIDTH;
+            while asked < end {
+                s.prefetch(ahead_of(asked).min(limit));
+                asked += 64;
             }
             let (codes, rest) = bytes.split_at(64 * WIDTH);
             visit(unit, &codes.as_chunks().0[..WIDTH], factors);
@@ -127,7 +151,7 @@ fn scaled<S: Simd, const PARTS: usize>(
     part: usize,
 ) -> S::V {
     let total = s.fma(factors[1], s.float(x.sums[if PARTS == 1 { 2 } else { part }]), total);
-    s.fma(s.ints_to_floats(dots), s.mul(factors[0], s.float(x.scale)), total)
+    s.fma(s.ints_to_floats(dots), s.mul(factors[0], s.float(x.scales[part])), total)
 }
 
 #[inline(always)]
@@ -136,12 +160,14 @@ fn row_by_panel<S: Simd, const WIDTH: usize, const RANGE: u8, const PARTS: usize
     format: &Format,
     row: &[Quantized],
     panel: &[u8],
+    limit: usize,
 ) -> Line {
-    let mut totals = [s.zero(); PARTS];
+    let mut totals = [s.zero(); 2];
     walk::<S, WIDTH, PARTS>(
         s,
         format,
         panel,
+        limit,
         #[inline(always)]
         |unit, codes, factors| {
             // Two chains, so that no product waits long for the one before.
@@ -152,14 +178,13 @@ fn row_by_panel<S: Simd, const WIDTH: usize, const RANGE: u8, const PARTS: usize
             )+};
         }
             quads!(0 4 1 5 2 6 3 7);
-            let halves = [s.dot_total::<RANGE>(dots[0]), s.dot_total::<RANGE>(dots[1])];
-            for part in 0..PARTS {
-                let dots = if PARTS == 1 { s.add_ints(halves[0], halves[1]) } else { halves[part] };
-                totals[part] = s.add(totals[part], scaled::<S, PARTS>(s, s.zero(), dots, factors[part], x, part));
+            for half in 0..2 {
+                totals[half] =
+                    scaled::<S, 2>(s, totals[half], s.dot_total::<RANGE>(dots[half]), factors[half % PARTS], x, half);
             }
         },
     );
-    cast(if PARTS == 1 { totals[0] } else { s.add(totals[0], totals[PARTS - 1]) })
+    cast(s.add(totals[0], totals[1]))
 }
 
 /// Evaluates an expression with constants for a format's width, the range of its codes, and the parts of its units.
@@ -192,9 +217,9 @@ macro_rules! specialized {
     }};
 }
 
-/// One row times one panel, which is read once and as it lies.
-pub(crate) fn multiply_row(level: Level, format: &Format, row: &[Quantized], panel: &[u8]) -> Line {
-    specialized!(format, |W, R, P| vectorized!(level, |s| row_by_panel::<_, W, R, P>(s, format, row, panel)))
+/// One row times one panel, which is read once and as it lies. What lies from the address `limit` on is another thread's.
+pub(crate) fn multiply_row(level: Level, format: &Format, row: &[Quantized], panel: &[u8], limit: usize) -> Line {
+    specialized!(format, |W, R, P| vectorized!(level, |s| row_by_panel::<_, W, R, P>(s, format, row, panel, limit)))
 }
 
 #[inline(always)]
@@ -208,6 +233,7 @@ fn unpack_with<S: Simd, const WIDTH: usize, const PARTS: usize>(
         s,
         format,
         blocks,
+        blocks.as_ptr().addr(),
         #[inline(always)]
         |unit, codes, factors| {
             let out = &mut out[unit];
@@ -261,7 +287,7 @@ struct Specialized<'a, const RANGE: u8, const PARTS: usize>(&'a Block<'a>);
 
 impl<const RANGE: u8, const PARTS: usize> Tiles for Specialized<'_, RANGE, PARTS> {
     #[inline(always)]
-    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_>) {
+    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_, '_>) {
         let Block { left, pitch, right, units, .. } = *self.0;
         let mut tile = sums.load::<S, R, P>(s, row, panel);
         let (mut rows, mut panels): ([&[Quantized]; R], [&[Unpacked]; P]) = ([&[]; R], [&[]; P]);
@@ -272,9 +298,12 @@ impl<const RANGE: u8, const PARTS: usize> Tiles for Specialized<'_, RANGE, PARTS
             *units_of_panel = &right[(panel + j) * units..][..units];
         }
         for unit in 0..units {
+            sums.ahead.ask(s);
             for part in 0..PARTS {
                 let mut dots = [[s.zero(); P]; R];
-                for quad in part * QUADS / PARTS..(part + 1) * QUADS / PARTS {
+                // With few registers this loop must not be unrolled: its products would all be made first, and spilled.
+                let end = (part + 1) * QUADS / PARTS;
+                for quad in part * QUADS / PARTS..if S::WIDE { end } else { black_box(end).min(QUADS) } {
                     for i in 0..R {
                         let x = s.splat(rows[i][unit].quads[quad]);
                         for j in 0..P {
@@ -296,7 +325,7 @@ impl<const RANGE: u8, const PARTS: usize> Tiles for Specialized<'_, RANGE, PARTS
 }
 
 #[inline(always)]
-fn cover<S: Simd, const RANGE: u8, const PARTS: usize>(s: S, block: &Block<'_>, sums: &mut Sums<'_>) {
+fn cover<S: Simd, const RANGE: u8, const PARTS: usize>(s: S, block: &Block<'_>, sums: &mut Sums<'_, '_>) {
     if !S::WIDE {
         for panel in 0..sums.panels {
             down::<S, false, 1>(s, &Specialized::<RANGE, PARTS>(block), block.rows, panel, sums);
@@ -308,8 +337,8 @@ fn cover<S: Simd, const RANGE: u8, const PARTS: usize>(s: S, block: &Block<'_>, 
     }
 }
 
-pub(crate) fn multiply(level: Level, format: &Format, block: &Block<'_>, sums: &mut Sums<'_>) {
-    fn with<const RANGE: u8, const PARTS: usize>(level: Level, block: &Block<'_>, sums: &mut Sums<'_>) {
+pub(crate) fn multiply(level: Level, format: &Format, block: &Block<'_>, sums: &mut Sums<'_, '_>) {
+    fn with<const RANGE: u8, const PARTS: usize>(level: Level, block: &Block<'_>, sums: &mut Sums<'_, '_>) {
         vectorized!(level, |s| cover::<_, RANGE, PARTS>(s, block, sums))
     }
     specialized!(format, |W, R, P| with::<R, P>(level, block, sums))

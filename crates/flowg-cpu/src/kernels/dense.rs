@@ -5,7 +5,11 @@
 
 use bytemuck::{Pod, cast};
 
+use super::ahead::Ahead;
 use crate::simd::{Level, Line, Simd, vectorized};
+
+/// Steps between two requests for what lies ahead.
+const TURN: usize = 16;
 
 pub(crate) type Word = [u8; 4];
 
@@ -30,6 +34,8 @@ impl Element {
 
 trait Arithmetic {
     type Step: Pod;
+    /// Whether it is worth more code.
+    const IS_COMMON: bool;
 
     fn load<S: Simd>(s: S, step: &Self::Step) -> S::V;
 
@@ -37,11 +43,12 @@ trait Arithmetic {
 }
 
 macro_rules! arithmetic {
-    ($($name:ident: $bytes:literal, |$s:ident, $step:ident| $load:expr, |$sums:ident, $a:ident, $b:ident| $add:expr;)+) => {$(
+    ($($name:ident: $bytes:literal, $common:literal, |$s:ident, $step:ident| $load:expr, |$sums:ident, $a:ident, $b:ident| $add:expr;)+) => {$(
         struct $name;
 
         impl Arithmetic for $name {
             type Step = [u8; $bytes];
+            const IS_COMMON: bool = $common;
 
             #[inline(always)]
             fn load<S: Simd>($s: S, $step: &Self::Step) -> S::V {
@@ -58,11 +65,11 @@ macro_rules! arithmetic {
 }
 
 arithmetic! {
-    Floats: 64, |s, step| cast(*step), |sums, a, b| s.fma(a, b, sums);
-    Halves: 32, |s, step| s.load_f16(step), |sums, a, b| s.fma(a, b, sums);
-    UpperHalves: 32, |s, step| s.shift(s.load_u16(step), 16), |sums, a, b| s.fma(a, b, sums);
-    Integers: 64, |s, step| cast(*step), |sums, a, b| s.add_ints(sums, s.mul_ints(a, b));
-    Bytes: 64, |s, step| cast(*step), |sums, a, b| s.dot_exactly(sums, b, a);
+    Floats: 64, true, |s, step| cast(*step), |sums, a, b| s.fma(a, b, sums);
+    Halves: 32, false, |s, step| s.load_f16(step), |sums, a, b| s.fma(a, b, sums);
+    UpperHalves: 32, false, |s, step| s.shift(s.load_u16(step), 16), |sums, a, b| s.fma(a, b, sums);
+    Integers: 64, false, |s, step| cast(*step), |sums, a, b| s.add_ints(sums, s.mul_ints(a, b));
+    Bytes: 64, false, |s, step| cast(*step), |sums, a, b| s.dot_exactly(sums, b, a);
 }
 
 /// Consecutive steps whose words lie together in a row of the left operand.
@@ -73,16 +80,22 @@ pub(crate) struct Segment {
 }
 
 /// The results: for each row, one vector for each panel.
-pub(crate) struct Sums<'a> {
+pub(crate) struct Sums<'a, 'b> {
     pub(crate) lines: &'a mut [Line],
     /// Vectors from one row to the next.
     pub(crate) pitch: usize,
     pub(crate) panels: usize,
     /// Whether they start at zero, and not with what they hold.
     pub(crate) fresh: bool,
+    pub(crate) ahead: Ahead<'b>,
 }
 
-impl Sums<'_> {
+impl<'a> Sums<'a, '_> {
+    /// Rows with nothing between them.
+    pub(crate) fn new(lines: &'a mut [Line], panels: usize, fresh: bool) -> Self {
+        Self { lines, pitch: panels, panels, fresh, ahead: Ahead::default() }
+    }
+
     #[inline(always)]
     pub(super) fn load<S: Simd, const R: usize, const P: usize>(
         &self,
@@ -127,13 +140,11 @@ pub(crate) struct Block<'a> {
     pub(crate) right: &'a [u8],
     /// Bytes from one panel to the next.
     pub(crate) panel_bytes: usize,
-    /// Where in `right` the block after this one starts.
-    pub(crate) next: isize,
 }
 
 /// What can compute `R` rows of `P` panels.
 pub(super) trait Tiles {
-    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_>);
+    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_, '_>);
 }
 
 #[inline(always)]
@@ -142,12 +153,12 @@ pub(super) fn down<S: Simd, const TALL: bool, const P: usize>(
     tiles: &impl Tiles,
     rows: usize,
     panel: usize,
-    sums: &mut Sums<'_>,
+    sums: &mut Sums<'_, '_>,
 ) {
     let mut row = 0;
     macro_rules! rows {
         ($count:literal) => {
-            while row + $count <= rows {
+            while rows - row >= $count {
                 // A function of its own for each shape, so that no tile takes registers from another.
                 s.enter(
                     #[inline(always)]
@@ -166,7 +177,7 @@ pub(super) fn down<S: Simd, const TALL: bool, const P: usize>(
 }
 
 #[inline(always)]
-fn cover<S: Simd>(s: S, tiles: &impl Tiles, rows: usize, sums: &mut Sums<'_>) {
+fn cover<S: Simd>(s: S, tiles: &impl Tiles, rows: usize, sums: &mut Sums<'_, '_>) {
     let mut panel = 0;
     if S::WIDE {
         while panel + 4 <= sums.panels {
@@ -185,15 +196,9 @@ fn cover<S: Simd>(s: S, tiles: &impl Tiles, rows: usize, sums: &mut Sums<'_>) {
 
 impl<A: Arithmetic> Tiles for (&Block<'_>, A) {
     #[inline(always)]
-    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_>) {
-        let Block { left, rows, segments, right, panel_bytes, next } = *self.0;
+    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_, '_>) {
+        let Block { left, rows, segments, right, panel_bytes } = *self.0;
         let (mut tile, size, mut done) = (sums.load::<S, R, P>(s, row, panel), size_of::<A::Step>(), 0);
-        // The tiles of these panels take turns to fetch those that come next.
-        let following = if panel + P < sums.panels { ((panel + P) * panel_bytes) as isize } else { next };
-        let ahead = match rows.len() {
-            ..=2 => right.as_ptr().wrapping_add(panel * panel_bytes + 2048),
-            _ => right.as_ptr().wrapping_offset(following).wrapping_add(row / 6 % P * panel_bytes),
-        };
         for &Segment { start, len } in segments {
             let (mut words, mut steps): ([&[Word]; R], [&[A::Step]; P]) = ([&[]; R], [&[]; P]);
             for i in 0..R {
@@ -202,18 +207,52 @@ impl<A: Arithmetic> Tiles for (&Block<'_>, A) {
             for (j, steps) in steps.iter_mut().enumerate() {
                 *steps = &bytemuck::cast_slice(&right[(panel + j) * panel_bytes + done * size..][..len * size])[..len];
             }
-            let ahead = ahead.wrapping_add(done * size);
-            for k in 0..len {
-                s.prefetch(ahead.wrapping_add(k * size));
-                let mut columns = [s.zero(); P];
-                for j in 0..P {
-                    columns[j] = A::load(s, &steps[j][k]);
-                }
-                for i in 0..R {
-                    let word = s.splat(u32::from_ne_bytes(words[i][k]));
-                    for j in 0..P {
-                        tile[i][j] = A::add_product(s, tile[i][j], word, columns[j]);
+            // The largest tiles of floats take four steps at a time, which leaves the loop fewer instructions of its own.
+            let fours = if R == 6 && (P == 4 || !S::WIDE) && A::IS_COMMON { len / 4 } else { 0 };
+            let mut word_fours: [&[[Word; 4]]; R] = [&[]; R];
+            let mut step_fours: [&[[A::Step; 4]]; P] = [&[]; P];
+            for i in 0..R {
+                word_fours[i] = &words[i].as_chunks().0[..fours];
+            }
+            for j in 0..P {
+                step_fours[j] = &steps[j].as_chunks().0[..fours];
+            }
+            macro_rules! step {
+                (|$i:ident, $j:ident| $word:expr, $step:expr) => {{
+                    let mut columns = [s.zero(); P];
+                    for $j in 0..P {
+                        columns[$j] = A::load(s, &$step);
+                        if R <= 2 {
+                            s.prefetch(std::ptr::from_ref(&$step).addr() + 2048);
+                        }
                     }
+                    for $i in 0..R {
+                        let word = s.splat(u32::from_ne_bytes($word));
+                        for j in 0..P {
+                            tile[$i][j] = A::add_product(s, tile[$i][j], word, columns[j]);
+                        }
+                    }
+                }};
+            }
+            let mut k = 0;
+            while k < fours {
+                sums.ahead.ask(s);
+                let end = fours.min(k + TURN / 4);
+                while k < end {
+                    step!(|i, j| word_fours[i][k][0], step_fours[j][k][0]);
+                    step!(|i, j| word_fours[i][k][1], step_fours[j][k][1]);
+                    step!(|i, j| word_fours[i][k][2], step_fours[j][k][2]);
+                    step!(|i, j| word_fours[i][k][3], step_fours[j][k][3]);
+                    k += 1;
+                }
+            }
+            k = 4 * fours;
+            while k < len {
+                sums.ahead.ask(s);
+                let end = len.min(k + TURN);
+                while k < end {
+                    step!(|i, j| words[i][k], steps[j][k]);
+                    k += 1;
                 }
             }
             done += len;
@@ -222,7 +261,12 @@ impl<A: Arithmetic> Tiles for (&Block<'_>, A) {
     }
 }
 
-pub(crate) fn multiply(level: Level, element: Element, block: &Block<'_>, sums: &mut Sums<'_>) {
+/// About how often [`multiply`] asks for what lies ahead.
+pub(crate) fn turns(level: Level, rows: usize, panels: usize, steps: usize) -> usize {
+    rows.div_ceil(6) * panels.div_ceil(if level.is_wide() { 4 } else { 1 }) * steps.div_ceil(TURN)
+}
+
+pub(crate) fn multiply(level: Level, element: Element, block: &Block<'_>, sums: &mut Sums<'_, '_>) {
     let rows = block.rows.len();
     vectorized!(level, |s| match element {
         Element::F32 => cover(s, &(block, Floats), rows, sums),
@@ -231,6 +275,40 @@ pub(crate) fn multiply(level: Level, element: Element, block: &Block<'_>, sums: 
         Element::I32 => cover(s, &(block, Integers), rows, sums),
         Element::Bytes => cover(s, &(block, Bytes), rows, sums),
     })
+}
+
+/// The rows of bytes that are best taken together.
+pub(crate) fn byte_rows(level: Level) -> usize {
+    match level {
+        #[cfg(target_arch = "x86_64")]
+        _ if level.tiles().is_some() => 2 * crate::simd::amx::SIDE,
+        _ => 6,
+    }
+}
+
+/// Multiplies as many of the first dense rows of bytes as the level's matrix tiles take, and tells how many.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 has tiles"))]
+pub(crate) fn multiply_in_tiles(
+    level: Level,
+    left: &[u8],
+    steps: usize,
+    (right, panel_bytes): (&[u8], usize),
+    sums: &mut Sums<'_, '_>,
+) -> usize {
+    let rows = left.len() / (4 * steps) / byte_rows(level) * byte_rows(level);
+    #[cfg(target_arch = "x86_64")]
+    if let Some(amx) =
+        level.tiles().filter(|_| rows > 0 && sums.panels >= 2 && steps.is_multiple_of(crate::simd::amx::SIDE))
+    {
+        // An odd last panel is paired with the one before it, which is then computed twice.
+        for first in (0..sums.panels).step_by(2).map(|first| first.min(sums.panels - 2)) {
+            let panels = [first, first + 1].map(|panel| &right[panel * panel_bytes..][..64 * steps]);
+            let ahead = panels[1].as_ptr().wrapping_add(panel_bytes);
+            amx.multiply(left, rows, panels, &mut sums.lines[first..], sums.pitch, ahead);
+        }
+        return rows;
+    }
+    0
 }
 
 /// Floats with the depth as the outer axis of both operands.
@@ -242,7 +320,7 @@ struct Crosswise<'a> {
 
 impl Tiles for Crosswise<'_> {
     #[inline(always)]
-    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_>) {
+    fn tile<S: Simd, const R: usize, const P: usize>(&self, s: S, row: usize, panel: usize, sums: &mut Sums<'_, '_>) {
         let mut tile = sums.load::<S, R, P>(s, row, panel);
         for (left, right) in self.left.chunks_exact(self.rows).zip(self.right.chunks_exact(sums.pitch)) {
             let (left, right) = (&left[row..][..R], &right[panel..][..P]);
@@ -257,6 +335,6 @@ impl Tiles for Crosswise<'_> {
 }
 
 /// The transpose of `left`, which has `rows` columns, times `right`, which has the pitch of the sums.
-pub(crate) fn multiply_crosswise(level: Level, left: &[f32], rows: usize, right: &[Line], sums: &mut Sums<'_>) {
+pub(crate) fn multiply_crosswise(level: Level, left: &[f32], rows: usize, right: &[Line], sums: &mut Sums<'_, '_>) {
     vectorized!(level, |s| cover(s, &Crosswise { left, rows, right }, rows, sums))
 }

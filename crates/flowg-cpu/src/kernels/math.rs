@@ -1,73 +1,90 @@
-//! Functions of one f32 without branches or calls, so that a loop over one becomes vector code.
+//! Functions of vectors of f32.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
 use crate::simd::Simd;
 
 /// Adding this rounds a number below 2^22 to an integer, which then fills the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
-/// The nearest integer to a number below 2^22.
 #[inline(always)]
-pub(crate) fn nearest(x: f32) -> i32 {
-    ((x + ROUNDER).to_bits() as i32).wrapping_sub(ROUNDER.to_bits() as i32)
+pub(crate) fn abs<S: Simd>(s: S, x: S::V) -> S::V {
+    s.and(x, s.splat(u32::MAX >> 1))
+}
+
+/// NaN if either is.
+#[inline(always)]
+pub(crate) fn min<S: Simd>(s: S, a: S::V, b: S::V) -> S::V {
+    s.if_nan(a, a, s.smaller_or_second(a, b))
+}
+
+/// NaN if either is.
+#[inline(always)]
+pub(crate) fn max<S: Simd>(s: S, a: S::V, b: S::V) -> S::V {
+    s.if_nan(a, a, s.larger_or_second(a, b))
+}
+
+/// Keeps a NaN.
+#[inline(always)]
+pub(crate) fn clamp<S: Simd>(s: S, x: S::V, low: f32, high: f32) -> S::V {
+    s.smaller_or_second(s.float(high), s.larger_or_second(s.float(low), x))
 }
 
 /// The coefficients start with that of the highest power.
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(s: S, coefficients: [f32; N], x: f32) -> f32 {
-    let mut sum = coefficients[0];
+fn polynomial<S: Simd, const N: usize>(s: S, coefficients: [f32; N], x: S::V) -> S::V {
+    let mut sum = s.float(coefficients[0]);
     for &coefficient in &coefficients[1..] {
-        sum = s.mul_add(sum, x, coefficient);
+        sum = s.fma(sum, x, s.float(coefficient));
     }
     sum
 }
 
-/// Gives zero in place of a subnormal result, on which many processors stall.
+/// Gives zero in place of a result that is all but subnormal, on which many processors would stall.
 #[inline(always)]
-pub(crate) fn exp<S: Simd>(s: S, x: f32) -> f32 {
+pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+    const LEAST: f32 = -86.9;
     /// The logarithm of two, as a short part whose multiples are exact and the rest.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    const TAYLOR: [f32; 8] = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
-    let vanishes = x < -87.33;
-    let x = if vanishes { 0.0 } else { x };
-    let x = if x > 89.0 { 89.0 } else { x };
-    let shifted = s.mul_add(x, LOG2_E, ROUNDER);
-    let n = shifted - ROUNDER;
-    let near_one = polynomial(s, TAYLOR, s.mul_add(n, -LN_2[1], s.mul_add(n, -LN_2[0], x)));
-    // 2^128 is no f32, so the last doubling of a positive power is done apart.
-    let power = shifted.to_bits().wrapping_add(if x > 0.0 { 126 } else { 127 }) << 23;
-    let result = if x > 0.0 { near_one + near_one } else { near_one } * f32::from_bits(power);
-    if vanishes { 0.0 } else { result }
+    /// Twice the series, for half the power of two: 2^128 is no f32.
+    const TAYLOR: [f32; 8] = [2.0 / 5040.0, 2.0 / 720.0, 2.0 / 120.0, 2.0 / 24.0, 2.0 / 6.0, 1.0, 2.0, 2.0];
+    let inside = clamp(s, x, LEAST, 89.0);
+    let shifted = s.fma(inside, s.float(LOG2_E), s.float(ROUNDER + 126.0));
+    let n = s.sub(shifted, s.float(ROUNDER + 126.0));
+    let rest = s.fma(n, s.float(-LN_2[1]), s.fma(n, s.float(-LN_2[0]), inside));
+    s.if_less(x, s.float(LEAST), s.zero(), s.mul(polynomial(s, TAYLOR, rest), s.shift(shifted, 23)))
+}
+
+/// `x` times the sigmoid of `gate`.
+#[inline(always)]
+pub(crate) fn gated<S: Simd>(s: S, x: S::V, gate: S::V) -> S::V {
+    s.div(x, s.add(s.float(1.0), exp(s, s.xor(gate, s.float(-0.0)))))
 }
 
 #[inline(always)]
-pub(crate) fn sigmoid<S: Simd>(s: S, x: f32) -> f32 {
-    1.0 / (1.0 + exp(s, -x))
-}
-
-#[inline(always)]
-pub(crate) fn tanh<S: Simd>(s: S, x: f32) -> f32 {
+pub(crate) fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
     const TAYLOR: [f32; 6] = [-1382.0 / 155_925.0, 62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
-    let far = (1.0 - 2.0 / (exp(s, 2.0 * x.abs()) + 1.0)).copysign(x);
-    if x.abs() < 0.4 { x * polynomial(s, TAYLOR, x * x) } else { far }
+    let (size, one) = (abs(s, x), s.float(1.0));
+    let far = s.sub(one, s.div(s.float(2.0), s.add(exp(s, s.add(size, size)), one)));
+    let near = s.mul(x, polynomial(s, TAYLOR, s.mul(x, x)));
+    s.if_less(size, s.float(0.4), near, s.or(far, s.xor(x, size)))
 }
 
 /// A rational function, fitted for the least relative error up to where the result rounds to one.
 #[inline(always)]
-pub(crate) fn erf<S: Simd>(s: S, x: f32) -> f32 {
+pub(crate) fn erf<S: Simd>(s: S, x: S::V) -> S::V {
     const ABOVE: [f32; 6] =
         [2.050_079_5e-6, 2.848_842_7e-4, 3.765_676e-3, 5.274_890_4e-2, 0.190_407_81, FRAC_2_SQRT_PI];
     const BELOW: [f32; 6] = [3.809_171_5e-5, 1.162_550_3e-3, 1.496_933_4e-2, 0.114_109_67, 0.502_077_3, 1.0];
-    use std::f32::consts::FRAC_2_SQRT_PI;
-    let near = (x * polynomial(s, ABOVE, x * x) / polynomial(s, BELOW, x * x)).clamp(-1.0, 1.0);
-    if x.abs() >= 3.92 { 1f32.copysign(x) } else { near }
+    let (size, square, one) = (abs(s, x), s.mul(x, x), s.float(1.0));
+    let near = s.div(s.mul(size, polynomial(s, ABOVE, square)), polynomial(s, BELOW, square));
+    s.or(s.if_less(s.float(3.92), size, one, s.smaller_or_second(one, near)), s.xor(x, size))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::{Level, vectorized};
+    use crate::simd::{LANES, Level, vectorized};
 
     #[test]
     fn each_function_is_within_a_few_roundings_of_the_exact_one() {
@@ -75,7 +92,12 @@ mod tests {
         let special = [0.0, 88.7, 88.73, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
         for level in Level::available() {
             for x in (0..=u32::MAX).step_by(9973).map(f32::from_bits).chain(special) {
-                let all = vectorized!(level, |s| [exp(s, x), sigmoid(s, x), tanh(s, x), erf(s, x)]);
+                let all = vectorized!(level, |s| {
+                    let x = s.float(x);
+                    let all: [[f32; LANES]; 4] =
+                        bytemuck::cast([exp(s, x), gated(s, s.float(1.0), x), tanh(s, x), erf(s, x)]);
+                    all.map(|lanes| lanes[0])
+                });
                 for (got, wanted) in all.into_iter().zip(exact.map(|exact| exact(x.into()) as f32)) {
                     let close = (got - wanted).abs() <= 5e-7 * wanted.abs() + 2.0 * f32::MIN_POSITIVE;
                     let same = got == wanted || got.is_nan() && wanted.is_nan();

@@ -27,12 +27,6 @@ pub(crate) struct Running<'a> {
     sums: &'a mut [f32],
 }
 
-/// A NaN may be lost here; its weight will show it.
-#[inline(always)]
-fn larger(a: f32, b: f32) -> f32 {
-    if a > b { a } else { b }
-}
-
 /// Scales `N` vectors of sums from feature `first` on, and adds those features of each value by its weight.
 #[inline(always)]
 fn weigh<S: Simd, const N: usize>(s: S, sums: &mut [f32], first: usize, scale: f32, weights: &[f32], values: &[f32]) {
@@ -60,28 +54,27 @@ impl<'a> Running<'a> {
         Self { peaks, totals, sums }
     }
 
-    /// Takes a block for one row, where the sums lie row by row.
-    pub(crate) fn add_to_row(&mut self, level: Level, row: usize, scores: &mut [f32], values: &[f32]) {
+    /// Takes the first `seen` scores of a block for one row, where the sums lie row by row.
+    pub(crate) fn add_to_row(&mut self, level: Level, row: usize, scores: &mut [f32], seen: usize, values: &[f32]) {
+        let scores = &mut scores[..seen.next_multiple_of(LANES)];
+        scores[seen..].fill(f32::NEG_INFINITY);
         let width = self.sums.len() / self.peaks.len();
         let (peak, total, sums) = (&mut self.peaks[row], &mut self.totals[row], &mut self.sums[row * width..][..width]);
         vectorized!(level, |s| {
-            let ((whole, rest), mut peaks) = (scores.as_chunks::<LANES>(), [*peak; LANES]);
-            for scores in whole {
-                for (peak, &score) in peaks.iter_mut().zip(scores) {
-                    *peak = larger(score, *peak);
-                }
+            // A NaN is lost here, but its weight shows it.
+            let (lines, mut peaks, mut totals) = (scores.as_chunks_mut::<LANES>().0, s.float(*peak), s.zero());
+            for &line in &*lines {
+                peaks = s.larger_or_second(cast(line), peaks);
             }
-            let new = peaks.iter().chain(rest).fold(*peak, |peak, &score| larger(score, peak));
-            let scale = exp(s, std::mem::replace(peak, new) - new);
-            for score in scores.iter_mut() {
-                *score = exp(s, *score - new);
+            let new = cast::<_, [f32; LANES]>(peaks).into_iter().fold(*peak, |a, b| if a > b { a } else { b });
+            let [scale, ..]: [f32; LANES] = cast(exp(s, s.float(std::mem::replace(peak, new) - new)));
+            for line in lines {
+                let weights = exp(s, s.sub(cast(*line), s.float(new)));
+                (*line, totals) = (cast(weights), s.add(totals, weights));
             }
-            let ((whole, rest), mut totals) = (scores.as_chunks::<LANES>(), s.zero());
-            for &weights in whole {
-                totals = s.add(totals, cast(weights));
-            }
-            *total = rest.iter().fold(*total * scale + s.sum(totals), |total, weight| total + weight);
+            *total = *total * scale + s.sum(totals);
 
+            let scores = &scores[..seen];
             let mut first = 0;
             while first + 4 * LANES <= width {
                 weigh::<_, 4>(s, sums, first, scale, scores, values);
@@ -100,39 +93,27 @@ impl<'a> Running<'a> {
 
     /// Takes a block for all rows, which are the inner axis of the scores and of the sums.
     pub(crate) fn add_to_lanes(&mut self, level: Level, scores: &mut [f32], values: &[f32]) {
-        const MOST: usize = 4 * LANES;
         let lanes = self.peaks.len();
-        let (mut before, mut scales) = ([0.0; MOST], [0.0; MOST]);
-        before[..lanes].copy_from_slice(self.peaks);
         vectorized!(level, |s| {
             let (peaks, totals) = (self.peaks.as_chunks_mut::<LANES>().0, self.totals.as_chunks_mut::<LANES>().0);
             for (panel, (peaks, totals)) in peaks.iter_mut().zip(totals).enumerate() {
-                let (mut peak, mut total) = (*peaks, s.zero());
-                let lines = &mut scores.as_chunks_mut::<LANES>().0[panel..];
-                for line in lines.iter().step_by(lanes / LANES) {
-                    for i in 0..LANES {
-                        peak[i] = larger(line[i], peak[i]);
-                    }
+                let (lines, mut peak, mut total) = (scores.as_chunks_mut::<LANES>().0, cast(*peaks), s.zero());
+                for key in lines.chunks_exact(lanes / LANES) {
+                    peak = s.larger_or_second(cast(key[panel]), peak);
                 }
-                for line in lines.iter_mut().step_by(lanes / LANES) {
-                    let mut weights = *line;
-                    for i in 0..LANES {
-                        weights[i] = exp(s, weights[i] - peak[i]);
-                    }
-                    (*line, total) = (weights, s.add(total, cast(weights)));
+                for key in lines.chunks_exact_mut(lanes / LANES) {
+                    let weights = exp(s, s.sub(cast(key[panel]), peak));
+                    (key[panel], total) = (cast(weights), s.add(total, weights));
                 }
-                let scale = &mut scales.as_chunks_mut::<LANES>().0[panel];
-                for i in 0..LANES {
-                    scale[i] = exp(s, before[panel * LANES + i] - peak[i]);
-                }
-                (*peaks, *totals) = (peak, cast(s.fma(cast(*totals), cast(*scale), total)));
-                for line in self.sums.as_chunks_mut::<LANES>().0[panel..].iter_mut().step_by(lanes / LANES) {
-                    *line = cast(s.mul(cast(*line), cast(*scale)));
+                let scale = exp(s, s.sub(cast(*peaks), peak));
+                (*peaks, *totals) = (cast(peak), cast(s.fma(cast(*totals), scale, total)));
+                for feature in self.sums.as_chunks_mut::<LANES>().0.chunks_exact_mut(lanes / LANES) {
+                    feature[panel] = cast(s.mul(cast(feature[panel]), scale));
                 }
             }
         });
         let (width, panels) = (self.sums.len() / lanes, lanes / LANES);
-        let mut sums = Sums { lines: cast_slice_mut(self.sums), pitch: panels, panels, fresh: false };
+        let mut sums = Sums::new(cast_slice_mut(self.sums), panels, false);
         multiply_crosswise(level, values, width, cast_slice(scores), &mut sums);
     }
 }

@@ -58,7 +58,7 @@ impl Attention {
             rows,
             match rows {
                 ..MANY_ROWS => rows.div_ceil((threads / heads).max(1)),
-                _ if heads * rows < 4096 => 2 * LANES,
+                _ if heads * rows < 1024 => 2 * LANES,
                 _ => 4 * LANES,
             },
         )
@@ -107,7 +107,7 @@ impl Attention {
             }
             let values = self.fetch(&self.values, rows, &slots, room, cx, scratch.rest());
             for (row, scores) in weights.chunks_mut(KEYS).enumerate() {
-                running.add_to_row(cx.level, row, &mut scores[..seen(row)], values);
+                running.add_to_row(cx.level, row, scores, seen(row), values);
             }
         }
         for (out, total) in out.chunks_mut(width).zip(totals) {
@@ -134,10 +134,9 @@ impl Attention {
                 segments: &[Segment { start: 0, len: width }],
                 right: cast_slice(turned),
                 panel_bytes: width * LINE,
-                next: 0,
             };
             let mut scores = &mut scores[..slots.len() * lanes];
-            let mut products = Sums { lines: cast_slice_mut(scores), pitch: panels, panels, fresh: true };
+            let mut products = Sums::new(cast_slice_mut(scores), panels, true);
             dense::multiply(cx.level, Element::F32, &block, &mut products);
             if let Scores::Plain(source) = &self.scores {
                 let (starts, logits) = (&mut starts[..slots.len()], &mut logits[..slots.len() * count]);

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, bytes_of, cast_slice, pod_read_unaligned};
+use bytemuck::{Pod, bytes_of, cast, cast_slice, pod_read_unaligned};
 use flowg_ir::{BinaryOp, DType};
 
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Reader, Run, Sink, Source, binary};
+use crate::kernels::math;
 use crate::memory::{Place, Scratch};
 use crate::pool::{Context, Phase};
-use crate::simd::{Level, vectorized};
+use crate::simd::{LANES, Level, Simd, vectorized};
 
 /// About how many elements of a chain's lines stay in the first cache from one pass to the next.
 const IN_CACHE: usize = 4096;
@@ -45,54 +46,57 @@ folded! {
     u64: |a, b| [a.wrapping_add(b), a.wrapping_mul(b), a.min(b), a.max(b)];
 }
 
-/// The fold of one or more values, in lanes that are then folded by halves.
+/// The fold of one or more floats: in four vectors, then in one, and then among its lanes.
 #[inline(always)]
-fn fold_by<T: Pod>(values: &[T], step: impl Fn(T, T) -> T) -> T {
-    let (whole, rest) = values.as_chunks::<32>();
-    let Some((&(mut lanes), whole)) = whole.split_first() else {
-        return rest[1..].iter().fold(rest[0], |a, &b| step(a, b));
+fn fold_floats<S: Simd>(s: S, op: BinaryOp, values: &[f32], step: impl Fn(S::V, S::V) -> S::V) -> f32 {
+    let (lines, rest) = values.as_chunks::<LANES>();
+    let (fours, single) = lines.as_chunks::<4>();
+    let start = match op {
+        BinaryOp::Add => -0.0,
+        BinaryOp::Mul => 1.0,
+        _ => values[0],
     };
-    for values in whole {
-        for (lane, &value) in lanes.iter_mut().zip(values) {
-            *lane = step(*lane, value);
-        }
+    let mut all = [s.float(start); 4];
+    for &[a, b, c, d] in fours {
+        all = [step(all[0], cast(a)), step(all[1], cast(b)), step(all[2], cast(c)), step(all[3], cast(d))];
     }
-    for half in [16, 8, 4, 2, 1] {
-        for i in 0..half {
-            lanes[i] = step(lanes[i], lanes[i + half]);
-        }
+    let mut one = step(step(all[0], all[1]), step(all[2], all[3]));
+    for &line in single {
+        one = step(one, cast(line));
     }
-    rest.iter().fold(lanes[0], |a, &b| step(a, b))
+    let total = match op {
+        _ if lines.is_empty() => start,
+        BinaryOp::Add => s.sum(one),
+        _ => {
+            // Each round folds a lane with the one that is half as far away as in the round before.
+            for distance in [8, 4, 2, 1] {
+                let twice: [f32; 2 * LANES] = cast([one; 2]);
+                one = step(one, bytemuck::pod_read_unaligned(cast_slice(&twice[distance..][..LANES])));
+            }
+            cast::<_, [f32; LANES]>(one)[0]
+        }
+    };
+    rest.iter().fold(total, |a, &b| a.step(op, b))
 }
 
 /// Folds each line of `values` into its result, which it replaces if it `starts`.
 #[inline(always)]
-fn fold_lines<T: Folded>(op: BinaryOp, values: &[u8], len: usize, starts: bool, results: &mut [u8]) {
+fn each_line<T: Folded>(
+    op: BinaryOp,
+    values: &[u8],
+    len: usize,
+    starts: bool,
+    results: &mut [u8],
+    fold: impl Fn(&[T]) -> T,
+) {
     for (line, result) in cast_slice::<_, T>(values).chunks(len).zip(results.chunks_mut(size_of::<T>())) {
-        let own = match op {
-            BinaryOp::Add => fold_by(
-                line,
-                #[inline(always)]
-                |a, b| a.step(BinaryOp::Add, b),
-            ),
-            BinaryOp::Mul => fold_by(
-                line,
-                #[inline(always)]
-                |a, b| a.step(BinaryOp::Mul, b),
-            ),
-            BinaryOp::Min => fold_by(
-                line,
-                #[inline(always)]
-                |a, b| a.step(BinaryOp::Min, b),
-            ),
-            _ => fold_by(
-                line,
-                #[inline(always)]
-                |a, b| a.step(BinaryOp::Max, b),
-            ),
-        };
+        let own = fold(line);
         result.copy_from_slice(bytes_of(&if starts { own } else { pod_read_unaligned::<T>(result).step(op, own) }));
     }
+}
+
+fn fold_lines<T: Folded>(op: BinaryOp, values: &[u8], len: usize, starts: bool, results: &mut [u8]) {
+    each_line(op, values, len, starts, results, |line: &[T]| line[1..].iter().fold(line[0], |a, &b| a.step(op, b)))
 }
 
 pub(super) fn fold(
@@ -105,7 +109,44 @@ pub(super) fn fold(
     results: &mut [u8],
 ) {
     match dtype {
-        DType::F32 => vectorized!(level, |_s| fold_lines::<f32>(op, values, len, starts, results)),
+        DType::F32 => vectorized!(level, |s| each_line(
+            op,
+            values,
+            len,
+            starts,
+            results,
+            #[inline(always)]
+            |line| match op {
+                BinaryOp::Add => fold_floats(
+                    s,
+                    op,
+                    line,
+                    #[inline(always)]
+                    |a, b| s.add(a, b)
+                ),
+                BinaryOp::Mul => fold_floats(
+                    s,
+                    op,
+                    line,
+                    #[inline(always)]
+                    |a, b| s.mul(a, b)
+                ),
+                BinaryOp::Min => fold_floats(
+                    s,
+                    op,
+                    line,
+                    #[inline(always)]
+                    |a, b| math::min(s, a, b)
+                ),
+                _ => fold_floats(
+                    s,
+                    op,
+                    line,
+                    #[inline(always)]
+                    |a, b| math::max(s, a, b)
+                ),
+            }
+        )),
         DType::I32 => fold_lines::<i32>(op, values, len, starts, results),
         DType::F64 => fold_lines::<f64>(op, values, len, starts, results),
         DType::I64 => fold_lines::<i64>(op, values, len, starts, results),
@@ -152,11 +193,16 @@ impl Fold {
     }
 }
 
-/// Folds along the last axis, each of which may use the results of those before it for the same line, as the sink may.
-pub(crate) struct Chain {
-    pub(crate) folds: Vec<Fold>,
+pub(crate) enum Pass {
+    Fold(Fold),
     /// With its elements for each line.
-    pub(crate) sink: Option<(Sink, usize)>,
+    Write(Sink, usize),
+}
+
+/// Passes over the lines along a last axis. Each may use what those before it gave for the same line.
+pub(crate) struct Chain {
+    pub(crate) passes: Vec<Pass>,
+    pub(crate) len: usize,
     pub(crate) lines: Cut,
 }
 
@@ -166,10 +212,12 @@ impl Phase for Chain {
     }
 
     fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
-        for lines in parts(self.lines.range(task), (IN_CACHE / self.folds[0].len).max(1)) {
-            self.folds.iter().for_each(|fold| fold.lines(lines.clone(), cx, scratch.rest()));
-            if let Some((sink, len)) = &self.sink {
-                sink.fill(cx, lines.start * len..lines.end * len, scratch.rest());
+        for lines in parts(self.lines.range(task), (IN_CACHE / self.len).max(1)) {
+            for pass in &self.passes {
+                match pass {
+                    Pass::Fold(fold) => fold.lines(lines.clone(), cx, scratch.rest()),
+                    Pass::Write(sink, len) => sink.fill(cx, lines.start * len..lines.end * len, scratch.rest()),
+                }
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The loops of each kind of group, cut into tasks. All sizes are known here, and nothing is allocated in a task.
 
 pub(crate) mod attention;
+pub(crate) mod block;
 pub(crate) mod fold;
 pub(crate) mod line;
 pub(crate) mod operand;
@@ -29,6 +30,10 @@ impl Cut {
     /// For items of so many elements.
     pub(crate) fn new(count: usize, elements: usize, threads: usize) -> Self {
         Self::by(count, count.div_ceil(threads * TASKS_PER_THREAD).max(LEAST_WORK.div_ceil(elements.max(1))))
+    }
+
+    pub(crate) fn count(self) -> usize {
+        self.count
     }
 
     pub(crate) fn tasks(self) -> usize {

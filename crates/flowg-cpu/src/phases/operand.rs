@@ -16,6 +16,7 @@ pub(crate) struct Quantize {
     pub(crate) source: Source,
     pub(crate) place: Place,
     pub(crate) units: Cut,
+    pub(crate) by_halves: bool,
 }
 
 impl Phase for Quantize {
@@ -28,7 +29,12 @@ impl Phase for Quantize {
         for units in parts(self.units.range(task), CHUNK / UNIT) {
             let run = Run { start: units.start * UNIT, len: units.len() * UNIT };
             let out = cx.memory.at(self.place).write(units.start * size, units.len() * size);
-            quantize(cx.level, cast_slice(elements(&self.source, cx, run, room, scratch.rest())), cast_slice_mut(out));
+            quantize(
+                cx.level,
+                cast_slice(elements(&self.source, cx, run, room, scratch.rest())),
+                self.by_halves,
+                cast_slice_mut(out),
+            );
         }
     }
 }

@@ -31,36 +31,49 @@ impl Phase for Fill {
     }
 }
 
-/// One task, since updates that meet must be applied in their order.
+/// Each row of the target belongs to one task, so updates that meet are applied in their order.
 pub(crate) struct Scatter {
     pub(crate) updates: Source,
     /// For each row of updates its row in the target, as an i64 that is negative if there is none.
     pub(crate) rows: Source,
     pub(crate) count: usize,
     pub(crate) width: usize,
+    pub(crate) tasks: usize,
     pub(crate) combine: Option<BinaryOp>,
     pub(crate) dtype: DType,
     pub(crate) place: Place,
 }
 
+impl Scatter {
+    /// Every task reads all the indices, which only wide rows make up for.
+    pub(crate) fn tasks_for(count: usize, width: usize, threads: usize) -> usize {
+        Cut::new(count, width, threads).tasks().min(threads).min(width / 16).max(1)
+    }
+}
+
 impl Phase for Scatter {
     fn tasks(&self) -> usize {
-        1
+        self.tasks
     }
 
-    fn run(&self, _: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
         let (target, stored, size, width) =
             (cx.memory.at(self.place), self.dtype.bytes(), self.updates.size, self.width);
         let (rows, [updates, old, new]) = (scratch.take::<i64>(CHUNK), [(); 3].map(|()| scratch.take(CHUNK * size)));
+        let together = if self.tasks == 1 { (CHUNK / width).max(1) } else { 1 };
+        let is_mine = |row: i64| row >= 0 && (self.tasks == 1 || row as usize % self.tasks == task);
         // Either several whole rows at a time, or one row in parts.
-        for these in parts(0..self.count, (CHUNK / width).max(1)) {
-            let rows = &mut rows[..these.len()];
-            self.rows.read_all(cx, these.start, cast_slice_mut(rows), scratch.rest());
-            for columns in parts(0..width, CHUNK) {
+        for these in parts(0..self.count, CHUNK).flat_map(|chunk| parts(chunk, together)) {
+            if these.start % CHUNK == 0 {
+                let rows = &mut rows[..CHUNK.min(self.count - these.start)];
+                self.rows.read_all(cx, these.start, cast_slice_mut(rows), scratch.rest());
+            }
+            let rows = &rows[these.start % CHUNK..][..these.len()];
+            for columns in parts(0..width, CHUNK).filter(|_| rows.iter().any(|&row| is_mine(row))) {
                 let updates = &mut updates[..these.len() * columns.len() * size];
                 self.updates.read_all(cx, these.start * width + columns.start, updates, scratch.rest());
                 for (&row, update) in
-                    rows.iter().zip(updates.chunks(columns.len() * size)).filter(|(row, _)| **row >= 0)
+                    rows.iter().zip(updates.chunks(columns.len() * size)).filter(|(row, _)| is_mine(**row))
                 {
                     let out = target.write((row as usize * width + columns.start) * stored, columns.len() * stored);
                     let Some(op) = self.combine else {

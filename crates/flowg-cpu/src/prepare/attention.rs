@@ -1,7 +1,7 @@
 //! Attention, over a cache or spelled out in the graph.
 
 use flowg_compile::outline::{Branch, PlainAttention, result_of};
-use flowg_ir::{DType, Op, Value};
+use flowg_ir::{BinaryOp, DType, Op, Value};
 
 use super::Preparer;
 use super::values::clamped;
@@ -53,6 +53,13 @@ impl Preparer<'_> {
             operands[1] = operands[1].transpose(&[heads, width, slots], &[0, 2, 1]);
         }
         self.hold(result_of(first));
+        if let [adds @ .., scale] = &plain.steps[..]
+            && adds.iter().all(|&step| *self.node(step).op() == Op::Binary(BinaryOp::Add))
+        {
+            let scaled = result_of(self.node(*scale));
+            let product = self.value(scaled).without_division();
+            self.known.insert(scaled, product);
+        }
         let mut logits = self.value(self.node(plain.softmax).operands()[0]);
         if tokens >= MANY_ROWS {
             logits = logits.transpose(&[heads, tokens, slots], &[0, 2, 1]);

@@ -5,8 +5,8 @@ use flowg_ir::{BinaryOp, Op, Value};
 use super::Preparer;
 use crate::expr::{Affine, range, strides};
 
-/// The most nodes from an index down to an iota.
-const MAX_DEPTH: usize = 24;
+/// The most nodes from an index down to an iota, which bounds the cost of the search.
+const MAX_DEPTH: usize = 16;
 
 /// A constant, and a multiple of each coordinate.
 struct Linear {
@@ -29,7 +29,6 @@ impl Linear {
 impl Preparer<'_> {
     fn linear(&self, value: Value, depth: usize) -> Option<Linear> {
         let (node, shape, dtype) = (self.block.graph.producer(value)?, self.shape(value), self.dtype(value));
-        // A stored value ends the search, so its cost is bounded by the size of an expression.
         if !dtype.is_integer() || depth == MAX_DEPTH || self.place(value).is_some() {
             return None;
         }

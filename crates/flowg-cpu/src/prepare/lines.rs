@@ -5,10 +5,10 @@ use flowg_ir::{BinaryOp, DType, Node, Op, ReduceOp, UnaryOp};
 
 use super::Preparer;
 use super::values::padded;
-use crate::expr::{Affine, CHUNK, Expr, Function, Sink, Source, range, register};
+use crate::expr::{Affine, CHUNK, Expr, Function, Kind, Sink, Source, range, register};
 use crate::memory::Place;
 use crate::phases::Cut;
-use crate::phases::fold::{Chain, Columns, Fold};
+use crate::phases::fold::{Chain, Columns, Fold, Pass};
 use crate::phases::line::{Job, Lines};
 use crate::simd::LANES;
 
@@ -44,25 +44,49 @@ impl Preparer<'_> {
         (Fold { source: Source::new(&x.cast(dtype)), op: step(op), dtype, len, place }, Expr::memory(dtype, place))
     }
 
-    pub(super) fn chain(&mut self, folds: Vec<Fold>, output: Option<(Expr, Place)>) {
-        let count = folds[0].place.len / folds[0].dtype.bytes();
-        let lines = Cut::new(count, folds[0].len, self.setting.threads);
-        let sink = output.map(|(expr, place)| (Sink::new(&expr, place), expr.len / count));
-        self.push(Chain { folds, sink, lines });
+    /// Adds a fold along the last axis to the chain that is being made, and gives its results.
+    fn chain(&mut self, op: ReduceOp, x: &Expr, len: usize) -> Expr {
+        let (fold, results) = self.fold(op, x, len);
+        let lines = Cut::new(results.len, len, self.setting.threads);
+        self.chain.get_or_insert(Chain { passes: vec![], len, lines }).passes.push(Pass::Fold(fold));
+        results
     }
 
-    /// The fold that a norm needs, and its result.
-    pub(super) fn norm(&mut self, node: &Node) -> (Fold, Expr) {
+    /// Ends the chain, with the pass that writes an expression if there is one.
+    pub(super) fn end_chain(&mut self, output: Option<(Expr, Place)>) {
+        let mut chain = self.chain.take().expect("a fold has begun it");
+        chain
+            .passes
+            .extend(output.map(|(expr, place)| Pass::Write(Sink::new(&expr, place), expr.len / chain.lines.count())));
+        self.push(chain);
+    }
+
+    /// Each element of `x` so many times. In a chain, what is computed for each line gets a pass of its own.
+    pub(super) fn stretch(&mut self, x: &Expr, times: usize) -> Expr {
+        // Only what follows from a fold: anything else may be read for other lines, or before the chain starts.
+        let follows = |chain: &Chain| {
+            chain.passes.iter().any(|pass| matches!(pass, Pass::Fold(fold) if x.follows(|kind| matches!(kind, Kind::Memory(place) if *place == fold.place))))
+        };
+        if !matches!(*x.kind, Kind::Apply(..)) || !self.chain.as_ref().is_some_and(follows) {
+            return x.stretch(times);
+        }
+        let place = self.temporary(x.len, x.dtype.bytes());
+        self.chain.iter_mut().for_each(|chain| chain.passes.push(Pass::Write(Sink::new(x, place), 1)));
+        Expr::memory(x.dtype, place).stretch(times)
+    }
+
+    /// Begins a chain.
+    pub(super) fn norm(&mut self, node: &Node) -> Expr {
         let (&Op::RmsNorm { epsilon }, &[x, weight]) = (node.op(), node.operands()) else {
             unreachable!("it is a norm")
         };
         let (dtype, len) = (self.dtype(x), self.len(weight));
         let [x, weight] = [x, weight].map(|operand| self.value(operand).cast(register(dtype)));
-        let (fold, sums) = self.fold(ReduceOp::Sum, &x.binary(BinaryOp::Mul, &x), len);
+        let sums = self.chain(ReduceOp::Sum, &x.binary(BinaryOp::Mul, &x), len);
         let mean = sums.binary(BinaryOp::Div, &sums.like(len as i64)).binary(BinaryOp::Add, &sums.like(epsilon.get()));
-        let scale = Expr::apply(Function::Unary(UnaryOp::Rsqrt), mean.dtype, &[&mean]).stretch(len);
+        let scale = self.stretch(&Expr::apply(Function::Unary(UnaryOp::Rsqrt), mean.dtype, &[&mean]), len);
         let weight = weight.view(&Affine::new(0, &[sums.len, len], &[0, 1]));
-        (fold, x.binary(BinaryOp::Mul, &scale).binary(BinaryOp::Mul, &weight).cast(dtype))
+        x.binary(BinaryOp::Mul, &scale).binary(BinaryOp::Mul, &weight).cast(dtype)
     }
 
     /// Adds the phases that fold the middle axis, which is not empty, and gives their results.
@@ -76,13 +100,14 @@ impl Preparer<'_> {
             let partial = self.reduce(op, &x, [outer * pieces, piece, inner]);
             return self.reduce(op, &partial, [outer, pieces, inner]);
         }
-        let (fold, results) = self.fold(op, x, len);
         if inner == 1 {
-            self.chain(vec![fold], None);
-        } else {
-            let strips = Cut::new(outer * inner.div_ceil(CHUNK), len * inner.min(CHUNK), self.setting.threads);
-            self.push(Columns { fold, inner, strips });
+            let results = self.chain(op, x, len);
+            self.end_chain(None);
+            return results;
         }
+        let (fold, results) = self.fold(op, x, len);
+        let strips = Cut::new(outer * inner.div_ceil(CHUNK), len * inner.min(CHUNK), self.setting.threads);
+        self.push(Columns { fold, inner, strips });
         results
     }
 
@@ -101,22 +126,18 @@ impl Preparer<'_> {
     }
 
     pub(super) fn lines(&mut self, branch: &Branch) {
-        let (first, mut folds) = (self.node(branch.anchors[0]), Vec::new());
+        let first = self.node(branch.anchors[0]);
         let spreads =
             branch.anchors.len() > 1 || self.len(branch.sink.source(&self.block.graph)) != self.len(result_of(first));
         for &anchor in &branch.anchors {
             let node = self.node(anchor);
             let (input, result) = (node.operands()[0], result_of(node));
             let (x, last) = (self.value(input), self.shape(input).len() - 1);
-            let mut chained = |(fold, results)| {
-                folds.push(fold);
-                results
-            };
             let expr = match *node.op() {
                 Op::Reduce { op, .. } if x.len == 0 => identity(op, x.dtype, self.len(result)),
-                Op::Reduce { op, .. } if spreads => chained(self.fold(op, &x, self.around(input, last)[1])),
+                Op::Reduce { op, .. } if spreads => self.chain(op, &x, self.around(input, last)[1]),
                 Op::Reduce { op, axis } => self.reduce(op, &x, self.around(input, axis)),
-                Op::RmsNorm { .. } => chained(self.norm(node)),
+                Op::RmsNorm { .. } => self.norm(node),
                 Op::Scan { op, axis } => self.along(Job::Scan(step(op)), &x, self.around(input, axis)),
                 Op::Sort { axis, descending } => self.along(Job::Sort { descending }, &x, self.around(input, axis)),
                 Op::ArgMax => self.along(Job::ArgMax, &x, self.around(input, last)),
@@ -124,10 +145,10 @@ impl Preparer<'_> {
             };
             self.known.insert(result, expr.cast(self.dtype(result)));
         }
-        if folds.is_empty() {
+        if self.chain.is_none() {
             return self.finish(branch);
         }
         let output = self.output(branch);
-        self.chain(folds, Some(output));
+        self.end_chain(Some(output));
     }
 }

@@ -15,6 +15,7 @@ use flowg_ir::{BinaryOp, Bindings, Combiner, CompareOp, DType, Module, Node, Op,
 use crate::Error;
 use crate::expr::{Expr, Function, Source};
 use crate::memory::{LINE, Place};
+use crate::phases::fold::Chain;
 use crate::phases::write::{Fill, Scatter};
 use crate::pool::{Phase, Phases};
 use crate::simd::Level;
@@ -49,6 +50,7 @@ struct Preparer<'a> {
     /// The rest concerns the group at hand.
     known: HashMap<Value, Expr>,
     temporary_bytes: usize,
+    chain: Option<Chain>,
     /// Scatters that wait for the phase that computes their updates.
     scatters: Vec<Scatter>,
 }
@@ -65,7 +67,7 @@ pub(crate) fn prepare(setting: &Setting, block: &Block, bindings: &Bindings) -> 
         }
     }
     let (phases, known, scatters) = Default::default();
-    let mut p = Preparer { setting, block, bindings, shapes, phases, known, temporary_bytes: 0, scatters };
+    let mut p = Preparer { setting, block, bindings, shapes, phases, known, temporary_bytes: 0, chain: None, scatters };
     let (mut steps, mut temporary_bytes) = (Vec::new(), 0);
     for task in &block.tasks {
         let first = p.phases.len();
@@ -193,6 +195,7 @@ impl<'a> Preparer<'a> {
             rows: Source::new(&Expr::apply(Function::Select, DType::I64, &[&inside, &row, &row.like(-1)])),
             count,
             width: updates.len / count,
+            tasks: Scatter::tasks_for(count, updates.len / count, self.setting.threads),
             combine: match combiner {
                 Combiner::Add => Some(BinaryOp::Add),
                 Combiner::Mul => Some(BinaryOp::Mul),

@@ -10,8 +10,9 @@ use crate::kernels::coded::Quantized;
 use crate::kernels::dense::Element;
 use crate::memory::{LINE, Place};
 use crate::phases::Cut;
+use crate::phases::block::{FEW_ROWS, Words};
 use crate::phases::operand::{Narrow, Quantize, RowFacts};
-use crate::phases::product::{Branch, Factors, Left, Product, Words};
+use crate::phases::product::{Branch, Factors, Left, Product};
 use crate::simd::LANES;
 use crate::weights::{Layout, Panels, UNIT};
 
@@ -40,10 +41,10 @@ impl Preparer<'_> {
             return self.finish(&group.branches[0]);
         }
         if let Some(norm) = group.norm {
-            let (fold, normed) = self.norm(self.node(norm));
+            let normed = self.norm(self.node(norm));
             let place = self.temporary(normed.len, normed.dtype.bytes());
             self.known.insert(input, Expr::memory(normed.dtype, place));
-            self.chain(vec![fold], Some((normed, place)));
+            self.end_chain(Some((normed, place)));
         }
         let mut left = Operand { expr: self.value(input).cast(dtype), depth, words: None, quantized: None };
         let (batches, mut branches) = (self.shape(right).iter().rev().skip(2).product::<usize>(), Vec::new());
@@ -62,7 +63,12 @@ impl Preparer<'_> {
                 sink: Sink::new(&expr, place),
             });
         }
-        self.push(Product::new(branches, [batches, left.expr.len / depth / batches, depth], self.setting.threads));
+        self.push(Product::new(
+            branches,
+            [batches, left.expr.len / depth / batches, depth],
+            self.setting.level,
+            self.setting.threads,
+        ));
     }
 
     fn factors(&mut self, node: &Node, x: &mut Operand, batches: usize) -> Factors {
@@ -77,7 +83,7 @@ impl Preparer<'_> {
             }
         };
         let left = match right.layout {
-            Layout::Coded(_) if precision == Precision::Reduced => Left::Quantized(self.quantized(x), x.depth / UNIT),
+            Layout::Coded(_) if precision == Precision::Reduced => Left::Quantized(self.quantized(x)),
             Layout::Dense(Element::Bytes) => {
                 let (rows, words) = (x.expr.len / x.depth, x.depth.div_ceil(self.setting.level.integers().1));
                 let (place, facts) = (self.temporary(rows * words, 4), self.temporary(rows, size_of::<RowFacts>()));
@@ -121,7 +127,12 @@ impl Preparer<'_> {
             let place = self.temporary(units, size_of::<Quantized>());
             // Up to a few rows take less time to round than to hand out.
             let units = if units <= 512 { Cut::by(units, units) } else { Cut::new(units, UNIT, self.setting.threads) };
-            self.push(Quantize { source: Source::new(&x.expr), place, units });
+            self.push(Quantize {
+                source: Source::new(&x.expr),
+                place,
+                units,
+                by_halves: x.expr.len / x.depth <= FEW_ROWS,
+            });
             place
         })
     }

@@ -1,6 +1,6 @@
 //! The expression of each value that needs no loop of its own.
 
-use flowg_ir::{BinaryOp, DType, Dim, Node, Op, Value};
+use flowg_ir::{BinaryOp, DType, Dim, Node, Op, UnaryOp, Value};
 
 use super::Preparer;
 use super::lines::{identity, step};
@@ -75,15 +75,14 @@ impl Preparer<'_> {
                 let counted = Expr::new(DType::I64, shape[axis], Kind::Position).cast(dtype);
                 counted.view(&Affine::new(0, &self.around(result, axis), &[0, 1, 0]))
             }
+            Op::Unary(UnaryOp::Erf) => Expr::apply(Function::Unary(UnaryOp::Erf), dtype, &[&x[0].without_division()]),
             Op::Unary(op) => apply(Function::Unary(op)),
             Op::Binary(op) => x[0].binary(op, &x[1]),
             Op::Compare(op) => apply(Function::Compare(op)),
             Op::Select => apply(Function::Select),
             Op::Cast(_) => x[0].cast(dtype),
             Op::Bitcast(_) => apply(Function::Bitcast),
-            Op::Silu if dtype == DType::F64 => {
-                x[0].binary(BinaryOp::Mul, &apply(Function::Unary(flowg_ir::UnaryOp::Sigmoid)))
-            }
+            Op::Silu if dtype == DType::F64 => x[0].binary(BinaryOp::Mul, &apply(Function::Unary(UnaryOp::Sigmoid))),
             Op::Silu => apply(Function::Silu),
             Op::Reshape(_) => x[0].clone(),
             Op::Transpose(ref order) => x[0].transpose(&self.shape(operands[0]), order),
@@ -94,7 +93,12 @@ impl Preparer<'_> {
                 {
                     *step = if *len == 1 { 0 } else { *stride };
                 }
-                x[0].view(&Affine::new(0, &shape, &steps))
+                match Affine::new(0, &shape, &steps) {
+                    map if map == Affine::new(0, &[x[0].len, len / x[0].len], &[1, 0]) => {
+                        self.stretch(&x[0], len / x[0].len)
+                    }
+                    map => x[0].view(&map),
+                }
             }
             Op::Slice { axis, ref start, step, .. } => {
                 let mut steps = strides(&self.shape(operands[0]));
@@ -160,7 +164,11 @@ impl Preparer<'_> {
             let rotation = Rotation { cos: self.floats(cos), sin: self.floats(sin), pairs, heads, width };
             let turned = Expr::apply(Function::Rotate(rotation), x.dtype, &[x]);
             // An epilogue and a fill both read whole pairs.
-            return if x.has_resident() { turned } else { Expr::memory(x.dtype, self.stage(&turned)) };
+            return if x.follows(|kind| matches!(kind, Kind::Resident(_))) {
+                turned
+            } else {
+                Expr::memory(x.dtype, self.stage(&turned))
+            };
         }
         let features = |first: usize, len: usize, stride: isize| {
             x.cast(wide).view(&Affine::new(first as isize, &[tokens * heads, len], &[width as isize, stride]))

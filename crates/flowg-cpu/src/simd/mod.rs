@@ -2,6 +2,8 @@
 //!
 //! A kernel is an `#[inline(always)]` function of a [`Simd`] token. [`vectorized!`] compiles it once for each level.
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 #[cfg(target_arch = "x86_64")]
@@ -59,7 +61,7 @@ pub(crate) trait Simd: Copy {
 
     /// Asks for the cache line at an address, which need not be valid.
     #[inline(always)]
-    fn prefetch(self, _address: *const u8) {}
+    fn prefetch(self, _address: usize) {}
 
     #[inline(always)]
     fn zero(self) -> Self::V {
@@ -78,7 +80,13 @@ pub(crate) trait Simd: Copy {
 
     lanewise! {
         add: f32 = |a, b| a + b;
+        sub: f32 = |a, b| a - b;
         mul: f32 = |a, b| a * b;
+        div: f32 = |a, b| a / b;
+        smaller_or_second: f32 = |a, b| if a < b { a } else { b };
+        larger_or_second: f32 = |a, b| if a > b { a } else { b };
+        sub_ints: u32 = |a, b| a.wrapping_sub(b);
+        xor: u32 = |a, b| a ^ b;
         add_ints: u32 = |a, b| a.wrapping_add(b);
         mul_ints: u32 = |a, b| a.wrapping_mul(b);
         and: u32 = |a, b| a & b;
@@ -89,6 +97,36 @@ pub(crate) trait Simd: Copy {
     fn fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V {
         let (a, b, c): ([f32; LANES], [f32; LANES], [f32; LANES]) = (cast(a), cast(b), cast(c));
         cast(from_fn::<f32, LANES, _>(|i| self.mul_add(a[i], b[i], c[i])))
+    }
+
+    /// `then` where `a < b`, and `otherwise` elsewhere.
+    #[inline(always)]
+    fn if_less(self, a: Self::V, b: Self::V, then: Self::V, otherwise: Self::V) -> Self::V {
+        let [a, b, then, otherwise]: [[f32; LANES]; 4] = cast([a, b, then, otherwise]);
+        cast(from_fn::<f32, LANES, _>(|i| if a[i] < b[i] { then[i] } else { otherwise[i] }))
+    }
+
+    #[inline(always)]
+    fn if_nan(self, x: Self::V, then: Self::V, otherwise: Self::V) -> Self::V {
+        let [x, then, otherwise]: [[f32; LANES]; 3] = cast([x, then, otherwise]);
+        cast(from_fn::<f32, LANES, _>(|i| if x[i].is_nan() { then[i] } else { otherwise[i] }))
+    }
+
+    #[inline(always)]
+    fn sqrt(self, x: Self::V) -> Self::V {
+        cast(cast::<_, [f32; LANES]>(x).map(f32::sqrt))
+    }
+
+    /// Halves go to even.
+    #[inline(always)]
+    fn round(self, x: Self::V) -> Self::V {
+        cast(cast::<_, [f32; LANES]>(x).map(f32::round_ties_even))
+    }
+
+    /// Truncates numbers that are in range.
+    #[inline(always)]
+    fn floats_to_ints(self, x: Self::V) -> Self::V {
+        cast(cast::<_, [f32; LANES]>(x).map(|x| x as i32))
     }
 
     /// The sum of the lanes, by halves.
@@ -194,6 +232,8 @@ impl Level {
     pub(crate) fn available() -> Vec<Self> {
         let levels = [
             #[cfg(target_arch = "x86_64")]
+            x86::Avx512::detect().and_then(x86::Avx512::with_tiles).map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
             x86::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             x86::Avx2::detect().map(Self::Avx2),
@@ -210,10 +250,30 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
+            Self::Avx512(level) => {
+                if level.tiles.is_some() {
+                    "amx"
+                } else {
+                    "avx512"
+                }
+            }
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
         }
+    }
+
+    /// The matrix tiles, if this level has them.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn tiles(self) -> Option<amx::Amx> {
+        if let Self::Avx512(level) = self { level.tiles } else { None }
+    }
+
+    /// [`Simd::WIDE`].
+    pub(crate) fn is_wide(self) -> bool {
+        fn of<S: Simd>(_: S) -> bool {
+            S::WIDE
+        }
+        vectorized!(self, |s| of(s))
     }
 
     /// [`Simd::BYTE_BIAS`] and [`Simd::PER_LANE`], on which the layouts of weights depend.
@@ -256,3 +316,6 @@ macro_rules! vectorized {
     };
 }
 pub(crate) use vectorized;
+
+#[cfg(test)]
+mod tests;

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::amx::Amx;
 use super::{BYTES, NIBBLES, Simd};
 
 /// Methods whose bodies call intrinsics.
@@ -37,7 +38,7 @@ macro_rules! common {
         }
 
         methods! {
-            fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+            fn prefetch(address: usize) -> () { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
         }
     };
 }
@@ -50,6 +51,8 @@ macro_rules! both {
 macro_rules! whole {
     ($intrinsic:ident($($x:expr),+)) => { cast($intrinsic($(cast($x)),+)) };
 }
+
+const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
 
 type Pair = [__m256i; 2];
 
@@ -71,6 +74,14 @@ impl Simd for Avx2 {
     methods! {
         fn splat(bits: u32) -> Pair { [_mm256_set1_epi32(bits as i32); 2] }
         fn add(a: Pair, b: Pair) -> Pair { both!(_mm256_add_ps(a, b)) }
+        fn sub(a: Pair, b: Pair) -> Pair { both!(_mm256_sub_ps(a, b)) }
+        fn div(a: Pair, b: Pair) -> Pair { both!(_mm256_div_ps(a, b)) }
+        fn smaller_or_second(a: Pair, b: Pair) -> Pair { both!(_mm256_min_ps(a, b)) }
+        fn larger_or_second(a: Pair, b: Pair) -> Pair { both!(_mm256_max_ps(a, b)) }
+        fn sub_ints(a: Pair, b: Pair) -> Pair { both!(_mm256_sub_epi32(a, b)) }
+        fn xor(a: Pair, b: Pair) -> Pair { both!(_mm256_xor_si256(a, b)) }
+        fn sqrt(x: Pair) -> Pair { both!(_mm256_sqrt_ps(x)) }
+        fn floats_to_ints(x: Pair) -> Pair { both!(_mm256_cvttps_epi32(x)) }
         fn mul(a: Pair, b: Pair) -> Pair { both!(_mm256_mul_ps(a, b)) }
         fn fma(a: Pair, b: Pair, c: Pair) -> Pair { both!(_mm256_fmadd_ps(a, b, c)) }
         fn add_ints(a: Pair, b: Pair) -> Pair { both!(_mm256_add_epi32(a, b)) }
@@ -82,13 +93,28 @@ impl Simd for Avx2 {
         fn load_u16(bytes: &[u8; 32]) -> Pair { both!(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(*bytes))) }
         fn look_up(table: &[u8; 16], x: Pair) -> Pair { both!(_mm256_shuffle_epi8([[*table; 2]; 2], x)) }
 
+        fn round(x: Pair) -> Pair {
+            cast([_mm256_round_ps::<NEAREST>(cast(x[0])), _mm256_round_ps::<NEAREST>(cast(x[1]))])
+        }
+
+        fn if_less(a: Pair, b: Pair, then: Pair, otherwise: Pair) -> Pair {
+            let (a, b): ([__m256; 2], [__m256; 2]) = (cast(a), cast(b));
+            let less = [_mm256_cmp_ps::<_CMP_LT_OQ>(a[0], b[0]), _mm256_cmp_ps::<_CMP_LT_OQ>(a[1], b[1])];
+            both!(_mm256_blendv_ps(otherwise, then, less))
+        }
+
+        fn if_nan(x: Pair, then: Pair, otherwise: Pair) -> Pair {
+            let x: [__m256; 2] = cast(x);
+            let nan = [_mm256_cmp_ps::<_CMP_UNORD_Q>(x[0], x[0]), _mm256_cmp_ps::<_CMP_UNORD_Q>(x[1], x[1])];
+            both!(_mm256_blendv_ps(otherwise, then, nan))
+        }
+
         fn load_i8(bytes: &[u8; 16]) -> Pair {
             let [low, high]: [i64; 2] = cast(*bytes);
             both!(_mm256_cvtepi8_epi32([_mm_cvtsi64_si128(low), _mm_cvtsi64_si128(high)]))
         }
 
         fn to_f16(x: Pair) -> [u8; 32] {
-            const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
             cast([_mm256_cvtps_ph::<NEAREST>(cast(x[0])), _mm256_cvtps_ph::<NEAREST>(cast(x[1]))])
         }
 
@@ -133,7 +159,9 @@ impl Simd for Avx2 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    pub(super) tiles: Option<Amx>,
+}
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {
@@ -145,7 +173,11 @@ impl Avx512 {
             is_x86_feature_detected!("avx512vl"),
             is_x86_feature_detected!("avx512vnni"),
         ];
-        (!found.contains(&false)).then_some(Self(()))
+        (!found.contains(&false)).then_some(Self { tiles: None })
+    }
+
+    pub(super) fn with_tiles(self) -> Option<Self> {
+        Amx::detect().map(|tiles| Self { tiles: Some(tiles) })
     }
 }
 
@@ -160,6 +192,14 @@ impl Simd for Avx512 {
     methods! {
         fn splat(bits: u32) -> __m512i { _mm512_set1_epi32(bits as i32) }
         fn add(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_add_ps(a, b)) }
+        fn sub(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_sub_ps(a, b)) }
+        fn div(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_div_ps(a, b)) }
+        fn smaller_or_second(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_min_ps(a, b)) }
+        fn larger_or_second(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_max_ps(a, b)) }
+        fn sub_ints(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_sub_epi32(a, b)) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_xor_si512(a, b)) }
+        fn sqrt(x: __m512i) -> __m512i { whole!(_mm512_sqrt_ps(x)) }
+        fn floats_to_ints(x: __m512i) -> __m512i { whole!(_mm512_cvttps_epi32(x)) }
         fn mul(a: __m512i, b: __m512i) -> __m512i { whole!(_mm512_mul_ps(a, b)) }
         fn fma(a: __m512i, b: __m512i, c: __m512i) -> __m512i { whole!(_mm512_fmadd_ps(a, b, c)) }
         fn add_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
@@ -171,8 +211,18 @@ impl Simd for Avx512 {
         fn load_u16(bytes: &[u8; 32]) -> __m512i { whole!(_mm512_cvtepu16_epi32(*bytes)) }
         fn load_i8(bytes: &[u8; 16]) -> __m512i { whole!(_mm512_cvtepi8_epi32(*bytes)) }
         fn look_up(table: &[u8; 16], x: __m512i) -> __m512i { whole!(_mm512_shuffle_epi8([*table; 4], x)) }
-        fn to_f16(x: __m512i) -> [u8; 32] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(x))) }
+        fn to_f16(x: __m512i) -> [u8; 32] { cast(_mm512_cvtps_ph::<NEAREST>(cast(x))) }
         fn sum(x: __m512i) -> f32 { _mm512_reduce_add_ps(cast(x)) }
+
+        fn round(x: __m512i) -> __m512i { cast(_mm512_roundscale_ps::<NEAREST>(cast(x))) }
+
+        fn if_less(a: __m512i, b: __m512i, then: __m512i, otherwise: __m512i) -> __m512i {
+            _mm512_mask_blend_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(cast(a), cast(b)), otherwise, then)
+        }
+
+        fn if_nan(x: __m512i, then: __m512i, otherwise: __m512i) -> __m512i {
+            _mm512_mask_blend_epi32(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(cast(x), cast(x)), otherwise, then)
+        }
 
         fn shift(x: __m512i, by: i32) -> __m512i {
             let count = _mm_cvtsi32_si128(by.abs());

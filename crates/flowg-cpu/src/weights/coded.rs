@@ -44,6 +44,11 @@ pub(crate) struct Format {
 }
 
 impl Format {
+    /// Of the whole blocks among so many units of a panel.
+    pub(crate) fn bytes(&self, units: usize) -> usize {
+        units / self.units * self.block_bytes()
+    }
+
     pub(crate) fn block_bytes(&self) -> usize {
         let fine = usize::from(self.fine) * (1 + usize::from(self.split)) * self.terms;
         LANES * (self.terms * if self.wide { 4 } else { 2 } + self.units * (fine + 4 * self.width))

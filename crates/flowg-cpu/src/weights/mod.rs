@@ -62,9 +62,7 @@ impl Packing {
         let are_bytes = || constant.data().chunks(depth * dtype.bytes()).all(|row| byte_offset(dtype, row).is_some());
         let dense = |element: Element| (Layout::Dense(element), depth * element.step_bytes());
         let (layout, panel_bytes) = match (&repacker, dtype) {
-            (Some(Repacker { format, .. }), _) => {
-                (Layout::Coded(format.clone()), depth / UNIT / format.units * format.block_bytes())
-            }
+            (Some(Repacker { format, .. }), _) => (Layout::Coded(format.clone()), format.bytes(depth / UNIT)),
             (_, DType::F32) => dense(Element::F32),
             (_, DType::F16) => dense(Element::F16),
             (_, DType::BF16) => dense(Element::BF16),

@@ -9,18 +9,20 @@ use crate::case::{EXACT, REDUCED, check, check_on_cpu, tensor};
 #[test]
 fn integer_products_are_exact_at_the_ends_of_their_ranges() {
     // Rows that span a byte at any offset, in which neighbouring products would overflow 16 bits, and one that does not.
-    for (label, spread) in [("byte weights", 255.0), ("wide weights", 70_000.0)] {
+    for (label, depth, spread) in
+        [("byte weights", 515, 255.0), ("whole tiles", 192, 255.0), ("wide weights", 515, 70_000.0)]
+    {
         check(label, 0.0, |c| {
-            let (depth, mut rng) = (515, c.rng.fork());
+            let mut rng = c.rng.fork();
             let weight = |i: usize| (i / depth * 9) as f64 - 128.0 + if rng.u8(..4) > 0 { spread } else { 0.0 };
             let weights =
-                c.b.constant(Constant::new("weights", tensor(DType::I32, &[37, depth], (0..).map(weight))))?;
+                c.b.constant(Constant::new("weights", tensor(DType::I32, &[109, depth], (0..).map(weight))))?;
             let row = |i: usize| match (i / depth, rng.u8(..4)) {
                 (5, _) => f64::from(rng.i32(..)),
                 (row, 0) => -40.0 * row as f64,
                 (row, _) => 255.0 - 40.0 * row as f64,
             };
-            let x = c.given(DType::I32, &[13, depth], (0..).map(row));
+            let x = c.given(DType::I32, &[77, depth], (0..).map(row));
             Ok(vec![c.b.matmul(x, weights, true, Precision::Exact)?])
         });
     }
@@ -50,6 +52,17 @@ fn a_table_that_is_also_a_matrix_is_read_exactly() {
             let rows = c.given(DType::I32, &[7], [34.0, 0.0, 17.0, 15.0, 16.0, 99.0, -1.0]);
             let (x, turned) = (c.b.gather(table, &[rows])?, c.b.transpose(table, &[1, 0])?);
             Ok(vec![x, c.b.matmul(x, table, true, Precision::Exact)?, c.b.slice(turned, 0, 250, 9)?])
+        });
+    }
+}
+
+#[test]
+fn a_last_block_of_few_rows_is_computed_as_the_others_are() {
+    let codec = flowg_frontends::gguf::codecs().next().unwrap();
+    for rows in [7, 13, 14, 25, 145] {
+        check_on_cpu(&format!("last block {rows}"), REDUCED, |c| {
+            let (x, weights) = (c.floats(&[rows, 1120]), c.encoded(&codec, [16, 1120])?);
+            Ok(vec![c.b.matmul(x, weights, true, Precision::Reduced)?])
         });
     }
 }
