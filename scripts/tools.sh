@@ -52,6 +52,22 @@ use_consumers() {
   use_python
   python_packages scripts/emitters/requirements.txt
   have "${CHROMIUM:-chromium}" || debian_packages chromium
+  have node || debian_packages nodejs
+}
+
+# Sets `triton_python` to a Python with Triton and PyTorch. PyPI's PyTorch brings CUDA, so conda-forge's is preferred.
+use_triton() {
+  local prefix=$tools/triton torch=
+  triton_python=$prefix/bin/python
+  [ -e "$prefix/.ready" ] && return
+  if have micromamba; then
+    conda_packages "$prefix" python=3.11 pip pytorch-cpu=2.10 'libblas=*=*openblas'
+  else
+    python3 -m venv "$prefix"
+    torch=torch
+  fi
+  "$triton_python" -m pip install -q --no-compile --root-user-action ignore -c scripts/requirements.txt gguf onnx triton $torch
+  touch "$prefix/.ready"
 }
 
 # Checks the JSDoc types of the modules that go into a folder for the web.

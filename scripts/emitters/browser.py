@@ -1,4 +1,4 @@
-"""Headless Chromium as the consumer of the folders for the web. CHROMIUM names the browser, if it is not on PATH."""
+"""Headless Chromium and Node as consumers of the web folders. CHROMIUM names the browser, if it is not on PATH."""
 
 import base64
 import json
@@ -25,9 +25,9 @@ TIMEOUT = 300
 
 
 class Browser:
-    """Serves a folder on localhost to one page, which does the jobs of `jobs.js`."""
+    """Serves a folder on localhost to one page, or to Node, which does the jobs of `jobs.js`."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, in_node: bool = False) -> None:
         jobs: queue.Queue[dict[str, object]] = queue.Queue()
         answers: queue.Queue[dict[str, Any]] = queue.Queue()
         self.root, self.jobs, self.answers = root, jobs, answers
@@ -51,6 +51,9 @@ class Browser:
         threading.Thread(target=self.server.serve_forever, daemon=True).start()
         command = [os.environ.get("CHROMIUM", "chromium"), *FLAGS, f"--user-data-dir={root}/profile"]
         command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"http://127.0.0.1:{self.server.server_port}/"]
+        if in_node:
+            (root / "package.json").write_text('{"type": "module"}')
+            command = ["node", str(root / "jobs.js"), command[-1], root.as_uri()]
         # The browser brings its own Vulkan driver and loader.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("VK_") and k != "LD_LIBRARY_PATH"}
         with (root / "browser.log").open("w") as log:
@@ -76,10 +79,11 @@ class Browser:
 
 class Chromium(Consumer):
     offers, rounds = frozenset({"measure", "large"}), True
+    kind, device, in_node = "wgsl", "webgpu", False
 
     def __init__(self, flowg: Flowg) -> None:
         super().__init__(flowg)
-        self.browser = Browser(flowg.scratch)
+        self.browser = Browser(flowg.scratch, self.in_node)
 
     def results(self, case: Case) -> Iterator[list[Array]]:
         def sent(x: Array) -> object:
@@ -87,10 +91,14 @@ class Chromium(Consumer):
 
         runs = [[sent(value) for value in run.inputs.values()] for run in case.runs]
         sizes = {name: size for name, size in case.runs[0].sizes.items() if name in ("S", "C")}
-        for outputs in self.browser("run", self.emit(case, "wgsl"), sizes=sizes, runs=runs):
+        for outputs in self.browser("run", self.emit(case, self.kind), device=self.device, sizes=sizes, runs=runs):
             yield [
                 np.frombuffer(base64.b64decode(x["data"]), edges.TYPES[x["dtype"]]).reshape(x["shape"]) for x in outputs
             ]
 
     def close(self) -> None:
         self.browser.close()
+
+
+class Node(Chromium):
+    kind, device, in_node = "wasm", "wasm", True

@@ -17,9 +17,12 @@ from models import Array
 CONSUMERS: dict[str, type[consumers.Consumer]] = {
     "wgsl": browser.Chromium,
     "webgpu": consumers.Wgpu,
+    "wasm": browser.Node,
+    "wasmtime": consumers.Wasmtime,
     "onnx": consumers.OnnxRuntime,
     "stablehlo": consumers.Jax,
     "linalg": consumers.Iree,
+    "triton": consumers.Triton,
 }
 # The relative error that is allowed of each element, where a case compares elements by themselves.
 PRECISION = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5, "float64": 1e-12}

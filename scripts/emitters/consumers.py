@@ -1,9 +1,13 @@
 """Other people's runtimes, each of which runs one of flowg's formats. None of them sees anything but the output."""
 
+import os
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import edges
@@ -47,15 +51,20 @@ class Wgpu(Consumer):
     """The device `webgpu`, in a process for each run. A language model's runs are one, so that its cache lasts."""
 
     offers, rounds = frozenset({"measure", "large"}), True
+    device = "webgpu"
 
     def results(self, case: Case) -> Iterator[list[Array]]:
         if not case.stateful:
-            yield from (self.flowg.run(case.model, "webgpu", run.inputs, {}) for run in case.runs)
+            yield from (self.flowg.run(case.model, self.device, run.inputs, {}) for run in case.runs)
             return
         tokens, path = [run.inputs["tokens"] for run in case.runs], self.flowg.scratch / "logits.npy"
         listed = ",".join(map(str, np.concatenate(tokens)))
-        self.flowg("run", case.model, "--device=webgpu", "--tokens", listed, "--logits", path, "--batch=3")
+        self.flowg("run", case.model, "--device", self.device, "--tokens", listed, "--logits", path, "--batch=3")
         yield from ([rows] for rows in np.split(np.load(path), np.cumsum([len(part) for part in tokens[:-1]])))
+
+
+class Wasmtime(Wgpu):
+    device = "wasm"
 
 
 class OnnxRuntime(Consumer):
@@ -198,3 +207,29 @@ class Iree(Mlir):
     def typed(self, got: Array, want: Array) -> Array:
         """Linalg's integers have no sign."""
         return got.view(want.dtype) if want.dtype.kind == "u" and got.dtype == f"i{want.itemsize}" else got
+
+
+class Triton(Consumer):
+    """Triton's interpreter, unless TRITON_INTERPRET=0 asks for the GPU."""
+
+    offers, rounds = frozenset({"f64", "measure"}), True
+
+    def results(self, case: Case) -> Iterator[list[Array]]:
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+        import torch
+
+        def tensor(value: Array) -> Any:  # noqa: ANN401
+            bits = torch.from_numpy(value.copy().view(f"i{value.itemsize}"))
+            return bits.view(getattr(torch, value.dtype.name))
+
+        def array(value: Any) -> Array:  # noqa: ANN401
+            bits: Array = value.view(getattr(torch, f"int{8 * value.itemsize}")).cpu().numpy()
+            return bits.view(str(value.dtype).removeprefix("torch."))
+
+        loader = SourceFileLoader("model", str(self.emit(case, "triton")))
+        program = ModuleType(loader.name)
+        program.__file__, sys.modules[loader.name] = loader.path, program
+        loader.exec_module(program)
+        for run in case.runs:
+            sizes = {name: size for name, size in run.sizes.items() if name in ("S", "C")}
+            yield [array(output) for output in program.run(*map(tensor, run.inputs.values()), **sizes)]

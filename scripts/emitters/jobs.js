@@ -1,14 +1,15 @@
-// The page that the tests drive: it asks the server for a job, does it, and posts the result.
+// What the tests drive, in a page or in Node: it asks the server for a job, does it, and posts the result.
 
 const ARRAYS = {
   bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int16: Int16Array, uint16: Uint16Array, int32: Int32Array,
   uint32: Uint32Array, int64: BigInt64Array, uint64: BigUint64Array, float16: Uint16Array, bfloat16: Uint16Array,
   float32: Float32Array,
 };
-const bytesOf = (data) => new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
+const base64 = ({ buffer, byteOffset, byteLength }) =>
+  btoa(Array.from(new Uint8Array(buffer, byteOffset, byteLength), (byte) => String.fromCharCode(byte)).join(""));
 
 async function using(folder, options, job) {
-  const model = await (await import(`${folder}/model.js`)).load(options);
+  const model = await (await import(`${folder}/model.js`)).load({ device: "webgpu", ...options });
   try {
     return await job(model);
   } finally {
@@ -24,16 +25,16 @@ const failure = (promise) => promise.then(() => "", (error) => error.message);
 
 const jobs = {
   /** Runs the model's first function on each set of inputs, of which it takes those that it has. */
-  run: ({ folder, sizes, runs }) =>
-    using(folder, { sizes }, async (model) => {
+  run: ({ folder, device, sizes, runs }) =>
+    using(folder, { device, sizes }, async (model) => {
       const [{ inputs: ports, outputs }, results] = [model.functions[0], []];
       for (const given of runs) {
         const inputs = ports.map(({ name }, index) => {
           const { dtype, shape, data } = given[index];
-          return [name, { shape, data: new ARRAYS[dtype](Uint8Array.fromBase64(data).buffer) }];
+          return [name, { shape, data: new ARRAYS[dtype](Uint8Array.from(atob(data), (c) => c.charCodeAt(0)).buffer) }];
         });
         const got = await model.run(Object.fromEntries(inputs));
-        results.push(outputs.map(({ name }) => ({ ...got[name], data: bytesOf(got[name].data).toBase64() })));
+        results.push(outputs.map(({ name }) => ({ ...got[name], data: base64(got[name].data) })));
       }
       return results;
     }),
@@ -61,8 +62,8 @@ const jobs = {
     using(folder, options, (model) => Promise.all(runs.map((inputs) => failure(model.run(inputs))))).catch((error) => [error.message]),
 
   /** Opens the folder's own page, fills in fields, presses the button, and reads what the page says. */
-  async page({ folder, fields }) {
-    const frame = Object.assign(document.createElement("iframe"), { src: `${folder}/index.html` });
+  async page({ folder, query = "", fields }) {
+    const frame = Object.assign(document.createElement("iframe"), { src: `${folder}/index.html${query}` });
     await new Promise((resolve) => document.body.append(Object.assign(frame, { onload: resolve })));
     const find = (selector) => frame.contentDocument.querySelector(selector);
     await until(() => find("form:not([hidden])") || find("#error").textContent);
@@ -70,14 +71,16 @@ const jobs = {
     Object.entries(fields).forEach(([selector, value]) => (find(selector).value = value));
     button?.click();
     await until(() => !button?.disabled);
-    const said = Object.fromEntries(["name", "inputs", "output", "error"].map((id) => [id, find(`#${id}`).textContent]));
+    const said = Object.fromEntries(["name", "status", "inputs", "output", "error"].map((id) => [id, find(`#${id}`).textContent]));
     const { max, value } = find("#progress");
     frame.remove();
     return { ...said, loaded: value / max };
   },
 };
 
+// In Node, the arguments are the server and the folder that it serves.
+const [server = "/", root = ""] = globalThis.process?.argv.slice(2) ?? [];
 for (let body = "null"; ; ) {
-  const { job, ...request } = await (await fetch("/", { method: "POST", body })).json();
-  body = JSON.stringify(await jobs[job](request).then((value) => ({ value }), (error) => ({ error: error.stack ?? `${error}` })));
+  const { job, ...request } = await (await fetch(server, { method: "POST", body })).json();
+  body = JSON.stringify(await jobs[job]({ ...request, folder: root + request.folder }).then((value) => ({ value }), (error) => ({ error: error.stack ?? `${error}` })));
 }

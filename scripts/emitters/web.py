@@ -50,8 +50,10 @@ def generation(flowg: Flowg, browser: Browser) -> None:
     wanted += [wanted[0], "RangeError: the prompt has 201 tokens, more than the context of 200"]
     got = browser("generate", path := folder(flowg, model), sizes={"C": 200}, requests=requests)
     assert all(wanted) and got == wanted, (got, wanted)
-    said = browser("page", path, fields={"#prompt": cases[1][0], "#tokens": 8})
-    assert (said["output"], said["error"], said["loaded"]) == (wanted[1], "", 1), said
+    # This browser's only adapter is software, so the page takes the fallback unless it is told otherwise.
+    for query, device in [("?device=webgpu", "WebGPU"), ("", "WebAssembly")]:
+        said = browser("page", path, query=query, fields={"#prompt": cases[1][0], "#tokens": 8})
+        assert (said["output"], said["error"], said["loaded"]) == (wanted[1], "", 1) and device in said["status"], said
 
 
 def names_and_errors(flowg: Flowg, browser: Browser) -> None:

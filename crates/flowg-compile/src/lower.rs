@@ -104,7 +104,8 @@ impl<'a> Lowering<'a> {
         target: &Target,
     ) -> Option<(Kernel, Vec<Dim>, Launch)> {
         let accesses = [vec![Access::Read; survey.reads.len()], vec![Access::Write; group.branches.len()]].concat();
-        let k = Builder::new(accesses, self.target.subgroup);
+        let mut k = Builder::new(accesses, self.target.subgroup);
+        k.packs = target.serial;
         let leaf = |(buffer, &value)| {
             (value, Leaf { buffer, layout: constant_of(graph, value).and_then(|id| self.layouts.get(&id)) })
         };

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flowg_ir::{Bindings, DType, Dim, Symbol};
+use flowg_ir::{Bindings, DType, Dim, Symbol, Tensor, Type};
 use serde::{Deserialize, Serialize};
 
 /// The most bytes of arguments that a kernel takes as push constants: Vulkan's guaranteed minimum.
@@ -94,6 +94,14 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Every buffer that a run touches, some of them more than once.
+    #[doc(hidden)]
+    pub fn buffers(&self) -> impl Iterator<Item = usize> {
+        let ports = self.inputs.iter().chain(&self.outputs).map(|port| port.buffer);
+        let steps = self.steps.iter().flat_map(|step| step.buffers.iter().copied());
+        ports.chain(steps).chain(self.steering.as_ref().map(|steering| steering.buffer))
+    }
+
     /// Refuses sizes that break a condition.
     #[doc(hidden)]
     pub fn check(&self, bindings: &Bindings) -> Result<(), String> {
@@ -194,6 +202,16 @@ pub struct Port {
     pub shape: Vec<Dim>,
     /// Index into [`Plan::buffers`].
     pub buffer: usize,
+}
+
+impl Port {
+    /// A copy of the tensor at the start of `bytes`.
+    #[doc(hidden)]
+    pub fn tensor(&self, bytes: &[u8], bindings: &Bindings) -> flowg_ir::Result<Tensor> {
+        let shape = Type::new(self.dtype, &self.shape).eval(bindings)?;
+        let len = bytes.len().min(shape.iter().product::<usize>() * self.dtype.bytes());
+        Tensor::from_bytes(self.dtype, shape, bytes[..len].to_vec())
+    }
 }
 
 /// One dispatch.

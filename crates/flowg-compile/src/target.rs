@@ -27,6 +27,9 @@ pub struct Target {
     /// Whether the workgroups of a dispatch have no way to pass data to one another.
     #[serde(skip)]
     pub(crate) isolated_groups: bool,
+    /// Whether threads run one after another, each with vectors of four, so that none can wait for another.
+    #[serde(skip)]
+    pub(crate) serial: bool,
     /// Overrides of template parameters, by name.
     #[serde(default)]
     pub tuning: BTreeMap<String, u32>,
@@ -50,6 +53,7 @@ impl Target {
             integer_dot: false,
             matrix: None,
             isolated_groups: false,
+            serial: false,
             tuning: BTreeMap::new(),
             usual: Bindings::new(),
             winners: BTreeMap::new(),
@@ -60,6 +64,12 @@ impl Target {
     #[doc(hidden)]
     pub fn webgpu() -> Self {
         Self { max_threads: 256, isolated_groups: true, ..Self::portable() }
+    }
+
+    /// WebAssembly on one thread.
+    #[doc(hidden)]
+    pub fn wasm() -> Self {
+        Self { serial: true, isolated_groups: true, ..Self::portable() }
     }
 
     /// The template parameter `name`: its override, or else `default`.

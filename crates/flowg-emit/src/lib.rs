@@ -19,6 +19,10 @@ mod mlir;
 mod onnx;
 mod registry;
 pub mod spirv;
+mod triton;
+mod wasm;
+mod web;
+mod weights;
 mod wgsl;
 
 use std::io::{self, Write};
@@ -30,6 +34,8 @@ use flowg_ir::{FunctionGraph, Module, Node};
 pub use executable::Executable;
 pub use flowg_compile::Target;
 pub use registry::Registry;
+#[doc(hidden)]
+pub use wasm::WasmProgram;
 #[doc(hidden)]
 pub use wgsl::WebProgram;
 

@@ -10,7 +10,7 @@ use flowg_compile::Target;
 use flowg_io::Error as FileError;
 use flowg_ir::Module;
 
-use crate::{Emitter, Error, Output, dot, folder, graph, mlir, onnx, wgsl};
+use crate::{Emitter, Error, Output, dot, folder, graph, mlir, onnx, triton, web};
 
 /// A set of output formats.
 ///
@@ -53,10 +53,12 @@ impl Registry {
             emitters: vec![
                 Arc::new(graph::Binary),
                 Arc::new(folder::Folder),
-                Arc::new(wgsl::Folder),
+                Arc::new(web::Folder::Wgsl),
+                Arc::new(web::Folder::Wasm),
                 Arc::new(onnx::Onnx),
                 Arc::new(mlir::STABLEHLO),
                 Arc::new(mlir::LINALG),
+                Arc::new(triton::Triton),
                 Arc::new(graph::Text),
                 Arc::new(dot::Dot),
             ],

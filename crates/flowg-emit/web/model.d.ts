@@ -37,6 +37,8 @@ export interface Signature {
 export interface LoadOptions {
   /** Where the folder is; by default, where this module came from. */
   url?: string | URL;
+  /** By default WebGPU, if the folder has kernels for it and there is a GPU, and else WebAssembly. */
+  device?: "webgpu" | "wasm";
   /** Values for symbols that no input's shape gives. A language model's context `C` is at most 2,048 by default. */
   sizes?: Record<string, number>;
   /** Told the bytes of weights that have arrived, and their total. */

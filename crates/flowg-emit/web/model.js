@@ -3,7 +3,8 @@
 import { bind, checkBounds, evaluate } from "./sizes.js";
 import { generator } from "./text.js";
 import { Tokenizer } from "./tokenizer.js";
-import { open } from "./webgpu.js";
+import * as wasm from "./wasm.js";
+import * as webgpu from "./webgpu.js";
 
 /** @import { Elements, Input, LoadOptions, Model, Tensor } from "./model.js" */
 /** @import { Manifest, Port } from "./plan.js" */
@@ -48,19 +49,30 @@ function bytesOf({ name, dtype }, input) {
  * @param {LoadOptions} [options]
  * @returns {Promise<Model>}
  */
-export async function load({ url, sizes = {}, onProgress = () => {} } = {}) {
-  const folder = url ? new URL(`${url}`.replace(/\/?$/, "/"), globalThis.location?.href) : new URL(".", import.meta.url);
+export async function load({ url, device: wanted, sizes = {}, onProgress = () => {} } = {}) {
+  const folder = url ? new URL(`${url}`.replace(/\/?$/, "/"), globalThis.location?.href ?? import.meta.url) : new URL(".", import.meta.url);
   const file = async (/** @type {string} */ name) => {
+    if (folder.protocol === "file:") {
+      // Node's fetch reads no files. The name is no literal, so that bundlers for browsers pass over it.
+      const { openAsBlob } = await import(["node", "fs"].join(":"));
+      return new Response(await openAsBlob(new URL(name, folder)).catch(() => Promise.reject(new Error(`${folder}${name} cannot be read`))));
+    }
     // Files are checked with the server, so that a cache never mixes two compilations.
     const response = await fetch(new URL(name, folder), { cache: "no-cache" });
     if (!response.ok) throw new Error(`${response.url}: ${response.status} ${response.statusText}`);
     return response;
   };
   /** @type {Manifest} */
-  const manifest = await (await file("plan.json")).json();
-  if (manifest.format !== "flowg-wgsl" || manifest.version !== 1) {
-    throw new Error(`${folder}plan.json is version ${manifest.version} of ${manifest.format}, not version 1 of flowg-wgsl`);
+  let manifest = await (await file("plan.json")).json();
+  if (!["flowg-wgsl", "flowg-wasm"].includes(manifest.format) || manifest.version !== 1) {
+    throw new Error(`${folder}plan.json is version ${manifest.version} of ${manifest.format}, which this module cannot run`);
   }
+  const hasKernels = manifest.format === "flowg-wgsl";
+  const adapter = hasKernels && wanted !== "wasm" && (await globalThis.navigator?.gpu?.requestAdapter({ powerPreference: "high-performance" }));
+  // An adapter that is itself software is far slower than the module.
+  const gpu = adapter && (wanted === "webgpu" || !adapter.info?.isFallbackAdapter) && adapter;
+  if (wanted === "webgpu" && !gpu) throw new Error("WebGPU needs a wgsl folder, a browser that has it, and HTTPS or localhost");
+  if (hasKernels && !gpu) manifest = await (await file("fallback.json")).json();
   const { plan, metadata } = manifest;
   const trained = metadata["llm.context_length"]?.int;
   /** @type {Record<string, number | undefined>} */
@@ -71,7 +83,7 @@ export async function load({ url, sizes = {}, onProgress = () => {} } = {}) {
     if (size !== undefined && !fixed.has(name)) fixed.set(name, size);
   }
   checkBounds(manifest, fixed);
-  const device = await open(manifest, file, fixed, onProgress);
+  const device = await (gpu ? webgpu.open(gpu, manifest, file, fixed, onProgress) : wasm.open(manifest, file, fixed, onProgress));
 
   /** @type {Promise<unknown>} */
   let last = Promise.resolve();

@@ -42,6 +42,8 @@ function offerText(model) {
     try {
       for await (const piece of pieces) {
         element("output").append(piece);
+        // WebAssembly holds this thread, so the page is given time to draw.
+        await new Promise((resolve) => setTimeout(resolve));
         if (count++ === 0) start = performance.now();
         else say((summary = `${model.device}: ${count} tokens, ${((1000 * (count - 1)) / (performance.now() - start)).toPrecision(3)} a second`));
       }
@@ -143,7 +145,9 @@ function offerTensors(model) {
 try {
   say("Loading");
   element("progress").hidden = false;
+  const device = new URLSearchParams(location.search).get("device");
   const model = await load({
+    device: device === "webgpu" || device === "wasm" ? device : undefined,
     onProgress(loaded, total) {
       Object.assign(element("progress"), { max: total || 1, value: loaded });
       say(`Loading: ${(loaded / 1e6).toFixed(0)} of ${(total / 1e6).toFixed(0)} MB`);

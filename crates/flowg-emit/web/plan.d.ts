@@ -56,8 +56,13 @@ export interface Manifest {
   plan: Plan;
   assumed: Dim[];
   weights: { buffer: number; offset: number; bytes: number }[];
+  /** Of memory, which a WebAssembly module keeps for itself. */
+  pages?: number;
   metadata: Metadata;
 }
+
+export type Files = (name: string) => Promise<Response>;
+export type Progress = (loaded: number, total: number) => void;
 
 /** A model's memory and code on some device. It is never given a run before the last one has ended. */
 export interface Device {

@@ -1,6 +1,6 @@
 // The plan's sizes: integers, names, + - * / (which rounds down), parentheses, min and max.
 
-/** @import { Dim, Entry, Manifest, Sizes } from "./plan.js" */
+/** @import { Dim, Entry, Manifest, Sizes, Steering } from "./plan.js" */
 
 /**
  * The value of an expression. It is parsed, never run as code, and computed exactly.
@@ -110,4 +110,18 @@ export function bind(manifest, entry, shapes, fixed) {
   const broken = [...assumed, ...entry.conditions].find(({ value }) => evaluate(value, sizes) < 0);
   if (broken) throw new RangeError(`${broken.fault}, with ${[...sizes].map(([name, size]) => `${name} = ${size}`).join(", ")}`);
   return sizes;
+}
+
+/**
+ * Whether a run is over, from the words of its steering buffer. If it is, `sizes` gets the measured symbols.
+ * @param {Steering} steering
+ * @param {Uint32Array} words
+ * @param {Sizes} sizes
+ * @returns {boolean}
+ */
+export function hasEnded({ end, faults, measured }, words, sizes) {
+  const fault = words[0] - 2 ** 31;
+  if (fault >= 0) throw new RangeError(`${faults[fault]}, for a size that the data gave`);
+  if (words[0] === end) measured.forEach((symbol, index) => sizes.set(symbol, words[index + 1]));
+  return words[0] === end;
 }

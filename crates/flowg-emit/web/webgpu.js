@@ -1,9 +1,9 @@
 // Runs a plan on WebGPU.
 
-import { evaluate, within } from "./sizes.js";
+import { evaluate, hasEnded, within } from "./sizes.js";
+import { stream } from "./weights.js";
 
-/** @import { Device, Entry, Manifest, Sizes } from "./plan.js" */
-/** @typedef {(name: string) => Promise<Response>} Files */
+/** @import { Device, Entry, Files, Manifest, Progress, Sizes } from "./plan.js" */
 /** @typedef {{ step: number, pipeline: GPUComputePipeline, bound: GPUBindGroup, groups: number[], indirect?: number }} Dispatch */
 /** @typedef {{ dispatches: Dispatch[], scalars: GPUBuffer, mapped: GPUBuffer, results: number[][] }} Chain */
 
@@ -13,23 +13,21 @@ const ALIGNMENT = 256;
 const REPEATED_STEPS = 1 << 14;
 /** How many sets of sizes stay bound. */
 const KEPT_CHAINS = 8;
-/** Weights go to the device in pieces of this size. */
-const PIECE_BYTES = 4 << 20;
-const FIRST_FAULT = 2 ** 31;
+/** After a piece of weights this large, the upload waits for the device. */
+const AWAITED_BYTES = 1 << 20;
 
 /** @type {(value: number, unit: number) => number} */
 const roundUp = (value, unit) => Math.ceil(value / unit) * unit;
 
 /**
+ * @param {GPUAdapter} adapter
  * @param {Manifest} manifest
  * @param {Files} file
  * @param {Sizes} fixed
- * @param {(loaded: number, total: number) => void} onProgress
+ * @param {Progress} onProgress
  * @returns {Promise<Device>}
  */
-export async function open(manifest, file, fixed, onProgress) {
-  const adapter = await globalThis.navigator?.gpu?.requestAdapter({ powerPreference: "high-performance" });
-  if (!adapter) throw new Error("WebGPU is not available here: it needs a browser that has it, and HTTPS or localhost");
+export async function open(adapter, manifest, file, fixed, onProgress) {
   // Weights fit the default limits. Working memory may need more, so it gets all that there is.
   const { maxBufferSize, maxStorageBufferBindingSize } = adapter.limits;
   const gpu = await adapter.requestDevice({ requiredLimits: { maxBufferSize, maxStorageBufferBindingSize } });
@@ -37,7 +35,7 @@ export async function open(manifest, file, fixed, onProgress) {
   try {
     await device.checked(async () => {
       manifest.plan.buffers.forEach(({ region }, index) => region === "registers" || device.reserve(index, fixed));
-      await device.upload(onProgress);
+      await stream(manifest, file, onProgress, (buffer, offset, piece) => device.write(buffer, offset, piece));
     });
   } catch (error) {
     gpu.destroy();
@@ -65,7 +63,6 @@ class WebGpu {
   constructor(gpu, manifest, file, name) {
     this.gpu = gpu;
     this.plan = manifest.plan;
-    this.weights = manifest.weights;
     this.file = file;
     this.name = name;
     gpu.lost.then(({ message }) => (this.#lost ||= `the device was lost: ${message}`));
@@ -119,35 +116,13 @@ class WebGpu {
   }
 
   /**
-   * Streams weights.bin to the device, so that the page never holds more than a piece of it.
-   * @param {(loaded: number, total: number) => void} onProgress
+   * @param {number} buffer
+   * @param {number} offset
+   * @param {Uint8Array<ArrayBuffer>} piece
    */
-  async upload(onProgress) {
-    const total = this.weights.reduce((sum, { bytes }) => sum + bytes, 0);
-    const reader = (await this.file("weights.bin")).body?.getReader();
-    const piece = new Uint8Array(Math.min(PIECE_BYTES, total));
-    let arrived = new Uint8Array(0);
-    const damaged = new Error(`weights.bin does not have the ${total} bytes that plan.json lists`);
-    onProgress(0, total);
-    for (const { buffer, offset, bytes } of this.weights) {
-      for (let start = 0; start < bytes; start += PIECE_BYTES) {
-        const length = Math.min(PIECE_BYTES, bytes - start);
-        for (let filled = 0; filled < length; ) {
-          if (!arrived.length) {
-            const next = (await reader?.read())?.value;
-            if (!next) throw damaged;
-            arrived = next;
-          }
-          const part = arrived.subarray(0, length - filled);
-          piece.set(part, filled);
-          [arrived, filled] = [arrived.subarray(part.length), filled + part.length];
-        }
-        this.gpu.queue.writeBuffer(this.#buffers[buffer], start, piece, 0, length);
-        if (length === PIECE_BYTES) await this.gpu.queue.onSubmittedWorkDone();
-        onProgress(offset + start + length, total);
-      }
-    }
-    if (arrived.length || (await reader?.read())?.value?.length) throw damaged;
+  async write(buffer, offset, piece) {
+    this.gpu.queue.writeBuffer(this.#buffers[buffer], offset, piece);
+    if (piece.length >= AWAITED_BYTES) await this.gpu.queue.onSubmittedWorkDone();
   }
 
   /**
@@ -262,11 +237,7 @@ class WebGpu {
       this.gpu.queue.writeBuffer(this.#buffers[steering.buffer], 0, new Uint32Array(1));
       for (let first = 0; ; first = steering.resume) {
         const results = await this.#submit(chain, entry, first);
-        const words = new Uint32Array(results[entry.outputs.length]);
-        if (words[0] >= FIRST_FAULT) throw new RangeError(`${steering.faults[words[0] - FIRST_FAULT]}, for a size that the data gave`);
-        if (words[0] !== steering.end) continue;
-        steering.measured.forEach((symbol, index) => sizes.set(symbol, words[index + 1]));
-        return results;
+        if (hasEnded(steering, new Uint32Array(results[entry.outputs.length]), sizes)) return results;
       }
     });
   }

@@ -29,6 +29,8 @@ mod signature;
 mod specialize;
 mod tuning;
 mod vulkan;
+#[cfg(feature = "wasm")]
+mod wasm;
 #[cfg(feature = "webgpu")]
 mod webgpu;
 

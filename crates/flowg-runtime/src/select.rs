@@ -17,11 +17,12 @@ pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
         .map(Device::info)
         .chain(webgpu().ok().map(|device| device.info()))
         .chain(cpu.iter().map(Device::info))
+        .chain(wasm().ok().map(|device| device.info()))
         .chain([Reference.info()]);
     (devices.collect(), cpu.err().map(Error::from).or(problem))
 }
 
-/// The device `cpu`, `ref`, `webgpu`, `vulkan:N`, the best `vulkan` one, or `auto`.
+/// The device `cpu`, `ref`, `webgpu`, `wasm`, `vulkan:N`, the best `vulkan` one, or `auto`.
 ///
 /// `auto` is the best hardware GPU, or else `cpu`. It also loads on `cpu` a graph that the GPU cannot compute, and on a
 /// software Vulkan driver a model that is already SPIR-V. A session's [`Receipt`](crate::Receipt) names its device.
@@ -39,6 +40,7 @@ fn open(name: &str, cpu: impl FnOnce() -> Result<Processor>) -> Result<Box<dyn D
         "ref" => Box::new(Reference),
         "cpu" => Box::new(cpu()?),
         "webgpu" => webgpu()?,
+        "wasm" => wasm()?,
         "auto" => match best_vulkan() {
             Err(error @ flowg_vm::Error::Environment { .. }) => return Err(error.into()),
             vulkan => Box::new(Auto { vulkan: vulkan.ok(), cpu: cpu()? }),
@@ -52,6 +54,13 @@ fn webgpu() -> Result<Box<dyn Device>> {
     return Ok(Box::new(crate::webgpu::WebGpu::find()?));
     #[cfg(not(feature = "webgpu"))]
     Err(Error::Device("this flowg was built without its feature webgpu".into()))
+}
+
+fn wasm() -> Result<Box<dyn Device>> {
+    #[cfg(feature = "wasm")]
+    return Ok(Box::new(crate::wasm::Wasm));
+    #[cfg(not(feature = "wasm"))]
+    Err(Error::Device("this flowg was built without its feature wasm".into()))
 }
 
 struct Auto {
@@ -84,14 +93,14 @@ impl Device for Auto {
 }
 
 pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {
-    let refuse =
-        |cause: &str| Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N, webgpu, cpu and ref"));
+    let refuse = |cause: &str| {
+        Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N, webgpu, cpu, wasm and ref"))
+    };
     match name {
         "auto" | "vulkan" => Ok(best_vulkan()?),
-        "ref" | "cpu" | "webgpu" => {
+        "ref" | "cpu" | "webgpu" | "wasm" => {
             Err(Error::Device(format!("{name} has no Vulkan kernels to build; name a Vulkan device")))
         }
-        "wasm" => Err(refuse(&format!("this version has no {name} device"))),
         _ => {
             let index: Option<usize> = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());
             let index = index.ok_or_else(|| refuse(&format!("unknown device {name:?}")))?;

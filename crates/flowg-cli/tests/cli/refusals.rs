@@ -98,7 +98,7 @@ fn bad_jobs() {
 #[test]
 fn missing_devices() {
     let mut desk = Desk::new();
-    for (device, cause) in [("wasm", "no wasm device"), ("gpu", "unknown device"), ("vulkan:99", "no vulkan:99")] {
+    for (device, cause) in [("gpu", "unknown device"), ("vulkan:99", "no vulkan:99")] {
         desk.refuses(&format!("run model.gguf -p a --device {device}"), 1, cause);
     }
     desk.environment = vec![("FLOWG_TARGET", "subgroup")];

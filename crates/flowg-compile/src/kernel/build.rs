@@ -13,6 +13,8 @@ pub(crate) struct Builder {
     pub(super) forms: RefCell<Forms>,
     /// The target's subgroup size.
     pub(super) subgroup: u32,
+    /// Whether four scalars that are computed alike should be computed as a vector.
+    pub(crate) packs: bool,
 }
 
 #[derive(Default)]
@@ -34,7 +36,7 @@ impl Builder {
     pub(crate) fn new(buffers: Vec<Access>, subgroup: u32) -> Self {
         let kernel = Kernel { buffers, ..Kernel::default() };
         let draft = Draft { kernel, blocks: vec![Block::default()], ..Draft::default() };
-        Self { draft: RefCell::new(draft), forms: RefCell::default(), subgroup }
+        Self { draft: RefCell::new(draft), forms: RefCell::default(), subgroup, packs: false }
     }
 
     pub(crate) fn finish(self) -> Kernel {
@@ -95,6 +97,9 @@ impl Builder {
             && parts.iter().zip(0..).all(|(part, lane)| part.definition() == Expr::Extract(whole, lane))
         {
             return Val::new(self, whole);
+        }
+        if let Some(packed) = (self.packs && parts.len() == 4).then(|| self.packed(parts)).flatten() {
+            return packed;
         }
         match parts {
             [scalar] => *scalar,

@@ -8,6 +8,7 @@
 mod build;
 mod index;
 mod lanes;
+mod pack;
 mod prune;
 mod value;
 mod view;

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use flowg_ir::{BinaryOp, Builder, DType, Dim, FunctionGraph, Module, Node, Op, ReduceOp, Result, Type, Value};
 
 use super::{copy, rebuild};
+use crate::Target;
 use crate::fuse::{Uses, plain_attention};
 use crate::templates::claims_attention;
 
@@ -37,9 +38,11 @@ pub(super) fn composites(module: &mut Module, graph: &FunctionGraph) -> Result<F
 }
 
 /// Decomposes each softmax that is not the middle of an attention.
-pub(super) fn softmaxes(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
+pub(super) fn softmaxes(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
     let uses = Uses::of(graph);
-    let attentions = (0..graph.nodes().len()).filter_map(|node| plain_attention(graph, &uses, node));
+    // One thread is faster with two products in vectors than with an attention key by key.
+    let attentions =
+        (0..graph.nodes().len()).filter(|_| !target.serial).filter_map(|node| plain_attention(graph, &uses, node));
     let claimed: HashSet<_> = attentions.map(|attention| graph.nodes()[attention.softmax].results()[0]).collect();
     rebuild(module, graph, |b, node, operands| match node.op() {
         Op::Softmax if !claimed.contains(&node.results()[0]) => b.decompose(node.op(), operands),

@@ -18,7 +18,7 @@ pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Targ
     let graph = fold::fold(module, &graph)?;
     let mut graph = rebuild(module, &graph, copy)?;
     if graph.nodes().iter().any(|node| *node.op() == Op::Softmax) {
-        graph = expand::softmaxes(module, &graph)?;
+        graph = expand::softmaxes(module, &graph, target)?;
     }
     halve::halve(module, graph, target)
 }

@@ -9,6 +9,7 @@ mod matvec;
 mod problem;
 mod reduce;
 mod scalar;
+mod serial_matmul;
 mod tile_attention;
 mod tile_matmul;
 
@@ -117,7 +118,7 @@ impl Template {
     /// The template for an input of this shape times weights.
     fn linear(input: &[Dim], precision: Precision, target: &Target) -> Self {
         let (_, rows) = input.split_last().expect("a matrix has a last axis");
-        if few(&rows.iter().cloned().product()) {
+        if few(&rows.iter().cloned().product()) && !target.serial {
             Self::Matvec
         } else if precision == Precision::Reduced && tile_matmul::applies(target) {
             Self::TileMatmul
@@ -148,6 +149,7 @@ impl Template {
             Self::Scan => line::scan(fused),
             Self::Sort => line::sort(fused),
             Self::Matvec => matvec::write(fused),
+            Self::Matmul if fused.target.serial => serial_matmul::write(fused),
             Self::Matmul => matmul::write(fused),
             Self::TileMatmul => tile_matmul::write(fused),
             Self::Attention => attention::write(fused),
@@ -182,5 +184,8 @@ fn run_length(dim: &Dim, limit: u32) -> u32 {
 
 /// The workgroup size called `name`, within what the target allows.
 fn threads(target: &Target, name: &str, default: u32) -> u32 {
+    if target.serial {
+        return 1;
+    }
     1 << target.tuned(name, default).min(target.max_threads).max(target.subgroup).max(32).ilog2()
 }

@@ -17,7 +17,7 @@ mod types;
 
 use std::collections::HashSet;
 
-use flowg_ir::{Body, Builder, DType, FunctionGraph, Module, Node, Op, Result, Scalar, Value};
+use flowg_ir::{Body, Builder, Combiner, DType, FunctionGraph, Module, Node, Op, Result, Scalar, Value, Wire};
 
 use crate::Error;
 
@@ -47,32 +47,18 @@ pub(crate) struct Legal {
 /// Adds what stands for a node, given its operands; `None` keeps the node.
 type Rule<'a> = dyn FnMut(&mut Builder<'_>, &Op, &[Value]) -> Result<Option<Vec<Value>>> + 'a;
 
-/// The function `main` of `module`, or else its first, in `dialect`. Each pass leaves only what later ones take.
-pub(crate) fn legalize(module: &Module, dialect: &Dialect) -> Result<Legal, Error> {
+/// The function `main` of `module`, or else its first.
+fn chosen(module: &Module) -> Result<&FunctionGraph, Error> {
     let function = module.function("main").or(module.functions().first());
-    let function = function.ok_or_else(|| Error::Unsupported(vec!["the model has no function".into()]))?;
-    let mut module = module.clone();
+    function.ok_or_else(|| Error::Unsupported(vec!["the model has no function".into()]))
+}
+
+/// A module's function in `dialect`. Each pass leaves only what later ones take.
+pub(crate) fn legalize(module: &Module, dialect: &Dialect) -> Result<Legal, Error> {
+    let (function, mut module) = (chosen(module)?, module.clone());
     let mut graph = ports::without_state(&mut module, function)?;
-    let mut refused = Vec::new();
-    loop {
-        let mut changed = false;
-        graph = rewrite(&mut module, &graph, &mut |b, op, operands| match op {
-            Op::Custom(custom) if custom.body().is_none() => Ok(None),
-            Op::Softmax if (dialect.has)(op, DType::F32) => Ok(None),
-            _ if op.is_primitive() => Ok(None),
-            _ => {
-                changed = true;
-                b.decompose(op, operands).map(Some)
-            }
-        })?;
-        if !changed {
-            break;
-        }
-    }
-    ports::check(&module, &graph, dialect, &mut refused);
-    if !refused.is_empty() {
-        return Err(Error::unsupported(refused));
-    }
+    graph = decompose(&mut module, graph, dialect)?;
+    ports::check_sizes(&module, &graph, dialect)?;
     graph = rewrite(&mut module, &graph, &mut codec::rule())?;
     for rule in [types::empties, order::rule, indexing::rule, arithmetic::rule, types::empties, types::widen] {
         graph = rewrite(&mut module, &graph, &mut |b, op, operands| rule(b, dialect, op, operands))?;
@@ -81,11 +67,57 @@ pub(crate) fn legalize(module: &Module, dialect: &Dialect) -> Result<Legal, Erro
     Ok(Legal { module, graph })
 }
 
-/// Rebuilds the nodes that an output depends on, those in bodies too, through a rule. All wires become reads.
+/// A module of one function, for a format of kernels. Those keep state, decode weights and index for themselves, so of
+/// the promises above only that on arithmetic holds, and that `dialect` has every operation.
+pub(crate) fn for_kernels(module: &Module, dialect: &Dialect) -> Result<Module, Error> {
+    let (function, mut module) = (chosen(module)?.clone(), module.clone());
+    let mut graph = decompose(&mut module, function, dialect)?;
+    for rule in [order::rule, arithmetic::rule] {
+        graph = rewrite(&mut module, &graph, &mut |b, op, operands| rule(b, dialect, op, operands))?;
+    }
+    module.retain_functions(|_| false);
+    module.add_function(graph)?;
+    Ok(module)
+}
+
+/// Replaces each composite that `dialect` lacks, and names the nodes that nothing can replace.
+fn decompose(module: &mut Module, mut graph: FunctionGraph, dialect: &Dialect) -> Result<FunctionGraph, Error> {
+    let mut changed = true;
+    while std::mem::take(&mut changed) {
+        graph = rewrite(module, &graph, &mut |b, op, operands| match op {
+            Op::Custom(custom) if custom.body().is_none() => Ok(None),
+            _ if op.is_primitive() || (dialect.has)(op, DType::F32) => Ok(None),
+            _ => {
+                changed = true;
+                b.decompose(op, operands).map(Some)
+            }
+        })?;
+    }
+    ports::check_nodes(&graph, dialect).map(|()| graph)
+}
+
+fn updates_state(node: &Node) -> bool {
+    node.wires().first() == Some(&Wire::BorrowMut)
+}
+
+/// Adds an update of state. One that merges goes through a copy, so that no kernel need merge in its epilogue.
+fn update(b: &mut Builder<'_>, op: Op, operands: &[Value]) -> Result<Vec<Value>> {
+    if matches!(op, Op::Scatter(combiner) if combiner != Combiner::Replace) {
+        let merged = b.push(op, operands)?[0];
+        return b.push(Op::Assign, &[operands[0], merged]);
+    }
+    let wires: Vec<_> =
+        (0..operands.len()).map(|index| if index == 0 { Wire::BorrowMut } else { Wire::Read }).collect();
+    b.push_wired(op, operands, &wires)
+}
+
+/// Rebuilds the nodes that an output or the state depends on, those in bodies too, through a rule. Moves become reads.
 fn rewrite(module: &mut Module, graph: &FunctionGraph, rule: &mut Rule<'_>) -> Result<FunctionGraph> {
     let mut needed: HashSet<_> = graph.outputs().iter().map(|(_, value)| *value).collect();
     let is_live = |node: &&Node| {
-        let live = matches!(node.op(), Op::Measure { .. }) || node.results().iter().any(|value| needed.contains(value));
+        let live = updates_state(node)
+            || matches!(node.op(), Op::Measure { .. })
+            || node.results().iter().any(|value| needed.contains(value));
         needed.extend(node.operands().iter().filter(|_| live));
         live
     };
@@ -102,7 +134,14 @@ fn rewrite(module: &mut Module, graph: &FunctionGraph, rule: &mut Rule<'_>) -> R
         let operands: Vec<_> = node.operands().iter().map(|operand| copy(&copies, operand)).collect();
         let op = node.op().map_bodies(|body| Body::new(rewrite(b.module_mut(), body, rule)?))?;
         let results = match rule(&mut b, &op, &operands)? {
+            // A version of state goes stale, so it cannot stand for a value that was computed from it.
+            Some(results)
+                if results.len() == 1 && operands.contains(&results[0]) && !b.module().states().is_empty() =>
+            {
+                b.push(Op::Reshape(b.ty(results[0]).shape().to_vec()), &results)?
+            }
             Some(results) => results,
+            None if updates_state(node) => update(&mut b, op, &operands)?,
             None => b.push(op, &operands)?,
         };
         node.results().iter().zip(results).for_each(|(value, result)| copies[value.index()] = Some(result));

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use flowg_ir::{Builder, Dim, FunctionGraph, Module, Node, Op, Result, Wire};
+use flowg_ir::{Builder, Dim, FunctionGraph, Module, Node, Op, Result};
 
-use super::{Dialect, each_node};
+use super::{Dialect, each_node, updates_state};
+use crate::Error;
 
 /// The metadata key of the dimensions that must not be negative for a graph to hold.
 const ASSUMPTIONS_KEY: &str = "sizes.assumed";
@@ -28,7 +29,7 @@ pub(super) fn without_state(module: &mut Module, graph: &FunctionGraph) -> Resul
         let (results, slot) = match node.op() {
             Op::State(id) => (vec![slots[id].1], Some(*id)),
             op => {
-                let updated = (node.wires().first() == Some(&Wire::BorrowMut)).then(|| slot_of[&node.operands()[0]]);
+                let updated = updates_state(node).then(|| slot_of[&node.operands()[0]]);
                 (if *op == Op::Assign { vec![operands[1]] } else { b.push(op.clone(), &operands)? }, updated)
             }
         };
@@ -76,41 +77,44 @@ pub(crate) fn place(graph: &FunctionGraph, node: &Node) -> String {
     }
 }
 
-/// Adds a place and a cause for all that no pass can rewrite.
-pub(super) fn check(module: &Module, graph: &FunctionGraph, dialect: &Dialect, refused: &mut Vec<String>) {
-    let format = dialect.name;
+/// Names all the nodes that no pass can rewrite.
+pub(super) fn check_nodes(graph: &FunctionGraph, dialect: &Dialect) -> Result<(), Error> {
+    let (format, mut refused) = (dialect.name, Vec::new());
+    each_node(graph, &mut |graph, node| {
+        let cause = match node.op() {
+            Op::Custom(_) => format!("it has no body, and {format} cannot hold its kernel"),
+            Op::Measure { .. } if !dialect.symbolic => {
+                format!("the data decides a size, and {format} has static shapes")
+            }
+            _ => return,
+        };
+        refused.push(format!("{}: {cause}", place(graph, node)));
+    });
+    if refused.is_empty() { Ok(()) } else { Err(Error::unsupported(refused)) }
+}
+
+/// Refuses symbols that the format has no source for, and sizes at which the graph does not hold.
+pub(super) fn check_sizes(module: &Module, graph: &FunctionGraph, dialect: &Dialect) -> Result<(), Error> {
     let axes = graph.inputs().iter().flat_map(|(_, input)| graph.ty(*input).shape());
     let mut known: BTreeSet<String> = axes.clone().filter_map(Dim::as_symbol).map(Into::into).collect();
     known.retain(|_| dialect.symbolic);
     let mut used: BTreeSet<String> = axes.flat_map(Dim::symbols).map(Into::into).collect();
-    each_node(graph, &mut |graph, node| {
-        match node.op() {
-            Op::Custom(_) => {
-                refused.push(format!("{}: it has no body, and {format} cannot hold its kernel", place(graph, node)))
-            }
-            Op::Measure { symbol, .. } => {
-                known.insert(symbol.to_string());
-                if !dialect.symbolic {
-                    refused.push(format!(
-                        "{}: the data decides a size, and {format} has static shapes",
-                        place(graph, node)
-                    ));
-                }
-            }
-            _ => {}
-        }
+    each_node(graph, &mut |_, node| {
+        known.extend(if let Op::Measure { symbol, .. } = node.op() { Some(symbol.to_string()) } else { None });
         node.op().map_dims(|dim| {
             used.extend(dim.symbols().into_iter().map(Into::into));
             dim.clone()
         });
     });
     let open: Vec<_> = used.difference(&known).map(|symbol| format!("--dim {symbol}=N")).collect();
-    if !open.is_empty() {
+    let cause = if !open.is_empty() {
         let why = if dialect.symbolic { "takes sizes only from the axes of inputs" } else { "has static shapes" };
-        refused.push(format!("function {:?}: {format} {why}; give {}", graph.name(), open.join(" ")));
-    }
-    if assumptions(module).iter().any(|dim| dim.as_const().is_some()) {
+        format!("{} {why}; give {}", dialect.name, open.join(" "))
+    } else if assumptions(module).iter().any(|dim| dim.as_const().is_some()) {
         let assumed = module.metadata().texts(ASSUMPTIONS_KEY).unwrap_or_default().join(", ");
-        refused.push(format!("the graph does not hold for these sizes: none of {assumed} may be negative"));
-    }
+        format!("it does not hold for these sizes: none of {assumed} may be negative")
+    } else {
+        return Ok(());
+    };
+    Err(Error::Unsupported(vec![format!("function {:?}: {cause}", graph.name())]))
 }

@@ -24,9 +24,9 @@ pub(crate) const LINALG: Mlir = Mlir {
 
 fn has(op: &Op, dtype: DType) -> bool {
     match op {
-        Op::Unary(UnaryOp::Sigmoid) | Op::Softmax | Op::Scan { .. } | Op::Sort { .. } => false,
+        Op::Unary(UnaryOp::Sigmoid) | Op::Scan { .. } | Op::Sort { .. } => false,
         Op::Unary(_) | Op::Binary(_) | Op::Reduce { .. } => !matches!(dtype, DType::F16 | DType::BF16),
-        _ => true,
+        _ => op.is_primitive(),
     }
 }
 

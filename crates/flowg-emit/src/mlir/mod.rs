@@ -5,20 +5,15 @@ mod scalar;
 mod stablehlo;
 mod text;
 
-use std::collections::BTreeMap;
-use std::io;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flowg_compile::Target;
-use flowg_io::PendingFile;
-use flowg_ir::{ConstId, DType, FunctionGraph, Module, Node, Op, Tensor};
-use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use flowg_ir::{ConstId, FunctionGraph, Module, Node, Op};
 
 use crate::legal::{Dialect, Legal, each_node, legalize, literal_bytes, unique_names};
+use crate::weights::Weights;
 use crate::{Emitter, Error, Output};
 use text::{Text, Typed, quoted};
-
-/// A constant of more bytes than this is an argument, where there is a file to hold it.
-const MOST_INLINE_BYTES: usize = 1024;
 
 /// Prints a node other than a constant, and gives its results.
 type PrintNode = fn(&mut Printer<'_>, &FunctionGraph, &Node, &[Typed]) -> Result<Vec<Typed>, Error>;
@@ -54,17 +49,15 @@ impl Emitter for Mlir {
     }
 
     fn emit(&self, module: &Module, _: &Target, output: Output<'_>) -> Result<(), Error> {
-        let beside = output.beside(".safetensors");
-        let (text, weights) = self.print(&legalize(module, &self.dialect)?, beside.is_some())?;
-        let mut file = beside.filter(|_| !weights.is_empty()).map(|path| PendingFile::create(&path)).transpose()?;
-        file.as_mut().map(|file| file.append(|out| write_weights(&weights, out))).transpose()?;
-        output.write_with(file, |out| out.write_all(text.as_bytes()))
+        let legal = legalize(module, &self.dialect)?;
+        let mut weights = Weights::beside(&output, legal.module.constants().len());
+        let text = self.print(&legal, &mut weights)?;
+        weights.write_with(&text, output)
     }
 }
 
 impl Mlir {
-    /// The text, and the key and value of each argument that is a weight. Keys sort in the order of the arguments.
-    fn print(&self, Legal { module, graph }: &Legal, apart: bool) -> Result<(String, Vec<(String, Tensor)>), Error> {
+    fn print(&self, Legal { module, graph }: &Legal, weights: &mut Weights) -> Result<String, Error> {
         let mut p = Printer { format: self, text: Text::new(self.unsigned_types), constants: BTreeMap::new() };
         let [input_names, output_names] = unique_names(graph);
         let inputs: Vec<_> = graph.inputs().iter().map(|(_, input)| p.text.value(graph.ty(*input))).collect();
@@ -72,16 +65,13 @@ impl Mlir {
         let mut arguments: Vec<_> =
             inputs.iter().zip(&input_names).map(|(x, name)| declared(x, "name", name)).collect();
 
-        let (mut used, mut weights) = (std::collections::BTreeSet::new(), Vec::new());
+        let mut used = BTreeSet::new();
         each_node(graph, &mut |_, node| used.extend(if let Op::Constant(id) = node.op() { Some(*id) } else { None }));
-        let digits = used.len().to_string().len();
         for id in used {
             let (constant, tensor) = (module.constant(id), module.constant(id).to_tensor());
-            let value = if apart && tensor.bytes().len() > MOST_INLINE_BYTES {
-                let (value, key) =
-                    (p.text.value(constant.ty()), format!("{:0digits$}.{}", weights.len(), constant.name()));
+            let value = if let Some(key) = weights.take(constant.name(), &tensor) {
+                let value = p.text.value(constant.ty());
                 arguments.push(declared(&value, "weight", &key));
-                weights.push((key, tensor));
                 value
             } else {
                 p.text.origin = constant.name().into();
@@ -98,7 +88,7 @@ impl Mlir {
         let text = format!(
             "module {{\n  func.func public @main(\n    {arguments}\n  ) -> (\n    {results}\n  ) {{\n{body}  }}\n}}\n"
         );
-        Ok((text, weights))
+        Ok(text)
     }
 }
 
@@ -129,42 +119,5 @@ impl Printer<'_> {
         }
         self.text.origin = around;
         Ok(graph.outputs().iter().map(|(_, output)| get(&values, output)).collect())
-    }
-}
-
-/// The library lays out the header; the tensors follow it straight from where they are mapped.
-fn write_weights(weights: &[(String, Tensor)], out: &mut dyn io::Write) -> io::Result<()> {
-    let mut order: Vec<_> = weights.iter().collect();
-    // Wider elements first keeps each tensor aligned.
-    order.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().bytes()));
-    let mut end = 0;
-    let entries = order.iter().map(|(key, tensor)| {
-        let data_offsets = (end, end + tensor.bytes().len());
-        end = data_offsets.1;
-        (key.clone(), TensorInfo { dtype: stored_type(tensor.dtype()), shape: tensor.shape().to_vec(), data_offsets })
-    });
-    let header = Metadata::new(None, entries.collect()).map_err(io::Error::other)?;
-    let mut header = serde_json::to_vec(&header)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
-    out.write_all(&(header.len() as u64).to_le_bytes())?;
-    out.write_all(&header)?;
-    order.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()))
-}
-
-fn stored_type(dtype: DType) -> Dtype {
-    match dtype {
-        DType::Bool => Dtype::BOOL,
-        DType::I8 => Dtype::I8,
-        DType::I16 => Dtype::I16,
-        DType::U16 => Dtype::U16,
-        DType::I32 => Dtype::I32,
-        DType::U32 => Dtype::U32,
-        DType::I64 => Dtype::I64,
-        DType::U64 => Dtype::U64,
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::F32 => Dtype::F32,
-        DType::F64 => Dtype::F64,
-        _ => Dtype::U8,
     }
 }

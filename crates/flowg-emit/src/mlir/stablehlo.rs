@@ -24,9 +24,9 @@ pub(crate) const STABLEHLO: Mlir = Mlir {
 
 fn has(op: &Op, dtype: DType) -> bool {
     match op {
-        Op::Unary(UnaryOp::Erf) | Op::Softmax | Op::Scan { .. } => false,
+        Op::Unary(UnaryOp::Erf) | Op::Scan { .. } => false,
         Op::Reduce { .. } => !matches!(dtype, DType::F16 | DType::BF16),
-        _ => true,
+        _ => op.is_primitive(),
     }
 }
 

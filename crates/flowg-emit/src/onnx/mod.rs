@@ -41,7 +41,7 @@ fn has(op: &Op, dtype: DType) -> bool {
         // ONNX Runtime reduces integers in f64, which neither wraps nor holds all their bits.
         Op::Reduce { op: ReduceOp::Sum | ReduceOp::Product, .. } => matches!(dtype, F32 | F64),
         Op::Scan { op, .. } if *op != ReduceOp::Sum => false,
-        _ => matches!(dtype, F32 | F64 | I32 | I64),
+        _ => op.is_primitive() && matches!(dtype, F32 | F64 | I32 | I64),
     }
 }
 

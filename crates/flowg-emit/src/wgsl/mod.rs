@@ -2,16 +2,16 @@
 
 mod bindings;
 mod code;
-mod folder;
 
 use std::collections::BTreeMap;
 use std::io;
 
 use flowg_compile::{Plan, Program, Target};
 use flowg_ir::Module;
+use naga::valid::{Capabilities, ValidationFlags, Validator};
+use rayon::prelude::*;
 
 use crate::Error;
-pub(crate) use folder::Folder;
 
 /// A plan whose kernels are WGSL. A step's buffers are the storage bindings of group 0, in order; its scalars, if it
 /// has any, fill the uniform binding after them.
@@ -42,6 +42,31 @@ impl WebProgram {
     /// The code of each of the plan's kernels.
     pub fn sources(&self) -> &[String] {
         &self.sources
+    }
+
+    /// Refuses a kernel that naga does not take with no optional capability, as on any WebGPU device.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let check = |source: &str| {
+            let module = naga::front::wgsl::parse_str(source).map_err(|error| error.emit_to_string(source))?;
+            let mut validator = Validator::new(ValidationFlags::all(), Capabilities::empty());
+            validator.validate(&module).map(drop).map_err(|error| error.emit_to_string(source))
+        };
+        self.plan.kernels.par_iter().zip(&self.sources).try_for_each(|(kernel, source)| {
+            check(source)
+                .map_err(|cause| Error::Unsupported(vec![format!("kernel {} is not valid WGSL: {cause}", kernel.name)]))
+        })
+    }
+
+    /// The name and the bytes of each constant, in the order of [`Self::weights`].
+    pub(crate) fn weight_sizes(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.parts
+            .keys()
+            .filter_map(|&buffer| Some((&*self.plan.buffers[buffer].name, self.program.contents(buffer)?.len())))
+    }
+
+    /// The bytes of each of the buffers that hold those.
+    pub(crate) fn part_sizes(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.parts.values().flatten().filter_map(|&part| Some((part, self.plan.buffers[part].bytes.as_const()? as u64)))
     }
 
     /// Hands `write` all weights, in batches of whole words, each with its buffer and its offset there.

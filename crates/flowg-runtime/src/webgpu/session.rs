@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use flowg_compile::{Entry, Region};
 use flowg_emit::WebProgram;
-use flowg_ir::{Bindings, Tensor, Type};
+use flowg_ir::{Bindings, Tensor};
 
 use super::ID;
 use super::chain::{self, Chain, value};
@@ -89,9 +89,7 @@ impl Loaded {
             .try_for_each(|symbol| bindings.get(symbol.name()).map_or(Ok(()), |size| symbol.check(size)))?;
         entry.check(bindings).map_err(Error::Input)?;
         let groups = chain::groups(entry, bindings)?;
-        let ports = entry.inputs.iter().chain(&entry.outputs).map(|port| port.buffer);
-        let used = entry.steps.iter().flat_map(|step| step.buffers.clone()).chain(ports);
-        for index in used.chain(entry.steering.as_ref().map(|steering| steering.buffer)) {
+        for index in entry.buffers() {
             let buffer = &plan.buffers[index];
             let bytes = value(&buffer.bytes, bindings, u64::MAX, &buffer.name)?;
             if self.buffers[index].as_ref().is_none_or(|held| held.size() < bytes) {
@@ -136,12 +134,12 @@ impl Loaded {
                 self.start(&mut run, first);
                 continue;
             }
-            let output = |(port, bytes): (&flowg_compile::Port, &[u8])| {
-                let shape = Type::new(port.dtype, &port.shape).eval(&run.bindings)?;
-                let len = bytes.len().min(shape.iter().product::<usize>() * port.dtype.bytes());
-                Ok(Tensor::from_bytes(port.dtype, shape, bytes[..len].to_vec())?)
-            };
-            return entry.outputs.iter().zip(results).map(output).collect();
+            return entry
+                .outputs
+                .iter()
+                .zip(results)
+                .map(|(port, bytes)| Ok(port.tensor(bytes, &run.bindings)?))
+                .collect();
         }
     }
 }

@@ -28,11 +28,11 @@ pub fn host_sessions(label: &str, workload: &Workload) -> Sessions {
 }
 
 /// Those, and last one on `vulkan` unless `FLOWG_TEST_CPU_ONLY` is set, as it is for long runs of random graphs.
-/// `FLOWG_TEST_WEBGPU` adds one on `webgpu`.
+/// `FLOWG_TEST_DEVICES` names more, such as `webgpu wasm`.
 pub fn sessions(label: &str, workload: &Workload) -> Sessions {
     let mut sessions = host_sessions(label, workload);
-    if std::env::var_os("FLOWG_TEST_WEBGPU").is_some() {
-        sessions.push(load(label, "webgpu".into(), &*select("webgpu").unwrap(), workload));
+    for name in std::env::var("FLOWG_TEST_DEVICES").unwrap_or_default().split_whitespace() {
+        sessions.push(load(label, name.into(), &*select(name).unwrap(), workload));
     }
     if std::env::var_os("FLOWG_TEST_CPU_ONLY").is_none() {
         sessions.push(load(label, "vulkan".into(), &*select("vulkan").unwrap(), workload));

@@ -1,0 +1,89 @@
+//! The `wasm` format: the Kernel IR, written for one thread, as a WebAssembly module with 128-bit SIMD.
+//!
+//! The module imports only `env.memory`, of which the host may use all past the pages that it asks for. Each kernel
+//! is exported under its name, and takes the address of its arguments and its three group counts. The arguments are
+//! words: the address of each buffer, then each scalar.
+
+mod code;
+
+use std::io;
+
+use flowg_compile::{Plan, Program, Target};
+use flowg_ir::Module;
+use rayon::prelude::*;
+
+use crate::Error;
+
+const FUNCTIONS: &str = include_str!("functions.wat");
+/// Workgroup arrays lie below this, and tables from it on. No buffer starts lower, so an access's constant offset may
+/// be this large even if the rest of its index is negative.
+const RESERVED_BYTES: u32 = 1 << 16;
+
+/// A plan whose kernels are the functions of one module.
+#[doc(hidden)]
+pub struct WasmProgram {
+    program: Program,
+    binary: Vec<u8>,
+    pages: u32,
+}
+
+impl WasmProgram {
+    /// Compiles every function of `module`.
+    pub fn compile(module: &Module) -> Result<Self, Error> {
+        let program = flowg_compile::compile(module, &Target::wasm())?;
+        let (mut tables, mut free) = (Vec::<(&[u32], u32)>::new(), RESERVED_BYTES);
+        let mut text = String::new();
+        for table in program.kernels().iter().flat_map(|kernel| &kernel.tables) {
+            if tables.iter().all(|(known, _)| known != table) {
+                let bytes: String =
+                    table.iter().flat_map(|bits| bits.to_le_bytes()).map(|byte| format!("\\{byte:02x}")).collect();
+                text += &format!("(data (i32.const {free}) \"{bytes}\")\n");
+                tables.push((table, free));
+                free += 4 * table.len() as u32;
+            }
+        }
+        let pages = free.div_ceil(1 << 16);
+        text.insert_str(0, &format!("(module (import \"env\" \"memory\" (memory {pages}))\n"));
+        let spell = |word: &str| match word.strip_prefix('#') {
+            Some(x) => x
+                .strip_prefix('i')
+                .filter(|_| x != "inf")
+                .map_or_else(|| code::vector("f32x4", x), |x| code::vector("i32x4", x)),
+            None => word.into(),
+        };
+        text.extend(FUNCTIONS.lines().map(|line| line.split(' ').map(spell).collect::<Vec<_>>().join(" ") + "\n"));
+        let kernels = program.kernels().par_iter().zip(&program.plan().kernels);
+        text += &kernels.map(|(kernel, info)| code::print(kernel, &info.name, &tables)).collect::<String>();
+        let binary = wat::parse_str(text + ")")
+            .map_err(|cause| Error::Unsupported(vec![format!("the module is not valid: {cause}")]))?;
+        Ok(Self { program, binary, pages })
+    }
+
+    /// The buffers, kernels and entries.
+    pub fn plan(&self) -> &Plan {
+        self.program.plan()
+    }
+
+    /// The module.
+    pub fn binary(&self) -> &[u8] {
+        &self.binary
+    }
+
+    /// The pages at the start of memory that the module keeps for itself.
+    pub fn pages(&self) -> u32 {
+        self.pages
+    }
+
+    /// The bytes of each Heap buffer, in order.
+    pub(crate) fn weight_sizes(&self) -> impl Iterator<Item = (usize, u64)> {
+        (0..self.plan().buffers.len()).filter_map(|buffer| Some((buffer, self.program.contents(buffer)?.len())))
+    }
+
+    /// Hands `write` all weights, in batches, each with its buffer and its offset there.
+    pub fn weights(&self, mut write: impl FnMut(usize, u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.weight_sizes().try_for_each(|(buffer, _)| {
+            let contents = self.program.contents(buffer).expect("it lies in the Heap");
+            crate::folder::each_batch(contents, |offset, batch| write(buffer, offset, batch))
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! The folders for the web, `wgsl` and `wasm`: code, weights, a plan, and the ES module and the page that run them.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use flowg_compile::{Plan, Target};
+use flowg_ir::{Dim, Metadata, Module};
+use serde::Serialize;
+
+use crate::folder::{KERNELS, PLAN, Range, WEIGHTS};
+use crate::{Emitter, Error, Output, WasmProgram, WebProgram};
+
+const BINARY: &str = "model.wasm";
+/// In a `wgsl` folder, the plan for [`BINARY`].
+const FALLBACK: &str = "fallback.json";
+
+/// The same for every model: all that differs is in `plan.json`, so no text of a model's becomes code.
+const FILES: &[(&str, &str)] = &[
+    ("index.html", include_str!("../web/index.html")),
+    ("model.d.ts", include_str!("../web/model.d.ts")),
+    ("model.js", include_str!("../web/model.js")),
+    ("package.json", include_str!("../web/package.json")),
+    ("page.js", include_str!("../web/page.js")),
+    ("plan.d.ts", include_str!("../web/plan.d.ts")),
+    ("sizes.js", include_str!("../web/sizes.js")),
+    ("text.js", include_str!("../web/text.js")),
+    ("tokenizer.js", include_str!("../web/tokenizer.js")),
+    ("wasm.js", include_str!("../web/wasm.js")),
+    ("weights.js", include_str!("../web/weights.js")),
+    ("webgpu.js", include_str!("../web/webgpu.js")),
+];
+
+#[derive(Serialize)]
+struct Manifest<'a> {
+    format: &'static str,
+    version: u32,
+    plan: &'a Plan,
+    /// Dimensions that must not be negative in any run.
+    assumed: Vec<Dim>,
+    /// They follow one another in the file, each padded to whole words.
+    weights: Vec<Range>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pages: Option<u32>,
+    metadata: &'a Metadata,
+}
+
+impl<'a> Manifest<'a> {
+    /// `sizes` are the bytes of each buffer of weights, in the file's order.
+    fn new(
+        format: &'static str,
+        plan: &'a Plan,
+        module: &'a Module,
+        sizes: impl Iterator<Item = (usize, u64)>,
+    ) -> Self {
+        let range = |end: &mut u64, (buffer, bytes): (usize, u64)| {
+            let bytes = bytes.next_multiple_of(4);
+            Some(Range { buffer, offset: std::mem::replace(end, *end + bytes), bytes })
+        };
+        let (assumed, weights) = (crate::legal::assumptions(module), sizes.scan(0, range).collect());
+        Self { format, version: 1, plan, assumed, weights, pages: None, metadata: module.metadata() }
+    }
+
+    fn write(&self, path: &Path) -> io::Result<()> {
+        fs::write(path, serde_json::to_string(self)? + "\n")
+    }
+}
+
+pub(crate) enum Folder {
+    Wgsl,
+    Wasm,
+}
+
+impl Emitter for Folder {
+    fn name(&self) -> &str {
+        if let Self::Wgsl = self { "wgsl" } else { "wasm" }
+    }
+
+    fn suffix(&self) -> Option<&str> {
+        Some(if let Self::Wgsl = self { ".wgsl" } else { ".wasm" })
+    }
+
+    fn compiles(&self) -> bool {
+        true
+    }
+
+    fn emit(&self, module: &Module, target: &Target, output: Output<'_>) -> Result<(), Error> {
+        let Output::Path(path) = output else {
+            return Err(Error::Stream(io::Error::other(format!("{} is a folder, so it needs a path", self.name()))));
+        };
+        let web = matches!(self, Self::Wgsl).then(|| WebProgram::compile(module, target)).transpose()?;
+        let wasm = WasmProgram::compile(module)?;
+        if let Some(web) = &web {
+            web.validate()?;
+            // Neither target changes how weights are laid out, so one file serves both.
+            let sizes = wasm.weight_sizes().map(|(buffer, bytes)| (&*wasm.plan().buffers[buffer].name, bytes));
+            if !web.weight_sizes().eq(sizes) {
+                return Err(Error::Unsupported(vec!["the WGSL and its fallback do not have the same weights".into()]));
+            }
+        }
+        Ok(flowg_io::write_folder(path, belongs, |folder| write(module, &wasm, web.as_ref(), folder))?)
+    }
+}
+
+fn belongs(file: &Path) -> bool {
+    let kernel =
+        file.parent() == Some(Path::new(KERNELS)) && file.extension().is_some_and(|extension| extension == "wgsl");
+    kernel
+        || FILES
+            .iter()
+            .map(|(name, _)| *name)
+            .chain([PLAN, WEIGHTS, BINARY, FALLBACK])
+            .any(|name| file == Path::new(name))
+}
+
+fn write(module: &Module, wasm: &WasmProgram, web: Option<&WebProgram>, folder: &Path) -> io::Result<()> {
+    FILES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
+    fs::write(folder.join(BINARY), wasm.binary())?;
+    let mut out = BufWriter::new(File::create(folder.join(WEIGHTS))?);
+    // Only a buffer's last batch can end inside a word.
+    wasm.weights(|_, _, bytes| {
+        out.write_all(bytes).and_then(|()| out.write_all(&[0; 3][..bytes.len().wrapping_neg() % 4]))
+    })?;
+    out.flush()?;
+    let manifest =
+        Manifest { pages: Some(wasm.pages()), ..Manifest::new("flowg-wasm", wasm.plan(), module, wasm.weight_sizes()) };
+    let Some(web) = web else { return manifest.write(&folder.join(PLAN)) };
+
+    manifest.write(&folder.join(FALLBACK))?;
+    fs::create_dir(folder.join(KERNELS))?;
+    for (kernel, source) in web.plan().kernels.iter().zip(web.sources()) {
+        fs::write(folder.join(KERNELS).join(format!("{}.wgsl", kernel.name)), source)?;
+    }
+    Manifest::new("flowg-wgsl", web.plan(), module, web.part_sizes()).write(&folder.join(PLAN))
+}
