@@ -69,7 +69,13 @@ impl<'k> Line<'_, 'k> {
         let totals = identity.map(|value| self.f.k.var(value));
         self.runs(|first, inside| {
             let before = totals.map(|total| total.get());
-            let after = combine(before, (1..self.run).map(|i| item(first + i)).fold(item(first), &combine));
+            let mut items: Vec<_> = (0..self.run).map(|i| item(first + i)).collect();
+            if self.f.target.serial && self.run == 4 && items[0][0].ty() == Ty::F32 {
+                // As a vector, the four are computed together.
+                let vector = self.f.k.vector(&items.iter().map(|item| item[0]).collect::<Vec<_>>());
+                items.iter_mut().zip(vector.lanes()).for_each(|(item, lane)| item[0] = lane);
+            }
+            let after = combine(before, items[1..].iter().copied().fold(items[0], &combine));
             (0..N).for_each(|i| totals[i].set(inside.select(after[i], before[i])));
         });
         let k = self.f.k;

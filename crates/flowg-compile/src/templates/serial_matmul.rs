@@ -120,17 +120,15 @@ impl<'k> Product<'_, 'k> {
     fn sums(&self, ty: Ty, set: Index<'k>, product: u32) -> Vec<Val<'k>> {
         let k = self.f.k;
         let sums: Vec<_> = (0..self.height * COLUMNS).map(|_| k.var(k.constant(ty, 0))).collect();
-        k.repeat(self.steps, |step| {
-            for quad in 0..QUADS {
-                let row =
-                    |i| k.load(self.left, 4, ((set * self.steps + step) * QUADS + quad) * self.height + i).bits(ty);
-                let rows: Vec<_> = (0..self.height).map(row).collect();
-                for j in 0..COLUMNS {
-                    let column =
-                        k.load(self.right, 4, ((self.steps * product + step) * QUADS + quad) * COLUMNS + j).bits(ty);
-                    let own = sums.iter().skip(j as usize).step_by(COLUMNS as usize);
-                    own.zip(&rows).for_each(|(sum, row)| sum.update(|sum| row.mul_add(column, sum)));
-                }
+        let quads = self.steps * QUADS;
+        // Not unrolled, since V8 would start all the loads first, and spill them.
+        k.repeat(quads, |quad| {
+            let row = |i| k.load(self.left, 4, (set * quads + quad) * self.height + i).bits(ty);
+            let rows: Vec<_> = (0..self.height).map(row).collect();
+            for j in 0..COLUMNS {
+                let column = k.load(self.right, 4, (quads * product + quad) * COLUMNS + j).bits(ty);
+                let own = sums.iter().skip(j as usize).step_by(COLUMNS as usize);
+                own.zip(&rows).for_each(|(sum, row)| sum.update(|sum| row.mul_add(column, sum)));
             }
         });
         sums.chunks(COLUMNS as usize).map(|row| totals(&row.iter().map(|sum| sum.get()).collect::<Vec<_>>())).collect()

@@ -10,8 +10,8 @@ use super::RESERVED_BYTES;
 
 const NOT_FOR_THIS_TARGET: &str = "the target has no subgroups, matrix tiles or integer dot products";
 
-pub(super) fn vector(shape: &str, lane: &str) -> String {
-    format!("v128.const {shape} {lane} {lane} {lane} {lane}")
+fn vector(lane: u32) -> String {
+    format!("v128.const i32x4 {lane} {lane} {lane} {lane}")
 }
 
 fn local_type(ty: Ty) -> &'static str {
@@ -158,7 +158,7 @@ impl<'a> Printer<'a> {
     fn expression(&self, ty: Ty, expr: &Expr) -> String {
         match *expr {
             Expr::Constant(bits) if ty.lanes() > 1 => {
-                vector("i32x4", &if ty.elem() == Elem::Bool { bits.wrapping_neg() } else { bits }.to_string())
+                vector(if ty.elem() == Elem::Bool { bits.wrapping_neg() } else { bits })
             }
             Expr::Constant(bits) if ty == Ty::F32 => format!("i32.const {bits} f32.reinterpret_i32"),
             Expr::Constant(bits) => format!("i32.const {bits}"),
@@ -213,7 +213,7 @@ impl<'a> Printer<'a> {
             );
         }
         let mut code = match self.constant_of(parts[0]).filter(|_| ty.elem() != Elem::Bool) {
-            Some(bits) => vector("i32x4", &bits.to_string()),
+            Some(bits) => vector(bits),
             None => format!("{} {}.splat", get(parts[0]), family(ty)),
         };
         for (lane, &part) in parts.iter().enumerate().filter(|&(_, &part)| part != parts[0]) {

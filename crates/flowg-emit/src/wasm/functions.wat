@@ -73,7 +73,7 @@
 ;; The two halves of a word, as the first two floats.
 (func $unpack_halves (param $word i32) (result v128) (local $halves v128) (local $size v128)
   local.get $word i32x4.splat i32x4.extend_low_i16x8_u local.tee $halves
-  #i32767 v128.and local.tee $size i32.const 13 i32x4.shl #0x1p112 f32x4.mul
+  #i32767 v128.and local.tee $size i32.const 13 i32x4.shl #i2004877312 f32x4.mul
   local.get $size #i31743 i32x4.gt_s #inf v128.and v128.or
   local.get $halves #i32768 v128.and i32.const 16 i32x4.shl v128.or)
 

@@ -19,6 +19,17 @@ const FUNCTIONS: &str = include_str!("functions.wat");
 /// be this large even if the rest of its index is negative.
 const RESERVED_BYTES: u32 = 1 << 16;
 
+fn data(address: u32, words: &[u32]) -> String {
+    let bytes: String = words.iter().flat_map(|word| word.to_le_bytes()).map(|byte| format!("\\{byte:02x}")).collect();
+    format!("(data (i32.const {address}) \"{bytes}\")\n")
+}
+
+/// The bits of a float, or of an integer after `i`.
+fn constant(word: &str) -> u32 {
+    let float = word.parse().map(f32::to_bits).ok();
+    float.or_else(|| word.strip_prefix('i')?.parse().ok()).expect("the functions' constants are numbers")
+}
+
 /// A plan whose kernels are the functions of one module.
 #[doc(hidden)]
 pub struct WasmProgram {
@@ -35,23 +46,27 @@ impl WasmProgram {
         let mut text = String::new();
         for table in program.kernels().iter().flat_map(|kernel| &kernel.tables) {
             if tables.iter().all(|(known, _)| known != table) {
-                let bytes: String =
-                    table.iter().flat_map(|bits| bits.to_le_bytes()).map(|byte| format!("\\{byte:02x}")).collect();
-                text += &format!("(data (i32.const {free}) \"{bytes}\")\n");
+                text += &data(free, table);
                 tables.push((table, free));
                 free += 4 * table.len() as u32;
             }
         }
+        // Engines build a constant vector in several steps, so the functions load theirs.
+        let mut functions = String::new();
+        for word in
+            FUNCTIONS.lines().filter(|line| !line.trim_start().starts_with(";;")).flat_map(str::split_whitespace)
+        {
+            let Some(bits) = word.strip_prefix('#').map(constant) else {
+                functions.extend([word, " "]);
+                continue;
+            };
+            free = free.next_multiple_of(16);
+            text += &data(free, &[bits; 4]);
+            functions += &format!("i32.const 0 v128.load offset={free} ");
+            free += 16;
+        }
         let pages = free.div_ceil(1 << 16);
-        text.insert_str(0, &format!("(module (import \"env\" \"memory\" (memory {pages}))\n"));
-        let spell = |word: &str| match word.strip_prefix('#') {
-            Some(x) => x
-                .strip_prefix('i')
-                .filter(|_| x != "inf")
-                .map_or_else(|| code::vector("f32x4", x), |x| code::vector("i32x4", x)),
-            None => word.into(),
-        };
-        text.extend(FUNCTIONS.lines().map(|line| line.split(' ').map(spell).collect::<Vec<_>>().join(" ") + "\n"));
+        text = format!("(module (import \"env\" \"memory\" (memory {pages}))\n{text}{functions}\n");
         let kernels = program.kernels().par_iter().zip(&program.plan().kernels);
         text += &kernels.map(|(kernel, info)| code::print(kernel, &info.name, &tables)).collect::<String>();
         let binary = wat::parse_str(text + ")")
