@@ -20,8 +20,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-# Both sides round activations to 8 bits, and random weights amplify that from layer to layer.
-TOLERANCE = 0.1
+# Both sides round activations to 8 bits, and random weights amplify that, to 0.1 in 32 layers. Unrelated logits
+# differ by 1.4.
+TOLERANCE = 0.2
 
 
 @dataclass
