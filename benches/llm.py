@@ -162,8 +162,8 @@ def main() -> None:
                 rows.append(row)
                 print(
                     f"| {row.model} | {row.test} | {depth} | {row.flowg:,.1f} | {row.peer:,.1f} "
-                    f"| {row.flash_attention:d} | {row.ratio:.2f} | {row.flowg / row.limit:.0%} | {row.file_bytes >> 20} "
-                    f"| {row.device_bytes >> 20} | {from_cpu:.1e} |",
+                    f"| {row.flash_attention:d} | {row.ratio:.2f} | {row.flowg / row.limit:.0%} "
+                    f"| {row.file_bytes >> 20} | {row.device_bytes >> 20} | {from_cpu:.1e} |",
                     flush=True,
                 )
         if args.json:

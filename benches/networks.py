@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Time flowg beside PyTorch on MiniLM-L6 and ResNet-50 with random weights, and print a Markdown table.
 
-Both get f32 inputs from host memory and return f32 outputs to it. In f16, PyTorch holds the whole model in halves, and
-flowg runs with `--precision f16`. PyTorch writes its output to pinned memory, and gets the best of inputs staged through
-pinned memory or not, and of `channels_last` or not. They take turns, and each figure is the median of all its samples.
-Before timing, flowg's outputs are compared with PyTorch's in f32 and with those of its own `cpu` device, as
+Both get f32 inputs from host memory and return f32 outputs to it. In f16, PyTorch holds the whole model in halves,
+and flowg runs with `--precision f16`. PyTorch writes its output to pinned memory, and gets the best of inputs staged
+through pinned memory or not, and of `channels_last` or not. They take turns, and each figure is the median of all its
+samples. Before timing, flowg's outputs are compared with PyTorch's in f32 and with those of its own `cpu` device, as
 max|a - b| / max|a|. Needs CUDA, torch, transformers and onnx.
 """
 
@@ -97,7 +97,7 @@ def measure(args: argparse.Namespace, network: Network, file: Path, batch: int) 
     if not error <= TOLERANCES[args.precision]:
         sys.exit(f"{file.stem}: flowg differs by {error:.1e}, so there is nothing worth timing")
 
-    runs = {}
+    runs: dict[str, Callable[[], torch.Tensor]] = {}
     for layout in [torch.contiguous_format] + [torch.channels_last] * (not network.is_text):
         model = copy.deepcopy(network).to("cuda", torch.half if args.precision == "f16" else torch.float)
         runs |= {f"{name}, {layout}": run for name, run in pytorch_runs(model.to(memory_format=layout), inputs).items()}

@@ -1,16 +1,15 @@
 #!/usr/bin/env python3
-"""Exports ResNet-50, ViT and GPT-2 with its cache to ONNX, from their published checkpoints. Needs torch and transformers."""
+"""Exports the published ResNet-50, ViT and GPT-2 with its cache to ONNX. Needs torch and transformers."""
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
 
 class Classifier(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
 
@@ -21,7 +20,7 @@ class Classifier(torch.nn.Module):
 class Decoder(Classifier):
     """Takes and gives the keys and values of each layer as plain tensors."""
 
-    def forward(self, input_ids: torch.Tensor, *rest: torch.Tensor) -> Any:
+    def forward(self, input_ids: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
         positions, past = rest[0], rest[1:]
         cache = transformers.DynamicCache()
         for layer in range(len(past) // 2):

@@ -274,12 +274,14 @@ def scan() -> Case:
     )
     attributes = {"body": body, "num_scan_inputs": 1, "scan_input_axes": [1], "scan_output_axes": [pick([0, 1])]}
     attributes |= {"scan_input_directions": [pick([0, 1])], "scan_output_directions": [pick([0, 1])]}
-    return Case("Scan", [Free(["N"]), Free(["N", pick(["H", 3, 50])])], attributes, 2)
+    lengths: list[int | str] = ["H", 3, 50]
+    return Case("Scan", [Free(["N"]), Free(["N", pick(lengths)])], attributes, 2)
 
 
 def selection() -> Case:
     flags = Free(["N", "H"], whole(0, 2, "float32"))
-    limits = [pick([ints(3), ints(2**62), Free([1], whole(0, 5, "int64"))]), floats(1) ** 2, pick([None, floats(1)])]
+    counts: list[Free | Array] = [ints(3), ints(2**62), Free([1], whole(0, 5, "int64"))]
+    limits: list[Free | Array | None] = [pick(counts), floats(1) ** 2, pick([None, floats(1)])]
     return pick(
         [
             Case("NonZero", [flags]),
