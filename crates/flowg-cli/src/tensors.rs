@@ -137,18 +137,26 @@ fn made_up(ty: &Type, bindings: &Bindings, seed: usize) -> Result<Tensor> {
 }
 
 fn summary(tensor: &Tensor) -> String {
-    let values = tensor.to_f64();
-    let spell = |&value: &f64| {
+    // Piece by piece, since f64 takes up to eight times the tensor's memory.
+    let (bytes, width) = (tensor.bytes(), tensor.dtype().bytes());
+    let piece = |start: usize| {
+        let part = bytes.slice(start..bytes.len().min(start + (1 << 16)));
+        Tensor::from_bytes(tensor.dtype(), [part.len() / width], part)
+            .expect("the shape comes from the length")
+            .to_f64()
+    };
+    let values = || (0..bytes.len()).step_by(1 << 16).flat_map(piece);
+    let spell = |value: f64| {
         if tensor.dtype().is_float() && tensor.dtype() != DType::F64 {
             (value as f32).to_string()
         } else {
             value.to_string()
         }
     };
-    let mut text = values.iter().take(SHOWN_ELEMENTS).map(spell).collect::<Vec<_>>().join(", ");
-    if values.len() > SHOWN_ELEMENTS {
-        let [min, max] = [f64::min, f64::max].map(|pick| spell(&values.iter().copied().fold(f64::NAN, pick)));
-        let mean = (values.iter().sum::<f64>() / values.len() as f64) as f32;
+    let mut text = values().take(SHOWN_ELEMENTS).map(spell).collect::<Vec<_>>().join(", ");
+    if tensor.elements() > SHOWN_ELEMENTS {
+        let [min, max] = [f64::min, f64::max].map(|pick| spell(values().fold(f64::NAN, pick)));
+        let mean = (values().sum::<f64>() / tensor.elements() as f64) as f32;
         text += &format!(", ... (min {min}, mean {mean}, max {max})");
     }
     format!("{} = {text}", tensor.ty())

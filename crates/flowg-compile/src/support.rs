@@ -32,7 +32,7 @@ pub(crate) fn place(graph: &FunctionGraph, number: usize) -> String {
 fn type_fault(ty: &Type) -> Option<String> {
     let too_long = |dim: &Dim| dim.as_const().is_some_and(|n| n > i32::MAX.into());
     if register(ty.dtype()).is_none() {
-        Some(format!("{} does not run on a GPU", ty.dtype()))
+        Some(format!("{} does not run on a GPU or in WebAssembly", ty.dtype()))
     } else if ty.shape().iter().any(too_long) {
         Some(format!("{ty} has an axis of 2^31 elements or more"))
     } else {

@@ -55,7 +55,10 @@ pub enum Error {
     #[error("{0}")]
     Setting(String),
     /// The buffers do not fit.
-    #[error("the model is too large for this machine's memory: there is no room for {name}, which needs {bytes} bytes")]
+    #[error(
+        "the job is too large for this machine's memory: beside the rest, there is no room for the {bytes} bytes of \
+         {name}; try smaller sizes or a shorter context"
+    )]
     Memory {
         /// What was being given memory.
         name: String,

@@ -85,8 +85,11 @@ impl Processor {
         fact("/proc/cpuinfo", "model name").unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH))
     }
 
-    /// The size of the host's memory, where the system tells.
+    /// The size of the host's memory, or its container's share of that, where the system tells.
     pub fn memory_bytes() -> Option<u64> {
-        Some(fact("/proc/meminfo", "MemTotal")?.strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10)
+        let total = fact("/proc/meminfo", "MemTotal")?.strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10;
+        let share = |file| std::fs::read_to_string(file).ok()?.trim().parse::<u64>().ok();
+        let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+        Some(files.into_iter().filter_map(share).fold(total, u64::min))
     }
 }

@@ -13,6 +13,8 @@ use crate::kernel::{Access, Index, Ty, Unary, Val, Var};
 const BATCH: u32 = 4;
 /// Words in one workgroup's part of a split line.
 const PART_WORDS: u32 = 2;
+/// Elements that a lone thread sums before it starts afresh.
+const PIECE: u32 = 4096;
 
 /// The elements that one result depends on.
 struct Line<'f, 'k> {
@@ -67,7 +69,17 @@ impl<'k> Line<'_, 'k> {
         combine: impl Fn([Val<'k>; N], [Val<'k>; N]) -> [Val<'k>; N],
     ) -> [Val<'k>; N] {
         let totals = identity.map(|value| self.f.k.var(value));
+        // A float stops growing once it dwarfs what is added, so a lone thread sums a long line piece by piece.
+        let is_long = self.lanes == 1 && identity[0].ty() == Ty::F32 && self.len.bound() > PIECE;
+        let pieces = is_long.then(|| identity.map(|value| self.f.k.var(value)));
+        let with_pieces = |pieces: [Var<'k>; N]| combine(pieces.map(Var::get), totals.map(Var::get));
         self.runs(|first, inside| {
+            if let Some(pieces) = pieces {
+                self.f.k.when((first % PIECE).lt(1), || {
+                    pieces.iter().zip(with_pieces(pieces)).for_each(|(piece, value)| piece.set(value));
+                    totals.iter().zip(identity).for_each(|(total, value)| total.set(value));
+                });
+            }
             let before = totals.map(|total| total.get());
             let mut items: Vec<_> = (0..self.run).map(|i| item(first + i)).collect();
             if self.f.target.serial && self.run == 4 && items[0][0].ty() == Ty::F32 {
@@ -79,7 +91,7 @@ impl<'k> Line<'_, 'k> {
             (0..N).for_each(|i| totals[i].set(inside.select(after[i], before[i])));
         });
         let k = self.f.k;
-        let own = k.across(self.lanes, totals.map(|total| total.get()), &combine);
+        let own = k.across(self.lanes, pieces.map_or_else(|| totals.map(Var::get), with_pieces), &combine);
         let Some(split) = &self.split else { return own };
         let place = |part: Index<'k>, i: usize| (split.line * split.count + part) * PART_WORDS + i as u32;
         k.when(self.lane.lt(1), || {

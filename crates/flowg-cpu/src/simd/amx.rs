@@ -65,9 +65,8 @@ impl Amx {
     ) {
         let steps = panels[0].len() / 64;
         assert!(rows > 0 && rows.is_multiple_of(2 * SIDE) && steps > 0 && steps.is_multiple_of(SIDE));
-        assert!(
-            left.len() >= rows * 4 * steps && panels[1].len() >= 64 * steps && sums.len() >= (rows - 1) * pitch + 2
-        );
+        assert!(left.len() / rows >= 4 * steps && panels[1].len() >= 64 * steps);
+        assert!(sums.len() >= (rows - 1).saturating_mul(pitch).saturating_add(2));
         for row in (0..rows).step_by(2 * SIDE) {
             let (left, sums) = (left[row * 4 * steps..].as_ptr(), sums[row * pitch..].as_mut_ptr());
             // SAFETY: the token shows that tiles may be used, and compiled code keeps nothing in them. By the assertions

@@ -256,3 +256,13 @@ fn a_number_does_not_cancel_itself_unless_it_is_finite() {
         Ok(vec![c.b.sub(x, x)?, c.b.div(x, x)?, c.b.mul(x, zero)?])
     });
 }
+
+#[test]
+fn a_long_sum_keeps_its_small_terms() {
+    // One running total would be off by 4e-3.
+    check("long sum", 1e-4, |c| {
+        let tenth = c.given(DType::F32, &[1], [0.1]);
+        let tenths = c.b.broadcast(tenth, [1 << 20])?;
+        Ok(vec![c.b.reduce(ReduceOp::Sum, tenths, 0)?])
+    });
+}
