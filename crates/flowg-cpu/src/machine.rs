@@ -166,8 +166,7 @@ impl Machine {
             self.grow(buffer, &name, len, routine.measured.is_empty())?;
         }
         // The caller gets copies.
-        let size =
-            |port: &flowg_compile::Port| outline.buffers[port.buffer].bytes.eval(bindings).map(|n| n.max(0) as u64);
+        let size = |port: &Port| outline.buffers[port.buffer].bytes.eval(bindings).map(|n| n.max(0) as u64);
         let bytes = routine.outputs.iter().try_fold(0u64, |sum, port| size(port).map(|n| sum.saturating_add(n)))?;
         if self.bytes().saturating_add(bytes) > self.limit {
             return Err(Error::Memory { name: format!("the outputs of function {:?}", routine.name), bytes });
