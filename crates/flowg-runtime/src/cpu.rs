@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use flowg_cpu::{Machine, Processor};
 use flowg_ir::{Bindings, Tensor};
 
-use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Receipt, Result, Session, Signature, Timing, Workload};
 
 const ID: &str = "cpu";
 
@@ -40,8 +40,7 @@ struct Loaded {
 
 impl Session for Loaded {
     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
-        let signature = self.signatures.iter().find(|signature| signature.name == function);
-        let signature = signature.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))?;
+        let signature = Signature::find(&self.signatures, function)?;
         // A function without inputs, as the one that decodes, has no sizes but the fixed ones.
         let bound = match inputs {
             [] if signature.inputs.is_empty() && signature.assumed.is_empty() => None,

@@ -21,6 +21,11 @@ pub struct Signature {
 }
 
 impl Signature {
+    /// Among those of a session, the one of `function`.
+    pub(crate) fn find<'a>(loaded: &'a [Self], function: &str) -> Result<&'a Self> {
+        loaded.iter().find(|signature| signature.name == function).ok_or_else(|| Error::not_loaded(function))
+    }
+
     /// `known`, with the symbols that are whole axes of `inputs`. Refuses inputs of other types or shapes.
     pub fn bind(&self, inputs: &[Tensor], known: &Bindings) -> Result<Bindings> {
         if inputs.len() != self.inputs.len() {
@@ -60,5 +65,11 @@ impl fmt::Display for Signature {
             ports.iter().map(|(name, ty)| format!("{}: {ty}", name.escape_debug())).collect::<Vec<_>>().join(", ")
         });
         write!(f, "{}({inputs}) -> ({outputs})", self.name.escape_debug())
+    }
+}
+
+impl Error {
+    pub(crate) fn not_loaded(function: &str) -> Self {
+        Self::Input(format!("no function {function:?} was loaded"))
     }
 }

@@ -8,7 +8,7 @@ use flowg_ir::{Bindings, Tensor};
 use flowg_vm::{Adapter, Kind, Machine, Ticket};
 
 use crate::model::Form;
-use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Receipt, Result, Session, Signature, Timing, Workload};
 
 pub(crate) struct Vulkan {
     id: String,
@@ -82,8 +82,7 @@ struct Loaded {
 
 impl Session for Loaded {
     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
-        let signature = self.signatures.iter().find(|signature| signature.name == function);
-        let signature = signature.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))?;
+        let signature = Signature::find(&self.signatures, function)?;
         let bindings = signature.bind(inputs, &self.fixed)?;
         self.queued.push_back(self.machine.submit(function, inputs, &bindings)?);
         Ok(())

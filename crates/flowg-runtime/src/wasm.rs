@@ -122,8 +122,8 @@ impl Session for Loaded {
     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
         let (plan, space) = (&self.plan, &mut self.space);
         let entry = plan.entries.iter().find(|entry| entry.name == function);
-        let found = entry.zip(self.signatures.iter().find(|signature| signature.name == function));
-        let (entry, signature) = found.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))?;
+        let entry = entry.ok_or_else(|| Error::not_loaded(function))?;
+        let signature = Signature::find(&self.signatures, function)?;
         let mut bindings = signature.bind(inputs, &self.fixed)?;
         plan.symbols
             .iter()

@@ -147,8 +147,8 @@ impl Loaded {
 impl Session for Loaded {
     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
         let entry = self.program.plan().entries.iter().position(|entry| entry.name == function);
-        let found = entry.zip(self.signatures.iter().find(|signature| signature.name == function));
-        let (entry, signature) = found.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))?;
+        let entry = entry.ok_or_else(|| Error::not_loaded(function))?;
+        let signature = Signature::find(&self.signatures, function)?;
         let bindings = signature.bind(inputs, &self.fixed)?;
         let chain = self.chain(entry, &bindings)?;
         let Entry { inputs: ports, steering, .. } = self.entry(entry);
