@@ -1,5 +1,7 @@
 //! The type rule of each operation.
 
+mod layers;
+
 use std::collections::BTreeMap;
 
 use crate::error::ensure;
@@ -18,6 +20,7 @@ pub(crate) fn infer(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Vec
             length(x, *axis)?;
             vec![x.clone(), x.with_dtype(DType::I32)]
         }
+        Op::SelectiveScan => layers::selective_scan(exactly(operands)?)?,
         Op::Custom(custom) => {
             let symbols = unify(custom.operands(), operands)?;
             custom.results().iter().map(|ty| ty.map_dims(|dim| bound(dim, &symbols))).collect()
@@ -279,8 +282,9 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             ensure!(last(x)?.as_const() != Some(0), "the last axis of {x} is empty");
             Ok(Type::new(DType::I32, &x.shape()[..x.rank() - 1]))
         }
-        Op::Rope { .. } => rope(exactly(operands)?),
-        Op::CachedAttention { .. } => attention(exactly(operands)?),
+        Op::Rope { .. } => layers::rope(exactly(operands)?),
+        Op::CachedAttention { cap, .. } => layers::attention(exactly(operands)?, cap.get()),
+        Op::ExpertMatMul { .. } => layers::expert_matmul(exactly(operands)?),
         Op::Measure { symbol, .. } => {
             let [count] = exactly(operands)?;
             ensure!(count.rank() == 0 && count.dtype().is_integer(), "it measures an integer of rank 0, not {count}");
@@ -288,7 +292,7 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             ensure!(free, "symbol {symbol:?} must be declared with a minimum of 0 and no maximum");
             Ok(Type::scalar(DType::I32))
         }
-        Op::Sort { .. } | Op::Custom(_) | Op::If(_) | Op::While { .. } => {
+        Op::Sort { .. } | Op::SelectiveScan | Op::Custom(_) | Op::If(_) | Op::While { .. } => {
             unreachable!("`infer` handles operations with several results")
         }
     }
@@ -331,31 +335,4 @@ fn matmul([a, b]: [&Type; 2], transpose_b: bool) -> Checked<Type> {
         (x, y) => return Err(format!("it cannot multiply {x} by {y}")),
     };
     Ok(Type::new(dtype, batch.iter().chain([m, n])))
-}
-
-fn rope([x, cos, sin]: [&Type; 3]) -> Checked<Type> {
-    float(x).and(float(cos)).and(same(cos, sin))?;
-    let ([tokens, _, width], [rows, pairs]) = (x.shape(), cos.shape()) else {
-        return Err(format!("expected [T, H, D] and [T, R/2], not {x} and {cos}"));
-    };
-    ensure!(tokens == rows, "{x} and {cos} differ in their first axis");
-    ensure!(!negative(&(width - pairs * 2)), "{pairs} pairs do not fit in a head of {width}");
-    Ok(x.clone())
-}
-
-fn attention([q, keys, values, sequences, positions]: [&Type; 5]) -> Checked<Type> {
-    let ([tokens, heads, width], [_, _, kv_heads, kv_width]) = (q.shape(), keys.shape()) else {
-        return Err(format!("expected queries [T, H, D] and keys [S, C, Hkv, D], not {q} and {keys}"));
-    };
-    ensure!(q.dtype() == DType::F32, "queries must be f32, not {q}");
-    for cache in [keys, values] {
-        ensure!(cache.dtype().is_float(), "the cache must hold floats, not {cache}");
-    }
-    ensure!(keys.shape() == values.shape(), "keys {keys} and values {values} differ in shape");
-    ensure!(width == kv_width, "queries {q} and keys {keys} differ in head width");
-    let divides = kv_heads.as_const() != Some(0) && heads.floor_div(kv_heads) * kv_heads == *heads;
-    ensure!(divides, "{heads} heads are not a multiple of {kv_heads} key-value heads");
-    let expected = Type::new(DType::I32, [tokens]);
-    ensure!(*sequences == expected && *positions == expected, "sequences and positions must be {expected}");
-    Ok(q.clone())
 }

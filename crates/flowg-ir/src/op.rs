@@ -289,7 +289,23 @@ pub enum Op {
         scale: Real,
         /// How far the operands may be rounded.
         precision: Precision,
+        /// If not 0, a token sees only this many slots, ending with its own.
+        window: u32,
+        /// If not 0, a scaled score `s` becomes `cap * tanh(s / cap)`.
+        cap: Real,
     },
+    /// `(x [R.., K], weights [E, N, K], experts [R..])`: each row times the transpose of the matrix that its i32 names,
+    /// clamped into range. Floats up to f32 give f32 `[R.., N]`.
+    ExpertMatMul {
+        /// How far the operands may be rounded.
+        precision: Precision,
+    },
+    /// `(state [S, H, P, N], x [T, H, P], decay [T, H], b [T, G, N], c [T, G, N], sequences [T])`, f32 but for the last.
+    ///
+    /// Token after token, the state of its sequence becomes `decay * state + x * b`, and `y` is the sum over `N` of that
+    /// times `c`. Head `h` reads group `h / (H / G)`. A decay of 0 forgets even a NaN. A token whose sequence is out of
+    /// range changes nothing, and gives 0. The results are the last state and `y [T, H, P]`.
+    SelectiveScan,
     /// `(condition, arguments...)`: the results of the first body if the rank-0 condition holds, else of the second.
     If([Body; 2]),
     /// `(condition, carried..., fixed...)`: replaces the carried values while the condition holds, and gives the last.
@@ -346,6 +362,8 @@ impl Op {
             Self::ArgMax => "argmax",
             Self::Rope { .. } => "rope",
             Self::CachedAttention { .. } => "cached_attention",
+            Self::ExpertMatMul { .. } => "expert_matmul",
+            Self::SelectiveScan => "selective_scan",
             Self::If(_) => "if",
             Self::While { .. } => "while",
             Self::Measure { .. } => "measure",
@@ -357,6 +375,7 @@ impl Op {
     pub fn is_primitive(&self) -> bool {
         use Op::*;
         !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
+            && !matches!(self, ExpertMatMul { .. } | SelectiveScan)
     }
 
     /// The functions that it owns, if it is a branch or a loop.

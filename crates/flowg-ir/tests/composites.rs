@@ -12,20 +12,27 @@ fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
     Tensor::from_f32(shape, &values).unwrap()
 }
 
-/// Runs `op`, or its decomposition, with the first axis of the first input left symbolic.
+/// Runs `op`, or its decomposition, with every axis of [`ROWS`] left symbolic.
 fn run(op: &Op, inputs: &[Tensor], decomposed: bool) -> Vec<f64> {
     let mut module = Module::new();
-    let rows = Dim::from(inputs[0].shape()[0]);
+    let rows = Dim::from(ROWS);
     let t = module.add_symbol(Symbol::new("T", 1, None).unwrap()).unwrap();
     let mut b = Builder::new(&mut module, "main");
     let symbolic = |tensor: &Tensor| tensor.ty().map_dims(|dim| if *dim == rows { t.clone() } else { dim.clone() });
     let values: Vec<_> = inputs.iter().zip('a'..).map(|(tensor, name)| b.input(name, symbolic(tensor))).collect();
-    let result = if decomposed { b.decompose(op, &values) } else { b.push(op.clone(), &values) }.unwrap()[0];
-    b.output("y", result);
+    let results = if decomposed { b.decompose(op, &values) } else { b.push(op.clone(), &values) }.unwrap();
+    results.into_iter().zip('m'..).for_each(|(result, name)| b.output(name, result));
     let function = b.finish().unwrap();
     assert_eq!(function.nodes().iter().all(|node| node.op().is_primitive()), decomposed);
     module.add_function(function).unwrap();
-    Interpreter::new(&module, &Bindings::new()).unwrap().run("main", inputs).unwrap()[0].to_f64()
+    assert_eq!(Module::from_text(&module.to_text()).unwrap(), module);
+    Interpreter::new(&module, &Bindings::new())
+        .unwrap()
+        .run("main", inputs)
+        .unwrap()
+        .iter()
+        .flat_map(Tensor::to_f64)
+        .collect()
 }
 
 #[track_caller]
@@ -79,7 +86,12 @@ fn rope_rotates_pairs_and_passes_the_rest() {
 #[test]
 fn attention_evaluated_directly_equals_its_decomposition() {
     let mut rng = Rng::with_seed(3);
-    let op = Op::CachedAttention { scale: 0.7.into(), precision: Precision::Exact };
+    let attention = |window, cap: f32| Op::CachedAttention {
+        scale: 0.7.into(),
+        precision: Precision::Exact,
+        window,
+        cap: cap.into(),
+    };
     for _ in 0..30 {
         let [streams, context, kv_heads, group, width] = [3, 8, 3, 3, 6].map(|most| rng.usize(1..=most));
         let cache = [streams, context, kv_heads, width];
@@ -88,6 +100,7 @@ fn attention_evaluated_directly_equals_its_decomposition() {
         let (sequences, positions) = (indices(streams), indices(context));
         let q = random(&mut rng, &[ROWS, kv_heads * group, width]);
         let inputs = [q, random(&mut rng, &cache), random(&mut rng, &cache), sequences, positions];
+        let op = attention(rng.u32(0..5), [0.0, 1.5][rng.usize(..2)]);
         check(op.clone(), &inputs, run(&op, &inputs, true));
     }
 
@@ -95,7 +108,44 @@ fn attention_evaluated_directly_equals_its_decomposition() {
     let cache = |values: [f32; 3]| Tensor::from_f32([1, 3, 1, 1], &values).unwrap();
     let [sequences, positions] = [0, 1].map(|index| Tensor::from_i32([ROWS], &[index; ROWS]).unwrap());
     let q = random(&mut rng, &[ROWS, 2, 1]);
-    check(op, &[q, cache([1.0, 1.0, f32::NAN]), cache([2.0, 4.0, f32::NAN]), sequences, positions], [3.0; 2 * ROWS]);
+    let inputs = [q, cache([1.0, 1.0, f32::NAN]), cache([2.0, 4.0, f32::NAN]), sequences, positions];
+    check(attention(0, 0.0), &inputs, [3.0; 2 * ROWS]);
+    check(attention(1, 0.0), &inputs, [4.0; 2 * ROWS]);
+}
+
+#[test]
+fn each_row_meets_its_own_expert() {
+    let mut rng = Rng::with_seed(4);
+    let chosen = [(); ROWS].map(|()| rng.i32(-1..=4));
+    let inputs =
+        [random(&mut rng, &[ROWS, 3]), random(&mut rng, &[4, 2, 3]), Tensor::from_i32([ROWS], &chosen).unwrap()];
+    let (x, weights) = (inputs[0].to_f64(), inputs[1].to_f64());
+    let product = |i: usize| {
+        (0..3).map(|k| x[i / 2 * 3 + k] * weights[(chosen[i / 2].clamp(0, 3) as usize * 2 + i % 2) * 3 + k]).sum()
+    };
+    check(Op::ExpertMatMul { precision: Precision::Exact }, &inputs, (0..2 * ROWS).map(product));
+}
+
+#[test]
+fn the_selective_scan_evaluated_directly_equals_its_decomposition() {
+    let mut rng = Rng::with_seed(5);
+    for _ in 0..30 {
+        let [streams, groups, sharing, width, depth] = [3, 2, 3, 3, 4].map(|most| rng.usize(1..=most));
+        let heads = groups * sharing;
+        let decay: Vec<_> = (0..ROWS * heads).map(|_| (rng.f32() - 0.2).max(0.0)).collect();
+        let sequences = Tensor::from_i32([ROWS], &[(); ROWS].map(|()| rng.i32(-1..=streams as i32))).unwrap();
+        let [b, c] = [(); 2].map(|()| random(&mut rng, &[ROWS, groups, depth]));
+        let (state, x) = (random(&mut rng, &[streams, heads, width, depth]), random(&mut rng, &[ROWS, heads, width]));
+        let inputs = [state, x, Tensor::from_f32([ROWS, heads], &decay).unwrap(), b, c, sequences];
+        check(Op::SelectiveScan, &inputs, run(&Op::SelectiveScan, &inputs, true));
+    }
+
+    // The first token forgets a NaN, and leaves 1 * 3; the second halves that and adds 2 * 3.
+    let floats = |shape: &[usize], values: &[f32]| Tensor::from_f32(shape, values).unwrap();
+    let [x, b, c] = [[1.0, 2.0], [3.0, 3.0], [1.0, 10.0]].map(|values| floats(&[2, 1, 1], &values));
+    let inputs =
+        [floats(&[1; 4], &[f32::NAN]), x, floats(&[2, 1], &[0.0, 0.5]), b, c, Tensor::from_i32([2], &[0; 2]).unwrap()];
+    check(Op::SelectiveScan, &inputs, [7.5, 3.0, 75.0]);
 }
 
 const COUNTER: &str = r#"flowg 1

@@ -63,7 +63,9 @@ fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
             graph.ty(node.results()[0]).dtype().bytes() <= 4 && batch.as_const() <= Some(MOST_BATCHES)
         }
-        Op::CachedAttention { .. } => claims_attention(ty(0).shape(), ty(1).shape()),
+        Op::CachedAttention { window, cap, .. } => {
+            *window == 0 && cap.get() == 0.0 && claims_attention(ty(0).shape(), ty(1).shape())
+        }
         op => op.is_primitive(),
     }
 }

@@ -25,7 +25,8 @@ fn has(op: &Op, _: DType) -> bool {
     match op {
         Op::Unary(UnaryOp::Sigmoid | UnaryOp::Rsqrt) | Op::Sort { .. } => false,
         Op::Scan { op, .. } => *op == ReduceOp::Sum,
-        _ => op.is_primitive() || matches!(op, Op::Softmax | Op::CachedAttention { .. }),
+        Op::CachedAttention { window, cap, .. } => *window == 0 && cap.get() == 0.0,
+        _ => op.is_primitive() || *op == Op::Softmax,
     }
 }
 

@@ -18,8 +18,22 @@ impl Builder<'_> {
             }
             (Op::ArgMax, &[x]) => self.expand_argmax(x)?,
             (Op::Rope { interleaved }, &[x, cos, sin]) => self.expand_rope(x, cos, sin, *interleaved)?,
-            (Op::CachedAttention { scale, precision }, &[q, keys, values, sequences, positions]) => {
-                self.expand_attention([q, keys, values, sequences, positions], scale.get(), *precision)?
+            (Op::CachedAttention { scale, precision, window, cap }, &[q, keys, values, sequences, positions]) => self
+                .expand_attention(
+                [q, keys, values, sequences, positions],
+                [scale.get(), cap.get()],
+                *window,
+                *precision,
+            )?,
+            (Op::ExpertMatMul { precision }, &[x, weights, experts]) => {
+                let (chosen, mut shape) = (self.gather(weights, &[experts])?, self.ty(x).shape().to_vec());
+                shape.insert(shape.len() - 1, Dim::from(1));
+                let rows = self.reshape(x, shape)?;
+                let products = self.matmul(rows, chosen, true, *precision)?;
+                self.reshape(products, types[0].shape())?
+            }
+            (Op::SelectiveScan, &[state, x, decay, b, c, sequences]) => {
+                return self.expand_selective_scan([state, x, decay, b, c, sequences]);
             }
             (Op::Custom(custom), _) => {
                 let missing = || self.error(op, "this custom op has no body, and its kernel cannot run here");
@@ -35,7 +49,7 @@ impl Builder<'_> {
         if self.ty(x).dtype() == DType::F64 { Ok(x) } else { self.cast(x, DType::F32) }
     }
 
-    fn axes<const N: usize>(&self, x: Value) -> [Dim; N] {
+    pub(super) fn axes<const N: usize>(&self, x: Value) -> [Dim; N] {
         std::array::from_fn(|axis| self.ty(x).shape()[axis].clone())
     }
 
@@ -115,7 +129,13 @@ impl Builder<'_> {
         if let [whole] = parts[..] { Ok(whole) } else { self.concat(&parts, 2) }
     }
 
-    fn expand_attention(&mut self, operands: [Value; 5], scale: f32, precision: Precision) -> Result<Value> {
+    fn expand_attention(
+        &mut self,
+        operands: [Value; 5],
+        [scale, cap]: [f32; 2],
+        window: u32,
+        precision: Precision,
+    ) -> Result<Value> {
         let [q, keys, values, sequences, positions] = operands;
         let ([tokens, heads, width], [_, context, kv_heads, _]) = (self.axes(q), self.axes(keys));
         let one = Dim::from(1);
@@ -131,12 +151,26 @@ impl Builder<'_> {
         let latest = self.binary(BinaryOp::Max, positions, first)?;
         let latest = self.reshape(latest, [&tokens, &one, &one, &one])?;
         let slots = self.iota(Type::new(DType::I32, [&context]), 0)?;
-        let visible = self.compare(CompareOp::Le, slots, latest)?;
+        let mut visible = self.compare(CompareOp::Le, slots, latest)?;
+        if window > 0 {
+            let (last, window) =
+                (self.dim_value(&context - 1, DType::I32)?, self.literal(window.min(i32::MAX as u32), DType::I32)?);
+            let latest = self.binary(BinaryOp::Min, latest, last)?;
+            let age = self.sub(latest, slots)?;
+            let recent = self.compare(CompareOp::Lt, age, window)?;
+            visible = self.binary(BinaryOp::And, visible, recent)?;
+        }
 
         let grouped = self.reshape(q, [&tokens, &kv_heads, &heads.floor_div(&kv_heads), &width])?;
         let scores = self.matmul(grouped, keys, true, precision)?;
         let scale = self.literal(scale, DType::F32)?;
-        let scores = self.mul(scores, scale)?;
+        let mut scores = self.mul(scores, scale)?;
+        if cap != 0.0 {
+            let cap = self.literal(cap, DType::F32)?;
+            let shrunk = self.div(scores, cap)?;
+            let bounded = self.unary(UnaryOp::Tanh, shrunk)?;
+            scores = self.mul(bounded, cap)?;
+        }
         let hidden = self.literal(f32::NEG_INFINITY, DType::F32)?;
         let scores = self.select(visible, scores, hidden)?;
         let weights = self.expand_softmax(scores)?;

@@ -2,6 +2,7 @@
 
 mod decompose;
 mod ops;
+mod recurrence;
 
 use std::sync::Arc;
 

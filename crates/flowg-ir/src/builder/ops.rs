@@ -230,6 +230,19 @@ impl Builder<'_> {
 
     /// See [`Op::CachedAttention`]. The operands are queries, keys, values, sequences and positions.
     pub fn cached_attention(&mut self, operands: [Value; 5], scale: f32, precision: Precision) -> Result<Value> {
-        self.one(Op::CachedAttention { scale: scale.into(), precision }, &operands)
+        self.one(Op::CachedAttention { scale: scale.into(), precision, window: 0, cap: 0.0.into() }, &operands)
+    }
+
+    /// See [`Op::ExpertMatMul`].
+    pub fn expert_matmul(&mut self, x: Value, weights: Value, experts: Value, precision: Precision) -> Result<Value> {
+        self.one(Op::ExpertMatMul { precision }, &[x, weights, experts])
+    }
+
+    /// Advances a state slot by [`Op::SelectiveScan`], and gives `y`. The operands are `x`, `decay`, `b`, `c` and the
+    /// sequences.
+    pub fn selective_scan(&mut self, slot: StateId, operands: [Value; 5]) -> Result<Value> {
+        let operands = [&[self.state(slot)?], &operands[..]].concat();
+        let results = self.push(Op::SelectiveScan, &operands)?;
+        self.assign(slot, results[0]).map(|_| results[1])
     }
 }

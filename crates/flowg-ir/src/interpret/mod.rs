@@ -4,6 +4,7 @@ mod arithmetic;
 pub(crate) mod element;
 mod indexing;
 mod products;
+mod recurrence;
 
 use std::borrow::Cow;
 
@@ -199,12 +200,15 @@ impl Interpreter {
                 let count = count.map_err(|_| "a measured size must stay below 2^31")?;
                 Ok(dense(vec![Tensor::from_i32([0; 0], &[count]).map_err(|error| error.to_string())?]))
             }
-            // The decomposition of attention copies the whole cache for each token, so it is not used.
-            op if !op.is_primitive() && !matches!(op, Op::CachedAttention { .. }) => {
+            // The decompositions of these copy a cache, a matrix or a state for each token, so they are not used.
+            op if !op.is_primitive()
+                && !matches!(op, Op::CachedAttention { .. } | Op::ExpertMatMul { .. } | Op::SelectiveScan) =>
+            {
                 self.composite(op, operands).map(dense).map_err(|error| error.cause().into())
             }
             op => {
-                let decodes_itself = |index| matches!((op, index), (Op::Gather, 0) | (Op::MatMul { .. }, 1));
+                let decodes_itself =
+                    |index| matches!((op, index), (Op::Gather, 0) | (Op::MatMul { .. } | Op::ExpertMatMul { .. }, 1));
                 let operands: Vec<_> = (operands.into_iter().enumerate())
                     .map(|(index, held)| if decodes_itself(index) { held } else { decoded(held) })
                     .collect();
@@ -321,8 +325,13 @@ fn evaluate(
             indexing::scatter(*combiner, shape, updates, indices, out)
         }
         (Op::MatMul { transpose_b, .. }, [a, b]) => products::matmul(a, b, *transpose_b, dtype, out),
-        (Op::CachedAttention { scale, .. }, [q, keys, values, sequences, positions]) => {
-            products::attention([q, keys, values, sequences, positions], scale.get().into(), out)?
+        (Op::CachedAttention { scale, window, cap, .. }, [q, keys, values, sequences, positions]) => {
+            let factors = [scale, cap].map(|factor| factor.get().into());
+            products::attention([q, keys, values, sequences, positions], factors, *window as usize, out)?
+        }
+        (Op::ExpertMatMul { .. }, [x, weights, experts]) => products::expert_matmul(x, weights, experts, out)?,
+        (Op::SelectiveScan, [state, x, decay, b, c, sequences]) => {
+            recurrence::selective_scan([state, x, decay, b, c, sequences], out, &mut more[0])
         }
         _ => unreachable!("the graph is verified"),
     }

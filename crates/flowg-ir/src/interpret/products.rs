@@ -60,7 +60,30 @@ pub(super) fn matmul(a: &View<'_>, b: &View<'_>, transpose_b: bool, dtype: DType
     }
 }
 
-pub(super) fn attention(operands: [&View<'_>; 5], scale: f64, out: &mut [u8]) -> Result<(), String> {
+pub(super) fn expert_matmul(
+    x: &View<'_>,
+    weights: &View<'_>,
+    experts: &View<'_>,
+    out: &mut [u8],
+) -> Result<(), String> {
+    let &[count, columns, depth] = &weights.shape[..] else { unreachable!("the graph is verified") };
+    ensure!(count > 0, "there are no experts");
+    out.par_chunks_mut(4 * columns).enumerate().filter(|_| depth > 0).for_each(|(row, out)| {
+        let (left, expert) =
+            (x.read(row * depth..(row + 1) * depth), experts.int(row).clamp(0, count as i128 - 1) as usize);
+        for (line, out) in (expert * columns..).zip(out.chunks_exact_mut(4)) {
+            write_float(DType::F32, dot(&left, &weights.read(line * depth..(line + 1) * depth)), out);
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn attention(
+    operands: [&View<'_>; 5],
+    [scale, cap]: [f64; 2],
+    window: usize,
+    out: &mut [u8],
+) -> Result<(), String> {
     let [q, keys, values, sequences, positions] = operands;
     let &[streams, context, kv_heads, width] = &keys.shape[..] else { unreachable!("the graph is verified") };
     ensure!(!keys.bytes.is_empty(), "the cache is empty");
@@ -69,14 +92,16 @@ pub(super) fn attention(operands: [&View<'_>; 5], scale: f64, out: &mut [u8]) ->
         let (token, kv_head) = (index / kv_heads, index % kv_heads);
         let sequence = sequences.int(token).clamp(0, streams as i128 - 1) as usize;
         let latest = positions.int(token).clamp(0, context as i128 - 1) as usize;
+        let earliest = if window == 0 { 0 } else { (latest + 1).saturating_sub(window) };
+        let capped = |score: f64| if cap == 0.0 { score } else { cap * (score / cap).tanh() };
         let visible = |cache: &View<'_>| -> Vec<Vec<f64>> {
-            let starts = (0..=latest).map(|slot| ((sequence * context + slot) * kv_heads + kv_head) * width);
+            let starts = (earliest..=latest).map(|slot| ((sequence * context + slot) * kv_heads + kv_head) * width);
             starts.map(|start| cache.read(start..start + width)).collect()
         };
         let (keys, values) = (visible(keys), visible(values));
         let queries = q.read(index * group * width..(index + 1) * group * width);
         for (query, out) in queries.chunks_exact(width).zip(out.chunks_exact_mut(width * 4)) {
-            let scores: Vec<_> = keys.iter().map(|key| dot(query, key) * scale).collect();
+            let scores: Vec<_> = keys.iter().map(|key| capped(dot(query, key) * scale)).collect();
             let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             let (mut mixed, mut total) = (vec![0.0; width], 0.0);
             for (score, value) in scores.iter().zip(&values) {

@@ -39,9 +39,14 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
         Op::MatMul { transpose_b, precision } => format!("transpose_b={transpose_b} precision={precision}"),
         Op::RmsNorm { epsilon } => format!("epsilon={}", spell_f32(epsilon.get())),
         Op::Rope { interleaved } => format!("interleaved={interleaved}"),
-        Op::CachedAttention { scale, precision } => format!("scale={} precision={precision}", spell_f32(scale.get())),
+        Op::CachedAttention { scale, precision, window, cap } => {
+            let window = if *window == 0 { String::new() } else { format!(" window={window}") };
+            let cap = if *cap == 0.0.into() { String::new() } else { format!(" cap={}", spell_f32(cap.get())) };
+            format!("scale={} precision={precision}{window}{cap}", spell_f32(scale.get()))
+        }
+        Op::ExpertMatMul { precision } => format!("precision={precision}"),
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gather | Op::Assign => String::new(),
-        Op::Softmax | Op::Silu | Op::ArgMax => String::new(),
+        Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan => String::new(),
     }
 }
 
@@ -95,9 +100,14 @@ pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: 
         "silu" => Op::Silu,
         "argmax" => Op::ArgMax,
         "rope" => Op::Rope { interleaved: s.key("interleaved")?.flag()? },
-        "cached_attention" => {
-            Op::CachedAttention { scale: s.key("scale")?.f32()?.into(), precision: s.key("precision")?.keyword()? }
-        }
+        "cached_attention" => Op::CachedAttention {
+            scale: s.key("scale")?.f32()?.into(),
+            precision: s.key("precision")?.keyword()?,
+            window: if s.eat("window") { s.expect("=").and_then(|_| s.integer())? } else { 0 },
+            cap: if s.eat("cap") { s.expect("=").and_then(|_| s.f32())? } else { 0.0 }.into(),
+        },
+        "expert_matmul" => Op::ExpertMatMul { precision: s.key("precision")?.keyword()? },
+        "selective_scan" => Op::SelectiveScan,
         _ => {
             let binary = || name.parse().map(Op::Binary).or_else(|_| name.parse().map(Op::Compare));
             return Ok(name.parse().map(Op::Unary).or_else(|_| binary()).ok());

@@ -1,0 +1,71 @@
+//! The type rules of the composites that language models are made of.
+
+use super::{Checked, float, negative, same};
+use crate::error::ensure;
+use crate::{DType, Type};
+
+pub(super) fn rope([x, cos, sin]: [&Type; 3]) -> Checked<Type> {
+    float(x).and(float(cos)).and(same(cos, sin))?;
+    let ([tokens, _, width], [rows, pairs]) = (x.shape(), cos.shape()) else {
+        return Err(format!("expected [T, H, D] and [T, R/2], not {x} and {cos}"));
+    };
+    ensure!(tokens == rows, "{x} and {cos} differ in their first axis");
+    ensure!(!negative(&(width - pairs * 2)), "{pairs} pairs do not fit in a head of {width}");
+    Ok(x.clone())
+}
+
+pub(super) fn attention([q, keys, values, sequences, positions]: [&Type; 5], cap: f32) -> Checked<Type> {
+    ensure!(cap.is_finite() && cap >= 0.0, "the cap is {cap}, not a finite number of zero or more");
+    let ([tokens, heads, width], [_, _, kv_heads, kv_width]) = (q.shape(), keys.shape()) else {
+        return Err(format!("expected queries [T, H, D] and keys [S, C, Hkv, D], not {q} and {keys}"));
+    };
+    ensure!(q.dtype() == DType::F32, "queries must be f32, not {q}");
+    for cache in [keys, values] {
+        ensure!(cache.dtype().is_float(), "the cache must hold floats, not {cache}");
+    }
+    ensure!(keys.shape() == values.shape(), "keys {keys} and values {values} differ in shape");
+    ensure!(width == kv_width, "queries {q} and keys {keys} differ in head width");
+    let divides = kv_heads.as_const() != Some(0) && heads.floor_div(kv_heads) * kv_heads == *heads;
+    ensure!(divides, "{heads} heads are not a multiple of {kv_heads} key-value heads");
+    let expected = Type::new(DType::I32, [tokens]);
+    ensure!(*sequences == expected && *positions == expected, "sequences and positions must be {expected}");
+    Ok(q.clone())
+}
+
+pub(super) fn expert_matmul([x, weights, experts]: [&Type; 3]) -> Checked<Type> {
+    let ([rows @ .., depth], [_, columns, inner]) = (x.shape(), weights.shape()) else {
+        return Err(format!("expected rows [R.., K] and weights [E, N, K], not {x} and {weights}"));
+    };
+    for operand in [x, weights] {
+        ensure!(
+            operand.dtype().is_float() && operand.dtype() != DType::F64,
+            "it needs floats up to f32, not {operand}"
+        );
+    }
+    ensure!(depth == inner, "{x} has an inner length of {depth}, but {weights} has {inner}");
+    let expected = Type::new(DType::I32, rows);
+    ensure!(*experts == expected, "the experts are {experts}, expected {expected}");
+    Ok(Type::new(DType::F32, rows.iter().chain([columns])))
+}
+
+pub(super) fn selective_scan(operands: [&Type; 6]) -> Checked<Vec<Type>> {
+    let [state, x, _, b, ..] = operands;
+    let ([streams, heads, width, depth], [tokens, groups, _]) = (state.shape(), b.shape()) else {
+        return Err(format!("expected a state [S, H, P, N] and b [T, G, N], not {state} and {b}"));
+    };
+    let floats = |shape: &[_]| Type::new(DType::F32, shape.iter().copied());
+    let expected = [
+        floats(&[streams, heads, width, depth]),
+        floats(&[tokens, heads, width]),
+        floats(&[tokens, heads]),
+        floats(&[tokens, groups, depth]),
+        floats(&[tokens, groups, depth]),
+        Type::new(DType::I32, [tokens]),
+    ];
+    for (index, (given, expected)) in operands.into_iter().zip(&expected).enumerate() {
+        ensure!(given == expected, "operand {index} is {given}, expected {expected}");
+    }
+    let divides = groups.as_const() != Some(0) && heads.floor_div(groups) * groups == *heads;
+    ensure!(divides, "{heads} heads are not a multiple of {groups} groups");
+    Ok(vec![state.clone(), x.clone()])
+}
