@@ -124,13 +124,7 @@ fn made_up(ty: &Type, bindings: &Bindings, seed: usize) -> Result<Tensor> {
     for _ in 0..count {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         let value = (state >> 40) as f32 / (1 << 23) as f32 - 1.0;
-        let bits = match ty.dtype() {
-            DType::F64 => f64::from(value).to_bits(),
-            DType::F32 => value.to_bits().into(),
-            DType::BF16 => half::bf16::from_f32(value).to_bits().into(),
-            DType::F16 => half::f16::from_f32(value).to_bits().into(),
-            _ => state >> 63,
-        };
+        let bits = flowg_io::float_bits(ty.dtype(), value.into()).unwrap_or(state >> 63);
         bytes.extend_from_slice(&bits.to_le_bytes()[..ty.dtype().bytes()]);
     }
     Ok(Tensor::from_bytes(ty.dtype(), shape, bytes)?)

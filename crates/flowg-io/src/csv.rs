@@ -1,16 +1,87 @@
-//! Tensors as tables of numbers.
+//! CSV: its dialects, and tensors as tables of numbers.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use ::csv::StringRecord;
 use flowg_ir::{DType, Tensor, Type};
 
-use crate::text::{number, push_element, spell};
+use crate::text::{is_missing, number, push_element, spell};
 use crate::{Error, write_file};
 
-/// The separator of the last row with a digit, since titles and headers come first.
-fn separator(text: &str) -> u8 {
-    let row = text.rsplit(['\n', '\r']).find(|row| row.contains(|c: char| c.is_ascii_digit())).unwrap_or("");
-    [b'\t', b';', b'|', b',', b' '].into_iter().find(|&mark| row.trim().as_bytes().contains(&mark)).unwrap_or(b',')
+/// How many rows decide what the separator and the header are.
+const SAMPLE_ROWS: usize = 200;
+
+/// A file's text, and what separates its cells.
+#[derive(Clone, Copy)]
+pub(crate) struct Dialect<'a> {
+    pub text: &'a str,
+    pub separator: u8,
+}
+
+/// The commonest length of a row, and how many rows have it. A tie goes to the longer.
+pub(crate) fn usual_length(rows: &[StringRecord]) -> (usize, usize) {
+    let mut counts = BTreeMap::new();
+    rows.iter().for_each(|row| *counts.entry(row.len()).or_insert(0) += 1);
+    counts.into_iter().max_by_key(|&(_, count)| count).unwrap_or((1, 0))
+}
+
+fn is_blank(record: &StringRecord) -> bool {
+    record.as_slice().trim_start().is_empty()
+}
+
+impl<'a> Dialect<'a> {
+    /// Takes the separator that Excel's `sep=` names, or that cuts the most rows alike, or else `otherwise`.
+    pub(crate) fn of(text: &'a str, otherwise: u8) -> Self {
+        if let [b's', b'e', b'p', b'=', separator, b'\r' | b'\n', ..] = *text.as_bytes() {
+            return Self { text: &text[5..], separator };
+        }
+        let with = |separator| Self { text, separator };
+        let score = |separator| {
+            let (cut, whole): (Vec<_>, Vec<_>) = with(separator).sample().into_iter().partition(|row| row.len() > 1);
+            let alike = usual_length(&cut).1;
+            (alike > 0 && (alike >= whole.len() || alike > 1 && whole.len() < 8)).then_some((alike, separator))
+        };
+        // The last of equals wins.
+        with(b",|;\t".iter().copied().filter_map(score).max_by_key(|score| score.0).map_or(otherwise, |score| score.1))
+    }
+
+    fn reader(&self, bytes: usize) -> ::csv::Reader<&'a [u8]> {
+        let text = &self.text.as_bytes()[..self.text.floor_char_boundary(bytes)];
+        ::csv::ReaderBuilder::new().delimiter(self.separator).has_headers(false).flexible(true).from_reader(text)
+    }
+
+    /// The first rows that are not empty.
+    pub(crate) fn sample(&self) -> Vec<StringRecord> {
+        self.reader(1 << 24).into_records().flatten().filter(|record| !is_blank(record)).take(SAMPLE_ROWS).collect()
+    }
+
+    /// Visits each row that is not empty, with the number of its first line.
+    pub(crate) fn walk(&self, mut visit: impl FnMut(usize, &StringRecord) -> Result<(), String>) -> Result<(), String> {
+        let (mut reader, mut record, bytes) = (self.reader(usize::MAX), StringRecord::new(), self.text.as_bytes());
+        let (mut line, mut counted) = (1, 0);
+        while reader.read_record(&mut record).map_err(|cause| cause.to_string())? {
+            // The reader's own position lies before the empty lines that it skipped.
+            let from = record.position().map_or(0, |position| position.byte() as usize);
+            let start = from + bytes[from..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
+            let passed = &bytes[counted..start];
+            let feeds = passed.iter().filter(|&&byte| byte == b'\n').count();
+            line += if feeds > 0 { feeds } else { passed.iter().filter(|&&byte| byte == b'\r').count() };
+            counted = start;
+            let is_last = reader.position().byte() as usize == bytes.len();
+            if is_last && record.as_slice().contains(['\n', '\r']) && self.text[start..].matches('"').count() % 2 == 1 {
+                return Err(format!("line {line} opens a quotation that never ends"));
+            } else if !is_blank(&record) {
+                visit(line, &record)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A spreadsheet would take `-inf` for a formula.
+pub(crate) fn inert_number(word: String) -> String {
+    if word == "-inf" { "-1e999".into() } else { word }
 }
 
 /// Whether a comma in `word` could as well group thousands as start a fraction.
@@ -21,30 +92,21 @@ fn is_ambiguous(word: &str) -> bool {
 
 /// Whether a cell can belong to a title or a header. A damaged number or a mark for a missing one cannot.
 fn is_label(word: &str) -> bool {
-    let missing = ["n/a", "na", "#n/a", "null", "none", "-"].iter().any(|mark| word.eq_ignore_ascii_case(mark));
-    !missing && number(word).is_none() && !word.starts_with(|c: char| c.is_ascii_digit())
+    !is_missing(word) && number(word).is_none() && !word.starts_with(|c: char| c.is_ascii_digit())
 }
 
 pub(crate) fn parse(text: &str, wanted: Option<Type>) -> Result<Tensor, String> {
-    let (dtype, separator) = (wanted.as_ref().map_or(DType::F32, Type::dtype), separator(text));
-    let mut reader = ::csv::ReaderBuilder::new();
-    let reader = reader
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .trim(::csv::Trim::All)
-        .from_reader(text.as_bytes());
+    let (dtype, dialect) = (wanted.as_ref().map_or(DType::F32, Type::dtype), Dialect::of(text, b' '));
     let (mut rows, mut columns, mut bytes) = (0, 0, Vec::new());
     // The first cell whose comma is ambiguous, and whether any other comma settles the question.
     let (mut doubt, mut settled) = (None, false);
-    for record in reader.into_records() {
-        let record = record.map_err(|cause| cause.to_string())?;
-        let line = record.position().map_or(0, ::csv::Position::line);
-        let mut cells: Vec<_> = record.iter().filter(|cell| separator != b' ' || !cell.is_empty()).collect();
+    dialect.walk(|line, record| {
+        let cells = record.iter().map(str::trim);
+        let mut cells: Vec<_> = cells.filter(|cell| dialect.separator != b' ' || !cell.is_empty()).collect();
         cells.truncate(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
         let words: Vec<_> = cells.iter().map(|cell| cell.replace(',', ".").replace('\u{2212}', "-")).collect();
         if cells.is_empty() || (rows == 0 && words.iter().all(|word| is_label(word))) {
-            continue;
+            return Ok(());
         }
         if rows > 0 && cells.len() != columns {
             return Err(format!("line {line} has {} values, but the rows above have {columns}", cells.len()));
@@ -63,7 +125,8 @@ pub(crate) fn parse(text: &str, wanted: Option<Type>) -> Result<Tensor, String> 
             push_element(if number(word).is_some() { word } else { cell }, dtype, &mut bytes)
                 .map_err(|cause| format!("{}: {cause}", place()))?;
         }
-    }
+        Ok(())
+    })?;
     let shape = match (wanted.map(|ty| ty.rank()), doubt) {
         (_, Some(doubt)) if !settled => return Err(format!("{doubt}; write it with a decimal point and no groups")),
         _ if rows == 0 => return Err("it has no row of numbers".into()),
@@ -79,5 +142,7 @@ pub(crate) fn parse(text: &str, wanted: Option<Type>) -> Result<Tensor, String> 
 pub fn write(path: &Path, tensor: &Tensor) -> Result<(), Error> {
     let columns = if let [_, .., last] = tensor.shape() { *last } else { 1 };
     let end = |index: usize| if (index + 1).is_multiple_of(columns) { '\n' } else { ',' };
-    write_file(path, |out| spell(tensor).enumerate().try_for_each(|(index, word)| write!(out, "{word}{}", end(index))))
+    write_file(path, |out| {
+        spell(tensor).map(inert_number).enumerate().try_for_each(|(index, word)| write!(out, "{word}{}", end(index)))
+    })
 }

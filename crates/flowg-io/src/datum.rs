@@ -2,7 +2,18 @@
 
 use std::fmt;
 
-use flowg_ir::Tensor;
+use flowg_ir::{DType, Tensor};
+
+/// The bits of the float of type `dtype` that is nearest to `value`; `None` for other types.
+pub fn float_bits(dtype: DType, value: f64) -> Option<u64> {
+    match dtype {
+        DType::F64 => Some(value.to_bits()),
+        DType::F32 => Some((value as f32).to_bits().into()),
+        DType::F16 => Some(half::f16::from_f64(value).to_bits().into()),
+        DType::BF16 => Some(half::bf16::from_f64(value).to_bits().into()),
+        _ => None,
+    }
+}
 
 /// One input or output of a model.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,22 +1,76 @@
-//! PNG and JPEG images as tensors.
+//! PNG, JPEG and GIF images as tensors.
 
-use std::io::Cursor;
+use std::io::{self, Cursor};
 use std::path::Path;
 
 use flowg_ir::{Bytes, DType, Dim, Tensor, Type};
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageReader};
+use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageReader, RgbImage};
 
-use crate::Error;
+use crate::source::{deliver, extension};
+use crate::{Error, Source};
 
 /// The most pixels in an image, before and after it is resized.
 const MAX_PIXELS: u64 = 1 << 26;
+const JPEG_QUALITY: u8 = 90;
+/// The frames in a second of a GIF that is given no rate.
+const GIF_RATE: f64 = 25.0;
 
 pub(crate) fn is_image(file: &[u8]) -> bool {
-    file.starts_with(b"\x89PNG") || file.starts_with(b"\xff\xd8\xff")
+    [&b"\x89PNG"[..], b"\xff\xd8\xff", b"GIF87a", b"GIF89a"].iter().any(|magic| file.starts_with(magic))
 }
 
-fn decode(file: &[u8]) -> image::ImageResult<DynamicImage> {
+pub(crate) fn check_size(height: usize, width: usize) -> Result<(), String> {
+    let fits = (1..=MAX_PIXELS).contains(&(height as u64).saturating_mul(width as u64));
+    if fits { Ok(()) } else { Err(format!("an image has 1 to {MAX_PIXELS} pixels, not {width} by {height}")) }
+}
+
+/// An image on its way out: a byte for each of grey, grey and opacity, RGB, or RGB and opacity.
+pub(crate) struct Pixels {
+    pub height: usize,
+    pub width: usize,
+    pub channels: usize,
+    pub levels: Bytes,
+}
+
+impl Pixels {
+    pub(crate) fn of(tensor: &Tensor) -> Result<Self, String> {
+        let (height, width, channels) = match *tensor.shape() {
+            [height, width] => (height, width, 1),
+            [height, width, channels @ 1..=4] => (height, width, channels),
+            _ => return Err(format!("an image is [H, W], or [H, W, C] with 1 to 4 channels, not {}", tensor.ty())),
+        };
+        check_size(height, width)?;
+        let scale = if tensor.dtype().is_integer() { 1.0 } else { 255.0 };
+        let levels = match tensor.dtype() {
+            DType::U8 => tensor.bytes().clone(),
+            _ => tensor.to_f32().into_iter().map(|level| (level * scale + 0.5) as u8).collect::<Vec<_>>().into(),
+        };
+        Ok(Self { height, width, channels, levels })
+    }
+
+    pub(crate) fn rgba(&self) -> impl Iterator<Item = [u8; 4]> {
+        self.levels.chunks_exact(self.channels).map(|pixel| match *pixel {
+            [red, green, blue, ref rest @ ..] => [red, green, blue, rest.first().copied().unwrap_or(255)],
+            _ => [pixel[0], pixel[0], pixel[0], pixel.get(1).copied().unwrap_or(255)],
+        })
+    }
+
+    /// The image in front of white.
+    pub(crate) fn rgb(&self) -> Vec<[u8; 3]> {
+        let blend = |level: u8, opacity: u8| 255 - ((u32::from(255 - level) * u32::from(opacity) + 127) / 255) as u8;
+        match self.channels {
+            3 => self.levels.as_chunks().0.to_vec(),
+            _ => self.rgba().map(|[rgb @ .., opacity]| rgb.map(|level| blend(level, opacity))).collect(),
+        }
+    }
+
+    pub(crate) fn rgb_image(&self) -> RgbImage {
+        RgbImage::from_raw(self.width as u32, self.height as u32, self.rgb().into_flattened()).expect("the sizes match")
+    }
+}
+
+fn load(file: &[u8]) -> image::ImageResult<DynamicImage> {
     let mut decoder = ImageReader::new(Cursor::new(file)).with_guessed_format()?.into_decoder()?;
     let mut limits = image::Limits::default();
     limits.max_alloc = Some(MAX_PIXELS * 4);
@@ -45,11 +99,10 @@ fn axes(ty: &Type) -> Result<([Option<i64>; 3], bool), String> {
 pub(crate) fn parse(file: &[u8], ty: Option<Type>, mean: &[f32], deviation: &[f32]) -> Result<Tensor, String> {
     let ty = ty.unwrap_or_else(|| Type::new(DType::F32, [1.into(), 3.into(), Dim::symbol("H"), Dim::symbol("W")]));
     let ([channels, height, width], planar) = axes(&ty)?;
-    let mut image = decode(file).map_err(|cause| cause.to_string())?;
+    let mut image = load(file).map_err(|cause| cause.to_string())?;
     let (height, width) = (height.unwrap_or(image.height().into()), width.unwrap_or(image.width().into()));
-    if !(1..=MAX_PIXELS).contains(&(height as u64).saturating_mul(width as u64)) {
-        return Err(format!("an image has 1 to {MAX_PIXELS} pixels, not {width} by {height}"));
-    } else if (width, height) != (image.width().into(), image.height().into()) {
+    check_size(height as usize, width as usize)?;
+    if (width, height) != (image.width().into(), image.height().into()) {
         image = image.resize_exact(width as u32, height as u32, FilterType::Triangle);
     }
     let (channels, levels) = match channels {
@@ -72,10 +125,7 @@ pub(crate) fn parse(file: &[u8], ty: Option<Type>, mean: &[f32], deviation: &[f3
         let level = levels[pixel * channels + channel];
         let value = (level - mean[channel % mean.len()]) / deviation[channel % deviation.len()];
         let bits = match ty.dtype() {
-            DType::F64 => f64::from(value).to_bits(),
-            DType::F32 => value.to_bits().into(),
-            DType::F16 => half::f16::from_f32(value).to_bits().into(),
-            DType::BF16 => half::bf16::from_f32(value).to_bits().into(),
+            dtype if let Some(bits) = crate::float_bits(dtype, value.into()) => bits,
             DType::Bool | DType::I8 => return Err(format!("{} cannot hold levels from 0 to 255", ty.dtype())),
             _ => (level * 255.0).round() as u64,
         };
@@ -91,6 +141,49 @@ pub(crate) fn parse(file: &[u8], ty: Option<Type>, mean: &[f32], deviation: &[f3
 /// Integers run from 0 to 255. Floats run from 0 to 1 before each channel's `mean` is taken off and the rest divided by
 /// its `deviation`; one number stands for all channels.
 pub fn read(path: &Path, ty: Option<Type>, mean: &[f32], deviation: &[f32]) -> Result<Option<Tensor>, Error> {
-    let file = Bytes::map(path).map_err(|error| Error::new(path, error.cause()))?;
-    is_image(&file).then(|| parse(&file, ty, mean, deviation)).transpose().map_err(|cause| Error::new(path, cause))
+    let source = Source::map(path)?;
+    is_image(source.bytes())
+        .then(|| parse(source.bytes(), ty, mean, deviation))
+        .transpose()
+        .map_err(|c| source.error(c))
+}
+
+/// An image as it is stored, as `u8[H, W, C]`: grey has one channel, colour three, and either with opacity four.
+/// A GIF gives its first frame.
+pub fn decode(source: &Source) -> Result<Tensor, Error> {
+    if !is_image(source.bytes()) {
+        return Err(source.error("it is no PNG, JPEG or GIF image"));
+    } else if cfg!(not(feature = "media")) && source.bytes().starts_with(b"GIF") {
+        return Err(source.error(crate::needs_media("GIF")));
+    }
+    let image = load(source.bytes()).map_err(|cause| source.error(cause))?;
+    let (height, width) = (image.height() as usize, image.width() as usize);
+    let (channels, levels) = match image.color().channel_count() {
+        1 => (1, image.into_luma8().into_raw()),
+        3 => (3, image.into_rgb8().into_raw()),
+        _ => (4, image.into_rgba8().into_raw()),
+    };
+    Tensor::from_bytes(DType::U8, [height, width, channels], levels).map_err(|cause| source.error(cause))
+}
+
+/// Writes `[H, W]` or `[H, W, C]` as `.png`, `.jpg` or `.gif`, or `[F, H, W, C]` as a GIF of 25 frames a second; `-` is
+/// PNG on the standard output. Integers run from 0 to 255, and floats and booleans from 0 to 1; others are clamped.
+pub fn write(path: &Path, image: &Tensor) -> Result<(), Error> {
+    if extension(path) == "gif" {
+        return crate::gif::write(path, image, GIF_RATE);
+    }
+    let pixels = Pixels::of(image).map_err(|cause| Error::new(path, cause))?;
+    let (width, height) = (pixels.width as u32, pixels.height as u32);
+    let colour = [ExtendedColorType::L8, ExtendedColorType::La8, ExtendedColorType::Rgb8, ExtendedColorType::Rgba8];
+    deliver(path, |out| {
+        let jpeg = |out| image::codecs::jpeg::JpegEncoder::new_with_quality(out, JPEG_QUALITY);
+        let colour = colour[pixels.channels - 1];
+        match &*extension(path) {
+            "png" | "" => image::codecs::png::PngEncoder::new(out).write_image(&pixels.levels, width, height, colour),
+            "jpg" | "jpeg" if pixels.channels == 1 => jpeg(out).write_image(&pixels.levels, width, height, colour),
+            "jpg" | "jpeg" => jpeg(out).encode_image(&pixels.rgb_image()),
+            _ => return Err(io::Error::other("an image's name must end in .png, .jpg or .gif")),
+        }
+        .map_err(io::Error::other)
+    })
 }

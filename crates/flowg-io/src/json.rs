@@ -53,11 +53,12 @@ fn list(
 fn nest(out: &mut dyn Write, shape: &[usize], words: &mut dyn Iterator<Item = String>) -> io::Result<()> {
     match shape {
         [length, rest @ ..] => list(out, *length, |out, _| nest(out, rest, words)),
-        [] => match words.next().unwrap_or_default() {
-            word if word.ends_with("inf") || word == "NaN" => write!(out, "{word:?}"),
-            word => write!(out, "{word}"),
-        },
+        [] => number(out, &words.next().unwrap_or_default()),
     }
+}
+
+pub(crate) fn number(out: &mut dyn Write, word: &str) -> io::Result<()> {
+    if word.ends_with("inf") || word == "NaN" { write!(out, "{word:?}") } else { write!(out, "{word}") }
 }
 
 fn print(out: &mut dyn Write, datum: &Datum) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! Tensor files, and output that appears whole or not at all.
+//! Files of tensors, tables, images, sound and video, and output that appears whole or not at all.
 //!
 //! ```
 //! let folder = tempfile::tempdir()?;
@@ -10,19 +10,34 @@
 //! ```
 
 mod atomic;
+mod bundle;
 pub mod csv;
 mod datum;
+pub mod gif;
 pub mod image;
 pub mod json;
 pub mod npy;
-mod read;
+mod plot;
+mod source;
+pub mod table;
+mod tensors;
+mod terminal;
 mod text;
+pub mod video;
+pub mod wav;
 
 use std::path::Path;
 
 pub use atomic::{PendingFile, write_file, write_folder};
-pub use datum::{Datum, Narrow};
-pub use read::{Contents, Wanted, read};
+pub use datum::{Datum, Narrow, float_bits};
+pub use plot::Plot;
+pub use source::{Source, fetch};
+pub use tensors::{Contents, Wanted, parse, read, write};
+pub use terminal::{Graphics, show};
+
+fn needs_media(what: &str) -> String {
+    format!("this build has no {what}; build flowg with the feature `media`")
+}
 
 /// A file that could not be read or written.
 #[derive(Debug, thiserror::Error)]
@@ -36,5 +51,9 @@ impl Error {
     /// An error about the file at `path`.
     pub fn new(path: &Path, cause: impl ToString) -> Self {
         Self { place: path.display().to_string(), cause: cause.to_string() }
+    }
+
+    fn at(place: &str, cause: impl ToString) -> Self {
+        Self { place: place.into(), cause: cause.to_string() }
     }
 }

@@ -35,17 +35,16 @@ pub fn write_header(out: &mut dyn Write, dtype: DType, shape: &[usize]) -> io::R
     writeln!(out, "{text:0$}", length - 1)
 }
 
+pub(crate) fn encode(out: &mut dyn Write, tensor: &Tensor) -> io::Result<()> {
+    if tensor.dtype() == DType::BF16 {
+        return encode(out, &Tensor::from_f32(tensor.shape(), &tensor.to_f32()).map_err(io::Error::other)?);
+    }
+    write_header(out, tensor.dtype(), tensor.shape()).and_then(|()| out.write_all(tensor.bytes()))
+}
+
 /// Writes a tensor; bf16 is widened to f32.
 pub fn write(path: &Path, tensor: &Tensor) -> Result<(), Error> {
-    if tensor.dtype() == DType::BF16 {
-        return write(
-            path,
-            &Tensor::from_f32(tensor.shape(), &tensor.to_f32()).map_err(|cause| Error::new(path, cause))?,
-        );
-    }
-    write_file(path, |out| {
-        write_header(out, tensor.dtype(), tensor.shape()).and_then(|()| out.write_all(tensor.bytes()))
-    })
+    write_file(path, |out| encode(out, tensor))
 }
 
 /// Reads a tensor of numbers or booleans, in either byte order and either axis order.

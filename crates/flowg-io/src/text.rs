@@ -1,17 +1,29 @@
 //! What the text formats share: decoding a file, and spelling numbers.
 
+use std::borrow::Cow;
+
 use flowg_ir::{DType, Tensor};
 
-/// UTF-8, or UTF-16 with a byte order mark. Other bytes can only be in labels, and are replaced.
-pub(crate) fn decode(file: &[u8]) -> String {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>())
-    };
-    match file {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
+/// How much of a file is looked at to tell text from other formats.
+const HEAD_BYTES: usize = 512;
+
+pub(crate) fn is_text(file: &[u8]) -> bool {
+    let is_control = |byte: &u8| *byte < b' ' && !byte.is_ascii_whitespace() && *byte != 0x1a;
+    matches!(file, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) || !file.iter().take(HEAD_BYTES).any(is_control)
+}
+
+/// UTF-8, UTF-16 with a byte order mark, or else Windows-1252. DOS's mark for the end is dropped.
+pub(crate) fn decode(file: &[u8]) -> Cow<'_, str> {
+    match str::from_utf8(file) {
+        Ok(text) => text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}').into(),
+        Err(_) => encoding_rs::WINDOWS_1252.decode(file).0,
     }
+}
+
+/// Whether a cell among numbers or dates says that it has no value.
+pub(crate) fn is_missing(word: &str) -> bool {
+    let marks = ["n/a", "na", "#n/a", "null", "none", "-", "–", "—", "?", "\\N"];
+    !word.ends_with(|c: char| c.is_ascii_digit()) && marks.iter().any(|mark| word.eq_ignore_ascii_case(mark))
 }
 
 /// The value of a number, `true` or `false`.
@@ -24,10 +36,8 @@ pub(crate) fn number(word: &str) -> Option<f64> {
 pub(crate) fn push_element(word: &str, dtype: DType, bytes: &mut Vec<u8>) -> Result<(), String> {
     let value = number(word).ok_or_else(|| format!("{word:?} is not a number"))?;
     let bits = match dtype {
-        DType::F64 => value.to_bits(),
         DType::F32 => word.parse().unwrap_or(value as f32).to_bits().into(),
-        DType::F16 => half::f16::from_f64(value).to_bits().into(),
-        DType::BF16 => half::bf16::from_f64(value).to_bits().into(),
+        _ if let Some(bits) = crate::float_bits(dtype, value) => bits,
         _ => {
             let span = if dtype == DType::Bool { 2 } else { 1i128 << (8 * dtype.bytes()) };
             let least = if dtype.is_signed() { -span / 2 } else { 0 };
@@ -42,13 +52,22 @@ pub(crate) fn push_element(word: &str, dtype: DType, bytes: &mut Vec<u8>) -> Res
     Ok(())
 }
 
-/// The shortest spelling of each element that reads back as the same value.
-pub(crate) fn spell(tensor: &Tensor) -> Box<dyn Iterator<Item = String> + '_> {
-    match tensor.dtype() {
-        DType::Bool => Box::new(tensor.bytes().iter().map(|&byte| (byte != 0).to_string())),
-        DType::U64 => Box::new(tensor.bytes().as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes).to_string())),
-        DType::F64 => Box::new(tensor.to_f64().into_iter().map(|value| format!("{value:?}"))),
-        dtype if dtype.is_float() => Box::new(tensor.to_f32().into_iter().map(|value| format!("{value:?}"))),
-        _ => Box::new(tensor.to_i64().into_iter().map(|value| value.to_string())),
+/// The shortest spelling of an element that reads back as the same value.
+pub(crate) fn spell_one(tensor: &Tensor, index: usize) -> String {
+    let (dtype, mut bytes) = (tensor.dtype(), [0; 8]);
+    bytes[..dtype.bytes()].copy_from_slice(&tensor.bytes()[index * dtype.bytes()..][..dtype.bytes()]);
+    let (bits, spare) = (u64::from_le_bytes(bytes), 64 - 8 * dtype.bytes());
+    match dtype {
+        DType::Bool => (bits != 0).to_string(),
+        DType::F64 => format!("{:?}", f64::from_bits(bits)),
+        DType::F32 => format!("{:?}", f32::from_bits(bits as u32)),
+        DType::F16 => format!("{:?}", half::f16::from_bits(bits as u16).to_f32()),
+        DType::BF16 => format!("{:?}", half::bf16::from_bits(bits as u16).to_f32()),
+        _ if dtype.is_signed() => ((bits << spare).cast_signed() >> spare).to_string(),
+        _ => bits.to_string(),
     }
+}
+
+pub(crate) fn spell(tensor: &Tensor) -> impl Iterator<Item = String> {
+    (0..tensor.elements()).map(|index| spell_one(tensor, index))
 }

@@ -1,0 +1,132 @@
+//! Where bytes come from and go to: files, pipes, the standard streams and URLs.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use flowg_ir::Bytes;
+
+use crate::{Error, write_file};
+
+/// The most bytes that are taken from a pipe or a URL. A file is mapped, and has no limit.
+const MAX_STREAMED: u64 = 1 << 32;
+
+/// The bytes of a file, and the name that errors call it by.
+#[derive(Clone, Debug)]
+pub struct Source {
+    name: String,
+    bytes: Bytes,
+}
+
+impl Source {
+    /// Bytes that are already at hand.
+    pub fn new(name: impl Into<String>, bytes: impl Into<Bytes>) -> Self {
+        Self { name: name.into(), bytes: bytes.into() }
+    }
+
+    /// Maps a regular file.
+    pub fn map(path: &Path) -> Result<Self, Error> {
+        let bytes = Bytes::map(path).map_err(|error| Error::new(path, error.cause()))?;
+        Ok(Self::new(path.display().to_string(), bytes))
+    }
+
+    /// What errors call it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The contents.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    pub(crate) fn error(&self, cause: impl ToString) -> Error {
+        Error::at(&self.name, cause)
+    }
+}
+
+fn is_url(source: &str) -> bool {
+    source.split_once("://").is_some_and(|(scheme, _)| ["http", "https"].iter().any(|s| scheme.eq_ignore_ascii_case(s)))
+}
+
+/// A URL loses its password and its query, which may hold a key.
+fn display_name(source: &str) -> String {
+    match source.split_once("://").filter(|_| is_url(source)) {
+        Some((scheme, rest)) => {
+            let rest = rest.split(['?', '#']).next().unwrap_or(rest);
+            let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+            format!("{scheme}://{}{path}", authority.rsplit('@').next().unwrap_or(authority))
+        }
+        None if source == "-" => "standard input".into(),
+        None => source.into(),
+    }
+}
+
+#[cfg(feature = "media")]
+fn get(url: &str) -> io::Result<Box<dyn Read + Send>> {
+    let seconds = |count| Some(std::time::Duration::from_secs(count));
+    #[allow(deprecated, reason = "the other provider adds post-quantum key exchange, and minutes of C to each build")]
+    let provider = rustls::crypto::ring::default_provider().into();
+    let config = ureq::Agent::config_builder()
+        .tls_config(ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(provider).build())
+        .user_agent(concat!("flowg/", env!("CARGO_PKG_VERSION")))
+        .timeout_resolve(seconds(15))
+        .timeout_connect(seconds(15))
+        .timeout_recv_response(seconds(60))
+        .timeout_global(seconds(600));
+    let response = config.build().new_agent().get(url).call().map_err(io::Error::other)?;
+    if response.body().content_length().is_some_and(|length| length > MAX_STREAMED) {
+        return Err(io::Error::other(too_long()));
+    }
+    Ok(Box::new(response.into_body().into_reader()))
+}
+
+#[cfg(not(feature = "media"))]
+fn get(_: &str) -> io::Result<Box<dyn Read + Send>> {
+    Err(io::Error::other(crate::needs_media("HTTP")))
+}
+
+fn too_long() -> String {
+    format!("it has more than {MAX_STREAMED} bytes; save it to a file first")
+}
+
+/// The name of what [`fetch`] would read, and a stream of it.
+pub(crate) fn open(source: &str) -> Result<(String, Box<dyn Read + Send>), Error> {
+    let stream = match source {
+        "-" => Ok(Box::new(io::stdin()) as Box<dyn Read + Send>),
+        _ if is_url(source) => get(source),
+        _ => File::open(source).map(|file| Box::new(file) as _),
+    };
+    let name = display_name(source);
+    let stream = stream.map_err(|cause| Error::at(&name, cause))?;
+    Ok((name, stream))
+}
+
+/// Reads a path, `-` for the standard input, or an `http` or `https` URL.
+///
+/// A pipe or URL may give 4 GiB. A server has 15 seconds to connect, 60 to answer and 600 to finish.
+pub fn fetch(source: &str) -> Result<Source, Error> {
+    if source != "-" && !is_url(source) && Path::new(source).is_file() {
+        return Source::map(Path::new(source));
+    }
+    let ((name, stream), mut bytes) = (open(source)?, Vec::new());
+    match stream.take(MAX_STREAMED + 1).read_to_end(&mut bytes) {
+        Ok(length) if length as u64 > MAX_STREAMED => Err(Error::at(&name, too_long())),
+        Ok(_) => Ok(Source::new(name, bytes)),
+        Err(cause) => Err(Error::at(&name, cause)),
+    }
+}
+
+/// Writes a whole file, or to the standard output if `path` is `-`.
+pub(crate) fn deliver(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
+    if path != Path::new("-") {
+        return write_file(path, write);
+    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    write(&mut out).and_then(|()| out.flush()).map_err(|cause| Error::at("standard output", cause))
+}
+
+/// The ending of a file's name, in lower case.
+pub(crate) fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}

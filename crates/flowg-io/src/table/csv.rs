@@ -1,0 +1,137 @@
+//! Tables as CSV.
+
+use std::io::{self, Write};
+
+use ::csv::StringRecord;
+
+use super::infer::{self, Cell, Cells};
+use super::{Column, Kind, Options, Table, date, number};
+use crate::csv::{Dialect, inert_number};
+use crate::text::is_missing;
+
+/// Whether a spreadsheet would compute the cell, were it not for the apostrophes that it may start with.
+fn is_formula(cell: &str) -> bool {
+    let cell = cell.trim_start_matches('\'');
+    cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+}
+
+fn inert(cell: String) -> String {
+    if is_formula(&cell) { format!("'{cell}") } else { cell }
+}
+
+fn restored(cell: &str) -> &str {
+    cell.strip_prefix('\'').filter(|rest| is_formula(rest)).unwrap_or(cell)
+}
+
+fn is_value(cell: &str) -> bool {
+    number::is_number(cell) || [true, false].into_iter().any(|day_first| date::parse(cell, day_first).is_some())
+}
+
+fn filled(record: &StringRecord) -> impl Iterator<Item = &str> {
+    record.iter().map(str::trim).filter(|cell| !cell.is_empty())
+}
+
+/// The number of cells up to the last that is not empty.
+fn extent(record: &StringRecord) -> usize {
+    record.len() - record.iter().rev().take_while(|cell| cell.trim().is_empty()).count()
+}
+
+/// How many of the first rows are titles.
+fn titles(sample: &[StringRecord], usual: usize) -> usize {
+    let is_label = |record: &&StringRecord| filled(record).all(|cell| !is_value(cell) && !is_missing(cell));
+    let width = sample.iter().filter(|record| record.len() == usual).map(extent).max().unwrap_or(0);
+    let is_title = |record: &&StringRecord| {
+        let count = filled(record).count();
+        let narrow = extent(record) < width && (count <= 2 || 2 * count <= width);
+        let long = record.len() > usual && extent(record) > width;
+        (narrow || long) && filled(record).next().is_some_and(|cell| !is_value(cell))
+    };
+    let titles = sample.iter().take_while(is_title).count();
+    // Above numbers, all rows of labels but the last are titles, however wide they are.
+    let labels = sample[titles..].iter().take_while(is_label).count();
+    let below = &sample[titles + labels..];
+    let numbers = !below.is_empty() && below.iter().flat_map(filled).all(|cell| is_value(cell) || is_missing(cell));
+    titles + if width == 1 && numbers && labels <= 4 { labels.saturating_sub(1) } else { 0 }
+}
+
+struct Sheet<'a> {
+    dialect: Dialect<'a>,
+    /// How many rows that are not empty stand above the data.
+    skipped: usize,
+    header: Option<StringRecord>,
+    width: usize,
+    /// The least number of cells in a row.
+    named: usize,
+}
+
+impl Cells for Sheet<'_> {
+    const UNIT: &'static str = "line";
+
+    fn walk(&mut self, mut visit: impl FnMut(Cell<'_>)) -> Result<usize, String> {
+        let (mut above, mut row) = (self.skipped, 0);
+        self.dialect.walk(|line, record| {
+            if above > 0 || self.header.as_ref() == Some(record) && self.width > 1 {
+                above = above.saturating_sub(1);
+                return Ok(());
+            } else if record.len() < self.named || (record.len() > self.width && extent(record) > self.width) {
+                let (found, expected) = (record.len(), self.named);
+                return Err(format!("line {line} has {found} cells, but the table has {expected} columns"));
+            }
+            for (column, text) in record.iter().map(str::trim).enumerate().filter(|(_, text)| !text.is_empty()) {
+                visit(Cell { row, line, column, text: restored(text) });
+            }
+            row += 1;
+            Ok(())
+        })?;
+        Ok(row)
+    }
+
+    fn names(&self) -> Vec<String> {
+        let names = self.header.iter().flatten().map(|name| restored(name.trim()).to_string());
+        names.chain(std::iter::repeat(String::new())).take(self.width).collect()
+    }
+
+    fn favours_points(&self) -> bool {
+        self.dialect.separator != b';'
+    }
+
+    fn bytes(&self) -> usize {
+        self.dialect.text.len()
+    }
+}
+
+pub(super) fn read(text: &str, options: &Options) -> Result<Vec<Column>, String> {
+    let mut dialect = Dialect::of(text, b',');
+    let sample = dialect.sample();
+    // One column with decimal commas looks like a title above two columns of whole numbers.
+    if let [first, rest @ ..] = &sample[..]
+        && (dialect.separator, first.len()) == (b',', 1)
+        && rest.iter().any(|record| record.len() == 2)
+        && rest.iter().all(|record| record.len() <= 2 && record.iter().all(|cell| cell.parse::<i64>().is_ok()))
+    {
+        match options.decimal_comma {
+            Some(true) => dialect.separator = b';',
+            Some(false) => {}
+            None => return Err("it may be one column with decimal commas, or two columns; set decimal_comma".into()),
+        }
+    }
+    let sample = dialect.sample();
+    let titles = titles(&sample, crate::csv::usual_length(&sample).0);
+    let first = sample.get(titles).or(sample.first()).ok_or("it is empty")?;
+    let titles = titles % sample.len();
+    let has_header = options.header.unwrap_or_else(|| !filled(first).all(|cell| is_value(cell) || is_missing(cell)));
+    let (header, skipped) = (has_header.then(|| first.clone()), titles + usize::from(has_header));
+    infer::columns(Sheet { dialect, skipped, header, width: first.len(), named: extent(first) }, options)
+}
+
+pub(super) fn write(out: &mut dyn Write, table: &Table, separator: u8) -> io::Result<()> {
+    let mut writer = ::csv::WriterBuilder::new().delimiter(separator).from_writer(out);
+    writer.write_record(table.columns.iter().map(|column| inert(column.name.clone())))?;
+    for row in 0..table.rows() {
+        writer.write_record(table.columns.iter().map(|column| match (column.cell(row), &column.kind) {
+            (Some(cell), Kind::Plain) => inert_number(cell),
+            (cell, _) => inert(cell.unwrap_or_default()),
+        }))?;
+    }
+    writer.flush()
+}

@@ -1,0 +1,30 @@
+//! Texts as codes.
+
+use foldhash::HashMap;
+
+use super::Kind;
+
+/// Gives each text a code as it comes, and sorts them at the end.
+#[derive(Default)]
+pub(super) struct Dictionary(HashMap<Box<str>, i32>);
+
+impl Dictionary {
+    pub(super) fn code(&mut self, word: &str) -> i32 {
+        let next = self.0.len() as i32;
+        self.0.get(word).copied().unwrap_or_else(|| *self.0.entry(word.into()).or_insert(next))
+    }
+
+    /// Renumbers the little-endian `codes` in the texts' order; negative ones stay.
+    pub(super) fn finish(self, codes: &mut [u8]) -> Kind {
+        let mut words: Vec<_> = self.0.into_iter().collect();
+        words.sort_unstable();
+        let mut ranks = vec![0; words.len()];
+        words.iter().zip(0..).for_each(|((_, code), rank)| ranks[*code as usize] = rank);
+        for code in codes.as_chunks_mut().0 {
+            if let Ok(old) = usize::try_from(i32::from_le_bytes(*code)) {
+                *code = i32::to_le_bytes(ranks[old]);
+            }
+        }
+        Kind::Text(words.into_iter().map(|(word, _)| word.into()).collect())
+    }
+}
