@@ -34,6 +34,7 @@ pub(crate) fn of_any_device(graph: &FunctionGraph, node: &Node) -> Needs {
         Op::CachedAttention { .. } => {
             shape(1)[..2].iter().map(|dim| (if_used(dim - 1), "the cache is empty")).collect()
         }
+        Op::ExpertMatMul { .. } => vec![(if_used(&shape(1)[0] - 1), "there are no experts")],
         Op::Rope { .. } => vec![(&shape(0)[2] - &shape(1)[1] * 2, "there are more angles than pairs")],
         _ => vec![],
     };

@@ -10,7 +10,7 @@ use crate::outline::schedule::{Lifetime, share_buffers};
 use crate::outline::{Block, Outline, Routine, Task, bytes, natural};
 use crate::signature::{Signature, Survey};
 use crate::steer::{Arguments, entrances, steer};
-use crate::templates::{Fused, Launch, Leaf, is_linear};
+use crate::templates::{Fused, Launch, Leaf, is_linear, is_routed};
 use crate::tuning::{self, Tunable};
 use crate::weights::Layout;
 use crate::{Buffer, Contents, Entry, Error, KernelInfo, Program, Region, Repeat, Steering, Step, Target};
@@ -55,14 +55,17 @@ impl<'a> Lowering<'a> {
         let nodes = || blocks().flat_map(|Block { graph, .. }| graph.nodes().iter().map(move |node| (graph, node)));
         let mut exact = HashSet::default();
         for (graph, node) in nodes() {
-            let rounds = matches!(node.op(), Op::MatMul { precision: Precision::Reduced, .. });
+            let rounds = matches!(
+                node.op(),
+                Op::MatMul { precision: Precision::Reduced, .. } | Op::ExpertMatMul { precision: Precision::Reduced }
+            );
             exact.extend(node.operands().iter().filter(|_| !rounds).filter_map(|&operand| constant_of(graph, operand)));
         }
         let mut layouts = HashMap::default();
         for (graph, node) in nodes() {
             let packed = match node.op() {
                 Op::Constant(id) if module.constant(*id).codec().is_some() => Some(*id),
-                _ if is_linear(graph, node) => constant_of(graph, node.operands()[1]),
+                _ if is_linear(graph, node) || is_routed(graph, node) => constant_of(graph, node.operands()[1]),
                 _ => None,
             };
             if let Some(id) = packed.filter(|id| !layouts.contains_key(id)) {
@@ -175,6 +178,7 @@ impl<'a> Lowering<'a> {
         let is_indexed = |value: Value| {
             survey.nodes.iter().map(|&node| &graph.nodes()[node]).any(|node| match node.op() {
                 Op::Gather => node.operands()[0] == value,
+                Op::ExpertMatMul { .. } => node.operands()[1] == value,
                 Op::CachedAttention { .. } => node.operands()[1..3].contains(&value),
                 _ => false,
             })

@@ -19,9 +19,14 @@ const REPORTED: usize = 16 << 20;
 pub(crate) fn plan_weights(outline: &Outline, level: Level, packed: usize) -> Vec<(usize, Packing)> {
     let (mut plans, mut seen, mut end) = (Vec::new(), vec![false; outline.buffers.len()], 0);
     for block in outline.routines.iter().flat_map(|routine| &routine.blocks) {
-        for node in block.graph.nodes().iter().filter(|node| matches!(node.op(), Op::MatMul { transpose_b: true, .. }))
+        for node in block
+            .graph
+            .nodes()
+            .iter()
+            .filter(|node| matches!(node.op(), Op::MatMul { transpose_b: true, .. } | Op::ExpertMatMul { .. }))
         {
             if let Some(buffer) = block.buffers[node.operands()[1].index()]
+                && (block.graph.ty(node.operands()[1]).rank() == 2 || matches!(node.op(), Op::ExpertMatMul { .. }))
                 && let Some(&id) = outline.constants.get(&buffer)
                 && !std::mem::replace(&mut seen[buffer], true)
                 && let Some(packing) = Packing::new(outline.module.constant(id), level, packed, end)

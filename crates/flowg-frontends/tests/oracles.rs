@@ -31,11 +31,11 @@ fn logits(interpreter: &mut Interpreter, tokens: &[i32], batch: usize) -> Vec<f3
 }
 
 #[test]
-fn llama_and_every_encoding_match_llama_cpp() {
+fn every_architecture_and_encoding_matches_llama_cpp() {
     let Some(folder) = oracles() else { return eprintln!("skipped: no oracles") };
     let cases: Vec<serde_json::Value> =
         serde_json::from_slice(&std::fs::read(folder.join("cases.json")).unwrap()).unwrap();
-    for case in cases.iter().filter(|case| case["group"] != "arch") {
+    for case in &cases {
         let name = case["name"].as_str().unwrap();
         let module = gguf::load(folder.join(case["file"].as_str().unwrap())).unwrap();
         let tokens = std::fs::read_to_string(folder.join(format!("{name}.tokens"))).unwrap();

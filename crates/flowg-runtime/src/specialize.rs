@@ -25,6 +25,7 @@ pub fn specialize(module: &Module, bindings: &Bindings) -> Result<Module> {
 pub(crate) fn reduce_precision(module: &Module) -> Result<Module> {
     rebuild(module, &Bindings::new(), |op| match op {
         Op::MatMul { transpose_b, .. } => Op::MatMul { transpose_b, precision: Precision::Reduced },
+        Op::ExpertMatMul { .. } => Op::ExpertMatMul { precision: Precision::Reduced },
         op => op,
     })
 }

@@ -5,20 +5,22 @@
 //! its epilogue. Products of one input with several weights then merge, and a norm of that input may join them too.
 
 mod attention;
+mod recurrence;
 mod storage;
 mod uses;
 
 use std::collections::{BTreeSet, HashMap};
 
-use flowg_ir::{Combiner, FunctionGraph, Node, Op, Value};
+use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
 
 pub use attention::PlainAttention;
 pub(crate) use attention::plain_attention;
+pub(crate) use recurrence::is_in_place;
 pub(crate) use uses::Uses;
 
 use crate::Target;
 use crate::simplify::{names_state, updates_state};
-use crate::templates::{Template, is_linear};
+use crate::templates::{Template, is_linear, is_routed};
 
 /// The most nodes in an epilogue, and the most in an expression that is recomputed.
 const MAX_NODES: usize = 48;
@@ -102,6 +104,7 @@ impl Sink {
 /// The groups, in an order in which they can run, and for each value whether it lies in a buffer.
 pub(crate) fn fuse(graph: &FunctionGraph, target: &Target) -> (Vec<Group>, Vec<bool>) {
     let mut fusion = Fusion::new(graph, target);
+    (0..graph.nodes().len()).for_each(|number| fusion.recurrence(number));
     (0..graph.nodes().len()).for_each(|number| fusion.attention(number));
     (0..graph.nodes().len()).for_each(|number| fusion.row(number));
     // Later anchors first, so that a node which follows two joins the one that it has to wait for.
@@ -212,9 +215,10 @@ impl<'a> Fusion<'a> {
     }
 
     /// The input of a product with weights, and what else must agree for two of them to share a kernel.
-    fn kinship(&self, anchor: usize) -> Option<(Value, &'a Op)> {
+    fn kinship(&self, anchor: usize) -> Option<(Value, &'a Op, Option<(Value, &'a Dim)>)> {
         let node = self.node(anchor);
-        is_linear(self.graph, node).then(|| (node.operands()[0], node.op()))
+        let experts = || Some((*node.operands().get(2)?, &self.graph.ty(node.operands()[1]).shape()[0]));
+        (is_linear(self.graph, node) || is_routed(self.graph, node)).then(|| (node.operands()[0], node.op(), experts()))
     }
 
     fn deadline(&self, members: &[usize]) -> usize {
@@ -227,6 +231,14 @@ impl<'a> Fusion<'a> {
         let draft = Draft { group, deadline: self.deadline(members) };
         members.iter().for_each(|&member| self.owner[member] = Some(self.drafts.len()));
         &mut self.drafts.push_mut(None).insert(draft).group
+    }
+
+    /// The first branch writes `y`, and the second is the state that the scan updates in place.
+    fn recurrence(&mut self, scan: usize) {
+        if *self.node(scan).op() == Op::SelectiveScan {
+            let state = Branch { anchors: vec![], sink: Sink::Fill(scan + 1, self.node(scan).operands()[0]) };
+            self.draft(Template::Recurrence, vec![scan], &[scan + 1, scan]).branches.push(state);
+        }
     }
 
     /// Its epilogue is at most a cast, since anything more might be a step of another attention.
@@ -341,6 +353,7 @@ impl<'a> Fusion<'a> {
                 continue;
             };
             if matches!(self.node(norm).op(), Op::RmsNorm { .. })
+                && is_linear(self.graph, self.node(anchors[0]))
                 && self.graph.ty(input).dtype() == flowg_ir::DType::F32
                 && self.deadlines[norm] == usize::MAX
                 && !self.uses.is_output(input)

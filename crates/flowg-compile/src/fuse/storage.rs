@@ -13,6 +13,8 @@ const MAX_INDEX_NODES: usize = 16;
 fn rereads(user: &Node, value: Value) -> bool {
     match user.op() {
         Op::MatMul { .. } | Op::CachedAttention { .. } | Op::Sort { .. } | Op::Broadcast(_) => true,
+        Op::ExpertMatMul { .. } => true,
+        Op::SelectiveScan => user.operands()[2..].contains(&value),
         Op::Rope { .. } | Op::RmsNorm { .. } => user.operands()[1..].contains(&value),
         _ => false,
     }

@@ -6,18 +6,20 @@ use flowg_ir::{BinaryOp, Builder, DType, Dim, FunctionGraph, Module, Node, Op, R
 
 use super::{copy, rebuild};
 use crate::Target;
-use crate::fuse::{Uses, plain_attention};
-use crate::templates::claims_attention;
+use crate::fuse::{Uses, is_in_place, plain_attention};
+use crate::templates::{claims_attention, is_routed};
 
 /// The tiled product takes a workgroup axis for its batch, and this is what every device allows on one.
 const MOST_BATCHES: i64 = 65_535;
 
 /// Decomposes composites, all but softmax, whose fate depends on its neighbours.
-pub(super) fn composites(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
+pub(super) fn composites(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
     let mut graph = graph.clone();
-    while graph.nodes().iter().any(|node| !is_claimed(&graph, node)) {
+    while let uses = Uses::of(&graph)
+        && graph.nodes().iter().any(|node| !is_claimed(&graph, &uses, node, target))
+    {
         graph = rebuild(module, &graph, |b, node, operands| match node.op() {
-            _ if is_claimed(&graph, node) => copy(b, node, operands),
+            _ if is_claimed(&graph, &uses, node, target) => copy(b, node, operands),
             Op::MatMul { transpose_b, .. } => {
                 let dtype = graph.ty(node.results()[0]).dtype();
                 Ok(vec![summed_products(b, operands[0], operands[1], *transpose_b, dtype)?])
@@ -50,7 +52,7 @@ pub(super) fn softmaxes(module: &mut Module, graph: &FunctionGraph, target: &Tar
     })
 }
 
-fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
+fn is_claimed(graph: &FunctionGraph, uses: &Uses, node: &Node, target: &Target) -> bool {
     let ty = |operand: usize| graph.ty(node.operands()[operand]);
     match node.op() {
         // The last step of a layer norm joins the first, which takes off the mean, only as a reduction.
@@ -63,8 +65,10 @@ fn is_claimed(graph: &FunctionGraph, node: &Node) -> bool {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
             graph.ty(node.results()[0]).dtype().bytes() <= 4 && batch.as_const() <= Some(MOST_BATCHES)
         }
-        Op::CachedAttention { window, cap, .. } => {
-            *window == 0 && cap.get() == 0.0 && claims_attention(ty(0).shape(), ty(1).shape())
+        Op::CachedAttention { .. } => claims_attention(ty(0).shape(), ty(1).shape()),
+        Op::ExpertMatMul { .. } => is_routed(graph, node) && !target.serial,
+        Op::SelectiveScan => {
+            graph.producer_index(node.results()[0]).is_some_and(|number| is_in_place(graph, uses, number))
         }
         op => op.is_primitive(),
     }

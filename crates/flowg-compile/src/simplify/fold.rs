@@ -9,7 +9,10 @@ use crate::fuse::is_elementwise;
 pub(super) fn fold(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
     let mut folder = Folder::default();
     rebuild(module, graph, |b, node, operands| {
-        if names_state(node) {
+        // Two scans stay apart, since each may update its state in place.
+        if *node.op() == Op::SelectiveScan {
+            copy(b, node, operands)
+        } else if names_state(node) {
             copy(b, node, operands).inspect(|results| folder.versions.extend(results))
         } else if only_reshapes(graph, node) {
             folder.push(b, Op::Reshape(graph.ty(node.results()[0]).shape().to_vec()), &operands[..1])

@@ -14,7 +14,7 @@ use crate::Target;
 /// A function that computes the same from only what the templates take, with nothing dead or computed twice, and with
 /// each output the result of a node of its own.
 pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
-    let graph = expand::composites(module, graph)?;
+    let graph = expand::composites(module, graph, target)?;
     let graph = fold::fold(module, &graph)?;
     let mut graph = rebuild(module, &graph, copy)?;
     if graph.nodes().iter().any(|node| *node.op() == Op::Softmax) {

@@ -7,7 +7,7 @@
 use flowg_ir::Dim;
 
 use super::problem::Problem;
-use super::{Fused, Launch, few, known, run_length, threads};
+use super::{Fused, Launch, few, is_batch, known, run_length, threads};
 use crate::Region;
 use crate::kernel::{Access, Builder, Index, Scope, Ty, Val, Var, View};
 
@@ -91,10 +91,11 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let lanes = (width / run).next_power_of_two().min(target.subgroup);
     let own = (width / run).div_ceil(lanes) * run;
     // Heads that share keys share their loads, unless that leaves too few workgroups or registers.
-    let most_heads = if few(tokens) { target.tuned("attention.heads", 1) } else { 32 / own };
+    let decodes = few(tokens) || p.is_cached() && is_batch(tokens);
+    let most_heads = if decodes { target.tuned("attention.heads", if few(tokens) { 1 } else { 4 }) } else { 32 / own };
     let heads = (1..=most_heads.max(1)).rev().find(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
     let record = width + 2;
-    let mut threads = threads(target, "attention.threads", if few(tokens) { 256 } else { 64 });
+    let mut threads = threads(target, "attention.threads", if decodes { 256 } else { 64 });
     while threads > target.subgroup && 4 * (threads / target.subgroup * heads * record + 1) > target.shared_bytes {
         threads /= 2;
     }
@@ -103,15 +104,17 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let wanted_groups = target.compute_units * target.tuned("attention.resident", 1024) / threads;
     // The counters outlive a run, so their number must be fixed.
     let splits = match p.heads.as_const() {
-        Some(all_heads) if few(tokens) && !target.isolated_groups => {
-            (wanted_groups / (all_heads as u32 / heads)).clamp(1, 32)
+        Some(all_heads) if decodes && !target.isolated_groups => {
+            (wanted_groups / (all_heads as u32 / heads) / known(tokens).div_ceil(4).max(1)).clamp(1, 32)
         }
         _ => 1,
     };
 
     let thread = k.threads(threads);
     let (first_head, token, split) = (k.group(0) * heads, k.group(1), k.group(2));
-    let (sequence, len) = p.context(token);
+    let (sequence, end) = p.context(token);
+    let first = p.first(end);
+    let len = if first.as_constant() == Some(0) { end } else { (end.val() - first.val()).index() };
     let pass = slots * batch;
     let least_share = target.tuned("attention.share", 256).div_ceil(pass);
     let share = len.div_ceil(splits * pass).val().max(least_share).index() * pass;
@@ -132,8 +135,9 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let start = split * share;
         k.repeat((len.val() - start.val()).min(share.val()).index().div_ceil(pass), |round| {
             let slots: Vec<_> = (0..batch).map(|i| start + round * pass + slot + i * slots).collect();
-            let row =
-                |slot: Index<'k>| features.iter().map(move |&feature| [sequence, slot.clamp(len), first_head, feature]);
+            let row = |slot: Index<'k>| {
+                features.iter().map(move |&feature| [sequence, first + slot.clamp(len), first_head, feature])
+            };
             let load = |&slot| {
                 (
                     slot,

@@ -8,8 +8,8 @@ use foldhash::HashMap;
 use super::{known, run_length, scalar};
 use crate::Target;
 use crate::fuse::{Branch, Group, Sink, result_of};
-use crate::kernel::{Builder, Index, Ty, Val, View};
-use crate::weights::{Layout, Packed};
+use crate::kernel::{Builder, Index, Scope, Shared, Ty, Val, View};
+use crate::weights::{LEVEL_PAIRS, Layout, Packed};
 
 /// How many numbers a scalar argument holds.
 const WORD: i64 = 1 << 32;
@@ -34,6 +34,8 @@ pub(crate) struct Fused<'k> {
     scalars: RefCell<Vec<Dim>>,
     /// For each anchor, the aligned run of its last axis that this thread has just computed.
     resident: RefCell<HashMap<Value, Vec<Val<'k>>>>,
+    /// The tables of codes that are in workgroup memory.
+    levels: RefCell<Vec<([u8; 16], Shared<'k>)>>,
 }
 
 impl<'k> Fused<'k> {
@@ -45,7 +47,17 @@ impl<'k> Fused<'k> {
         reads: HashMap<Value, Leaf<'k>>,
         writes: HashMap<Value, usize>,
     ) -> Self {
-        Self { k, target, graph, group, reads, writes, scalars: RefCell::default(), resident: RefCell::default() }
+        Self {
+            k,
+            target,
+            graph,
+            group,
+            reads,
+            writes,
+            scalars: RefCell::default(),
+            resident: RefCell::default(),
+            levels: RefCell::default(),
+        }
     }
 
     pub(crate) fn into_scalars(self) -> Vec<Dim> {
@@ -75,13 +87,42 @@ impl<'k> Fused<'k> {
     pub(super) fn weights(&self, branch: &Branch) -> Vec<Packed<'k>> {
         let packed = |&anchor| {
             let leaf = self.reads[&self.node(anchor).operands()[1]];
-            Packed {
-                k: self.k,
-                layout: leaf.layout.expect("the weights of a linear product are packed"),
-                buffer: leaf.buffer,
-            }
+            let layout = leaf.layout.expect("the weights of a linear product are packed");
+            let own = layout.levels();
+            let levels = self.levels.borrow().iter().find(|(known, _)| Some(*known) == own).map(|&(_, staged)| staged);
+            Packed { k: self.k, layout, buffer: leaf.buffer, levels }
         };
         branch.anchors.iter().map(packed).collect()
+    }
+
+    /// The tables that [`Self::stage_levels`] stages.
+    pub(super) fn level_tables(&self) -> Vec<[u8; 16]> {
+        let weights = self.group.branches.iter().flat_map(|branch| self.weights(branch));
+        let mut tables: Vec<_> = weights.filter_map(|matrix| matrix.layout.levels()).collect();
+        tables.sort_unstable();
+        tables.dedup();
+        tables
+    }
+
+    /// Puts the tables of the weights' codes in workgroup memory, where threads can look up different entries at once.
+    pub(super) fn stage_levels(&self) {
+        for table in self.level_tables() {
+            let staged = self.k.shared(Ty::U32, LEVEL_PAIRS);
+            let level = |code: Index<'k>| Val::pick(&table.map(|level| self.k.u32(level.into())), code);
+            self.k.share(LEVEL_PAIRS, |byte| staged.set(byte, level(byte % 16) | level(byte / 16) << 16));
+            self.k.barrier(Scope::Workgroup);
+            self.levels.borrow_mut().push((table, staged));
+        }
+    }
+
+    /// The columns of each of a branch's products.
+    pub(super) fn columns(&self, branch: &Branch) -> u32 {
+        known(self.shape(result_of(self.node(branch.anchors[0]))).last().expect("a matrix has a last axis"))
+    }
+
+    /// The buffer that a branch writes.
+    pub(super) fn written(&self, branch: &Branch) -> usize {
+        self.writes[&branch.sink.destination(self.graph)]
     }
 
     pub(super) fn dim(&self, dim: &Dim) -> Index<'k> {
@@ -126,7 +167,7 @@ impl<'k> Fused<'k> {
         self.k.remember(key, || match self.reads.get(&value) {
             Some(&Leaf { buffer, layout: Some(layout) }) => {
                 let (&column, row) = at.split_last().expect("a packed constant has a last axis");
-                Packed { k: self.k, layout, buffer }.element(self.flatten(self.shape(value), row), column)
+                Packed { k: self.k, layout, buffer, levels: None }.element(self.flatten(self.shape(value), row), column)
             }
             Some(leaf) => self.view(leaf.buffer, value).get(self.flatten(self.shape(value), at)),
             None => self.compute(self.graph.producer(value).expect("inputs lie in buffers"), at),

@@ -4,14 +4,16 @@
 //! take its units in turn. The vector is staged in workgroup memory, as 8-bit blocks where the weights have byte codes
 //! and the precision allows it. A norm of the vector is folded in: its weights apply while staging, and its scale to
 //! the finished sums. The first weights are requested before all that, so their latency hides it.
+//!
+//! In an expert product each vector starts at the rows of its own expert.
 
 use flowg_ir::{Dim, Op, Precision, Value};
 
 use super::reduce::inverse_rms;
-use super::{Fused, Launch, run_length, threads};
+use super::{Fused, Launch, routing, run_length, threads};
 use crate::fuse::Branch;
 use crate::kernel::{Binary, Index, Scope, Shared, Ty, Val, Var};
-use crate::weights::{QUAD_ORDER, TILE, UNIT, Unit};
+use crate::weights::{LEVEL_PAIRS, Packed, QUAD_ORDER, TILE, UNIT, Unit};
 
 /// Elements of the vector that share a scale when staged as bytes.
 const BLOCK: u32 = 16;
@@ -104,14 +106,18 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let weights: Vec<_> = f.group.branches.iter().map(|branch| f.weights(branch)).collect();
     let (depth, units) = (weights[0][0].layout.columns, weights[0][0].layout.units());
     let as_bytes = target.integer_dot
-        && matches!(node.op(), Op::MatMul { precision: Precision::Reduced, .. })
+        && matches!(
+            node.op(),
+            Op::MatMul { precision: Precision::Reduced, .. } | Op::ExpertMatMul { precision: Precision::Reduced }
+        )
         && weights.iter().flatten().all(|matrix| matrix.layout.has_byte_codes());
 
     // Every workgroup stages the whole vector, so there should be no more of them than the device runs at once.
     let threads =
         threads(target, "matvec.threads", 512).min(units.next_power_of_two().max(4) * TILE).max(target.subgroup);
-    let groups = |rows: u32| weights.iter().map(move |branch| branch[0].layout.rows.div_ceil(rows));
-    let room = target.compute_units * target.tuned("matvec.resident", 1024) / threads;
+    let groups = |rows: u32| f.group.branches.iter().map(move |branch| f.columns(branch).div_ceil(rows));
+    let vectors = node.operands().get(2).map_or(1, |&experts| target.guess(&f.graph.ty(experts).elements()).max(1));
+    let room = target.compute_units * target.tuned("matvec.resident", 1024) / threads / vectors;
     let mut rows = TILE;
     while rows < threads.min(target.tuned("matvec.rows", 128)) && groups(rows).sum::<u32>() > room {
         rows *= 2;
@@ -120,7 +126,8 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
 
     let partials = threads * (weights.iter().map(Vec::len).max().unwrap_or(1) as u32 + 1);
     let unit_bytes = if as_bytes { 2 * (BLOCK + 8) } else { 4 * UNIT };
-    let most_steps = (target.shared_bytes.saturating_sub(4 * partials) / (unit_bytes * slices)).max(1);
+    let tables = if as_bytes { f.level_tables().len() as u32 * LEVEL_PAIRS } else { 0 };
+    let most_steps = (target.shared_bytes.saturating_sub(4 * (partials + tables)) / (unit_bytes * slices)).max(1);
     let phases = units.div_ceil(slices * most_steps);
     let steps = units.div_ceil(slices * phases);
     let blocks = 2 * steps * slices;
@@ -140,6 +147,10 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let partials = k.shared(Ty::F32, partials);
     let matvec = Matvec { f, threads, rows, steps, phases, depth, vector, outer, norm, staged, partials };
 
+    if as_bytes {
+        k.threads(threads);
+        f.stage_levels();
+    }
     let mut start = 0;
     for (branch, count) in f.group.branches.iter().zip(groups(rows)) {
         let group = k.group(0).val() - start;
@@ -155,7 +166,16 @@ impl<'k> Matvec<'_, 'k> {
         let weights = f.weights(branch);
         let (thread, slices, units) = (k.threads(self.threads), self.threads / self.rows, weights[0].layout.units());
         let (slice, row) = thread.div_rem(self.rows);
-        let row = weights[0].safe_row(group * self.rows + row);
+        let own_row = |(matrix, &anchor): (&Packed<'k>, &usize)| {
+            let first = match f.node(anchor) {
+                node if matches!(node.op(), Op::ExpertMatMul { .. }) => {
+                    routing::expert(f, node, &self.outer) * f.columns(branch)
+                }
+                _ => k.index(0),
+            };
+            matrix.safe_row(first + group * self.rows + row)
+        };
+        let rows: Vec<_> = weights.iter().zip(&branch.anchors).map(own_row).collect();
         let sums: Vec<_> = weights.iter().map(|_| k.var(k.f32(0.0))).collect();
         let squares = k.var(k.f32(0.0));
 
@@ -165,7 +185,12 @@ impl<'k> Matvec<'_, 'k> {
             let origin = phase * (self.steps * slices);
             // Units past the end meet zeros in the vector, so any weights will do for them.
             let fetch = |first: Index<'k>, count: u32| -> Vec<(Index<'k>, Vec<Unit<'k>>)> {
-                let fetch = |unit| (unit, weights.iter().map(|w| w.fetch(row, (origin + unit).clamp(units))).collect());
+                let fetch = |unit| {
+                    (
+                        unit,
+                        weights.iter().zip(&rows).map(|(w, &row)| w.fetch(row, (origin + unit).clamp(units))).collect(),
+                    )
+                };
                 (0..count).map(|i| fetch((first + i) * slices + slice)).collect()
             };
             let consume = |fetched: Vec<(Index<'k>, Vec<Unit<'k>>)>| {
@@ -197,7 +222,7 @@ impl<'k> Matvec<'_, 'k> {
         }
         k.barrier(Scope::Workgroup);
 
-        let run = run_length(&weights[0].layout.rows.into(), 2);
+        let run = run_length(&f.columns(branch).into(), 2);
         k.when(thread.lt(self.rows / run), || {
             let scale = self.norm.map(|(_, epsilon)| {
                 let parts = (0..self.threads / f.target.subgroup).map(|part| self.partials.get(squares_at + part));

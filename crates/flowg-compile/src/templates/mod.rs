@@ -7,7 +7,10 @@ mod map;
 mod matmul;
 mod matvec;
 mod problem;
+mod rank;
+mod recurrence;
 mod reduce;
+mod routing;
 mod scalar;
 mod serial_matmul;
 mod tile_attention;
@@ -18,10 +21,15 @@ use flowg_ir::{Dim, FunctionGraph, Node, Op, Precision};
 pub(crate) use fused::{Fused, Leaf};
 
 use crate::kernel::{Builder, Index};
+use crate::weights::TILE;
 use crate::{Region, Target};
 
 /// The most rows for which a product with weights is done row by row.
 const MATVEC_ROWS: i64 = 4;
+/// The most tokens that are taken to be of different sequences, and so attend one by one.
+const BATCH_TOKENS: i64 = 32;
+/// The most experts: they take an axis of the workgroups.
+const MOST_EXPERTS: i64 = 65_535;
 /// The longest reduction that needs no loop: the window of a pool or of a depthwise convolution.
 const UNROLLED: i64 = 9;
 
@@ -38,6 +46,7 @@ pub enum Template {
     TileMatmul,
     Attention,
     TileAttention,
+    Recurrence,
 }
 
 /// How to dispatch a kernel.
@@ -77,6 +86,17 @@ pub(crate) fn is_linear(graph: &FunctionGraph, node: &Node) -> bool {
     }
 }
 
+/// Whether `node` is an expert product with constant weights of whole tiles, which are then packed as one matrix.
+pub(crate) fn is_routed(graph: &FunctionGraph, node: &Node) -> bool {
+    matches!(node.op(), Op::ExpertMatMul { .. }) && {
+        let weights = node.operands()[1];
+        let sizes: Option<Vec<_>> = graph.ty(weights).shape().iter().map(Dim::as_const).collect();
+        matches!(sizes.as_deref(), Some(&[1..=MOST_EXPERTS, columns @ (1..), (1..)]) if columns % i64::from(TILE) == 0)
+            && graph.ty(node.operands()[0]).rank() > 1
+            && graph.producer(weights).is_some_and(|source| matches!(source.op(), Op::Constant(_)))
+    }
+}
+
 /// The length of the axis that `node` reduces, if that is short enough to be written out as an expression.
 pub(crate) fn unrolled_length(graph: &FunctionGraph, node: &Node) -> Option<u32> {
     let Op::Reduce { axis, .. } = node.op() else { return None };
@@ -94,6 +114,16 @@ impl Template {
             Op::Sort { .. } => Some(Self::Sort),
             Op::MatMul { precision, .. } if is_linear(graph, node) => Some(Self::linear(shape, *precision, target)),
             Op::MatMul { .. } => Some(Self::Matmul),
+            Op::ExpertMatMul { precision } => {
+                let (rows, experts) =
+                    (graph.ty(node.operands()[2]).elements(), &graph.ty(node.operands()[1]).shape()[0]);
+                // Tiles pay once several rows share each expert.
+                let scattered =
+                    rows.as_const().is_some_and(|rows| rows <= MATVEC_ROWS.max(2 * i64::from(known(experts))));
+                let tiles = *precision == Precision::Reduced && tile_matmul::applies(target) && !scattered;
+                Some(if tiles { Self::TileMatmul } else { Self::Matvec })
+            }
+            Op::CachedAttention { .. } if is_batch(&shape[0]) => Some(Self::Attention),
             Op::CachedAttention { precision, .. } => Some(Self::attention(&shape[0], &shape[2], *precision, target)),
             _ => None,
         }
@@ -139,6 +169,7 @@ impl Template {
             Self::TileMatmul => "tile_matmul",
             Self::Attention => "attention",
             Self::TileAttention => "tile_attention",
+            Self::Recurrence => "recurrence",
         }
     }
 
@@ -147,7 +178,9 @@ impl Template {
             Self::Map => map::write(fused),
             Self::Reduce => reduce::write(fused),
             Self::Scan => line::scan(fused),
+            Self::Sort if rank::applies(fused) => rank::write(fused),
             Self::Sort => line::sort(fused),
+            Self::Recurrence => recurrence::write(fused),
             Self::Matvec => matvec::write(fused),
             Self::Matmul if fused.target.serial => serial_matmul::write(fused),
             Self::Matmul => matmul::write(fused),
@@ -166,6 +199,17 @@ pub(crate) fn claims_attention(query: &[Dim], keys: &[Dim]) -> bool {
 /// Whether they take heads of this many features.
 pub(crate) fn claims_width(width: &Dim) -> bool {
     width.as_const().is_some_and(|width| (1..=attention::MAX_WIDTH).contains(&width))
+}
+
+/// Whether the recurrence template takes a state and a `b` of these shapes.
+pub(crate) fn claims_recurrence(state: &[Dim], b: &[Dim]) -> bool {
+    [&state[1], &state[2], &state[3], &b[1]].iter().all(|dim| dim.as_const() > Some(0))
+        && state[3].as_const() <= Some(recurrence::MAX_DEPTH)
+        && (&state[1] * &state[2]).as_const() <= Some(i32::MAX.into())
+}
+
+fn is_batch(tokens: &Dim) -> bool {
+    tokens.as_const().is_some_and(|tokens| tokens <= BATCH_TOKENS)
 }
 
 fn few(rows: &Dim) -> bool {

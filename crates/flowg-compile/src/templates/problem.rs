@@ -4,13 +4,15 @@ use std::f32::consts::LOG2_E;
 
 use flowg_ir::{Dim, Node, Op, Value};
 
-use super::{Fused, known};
+use super::{Fused, known, scalar};
 use crate::kernel::{Index, Val};
 
 enum Source<'k> {
     Cached {
         operands: [Value; 5],
         scale: f32,
+        window: u32,
+        cap: f32,
     },
     /// Each index into the batch axes is a head. `logits` is what the softmax takes.
     Plain {
@@ -49,16 +51,19 @@ impl<'f, 'k> Problem<'f, 'k> {
                 width,
             };
         }
-        let (Op::CachedAttention { scale, .. }, Ok(operands)) = (node.op(), <[Value; 5]>::try_from(node.operands()))
+        let (&Op::CachedAttention { scale, window, cap, .. }, Ok(operands)) =
+            (node.op(), <[Value; 5]>::try_from(node.operands()))
         else {
             unreachable!("the anchor is an attention")
         };
-        let (source, sharing) =
-            (Source::Cached { operands, scale: scale.get() }, known(&shape[1]) / known(&f.shape(operands[1])[2]));
+        let (source, sharing) = (
+            Source::Cached { operands, scale: scale.get(), window, cap: cap.get() },
+            known(&shape[1]) / known(&f.shape(operands[1])[2]),
+        );
         Self { f, source, tokens: shape[0].clone(), heads: shape[1].clone(), sharing, width }
     }
 
-    /// The sequence of a token, and how many of its keys the token sees.
+    /// The sequence of a token, and the end of the slots that the token sees.
     pub(super) fn context(&self, token: Index<'k>) -> (Index<'k>, Index<'k>) {
         let f = self.f;
         match self.source {
@@ -68,6 +73,18 @@ impl<'f, 'k> Problem<'f, 'k> {
             ),
             Source::Plain { batch, values, .. } => (f.k.index(0), f.dim(&f.shape(values)[batch.len()])),
         }
+    }
+
+    /// The first slot that a token sees, given their end.
+    pub(super) fn first(&self, end: Index<'k>) -> Index<'k> {
+        match self.source {
+            Source::Cached { window: window @ 1.., .. } => (end.val().max(window) - window).index(),
+            _ => self.f.k.index(0),
+        }
+    }
+
+    pub(super) fn is_cached(&self) -> bool {
+        matches!(self.source, Source::Cached { .. })
     }
 
     fn in_head(&self, value: Value, batch: &[Dim], head: Index<'k>, at: [Index<'k>; 2]) -> Val<'k> {
@@ -101,7 +118,8 @@ impl<'f, 'k> Problem<'f, 'k> {
     /// The score of a key, from its product with the query.
     pub(super) fn score(&self, [token, head, slot]: [Index<'k>; 3], product: Val<'k>) -> Val<'k> {
         match self.source {
-            Source::Cached { scale, .. } => product * (scale * LOG2_E),
+            Source::Cached { scale, cap: 0.0, .. } => product * (scale * LOG2_E),
+            Source::Cached { scale, cap, .. } => scalar::tanh(product * (scale / cap)) * (cap * LOG2_E),
             Source::Plain { batch, scores, logits, .. } => {
                 self.f.hold(scores.results()[0], vec![product]);
                 self.in_head(logits, batch, head, [token, slot])

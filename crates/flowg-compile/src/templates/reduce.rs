@@ -143,7 +143,7 @@ impl<'k> Line<'_, 'k> {
 }
 
 /// An unsigned word that orders as the number does, with NaN above all.
-fn rank(x: Val<'_>) -> Val<'_> {
+pub(super) fn rank(x: Val<'_>) -> Val<'_> {
     const SIGN: u32 = 1 << 31;
     match x.ty() {
         Ty::BOOL => x.select(x.k.u32(1), 0),

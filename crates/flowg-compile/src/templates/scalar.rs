@@ -139,7 +139,7 @@ fn odd_series(x: Val<'_>, [a, b, c]: [f32; 3]) -> Val<'_> {
     (x * x).mul_add(c, b).mul_add(x * x, a)
 }
 
-fn tanh(x: Val<'_>) -> Val<'_> {
+pub(super) fn tanh(x: Val<'_>) -> Val<'_> {
     // Some devices divide exponentials that have overflowed.
     let far = x.max(-10.0).min(10.0).unary(Unary::Tanh);
     x.abs().gt(0.1).select(far, x * odd_series(x, [1.0, -1.0 / 3.0, 2.0 / 15.0]))

@@ -3,6 +3,9 @@
 //! A workgroup takes some tokens of one head, and each subgroup a strip of them. Scores pass through workgroup memory
 //! to the lanes, which turn them into weights. Values are requested before the scores are computed, and the next keys
 //! before the values are used.
+//!
+//! A weight of zero would not hide a value of a cache that is not finite, so those are staged as zeros. If there were any,
+//! each token adds the ones that it sees at the end.
 
 use super::attention::NO_SCORE;
 use super::problem::Problem;
@@ -85,6 +88,8 @@ struct TileAttention<'f, 'k> {
     /// This lane's part of the sum of the token's weights.
     total: Var<'k>,
     sums: Vec<Var<'k>>,
+    /// Not zero once this thread has staged a zero for a value that is not finite.
+    left_out: Var<'k>,
 }
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
@@ -101,7 +106,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (part, row) = k.builtin(Builtin::Lane).below(f.target.subgroup).div_rem(m);
     let token = top + strip_top + row;
     let (sequence, seen) = p.context(token.clamp(f.dim(tokens)));
-    let sequence = sequence.val();
+    let (sequence, first_seen) = (sequence.val(), p.first(seen));
     let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
     let t = TileAttention {
         f,
@@ -116,9 +121,10 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         largest: k.var(k.f32(NO_SCORE)),
         total: k.var(k.f32(0.0)),
         sums: (0..shape.width / n).map(|_| k.var(zero)).collect(),
+        left_out: k.var(k.u32(0)),
     };
 
-    t.fetch(0, shape.tokens(), &|line, feature| p.query([(top + line).clamp(f.dim(tokens)), head, feature]))();
+    t.fetch(0, shape.tokens(), false, &|line, feature| p.query([(top + line).clamp(f.dim(tokens)), head, feature]))();
     k.barrier(Scope::Workgroup);
     let query_tile =
         |i: u32| t.staged.rows(Ty::Matrix(Role::A, m, side), strip_top * shape.stride() + i * side / 8, shape.stride());
@@ -131,16 +137,21 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let visible = sequence.eq(current.val()).select(seen.val(), 0);
         k.barrier(Scope::Workgroup);
         let len = k.max_across(threads, visible);
-        let at = |step: Index<'k>, line: Index<'k>, feature| {
-            [current, (step * shape.block + line).clamp(len.max(1).index()), head, feature]
+        let start = match first_seen.as_constant() {
+            Some(_) => first_seen,
+            None => k.across(threads, [visible.ne(0).select(first_seen.val(), len)], |[a], [b]| [a.min(b)])[0].index(),
         };
-        let fetch_keys = |step| t.fetch(0, shape.block, &|line, feature| p.key(at(step, line, feature)));
+        let at = |step: Index<'k>, line: Index<'k>, feature| {
+            [current, (start + step * shape.block + line).clamp(len.max(1).index()), head, feature]
+        };
+        let fetch_keys = |step| t.fetch(0, shape.block, false, &|line, feature| p.key(at(step, line, feature)));
         fetch_keys(k.index(0))();
         k.barrier(Scope::Workgroup);
-        k.repeat(len.index().div_ceil(shape.block), |step| {
-            let stage_values = t.fetch(shape.block, shape.block, &|line, feature| p.value(at(step, line, feature)));
+        k.repeat((len - start.val()).index().div_ceil(shape.block), |step| {
+            let stage_values =
+                t.fetch(shape.block, shape.block, p.is_cached(), &|line, feature| p.value(at(step, line, feature)));
             t.score(&queries);
-            t.weigh(step * shape.block, visible, |slot, product| {
+            t.weigh(start + step * shape.block, first_seen, visible, |slot, product| {
                 p.score([token.clamp(f.dim(tokens)), head, slot.clamp(seen)], product)
             });
             stage_values();
@@ -153,19 +164,26 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     });
 
     let total = k.across_strides(m, t.total.get(), |a, b| a + b);
+    let left_out = p.is_cached().then(|| k.max_across(threads, t.left_out.get()).ne(0));
     for (sums, first) in t.sums.chunks((shape.block / n) as usize).zip((0..).step_by(shape.block as usize)) {
         sums.iter()
             .zip(0u32..)
             .for_each(|(sum, j)| t.strips.set_rows(t.strip + j * n / 4, shape.strip_stride(), sum.get()));
         k.barrier(Scope::Subgroup);
+        let own = sums.len() as u32 * n / 4 / t.parts;
+        if let Some(left_out) = left_out {
+            k.when(left_out, || {
+                k.repeat(own, |i| {
+                    let vector = part * own + i;
+                    let value = |slot, j: u32| p.value([sequence.index(), slot, head, vector * 4 + first + j]);
+                    t.restore(vector, [first_seen, seen], value);
+                });
+            });
+        }
         k.when(token.lt(f.dim(tokens)), || {
-            let own = sums.len() as u32 * n / 4 / t.parts;
             for vector in (0..own).map(|i| part * own + i) {
-                p.finish(
-                    [token, head, vector * 4 + first],
-                    t.strips.get(t.line + vector).bits(Ty::F32X4).lanes(),
-                    total,
-                );
+                let (feature, sums) = (vector * 4 + first, t.strips.get(t.line + vector).bits(Ty::F32X4));
+                p.finish([token, head, feature], sums.lanes(), total);
             }
         });
         k.barrier(Scope::Subgroup);
@@ -179,9 +197,11 @@ impl<'f, 'k> TileAttention<'f, 'k> {
         &self,
         first_line: u32,
         count: u32,
+        only_finite: bool,
         element: &dyn Fn(Index<'k>, Index<'k>) -> Val<'k>,
     ) -> impl Fn() + use<'k> {
         let (k, shape, staged) = (self.f.k, self.shape, self.staged);
+        let left_out = self.left_out;
         let threads = shape.subgroups * self.f.target.subgroup;
         let fetch = |round: u32| {
             let (line, piece) = (k.threads(threads) + round * threads).div_rem(shape.width / 8);
@@ -190,10 +210,37 @@ impl<'f, 'k> TileAttention<'f, 'k> {
         };
         let fetched: Vec<_> = (0..(count * shape.width / 8).div_ceil(threads)).map(fetch).collect();
         move || {
-            fetched
-                .iter()
-                .for_each(|(wanted, place, floats)| k.when(*wanted, || staged.set(*place, Val::halves(floats))))
+            for (wanted, place, floats) in &fetched {
+                k.when(*wanted, || {
+                    let halves = Val::halves(floats);
+                    staged.set(*place, halves);
+                    if only_finite {
+                        // An exponent of all ones carries into the sign.
+                        let flags = |word: Val<'k>| ((word & 0x7C00_7C00) + 0x0400_0400) & 0x8000_8000;
+                        let any = halves.lanes().map(flags).fold(k.u32(0), |any, flags| any | flags);
+                        k.when(any.ne(0), || {
+                            let finite: Vec<_> =
+                                halves.lanes().map(|word| word & !((flags(word) >> 15) * 0xFFFF)).collect();
+                            staged.set(*place, k.vector(&finite));
+                            left_out.set(any);
+                        });
+                    }
+                });
+            }
         }
+    }
+
+    /// Adds, to four of this token's sums, the values among `slots` that are not finite as halves.
+    fn restore(&self, vector: Index<'k>, [first, end]: [Index<'k>; 2], value: impl Fn(Index<'k>, u32) -> Val<'k>) {
+        let k = self.f.k;
+        let sums: Vec<_> = self.strips.get(self.line + vector).bits(Ty::F32X4).lanes().map(|sum| k.var(sum)).collect();
+        k.repeat((end.val() - first.val()).index(), |i| {
+            for (sum, value) in sums.iter().zip((0..).map(|j| value(first + i, j))) {
+                sum.update(|sum| value.abs().lt(65_520.0).select(sum, sum + value * f32::MAX));
+            }
+        });
+        self.strips
+            .set(self.line + vector, k.vector(&sums.iter().map(|sum| sum.get().bits(Ty::U32)).collect::<Vec<_>>()));
     }
 
     fn score(&self, queries: &[Val<'k>]) {
@@ -208,16 +255,23 @@ impl<'f, 'k> TileAttention<'f, 'k> {
         k.barrier(Scope::Subgroup);
     }
 
-    /// Turns the scores of the keys from `first` on into weights, of which only the first `visible` keys get any.
-    fn weigh(&self, first: Index<'k>, visible: Val<'k>, score: impl Fn(Index<'k>, Val<'k>) -> Val<'k>) {
+    /// Turns the scores of the keys from `first` on into weights, of which only those in `start..visible` get any.
+    fn weigh(
+        &self,
+        first: Index<'k>,
+        start: Index<'k>,
+        visible: Val<'k>,
+        score: impl Fn(Index<'k>, Val<'k>) -> Val<'k>,
+    ) {
         let (k, shape, [m, n, _]) = (self.f.k, self.shape, self.shape.sides);
         let own = shape.block / self.parts;
         let remaining = (visible - (first + self.part * own).val()).bits(Ty::I32);
         let scores =
             (0..own / 4).flat_map(|i| self.strips.get(self.line + self.part * (own / 4) + i).bits(Ty::F32X4).lanes());
+        let sees = |i: u32| remaining.gt(i) & !(first + self.part * own + i).lt(start);
         let scores: Vec<_> = scores
             .zip(0u32..)
-            .map(|(s, i)| remaining.gt(i).select(score(first + self.part * own + i, s), f32::NEG_INFINITY))
+            .map(|(s, i)| sees(i).select(score(first + self.part * own + i, s), f32::NEG_INFINITY))
             .collect();
         let before = self.largest.get();
         let largest = k.across_strides(m, Val::tree(&scores, Val::max), Val::max).max(before);

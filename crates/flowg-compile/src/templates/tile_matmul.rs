@@ -8,11 +8,12 @@
 
 use flowg_ir::{Dim, Op, UnaryOp, Value};
 
+use super::routing::{self, Routed};
 use super::{Fused, Launch, known};
 use crate::Target;
 use crate::fuse::Branch;
 use crate::kernel::{Builtin, Index, Role, Scope, Shared, Ty, Val, Var};
-use crate::weights::{Packed, UNIT};
+use crate::weights::{LEVEL_PAIRS, Packed, UNIT};
 
 pub(super) fn applies(target: &Target) -> bool {
     let fits = |[m, n, k]: [u32; 3]| {
@@ -51,6 +52,7 @@ impl Shape {
         [rows, columns, depth]: [u32; 3],
         products: u32,
         is_costly: bool,
+        room: u32,
         [m, n, side]: [u32; 3],
         target: &Target,
     ) -> Self {
@@ -66,7 +68,7 @@ impl Shape {
             let mostly_used = s.columns < 2 * columns && s.height < 2 * rows.max(2 * m);
             // The smallest tile of all reads so much that it is worth leaving half the units idle to avoid it.
             let enough = if s.height == 2 * m { target.compute_units / 2 } else { target.compute_units * 2 / 3 };
-            16 * s.len() <= target.shared_bytes && mostly_used && groups(s) >= enough
+            16 * s.len() <= room && mostly_used && groups(s) >= enough
         };
         // A shallow product is mostly epilogue, which wants many threads rather than many sums in each.
         let largest = if depth <= 16 * side { 1 } else { 0 };
@@ -93,7 +95,7 @@ impl Shape {
         };
         while shape.depth < target.tuned("tile_matmul.depth", deepest) {
             let deeper = Self { depth: 2 * shape.depth, ..shape };
-            if depth.next_multiple_of(deeper.depth) > depth + depth / 8 || 16 * deeper.len() > target.shared_bytes {
+            if depth.next_multiple_of(deeper.depth) > depth + depth / 8 || 16 * deeper.len() > room {
                 break;
             }
             shape = deeper;
@@ -102,6 +104,7 @@ impl Shape {
     }
 }
 
+#[derive(Clone, Copy)]
 struct TileMatmul<'f, 'k> {
     f: &'f Fused<'k>,
     shape: Shape,
@@ -112,36 +115,51 @@ struct TileMatmul<'f, 'k> {
     rows: &'k [Dim],
     /// The left operand's lines, then the weights'. At the end, the sums on their way out.
     tile: Shared<'k>,
+    /// In an expert product, the rows that the tile takes.
+    routed: Option<Routed<'k>>,
 }
 
-pub(super) fn write(f: &Fused<'_>) -> Launch {
+pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (k, (first, node)) = (f.k, f.anchor());
     let left = node.operands()[0];
     let (depth, rows) = f.shape(left).split_last().expect("a matrix has a last axis");
     let row_count: Dim = rows.iter().cloned().product();
     let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
     let sides = f.target.matrix.expect("chosen only for targets with matrices");
+    let experts = matches!(node.op(), Op::ExpertMatMul { .. }).then(|| known(&f.shape(node.operands()[1])[0]));
+    let reserved = 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
     let shape = Shape::choose(
-        [f.target.guess(&row_count), columns, known(depth).next_multiple_of(UNIT)],
+        [f.target.guess(&row_count).div_ceil(experts.unwrap_or(1)), columns, known(depth).next_multiple_of(UNIT)],
         first.anchors.len() as u32,
         has_costly_epilogue(f, first),
+        f.target.shared_bytes - reserved,
         sides,
         f.target,
     );
     let subgroups = shape.grid[0] * shape.grid[1];
     let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
     let tile = k.shared(Ty::U32X4, outgoing.max(shape.len()));
-    let matmul = TileMatmul { f, shape, sides, threads: subgroups * f.target.subgroup, left, rows, tile };
-
-    let mut start = 0;
-    for branch in &f.group.branches {
-        let count = f.weights(branch)[0].layout.rows.div_ceil(shape.columns / first.anchors.len() as u32);
-        let group = k.group(1).val() - start;
-        k.when(group.lt(count), || matmul.branch(branch, group.index()));
-        start += count;
-    }
+    let matmul = TileMatmul { f, shape, sides, threads: subgroups * f.target.subgroup, left, rows, tile, routed: None };
+    k.threads(matmul.threads);
+    f.stage_levels();
+    let count = |branch| f.columns(branch).div_ceil(shape.columns / first.anchors.len() as u32);
+    let multiply = |routed| {
+        let mut start = 0;
+        for branch in &f.group.branches {
+            let group = k.group(1).val() - start;
+            k.when(group.lt(count(branch)), || TileMatmul { routed, ..matmul }.branch(branch, group.index()));
+            start += count(branch);
+        }
+    };
+    let [down, batches] = match experts {
+        Some(_) => routing::each_tile(f, matmul.threads, shape.height, |routed| multiply(Some(routed))),
+        None => {
+            multiply(None);
+            [row_count.ceil_div(&shape.height.into()), 1.into()]
+        }
+    };
     // Workgroups that start together share weights.
-    Launch::of(row_count.ceil_div(&shape.height.into()), start, 1)
+    Launch::of(down, f.group.branches.iter().map(count).sum::<u32>(), batches)
 }
 
 /// Whether a transcendental function follows a branch's products.
@@ -166,8 +184,17 @@ fn has_costly_epilogue(f: &Fused<'_>, branch: &Branch) -> bool {
 type Stage<'a> = Box<dyn Fn() + 'a>;
 
 impl<'k> TileMatmul<'_, 'k> {
-    fn row_count(&self) -> Index<'k> {
-        self.f.dim(&self.rows.iter().cloned().product())
+    /// The coordinates of the row in a line of the tile, or of another if it has none, and whether it has one.
+    fn row(&self, line: Index<'k>) -> (Vec<Index<'k>>, Val<'k>) {
+        let (row, exists) = match self.routed {
+            Some(routed) => (routed.row(line), routed.has(line)),
+            None => {
+                let (row, count) =
+                    (self.f.k.group(0) * self.shape.height + line, self.f.dim(&self.rows.iter().product()));
+                (row.clamp(count), row.lt(count))
+            }
+        };
+        (self.f.unflatten(self.rows, row), exists)
     }
 
     fn fetch_left(&self, step: Index<'k>) -> Vec<Stage<'_>> {
@@ -176,7 +203,7 @@ impl<'k> TileMatmul<'_, 'k> {
         let fetch = |round: u32| -> Stage<'_> {
             let task = k.threads(self.threads) + round * self.threads;
             let (line, piece) = task.div_rem(shape.depth / 8);
-            let outer = f.unflatten(self.rows, (k.group(0) * shape.height + line).clamp(self.row_count()));
+            let (outer, _) = self.row(line);
             let depth = f.shape(self.left).last().expect("a matrix has a last axis");
             let floats = f.padded(depth, step * shape.depth + piece * 8, 8, |i| f.along(self.left, &outer, i));
             Box::new(move || {
@@ -187,7 +214,7 @@ impl<'k> TileMatmul<'_, 'k> {
     }
 
     /// A thread takes one unit of one line. The products of a branch start at different threads, to share the work.
-    fn fetch_weights(&self, weights: &[Packed<'k>], group: Index<'k>, step: Index<'k>) -> Vec<Stage<'_>> {
+    fn fetch_weights(&self, weights: &[Packed<'k>], first_row: Index<'k>, step: Index<'k>) -> Vec<Stage<'_>> {
         let (k, shape) = (self.f.k, self.shape);
         let (width, units) = (shape.columns / weights.len() as u32, shape.depth / UNIT);
         let tasks = width * units;
@@ -199,7 +226,7 @@ impl<'k> TileMatmul<'_, 'k> {
                 let (unit, column) = (task % tasks).div_rem(width);
                 // Units past the end of a row meet zeros, so any will do for them.
                 let source = (step * units + unit).clamp(matrix.layout.units());
-                let fetched = matrix.fetch(matrix.safe_row(group * width + column), source);
+                let fetched = matrix.fetch(matrix.safe_row(first_row + column), source);
                 let place = (column + (shape.height + product * width)) * shape.stride() + unit * 4;
                 stages.push(Box::new(move || {
                     k.when(task.lt(tasks), || {
@@ -229,7 +256,8 @@ impl<'k> TileMatmul<'_, 'k> {
         let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
         let sums: Vec<Vec<_>> = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();
 
-        let fetch = |step| [self.fetch_left(step), self.fetch_weights(&weights, group, step)].into_iter().flatten();
+        let first_row = group * width + self.routed.map_or(k.index(0), |routed| routed.expert * f.columns(branch));
+        let fetch = |step| [self.fetch_left(step), self.fetch_weights(&weights, first_row, step)].into_iter().flatten();
         let steps = weights[0].layout.columns.div_ceil(shape.depth);
         fetch(k.index(0)).for_each(|stage| stage());
         k.barrier(Scope::Workgroup);
@@ -251,7 +279,7 @@ impl<'k> TileMatmul<'_, 'k> {
         });
 
         for (sums, i) in sums.iter().zip(0u32..) {
-            let top = k.group(0) * shape.height + down * own_height + i * m;
+            let top = down * own_height + i * m;
             self.finish(branch, subgroup, sums, top, group * width + across * own_width);
         }
     }
@@ -273,11 +301,8 @@ impl<'k> TileMatmul<'_, 'k> {
                 let read =
                     |product: u32| self.tile.get(origin + line * stride + vector + product * vectors).bits(Ty::F32X4);
                 let results: Vec<Vec<Val<'k>>> = (0..products).map(|product| read(product).lanes().collect()).collect();
-                let outer = f.unflatten(self.rows, (top + line).clamp(self.row_count()));
-                (
-                    task.lt(m * vectors) & (top + line).lt(self.row_count()),
-                    f.prepare(branch, &outer, left + vector * 4, &results),
-                )
+                let (outer, exists) = self.row(top + line);
+                (task.lt(m * vectors) & exists, f.prepare(branch, &outer, left + vector * 4, &results))
             };
             (0..batch).map(prepare).collect::<Vec<_>>().into_iter().for_each(|(exists, write)| k.when(exists, write));
         });

@@ -160,13 +160,21 @@ impl Layout {
         self.planes.iter().map(|plane| plane.bytes.div_ceil(4)).sum()
     }
 
+    /// The values of 4-bit codes as signed bytes, if a table gives them and they fit.
+    pub(crate) fn levels(&self) -> Option<[u8; 16]> {
+        let Format::Coded(coded) = &self.format else { return None };
+        let FieldKind::Table(table) = coded.codec.code().kind() else { return None };
+        let table: [f32; 16] = table[..].try_into().ok()?;
+        table.iter().all(|&level| f32::from(level as i8) == level).then(|| table.map(|level| level as i8 as u8))
+    }
+
     /// Whether the codes are integers that fit signed bytes.
     pub(crate) fn has_byte_codes(&self) -> bool {
         let Format::Coded(coded) = &self.format else { return false };
         match coded.codec.code().kind() {
             FieldKind::Signed => true,
             FieldKind::Unsigned { .. } => coded.codec.code().width() < 8,
-            _ => false,
+            _ => self.levels().is_some(),
         }
     }
 }

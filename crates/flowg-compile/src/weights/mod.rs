@@ -7,4 +7,4 @@ mod unit;
 
 pub use contents::Contents;
 pub(crate) use layout::{Layout, TILE, UNIT};
-pub(crate) use unit::{Packed, QUAD_ORDER, Unit};
+pub(crate) use unit::{LEVEL_PAIRS, Packed, QUAD_ORDER, Unit};

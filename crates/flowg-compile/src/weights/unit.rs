@@ -3,11 +3,14 @@
 use flowg_ir::{DType, Field, FieldKind};
 
 use super::layout::{Coded, Format, Layout, TILE, UNIT};
-use crate::kernel::{Builder, Index, Ty, Val};
+use crate::kernel::{Builder, Index, Shared, Ty, Val};
 
 /// The element of its quad that each byte of a word of codes stands for. Alternate bytes are then neighbours, which one
 /// mask turns into a pair of halves.
 pub(crate) const QUAD_ORDER: [u32; 4] = [0, 2, 1, 3];
+
+/// Entries in [`Packed::levels`].
+pub(crate) const LEVEL_PAIRS: u32 = 256;
 
 /// A packed matrix among a kernel's arguments.
 #[derive(Clone, Copy)]
@@ -15,6 +18,8 @@ pub(crate) struct Packed<'k> {
     pub(crate) k: &'k Builder,
     pub(crate) layout: &'k Layout,
     pub(crate) buffer: usize,
+    /// For codes from a table: for each byte of two codes, their levels in bytes 0 and 2 of a word.
+    pub(crate) levels: Option<Shared<'k>>,
 }
 
 /// 32 elements of one row, as fetched.
@@ -123,9 +128,23 @@ impl<'k> Unit<'k> {
         }
     }
 
+    /// A quad of codes from a table, as signed bytes. One word of codes holds two quads, which share their look-ups.
+    fn levels(&self, quad: u32, table: Shared<'k>) -> Val<'k> {
+        let word = self.words[quad as usize / 2];
+        let pair = |byte: u32| {
+            let code = (word >> (8 * byte) & 0xFF).index();
+            self.matrix.k.remember(vec![code.key(), usize::MAX], || table.get(code))
+        };
+        let [low, high] = [0, 2].map(|byte| pair(byte) | pair(byte + 1) << 8);
+        if quad.is_multiple_of(2) { low & 0xFFFF | high << 16 } else { low >> 16 | high & 0xFFFF_0000 }
+    }
+
     /// One half of the unit as four quads of signed bytes, for a layout that [has them](Layout::has_byte_codes).
     pub(crate) fn bytes(&self, half: u32) -> ([Val<'k>; 4], Affine<'k>) {
         let quads = [0, 1, 2, 3].map(|quad| 4 * half + quad);
+        if let Some(table) = self.matrix.levels {
+            return (quads.map(|quad| self.levels(quad, table)), self.affine(half));
+        }
         if self.coded().codec.code().width() == 8 {
             return (quads.map(|quad| self.words[quad as usize]), Affine { zero: 0.0, ..self.affine(half) });
         }
@@ -159,7 +178,11 @@ impl<'k> Unit<'k> {
         let both = |value: Val<'k>| value.pack_halves(value).bits(Ty::F16X2);
         let Affine { zero, scale, offset } = self.affine(pair / 8);
         // Small integers in the mantissas of two halves of 2¹⁰.
-        let codes = (self.codes(pair / 2, pair % 2, 0x0001_0001) | 0x6400_6400).bits(Ty::F16X2) - (1024.0 + zero);
+        let (codes, zero) = match self.matrix.levels {
+            Some(table) => (self.levels(pair / 2, table) >> (8 * (pair % 2)) & 0x00FF_00FF ^ 0x0080_0080, 128.0),
+            None => (self.codes(pair / 2, pair % 2, 0x0001_0001), zero),
+        };
+        let codes = (codes | 0x6400_6400).bits(Ty::F16X2) - (1024.0 + zero);
         offset.map_or_else(|| codes * both(scale), |offset| codes.mul_add(both(scale), both(offset))).bits(Ty::U32)
     }
 }

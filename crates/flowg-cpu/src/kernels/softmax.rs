@@ -3,7 +3,7 @@
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::dense::{Sums, multiply_crosswise};
-use super::math::exp;
+use super::math::{exp, tanh};
 use crate::simd::{LANES, Level, Simd, vectorized};
 
 /// The product of a query with each key.
@@ -16,6 +16,18 @@ pub(crate) fn products(level: Level, query: &[f32], keys: &[f32], out: &mut [f32
                 sums = s.fma(cast(a), cast(b), sums);
             }
             *out = rest.iter().zip(key_rest).fold(s.sum(sums), |sum, (a, b)| sum + a * b);
+        }
+    })
+}
+
+/// Bends each score towards `±cap`.
+pub(crate) fn cap(level: Level, cap: f32, scores: &mut [f32]) {
+    vectorized!(level, |s| {
+        for scores in scores.chunks_mut(LANES) {
+            let mut line = [0.0; LANES];
+            line[..scores.len()].copy_from_slice(scores);
+            line = cast(s.mul(tanh(s, s.mul(cast(line), s.float(cap.recip()))), s.float(cap)));
+            scores.copy_from_slice(&line[..scores.len()]);
         }
     })
 }

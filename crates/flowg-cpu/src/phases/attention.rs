@@ -13,7 +13,7 @@ use crate::kernels::dense::{self, Element, Segment, Sums};
 use crate::kernels::softmax::{self, Running};
 use crate::memory::{LINE, Scratch};
 use crate::pool::{Context, Phase};
-use crate::simd::LANES;
+use crate::simd::{LANES, Level};
 
 /// From this many rows on, they go in the lanes.
 pub(crate) const MANY_ROWS: usize = 10;
@@ -22,7 +22,7 @@ const KEYS: usize = 96;
 
 pub(crate) enum Scores {
     /// Each token sees a cache up to its position. The sources give i64 that are in range.
-    Cached { scale: f32, sequences: Source, positions: Source },
+    Cached { scale: f32, window: usize, cap: f32, sequences: Source, positions: Source },
     /// What the softmax takes, from the products: by head, key and token if there are many rows, or else by head, token and key.
     Plain(Source),
 }
@@ -64,6 +64,28 @@ impl Attention {
         )
     }
 
+    /// The first key that a row sees, given the end of those.
+    fn first(&self, visible: usize) -> usize {
+        match self.scores {
+            Scores::Cached { window: window @ 1.., .. } => visible.saturating_sub(window),
+            _ => 0,
+        }
+    }
+
+    /// The keys that any of the rows sees.
+    fn seen(&self, rows: &Rows<'_>) -> Range<usize> {
+        let ends = || rows.visible.iter().copied();
+        self.first(ends().min().unwrap_or(0))..ends().max().unwrap_or(0)
+    }
+
+    fn cap(&self, level: Level, scores: &mut [f32]) {
+        if let Scores::Cached { cap, .. } = self.scores
+            && cap != 0.0
+        {
+            softmax::cap(level, cap, scores);
+        }
+    }
+
     /// Reads some of the keys or of the values that `rows` see.
     fn fetch<'a>(
         &self,
@@ -92,12 +114,15 @@ impl Attention {
             (scratch.take(KEYS * width), scratch.take::<f32>(count * KEYS), scratch.take(KEYS));
         let [peaks, totals] = [(); 2].map(|()| scratch.take(count));
         let mut running = Running::new(peaks, totals, out);
-        for slots in parts(0..rows.visible.iter().copied().max().unwrap_or(0), KEYS) {
-            let seen = |row: usize| rows.visible[row].saturating_sub(slots.start).min(slots.len());
+        for slots in parts(self.seen(rows), KEYS) {
+            let within = |slot: usize| slot.saturating_sub(slots.start).min(slots.len());
+            let passed = |row: usize| within(self.first(rows.visible[row]));
+            let seen = |row: usize| within(rows.visible[row]) - passed(row);
             let keys = self.fetch(&self.keys, rows, &slots, room, cx, scratch.rest());
             for (row, (query, scores)) in queries.chunks(width).zip(weights.chunks_mut(KEYS)).enumerate() {
                 let scores = &mut scores[..seen(row)];
-                softmax::products(cx.level, query, keys, scores);
+                softmax::products(cx.level, query, &keys[passed(row) * width..], scores);
+                self.cap(cx.level, scores);
                 if let Scores::Plain(source) = &self.scores {
                     let start = (rows.head * self.tokens + rows.first + row) * self.slots + slots.start;
                     let (held, logits) = (Resident { bytes: cast_slice(scores), pitch: 0 }, &mut logits[..slots.len()]);
@@ -107,7 +132,7 @@ impl Attention {
             }
             let values = self.fetch(&self.values, rows, &slots, room, cx, scratch.rest());
             for (row, scores) in weights.chunks_mut(KEYS).enumerate() {
-                running.add_to_row(cx.level, row, scores, seen(row), values);
+                running.add_to_row(cx.level, row, scores, seen(row), &values[passed(row) * width..]);
             }
         }
         for (out, total) in out.chunks_mut(width).zip(totals) {
@@ -127,7 +152,7 @@ impl Attention {
         let [scores, logits, peaks, totals, sums] =
             [KEYS, KEYS, 1, 1, width].map(|len| scratch.take::<f32>(len * lanes));
         let mut running = Running::new(peaks, totals, sums);
-        for slots in parts(0..rows.visible.iter().copied().max().unwrap_or(0), KEYS) {
+        for slots in parts(self.seen(rows), KEYS) {
             let block = dense::Block {
                 left: cast_slice(self.fetch(&self.keys, rows, &slots, room, cx, scratch.rest())),
                 rows: &key_starts[..slots.len()],
@@ -138,6 +163,7 @@ impl Attention {
             let mut scores = &mut scores[..slots.len() * lanes];
             let mut products = Sums::new(cast_slice_mut(scores), panels, true);
             dense::multiply(cx.level, Element::F32, &block, &mut products);
+            self.cap(cx.level, scores);
             if let Scores::Plain(source) = &self.scores {
                 let (starts, logits) = (&mut starts[..slots.len()], &mut logits[..slots.len() * count]);
                 for (start, slot) in starts.iter_mut().zip(slots.clone()) {
@@ -155,7 +181,8 @@ impl Attention {
                 }
             }
             for (row, visible) in rows.visible.iter().enumerate() {
-                (visible.saturating_sub(slots.start)..slots.len())
+                (0..self.first(*visible).saturating_sub(slots.start).min(slots.len()))
+                    .chain(visible.saturating_sub(slots.start)..slots.len())
                     .for_each(|key| scores[key * lanes + row] = f32::NEG_INFINITY);
             }
             running.add_to_lanes(cx.level, scores, self.fetch(&self.values, rows, &slots, room, cx, scratch.rest()));

@@ -102,10 +102,23 @@ impl Block<'_> {
         lines: &mut [Line],
         later: Later<'_>,
         cx: Context<'_>,
-        mut scratch: Scratch<'_>,
+        scratch: Scratch<'_>,
+    ) {
+        self.dense_rows(words, self.rows.clone(), layout, lines, later, (cx, scratch));
+    }
+
+    /// The same for as many rows from anywhere.
+    pub(super) fn dense_rows(
+        &self,
+        words: &Words,
+        chosen: impl Iterator<Item = usize>,
+        layout: &Layout,
+        lines: &mut [Line],
+        later: Later<'_>,
+        (cx, mut scratch): (Context<'_>, Scratch<'_>),
     ) {
         let (rows, room, mut done) = (scratch.take(self.rows.len()), scratch.take(MOST_AHEAD), 0);
-        rows.iter_mut().zip(self.rows.clone()).for_each(|(start, row)| *start = words.rows.at(row) as usize);
+        rows.iter_mut().zip(chosen).for_each(|(start, row)| *start = words.rows.at(row) as usize);
         let left = cx.memory.at(words.place).whole().as_chunks().0;
         for (number, segments) in words.blocks.iter().enumerate() {
             let (steps, mut scratch) = (segments.iter().map(|segment| segment.len).sum::<usize>(), scratch.rest());

@@ -2,10 +2,12 @@
 
 pub(crate) mod attention;
 pub(crate) mod block;
+pub(crate) mod experts;
 pub(crate) mod fold;
 pub(crate) mod line;
 pub(crate) mod operand;
 pub(crate) mod product;
+pub(crate) mod recurrence;
 pub(crate) mod write;
 
 use std::ops::Range;

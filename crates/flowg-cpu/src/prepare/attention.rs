@@ -26,7 +26,7 @@ impl Preparer<'_> {
 
     pub(super) fn cached_attention(&mut self, branch: &Branch) {
         let node = self.node(branch.anchors[0]);
-        let (Op::CachedAttention { scale, .. }, &[queries, keys, values, sequences, positions]) =
+        let (&Op::CachedAttention { scale, window, cap, .. }, &[queries, keys, values, sequences, positions]) =
             (node.op(), node.operands())
         else {
             unreachable!("it is an attention")
@@ -36,7 +36,12 @@ impl Preparer<'_> {
             .map(|(index, axis)| Source::new(&clamped(&self.value(index), cache[axis])));
         let operands = [queries, keys, values].map(|operand| self.value(operand));
         let sizes = [asking[0], cache[2], asking[1] / cache[2], cache[1], cache[3]];
-        self.attention(branch, operands, Scores::Cached { scale: scale.get(), sequences, positions }, sizes);
+        self.attention(
+            branch,
+            operands,
+            Scores::Cached { scale: scale.get(), window: window as usize, cap: cap.get(), sequences, positions },
+            sizes,
+        );
     }
 
     pub(super) fn plain_attention(&mut self, branch: &Branch, plain: &PlainAttention) {

@@ -16,6 +16,7 @@ use crate::Error;
 use crate::expr::{Expr, Function, Source};
 use crate::memory::{LINE, Place};
 use crate::phases::fold::Chain;
+use crate::phases::recurrence::Recurrence;
 use crate::phases::write::{Fill, Scatter};
 use crate::pool::{Phase, Phases};
 use crate::simd::Level;
@@ -139,9 +140,27 @@ impl<'a> Preparer<'a> {
             None => self.finish(branch),
             Some(Op::CachedAttention { .. }) => self.cached_attention(branch),
             Some(_) if let Some(plain) = &group.attention => self.plain_attention(branch, plain),
-            Some(Op::MatMul { .. }) => self.product(group),
+            Some(Op::MatMul { .. } | Op::ExpertMatMul { .. }) => self.product(group),
+            Some(Op::SelectiveScan) => self.recurrence(self.node(branch.anchors[0])),
             Some(_) => self.lines(branch),
         }
+    }
+
+    fn recurrence(&mut self, node: &Node) {
+        let (state, b) = (node.operands()[0], self.shape(node.operands()[3]));
+        let mut operands: [_; 5] = std::array::from_fn(|i| self.value(node.operands()[i + 1]));
+        operands[4] = operands[4].cast(DType::I64);
+        let [state, y] =
+            [state, result_of(node)].map(|value| self.place(value).expect("a scan's state and sink have buffers"));
+        let sizes = self.shape(node.operands()[0]).try_into().expect("the verifier checks ranks");
+        self.push(Recurrence {
+            operands: operands.each_ref().map(Source::new),
+            state,
+            y,
+            sizes,
+            tokens: b[0],
+            groups: b[1],
+        });
     }
 
     /// What a branch writes.
@@ -216,7 +235,7 @@ impl<'a> Preparer<'a> {
         let written: u64 = branches.iter().map(|branch| dense(branch.sink.source(graph))).sum();
         let read = |&value: &Value| match anchors().find(|anchor| anchor.operands().contains(&value)).map(Node::op) {
             Some(Op::MatMul { .. }) if let Some(panels) = self.packed(value) => panels.place.len as u64,
-            Some(Op::CachedAttention { .. }) => dense(value).min(written),
+            Some(Op::CachedAttention { .. } | Op::ExpertMatMul { .. }) => dense(value).min(written),
             None if anchors().next().is_none() && task.name.contains("gather") => dense(value).min(written),
             _ => dense(value),
         };

@@ -4,13 +4,14 @@ use flowg_compile::outline::{Group, result_of};
 use flowg_ir::{DType, Node, Op, Precision};
 
 use super::Preparer;
-use super::values::padded;
+use super::values::{clamped, padded};
 use crate::expr::{Affine, Expr, Kind, Sink, Source};
 use crate::kernels::coded::Quantized;
 use crate::kernels::dense::Element;
 use crate::memory::{LINE, Place};
 use crate::phases::Cut;
 use crate::phases::block::{FEW_ROWS, Words};
+use crate::phases::experts::Experts;
 use crate::phases::operand::{Narrow, Quantize, RowFacts};
 use crate::phases::product::{Branch, Factors, Left, Product};
 use crate::simd::LANES;
@@ -25,12 +26,13 @@ struct Operand {
     depth: usize,
     words: Option<(Place, Affine, Affine)>,
     quantized: Option<Place>,
+    is_few: bool,
 }
 
 impl Preparer<'_> {
     pub(super) fn product(&mut self, group: &Group) {
         let first = self.node(group.branches[0].anchors[0]);
-        let (&[input, right], is_float) = (first.operands(), self.dtype(result_of(first)).is_float()) else {
+        let (&[input, right, ..], is_float) = (first.operands(), self.dtype(result_of(first)).is_float()) else {
             unreachable!("a product has two operands")
         };
         let (dtype, depth) =
@@ -46,7 +48,8 @@ impl Preparer<'_> {
             self.known.insert(input, Expr::memory(normed.dtype, place));
             self.end_chain(Some((normed, place)));
         }
-        let mut left = Operand { expr: self.value(input).cast(dtype), depth, words: None, quantized: None };
+        let mut left =
+            Operand { expr: self.value(input).cast(dtype), depth, words: None, quantized: None, is_few: false };
         let (batches, mut branches) = (self.shape(right).iter().rev().skip(2).product::<usize>(), Vec::new());
         for branch in &group.branches {
             let mut products = Vec::new();
@@ -63,6 +66,13 @@ impl Preparer<'_> {
                 sink: Sink::new(&expr, place),
             });
         }
+        if let &[_, _, chosen] = first.operands() {
+            let chosen = clamped(&self.value(chosen), batches);
+            let chosen = self.stage(&chosen);
+            return branches
+                .into_iter()
+                .for_each(|branch| self.push(Experts { branch, chosen, experts: batches, depth }));
+        }
         self.push(Product::new(
             branches,
             [batches, left.expr.len / depth / batches, depth],
@@ -72,9 +82,14 @@ impl Preparer<'_> {
     }
 
     fn factors(&mut self, node: &Node, x: &mut Operand, batches: usize) -> Factors {
-        let (&Op::MatMul { transpose_b, precision }, weights) = (node.op(), node.operands()[1]) else {
-            unreachable!("it is a product")
+        let (transpose_b, precision) = match *node.op() {
+            Op::MatMul { transpose_b, precision } => (transpose_b, precision),
+            Op::ExpertMatMul { precision } => (true, precision),
+            _ => unreachable!("it is a product"),
         };
+        let weights = node.operands()[1];
+        // Whether there are few rows for each matrix.
+        x.is_few = x.expr.len / x.depth / if node.operands().len() > 2 { batches } else { 1 } <= FEW_ROWS;
         let right = match self.packed(weights).filter(|_| transpose_b) {
             Some(panels) => panels.clone(),
             None => {
@@ -127,12 +142,7 @@ impl Preparer<'_> {
             let place = self.temporary(units, size_of::<Quantized>());
             // Up to a few rows take less time to round than to hand out.
             let units = if units <= 512 { Cut::by(units, units) } else { Cut::new(units, UNIT, self.setting.threads) };
-            self.push(Quantize {
-                source: Source::new(&x.expr),
-                place,
-                units,
-                by_halves: x.expr.len / x.depth <= FEW_ROWS,
-            });
+            self.push(Quantize { source: Source::new(&x.expr), place, units, by_halves: x.is_few });
             place
         })
     }

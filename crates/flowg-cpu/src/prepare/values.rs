@@ -47,7 +47,7 @@ impl Preparer<'_> {
     /// A matrix of floats from its panels, if it has them.
     fn repacked(&self, value: Value) -> Option<Expr> {
         let (Panels { layout, place, .. }, dtype) = (self.packed(value)?, self.dtype(value));
-        let (len, columns) = (self.len(value), self.shape(value)[1]);
+        let (len, columns) = (self.len(value), *self.shape(value).last()?);
         match layout {
             Layout::Coded(format) => Some(Expr::new(dtype, len, Kind::Coded(*place, format.clone(), columns))),
             Layout::Dense(_) => dtype.is_float().then(|| {

@@ -54,9 +54,13 @@ fn byte_offset(dtype: DType, row: &[u8]) -> Option<i32> {
 }
 
 impl Packing {
-    /// For a matrix whose rows are the columns of a product, unless no kernel takes its type. It will lie at `start`.
+    /// For a matrix, or a stack of them, whose rows are the columns of a product, unless no kernel takes its type. It will lie at `start`.
     pub(crate) fn new(constant: &Constant, level: Level, buffer: usize, start: usize) -> Option<Self> {
-        let [rows @ (1..), depth @ (1..)] = constant.shape()[..] else { return None };
+        let shape = constant.shape();
+        let (&depth, rows) = shape
+            .split_last()
+            .map(|(depth, rows)| (depth, rows.iter().product::<usize>()))
+            .filter(|&(depth, rows)| rows * depth > 0)?;
         let ((byte_bias, per_lane), dtype) = (level.integers(), constant.ty().dtype());
         let repacker = constant.codec().and_then(|codec| Repacker::new(codec, byte_bias));
         let are_bytes = || constant.data().chunks(depth * dtype.bytes()).all(|row| byte_offset(dtype, row).is_some());

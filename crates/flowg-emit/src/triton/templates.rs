@@ -54,7 +54,7 @@ impl<'a> Kernel<'a> {
                 })
             }
             Template::Attention | Template::TileAttention => self.attention(branch, &program),
-            Template::Sort => unreachable!("the legalizer spells out sorts"),
+            Template::Sort | Template::Recurrence => unreachable!("the legalizer spells these out"),
         }
     }
 

@@ -10,9 +10,11 @@ use super::encodings::{self, Encoding};
 use super::header::{self, Header, TensorInfo, quoted};
 use crate::error::{Error, Fault, Result, refuse};
 
-pub(super) struct Container {
+pub(crate) struct Container {
     pub metadata: Metadata,
     pub tensors: BTreeMap<String, Constant>,
+    /// Whether the tensors are as a checkpoint has them, and not as a converter left them.
+    pub is_checkpoint: bool,
 }
 
 pub(super) fn read_header(path: &Path) -> Result<(Header, Bytes)> {
@@ -25,7 +27,7 @@ pub(super) fn read_header(path: &Path) -> Result<(Header, Bytes)> {
 impl Container {
     pub fn open(path: &Path) -> Result<Self> {
         let (header, file) = read_header(path)?;
-        let mut container = Self { metadata: header.metadata.clone(), tensors: BTreeMap::new() };
+        let mut container = Self { metadata: header.metadata.clone(), tensors: BTreeMap::new(), is_checkpoint: false };
         container.add_tensors(&header, &file).map_err(|fault| fault.in_file(path))?;
 
         let parts = header.metadata.int("split.count").unwrap_or(1);

@@ -10,12 +10,17 @@
 //! cache, and gives the logits of the tokens that `wanted` indexes. The cache holds `S` sequences of
 //! `C` slots. The metadata keeps the file's `general.*` and `tokenizer.*` entries, and adds
 //! `llm.context_length`, `llm.vocabulary` and `llm.layers`.
+//!
+//! A model with learned positions also has `llm.longest_context`, which `C` must not pass. One with `llm.recurrent` has a
+//! state in place of the cache: the tokens of a sequence must be neighbours in a run and follow on from its last, or start
+//! at position 0. In every model, a token whose sequence is out of range changes nothing.
 
+mod architectures;
 mod blocks;
 mod container;
 mod encodings;
 mod header;
-mod llama;
+mod quantize;
 mod source;
 
 use std::path::Path;
@@ -24,12 +29,11 @@ use std::sync::Arc;
 use flowg_ir::{Codec, Metadata, Module};
 
 use crate::error::{Fault, Result, refuse};
-use container::Container;
+use architectures::ARCHITECTURES;
+use blocks::Decoder;
+pub(crate) use container::Container;
+pub use quantize::Quantization;
 use source::Source;
-
-type Architecture = fn(&mut Source, &mut Module) -> Result<(), Fault>;
-
-const ARCHITECTURES: &[(&str, Architecture)] = &[("llama", llama::build)];
 
 /// Loads a model, or the first file of a split one. Weights stay mapped, and none is read.
 ///
@@ -39,7 +43,13 @@ const ARCHITECTURES: &[(&str, Architecture)] = &[("llama", llama::build)];
 /// ```
 pub fn load(path: impl AsRef<Path>) -> Result<Module> {
     let path = path.as_ref();
-    build(Container::open(path)?).map_err(|fault| fault.in_file(path))
+    build(Container::open(path)?, None).map_err(|fault| fault.in_file(path))
+}
+
+/// Loads a model with dense weights, and packs its matrices in memory.
+pub fn load_quantized(path: impl AsRef<Path>, quantization: Quantization) -> Result<Module> {
+    let path = path.as_ref();
+    build(Container::open(path)?, Some(quantization)).map_err(|fault| fault.in_file(path))
 }
 
 /// Reads all of a file's metadata, whatever its architecture and encodings.
@@ -57,17 +67,21 @@ pub fn codecs() -> impl Iterator<Item = Arc<Codec>> {
     encodings::codecs()
 }
 
-fn build(container: Container) -> Result<Module, Fault> {
+pub(crate) fn build(mut container: Container, quantization: Option<Quantization>) -> Result<Module, Fault> {
     let Some(name) = container.metadata.text("general.architecture").map(str::to_owned) else {
         refuse!(Malformed, "metadata \"general.architecture\" is missing");
     };
-    let Some((_, architecture)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
-        let known: Vec<_> = ARCHITECTURES.iter().map(|(known, _)| *known).collect();
+    let Some(&(_, norm, forward)) = ARCHITECTURES.iter().find(|(known, ..)| *known == name) else {
+        let known: Vec<_> = ARCHITECTURES.iter().map(|(known, ..)| *known).collect();
         refuse!(Unsupported, "unknown architecture {}; supported: {}", header::quoted(&name), known.join(", "));
     };
+    quantization.map(|quantization| quantization.apply(&mut container)).transpose()?;
     let mut module = Module::new();
     let mut source = Source::new(container, name);
-    architecture(&mut source, &mut module)?;
+    let mut model = Decoder::new(&mut source, &mut module, norm)?;
+    let logits = forward(&mut model)?;
+    let function = model.finish(logits)?;
+    module.add_function(function)?;
     let mut metadata = source.finish()?;
     let kept = |key: &&str| key.starts_with("general.") || key.starts_with("tokenizer.");
     for key in metadata.iter().map(|(key, _)| key).filter(kept).map(str::to_owned).collect::<Vec<_>>() {

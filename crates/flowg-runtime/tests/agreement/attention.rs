@@ -1,6 +1,6 @@
 //! Attention over a cache, alone and behind the products that fill the cache.
 
-use flowg_ir::{Combiner, DType, Precision, Type};
+use flowg_ir::{Combiner, DType, Op, Precision, Type};
 
 use crate::case::{EXACT, REDUCED, check};
 
@@ -44,11 +44,44 @@ fn an_infinite_key_or_value_spoils_no_more_than_it_must() {
 }
 
 #[test]
+fn a_token_is_spoiled_only_by_the_values_that_it_sees() {
+    check("values out of sight", HALVES, |c| {
+        let (q, keys) = (c.floats(&[40, 2, 32]), c.random(DType::F16, &[2, 60, 1, 32]));
+        let odd = |i: i32| match (i / 32, i % 32) {
+            (2, 9) => f64::NEG_INFINITY,
+            (50, 3) => f64::NAN,
+            (101, 30) => f64::INFINITY,
+            _ => f64::from(i % 7),
+        };
+        let values = c.given(DType::F16, &[2, 60, 1, 32], (0..).map(odd));
+        let sequence = c.given(DType::I32, &[40], (0..).map(|i| f64::from(i % 3 == 1)));
+        let position = c.given(DType::I32, &[40], (20..).map(f64::from));
+        let op = Op::CachedAttention { scale: 0.1.into(), precision: Precision::Reduced, window: 25, cap: 0.0.into() };
+        c.b.push(op, &[q, keys, values, sequence, position])
+    });
+}
+
+#[test]
+fn windows_and_caps() {
+    for (tokens, window, cap) in [(1, 300, 2.0), (16, 1, 0.0), (70, 45, 2.0)] {
+        check(&format!("attention {tokens} in a window of {window}"), HALVES, |c| {
+            let q = c.floats(&[tokens, 4, 32]);
+            let [keys, values] = [(); 2].map(|()| c.random(DType::F16, &[2, 700, 2, 32]));
+            let sequence = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(i % 5 == 1)));
+            let position = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(702 - 10 * i)));
+            let op = Op::CachedAttention { scale: 0.3.into(), precision: Precision::Reduced, window, cap: cap.into() };
+            c.b.push(op, &[q, keys, values, sequence, position])
+        });
+    }
+}
+
+#[test]
 fn many_tokens_of_several_sequences() {
     for precision in [Precision::Exact, Precision::Reduced] {
         attend(70, [1, 70], [4, 2, 64], precision);
         attend(37, [2, 150], [6, 2, 128], precision);
         attend(5, [2, 40], [2, 2, 48], precision);
+        attend(33, [2, 40], [2, 2, 48], precision);
     }
 }
 

@@ -7,6 +7,7 @@ mod blocks;
 mod case;
 mod control;
 mod devices;
+mod experts;
 mod graphs;
 mod operations;
 mod symbols;

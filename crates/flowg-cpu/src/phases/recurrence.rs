@@ -1,0 +1,78 @@
+//! The selective scan, in place. A task takes one head, whose state stays in cache while it passes over the tokens.
+
+use bytemuck::cast_slice_mut;
+
+use crate::expr::Source;
+use crate::memory::{Place, Scratch};
+use crate::pool::{Context, Phase};
+use crate::simd::{LANES, vectorized};
+
+pub(crate) struct Recurrence {
+    /// `x`, the decay, `b`, `c`, and the sequences as i64.
+    pub(crate) operands: [Source; 5],
+    pub(crate) state: Place,
+    pub(crate) y: Place,
+    /// The shape of the state.
+    pub(crate) sizes: [usize; 4],
+    pub(crate) tokens: usize,
+    pub(crate) groups: usize,
+}
+
+/// Advances one line of the state, and gives its product with `c`.
+#[inline(always)]
+fn advance(line: &mut [f32], [decay, x]: [f32; 2], b: &[f32], c: &[f32]) -> f32 {
+    let mut sums = [0.0; LANES];
+    let ((whole, rest), (b, b_rest), (c, c_rest)) =
+        (line.as_chunks_mut::<LANES>(), b.as_chunks::<LANES>(), c.as_chunks::<LANES>());
+    for ((elements, b), c) in whole.iter_mut().zip(b).zip(c) {
+        *elements = std::array::from_fn(|i| decay * elements[i] + x * b[i]);
+        sums = std::array::from_fn(|i| sums[i] + elements[i] * c[i]);
+    }
+    let mut total = 0.0;
+    for ((element, b), c) in rest.iter_mut().zip(b_rest).zip(c_rest) {
+        *element = decay * *element + x * b;
+        total += *element * c;
+    }
+    let sums: [f32; 4] = std::array::from_fn(|i| (sums[i] + sums[i + 8]) + (sums[i + 4] + sums[i + 12]));
+    total + (sums[0] + sums[2]) + (sums[1] + sums[3])
+}
+
+impl Phase for Recurrence {
+    fn tasks(&self) -> usize {
+        self.sizes[1]
+    }
+
+    fn scratch(&self) -> usize {
+        4 * self.sizes[2]
+    }
+
+    fn run(&self, head: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+        let [streams, heads, width, depth] = self.sizes;
+        let ([x, decay, b, c], sequence) =
+            ([width, 1, depth, depth].map(|len| scratch.take::<f32>(len)), scratch.take::<u64>(1));
+        for token in 0..self.tokens {
+            let (row, group) = (token * heads + head, token * self.groups + head / (heads / self.groups));
+            let y: &mut [f32] = cast_slice_mut(cx.memory.at(self.y).write(4 * row * width, 4 * width));
+            self.operands[4].read_all(cx, token, cast_slice_mut(sequence), scratch.rest());
+            if sequence[0] >= streams as u64 {
+                y.fill(0.0);
+                continue;
+            }
+            let parts = [(&mut *x, row), (&mut *decay, row), (&mut *b, group), (&mut *c, group)];
+            for (source, (out, number)) in self.operands.iter().zip(parts) {
+                source.read_all(cx, number * out.len(), cast_slice_mut(out), scratch.rest());
+            }
+            let bytes = 4 * width * depth;
+            let state: &mut [f32] =
+                cast_slice_mut(cx.memory.at(self.state).write((sequence[0] as usize * heads + head) * bytes, bytes));
+            if decay[0] == 0.0 {
+                state.fill(0.0);
+            }
+            vectorized!(cx.level, |_s| {
+                for ((line, y), &x) in state.chunks_exact_mut(depth).zip(y.iter_mut()).zip(x.iter()) {
+                    *y = advance(line, [decay[0], x], b, c);
+                }
+            });
+        }
+    }
+}

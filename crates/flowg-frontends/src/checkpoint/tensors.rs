@@ -1,0 +1,165 @@
+//! The tensors of a checkpoint, under the names and in the shapes that GGUF has for them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use flowg_ir::{Bytes, Constant, DType, Tensor};
+use rayon::prelude::*;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::Value;
+
+use super::read_json;
+use crate::error::{Error, Fault, Result, refuse};
+use crate::gguf::Container;
+
+/// Modules by their names in a checkpoint and in GGUF. Those of a layer lose its prefix.
+const NAMES: &[(&str, &str)] = &[
+    ("embed_tokens", "token_embd"),
+    ("norm", "output_norm"),
+    ("lm_head", "output"),
+    ("input_layernorm", "attn_norm"),
+    ("self_attn.q_proj", "attn_q"),
+    ("self_attn.k_proj", "attn_k"),
+    ("self_attn.v_proj", "attn_v"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
+    ("self_attn.o_proj", "attn_output"),
+    ("post_attention_layernorm", "ffn_norm"),
+    ("mlp.gate_proj", "ffn_gate"),
+    ("mlp.up_proj", "ffn_up"),
+    ("mlp.down_proj", "ffn_down"),
+    ("mlp.gate", "ffn_gate_inp"),
+    ("mlp.experts.gate_proj", "ffn_gate_exps"),
+    ("mlp.experts.up_proj", "ffn_up_exps"),
+    ("mlp.experts.down_proj", "ffn_down_exps"),
+    ("block_sparse_moe.gate", "ffn_gate_inp"),
+    ("block_sparse_moe.experts.w1", "ffn_gate_exps"),
+    ("block_sparse_moe.experts.w3", "ffn_up_exps"),
+    ("block_sparse_moe.experts.w2", "ffn_down_exps"),
+    ("wte", "token_embd"),
+    ("wpe", "position_embd"),
+    ("ln_f", "output_norm"),
+    ("ln_1", "attn_norm"),
+    ("attn.c_attn", "attn_qkv"),
+    ("attn.c_proj", "attn_output"),
+    ("ln_2", "ffn_norm"),
+    ("mlp.c_fc", "ffn_up"),
+    ("mlp.c_proj", "ffn_down"),
+];
+
+/// Masks and tables that older checkpoints store, and that follow from the configuration.
+const DERIVED: &[&str] = &[".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
+
+/// A tensor's name in GGUF, and the number of its expert if it belongs to one.
+fn translate(name: &str) -> Option<(String, Option<usize>)> {
+    let name = ["model.", "transformer."].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
+    let (numbers, words): (Vec<_>, Vec<_>) = name.split('.').partition(|part| part.parse::<usize>().is_ok());
+    let (kind, path) = words.split_last()?;
+    let (layer, path) = match (numbers.first(), path) {
+        (Some(number), ["layers" | "h", rest @ ..]) => (format!("blk.{number}."), rest.join(".")),
+        (None, _) => (String::new(), path.join(".")),
+        _ => return None,
+    };
+    let (_, module) = NAMES.iter().find(|(known, _)| *known == path)?;
+    Some((format!("{layer}{module}.{kind}"), numbers.get(1).and_then(|number| number.parse().ok())))
+}
+
+fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if single.exists() {
+        return Ok(vec![single]);
+    } else if !index.exists() {
+        return Err(
+            Fault::Unsupported("the folder has no model.safetensors, nor an index of its parts".into()).in_file(folder)
+        );
+    }
+    let listing = read_json(&index)?;
+    let beside = |name: &'_ Value| {
+        name.as_str()
+            .filter(|name| Path::new(name).file_name().is_some_and(|last| last == *name))
+            .map(|name| folder.join(name))
+    };
+    let parts: Option<BTreeSet<_>> =
+        listing["weight_map"].as_object().and_then(|map| map.values().map(beside).collect());
+    parts
+        .map(Vec::from_iter)
+        .ok_or_else(|| Fault::Malformed("\"weight_map\" must name files in the same folder".into()).in_file(&index))
+}
+
+fn transposed(matrix: &Tensor) -> Result<Tensor, Fault> {
+    let (&[rows @ (1..), columns], size) = (matrix.shape(), matrix.dtype().bytes()) else { return Ok(matrix.clone()) };
+    let (from, mut to) = (matrix.bytes(), vec![0; matrix.bytes().len()]);
+    // Several columns at a time use all of each cache line.
+    to.par_chunks_mut(16 * rows * size).enumerate().for_each(|(strip, to)| {
+        for row in 0..rows {
+            let elements = from[(row * columns + 16 * strip) * size..].chunks(size);
+            to.chunks_mut(rows * size)
+                .zip(elements)
+                .for_each(|(line, element)| line[row * size..][..size].copy_from_slice(element));
+        }
+    });
+    from.release(0..from.len());
+    Ok(Tensor::from_bytes(matrix.dtype(), [columns, rows], to)?)
+}
+
+type Found = BTreeMap<String, BTreeMap<Option<usize>, Tensor>>;
+
+fn read_file(file: &Bytes, found: &mut Found) -> Result<(), Fault> {
+    if file.starts_with(b"version https://git-lfs") {
+        refuse!(Malformed, "it is a Git LFS pointer; fetch the weights with `git lfs pull`");
+    }
+    let (header, table) = SafeTensors::read_metadata(file)
+        .map_err(|cause| Fault::Malformed(format!("it is truncated, or no safetensors file: {cause}")))?;
+    for (name, info) in BTreeMap::from_iter(table.tensors()) {
+        if DERIVED.iter().any(|suffix| name.ends_with(suffix)) {
+            continue;
+        }
+        let Some((own, expert)) = translate(&name) else {
+            refuse!(Unsupported, "tensor {name:?} has no place in a language model of this type")
+        };
+        let dtype = match info.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            other => refuse!(Unsupported, "tensor {name:?} holds {other:?}, which is not supported for weights"),
+        };
+        let (start, end) = info.data_offsets;
+        let mut tensor =
+            Tensor::from_bytes(dtype, info.shape.clone(), file.slice(8 + header + start..8 + header + end))?;
+        if name.contains(".c_") {
+            tensor = transposed(&tensor)?;
+        }
+        if found.entry(own).or_default().insert(expert, tensor).is_some() {
+            refuse!(Malformed, "tensor {name:?} appears twice");
+        }
+    }
+    Ok(())
+}
+
+/// One tensor as it is, or those of all experts as one.
+fn stacked(name: &str, parts: BTreeMap<Option<usize>, Tensor>) -> Result<Tensor, Fault> {
+    let first = parts.values().next().expect("a name comes with a tensor");
+    if parts.len() == 1 && parts.contains_key(&None) {
+        return Ok(first.clone());
+    } else if !parts.iter().zip(0..).all(|((&number, part), i)| number == Some(i) && part.ty() == first.ty()) {
+        refuse!(Malformed, "the experts of {name:?} are not all there, or differ in their types");
+    }
+    let bytes = parts.values().map(|part| &part.bytes()[..]).collect::<Vec<_>>().concat();
+    parts.values().for_each(|part| part.bytes().release(0..part.bytes().len()));
+    Ok(Tensor::from_bytes(first.dtype(), [&[parts.len()], first.shape()].concat(), bytes)?)
+}
+
+pub(super) fn read(folder: &Path, config: &Value, container: &mut Container) -> Result<()> {
+    let mut found = Found::new();
+    for path in files(folder)? {
+        read_file(&Bytes::map(&path).map_err(Error::Unreadable)?, &mut found).map_err(|fault| fault.in_file(&path))?;
+    }
+    if config["tie_word_embeddings"] == false && !found.contains_key("output.weight") {
+        return Err(Fault::Malformed("tensor \"lm_head.weight\" is missing".into()).in_file(folder));
+    }
+    for (name, parts) in found {
+        let tensor = stacked(&name, parts).map_err(|fault| fault.in_file(folder))?;
+        container.tensors.insert(name.clone(), Constant::new(name, tensor));
+    }
+    Ok(())
+}

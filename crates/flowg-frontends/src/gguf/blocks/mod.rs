@@ -1,0 +1,236 @@
+//! The blocks that decoder architectures share.
+
+mod attention;
+mod feed_forward;
+mod rope;
+mod state_space;
+
+use flowg_ir::{Builder, Constant, DType, Dim, Module, Precision, ReduceOp, Symbol, Type, UnaryOp, Value};
+
+use super::source::Source;
+use crate::error::{Fault, refuse};
+pub(super) use attention::Attention;
+pub(super) use feed_forward::Activation;
+pub(super) use rope::Pairs;
+
+pub(super) type Built<T = Value> = Result<T, Fault>;
+
+/// Builds `forward`, taking each weight from the file where it is first used.
+pub(super) struct Decoder<'a> {
+    b: Builder<'a>,
+    pub source: &'a mut Source,
+    pub layers: usize,
+    pub context: usize,
+    pub width: usize,
+    vocabulary: usize,
+    epsilon: f32,
+    /// Whether norms take off the mean, and add a bias.
+    centres: bool,
+    tokens: Value,
+    positions: Value,
+    sequences: Value,
+    wanted: Value,
+    embedding: Option<(Value, Precision)>,
+}
+
+/// The norm that an architecture uses throughout.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Norm {
+    Rms,
+    Layer,
+}
+
+/// A file that keeps f32 weights is taken to want f32 arithmetic.
+fn precision(weight: &Constant) -> Precision {
+    if weight.codec().is_none() && weight.ty().dtype() == DType::F32 { Precision::Exact } else { Precision::Reduced }
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(source: &'a mut Source, module: &'a mut Module, norm: Norm) -> Built<Self> {
+        let (width, vocabulary) = (source.size("embedding_length")?, source.rows("token_embd.weight")?);
+        if let Some(tokens) = source.token_count().filter(|&tokens| tokens > vocabulary) {
+            refuse!(Malformed, "the tokenizer has {tokens} tokens, but the embedding only {vocabulary} rows");
+        }
+        let (layers, context, centres) =
+            (source.size("block_count")?, source.size("context_length")?, norm == Norm::Layer);
+        let epsilon =
+            source.number(if centres { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" })?
+                as f32;
+        let metadata = module.metadata_mut();
+        metadata.set("llm.context_length", context as i64);
+        metadata.set("llm.vocabulary", vocabulary as i64);
+        metadata.set("llm.layers", layers as i64);
+        for name in ["T", "O", "S", "C"] {
+            module.add_symbol(Symbol::new(name, 1, None)?)?;
+        }
+        let mut b = Builder::new(module, "forward");
+        let [tokens, positions, sequences, wanted] =
+            [("tokens", "T"), ("positions", "T"), ("sequences", "T"), ("wanted", "O")]
+                .map(|(name, length)| b.input(name, Type::new(DType::I32, [Dim::symbol(length)])));
+        Ok(Self {
+            b,
+            source,
+            layers,
+            context,
+            width,
+            vocabulary,
+            epsilon,
+            centres,
+            tokens,
+            positions,
+            sequences,
+            wanted,
+            embedding: None,
+        })
+    }
+
+    fn rows(&self, x: Value) -> Dim {
+        self.b.ty(x).shape()[0].clone()
+    }
+
+    /// A tensor of the file, as f32.
+    fn floats(&mut self, name: &str, shape: &[usize]) -> Built {
+        let tensor = self.b.constant(self.source.tensor(name, shape)?)?;
+        Ok(self.b.cast(tensor, DType::F32)?)
+    }
+
+    fn matrix(&mut self, name: &str, shape: &[usize]) -> Built<(Value, Precision)> {
+        self.b.set_origin(name);
+        let weight = self.source.tensor(&format!("{name}.weight"), shape)?;
+        let precision = precision(&weight);
+        Ok((self.b.constant(weight)?, precision))
+    }
+
+    /// Each token's row of the embedding.
+    pub fn embed(&mut self) -> Built {
+        let embedding = self.matrix("token_embd", &[self.vocabulary, self.width])?;
+        let rows = self.b.gather(self.embedding.insert(embedding).0, &[self.tokens])?;
+        Ok(self.b.cast(rows, DType::F32)?)
+    }
+
+    /// Each token's row of the learned positions, past the last of which no context may reach.
+    pub fn embed_positions(&mut self) -> Built {
+        self.b.module_mut().metadata_mut().set("llm.longest_context", self.context as i64);
+        let (table, _) = self.matrix("position_embd", &[self.context, self.width])?;
+        let rows = self.b.gather(table, &[self.positions])?;
+        Ok(self.b.cast(rows, DType::F32)?)
+    }
+
+    pub fn add(&mut self, residual: Value, update: Value) -> Built {
+        Ok(self.b.add(residual, update)?)
+    }
+
+    pub fn scale(&mut self, x: Value, factor: f64) -> Built {
+        let factor = self.b.literal(factor, DType::F32)?;
+        Ok(self.b.mul(x, factor)?)
+    }
+
+    fn shift(&mut self, x: Value, offset: f64) -> Built {
+        let offset = self.b.literal(offset, DType::F32)?;
+        self.add(x, offset)
+    }
+
+    /// The mean along the last axis, which stays with a length of one.
+    fn mean(&mut self, x: Value) -> Built {
+        let mut shape = self.b.ty(x).shape().to_vec();
+        let axis = shape.len() - 1;
+        let count = self.b.dim_value(std::mem::replace(&mut shape[axis], 1.into()), DType::F32)?;
+        let sum = self.b.reduce(ReduceOp::Sum, x, axis)?;
+        let sum = self.b.reshape(sum, shape)?;
+        Ok(self.b.div(sum, count)?)
+    }
+
+    /// What an RMS norm multiplies each line by.
+    fn inverse_rms(&mut self, x: Value) -> Built {
+        let squares = self.b.mul(x, x)?;
+        let mean = self.mean(squares)?;
+        let padded = self.shift(mean, self.epsilon.into())?;
+        Ok(self.b.unary(UnaryOp::Rsqrt, padded)?)
+    }
+
+    pub fn norm(&mut self, name: &str, x: Value) -> Built {
+        self.b.set_origin(name);
+        let weight = self.b.constant(self.source.tensor(&format!("{name}.weight"), &[self.width])?)?;
+        if !self.centres {
+            return Ok(self.b.rms_norm(x, weight, self.epsilon)?);
+        }
+        let mean = self.mean(x)?;
+        let centred = self.b.sub(x, mean)?;
+        let normed = self.b.rms_norm(centred, weight, self.epsilon)?;
+        self.bias(name, normed, self.width)
+    }
+
+    /// `x · weightᵀ`, plus a bias if the file has one.
+    fn linear(&mut self, name: &str, x: Value, shape: [usize; 2]) -> Built {
+        let (weight, precision) = self.matrix(name, &shape)?;
+        let product = self.b.matmul(x, weight, true, precision)?;
+        self.bias(name, product, shape[0])
+    }
+
+    fn bias(&mut self, name: &str, x: Value, width: usize) -> Built {
+        let name = format!("{name}.bias");
+        if !self.source.has(&name) {
+            return Ok(x);
+        }
+        let bias = self.floats(&name, &[width])?;
+        self.add(x, bias)
+    }
+
+    /// The values as they are, but in the last layer only the rows whose logits are asked for. It follows the mixing of
+    /// tokens, after which the state is complete and no token reads another.
+    pub fn wanted(&mut self, layer: usize, values: [Value; 2]) -> Built<[Value; 2]> {
+        if layer + 1 < self.layers {
+            return Ok(values);
+        }
+        self.b.set_origin("wanted");
+        Ok([self.b.gather(values[0], &[self.wanted])?, self.b.gather(values[1], &[self.wanted])?])
+    }
+
+    /// The usual stack: in each layer `h = x + attention(norm(x))`, then `x = h + feed_forward(norm(h))`.
+    pub fn transformer(
+        &mut self,
+        mut x: Value,
+        attention: &Attention,
+        feed_forward: impl Fn(&mut Self, &str, Value) -> Built,
+    ) -> Built {
+        for index in 0..self.layers {
+            let layer = format!("blk.{index}");
+            let normed = self.norm(&format!("{layer}.attn_norm"), x)?;
+            let attended = self.attend(&layer, normed, attention)?;
+            let [attended, residual] = self.wanted(index, [attended, x])?;
+            let update = self.attention_output(&layer, attended, attention)?;
+            let h = self.add(residual, update)?;
+            let normed = self.norm(&format!("{layer}.ffn_norm"), h)?;
+            let update = feed_forward(self, &layer, normed)?;
+            x = self.add(h, update)?;
+        }
+        Ok(x)
+    }
+
+    /// Applies the last norm and projects onto the vocabulary, with the embedding if there is no output matrix.
+    pub fn logits(&mut self, x: Value) -> Built {
+        let x = self.norm("output_norm", x)?;
+        self.b.set_origin("output");
+        let (weight, precision) = match self.embedding.filter(|_| !self.source.has("output.weight")) {
+            Some(tied) => tied,
+            None => self.matrix("output", &[self.vocabulary, self.width])?,
+        };
+        let logits = self.b.matmul(x, weight, true, precision)?;
+        self.bias("output", logits, self.vocabulary)
+    }
+
+    /// `cap * tanh(x / cap)`, or `x` for a cap of 0.
+    pub fn soft_cap(&mut self, x: Value, cap: f64) -> Built {
+        if cap == 0.0 {
+            return Ok(x);
+        }
+        let shrunk = self.scale(x, cap.recip())?;
+        let bounded = self.b.unary(UnaryOp::Tanh, shrunk)?;
+        self.scale(bounded, cap)
+    }
+
+    pub fn finish(mut self, logits: Value) -> Built<flowg_ir::FunctionGraph> {
+        self.b.output("logits", logits);
+        Ok(self.b.finish()?)
+    }
+}
