@@ -4,8 +4,9 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use flowg_ir::Bindings;
 use flowg_llm::LanguageModel;
-use flowg_runtime::Timing;
+use flowg_runtime::{Call, Timing, Workload};
 use serde_json::json;
 
 use crate::options::Execution;
@@ -28,6 +29,9 @@ pub(crate) struct Arguments {
     /// Timed runs of each test, after one warm-up
     #[arg(short, value_name = "N", default_value = "5")]
     r: NonZeroUsize,
+    /// A function with no inputs to run once first, such as one that fills the state
+    #[arg(long, value_name = "NAME")]
+    setup: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -77,7 +81,10 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
         (device, session)
     } else {
         let call = arguments.inputs.call(&model, true)?;
-        let (device, mut session) = execution.load(call.workload())?;
+        let setup = arguments.setup.as_ref().map(|name| model.call(name, &[], &Bindings::new())).transpose()?;
+        let announce = |workload: Workload, setup: &Call| workload.expect(setup.function(), Bindings::new());
+        let (device, mut session) = execution.load(&setup.iter().fold(call.workload().clone(), announce))?;
+        setup.map(|setup| session.run(setup.function(), setup.inputs())).transpose()?;
         let sample = |_| {
             let start = Instant::now();
             session.run(call.function(), call.inputs()).map(|_| start.elapsed())

@@ -6,7 +6,8 @@ use flowg_ir::{Dim, FunctionGraph, Node, Op};
 use foldhash::HashSet;
 
 use crate::support::place;
-use crate::{Condition, Error};
+use crate::templates::Template;
+use crate::{Condition, Error, Target};
 
 /// One workgroup sorts a line, and must end before a driver takes it for hung.
 const LONGEST_SORT: i64 = 1 << 22;
@@ -42,12 +43,25 @@ pub(crate) fn of_any_device(graph: &FunctionGraph, node: &Node) -> Needs {
     conditions
 }
 
-pub(crate) fn of_a_gpu(graph: &FunctionGraph, node: &Node) -> Needs {
+pub(crate) fn of_a_gpu(graph: &FunctionGraph, node: &Node, target: &Target) -> Needs {
     let shape = |operand: usize| graph.ty(node.operands()[operand]).shape();
     let at_most = |most: i64, dim: &Dim| Dim::from(most) - dim;
     let mut conditions = match node.op() {
-        Op::Sort { axis, .. } => {
-            vec![(at_most(LONGEST_SORT, &shape(0)[*axis]), "a GPU sorts lines of up to 2^22 elements")]
+        Op::Sort { axis, .. }
+            if target.has_passes && Template::anchored_by(graph, node, target) == Some(Template::Sort) =>
+        {
+            vec![(
+                at_most(LONGEST_SORT, &shape(0)[*axis]),
+                "its kernel was made for short lines, of up to 2^22 elements",
+            )]
+        }
+        // No binding is empty, so the kernel would find an element.
+        Op::Custom(_) => {
+            let is_used =
+                node.results().iter().map(|&result| graph.ty(result).elements()).sum::<Dim>().minimum(&1.into());
+            let need =
+                |&operand| ((graph.ty(operand).elements() - 1) * &is_used, "a kernel cannot take an empty operand");
+            node.operands().iter().map(need).collect()
         }
         Op::Reshape(to) => {
             let moved: Dim = to[shape(0).iter().zip(to).take_while(|(a, b)| a == b).count()..].iter().product();
@@ -64,7 +78,7 @@ pub(crate) fn of_a_gpu(graph: &FunctionGraph, node: &Node) -> Needs {
 /// The conditions of some forms of one function. One that can never hold is an error.
 pub(crate) fn conditions<'a>(
     graphs: impl IntoIterator<Item = &'a FunctionGraph>,
-    of_node: fn(&FunctionGraph, &Node) -> Needs,
+    of_node: impl Fn(&FunctionGraph, &Node) -> Needs,
 ) -> Result<Vec<Condition>, Error> {
     let (mut seen, mut conditions) = (HashSet::default(), Vec::new());
     for (graph, number) in graphs.into_iter().flat_map(|graph| (0..graph.nodes().len()).map(move |i| (graph, i))) {

@@ -22,6 +22,7 @@
 
 mod conditions;
 mod error;
+mod foreign;
 mod fuse;
 #[doc(hidden)]
 pub mod kernel;
@@ -41,6 +42,7 @@ pub mod tuning;
 mod weights;
 
 pub use error::Error;
+pub use foreign::check_kernel;
 #[doc(hidden)]
 pub use kernel::Kernel;
 pub use plan::{

@@ -1,6 +1,11 @@
 //! Turns an outline's tasks into a plan's kernels and steps.
 
-use flowg_ir::{ConstId, Dim, FunctionGraph, Op, Precision, Value};
+mod custom;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use flowg_ir::{ConstId, CustomOp, Dim, FunctionGraph, Op, Precision, Value};
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
@@ -10,7 +15,7 @@ use crate::outline::schedule::{Lifetime, share_buffers};
 use crate::outline::{Block, Outline, Routine, Task, bytes, natural};
 use crate::signature::{Signature, Survey};
 use crate::steer::{Arguments, entrances, steer};
-use crate::templates::{Fused, Launch, Leaf, is_linear, is_routed};
+use crate::templates::{Fused, Launch, Leaf, Template, is_linear, is_routed};
 use crate::tuning::{self, Tunable};
 use crate::weights::Layout;
 use crate::{Buffer, Contents, Entry, Error, KernelInfo, Program, Region, Repeat, Steering, Step, Target};
@@ -31,16 +36,18 @@ struct Chain<'a> {
     steps: Vec<Step>,
     /// The steering buffer, if there is more than one block.
     steering: Option<usize>,
-    /// Working memory that templates ask for, and the step and the argument that each goes to.
-    scratch: Vec<(Lifetime, [usize; 2])>,
+    /// Working memory that templates ask for, and the steps and the argument that each goes to.
+    scratch: Vec<(Lifetime, (Range<usize>, usize))>,
 }
 
 pub(crate) struct Lowering<'a> {
     target: &'a Target,
     layouts: HashMap<ConstId, Layout>,
-    written: HashMap<Signature, Written>,
-    /// The numbers of the kernels that start blocks.
-    steering_kernels: Vec<usize>,
+    /// One for each pass.
+    written: HashMap<Signature, Vec<Written>>,
+    /// The numbers of the kernels that no template wrote.
+    fixed_kernels: Vec<usize>,
+    customs: HashMap<Arc<CustomOp>, usize>,
     program: Program,
 }
 
@@ -86,7 +93,14 @@ impl<'a> Lowering<'a> {
             program.plan.buffers[buffer].bytes = contents.len().into();
             program.contents.insert(buffer, contents);
         }
-        Ok(Self { target, layouts, written: HashMap::default(), steering_kernels: vec![], program })
+        Ok(Self {
+            target,
+            layouts,
+            written: HashMap::default(),
+            fixed_kernels: vec![],
+            customs: HashMap::default(),
+            program,
+        })
     }
 
     pub(crate) fn finish(self) -> Program {
@@ -105,6 +119,7 @@ impl<'a> Lowering<'a> {
         group: &Group,
         survey: &Survey,
         target: &Target,
+        pass: usize,
     ) -> Option<(Kernel, Vec<Dim>, Launch)> {
         let accesses = [vec![Access::Read; survey.reads.len()], vec![Access::Write; group.branches.len()]].concat();
         let mut k = Builder::new(accesses, self.target.subgroup);
@@ -115,7 +130,8 @@ impl<'a> Lowering<'a> {
         let reads = survey.reads.iter().enumerate().map(leaf).collect();
         let writes =
             group.branches.iter().map(|branch| branch.sink.destination(graph)).zip(survey.reads.len()..).collect();
-        let fused = Fused::new(&k, target, graph, group, reads, writes);
+        let mut fused = Fused::new(&k, target, graph, group, reads, writes);
+        fused.pass = pass;
         let launch = group.template.write(&fused);
         let scalars = fused.into_scalars();
         let kernel = k.finish();
@@ -132,6 +148,7 @@ impl<'a> Lowering<'a> {
             scalars: kernel.scalars,
             threads: kernel.threads,
             subgroup: kernel.uses_subgroups().then_some(self.target.subgroup),
+            descriptors: kernel.foreign.is_some(),
         });
         self.program.kernels.push(kernel);
         self.program.tunables.push(tunable);
@@ -144,13 +161,16 @@ impl<'a> Lowering<'a> {
         let mut seen = HashSet::default();
         let is_new = |(_, Survey { signature, .. }): &(_, &Survey)| {
             // Another function may be given the symbol that this one measures.
-            self.written.get(signature).is_none_or(|written| written.loads_scalars != is_measured(&written.scalars))
+            let differs = |written: &Written| written.loads_scalars != is_measured(&written.scalars);
+            self.written.get(signature).is_none_or(|passes| passes.iter().any(differs))
         };
         let new = block.tasks.iter().zip(surveys).filter(is_new).filter(|(_, survey)| seen.insert(&survey.signature));
         let new: Vec<_> = new.collect();
         let write = |&(task, survey): &(&Task, &Survey)| {
-            let (key, draft) =
-                (survey.key(self.target), |target| self.draft(&block.graph, &task.group, survey, target));
+            let (key, passes) = (survey.key(self.target), task.group.template.passes(&block.graph, &task.group));
+            let draft = |target: &Target| -> Option<Vec<_>> {
+                (0..passes).map(|pass| self.draft(&block.graph, &task.group, survey, target, pass)).collect()
+            };
             let winner = self.target.winners.get(&key).filter(|settings| tuning::fault(settings).is_none());
             let tuned = winner.map(|settings| {
                 let tuning = settings.clone().into_iter().chain(self.target.tuning.clone()).collect();
@@ -159,16 +179,21 @@ impl<'a> Lowering<'a> {
             (tuned.as_ref().and_then(draft).or_else(|| draft(self.target)), key)
         };
         for ((task, survey), (draft, key)) in new.iter().zip(new.par_iter().map(write).collect::<Vec<_>>()) {
-            let Some((mut kernel, scalars, launch)) = draft else {
+            let Some(passes) = draft else {
                 let cause = format!("{:?} needs more threads or workgroup memory than the target has", task.name);
                 return Err(Error::Unsupported(vec![cause]));
             };
-            let loads_scalars = is_measured(&scalars);
-            if loads_scalars {
-                kernel.load_scalars();
-            }
-            let number = self.add_kernel(kernel, Tunable { template: task.group.template.name(), key });
-            self.written.insert(survey.signature.clone(), Written { number, scalars, launch, loads_scalars });
+            let add = |(mut kernel, scalars, launch): (Kernel, Vec<Dim>, _)| {
+                let loads_scalars = is_measured(&scalars);
+                if loads_scalars {
+                    kernel.load_scalars();
+                }
+                let number =
+                    self.add_kernel(kernel, Tunable { template: task.group.template.name(), key: key.clone() });
+                Written { number, scalars, launch, loads_scalars }
+            };
+            let passes = passes.into_iter().map(add).collect();
+            self.written.insert(survey.signature.clone(), passes);
         }
         Ok(())
     }
@@ -206,39 +231,57 @@ impl<'a> Lowering<'a> {
             block.tasks.par_iter().map(|task| Survey::of(graph, &stored, &task.group, layout)).collect();
         self.write_kernels(routine, block, &surveys)?;
         for (task, survey) in block.tasks.iter().zip(surveys) {
-            let Written { number, mut scalars, mut launch, loads_scalars } = self.written[&survey.signature].clone();
-            let writes = task.group.branches.iter().map(|branch| branch.sink.destination(graph));
-            let values = survey.reads.iter().copied().chain(writes);
-            let mut buffers: Vec<_> = values.filter_map(|value| block.buffers[value.index()]).collect();
-            for (region, bytes) in &launch.scratch {
-                let bytes = routine.most(bytes);
-                buffers.push(if *region == Region::Registers {
-                    let lifetime = Lifetime { bytes, first: task.level, last: task.level };
-                    chain.scratch.push((lifetime, [chain.steps.len(), buffers.len()]));
-                    usize::MAX
-                } else {
-                    self.add_buffer(&task.name, *region, bytes)
-                });
+            let mut steps = match task.group.template {
+                Template::Custom => self.custom(chain, block, task)?,
+                _ => self.passes(chain, block, task, &survey, arguments.as_deref_mut()),
+            };
+            steps[0].barrier |= previous.replace(task.level) != Some(task.level);
+            for mut step in steps {
+                if let Some(arguments) = &mut arguments {
+                    step.groups = step.groups.map(natural);
+                    step.indirect = Some(arguments.find_or_add(&step.groups));
+                }
+                (step.groups, step.bytes) = (step.groups.map(|count| routine.most(&count)), routine.most(&step.bytes));
+                chain.steps.push(step);
             }
-            if arguments.is_some() {
-                (scalars, launch.groups) = (scalars.into_iter().map(natural).collect(), launch.groups.map(natural));
-            }
-            if let Some(arguments) = arguments.as_mut().filter(|_| loads_scalars) {
-                buffers.extend(chain.steering);
-                scalars = vec![arguments.find_or_add(&scalars).into()];
-            }
-            chain.steps.push(Step {
-                name: task.name.clone(),
-                kernel: number,
-                buffers,
-                scalars,
-                indirect: arguments.as_mut().map(|arguments| arguments.find_or_add(&launch.groups)),
-                groups: launch.groups.map(|count| routine.most(&count)),
-                barrier: previous.replace(task.level) != Some(task.level),
-                bytes: routine.most(&self.traffic(graph, &task.group, &survey)),
-            });
         }
         Ok(())
+    }
+
+    /// The steps of a task whose kernels are written. They are about to follow those of the chain.
+    fn passes(
+        &mut self,
+        chain: &mut Chain<'_>,
+        block: &Block,
+        task: &Task,
+        survey: &Survey,
+        mut arguments: Option<&mut Arguments>,
+    ) -> Vec<Step> {
+        let (graph, passes) = (&block.graph, self.written[&survey.signature].clone());
+        let values = survey.reads.iter().copied().chain(task.group.destinations(graph));
+        let mut buffers: Vec<_> = values.filter_map(|value| block.buffers[value.index()]).collect();
+        for (region, bytes) in &passes[0].launch.scratch {
+            let bytes = chain.routine.most(bytes);
+            buffers.push(if *region == Region::Registers {
+                let lifetime = Lifetime { bytes, first: task.level, last: task.level };
+                chain.scratch.push((lifetime, (chain.steps.len()..chain.steps.len() + passes.len(), buffers.len())));
+                usize::MAX
+            } else {
+                self.add_buffer(&task.name, *region, bytes)
+            });
+        }
+        let bytes = self.traffic(graph, &task.group, survey).floor_div(&passes.len().into());
+        let step = |(pass, Written { number, scalars, launch, loads_scalars })| {
+            let mut step = Step::new(task.name.clone(), number, buffers.clone(), launch.groups);
+            (step.barrier, step.bytes) = (pass > 0, bytes.clone());
+            step.scalars = if arguments.is_some() { scalars.into_iter().map(natural).collect() } else { scalars };
+            if let Some(arguments) = arguments.as_mut().filter(|_| loads_scalars) {
+                step.buffers.extend(chain.steering);
+                step.scalars = vec![arguments.find_or_add(&step.scalars).into()];
+            }
+            step
+        };
+        passes.into_iter().enumerate().map(step).collect()
     }
 
     /// Adds the blocks after the first, each behind the step that steers it.
@@ -249,30 +292,20 @@ impl<'a> Lowering<'a> {
         for (number, (block, entrances)) in routine.blocks.iter().zip(entrances(routine)).enumerate().skip(1) {
             let (start, mut arguments) = (*starts.push_mut(chain.steps.len()), Arguments::new(routine));
             chain.steps.push(Step {
-                name: "steer".into(),
-                kernel: usize::MAX,
-                buffers: vec![buffer],
-                scalars: vec![],
-                groups: [1.into(), 1.into(), 1.into()],
-                indirect: None,
                 barrier: true,
-                bytes: 0.into(),
+                ..Step::new("steer".into(), usize::MAX, vec![buffer], [1; 3].map(Dim::from))
             });
             self.block(chain, block, Some(&mut arguments))?;
             let (kernel, flags, scalars) = steer(routine, number, &entrances, &arguments, faults.len());
             faults.extend(block.conditions.iter().map(|condition| condition.fault.clone()));
             words = words.max(arguments.end());
-            let known = self.steering_kernels.iter().copied().find(|&known| self.program.kernels[known] == kernel);
             let step = &mut chain.steps[start];
-            step.kernel = known.unwrap_or_else(|| {
-                let number = self.add_kernel(kernel, Tunable { template: "steer", key: String::new() });
-                *self.steering_kernels.push_mut(number)
-            });
+            step.kernel = self.fixed_kernel(kernel, "steer");
             step.buffers.extend(flags);
             step.scalars = scalars;
         }
         self.program.plan.buffers[buffer].bytes = (4 * words).into();
-        let repeat = |(blocks, times): &(std::ops::Range<usize>, Dim)| Repeat {
+        let repeat = |(blocks, times): &(Range<usize>, Dim)| Repeat {
             steps: starts[blocks.start]..starts[blocks.end],
             times: times.clone(),
         };
@@ -296,8 +329,8 @@ impl<'a> Lowering<'a> {
         for (number, bytes) in sizes.into_iter().enumerate() {
             self.add_buffer(&format!("{}.scratch.{number}", routine.name), Region::Registers, bytes);
         }
-        for ([step, argument], home) in users.into_iter().zip(homes) {
-            chain.steps[step].buffers[argument] = first + home;
+        for ((steps, argument), home) in users.into_iter().zip(homes) {
+            chain.steps[steps].iter_mut().for_each(|step| step.buffers[argument] = first + home);
         }
         let Routine { name, inputs, outputs, conditions, .. } = routine;
         let (name, inputs, outputs, conditions) = (name.clone(), inputs.clone(), outputs.clone(), conditions.clone());

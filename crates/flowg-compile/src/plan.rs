@@ -72,6 +72,9 @@ pub struct KernelInfo {
     pub threads: u32,
     /// The subgroup size that the pipeline must be created with, in full subgroups, if the code relies on one.
     pub subgroup: Option<u32>,
+    /// Whether it takes its buffers as the storage bindings of set 0 instead, and any scalars as a uniform after them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub descriptors: bool,
 }
 
 /// One function of the module, as a chain of steps.
@@ -224,6 +227,10 @@ pub struct Step {
     pub kernel: usize,
     /// The kernel's buffer arguments, as indices into [`Plan::buffers`].
     pub buffers: Vec<usize>,
+    /// For a kernel with [descriptors](KernelInfo::descriptors), the bytes of each buffer to bind. They are rounded up to
+    /// whole words, and to at least one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lengths: Vec<Dim>,
     /// The kernel's scalar arguments.
     pub scalars: Vec<Dim>,
     /// Workgroup counts. A step with a count of zero does nothing.
@@ -235,4 +242,11 @@ pub struct Step {
     pub barrier: bool,
     /// The bytes that it reads and writes, each counted once.
     pub bytes: Dim,
+}
+
+impl Step {
+    pub(crate) fn new(name: String, kernel: usize, buffers: Vec<usize>, groups: [Dim; 3]) -> Self {
+        let (lengths, scalars) = (vec![], vec![]);
+        Self { name, kernel, buffers, lengths, scalars, groups, indirect: None, barrier: false, bytes: 0.into() }
+    }
 }

@@ -47,11 +47,16 @@ impl Program {
 /// Compiles every function of `module`. It reads no weights and needs no device.
 pub fn compile(module: &Module, target: &Target) -> Result<Program, Error> {
     support::check_target(target)?;
+    let target = &Target { has_passes: !target.serial, sorts_values: !target.serial, ..target.clone() };
     let mut outline = outline(module, target)?;
     support::check_outline(&outline)?;
     for routine in &mut outline.routines {
         for block in 0..routine.blocks.len() {
-            routine.require(block, conditions([&routine.blocks[block].graph], of_a_gpu)?, true);
+            routine.require(
+                block,
+                conditions([&routine.blocks[block].graph], |graph, node| of_a_gpu(graph, node, target))?,
+                true,
+            );
         }
     }
     let mut lowering = Lowering::new(&outline, target)?;

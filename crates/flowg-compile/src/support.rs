@@ -23,9 +23,11 @@ pub(crate) fn check_target(target: &Target) -> Result<(), Error> {
 /// Names a node by its origin or, if it has none, by what it gives.
 pub(crate) fn place(graph: &FunctionGraph, number: usize) -> String {
     let (function, node) = (graph.name(), &graph.nodes()[number]);
+    let op =
+        if let Op::Custom(custom) = node.op() { &format!("custom op {:?}", custom.name()) } else { node.op().name() };
     match node.origin() {
-        "" => format!("function {function:?}: the {} that gives {}", node.op().name(), graph.ty(node.results()[0])),
-        origin => format!("function {function:?}: node {origin:?} ({})", node.op().name()),
+        "" => format!("function {function:?}: the {op} that gives {}", graph.ty(node.results()[0])),
+        origin => format!("function {function:?}: node {origin:?} ({op})"),
     }
 }
 

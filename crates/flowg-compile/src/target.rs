@@ -30,6 +30,12 @@ pub struct Target {
     /// Whether threads run one after another, each with vectors of four, so that none can wait for another.
     #[serde(skip)]
     pub(crate) serial: bool,
+    /// Whether a group may take several dispatches, or be a custom operation's own kernel.
+    #[serde(skip)]
+    pub(crate) has_passes: bool,
+    /// Whether a long sort is cheaper without its indices.
+    #[serde(skip)]
+    pub(crate) sorts_values: bool,
     /// Overrides of template parameters, by name.
     #[serde(default)]
     pub tuning: BTreeMap<String, u32>,
@@ -54,6 +60,8 @@ impl Target {
             matrix: None,
             isolated_groups: false,
             serial: false,
+            has_passes: false,
+            sorts_values: false,
             tuning: BTreeMap::new(),
             usual: Bindings::new(),
             winners: BTreeMap::new(),
@@ -64,6 +72,12 @@ impl Target {
     #[doc(hidden)]
     pub fn webgpu() -> Self {
         Self { max_threads: 256, isolated_groups: true, ..Self::portable() }
+    }
+
+    /// What the CPU's outline is made for.
+    #[doc(hidden)]
+    pub fn cpu() -> Self {
+        Self { sorts_values: true, ..Self::portable() }
     }
 
     /// WebAssembly on one thread.
@@ -80,7 +94,16 @@ impl Target {
 
     /// A dimension's value, or a guess at it.
     pub(crate) fn guess(&self, dim: &Dim) -> u32 {
-        let value = dim.substitute(|symbol| Some(self.usual.get(symbol).unwrap_or(512).into())).as_const();
+        self.guess_with(dim, 512)
+    }
+
+    /// The same where it costs less to guess too much than too little.
+    pub(crate) fn guess_large(&self, dim: &Dim) -> u32 {
+        self.guess_with(dim, 1 << 24)
+    }
+
+    fn guess_with(&self, dim: &Dim, unknown: i64) -> u32 {
+        let value = dim.substitute(|symbol| Some(self.usual.get(symbol).unwrap_or(unknown).into())).as_const();
         value.map_or(i32::MAX, |value| value.clamp(0, i32::MAX.into()) as i32) as u32
     }
 }

@@ -100,7 +100,7 @@ impl Machine {
         expected: &[(String, Bindings)],
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Self, Error> {
-        let (Processor { level, threads }, outline) = (processor, Arc::new(outline(module, &Target::portable())?));
+        let (Processor { level, threads }, outline) = (processor, Arc::new(outline(module, &Target::cpu())?));
         let (temporary, packed, empty) =
             (outline.buffers.len(), outline.buffers.len() + 1, Buffer::zeroed("", 0, false)?);
         let mut buffers = load::buffers(&outline, &empty);

@@ -17,7 +17,8 @@ use crate::executable::Code;
 use crate::{Emitter, Error, Executable, Output};
 
 const FORMAT: &str = "flowg-plan";
-const VERSION: u32 = 1;
+/// Version 2 adds kernels with descriptors. A plan that has none is written as version 1.
+const VERSION: u32 = 2;
 pub(crate) const PLAN: &str = "plan.json";
 pub(crate) const WEIGHTS: &str = "weights.bin";
 pub(crate) const KERNELS: &str = "kernels";
@@ -115,8 +116,8 @@ fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
         weights: write_weights(executable, &folder.join(WEIGHTS))?,
         metadata: executable.metadata.clone(),
     })?;
-    let envelope =
-        Envelope { format: FORMAT.into(), version: VERSION, checksum: checksum(body.get().as_bytes()), body: &body };
+    let version = if plan.kernels.iter().any(|kernel| kernel.descriptors) { VERSION } else { 1 };
+    let envelope = Envelope { format: FORMAT.into(), version, checksum: checksum(body.get().as_bytes()), body: &body };
     fs::write(folder.join(PLAN), serde_json::to_string_pretty(&envelope)? + "\n")
 }
 
@@ -169,10 +170,10 @@ fn read_body(path: &Path) -> Result<Body, FileError> {
     }
     let text = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
     let Header { format, version } = serde_json::from_slice(text).map_err(|cause| damaged(path, cause))?;
-    if (format.as_str(), version) != (FORMAT, VERSION) {
+    if format != FORMAT || !(1..=VERSION).contains(&version) {
         return Err(FileError::new(
             path,
-            format!("it is version {version} of {format:?}; this flowg reads version {VERSION} of {FORMAT:?}"),
+            format!("it is version {version} of {format:?}; this flowg reads versions 1 to {VERSION} of {FORMAT:?}"),
         ));
     }
     let envelope: Envelope = serde_json::from_slice(text).map_err(|cause| damaged(path, cause))?;

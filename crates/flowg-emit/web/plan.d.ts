@@ -15,6 +15,7 @@ export interface Step {
   name: string;
   kernel: number;
   buffers: number[];
+  lengths?: Dim[];
   scalars: Dim[];
   groups: Dim[];
   indirect?: number;

@@ -163,9 +163,10 @@ class WebGpu {
     const words = new Uint32Array(room.reduce((sum, bytes) => sum + bytes, ALIGNMENT) / 4);
     const scalars = gpu.createBuffer({ size: words.byteLength, usage: GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST });
     let offset = 0;
-    const once = steps.map(({ number, buffers, groups, indirect, scalars: values }, index) => {
+    const once = steps.map(({ name, number, buffers, lengths, groups, indirect, scalars: values }, index) => {
+      const bytes = lengths?.map((length) => roundUp(within(length, sizes, 2 ** 32 - 1, name) || 1, 4));
       /** @type {GPUBufferBinding[]} */
-      const resources = buffers.map((buffer) => ({ buffer: this.#buffers[buffer] }));
+      const resources = buffers.map((buffer, at) => ({ buffer: this.#buffers[buffer], size: bytes?.[at] }));
       if (values.length) resources.push({ buffer: scalars, offset, size: room[index] });
       words.set(values, offset / 4);
       offset += room[index];

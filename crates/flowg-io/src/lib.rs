@@ -31,6 +31,8 @@ use std::path::Path;
 pub use atomic::{PendingFile, write_file, write_folder};
 pub use datum::{Datum, Narrow, float_bits};
 pub use plot::Plot;
+#[cfg(feature = "media")]
+pub use source::http_agent_config;
 pub use source::{Source, fetch};
 pub use tensors::{Contents, Wanted, parse, read, write};
 pub use terminal::{Graphics, show};

@@ -282,6 +282,7 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             ensure!(last(x)?.as_const() != Some(0), "the last axis of {x} is empty");
             Ok(Type::new(DType::I32, &x.shape()[..x.rank() - 1]))
         }
+        Op::Sorted { axis, .. } => exactly(operands).and_then(|[x]| length(x, *axis).map(|_| x.clone())),
         Op::Rope { .. } => layers::rope(exactly(operands)?),
         Op::CachedAttention { cap, .. } => layers::attention(exactly(operands)?, cap.get()),
         Op::ExpertMatMul { .. } => layers::expert_matmul(exactly(operands)?),

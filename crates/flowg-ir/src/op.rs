@@ -275,6 +275,13 @@ pub enum Op {
     Silu,
     /// The i32 index of the first maximum on the last axis. NaN counts as the maximum.
     ArgMax,
+    /// The values of [`Op::Sort`] alone.
+    Sorted {
+        /// The axis that is sorted.
+        axis: usize,
+        /// Whether the largest comes first.
+        descending: bool,
+    },
     /// `(x [T, H, D], cos [T, R/2], sin [T, R/2])`: rotates pairs among the first `R` of `D`.
     Rope {
         /// Whether pairs are `(2i, 2i + 1)` rather than `(i, i + R/2)`.
@@ -360,6 +367,7 @@ impl Op {
             Self::Softmax => "softmax",
             Self::Silu => "silu",
             Self::ArgMax => "argmax",
+            Self::Sorted { .. } => "sorted",
             Self::Rope { .. } => "rope",
             Self::CachedAttention { .. } => "cached_attention",
             Self::ExpertMatMul { .. } => "expert_matmul",
@@ -375,7 +383,7 @@ impl Op {
     pub fn is_primitive(&self) -> bool {
         use Op::*;
         !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
-            && !matches!(self, ExpertMatMul { .. } | SelectiveScan)
+            && !matches!(self, ExpertMatMul { .. } | SelectiveScan | Sorted { .. })
     }
 
     /// The functions that it owns, if it is a branch or a loop.

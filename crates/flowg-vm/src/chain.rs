@@ -30,6 +30,8 @@ pub(crate) struct Dispatch {
     /// Index into the entry's steps.
     pub(crate) step: usize,
     pub(crate) scalars: Vec<u32>,
+    /// The bytes of each binding, if its kernel has descriptors.
+    pub(crate) lengths: Vec<u64>,
     pub(crate) groups: [u32; 3],
     pub(crate) barrier: bool,
     pub(crate) bytes: u64,
@@ -72,7 +74,12 @@ impl Chain {
             if !groups.contains(&0) {
                 let scalars = step.scalars.iter().map(|dim| word(dim, u32::MAX, "a scalar")).collect::<Result<_>>()?;
                 let bytes = value(&step.bytes, bindings, u64::MAX, &step.name, "the traffic")?;
+                let bound = |(length, &buffer): (_, &usize)| {
+                    let room = value(&plan.buffers[buffer].bytes, bindings, u64::MAX, &step.name, "a buffer's size")?;
+                    Ok(value(length, bindings, room, &step.name, "a binding's length")?.max(1).next_multiple_of(4))
+                };
                 dispatches.push(Dispatch {
+                    lengths: step.lengths.iter().zip(&step.buffers).map(bound).collect::<Result<_>>()?,
                     step: index,
                     scalars,
                     groups,

@@ -16,6 +16,7 @@ pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
         if !(1..=target.max_threads).contains(&kernel.threads)
             || ![1, target.subgroup].contains(&subgroup)
             || !kernel.threads.is_multiple_of(subgroup)
+            || kernel.descriptors && kernel.buffers == 0
         {
             let (name, threads) = (&kernel.name, kernel.threads);
             return refuse(format!(
@@ -44,6 +45,9 @@ pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
                 None => "its kernel does not exist",
                 Some(kernel) if (kernel.buffers, kernel.scalars) != (step.buffers.len(), step.scalars.len()) => {
                     "its arguments are not those of its kernel"
+                }
+                Some(kernel) if step.lengths.len() != kernel.buffers * usize::from(kernel.descriptors) => {
+                    "its lengths are not those of its bindings"
                 }
                 _ if step.buffers.iter().any(|&buffer| buffer >= plan.buffers.len()) => {
                     "one of its buffers does not exist"

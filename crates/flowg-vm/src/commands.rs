@@ -124,6 +124,14 @@ impl Commands {
         unsafe { self.device.cmd_fill_buffer(self.raw, block.buffer, 0, block.bytes, word) };
     }
 
+    /// Binds a set for the next dispatch, whose pipeline has this layout.
+    pub(crate) fn bind(&mut self, layout: vk::PipelineLayout, set: vk::DescriptorSet) {
+        // SAFETY: the buffer is recording, and the set was made for the layout's only set.
+        unsafe {
+            self.device.cmd_bind_descriptor_sets(self.raw, vk::PipelineBindPoint::COMPUTE, layout, 0, &[set], &[])
+        };
+    }
+
     /// Runs a pipeline made with `layout`, on group counts that are within the device's limits.
     pub(crate) fn dispatch(
         &mut self,

@@ -27,6 +27,7 @@ mod capabilities;
 mod chain;
 mod check;
 mod commands;
+mod descriptors;
 mod device;
 mod error;
 mod instance;

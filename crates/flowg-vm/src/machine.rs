@@ -181,7 +181,7 @@ impl Machine {
         let regions = Regions::new(&device, plan, fixed, &working, block_bytes)?;
         let locations = regions.locations(&Layout::default());
         let images: Vec<_> = images.into_iter().map(|(contents, index)| (contents, locations[index])).collect();
-        let mut pipelines = Pipelines::new(&device, plan.kernels.len())?;
+        let mut pipelines = Pipelines::new(&device, &plan.kernels)?;
         std::thread::scope(|scope| {
             let preparing = scope
                 .spawn(|| pipelines.prepare(executable, chains.iter().flat_map(|chain| kernels(executable, chain))));

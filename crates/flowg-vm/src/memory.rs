@@ -95,7 +95,8 @@ impl Block {
             | vk::BufferUsageFlags::SHADER_DEVICE_ADDRESS
             | vk::BufferUsageFlags::INDIRECT_BUFFER
             | vk::BufferUsageFlags::TRANSFER_SRC
-            | vk::BufferUsageFlags::TRANSFER_DST;
+            | vk::BufferUsageFlags::TRANSFER_DST
+            | if access == Access::Arguments { vk::BufferUsageFlags::UNIFORM_BUFFER } else { Default::default() };
         let action = format!("allocate {}", size(bytes));
         // SAFETY: the size is positive and within the device's limit.
         let buffer = unsafe { device.create_buffer(&vk::BufferCreateInfo::default().size(bytes).usage(usage), None) }

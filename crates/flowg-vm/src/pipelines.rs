@@ -9,20 +9,25 @@ use flowg_compile::{KernelInfo, PUSH_CONSTANT_BYTES};
 use flowg_emit::Executable;
 
 use crate::cache::DiskCache;
+use crate::descriptors::Signature;
 use crate::device::Device;
 use crate::error::{Action, Result};
 
 pub(crate) struct Pipelines {
     device: Arc<Device>,
-    /// All kernels share it: push constants and nothing else.
-    pub(crate) layout: vk::PipelineLayout,
+    /// Push constants and nothing else.
+    layout: vk::PipelineLayout,
+    /// What each kernel with descriptors has in its place.
+    pub(crate) signatures: Vec<Option<Signature>>,
     made: Vec<OnceLock<vk::Pipeline>>,
     cache: Option<DiskCache>,
     cache_grew: AtomicBool,
 }
 
 impl Pipelines {
-    pub(crate) fn new(device: &Arc<Device>, kernels: usize) -> Result<Self> {
+    pub(crate) fn new(device: &Arc<Device>, kernels: &[KernelInfo]) -> Result<Self> {
+        let signature = |kernel: &KernelInfo| kernel.descriptors.then(|| Signature::new(device, kernel)).transpose();
+        let signatures = kernels.iter().map(signature).collect::<Result<_>>()?;
         let range = [vk::PushConstantRange {
             stage_flags: vk::ShaderStageFlags::COMPUTE,
             offset: 0,
@@ -31,13 +36,24 @@ impl Pipelines {
         let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&range);
         // SAFETY: every device has this many bytes of push constants.
         let layout = unsafe { device.create_pipeline_layout(&info, None) }.to("create a pipeline layout")?;
-        let made = vec![OnceLock::new(); kernels];
-        Ok(Self { device: device.clone(), layout, made, cache: DiskCache::find(), cache_grew: AtomicBool::new(false) })
+        let made = vec![OnceLock::new(); kernels.len()];
+        Ok(Self {
+            device: device.clone(),
+            layout,
+            signatures,
+            made,
+            cache: DiskCache::find(),
+            cache_grew: AtomicBool::new(false),
+        })
     }
 
     /// The pipeline of a kernel that has been prepared.
     pub(crate) fn get(&self, kernel: usize) -> vk::Pipeline {
         *self.made[kernel].get().expect("kernels are prepared before they are recorded")
+    }
+
+    pub(crate) fn layout(&self, kernel: usize) -> vk::PipelineLayout {
+        self.signatures[kernel].as_ref().map_or(self.layout, |signature| signature.layout)
     }
 
     /// Creates the pipelines that `kernels` still lack.
@@ -48,7 +64,8 @@ impl Pipelines {
         let next = AtomicUsize::new(0);
         let work = || {
             while let Some(&kernel) = missing.get(next.fetch_add(1, Ordering::Relaxed)) {
-                let pipeline = self.create(&executable.plan().kernels[kernel], &executable.spirv(kernel))?;
+                let pipeline =
+                    self.create(&executable.plan().kernels[kernel], &executable.spirv(kernel), self.layout(kernel))?;
                 self.made[kernel].get_or_init(|| pipeline);
             }
             Ok(())
@@ -75,7 +92,7 @@ impl Pipelines {
         blake3::Hasher::new().update(&properties.pipeline_cache_uuid).update(&bytes).finalize()
     }
 
-    fn create(&self, kernel: &KernelInfo, words: &[u32]) -> Result<vk::Pipeline> {
+    fn create(&self, kernel: &KernelInfo, words: &[u32], layout: vk::PipelineLayout) -> Result<vk::Pipeline> {
         let (device, action) = (&self.device, format!("compile kernel {}", kernel.name));
         let key = self.cache_key(kernel, words);
         let stored = self.cache.as_ref().and_then(|cache| cache.read(key));
@@ -92,7 +109,7 @@ impl Pipelines {
             size.required_subgroup_size = subgroup;
             stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS).push_next(&mut size);
         }
-        let info = [vk::ComputePipelineCreateInfo::default().stage(stage).layout(self.layout)];
+        let info = [vk::ComputePipelineCreateInfo::default().stage(stage).layout(layout)];
         let seed = vk::PipelineCacheCreateInfo::default().initial_data(stored.as_deref().unwrap_or_default());
         // SAFETY: the stored data is what this driver wrote. The cache, which may be null, and the module are used by
         // this thread alone, and a pipeline needs neither once it is made.

@@ -6,6 +6,7 @@ use flowg_compile::{PUSH_CONSTANT_BYTES, Plan};
 
 use crate::chain::Chain;
 use crate::commands::{Commands, Groups, Recorded};
+use crate::descriptors::Sets;
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Access, Block, Location};
@@ -20,6 +21,7 @@ pub(crate) struct Recording {
     pub(crate) chain: Arc<Chain>,
     /// The arguments that are too long for push constants.
     _arguments: Option<Block>,
+    _sets: Sets,
 }
 
 /// What a chain is recorded against.
@@ -48,17 +50,21 @@ impl Recorder<'_> {
         }
         let mut pushed: Vec<Vec<u8>> = (chain.dispatches.iter())
             .map(|dispatch| {
+                if !dispatch.lengths.is_empty() {
+                    return Vec::new();
+                }
                 let addresses =
                     steps[dispatch.step].buffers.iter().flat_map(|&buffer| locations[buffer].address.to_le_bytes());
                 addresses.chain(dispatch.scalars.iter().flat_map(|scalar| scalar.to_le_bytes())).collect()
             })
             .collect();
         let arguments = self.spill(&mut pushed)?;
+        let sets = Sets::new(self.device, self.pipelines, steps, &chain.dispatches, &locations)?;
 
-        let commands = self.commands(&chain, None, &pushed, &locations, mapped)?;
-        let resume = |first| self.commands(&chain, Some(first), &pushed, &locations, mapped);
+        let commands = self.commands(&chain, None, (&pushed, &sets), &locations, mapped)?;
+        let resume = |first| self.commands(&chain, Some(first), (&pushed, &sets), &locations, mapped);
         let resume = chain.resume.map(resume).transpose()?;
-        Ok(Recording { commands, resume, chain, _arguments: arguments })
+        Ok(Recording { commands, resume, chain, _arguments: arguments, _sets: sets })
     }
 
     /// A run's first submit, or one that resumes it at a dispatch.
@@ -66,7 +72,7 @@ impl Recorder<'_> {
         &self,
         chain: &Chain,
         resume: Option<usize>,
-        pushed: &[Vec<u8>],
+        (pushed, sets): (&[Vec<u8>], &Sets),
         locations: &[Location],
         mapped: &Block,
     ) -> Result<Arc<Recorded>> {
@@ -93,7 +99,9 @@ impl Recorder<'_> {
                 commands.barrier();
             }
             let groups = counts.map_or(Groups::Given(dispatch.groups), Groups::At);
-            commands.dispatch(self.pipelines.get(step.kernel), self.pipelines.layout, pushed, groups);
+            let layout = self.pipelines.layout(step.kernel);
+            sets.of(dispatch.step).into_iter().for_each(|set| commands.bind(layout, set));
+            commands.dispatch(self.pipelines.get(step.kernel), layout, pushed, groups);
             if self.timed {
                 commands.stamp();
             }

@@ -51,6 +51,14 @@ impl Group {
     fn new(template: Template, anchors: Vec<usize>, sink: Sink) -> Self {
         Self { template, branches: vec![Branch { anchors, sink }], norm: None, attention: None }
     }
+
+    /// The values whose buffers it writes.
+    pub(crate) fn destinations(&self, graph: &FunctionGraph) -> Vec<Value> {
+        match self.template {
+            Template::Custom => graph.nodes()[self.branches[0].sink.node()].results().to_vec(),
+            _ => self.branches.iter().map(|branch| branch.sink.destination(graph)).collect(),
+        }
+    }
 }
 
 /// Anchors that one thread finishes together, and what is written from them.
@@ -275,6 +283,10 @@ impl<'a> Fusion<'a> {
     fn anchor(&mut self, anchor: usize) {
         let template = Template::anchored_by(self.graph, self.node(anchor), self.target);
         let Some(template) = template.filter(|_| self.owner[anchor].is_none()) else { return };
+        if template == Template::Custom {
+            self.draft(template, vec![anchor], &[anchor]);
+            return;
+        }
 
         // Two products whose results meet element by element, as a gate and what it gates, become one branch.
         let is_twin = |draft: usize| {
@@ -348,7 +360,7 @@ impl<'a> Fusion<'a> {
         for number in 0..self.drafts.len() {
             let Some(Draft { group, .. }) = &self.drafts[number] else { continue };
             let anchors: Vec<_> = group.branches.iter().flat_map(|branch| branch.anchors.clone()).collect();
-            let input = self.node(anchors[0]).operands()[0];
+            let Some(&input) = self.node(anchors[0]).operands().first() else { continue };
             let Some(norm) = self.graph.producer_index(input).filter(|_| group.template == Template::Matvec) else {
                 continue;
             };

@@ -13,7 +13,7 @@ const MAX_INDEX_NODES: usize = 16;
 fn rereads(user: &Node, value: Value) -> bool {
     match user.op() {
         Op::MatMul { .. } | Op::CachedAttention { .. } | Op::Sort { .. } | Op::Broadcast(_) => true,
-        Op::ExpertMatMul { .. } => true,
+        Op::ExpertMatMul { .. } | Op::Sorted { .. } => true,
         Op::SelectiveScan => user.operands()[2..].contains(&value),
         Op::Rope { .. } | Op::RmsNorm { .. } => user.operands()[1..].contains(&value),
         _ => false,
@@ -79,6 +79,7 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
         stored[result] = fusion.uses.is_output(fusion.result(number))
             || matches!(node.op(), Op::Scatter(_) | Op::Assign)
             || fusion.deadlines[number] != usize::MAX
+            || fusion.users_of(number).iter().any(|&user| matches!(fusion.node(user).op(), Op::Custom(_)))
             || size > MAX_NODES
             || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index;
         if !stored[result] {

@@ -298,6 +298,21 @@ impl<'k> Shared<'k> {
         self.k.push(Stmt::Store(Memory::Shared(self.number), index.into_index(self.k).val().id, value.id));
     }
 
+    pub(crate) fn atomic(self, op: Atomic, index: Index<'k>, value: Val<'k>) -> Val<'k> {
+        self.k.fresh(Ty::U32, Expr::SharedAtomic(op, self.number, index.val().id, value.bits(Ty::U32).id))
+    }
+
+    /// Replaces a word by `change` of it, atomically.
+    pub(crate) fn update(self, index: Index<'k>, change: impl FnOnce(Val<'k>) -> Val<'k>) {
+        let seen = self.k.var(self.atomic(Atomic::Add, index, self.k.u32(0)));
+        let lost_the_race = || {
+            let old = seen.get();
+            seen.set(self.atomic(Atomic::ReplaceIf(old.id), index, change(old)));
+            seen.get().ne(old)
+        };
+        self.k.repeat_while(lost_the_race, || {});
+    }
+
     fn tile(self, index: Index<'k>, stride: u32, column_major: bool) -> Tile {
         Tile { shared: self.number, index: index.val().id, stride, column_major }
     }

@@ -31,6 +31,45 @@ impl Builder {
         values
     }
 
+    /// For each of `values`, its fold over the threads before this one, and over the whole workgroup.
+    ///
+    /// Every thread must get here; loops may call it.
+    pub(crate) fn before<'k>(
+        &'k self,
+        values: &[Val<'k>],
+        identity: Val<'k>,
+        combine: impl Fn(Val<'k>, Val<'k>) -> Val<'k>,
+    ) -> Vec<[Val<'k>; 2]> {
+        let (threads, thread) = (self.thread_count(), self.threads(self.thread_count()));
+        let mut folds: Vec<_> = values.iter().map(|&value| [identity, value]).collect();
+        let mut done = threads.min(self.subgroup);
+        for bit in (0..done.ilog2()).map(|step| 1 << step) {
+            for [before, total] in &mut folds {
+                let other = total.shuffle_xor(bit);
+                (*before, *total) =
+                    ((thread.val() & bit).eq(0).select(*before, combine(other, *before)), combine(*total, other));
+            }
+        }
+        while done < threads {
+            let ((part, lane), parts) = (thread.div_rem(done), (threads / done).min(8));
+            let arrays: Vec<_> = values.iter().map(|_| self.shared(identity.ty(), threads / done)).collect();
+            self.barrier(Scope::Workgroup);
+            self.when(lane.lt(1), || arrays.iter().zip(&folds).for_each(|(array, [_, total])| array.set(part, *total)));
+            self.barrier(Scope::Workgroup);
+            for (array, [before, total]) in arrays.iter().zip(&mut folds) {
+                let (mut earlier, first) = (identity, part / parts * parts);
+                *total = array.get(first);
+                for i in 1..parts {
+                    earlier = (part % parts).val().eq(i).select(*total, earlier);
+                    *total = combine(*total, array.get(first + i));
+                }
+                *before = combine(earlier, *before);
+            }
+            done *= parts;
+        }
+        folds
+    }
+
     /// Combines `value` over the lanes of a subgroup that are a multiple of `stride` apart.
     pub(crate) fn across_strides<'k>(
         &self,

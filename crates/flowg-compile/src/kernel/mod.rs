@@ -19,6 +19,8 @@ pub(crate) use index::Index;
 pub(crate) use value::Val;
 pub(crate) use view::{View, register};
 
+pub use crate::foreign::Foreign;
+
 /// One compute shader.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Kernel {
@@ -38,6 +40,8 @@ pub struct Kernel {
     pub types: Vec<Ty>,
     /// The code.
     pub body: Vec<Stmt>,
+    /// A custom operation's own code, which stands in for all of that.
+    pub foreign: Option<std::sync::Arc<Foreign>>,
 }
 
 /// How a kernel uses a buffer.
@@ -162,6 +166,7 @@ pub enum Unary {
     Trunc,
     RoundEven,
     IsNan,
+    CountOnes,
     /// To the result's numeric type.
     Convert,
     Bitcast,
@@ -243,6 +248,8 @@ pub enum Expr {
     LoadTile(Tile),
     /// Buffer, word index and operand.
     Atomic(Atomic, usize, Id, Id),
+    /// The same in a workgroup array of words.
+    SharedAtomic(Atomic, usize, Id, Id),
 }
 
 /// Whom a barrier concerns.
@@ -282,6 +289,7 @@ impl Kernel {
         fn any(block: &[Stmt]) -> bool {
             block.iter().any(|stmt| match stmt {
                 Stmt::Let(_, expr) => matches!(expr, Expr::ShuffleXor(..) | Expr::LoadTile(_)),
+                Stmt::Barrier(scope) => *scope == Scope::Subgroup,
                 Stmt::If(_, body) => any(body),
                 Stmt::While { head, body, .. } => any(head) || any(body),
                 _ => false,

@@ -12,7 +12,11 @@ fn sweep(block: &mut Vec<Stmt>, used: &mut [bool]) {
     block.reverse();
     block.retain_mut(|stmt| {
         let operands = match stmt {
-            Stmt::Let(id, expr) if !used[id.0 as usize] && !matches!(expr, Expr::Atomic(..)) => return false,
+            Stmt::Let(id, expr)
+                if !used[id.0 as usize] && !matches!(expr, Expr::Atomic(..) | Expr::SharedAtomic(..)) =>
+            {
+                return false;
+            }
             Stmt::Let(_, expr) => operands(expr),
             Stmt::Set(_, value) => vec![*value],
             Stmt::Store(_, index, value) => vec![*index, *value],
@@ -43,7 +47,8 @@ fn operands(expr: &Expr) -> Vec<Id> {
         Expr::Unary(_, a) | Expr::Extract(a, _) | Expr::ShuffleXor(a, _) | Expr::Load(_, a) => vec![a],
         Expr::LoadTile(tile) => vec![tile.index],
         Expr::MulAdd(a, b, c) | Expr::Select(a, b, c) | Expr::Atomic(Atomic::ReplaceIf(a), _, b, c) => vec![a, b, c],
-        Expr::Binary(_, a, b) | Expr::Atomic(_, _, a, b) => vec![a, b],
+        Expr::SharedAtomic(Atomic::ReplaceIf(a), _, b, c) => vec![a, b, c],
+        Expr::Binary(_, a, b) | Expr::Atomic(_, _, a, b) | Expr::SharedAtomic(_, _, a, b) => vec![a, b],
         Expr::Compose(ref parts) => parts.clone(),
     }
 }

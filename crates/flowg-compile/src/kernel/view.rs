@@ -118,6 +118,11 @@ impl<'k> View<'k> {
             .fold(self.k.u32(0), |bits, ((_, value), shift)| bits | value.encode(self.dtype) << shift)
     }
 
+    /// Adds to an integer element of a whole word, atomically.
+    pub(crate) fn add(self, index: Index<'k>, value: Val<'k>) {
+        self.k.atomic(Atomic::Add, self.buffer, index, value.bits(Ty::U32));
+    }
+
     /// Replaces an element of at most a word by `change` of it, atomically.
     pub(crate) fn update(self, index: Index<'k>, change: impl FnOnce(Val<'k>) -> Val<'k>) {
         let (k, (word, shift)) = (self.k, self.place(index));

@@ -8,6 +8,7 @@ use flowg_ir::{
 };
 
 use super::Exit;
+use crate::Target;
 use crate::simplify::{live_nodes, updates_state, without_customs};
 
 /// The turns that a loop is expected to take if it does not say.
@@ -32,8 +33,8 @@ pub(super) fn has_control(graph: &FunctionGraph) -> bool {
 }
 
 /// Adds the slots that it needs to `module`.
-pub(super) fn flatten(module: &mut Module, graph: &FunctionGraph) -> Result<Flow> {
-    let mut cutter = Cutter { module, calls: vec![], blocks: vec![(vec![], Exit::End)], loops: vec![] };
+pub(super) fn flatten(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<Flow> {
+    let mut cutter = Cutter { module, target, calls: vec![], blocks: vec![(vec![], Exit::End)], loops: vec![] };
     let inputs: Vec<_> = graph.inputs().iter().map(|(_, input)| cutter.slot(graph.ty(*input))).collect();
     let first_own = cutter.module.states().len();
     let mut outputs = Vec::new();
@@ -76,6 +77,7 @@ struct Call {
 
 struct Cutter<'m> {
     module: &'m mut Module,
+    target: &'m Target,
     calls: Vec<Call>,
     /// The calls of each. The last is still open.
     blocks: Vec<(Vec<usize>, Exit<StateId>)>,
@@ -141,7 +143,7 @@ impl Cutter<'_> {
 
     /// The outputs of `graph`. The first `carried` arguments are slots that its outputs, after the first, replace.
     fn inline(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, carried: usize) -> Result<Vec<Held>> {
-        let graph = &*without_customs(self.module, graph)?;
+        let graph = &*without_customs(self.module, graph, self.target)?;
         let mut held: HashMap<_, _> = graph.inputs().iter().map(|(_, input)| *input).zip(arguments).collect();
         let in_place: Vec<_> = (0..carried).filter_map(|index| last_scatter(graph, index)).collect();
         for ((number, node), _) in graph.nodes().iter().enumerate().zip(live_nodes(graph)).filter(|(_, live)| *live) {

@@ -6,7 +6,7 @@ use flowg_ir::{Dim, FunctionGraph, Module, Op, StateId, Type, Value};
 
 use super::flatten::{Flow, flatten, has_control};
 use super::schedule::{Lifetime, levels, share_buffers};
-use super::{Block, Exit, Group, Outline, Routine, Task, natural, result_of};
+use super::{Block, Exit, Group, Outline, Routine, Task, Template, natural, result_of};
 use crate::conditions::{conditions, of_any_device};
 use crate::fuse::fuse;
 use crate::signature::Survey;
@@ -88,6 +88,9 @@ impl<'a> Planner<'a> {
                 _ if updates_state(node) => places[node.operands()[0].index()],
                 _ => Some(self.working(graph.ty(result_of(node)))),
             };
+            if let (Op::Custom(_), [others @ .., _]) = (node.op(), node.results()) {
+                others.iter().for_each(|&result| places[result.index()] = Some(self.working(graph.ty(result))));
+            }
         }
         places
     }
@@ -101,7 +104,7 @@ impl<'a> Planner<'a> {
         let (mut tasks, mut accesses) = (Vec::new(), Vec::<(Vec<_>, Vec<_>)>::new());
         for group in groups {
             let survey = Survey::of(graph, &stored, &group, |_| None);
-            let writes = group.branches.iter().map(|branch| place(&branch.sink.destination(graph))).collect();
+            let writes = group.destinations(graph).iter().map(place).collect();
             accesses.push((survey.reads.iter().map(place).collect(), writes));
             tasks.push(Task { name: task_name(graph, &group, &survey.nodes), group, reads: survey.reads, level: 0 });
         }
@@ -115,7 +118,8 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn routine(&mut self, function: &FunctionGraph) -> Result<(), Error> {
-        let flow = has_control(function).then(|| flatten(&mut self.outline.module, function)).transpose()?;
+        let flow =
+            has_control(function).then(|| flatten(&mut self.outline.module, function, self.target)).transpose()?;
         let given: Vec<_> = match &flow {
             Some(flow) => flow.blocks.iter().map(|(graph, exit)| (graph, exit.clone())).collect(),
             None => vec![(function, Exit::End)],
@@ -223,7 +227,8 @@ impl<'a> Planner<'a> {
 }
 
 fn writes_nothing(graph: &FunctionGraph, group: &Group) -> bool {
-    group.branches.iter().all(|branch| graph.ty(branch.sink.source(graph)).elements().as_const() == Some(0))
+    group.template != Template::Custom
+        && group.branches.iter().all(|branch| graph.ty(branch.sink.source(graph)).elements().as_const() == Some(0))
 }
 
 fn task_name(graph: &FunctionGraph, group: &Group, nodes: &[usize]) -> String {
@@ -231,8 +236,9 @@ fn task_name(graph: &FunctionGraph, group: &Group, nodes: &[usize]) -> String {
     let origin = graph.nodes()[first.anchors.first().copied().unwrap_or(first.sink.node())].origin();
     let mut ops = Vec::new();
     for op in nodes.iter().map(|&node| graph.nodes()[node].op()) {
-        if !matches!(op, Op::Reshape(_) | Op::Broadcast(_) | Op::Literal(..)) && !ops.contains(&op.name()) {
-            ops.push(op.name());
+        let name = if let Op::Custom(custom) = op { custom.name() } else { op.name() };
+        if !matches!(op, Op::Reshape(_) | Op::Broadcast(_) | Op::Literal(..)) && !ops.contains(&name) {
+            ops.push(name);
         }
     }
     let ops = if ops.is_empty() { "copy".into() } else { ops.join(" ") };

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use flowg_ir::{BinaryOp, Builder, DType, Dim, FunctionGraph, Module, Node, Op, ReduceOp, Result, Type, Value};
 
-use super::{copy, rebuild};
+use super::{copy, rebuild, runs_kernel};
 use crate::Target;
 use crate::fuse::{Uses, is_in_place, plain_attention};
-use crate::templates::{claims_attention, is_routed};
+use crate::templates::{claims_attention, is_routed, radix};
 
 /// The tiled product takes a workgroup axis for its batch, and this is what every device allows on one.
 const MOST_BATCHES: i64 = 65_535;
@@ -30,12 +30,35 @@ pub(super) fn composites(module: &mut Module, graph: &FunctionGraph, target: &Ta
     if !graph.nodes().iter().any(|node| matches!(node.op(), Op::Sort { .. })) {
         return Ok(graph);
     }
+    let graph = rebuild(module, &graph, copy)?;
+    let uses = Uses::of(&graph);
     rebuild(module, &graph, |b, node, operands| {
         let mut results = copy(b, node, operands)?;
-        if let Op::Sort { axis, .. } = node.op() {
-            results[0] = in_order(b, operands[0], *axis, results[1])?;
+        if let Op::Sort { axis, descending } = *node.op() {
+            let needs_order = uses.is_output(node.results()[1]) || !uses.users(node.results()[1]).is_empty();
+            results[0] =
+                match target.sorts_values && !needs_order && radix::applies(b.ty(operands[0]).shape(), axis, target) {
+                    true => b.push(Op::Sorted { axis, descending }, operands)?[0],
+                    false => in_order(b, operands[0], axis, results[1])?,
+                };
         }
         Ok(results)
+    })
+}
+
+/// Gives a custom operation's kernel a plain copy of each constant that may lie packed in memory.
+pub(super) fn packable_operands(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
+    rebuild(module, graph, |b, node, operands| {
+        let mut operands = operands.to_vec();
+        for operand in operands.iter_mut().filter(|_| matches!(node.op(), Op::Custom(_))) {
+            if let Some(&Op::Constant(id)) = b.graph().producer(*operand).map(Node::op)
+                && (b.module().constant(id).codec().is_some()
+                    || b.ty(*operand).rank() > 1 && b.ty(*operand).dtype().is_float())
+            {
+                *operand = b.push(Op::Reshape(b.ty(*operand).shape().to_vec()), &[*operand])?[0];
+            }
+        }
+        copy(b, node, &operands)
     })
 }
 
@@ -70,7 +93,7 @@ fn is_claimed(graph: &FunctionGraph, uses: &Uses, node: &Node, target: &Target) 
         Op::SelectiveScan => {
             graph.producer_index(node.results()[0]).is_some_and(|number| is_in_place(graph, uses, number))
         }
-        op => op.is_primitive(),
+        op => op.is_primitive() || runs_kernel(node, target),
     }
 }
 

@@ -20,12 +20,25 @@ pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Targ
     if graph.nodes().iter().any(|node| *node.op() == Op::Softmax) {
         graph = expand::softmaxes(module, &graph, target)?;
     }
+    if graph.nodes().iter().any(|node| runs_kernel(node, target)) {
+        graph = expand::packable_operands(module, &graph)?;
+    }
     halve::halve(module, graph, target)
 }
 
-/// `graph` with the bodies of its custom operations written out.
-pub(crate) fn without_customs<'a>(module: &mut Module, graph: &'a FunctionGraph) -> Result<Cow<'a, FunctionGraph>> {
-    let (mut graph, is_custom) = (Cow::Borrowed(graph), |node: &Node| matches!(node.op(), Op::Custom(_)));
+/// Whether a node is a custom operation that the target runs as its kernel.
+fn runs_kernel(node: &Node, target: &Target) -> bool {
+    matches!(node.op(), Op::Custom(custom) if custom.kernel().is_some() && target.has_passes)
+}
+
+/// `graph` with the bodies of its other custom operations written out.
+pub(crate) fn without_customs<'a>(
+    module: &mut Module,
+    graph: &'a FunctionGraph,
+    target: &Target,
+) -> Result<Cow<'a, FunctionGraph>> {
+    let is_custom = |node: &Node| matches!(node.op(), Op::Custom(_)) && !runs_kernel(node, target);
+    let mut graph = Cow::Borrowed(graph);
     while graph.nodes().iter().any(is_custom) {
         graph = Cow::Owned(rebuild(module, &graph, |b, node, operands| match is_custom(node) {
             true => b.decompose(node.op(), operands),

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
+use flowg_ir::{Combiner, DType, Dim, FunctionGraph, Node, Op, Value};
 use foldhash::HashMap;
 
 use super::{known, run_length, scalar};
@@ -27,6 +27,8 @@ pub(crate) struct Fused<'k> {
     pub(super) target: &'k Target,
     pub(super) graph: &'k FunctionGraph,
     pub(super) group: &'k Group,
+    /// Which of the template's dispatches this is.
+    pub(crate) pass: usize,
     reads: HashMap<Value, Leaf<'k>>,
     /// The buffer that each sink writes.
     writes: HashMap<Value, usize>,
@@ -52,6 +54,7 @@ impl<'k> Fused<'k> {
             target,
             graph,
             group,
+            pass: 0,
             reads,
             writes,
             scalars: RefCell::default(),
@@ -358,11 +361,19 @@ impl<'k> Fused<'k> {
         let (source, destination) = (sink.source(self.graph), sink.destination(self.graph));
         let (shape, view) = (self.shape(destination), self.view(self.writes[&destination], destination));
         let places: Vec<_> = places.iter().map(|at| self.reshape(seen, self.shape(source), at)).collect();
-        let Sink::Scatter(node, combiner) = *sink else {
-            return view
-                .set(&places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).collect::<Vec<_>>());
-        };
-        let indices = &self.node(node).operands()[2..];
+        match *sink {
+            Sink::Fill(..) => {
+                view.set(&places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).collect::<Vec<_>>())
+            }
+            Sink::Scatter(_, Combiner::Replace) => self.scatter(sink, &places, |updates| view.set(updates)),
+            _ => self.scatter(sink, &places, |updates| updates.iter().for_each(|&(i, new)| self.combine(sink, i, new))),
+        }
+    }
+
+    /// Hands `write` those of a scatter's updates at `places` that lie inside its target, each with its position there.
+    pub(super) fn scatter(&self, sink: &Sink, places: &[Vec<Index<'k>>], write: impl Fn(&[(Index<'k>, Val<'k>)])) {
+        let (source, shape) = (sink.source(self.graph), self.shape(sink.destination(self.graph)));
+        let indices = &self.node(sink.node()).operands()[2..];
         let rank = self.shape(indices[0]).len();
         let same_slice = |a: &Vec<Index<'k>>, b: &Vec<Index<'k>>| (0..rank).all(|axis| a[axis].key() == b[axis].key());
         for places in places.chunk_by(same_slice) {
@@ -370,12 +381,20 @@ impl<'k> Fused<'k> {
             let inside = chosen.iter().zip(shape).map(|(i, dim)| i.lt(self.dim(dim))).reduce(|a, b| a & b);
             self.k.when(inside.expect("a scatter has indices"), || {
                 let update = |at: &Vec<_>| (self.flatten(shape, &[&chosen, &at[rank..]].concat()), self.at(source, at));
-                let updates: Vec<_> = places.iter().map(update).collect();
-                match combiner {
-                    Combiner::Replace => view.set(&updates),
-                    _ => updates.iter().for_each(|&(i, new)| view.update(i, |old| scalar::combine(combiner, old, new))),
-                }
+                write(&places.iter().map(update).collect::<Vec<_>>());
             });
+        }
+    }
+
+    /// Merges an update into an element of a scatter's target, atomically.
+    pub(super) fn combine(&self, sink: &Sink, position: Index<'k>, new: Val<'k>) {
+        let (&Sink::Scatter(_, combiner), target) = (sink, sink.destination(self.graph)) else {
+            unreachable!("it is a scatter")
+        };
+        let view = self.view(self.writes[&target], target);
+        match (combiner, self.graph.ty(target).dtype()) {
+            (Combiner::Add, DType::I32 | DType::U32) => view.add(position, new),
+            _ => view.update(position, |old| scalar::combine(combiner, old, new)),
         }
     }
 }

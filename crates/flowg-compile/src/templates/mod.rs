@@ -3,16 +3,20 @@
 mod attention;
 mod fused;
 mod line;
+mod long_scan;
 mod map;
 mod matmul;
 mod matvec;
 mod problem;
+pub(crate) mod radix;
 mod rank;
 mod recurrence;
 mod reduce;
 mod routing;
 mod scalar;
 mod serial_matmul;
+mod stretch;
+mod tally;
 mod tile_attention;
 mod tile_matmul;
 
@@ -20,6 +24,7 @@ use flowg_ir::{Dim, FunctionGraph, Node, Op, Precision};
 
 pub(crate) use fused::{Fused, Leaf};
 
+use crate::fuse::Group;
 use crate::kernel::{Builder, Index};
 use crate::weights::TILE;
 use crate::{Region, Target};
@@ -40,7 +45,11 @@ pub enum Template {
     Map,
     Reduce,
     Scan,
+    LongScan,
     Sort,
+    Radix,
+    /// A custom operation's own kernel.
+    Custom,
     Matvec,
     Matmul,
     TileMatmul,
@@ -63,7 +72,7 @@ impl Launch {
     }
 
     /// At least `count` workgroups, and the number of this one. Devices limit each axis, so many take two.
-    fn line(k: &Builder, count: Dim) -> (Self, Index<'_>) {
+    pub(crate) fn line(k: &Builder, count: Dim) -> (Self, Index<'_>) {
         const WIDTH: u32 = 1 << 15;
         match count.as_const() {
             Some(count) if count <= WIDTH.into() => (Self::of(count, 1, 1), k.group(0).val().below(count as u32)),
@@ -106,10 +115,16 @@ pub(crate) fn unrolled_length(graph: &FunctionGraph, node: &Node) -> Option<u32>
 impl Template {
     /// The template whose loops compute `node`, if it is more than an expression of its operands' elements.
     pub(crate) fn anchored_by(graph: &FunctionGraph, node: &Node, target: &Target) -> Option<Self> {
+        if let Op::Custom(_) = node.op() {
+            return Some(Self::Custom);
+        }
         let shape = graph.ty(*node.operands().first()?).shape();
         match node.op() {
             Op::Reduce { .. } if unrolled_length(graph, node).is_some() => None,
             Op::Reduce { .. } | Op::ArgMax | Op::RmsNorm { .. } => Some(Self::Reduce),
+            Op::Scan { axis, .. } if long_scan::applies(shape, *axis, target) => Some(Self::LongScan),
+            Op::Sort { axis, .. } if target.has_passes && radix::applies(shape, *axis, target) => Some(Self::Radix),
+            Op::Sorted { .. } => Some(Self::Radix),
             Op::Scan { .. } => Some(Self::Scan),
             Op::Sort { .. } => Some(Self::Sort),
             Op::MatMul { precision, .. } if is_linear(graph, node) => Some(Self::linear(shape, *precision, target)),
@@ -163,7 +178,10 @@ impl Template {
             Self::Map => "map",
             Self::Reduce => "reduce",
             Self::Scan => "scan",
+            Self::LongScan => "long_scan",
             Self::Sort => "sort",
+            Self::Radix => "radix",
+            Self::Custom => "custom",
             Self::Matvec => "matvec",
             Self::Matmul => "matmul",
             Self::TileMatmul => "tile_matmul",
@@ -173,13 +191,26 @@ impl Template {
         }
     }
 
+    /// The dispatches that a group takes, one after another. All of them ask for the same scratch memory.
+    pub(crate) fn passes(self, graph: &FunctionGraph, group: &Group) -> usize {
+        match self {
+            Self::LongScan => long_scan::PASSES,
+            Self::Radix => radix::passes(graph.ty(graph.nodes()[group.branches[0].anchors[0]].operands()[0]).dtype()),
+            Self::Custom => 0,
+            _ => 1,
+        }
+    }
+
     pub(crate) fn write(self, fused: &Fused<'_>) -> Launch {
         match self {
-            Self::Map => map::write(fused),
+            Self::Map => tally::write(fused).unwrap_or_else(|| map::write(fused)),
             Self::Reduce => reduce::write(fused),
             Self::Scan => line::scan(fused),
             Self::Sort if rank::applies(fused) => rank::write(fused),
             Self::Sort => line::sort(fused),
+            Self::LongScan => long_scan::write(fused),
+            Self::Radix => radix::write(fused),
+            Self::Custom => unreachable!("it has no pass"),
             Self::Recurrence => recurrence::write(fused),
             Self::Matvec => matvec::write(fused),
             Self::Matmul if fused.target.serial => serial_matmul::write(fused),

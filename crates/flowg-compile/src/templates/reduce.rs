@@ -4,10 +4,11 @@
 
 use flowg_ir::{DType, Dim, Op, ReduceOp, Value};
 
+use super::stretch::likely_length;
 use super::{Fused, Launch, run_length, scalar, threads};
 use crate::Region;
 use crate::fuse::Branch;
-use crate::kernel::{Access, Index, Ty, Unary, Val, Var};
+use crate::kernel::{Access, Elem, Index, Ty, Unary, Val, Var};
 
 /// Runs that a thread loads before it uses the first.
 const BATCH: u32 = 4;
@@ -93,16 +94,21 @@ impl<'k> Line<'_, 'k> {
         let k = self.f.k;
         let own = k.across(self.lanes, pieces.map_or_else(|| totals.map(Var::get), with_pieces), &combine);
         let Some(split) = &self.split else { return own };
-        let place = |part: Index<'k>, i: usize| (split.line * split.count + part) * PART_WORDS + i as u32;
+        let words = identity[0].ty().lanes();
+        let place = |part: Index<'k>, i: usize| (split.line * split.count + part) * (PART_WORDS / words) + i as u32;
         k.when(self.lane.lt(1), || {
-            (0..N).for_each(|i| k.store(split.parts, place(split.part, i), own[i].bits(Ty::U32)))
+            (0..N).for_each(|i| k.store(split.parts, place(split.part, i), own[i].bits(Ty::Vector(Elem::U32, words))))
         });
         split.has_total.set(k.arrives_last(split.counters, split.line, k.index(split.count)));
         k.when(split.has_total.get(), || {
-            let parts = std::array::from_fn(|i| {
-                let part = k.load(split.parts, 1, place(self.lane.clamp(split.count), i)).bits(identity[i].ty());
-                self.lane.lt(split.count).select(part, identity[i])
-            });
+            let round = |first: u32| {
+                let number = self.lane + first;
+                std::array::from_fn(|i| {
+                    let part = k.load(split.parts, words, place(number.clamp(split.count), i)).bits(identity[i].ty());
+                    number.lt(split.count).select(part, identity[i])
+                })
+            };
+            let parts = (0..split.count).step_by(self.lanes as usize).map(round).reduce(&combine).unwrap_or(identity);
             totals.iter().zip(k.across(self.lanes, parts, &combine)).for_each(|(total, value)| total.set(value));
         });
         totals.map(|total| total.get())
@@ -166,12 +172,13 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
         || f.graph.ty(branch.sink.source(f.graph)).elements() != f.graph.ty(node.results()[0]).elements();
     let contiguous = axis == others.len();
     let run = if contiguous { run_length(&len, 4) } else { 1 };
-    let is_long = len.as_const().is_some_and(|len| len >= 16 << 10)
-        && !spreads
-        && !f.target.isolated_groups
-        && !matches!(node.op(), Op::RmsNorm { .. })
-        && f.graph.ty(input).dtype().bytes() <= 4;
-    let lines = count.as_const().filter(|&lines| is_long && lines < f.target.compute_units.into()).map(|n| n as u32);
+    let likely = likely_length(f.shape(input), axis, f.target);
+    let is_long =
+        likely >= 16 << 10 && !spreads && !f.target.isolated_groups && !matches!(node.op(), Op::RmsNorm { .. });
+    let lines = count
+        .as_const()
+        .filter(|&lines| is_long && (1..f.target.compute_units.into()).contains(&lines))
+        .map(|n| n as u32);
     let most = threads(
         f.target,
         "reduce.threads",
@@ -179,7 +186,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     );
     // Along another axis, neighbouring lines are what lies together in memory.
     let lanes = if contiguous || f.target.guess(&count) < 32 * f.target.compute_units {
-        f.target.guess(&len).div_ceil(run * BATCH)
+        lines.map_or(f.target.guess(&len), |_| likely).div_ceil(run * BATCH)
     } else {
         1
     };
@@ -187,8 +194,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let threads = lanes.max(most.min(128));
     let (mut launch, group) = Launch::line(k, count.ceil_div(&(threads / lanes).into()));
     let split = lines.map(|lines| {
-        let count =
-            f.target.guess(&len).div_ceil(lanes * run * BATCH).min(4 * f.target.compute_units / lines).min(lanes);
+        let count = likely.div_ceil(lanes * run * BATCH).min(8 * f.target.compute_units / lines);
         launch.groups[2] = count.into();
         launch.scratch =
             vec![(Region::Registers, (4 * PART_WORDS * lines * count).into()), (Region::Globals, (4 * lines).into())];

@@ -16,7 +16,7 @@ use crate::simd::{LANES, Level, Simd, vectorized};
 const IN_CACHE: usize = 4096;
 
 /// A type of register, with the arithmetic of folds.
-pub(super) trait Folded: Pod {
+pub(crate) trait Folded: Pod {
     fn step(self, op: BinaryOp, other: Self) -> Self;
 }
 

@@ -1,9 +1,9 @@
-//! What needs the order of a line's elements: scans, sorts and the place of the maximum.
+//! What needs the order of a line's elements: short sorts, and the place of the maximum.
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use flowg_ir::{BinaryOp, DType};
 
-use super::fold::{Folded, elements, fold};
+use super::fold::{elements, fold};
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Run, Source};
 use crate::memory::{Place, Scratch};
@@ -11,8 +11,6 @@ use crate::pool::{Context, Phase};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Job {
-    /// Gives elements of the source's type, which is not f32.
-    Scan(BinaryOp),
     /// Gives the order, as i32.
     Sort { descending: bool },
     /// Gives one i32.
@@ -43,11 +41,6 @@ fn rank(dtype: DType, element: &[u8]) -> u64 {
         DType::I64 => pod_read_unaligned::<u64>(element) ^ SIGN,
         _ => pod_read_unaligned(element),
     }
-}
-
-fn scan<T: Folded>(op: BinaryOp, line: &mut [u8]) {
-    let line = cast_slice_mut::<_, T>(line);
-    (1..line.len()).for_each(|i| line[i] = line[i - 1].step(op, line[i]));
 }
 
 impl Lines {
@@ -95,17 +88,6 @@ impl Phase for Lines {
             match self.job {
                 Job::Sort { descending } => self.sort(line, descending, cx, scratch.rest()),
                 Job::ArgMax => self.arg_max(line, cx, scratch.rest()),
-                Job::Scan(op) => {
-                    let bytes = self.len * self.source.size;
-                    let out = cx.memory.at(self.place).write(line * bytes, bytes);
-                    self.source.read_all(cx, line * self.len, out, scratch.rest());
-                    match self.dtype {
-                        DType::F64 => scan::<f64>(op, out),
-                        DType::I32 => scan::<i32>(op, out),
-                        DType::I64 => scan::<i64>(op, out),
-                        _ => scan::<u64>(op, out),
-                    }
-                }
             }
         }
     }

@@ -7,10 +7,15 @@ pub(crate) mod fold;
 pub(crate) mod line;
 pub(crate) mod operand;
 pub(crate) mod product;
+pub(crate) mod radix;
 pub(crate) mod recurrence;
+pub(crate) mod scan;
+pub(crate) mod tally;
 pub(crate) mod write;
 
 use std::ops::Range;
+
+use crate::expr::{CHUNK, Run};
 
 /// The fewest elements that are worth handing to another thread.
 const LEAST_WORK: usize = 4096;
@@ -44,6 +49,40 @@ impl Cut {
 
     pub(crate) fn range(self, task: usize) -> Range<usize> {
         task * self.each..self.count.min((task + 1) * self.each)
+    }
+}
+
+/// Lines of one length, each in pieces that do not depend on the number of threads.
+#[derive(Clone, Copy)]
+pub(crate) struct Pieces {
+    pub(crate) lines: usize,
+    pub(crate) of_line: Cut,
+}
+
+impl Pieces {
+    /// Pieces have at least `least` elements, and a line has at most `most` of them.
+    pub(crate) fn new(lines: usize, len: usize, least: usize, most: usize) -> Self {
+        Self { lines, of_line: Cut::by(len, len.div_ceil(most).max(least).next_multiple_of(CHUNK)) }
+    }
+
+    pub(crate) fn count(self) -> usize {
+        self.lines * self.of_line.tasks()
+    }
+
+    /// The pieces of the same line as this one.
+    pub(crate) fn beside(self, piece: usize) -> Range<usize> {
+        let first = piece - piece % self.of_line.tasks();
+        first..first + self.of_line.tasks()
+    }
+
+    pub(crate) fn line_start(self, piece: usize) -> usize {
+        piece / self.of_line.tasks() * self.of_line.count
+    }
+
+    /// A piece's positions among all lines, a register at a time.
+    pub(crate) fn runs(self, piece: usize) -> impl Iterator<Item = Run> {
+        let within = self.of_line.range(piece % self.of_line.tasks());
+        parts(within, CHUNK).map(move |part| Run { start: self.line_start(piece) + part.start, len: part.len() })
     }
 }
 

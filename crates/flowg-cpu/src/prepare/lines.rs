@@ -1,4 +1,4 @@
-//! Groups that work along one axis: reductions, norms, scans and sorts.
+//! Groups that work along one axis: reductions, norms and short sorts.
 
 use flowg_compile::outline::{Branch, result_of};
 use flowg_ir::{BinaryOp, DType, Node, Op, ReduceOp, UnaryOp};
@@ -113,13 +113,9 @@ impl Preparer<'_> {
 
     /// Adds the phase that does a job along the middle axis, and gives its results.
     fn along(&mut self, job: Job, x: &Expr, [outer, len, inner]: [usize; 3]) -> Expr {
-        let dtype = if matches!(job, Job::Scan(_)) && x.dtype.is_float() { DType::F64 } else { register(x.dtype) };
+        let dtype = register(x.dtype);
         let source = Source::new(&x.cast(dtype).transpose(&[outer, len, inner], &[0, 2, 1]));
-        let (result, each) = match job {
-            Job::Scan(_) => (dtype, len),
-            Job::Sort { .. } => (DType::I32, len),
-            Job::ArgMax => (DType::I32, 1),
-        };
+        let (result, each) = (DType::I32, if let Job::Sort { .. } = job { len } else { 1 });
         let place = self.temporary(outer * inner * each, result.bytes());
         self.push(Lines { job, source, dtype, len, place, lines: Cut::new(outer * inner, len, self.setting.threads) });
         Expr::memory(result, place).transpose(&[outer, inner, each], &[0, 2, 1])
@@ -138,7 +134,6 @@ impl Preparer<'_> {
                 Op::Reduce { op, .. } if spreads => self.chain(op, &x, self.around(input, last)[1]),
                 Op::Reduce { op, axis } => self.reduce(op, &x, self.around(input, axis)),
                 Op::RmsNorm { .. } => self.norm(node),
-                Op::Scan { op, axis } => self.along(Job::Scan(step(op)), &x, self.around(input, axis)),
                 Op::Sort { axis, descending } => self.along(Job::Sort { descending }, &x, self.around(input, axis)),
                 Op::ArgMax => self.along(Job::ArgMax, &x, self.around(input, last)),
                 ref op => unreachable!("{} anchors no line", op.name()),

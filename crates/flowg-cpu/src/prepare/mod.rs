@@ -3,6 +3,7 @@
 mod attention;
 mod formula;
 mod lines;
+mod order;
 mod product;
 mod values;
 
@@ -10,10 +11,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use flowg_compile::outline::{Block, Branch, Group, Sink, Task, result_of};
-use flowg_ir::{BinaryOp, Bindings, Combiner, CompareOp, DType, Module, Node, Op, Value};
+use flowg_ir::{BinaryOp, Bindings, Combiner, CompareOp, DType, Module, Node, Op, ReduceOp, Value};
 
 use crate::Error;
-use crate::expr::{Expr, Function, Source};
+use crate::expr::{Expr, Function, Source, register};
 use crate::memory::{LINE, Place};
 use crate::phases::fold::Chain;
 use crate::phases::recurrence::Recurrence;
@@ -53,7 +54,7 @@ struct Preparer<'a> {
     temporary_bytes: usize,
     chain: Option<Chain>,
     /// Scatters that wait for the phase that computes their updates.
-    scatters: Vec<Scatter>,
+    scatters: Vec<Box<dyn Phase>>,
 }
 
 /// The block's conditions must hold.
@@ -75,7 +76,7 @@ pub(crate) fn prepare(setting: &Setting, block: &Block, bindings: &Bindings) -> 
         if task.group.branches.iter().any(|branch| p.len(branch.sink.source(graph)) > 0) {
             p.group(&task.group);
         }
-        std::mem::take(&mut p.scatters).into_iter().for_each(|scatter| p.push(scatter));
+        p.phases.append(&mut p.scatters);
         p.known.clear();
         temporary_bytes = temporary_bytes.max(std::mem::take(&mut p.temporary_bytes));
         steps.push((first..p.phases.len(), p.traffic(task)));
@@ -142,6 +143,12 @@ impl<'a> Preparer<'a> {
             Some(_) if let Some(plain) = &group.attention => self.plain_attention(branch, plain),
             Some(Op::MatMul { .. } | Op::ExpertMatMul { .. }) => self.product(group),
             Some(Op::SelectiveScan) => self.recurrence(self.node(branch.anchors[0])),
+            Some(Op::Scan { .. } | Op::Sorted { .. }) => self.ordered(branch),
+            Some(&Op::Sort { axis, .. })
+                if self.shape(result_of(self.node(branch.anchors[0])))[axis] > order::SHORT_SORT =>
+            {
+                self.ordered(branch)
+            }
             Some(_) => self.lines(branch),
         }
     }
@@ -209,22 +216,31 @@ impl<'a> Preparer<'a> {
             inside = inside.binary(BinaryOp::And, &below);
             row = row.binary(BinaryOp::Mul, &row.like(len as i64)).binary(BinaryOp::Add, &index);
         }
-        self.scatters.push(Scatter {
+        let rows = Expr::apply(Function::Select, DType::I64, &[&inside, &row, &row.like(-1)]);
+        let op = match combiner {
+            Combiner::Add => Some(ReduceOp::Sum),
+            Combiner::Mul => Some(ReduceOp::Product),
+            Combiner::Min => Some(ReduceOp::Min),
+            Combiner::Max => Some(ReduceOp::Max),
+            _ => None,
+        };
+        let place = self.place(target).expect("a sink has a buffer");
+        if let Some(op) = op.filter(|_| updates.len == count && updates.dtype == register(updates.dtype)) {
+            let is_plain =
+                matches!(*indices, [only] if register(self.dtype(only)) == DType::I32 && shape[0] <= i32::MAX as usize);
+            let bins = if is_plain { self.value(indices[0]).cast(DType::I32) } else { rows };
+            return self.tally(op, updates, &bins, place);
+        }
+        self.scatters.push(Box::new(Scatter {
             updates: Source::new(updates),
-            rows: Source::new(&Expr::apply(Function::Select, DType::I64, &[&inside, &row, &row.like(-1)])),
+            rows: Source::new(&rows),
             count,
             width: updates.len / count,
             tasks: Scatter::tasks_for(count, updates.len / count, self.setting.threads),
-            combine: match combiner {
-                Combiner::Add => Some(BinaryOp::Add),
-                Combiner::Mul => Some(BinaryOp::Mul),
-                Combiner::Min => Some(BinaryOp::Min),
-                Combiner::Max => Some(BinaryOp::Max),
-                _ => None,
-            },
+            combine: op.map(lines::step),
             dtype: updates.dtype,
-            place: self.place(target).expect("a sink has a buffer"),
-        });
+            place,
+        }));
     }
 
     /// The bytes that a task moves. How much it reads of a gather's table or of a cache cannot be told in advance.

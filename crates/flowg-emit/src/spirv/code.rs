@@ -258,9 +258,13 @@ impl Printer<'_> {
                 let (pointer, layout) = self.tile(tile);
                 self.with(Op::CooperativeMatrixLoadKHR, ty, &[pointer], layout)
             }
-            Expr::Atomic(op, buffer, index, value) => {
-                let (pointer, _) = self.element(Memory::Buffer(buffer), index, ty);
-                let (scope, relaxed, value) = (self.d.u32(self.device_scope() as u32), self.d.u32(0), self.word(value));
+            Expr::Atomic(op, array, index, value) | Expr::SharedAtomic(op, array, index, value) => {
+                let (memory, scope) = match expr {
+                    Expr::Atomic(..) => (Memory::Buffer(array), self.device_scope()),
+                    _ => (Memory::Shared(array), spirv::Scope::Workgroup),
+                };
+                let (pointer, _) = self.element(memory, index, ty);
+                let (scope, relaxed, value) = (self.d.u32(scope as u32), self.d.u32(0), self.word(value));
                 match op {
                     Atomic::Add => self.op(Op::AtomicIAdd, ty, &[pointer, scope, relaxed, value]),
                     Atomic::ReplaceIf(expected) => {
@@ -298,6 +302,7 @@ impl Printer<'_> {
             (Unary::Not, Bool, _) => Ok(Op::LogicalNot),
             (Unary::Not, ..) => Ok(Op::Not),
             (Unary::IsNan, ..) => Ok(Op::IsNan),
+            (Unary::CountOnes, ..) => Ok(Op::BitCount),
             (Unary::Convert, F32 | F16, F32 | F16) => Ok(Op::FConvert),
             (Unary::Convert, F32 | F16, I32) => Ok(Op::ConvertFToS),
             (Unary::Convert, F32 | F16, _) => Ok(Op::ConvertFToU),

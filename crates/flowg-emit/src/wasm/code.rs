@@ -191,7 +191,7 @@ impl<'a> Printer<'a> {
                 };
                 format!("{old} {address} {new} i32.store {offset}")
             }
-            Expr::ShuffleXor(..) | Expr::LoadTile(_) => unreachable!("{NOT_FOR_THIS_TARGET}"),
+            Expr::ShuffleXor(..) | Expr::LoadTile(_) | Expr::SharedAtomic(..) => unreachable!("{NOT_FOR_THIS_TARGET}"),
         }
     }
 
@@ -243,6 +243,7 @@ fn unary(op: Unary, from: Ty, to: Ty, a: &str) -> String {
         Unary::Not if is_vector => "v128.not".into(),
         Unary::Not if from == Ty::BOOL => "i32.eqz".into(),
         Unary::Not => "i32.const -1 i32.xor".into(),
+        Unary::CountOnes => "i32.popcnt".into(),
         Unary::IsNan => format!("{a} {source}.ne"),
         Unary::Convert | Unary::Bitcast if source == result => String::new(),
         Unary::Convert if to.elem() == Elem::F32 => format!("{result}.convert_{source}{}", sign(from.elem())),

@@ -108,6 +108,15 @@ impl Fitting<'_> {
     }
 
     fn step(&mut self, step: &Step, steps: &mut Vec<Step>) -> Result<(), &'static str> {
+        if self.program.kernels()[step.kernel].foreign.is_some() {
+            if step.buffers.len() > MOST_BINDINGS || step.buffers.iter().any(|&buffer| self.parts(buffer).len() > 1) {
+                return Err("its kernel needs more than WebGPU's 8 bindings of 128 MiB");
+            }
+            let mut fitted = step.clone();
+            fitted.kernel = self.kernel(Variant::Kernel(step.kernel, vec![]), step.kernel, step);
+            steps.push(fitted);
+            return Ok(());
+        }
         let (packed, usage) = (self.packed(step)?, &self.usages[step.kernel]);
         let mut fitted = Step::clone(step);
         fitted.buffers.clear();
@@ -174,6 +183,10 @@ impl Fitting<'_> {
             let mut info = KernelInfo::clone(&self.program.plan().kernels[like]);
             (info.buffers, info.scalars) = (step.buffers.len(), step.scalars.len());
             let template = match variant {
+                Variant::Kernel(kernel, _) if let Some(foreign) = &self.program.kernels()[*kernel].foreign => {
+                    sources.push(foreign.wgsl.clone());
+                    "custom"
+                }
                 Variant::Kernel(kernel, from) => {
                     sources.push(code::print(&self.program.kernels()[*kernel], &self.usages[*kernel], from, &info));
                     info.name.rsplit_once('_').map_or("kernel", |(template, _)| template)

@@ -34,13 +34,19 @@ pub(super) struct Usage {
     /// For each buffer, the fewest words that an access takes; 0 if there is none.
     words: Vec<u32>,
     atomic: Vec<bool>,
+    atomic_arrays: BTreeSet<usize>,
     pub(super) takes_scalars: bool,
 }
 
 impl Usage {
     pub(super) fn of(kernel: &Kernel) -> Self {
         let count = kernel.buffers.len();
-        let mut usage = Self { words: vec![0; count], atomic: vec![false; count], takes_scalars: false };
+        let mut usage = Self {
+            words: vec![0; count],
+            atomic: vec![false; count],
+            atomic_arrays: BTreeSet::new(),
+            takes_scalars: false,
+        };
         usage.add(kernel, &kernel.body);
         usage
     }
@@ -53,6 +59,7 @@ impl Usage {
         for stmt in block {
             match *stmt {
                 Stmt::Let(_, Expr::Argument(_)) => self.takes_scalars = true,
+                Stmt::Let(_, Expr::SharedAtomic(_, array, ..)) => _ = self.atomic_arrays.insert(array),
                 Stmt::Let(_, Expr::Atomic(_, buffer, ..)) => (self.words[buffer], self.atomic[buffer]) = (1, true),
                 Stmt::Let(value, Expr::Load(Memory::Buffer(buffer), _))
                 | Stmt::Store(Memory::Buffer(buffer), _, value) => {
@@ -151,7 +158,8 @@ pub(super) fn print(kernel: &Kernel, usage: &Usage, sources: &[Source], info: &K
     );
     text.extend((info.scalars > 0).then(|| uniform(info.buffers, info.scalars)));
     for (number, &(ty, len)) in kernel.shared.iter().enumerate() {
-        text += &format!("var<workgroup> shared{number}: array<{}, {len}>;\n", spelled(ty));
+        let element = if usage.atomic_arrays.contains(&number) { "atomic<u32>".into() } else { spelled(ty) };
+        text += &format!("var<workgroup> shared{number}: array<{element}, {len}>;\n");
     }
     for (number, table) in kernel.tables.iter().enumerate() {
         let bits = list(table.iter().map(|bits| format!("{bits:#x}u")));
@@ -192,6 +200,9 @@ impl Printer<'_> {
             }
             Stmt::Set(variable, value) => self.line(&format!("x{variable} = {};", v(value))),
             Stmt::Store(Memory::Buffer(buffer), index, value) => self.store(buffer, index, value),
+            Stmt::Store(Memory::Shared(array), index, value) if self.usage.atomic_arrays.contains(&array) => {
+                self.line(&format!("atomicStore(&shared{array}[{}], {});", v(index), v(value)))
+            }
             Stmt::Store(Memory::Shared(array), index, value) => {
                 self.line(&format!("shared{array}[{}] = {};", v(index), v(value)))
             }
@@ -296,23 +307,26 @@ impl Printer<'_> {
             Expr::Extract(a, lane) => format!("{}[{lane}]", v(a)),
             Expr::Get(variable) => format!("x{variable}"),
             Expr::Load(Memory::Buffer(buffer), index) => self.load(buffer, index, ty),
+            Expr::Load(Memory::Shared(array), index) if self.usage.atomic_arrays.contains(&array) => {
+                format!("atomicLoad(&shared{array}[{}])", v(index))
+            }
             Expr::Load(Memory::Shared(array), index) => format!("shared{array}[{}]", v(index)),
             Expr::Load(Memory::Table(table), index) => format!("bitcast<f32>(table{table}[{}])", v(index)),
-            Expr::Atomic(Atomic::Add, buffer, index, value) => {
-                format!("atomicAdd(&{}[{}], {})", self.binding(buffer), v(index), v(value))
-            }
-            Expr::Atomic(Atomic::ReplaceIf(expected), buffer, index, value) => {
-                let binding = self.binding(buffer);
-                // WGSL's exchange may fail although the word is the expected one.
-                self.functions.insert(format!(
-                    "fn replace_{binding}(i: u32, expected: u32, value: u32) -> u32 {{\n  var found = expected;\n  loop {{\n    \
-                     let attempt = atomicCompareExchangeWeak(&{binding}[i], expected, value);\n    found = attempt.old_value;\n    \
-                     if attempt.exchanged || found != expected {{ break; }}\n  }}\n  return found;\n}}"
-                ));
-                format!("replace_{binding}({})", list([index, expected, value].map(v)))
-            }
+            Expr::Atomic(op, buffer, index, value) => self.atomic(op, &self.binding(buffer), index, value),
+            Expr::SharedAtomic(op, array, index, value) => self.atomic(op, &format!("shared{array}"), index, value),
             Expr::ShuffleXor(..) | Expr::LoadTile(_) => unreachable!("{NOT_FOR_THIS_TARGET}"),
         }
+    }
+
+    fn atomic(&mut self, op: Atomic, array: &str, index: Id, value: Id) -> String {
+        let Atomic::ReplaceIf(expected) = op else { return format!("atomicAdd(&{array}[{}], {})", v(index), v(value)) };
+        // WGSL's exchange may fail although the word is the expected one.
+        self.functions.insert(format!(
+            "fn replace_{array}(i: u32, expected: u32, value: u32) -> u32 {{\n  var found = expected;\n  loop {{\n    \
+             let attempt = atomicCompareExchangeWeak(&{array}[i], expected, value);\n    found = attempt.old_value;\n    \
+             if attempt.exchanged || found != expected {{ break; }}\n  }}\n  return found;\n}}"
+        ));
+        format!("replace_{array}({})", list([index, expected, value].map(v)))
     }
 
     fn unary(&mut self, op: Unary, ty: Ty, operand: Id) -> String {
@@ -334,6 +348,7 @@ impl Printer<'_> {
                 return format!("{low} | ({high} << 16u)");
             }
             Unary::UnpackHalves => "unpack2x16float",
+            Unary::CountOnes => "countOneBits",
             Unary::Rsqrt => "inverseSqrt",
             Unary::RoundEven => "round",
             Unary::Abs => "abs",

@@ -16,6 +16,7 @@ impl Builder<'_> {
                 let gate = self.unary(UnaryOp::Sigmoid, x)?;
                 self.mul(x, gate)?
             }
+            (&Op::Sorted { axis, descending }, _) => self.push(Op::Sort { axis, descending }, operands)?[0],
             (Op::ArgMax, &[x]) => self.expand_argmax(x)?,
             (Op::Rope { interleaved }, &[x, cos, sin]) => self.expand_rope(x, cos, sin, *interleaved)?,
             (Op::CachedAttention { scale, precision, window, cap }, &[q, keys, values, sequences, positions]) => self

@@ -35,7 +35,9 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
         Op::Pad { axis, before, after } => format!("axis={axis} before={before} after={after}"),
         Op::Scatter(combiner) => combiner.to_string(),
         Op::Reduce { op, axis } | Op::Scan { op, axis } => format!("{op} axis={axis}"),
-        Op::Sort { axis, descending } => format!("axis={axis} descending={descending}"),
+        Op::Sort { axis, descending } | Op::Sorted { axis, descending } => {
+            format!("axis={axis} descending={descending}")
+        }
         Op::MatMul { transpose_b, precision } => format!("transpose_b={transpose_b} precision={precision}"),
         Op::RmsNorm { epsilon } => format!("epsilon={}", spell_f32(epsilon.get())),
         Op::Rope { interleaved } => format!("interleaved={interleaved}"),
@@ -91,6 +93,7 @@ pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: 
         "assign" => Op::Assign,
         "reduce" => Op::Reduce { op: s.keyword()?, axis: axis(s)? },
         "scan" => Op::Scan { op: s.keyword()?, axis: axis(s)? },
+        "sorted" => Op::Sorted { axis: axis(s)?, descending: s.key("descending")?.flag()? },
         "sort" => Op::Sort { axis: axis(s)?, descending: s.key("descending")?.flag()? },
         "matmul" => {
             Op::MatMul { transpose_b: s.key("transpose_b")?.flag()?, precision: s.key("precision")?.keyword()? }

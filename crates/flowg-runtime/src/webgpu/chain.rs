@@ -54,12 +54,16 @@ impl Chain {
         pipelines: &[Option<wgpu::ComputePipeline>],
     ) -> Result<Self> {
         let buffer = |index: usize| buffers[index].as_ref().expect("it was allocated");
-        let (mut scalars, mut spans) = (Vec::new(), Vec::new());
+        let (mut scalars, mut spans, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
         for (step, groups) in entry.steps.iter().zip(groups) {
             let start = scalars.len() as u64;
             for scalar in step.scalars.iter().filter(|_| groups.is_some()) {
                 scalars.extend((value(scalar, bindings, u32::MAX.into(), &step.name)? as u32).to_le_bytes());
             }
+            let bound = |length| {
+                value(length, bindings, u32::MAX.into(), &step.name).map(|bytes| bytes.max(1).next_multiple_of(4))
+            };
+            lengths.push(step.lengths.iter().map(bound).collect::<Result<Vec<_>>>()?);
             scalars.resize(scalars.len().next_multiple_of(BUFFER_ALIGNMENT as usize), 0);
             spans.push((start, wgpu::BufferSize::new(scalars.len() as u64 - start)));
         }
@@ -67,20 +71,28 @@ impl Chain {
         gpu.write(&uniforms, 0, &scalars);
 
         let steering = entry.steering.as_ref();
-        let dispatches = entry.steps.iter().zip(groups).zip(spans).map(|((step, groups), (offset, size))| {
-            let (groups, pipeline) = ((*groups)?, pipelines[step.kernel].clone()?);
-            let own =
-                size.map(|_| wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &uniforms, offset, size }));
-            let resources = step.buffers.iter().map(|&index| buffer(index).as_entire_binding()).chain(own);
-            let entries: Vec<_> =
-                resources.zip(0..).map(|(resource, binding)| wgpu::BindGroupEntry { binding, resource }).collect();
-            let layout = &pipeline.get_bind_group_layout(0);
-            let arguments =
-                gpu.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries });
-            let indirect =
-                step.indirect.zip(steering).map(|(word, steering)| (buffer(steering.buffer).clone(), 4 * word as u64));
-            Some(Dispatch { pipeline, arguments, groups, indirect })
-        });
+        let dispatches = entry.steps.iter().zip(groups).zip(spans).zip(lengths).map(
+            |(((step, groups), (offset, size)), lengths)| {
+                let (groups, pipeline) = ((*groups)?, pipelines[step.kernel].clone()?);
+                let own = size
+                    .map(|_| wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &uniforms, offset, size }));
+                let storage = |(at, &index): (usize, &usize)| {
+                    let size = lengths.get(at).and_then(|&bytes| wgpu::BufferSize::new(bytes));
+                    wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: buffer(index), offset: 0, size })
+                };
+                let resources = step.buffers.iter().enumerate().map(storage).chain(own);
+                let entries: Vec<_> =
+                    resources.zip(0..).map(|(resource, binding)| wgpu::BindGroupEntry { binding, resource }).collect();
+                let layout = &pipeline.get_bind_group_layout(0);
+                let arguments =
+                    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries });
+                let indirect = step
+                    .indirect
+                    .zip(steering)
+                    .map(|(word, steering)| (buffer(steering.buffer).clone(), 4 * word as u64));
+                Some(Dispatch { pipeline, arguments, groups, indirect })
+            },
+        );
         let dispatches = dispatches.collect();
 
         let (mut results, mut end) = (Vec::new(), 0);

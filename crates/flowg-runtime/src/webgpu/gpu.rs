@@ -81,10 +81,10 @@ impl Gpu {
             layout: None,
             module: &module,
             entry_point: None,
-            // Kernels write workgroup memory before they read it.
+            // The compiler's kernels write workgroup memory before they read it.
             compilation_options: wgpu::PipelineCompilationOptions {
                 constants: &[],
-                zero_initialize_workgroup_memory: false,
+                zero_initialize_workgroup_memory: name.starts_with("custom"),
             },
             cache: None,
         });

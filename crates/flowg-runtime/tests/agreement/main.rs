@@ -9,6 +9,8 @@ mod control;
 mod devices;
 mod experts;
 mod graphs;
+mod kernels;
+mod long;
 mod operations;
 mod symbols;
 mod weights;
