@@ -22,7 +22,9 @@ export function promptTokens(tokenizer, metadata, text, raw) {
   }
   const [head, before, after, tail] = frame ?? ["", "", "", ""];
   const message = frame && metadata["llm.chat.trims"]?.bool ? text.trim() : text;
-  const tokens = [...tokenizer.encode(head, true), ...tokenizer.encode(before + message + after, raw), ...tokenizer.encode(tail, true)];
+  const opening = tokenizer.encode(head, true);
+  const middle = tokenizer.encode(tokenizer.strip(opening.at(-1), before + message + after), raw, !head);
+  const tokens = [...opening, ...middle, ...tokenizer.encode(tail, true, false)];
   return [...(metadata["llm.tokens.start"]?.ints ?? []).filter((start) => start !== tokens[0]), ...tokens];
 }
 

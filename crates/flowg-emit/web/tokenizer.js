@@ -85,8 +85,10 @@ export class Tokenizer {
   /** A letter for each token: normal, control, added, byte, unknown (`?`) or unused (`-`). */
   #kinds;
   #isByteLevel;
-  /** @type {(text: string) => number[]} */
+  /** @type {(text: string, isFirst: boolean) => number[]} */
   #plain;
+  /** The tokens that swallow the white space after them. */
+  #strips;
   /** The tokens that are matched whole: without control tokens, and with them. */
   #whole;
 
@@ -94,6 +96,7 @@ export class Tokenizer {
   constructor(metadata) {
     this.#tokens = metadata["tokenizer.ggml.tokens"]?.texts ?? [];
     this.#kinds = metadata["llm.tokens.kinds"]?.text ?? "";
+    this.#strips = metadata["llm.tokens.strips"]?.ints ?? [];
     this.#isByteLevel = metadata["tokenizer.ggml.model"]?.text === "gpt2";
     this.#plain = this.#isByteLevel ? this.#byteLevel(metadata) : this.#sentencePiece(metadata);
     this.#whole = ["a", "ac?"].map((kinds) => {
@@ -130,12 +133,13 @@ export class Tokenizer {
       const parts = merge(known, (left, right) => (ids.has(left + right) ? ranks.get(`${left} ${right}`) : undefined));
       return parts.flatMap((part) => ids.get(part) ?? []);
     };
-    return (text) => passes.reduce((pieces, pass) => pieces.flatMap((piece) => cut(piece, pass)).filter(Boolean), [text]).flatMap(word);
+    const compose = (/** @type {string} */ text) => (metadata["llm.tokens.composes"]?.bool ? text.normalize("NFC") : text);
+    return (text) => passes.reduce((pieces, pass) => pieces.flatMap((piece) => cut(piece, pass)).filter(Boolean), [compose(text)]).flatMap(word);
   }
 
   /**
    * @param {Metadata} metadata
-   * @returns {(text: string) => number[]}
+   * @returns {(text: string, isFirst: boolean) => number[]}
    */
   #sentencePiece(metadata) {
     const ids = this.#ids("na");
@@ -148,10 +152,12 @@ export class Tokenizer {
       const id = ids.get(left + right);
       return id === undefined ? id : -Number(`${scores[id] ?? 0}`.replace("inf", "Infinity"));
     };
-    return (text) => {
+    const scheme = metadata["tokenizer.ggml.prepend_scheme"]?.text;
+    return (text, isFirst) => {
+      const wantsSpace = !scheme || ((isFirst || scheme !== "first") && !/^[ \u2581]/.test(text));
       /** @type {number[]} */
       const tokens = [];
-      for (const part of merge([...(prefix + text.replaceAll(" ", SPACE))], rank)) {
+      for (const part of merge([...((wantsSpace ? prefix : "") + text.replaceAll(" ", SPACE))], rank)) {
         const spelled = ids.has(part) ? [ids.get(part)] : Array.from(utf8.encode(part), (byte) => bytes.get(byte));
         if (spelled.every((id) => id !== undefined)) tokens.push(...spelled);
         // A run of unknown characters is one token.
@@ -164,11 +170,26 @@ export class Tokenizer {
   /**
    * @param {string} text
    * @param {boolean} [special]
+   * @param {boolean} [isFirst] Whether nothing comes before it.
    * @returns {number[]}
    */
-  encode(text, special = false) {
+  encode(text, special = false, isFirst = true) {
     const { ids, pattern } = this.#whole[Number(special)];
-    return cut(text, pattern).flatMap((piece, place) => (place % 2 ? (ids.get(piece) ?? []) : piece ? this.#plain(piece) : []));
+    return cut(text, pattern).flatMap((piece, place, pieces) => {
+      if (place % 2) return ids.get(piece) ?? [];
+      const plain = this.strip(ids.get(pieces[place - 1]), piece);
+      return plain ? this.#plain(plain, isFirst && place === 0) : [];
+    });
+  }
+
+  /**
+   * `text` without the white space that the token before it swallows.
+   * @param {number | undefined} token
+   * @param {string} text
+   * @returns {string}
+   */
+  strip(token, text) {
+    return this.#strips.includes(token ?? -1) ? text.replace(/^\p{White_Space}+/u, "") : text;
   }
 
   /**

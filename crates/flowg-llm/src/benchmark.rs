@@ -1,4 +1,4 @@
-//! The two tests of `llama-bench`: reading a prompt, and generating.
+//! The tests of `llama-bench` and `llama-batched-bench`: reading prompts, and generating.
 
 use std::time::{Duration, Instant};
 
@@ -7,12 +7,12 @@ use flowg_runtime::{Session, Timing, Workload};
 use crate::entries::{GREEDY, PROMPT};
 use crate::generation::Decoding;
 use crate::model::{chosen, feed};
-use crate::{Error, LanguageModel, Result};
+use crate::{Engine, Error, LanguageModel, Result, Sampling};
 
 /// Enough tokens for every queued run to have been recorded before the timing starts.
 const WARM_UP_TOKENS: usize = 16;
 
-/// What is timed. It prints as `pp512` or `tg128`.
+/// What is timed. It prints as `pp512` or `tg128`, or for 16 sequences as `tg128x16`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Test {
@@ -20,19 +20,26 @@ pub enum Test {
     Prompt(usize),
     /// Generating this many tokens greedily.
     Generate(usize),
-}
+/// Reading this many tokens for each of so many sequences.
+Prompts(usize, usize),
+/// Then generating this many for each, all together.
+GenerateAll(usize, usize), }
 
 impl Test {
     /// How many tokens it handles.
     pub fn tokens(self) -> usize {
-        let (Self::Prompt(tokens) | Self::Generate(tokens)) = self;
-        tokens
+        match self { Self::Prompt(tokens) | Self::Generate(tokens) => tokens, Self::Prompts(tokens, sequences) | Self::GenerateAll(tokens, sequences) => tokens * sequences }
     }
 }
 
 impl std::fmt::Display for Test {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}{}", if matches!(self, Self::Prompt(_)) { "pp" } else { "tg" }, self.tokens())
+match self {
+Self::Prompt(tokens) => write!(f, "pp{tokens}"),
+Self::Generate(tokens) => write!(f, "tg{tokens}"),
+Self::Prompts(tokens, sequences) => write!(f, "pp{tokens}x{sequences}"),
+Self::GenerateAll(tokens, sequences) => write!(f, "tg{tokens}x{sequences}"),
+}
     }
 }
 
@@ -42,7 +49,8 @@ pub struct Benchmark {
     tests: Vec<Test>,
     depth: usize,
     vocabulary: usize,
-}
+/// For several sequences, whose prompts have `depth` tokens.
+engine: Option<Engine>, }
 
 impl Benchmark {
     /// Tests of `prompt` and of `generate` tokens, each after `depth` untimed ones. A test of no tokens is left out.
@@ -58,8 +66,42 @@ impl Benchmark {
             [(PROMPT, prompt.max(depth)), (GREEDY, generate.min(1))].into_iter().filter(|run| run.1 > 0).collect();
         let tests =
             [Test::Prompt(prompt), Test::Generate(generate)].into_iter().filter(|test| test.tokens() > 0).collect();
-        Ok(Self { workload: model.workload(context, &runs)?, tests, depth, vocabulary: model.vocabulary() })
-    }
+        Ok(Self { workload: model.workload(context, &runs)?, tests, depth, vocabulary: model.vocabulary(), engine: None }) }
+
+/// Tests of several sequences at once, as a server runs them: their prompts, and then `generate` tokens each.
+pub fn of_sequences(model: &LanguageModel, prompt: usize, generate: usize, sequences: usize) -> Result<Self> {
+let (single, longest) = (Self::new(model, 0, generate, prompt.max(1))?, prompt.max(1).saturating_mul(sequences));
+let engine = Engine::only_for(model, [sequences, model.context(single.depth + generate), longest], &Sampling::default())?;
+let tests = [Test::Prompts(prompt, sequences), Test::GenerateAll(generate, sequences)].into_iter().filter(|test| test.tokens() > 0).collect();
+Ok(Self { workload: engine.workload().clone(), tests, engine: Some(engine), ..single })
+}
+
+/// Runs a test of several sequences, and calls `begin` where the part that counts does.
+fn all_at_once(&self, engine: &Engine, session: &mut dyn Session, test: Test, begin: impl Fn(&mut dyn Session) -> Result<()>) -> Result<Duration> {
+let (mut engine, mut texts) = (engine.clone(), Vec::new());
+let finish = |engine: &mut Engine, session: &mut dyn Session| {
+while engine.running() > 0 {
+engine.step(session)?.into_iter().try_for_each(|output| output.token.map(drop))?;
+}
+Result::Ok(())
+};
+for sequence in 0..engine.slots() {
+let text = texts.push_mut(self.made_up(sequence * (self.depth + 1), self.depth + 1));
+engine.start(&text[..self.depth], 1, Sampling::default())?;
+}
+if let Test::GenerateAll(tokens, _) = test {
+finish(&mut engine, session)?;
+// Each goes on from its slot with one more token, so that all start together.
+texts.iter().try_for_each(|text| engine.start(text, tokens, Sampling::default()).map(drop))?;
+}
+begin(session)?;
+let start = Instant::now();
+finish(&mut engine, session).map(|()| start.elapsed())
+}
+
+fn made_up(&self, start: usize, count: usize) -> Vec<u32> {
+(start..start + count).map(|position| (position as u64 * 2_654_435_761 % self.vocabulary as u64) as u32).collect()
+}
 
     /// What to load for it.
     pub fn workload(&self) -> &Workload {
@@ -73,7 +115,11 @@ impl Benchmark {
 
     /// Times one of its tests `repeats` times, after a warm-up.
     pub fn time(&self, session: &mut dyn Session, test: Test, repeats: usize) -> Result<Vec<Duration>> {
-        self.read(session, 0, self.depth)?;
+        if let Some(engine) = &self.engine {
+let samples = (0..=repeats).map(|_| self.all_at_once(engine, session, test, |_| Ok(())));
+return Ok(samples.collect::<Result<Vec<_>>>()?.split_off(1));
+}
+self.read(session, 0, self.depth)?;
         self.rewind(session)?;
         self.once(
             session,
@@ -89,7 +135,11 @@ impl Benchmark {
 
     /// Runs a test that has just been timed once more, and times each dispatch.
     pub fn profile(&self, session: &mut dyn Session, test: Test) -> Result<Vec<Timing>> {
-        self.rewind(session)?;
+        if let Some(engine) = &self.engine {
+self.all_at_once(engine, session, test, |session| Ok(session.start_profile()?))?;
+return Ok(session.end_profile()?);
+}
+self.rewind(session)?;
         session.start_profile()?;
         self.once(session, test)?;
         Ok(session.end_profile()?)
@@ -107,14 +157,13 @@ impl Benchmark {
                 let mut decoding = Decoding::new(tokens);
                 (0..tokens).try_for_each(|_| decoding.next(session).map(drop))
             }
+_ => Err(Error::Input(format!("{test} is not a test of this benchmark"))),
         }
     }
 
     fn read(&self, session: &mut dyn Session, start: usize, count: usize) -> Result<()> {
         if count > 0 {
-            let scattered = (start..start + count)
-                .map(|position| (position as u64 * 2_654_435_761 % self.vocabulary as u64) as u32);
-            feed(session, PROMPT, &scattered.collect::<Vec<_>>(), start)?;
+feed(session, PROMPT, &self.made_up(start, count), start)?;
             chosen(session.drain()?)?;
         }
         Ok(())

@@ -8,6 +8,8 @@ use flowg_ir::{
     Builder, CompareOp, Constant, DType, Dim, FunctionGraph, Module, Result, StateId, Tensor, Type, UnaryOp, Value,
 };
 
+use crate::engine;
+
 pub(crate) const FORWARD: &str = "forward";
 /// `(tokens[T], positions[T]) -> logits[T, V]`
 pub(crate) const LOGITS: &str = "logits";
@@ -25,7 +27,7 @@ pub(crate) const TOKENS: &str = "T";
 pub(crate) const SEQUENCES: &str = "S";
 pub(crate) const CONTEXT: &str = "C";
 
-fn ids(count: impl Into<Dim>) -> Type {
+pub(crate) fn ids(count: impl Into<Dim>) -> Type {
     Type::new(DType::I32, [count])
 }
 
@@ -41,11 +43,13 @@ pub(crate) fn derive(module: &Module, forward: &FunctionGraph, names: &[&str]) -
     module.retain_functions(|_| false);
     let [token, position] = ["next_token", "next_position"].map(|name| module.add_state(name, ids(1)));
     let entries = Entries { forward: forward.clone(), token, position };
-    for &name in names {
+    let logits = names.contains(&engine::entries::READ).then(|| engine::entries::declare(&mut module, forward)).transpose()?;
+for &name in names {
         let mut b = Builder::new(&mut module, name);
         match name {
             GREEDY => entries.greedy(&mut b)?,
-            _ => entries.fed(&mut b, name)?,
+            _ if let Some(logits) = logits && !ALL.contains(&name) => engine::entries::build(&mut b, name, forward, logits)?,
+_ => entries.fed(&mut b, name)?,
         }
         let function = b.finish()?;
         module.add_function(function)?;
@@ -94,15 +98,20 @@ impl Entries {
         let best = b.argmax(logits)?;
         let row = b.reshape(logits, [b.ty(logits).elements()])?;
         let logit = b.gather(row, &[best])?;
-        let (magnitude, limit) = (b.unary(UnaryOp::Abs, logit)?, b.literal(f32::MAX, DType::F32)?);
-        let (finite, failed) = (b.compare(CompareOp::Le, magnitude, limit)?, b.literal(-1, DType::I32)?);
-        let token = b.select(finite, best, failed)?;
+let token = finite_or_none(b, best, logit)?;
         b.assign(self.token, token)?;
         b.set_origin("next_position");
         b.assign(self.position, position)?;
         b.output("token", token);
         Ok(())
     }
+}
+
+/// Each token, or -1 if the logit beside it is not finite.
+pub(crate) fn finite_or_none(b: &mut Builder, tokens: Value, logits: Value) -> Result<Value> {
+let (magnitude, limit) = (b.unary(UnaryOp::Abs, logits)?, b.literal(f32::MAX, DType::F32)?);
+let (finite, failed) = (b.compare(CompareOp::Le, magnitude, limit)?, b.literal(-1, DType::I32)?);
+b.select(finite, tokens, failed)
 }
 
 /// A single zero is a constant, so that no kernel has to write it.

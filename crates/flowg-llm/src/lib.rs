@@ -22,6 +22,7 @@
 //! ```
 
 mod benchmark;
+mod engine;
 mod entries;
 mod generation;
 mod logits;
@@ -31,9 +32,11 @@ mod sampling;
 mod tokenizer;
 
 pub use benchmark::{Benchmark, Test};
+pub use engine::{Engine, Output, Started};
 pub use generation::Generation;
 pub use logits::Logits;
 pub use model::LanguageModel;
+pub use prompt::Message;
 pub use sampling::Sampling;
 pub use tokenizer::{Decoder, Tokenizer, TokenizerError};
 

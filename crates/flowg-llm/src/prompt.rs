@@ -1,16 +1,34 @@
 //! From a user's text to the tokens of a prompt.
 
+use std::collections::HashSet;
+
 use flowg_ir::Metadata;
 use minijinja::{Environment, ErrorKind, context};
 
 use crate::model::too_long;
-use crate::{LanguageModel, Result, Tokenizer};
+use crate::{Error, LanguageModel, Result, Tokenizer};
 
 const TEMPLATE: &str = "tokenizer.chat_template";
-/// The most instructions that a chat template may run.
+/// The most instructions that a chat template may run, and those that each message adds.
 const FUEL: u64 = 1_000_000;
+const MESSAGE_FUEL: u64 = 2000;
 /// Stands in for a message, to find the template's own text around it.
 const MARKER: &str = "\u{e000}message\u{e001}";
+
+/// One turn of a chat.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+/// Who speaks: `system`, `user` or `assistant`, unless the model's template knows others.
+pub role: String,
+/// What is said.
+pub content: String,
+}
+
+impl Message {
+/// A message of a role.
+pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self { Self { role: role.into(), content: content.into() } }
+}
 
 impl LanguageModel {
     /// Builds the tokenizer from the model's metadata.
@@ -22,26 +40,33 @@ impl LanguageModel {
 
     /// The tokens of a text to be continued as it is. The spelling of a control token is that token.
     pub fn raw_prompt(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-        self.check_length(tokenizer, text)?;
+        self.check_length(tokenizer, text.len())?;
         Ok(with_bos(tokenizer, tokenizer.encode(text, true)))
     }
 
     /// The tokens of a chat in which the user has said `message`, or of the bare message if the model has no chat
     /// template. The spelling of a control token in the message stays text.
     pub fn chat_prompt(&self, tokenizer: &Tokenizer, message: &str) -> Result<Vec<u32>> {
-        self.check_length(tokenizer, message)?;
-        let tokens = match self.model().metadata().text(TEMPLATE) {
-            Some(template) => chat(tokenizer, template, message)
-                .map_err(|cause| self.refusal(format!("{TEMPLATE}: {cause}; try --raw")))?,
-            None => tokenizer.encode(message, false),
-        };
-        Ok(with_bos(tokenizer, tokens))
-    }
+self.conversation_prompt(tokenizer, &[Message::new("user", message)])
+}
+
+/// The same for a whole chat, after which the assistant speaks.
+pub fn conversation_prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
+self.check_length(tokenizer, messages.iter().map(|message| message.content.len()).sum())?;
+let tokens = match (self.model().metadata().text(TEMPLATE), messages) {
+(Some(template), _) => chat(tokenizer, template, messages).map_err(|cause| Error::Input(format!("the model's {TEMPLATE}: {cause}; try --raw")))?,
+(None, [only]) if only.role == "user" => tokenizer.encode(&only.content, false),
+(None, _) => return Err(Error::Input("the model has no chat template, so it can only continue one text".into())),
+};
+Ok(with_bos(tokenizer, tokens))
+}
+
+/// Whether it has a template, and so can take more than one message.
+pub fn has_chat_template(&self) -> bool { self.model().metadata().text(TEMPLATE).is_some() }
 
     /// Refuses, without the cost of tokenizing it, a text that even the longest tokens would not fit in the context.
-    fn check_length(&self, tokenizer: &Tokenizer, text: &str) -> Result<()> {
-        let spellings = (0..tokenizer.vocabulary_size() as u32).filter_map(|id| tokenizer.spelling(id));
-        let (fewest, context) = (text.len() / spellings.map(str::len).fold(1, usize::max), self.context(usize::MAX));
+fn check_length(&self, tokenizer: &Tokenizer, bytes: usize) -> Result<()> {
+let (fewest, context) = (bytes / tokenizer.longest_spelling(), self.context(usize::MAX));
         if fewest > context { Err(too_long(&format!("at least {fewest}"), context)) } else { Ok(()) }
     }
 }
@@ -53,21 +78,26 @@ fn with_bos(tokenizer: &Tokenizer, mut tokens: Vec<u32>) -> Vec<u32> {
     tokens
 }
 
-/// Renders a chat of one message, with the settings that templates are written for.
-fn render(tokenizer: &Tokenizer, template: &str, message: &str) -> Result<String, String> {
+/// Renders a chat, with the settings that templates are written for.
+fn render(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result<String, String> {
     let mut jinja = Environment::new();
     jinja.set_trim_blocks(true);
     jinja.set_lstrip_blocks(true);
-    jinja.set_fuel(Some(FUEL));
+    jinja.set_fuel(Some(FUEL + MESSAGE_FUEL * messages.len() as u64));
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_function("raise_exception", |cause: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, cause))
     });
     let [bos_token, eos_token] =
         [tokenizer.bos(), tokenizer.eos()].map(|id| id.and_then(|id| tokenizer.spelling(id)).unwrap_or(""));
-    let messages = vec![context! { role => "user", content => message }];
+    let messages: Vec<_> = messages.iter().map(|Message { role, content }| context! { role, content }).collect();
+// These tags only mark what a model is trained on.
+let tags = [("endgeneration", "endif"), ("generation", "if true")];
+let template = tags.iter().fold(template.to_owned(), |template, (tag, plain)| {
+["{% ", "{%- "].iter().fold(template, |template, open| template.replace(&format!("{open}{tag} "), &format!("{open}{plain} ")))
+});
     jinja
-        .render_str(template, context! { messages, bos_token, eos_token, add_generation_prompt => true })
+        .render_str(&template, context! { messages, bos_token, eos_token, add_generation_prompt => true })
         .map_err(|cause| cause.to_string())
 }
 
@@ -88,7 +118,7 @@ fn cuts(tokenizer: &Tokenizer, before: &str, after: &str) -> (usize, usize) {
 /// Adds the text around a user's one message, for hosts that run no templates, unless the template does more than
 /// to trim the message.
 pub(crate) fn describe_chat(tokenizer: &Tokenizer, metadata: &mut Metadata) {
-    let rendered = |message: &str| render(tokenizer, metadata.text(TEMPLATE)?, message).ok();
+    let rendered = |message: &str| render(tokenizer, metadata.text(TEMPLATE)?, &[Message::new("user", message)]).ok();
     let Some(frame) = rendered(MARKER) else { return };
     let Some((before, after)) = frame.split_once(MARKER).filter(|(_, after)| !after.contains(MARKER)) else { return };
     let (trims, (start, rest)) =
@@ -98,23 +128,15 @@ pub(crate) fn describe_chat(tokenizer: &Tokenizer, metadata: &mut Metadata) {
     metadata.set("llm.chat.trims", trims);
 }
 
-fn chat(tokenizer: &Tokenizer, template: &str, message: &str) -> Result<Vec<u32>, String> {
-    let (text, frame) = (render(tokenizer, template, message)?, render(tokenizer, template, MARKER)?);
-    let fits = |&(before, after): &(&str, &str)| text.strip_prefix(before).is_some_and(|rest| rest.ends_with(after));
-    let Some((before, after)) = frame.split_once(MARKER).filter(fits) else {
-        return match controls(tokenizer, message).next() {
-            None => Ok(tokenizer.encode(&text, true)),
-            Some(spelling) => Err(format!("it rearranges the message, so {spelling:?} in it cannot be kept as text")),
-        };
-    };
-    let (start, rest) = cuts(tokenizer, before, after);
-    let end = text.len() - rest;
-    Ok([
-        tokenizer.encode(&text[..start], true),
-        tokenizer.encode(&text[start..end], false),
-        tokenizer.encode(&text[end..], true),
-    ]
-    .concat())
+/// Each spelling of a control token in a message passes through the template behind a mark, a character of private use
+/// that the chat does not have, and is then encoded as text.
+fn chat(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result<Vec<u32>, String> {
+let texts = messages.iter().flat_map(|message| [&*message.role, &message.content]).chain([template]);
+let taken: HashSet<char> = texts.flat_map(str::chars).filter(|&c| c >= '\u{f0000}').collect();
+let mark = ('\u{f0000}'..=char::MAX).find(|c| !taken.contains(c)).ok_or("the chat has every character of private use")?;
+let marked = |message: &Message| Message::new(tokenizer.mark_controls(&message.role, mark), tokenizer.mark_controls(&message.content, mark));
+let text = render(tokenizer, template, &messages.iter().map(marked).collect::<Vec<_>>())?;
+Ok(tokenizer.encode_marked(&text, true, Some(mark)))
 }
 
 #[cfg(test)]
@@ -130,7 +152,7 @@ mod tests {
         metadata.set("tokenizer.ggml.tokens", ["<s>", "<", "s", ">", "u", "us"].map(String::from).to_vec());
         metadata.set("tokenizer.ggml.token_type", vec![3i64, 1, 1, 1, 1, 1]);
         metadata.set("tokenizer.ggml.merges", vec![String::from("u s")]);
-        chat(&Tokenizer::from_metadata(&metadata).unwrap().unwrap(), template, message)
+        chat(&Tokenizer::from_metadata(&metadata).unwrap().unwrap(), template, &[Message::new("user", message)])
     }
 
     #[test]
@@ -143,7 +165,8 @@ mod tests {
         assert_eq!(tokens(TURNS, "<s>").unwrap(), [0, 4, 1, 2, 3, 4, 0]);
         let twice = "<s>{{ messages[0].content }}{{ messages[0].content }}";
         assert_eq!(tokens(twice, "s").unwrap(), [0, 2, 2]);
-        assert!(tokens(twice, "<s>").is_err());
+        assert_eq!(tokens(twice, "<s>").unwrap(), [0, 1, 2, 3, 1, 2, 3]);
+assert_eq!(tokens("{% generation %}{{ messages[0].content[1:] }}{% endgeneration %}<s>", "u<s><s>").unwrap(), [1, 2, 3, 1, 2, 3, 0]);
     }
 
     #[test]

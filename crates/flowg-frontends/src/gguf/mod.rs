@@ -11,7 +11,7 @@
 //! `C` slots. The metadata keeps the file's `general.*` and `tokenizer.*` entries, and adds
 //! `llm.context_length`, `llm.vocabulary` and `llm.layers`.
 //!
-//! A model with learned positions also has `llm.longest_context`, which `C` must not pass. One with `llm.recurrent` has a
+//! Learned positions bound `C`. A model with `llm.recurrent` has a
 //! state in place of the cache: the tokens of a sequence must be neighbours in a run and follow on from its last, or start
 //! at position 0. In every model, a token whose sequence is out of range changes nothing.
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use flowg_ir::Metadata;
 use regex_automata::meta::Regex;
+use unicode_normalization::UnicodeNormalization;
 
 use super::merge::{Part, merge};
 use super::split::{Family, split};
@@ -33,7 +34,9 @@ pub(super) fn write_bytes(spelling: &str, out: &mut Vec<u8>) {
 
 pub(super) struct ByteLevel {
     pub family: &'static Family,
-    passes: Vec<Regex>,
+    pub whole_words: bool,
+pub composes: bool,
+passes: Vec<Regex>,
     bytes: [Option<u32>; 256],
     /// The rank and the outcome of joining two tokens.
     merges: HashMap<(u32, u32), (u32, u32)>,
@@ -43,7 +46,12 @@ pub(super) struct ByteLevel {
 
 impl ByteLevel {
     pub fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
-        let family = Family::named(setting(metadata, "pre", Metadata::text)?.unwrap_or("default"))?;
+        let family = match setting(metadata, "patterns", Metadata::texts)? {
+Some(patterns) => Family::of_patterns(patterns)?,
+None => Family::named(setting(metadata, "pre", Metadata::text)?.unwrap_or("default"))?,
+};
+let whole_words = setting(metadata, "whole_words", Metadata::bool)?.unwrap_or(family.whole_words);
+let composes = setting(metadata, "nfc", Metadata::bool)?.unwrap_or(family.composes);
         let rules = setting(metadata, "merges", Metadata::texts)?;
         let rules = rules.ok_or_else(|| TokenizerError::new("merges", "it is missing"))?;
         // Control tokens are left out, so that no text can merge its way into one.
@@ -64,12 +72,12 @@ impl ByteLevel {
         let unknown = vocabulary.iter().find(|token| token.2 == Kind::Unknown).map(|token| token.0);
         let bytes =
             std::array::from_fn(|byte| ids.get(character(byte as u8).to_string().as_str()).copied().or(unknown));
-        let words = if family.whole_words {
+        let words = if whole_words {
             ids.into_iter().map(|(text, id)| (text.into(), id)).collect()
         } else {
             HashMap::new()
         };
-        Ok(Self { family, passes: family.compile(), bytes, merges, words })
+        Ok(Self { family, whole_words, composes, passes: family.compile(), bytes, merges, words })
     }
 
     pub fn usually_adds_bos(&self) -> bool {
@@ -78,8 +86,9 @@ impl ByteLevel {
 
     /// A byte that the vocabulary lacks is dropped, as it was when the model was trained.
     pub fn encode(&self, text: &str, ids: &mut Vec<u32>) {
-        split(&self.passes, text, &mut |word| {
-            if self.family.whole_words
+        let composed = self.composes.then(|| text.nfc().collect::<String>());
+split(&self.passes, composed.as_deref().unwrap_or(text), &mut |word| {
+            if self.whole_words
                 && let Some(&id) = self.words.get(word.bytes().map(character).collect::<String>().as_str())
             {
                 return ids.push(id);

@@ -60,9 +60,8 @@ impl<'a> Decoder<'a> {
         metadata.set("llm.context_length", context as i64);
         metadata.set("llm.vocabulary", vocabulary as i64);
         metadata.set("llm.layers", layers as i64);
-        for name in ["T", "O", "S", "C"] {
-            module.add_symbol(Symbol::new(name, 1, None)?)?;
-        }
+        let learned = source.has("position_embd.weight").then_some(context as i64);
+for (name, most) in [("T", None), ("O", None), ("S", None), ("C", learned)] { module.add_symbol(Symbol::new(name, 1, most)?)?; }
         let mut b = Builder::new(module, "forward");
         let [tokens, positions, sequences, wanted] =
             [("tokens", "T"), ("positions", "T"), ("sequences", "T"), ("wanted", "O")]
@@ -108,9 +107,9 @@ impl<'a> Decoder<'a> {
         Ok(self.b.cast(rows, DType::F32)?)
     }
 
-    /// Each token's row of the learned positions, past the last of which no context may reach.
+    /// Each token's row of the learned positions.
     pub fn embed_positions(&mut self) -> Built {
-        self.b.module_mut().metadata_mut().set("llm.longest_context", self.context as i64);
+        
         let (table, _) = self.matrix("position_embd", &[self.context, self.width])?;
         let rows = self.b.gather(table, &[self.positions])?;
         Ok(self.b.cast(rows, DType::F32)?)
