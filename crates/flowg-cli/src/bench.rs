@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use flowg_ir::Bindings;
-use flowg_llm::LanguageModel;
+use flowg_llm::{Benchmark, LanguageModel};
 use flowg_runtime::{Call, Timing, Workload};
 use serde_json::json;
 
@@ -26,6 +26,9 @@ pub(crate) struct Arguments {
     /// Tokens in the context before each test
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: usize,
+    /// Run this many sequences at once, as a server does: their prompts, and then their generation
+    #[arg(long, value_name = "N", conflicts_with = "depth")]
+    sequences: Option<usize>,
     /// Timed runs of each test, after one warm-up
     #[arg(short, value_name = "N", default_value = "5")]
     r: NonZeroUsize,
@@ -68,7 +71,12 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
     let model = execution.open()?;
     let mut results = Vec::new();
     let (device, session) = if LanguageModel::recognizes(&model) && !arguments.inputs.given() {
-        let benchmark = execution.benchmark(model, arguments.p, arguments.n, arguments.depth)?;
+        let benchmark = match arguments.sequences {
+            Some(count) if arguments.p > 0 || arguments.n > 0 => {
+                Benchmark::of_sequences(&execution.language_model(model)?, arguments.p, arguments.n, count)?
+            }
+            _ => execution.benchmark(model, arguments.p, arguments.n, arguments.depth)?,
+        };
         let (device, mut session) = execution.load(benchmark.workload())?;
         for &test in benchmark.tests() {
             let result =

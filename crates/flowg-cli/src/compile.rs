@@ -9,7 +9,7 @@ use flowg_emit::{Emitter, Output, Registry, Target};
 use flowg_llm::LanguageModel;
 use flowg_runtime::Model;
 
-use crate::options::{Dimensions, Rounding};
+use crate::options::{Dimensions, Rounding, short_name};
 use crate::terminal::note;
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
 
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
     let emitter = &arguments.emit;
-    let mut model = Model::load(&arguments.model)?;
+    let mut model = arguments.rounding.load(&arguments.model)?;
     if !arguments.dimensions.is_empty() {
         let sizes = arguments.dimensions.bindings(&model)?;
         model = model.with_sizes(&sizes)?;
@@ -70,7 +70,7 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
         module.retain_functions(|function| function.name() == name);
     }
     let default = emitter.suffix().map(|suffix| {
-        let mut name = arguments.model.file_stem().unwrap_or_default().to_owned();
+        let mut name = short_name(&arguments.model).to_owned();
         name.push(suffix);
         PathBuf::from(name)
     });
@@ -86,7 +86,9 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
     };
     if emitter.compiles() && LanguageModel::recognizes(&model) {
         let language = LanguageModel::new(Model::from_module(model.name(), module.clone()))?;
-        module = language.entries()?.unwrap_or(module);
+        // Only this format comes back to flowg; the hosts of the others sample by themselves.
+        module = if emitter.name() == "spirv" { language.entries_with_sampling()? } else { language.entries()? }
+            .unwrap_or(module);
         if let Err(reason) = language.tokenizer() {
             note(format!("the output takes token ids and no text: {reason}"));
         }

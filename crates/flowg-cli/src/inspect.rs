@@ -106,7 +106,7 @@ fn as_json(model: &Model, sizes: &Bindings) -> Value {
 }
 
 pub(crate) fn inspect(path: &Path, dimensions: &Dimensions, json: bool) -> Result<()> {
-    let model = Model::load(path)?;
+    let model = Model::load(crate::options::locate(path)?)?;
     let sizes = dimensions.bindings(&model)?;
     if json {
         return print_json(&as_json(&model, &sizes));

@@ -1,6 +1,7 @@
 //! The `flowg` command. docs/cli.md is its manual.
 
 mod bench;
+mod chat;
 mod compile;
 mod devices;
 mod inspect;
@@ -8,6 +9,8 @@ mod options;
 mod profile;
 mod run;
 mod scoring;
+#[cfg(feature = "server")]
+mod serve;
 mod tensors;
 mod terminal;
 mod text;
@@ -21,7 +24,9 @@ use clap::{Parser, Subcommand};
 
 /// Compiles models to one typed graph, and runs them on Vulkan.
 ///
-/// MODEL is a .gguf, .fg or .fgt file, or a folder written by `compile --emit spirv`.
+/// MODEL is a .gguf, .onnx, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[/FILE], or a folder
+/// written by `compile --emit spirv`.
+#[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for the terminal")]
 #[derive(Parser)]
 #[command(name = "flowg", version)]
 struct Arguments {
@@ -35,6 +40,9 @@ enum Command {
     Compile(compile::Arguments),
     /// Generate text, compute logits, or run a graph on tensors
     Run(Box<run::Arguments>),
+    /// Serve a language model over OpenAI's HTTP API
+    #[cfg(feature = "server")]
+    Serve(serve::Arguments),
     /// Measure a model's speed
     Bench(bench::Arguments),
     /// Search the kernels' parameters on this device, and keep the best for later runs
@@ -82,6 +90,8 @@ fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Compile(arguments) => compile::compile(&arguments),
         Command::Run(arguments) => run::run(&arguments),
+        #[cfg(feature = "server")]
+        Command::Serve(arguments) => serve::serve(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Tune(arguments) => tune::tune(&arguments),
         Command::Tokenize { model } => text::tokenize(&model),

@@ -1,15 +1,31 @@
 //! Flags that several commands share.
 
+use std::ffi::OsStr;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use flowg_ir::{Bindings, Precision};
 use flowg_llm::{Benchmark, LanguageModel};
-use flowg_runtime::{DeviceInfo, Model, Session, Workload};
+use flowg_runtime::{DeviceInfo, Model, Quantization, Session, Workload};
 
 use crate::Usage;
 use crate::terminal::{note, with_progress};
+
+/// Where a model lies, after downloading it if need be.
+pub(crate) fn locate(model: &Path) -> Result<PathBuf> {
+    if !model.as_os_str().as_encoded_bytes().starts_with(b"hf:") {
+        return Ok(model.into());
+    }
+    Ok(with_progress("downloading", |progress| flowg_runtime::locate(model, progress))?)
+}
+
+/// A model's name without its folder, and if it is a file without its ending.
+pub(crate) fn short_name(model: &Path) -> &OsStr {
+    let is_repository = model.to_str().is_some_and(|name| name.starts_with("hf:") && model.iter().count() == 2);
+    let is_checkpoint = is_repository || model.join("config.json").exists();
+    if is_checkpoint { model.file_name() } else { model.file_stem() }.unwrap_or("model".as_ref())
+}
 
 #[derive(clap::Args)]
 pub(crate) struct Dimensions {
@@ -48,9 +64,21 @@ pub(crate) struct Rounding {
     /// With f16, matrix products may round their operands, and so use half-precision matrix units
     #[arg(long, value_name = "P", value_parser = ["f32", "f16"], default_value = "f32")]
     precision: String,
+    /// Pack a language model's dense weights in this encoding as they are loaded
+    #[arg(long, value_name = "ENCODING", value_parser = ["q8_0", "q4_0"], ignore_case = true)]
+    quantize: Option<String>,
 }
 
 impl Rounding {
+    pub(crate) fn load(&self, model: &Path) -> Result<Model> {
+        let path = locate(model)?;
+        Ok(match &self.quantize {
+            Some(name) if name.eq_ignore_ascii_case("q8_0") => Model::load_quantized(path, Quantization::Q8_0)?,
+            Some(_) => Model::load_quantized(path, Quantization::Q4_0)?,
+            None => Model::load(path)?,
+        })
+    }
+
     pub(crate) fn apply(&self, model: Model) -> Result<Model> {
         Ok(model.with_precision(if self.precision == "f16" { Precision::Reduced } else { Precision::Exact })?)
     }
@@ -72,7 +100,7 @@ pub(crate) struct Execution {
     /// Print the time, bytes and bandwidth of each dispatch and kernel on standard error
     #[arg(long)]
     pub(crate) profile: bool,
-    /// A language model's context, in tokens [default: what the job needs, up to what the model was trained for]
+    /// A language model's context, in tokens [default: what the job needs, 8192 for a chat, 4096 for each slot of a server]
     #[arg(long, value_name = "N")]
     pub(crate) ctx: Option<NonZeroUsize>,
 }
@@ -83,7 +111,7 @@ impl Execution {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
-        self.rounding.apply(Model::load(&self.model)?)
+        self.rounding.apply(self.rounding.load(&self.model)?)
     }
 
     pub(crate) fn language_model(&self, model: Model) -> Result<LanguageModel> {
@@ -108,7 +136,8 @@ impl Execution {
             None => flowg_runtime::select(name),
         };
         let device = select(&self.device)?;
-        let (preferred, session) = (device.info(), with_progress(|progress| device.load(workload, progress))?);
+        let (preferred, session) =
+            (device.info(), with_progress("loading", |progress| device.load(workload, progress))?);
         let used = session.receipt().device;
         if used == preferred.id {
             return Ok((preferred, session));

@@ -1,13 +1,13 @@
 //! Standard input, output and error. Nothing here panics on a closed pipe, as `println!` would.
 
 use std::fmt::Display;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-const INPUT_BYTES: u64 = 64 << 20;
+pub(crate) const INPUT_BYTES: u64 = 64 << 20;
 
 /// Names from a model file must not steer the terminal.
 fn printable(text: impl Display) -> String {
@@ -17,6 +17,14 @@ fn printable(text: impl Display) -> String {
 /// Writes a line of results to standard output.
 pub(crate) fn print(line: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", printable(line))?)
+}
+
+/// Writes generated text to standard output at once. It must not steer a terminal.
+pub(crate) fn write_text(text: &str) -> Result<()> {
+    let mut out = io::stdout();
+    let steers = |c: char| c.is_control() && !['\n', '\r', '\t'].contains(&c) && out.is_terminal();
+    let text = text.replace(steers, "\u{fffd}");
+    Ok(out.write_all(text.as_bytes()).and_then(|()| out.flush())?)
 }
 
 /// Writes JSON, which escapes its own strings, to standard output.
@@ -39,8 +47,8 @@ pub(crate) fn read_input() -> Result<String> {
 }
 
 /// Runs `work` under a bar of bytes, which shows only on a terminal.
-pub(crate) fn with_progress<T>(work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
-    let style = ProgressStyle::with_template("{spinner} loading {wide_bar} {bytes}/{total_bytes}");
+pub(crate) fn with_progress<T>(doing: &str, work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
+    let style = ProgressStyle::with_template(&format!("{{spinner}} {doing} {{wide_bar}} {{bytes}}/{{total_bytes}}"));
     let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
     if !bar.is_hidden() {
         bar.enable_steady_tick(Duration::from_millis(100));

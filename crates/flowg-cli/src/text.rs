@@ -1,17 +1,17 @@
 //! `flowg run -p` and `flowg tokenize`.
 
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
-use flowg_llm::{Generation, LanguageModel, Sampling, Tokenizer};
+use flowg_llm::{Generation, LanguageModel, Message, Sampling, Tokenizer};
 use flowg_runtime::Model;
 
 use crate::Usage;
 use crate::run::Arguments;
-use crate::terminal::{note, print, read_input};
+use crate::terminal::{note, print, read_input, write_text};
 
 /// How many tokens are generated if neither -n nor --ctx sets a limit and the model does not end its text.
 const DEFAULT_TOKENS: usize = 4096;
@@ -19,12 +19,18 @@ const DEFAULT_TOKENS: usize = 4096;
 #[derive(clap::Args)]
 #[group(conflicts_with = "Scoring")]
 pub(crate) struct Text {
-    /// The prompt [default: standard input]
+    /// The prompt [default: a chat on a terminal, and otherwise standard input]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// The most tokens to generate [default: 4096, or what --ctx leaves]
     #[arg(short, value_name = "N")]
-    n: Option<usize>,
+    pub(crate) n: Option<usize>,
+    /// The system prompt of a chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
+    system: Option<String>,
+    /// Chat even if standard input is no terminal: each of its lines is a message
+    #[arg(long, conflicts_with_all = ["prompt", "raw"])]
+    chat: bool,
     /// Continue the prompt as it is, without the model's chat template
     #[arg(long)]
     raw: bool,
@@ -40,6 +46,9 @@ pub(crate) struct Text {
     /// Drop tokens less likely than this share of the likeliest
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
+    /// Divide the logits of the last 64 tokens by this [default: 1]
+    #[arg(long, value_name = "R")]
+    repeat_penalty: Option<f32>,
     /// Makes sampling repeatable [default: random]
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -50,6 +59,9 @@ impl Text {
         self.prompt.is_some()
             || self.n.is_some()
             || self.raw
+            || self.system.is_some()
+            || self.chat
+            || self.repeat_penalty.is_some()
             || self.temp.is_some()
             || self.filters()
             || self.seed.is_some()
@@ -59,12 +71,18 @@ impl Text {
         self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some()
     }
 
-    fn sampling(&self) -> Sampling {
+    /// What comes before the user's first message.
+    pub(crate) fn opening(&self) -> Vec<Message> {
+        self.system.iter().map(|text| Message::new("system", text)).collect()
+    }
+
+    pub(crate) fn sampling(&self) -> Sampling {
         let mut sampling = Sampling::default();
         sampling.temperature = self.temp.unwrap_or(if self.filters() { 1.0 } else { 0.0 });
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
         sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        sampling.repetition_penalty = self.repeat_penalty.unwrap_or(sampling.repetition_penalty);
         sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
         sampling
     }
@@ -86,13 +104,19 @@ impl Text {
 pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<()> {
     let options = &arguments.text;
     let tokenizer = model.tokenizer()?;
+    if options.chat || options.prompt.is_none() && !options.raw && io::stdin().is_terminal() {
+        return crate::chat::chat(arguments, model, &tokenizer);
+    }
     let text = options.prompt()?;
-    let prompt =
-        if options.raw { model.raw_prompt(&tokenizer, &text)? } else { model.chat_prompt(&tokenizer, &text)? };
+    let prompt = if options.raw {
+        model.raw_prompt(&tokenizer, &text)?
+    } else {
+        model.conversation_prompt(&tokenizer, &[options.opening(), vec![Message::new("user", text)]].concat())?
+    };
     let limit = options.n.unwrap_or(if arguments.execution.ctx.is_some() { usize::MAX } else { DEFAULT_TOKENS });
     let job = Generation::new(model, &prompt, limit, options.sampling())?;
     arguments.execute(job.workload(), |session| {
-        let (mut out, mut decoder) = (io::stdout(), tokenizer.decoder());
+        let mut decoder = tokenizer.decoder();
         let (start, mut times, mut ended) = (Instant::now(), Vec::new(), false);
         for token in job.run(session) {
             let token = token?;
@@ -101,11 +125,9 @@ pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<(
             if ended {
                 break;
             }
-            out.write_all(decoder.push(token).as_bytes())?;
-            out.flush()?;
+            write_text(&decoder.push(token))?;
         }
-        out.write_all(decoder.finish().as_bytes())?;
-        out.flush()?;
+        write_text(&decoder.finish())?;
         // Standard output holds the text alone, so the line is ended on standard error.
         note("");
         if !ended && options.n != Some(job.limit()) {
@@ -124,7 +146,7 @@ pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<(
 }
 
 pub(crate) fn tokenize(path: &Path) -> Result<()> {
-    let tokenizer = Tokenizer::from_metadata(&Model::load_metadata(path)?)
+    let tokenizer = Tokenizer::from_metadata(&Model::load_metadata(crate::options::locate(path)?)?)
         .map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
     let tokenizer = tokenizer.ok_or_else(|| anyhow!("{}: it has no tokenizer", path.display()))?;
     print(serde_json::to_string(&tokenizer.encode(&read_input()?, true))?)

@@ -1,6 +1,7 @@
 // Text generation, on the entries of a language model.
 
-/** @import { Elements, Model, Tokenizer } from "./model.js" */
+/** @import { Elements, Model } from "./model.js" */
+/** @import { Tokenizer } from "./tokenizer.js" */
 /** @import { Metadata } from "./plan.js" */
 
 /** The most tokens in one run. It bounds working memory, and how long one submit holds the GPU. */

@@ -14,6 +14,8 @@ mod bundle;
 pub mod csv;
 mod datum;
 pub mod gif;
+#[cfg(feature = "http")]
+mod http;
 pub mod image;
 pub mod json;
 pub mod npy;
@@ -30,6 +32,9 @@ use std::path::Path;
 
 pub use atomic::{PendingFile, write_file, write_folder};
 pub use datum::{Datum, Narrow, float_bits};
+#[cfg(feature = "http")]
+#[doc(hidden)]
+pub use http::http_agent_config;
 pub use plot::Plot;
 #[cfg(feature = "media")]
 pub use source::http_agent_config;

@@ -62,34 +62,9 @@ fn display_name(source: &str) -> String {
     }
 }
 
-/// How flowg asks a server: with limits on the waits for an answer, and trusting the certificates in `SSL_CERT_FILE`, if
-/// that is set, in place of Mozilla's.
-#[cfg(feature = "media")]
-#[doc(hidden)]
-pub fn http_agent_config() -> io::Result<ureq::config::ConfigBuilder<ureq::typestate::AgentScope>> {
-    use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
-    #[allow(deprecated, reason = "the other provider adds post-quantum key exchange, and minutes of C to each build")]
-    let mut tls =
-        TlsConfig::builder().unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-    if let Some(path) = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty()) {
-        let file = std::fs::read(path).map_err(|cause| io::Error::other(format!("SSL_CERT_FILE: {cause}")))?;
-        let certificate =
-            |item| if let Ok(PemItem::Certificate(certificate)) = item { Some(certificate) } else { None };
-        tls = tls.root_certs(RootCerts::from(parse_pem(&file).filter_map(certificate)));
-    }
-    let config =
-        ureq::Agent::config_builder().tls_config(tls.build()).user_agent(concat!("flowg/", env!("CARGO_PKG_VERSION")));
-    Ok(config.timeout_resolve(seconds(15)).timeout_connect(seconds(15)).timeout_recv_response(seconds(60)))
-}
-
-#[cfg(feature = "media")]
-fn seconds(count: u64) -> Option<std::time::Duration> {
-    Some(std::time::Duration::from_secs(count))
-}
-
 #[cfg(feature = "media")]
 fn get(url: &str) -> io::Result<Box<dyn Read + Send>> {
-    let config = http_agent_config()?.timeout_global(seconds(600));
+    let config = crate::http_agent_config()?.timeout_global(Some(std::time::Duration::from_secs(600)));
     let response = config.build().new_agent().get(url).call().map_err(io::Error::other)?;
     if response.body().content_length().is_some_and(|length| length > MAX_STREAMED) {
         return Err(io::Error::other(too_long()));

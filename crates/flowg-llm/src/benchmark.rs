@@ -20,26 +20,30 @@ pub enum Test {
     Prompt(usize),
     /// Generating this many tokens greedily.
     Generate(usize),
-/// Reading this many tokens for each of so many sequences.
-Prompts(usize, usize),
-/// Then generating this many for each, all together.
-GenerateAll(usize, usize), }
+    /// Reading this many tokens for each of so many sequences.
+    Prompts(usize, usize),
+    /// Then generating this many for each, all together.
+    GenerateAll(usize, usize),
+}
 
 impl Test {
     /// How many tokens it handles.
     pub fn tokens(self) -> usize {
-        match self { Self::Prompt(tokens) | Self::Generate(tokens) => tokens, Self::Prompts(tokens, sequences) | Self::GenerateAll(tokens, sequences) => tokens * sequences }
+        match self {
+            Self::Prompt(tokens) | Self::Generate(tokens) => tokens,
+            Self::Prompts(tokens, sequences) | Self::GenerateAll(tokens, sequences) => tokens * sequences,
+        }
     }
 }
 
 impl std::fmt::Display for Test {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-match self {
-Self::Prompt(tokens) => write!(f, "pp{tokens}"),
-Self::Generate(tokens) => write!(f, "tg{tokens}"),
-Self::Prompts(tokens, sequences) => write!(f, "pp{tokens}x{sequences}"),
-Self::GenerateAll(tokens, sequences) => write!(f, "tg{tokens}x{sequences}"),
-}
+        match self {
+            Self::Prompt(tokens) => write!(f, "pp{tokens}"),
+            Self::Generate(tokens) => write!(f, "tg{tokens}"),
+            Self::Prompts(tokens, sequences) => write!(f, "pp{tokens}x{sequences}"),
+            Self::GenerateAll(tokens, sequences) => write!(f, "tg{tokens}x{sequences}"),
+        }
     }
 }
 
@@ -49,8 +53,9 @@ pub struct Benchmark {
     tests: Vec<Test>,
     depth: usize,
     vocabulary: usize,
-/// For several sequences, whose prompts have `depth` tokens.
-engine: Option<Engine>, }
+    /// For several sequences, whose prompts have `depth` tokens.
+    engine: Option<Engine>,
+}
 
 impl Benchmark {
     /// Tests of `prompt` and of `generate` tokens, each after `depth` untimed ones. A test of no tokens is left out.
@@ -66,42 +71,65 @@ impl Benchmark {
             [(PROMPT, prompt.max(depth)), (GREEDY, generate.min(1))].into_iter().filter(|run| run.1 > 0).collect();
         let tests =
             [Test::Prompt(prompt), Test::Generate(generate)].into_iter().filter(|test| test.tokens() > 0).collect();
-        Ok(Self { workload: model.workload(context, &runs)?, tests, depth, vocabulary: model.vocabulary(), engine: None }) }
+        Ok(Self {
+            workload: model.workload(context, &runs)?,
+            tests,
+            depth,
+            vocabulary: model.vocabulary(),
+            engine: None,
+        })
+    }
 
-/// Tests of several sequences at once, as a server runs them: their prompts, and then `generate` tokens each.
-pub fn of_sequences(model: &LanguageModel, prompt: usize, generate: usize, sequences: usize) -> Result<Self> {
-let (single, longest) = (Self::new(model, 0, generate, prompt.max(1))?, prompt.max(1).saturating_mul(sequences));
-let engine = Engine::only_for(model, [sequences, model.context(single.depth + generate), longest], &Sampling::default())?;
-let tests = [Test::Prompts(prompt, sequences), Test::GenerateAll(generate, sequences)].into_iter().filter(|test| test.tokens() > 0).collect();
-Ok(Self { workload: engine.workload().clone(), tests, engine: Some(engine), ..single })
-}
+    /// Tests of several sequences at once, as a server runs them: their prompts, and then `generate` tokens each.
+    pub fn of_sequences(model: &LanguageModel, prompt: usize, generate: usize, sequences: usize) -> Result<Self> {
+        let (single, longest) =
+            (Self::new(model, 0, generate, prompt.max(1))?, prompt.max(1).saturating_mul(sequences));
+        let engine = Engine::only_for(
+            model,
+            [sequences, model.context(single.depth + generate), longest],
+            &Sampling::default(),
+        )?;
+        let tests = [Test::Prompts(prompt, sequences), Test::GenerateAll(generate, sequences)]
+            .into_iter()
+            .filter(|test| test.tokens() > 0)
+            .collect();
+        Ok(Self { workload: engine.workload().clone(), tests, engine: Some(engine), ..single })
+    }
 
-/// Runs a test of several sequences, and calls `begin` where the part that counts does.
-fn all_at_once(&self, engine: &Engine, session: &mut dyn Session, test: Test, begin: impl Fn(&mut dyn Session) -> Result<()>) -> Result<Duration> {
-let (mut engine, mut texts) = (engine.clone(), Vec::new());
-let finish = |engine: &mut Engine, session: &mut dyn Session| {
-while engine.running() > 0 {
-engine.step(session)?.into_iter().try_for_each(|output| output.token.map(drop))?;
-}
-Result::Ok(())
-};
-for sequence in 0..engine.slots() {
-let text = texts.push_mut(self.made_up(sequence * (self.depth + 1), self.depth + 1));
-engine.start(&text[..self.depth], 1, Sampling::default())?;
-}
-if let Test::GenerateAll(tokens, _) = test {
-finish(&mut engine, session)?;
-// Each goes on from its slot with one more token, so that all start together.
-texts.iter().try_for_each(|text| engine.start(text, tokens, Sampling::default()).map(drop))?;
-}
-begin(session)?;
-let start = Instant::now();
-finish(&mut engine, session).map(|()| start.elapsed())
-}
+    /// Runs a test of several sequences, and calls `begin` where the part that counts does.
+    fn all_at_once(
+        &self,
+        engine: &Engine,
+        session: &mut dyn Session,
+        test: Test,
+        begin: impl Fn(&mut dyn Session) -> Result<()>,
+    ) -> Result<Duration> {
+        let (mut engine, mut texts) = (engine.clone(), Vec::new());
+        let finish = |engine: &mut Engine, session: &mut dyn Session| {
+            while engine.running() > 0 {
+                engine.step(session)?.into_iter().try_for_each(|output| output.token.map(drop))?;
+            }
+            Result::Ok(())
+        };
+        for sequence in 0..engine.slots() {
+            let text = texts.push_mut(self.made_up(sequence * (self.depth + 1), self.depth + 1));
+            engine.start(&text[..self.depth], 1, Sampling::default())?;
+        }
+        if let Test::GenerateAll(tokens, _) = test {
+            finish(&mut engine, session)?;
+            // Each goes on from its slot with one more token, so that all start together.
+            texts.iter().try_for_each(|text| engine.start(text, tokens, Sampling::default()).map(drop))?;
+        }
+        begin(session)?;
+        let start = Instant::now();
+        finish(&mut engine, session).map(|()| start.elapsed())
+    }
 
-fn made_up(&self, start: usize, count: usize) -> Vec<u32> {
-(start..start + count).map(|position| (position as u64 * 2_654_435_761 % self.vocabulary as u64) as u32).collect()
-}
+    fn made_up(&self, start: usize, count: usize) -> Vec<u32> {
+        (start..start + count)
+            .map(|position| (position as u64 * 2_654_435_761 % self.vocabulary as u64) as u32)
+            .collect()
+    }
 
     /// What to load for it.
     pub fn workload(&self) -> &Workload {
@@ -116,10 +144,10 @@ fn made_up(&self, start: usize, count: usize) -> Vec<u32> {
     /// Times one of its tests `repeats` times, after a warm-up.
     pub fn time(&self, session: &mut dyn Session, test: Test, repeats: usize) -> Result<Vec<Duration>> {
         if let Some(engine) = &self.engine {
-let samples = (0..=repeats).map(|_| self.all_at_once(engine, session, test, |_| Ok(())));
-return Ok(samples.collect::<Result<Vec<_>>>()?.split_off(1));
-}
-self.read(session, 0, self.depth)?;
+            let samples = (0..=repeats).map(|_| self.all_at_once(engine, session, test, |_| Ok(())));
+            return Ok(samples.collect::<Result<Vec<_>>>()?.split_off(1));
+        }
+        self.read(session, 0, self.depth)?;
         self.rewind(session)?;
         self.once(
             session,
@@ -136,10 +164,10 @@ self.read(session, 0, self.depth)?;
     /// Runs a test that has just been timed once more, and times each dispatch.
     pub fn profile(&self, session: &mut dyn Session, test: Test) -> Result<Vec<Timing>> {
         if let Some(engine) = &self.engine {
-self.all_at_once(engine, session, test, |session| Ok(session.start_profile()?))?;
-return Ok(session.end_profile()?);
-}
-self.rewind(session)?;
+            self.all_at_once(engine, session, test, |session| Ok(session.start_profile()?))?;
+            return Ok(session.end_profile()?);
+        }
+        self.rewind(session)?;
         session.start_profile()?;
         self.once(session, test)?;
         Ok(session.end_profile()?)
@@ -157,13 +185,13 @@ self.rewind(session)?;
                 let mut decoding = Decoding::new(tokens);
                 (0..tokens).try_for_each(|_| decoding.next(session).map(drop))
             }
-_ => Err(Error::Input(format!("{test} is not a test of this benchmark"))),
+            _ => Err(Error::Input(format!("{test} is not a test of this benchmark"))),
         }
     }
 
     fn read(&self, session: &mut dyn Session, start: usize, count: usize) -> Result<()> {
         if count > 0 {
-feed(session, PROMPT, &self.made_up(start, count), start)?;
+            feed(session, PROMPT, &self.made_up(start, count), start)?;
             chosen(session.drain()?)?;
         }
         Ok(())

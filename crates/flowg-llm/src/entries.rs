@@ -43,13 +43,18 @@ pub(crate) fn derive(module: &Module, forward: &FunctionGraph, names: &[&str]) -
     module.retain_functions(|_| false);
     let [token, position] = ["next_token", "next_position"].map(|name| module.add_state(name, ids(1)));
     let entries = Entries { forward: forward.clone(), token, position };
-    let logits = names.contains(&engine::entries::READ).then(|| engine::entries::declare(&mut module, forward)).transpose()?;
-for &name in names {
+    let logits =
+        names.contains(&engine::entries::READ).then(|| engine::entries::declare(&mut module, forward)).transpose()?;
+    for &name in names {
         let mut b = Builder::new(&mut module, name);
         match name {
             GREEDY => entries.greedy(&mut b)?,
-            _ if let Some(logits) = logits && !ALL.contains(&name) => engine::entries::build(&mut b, name, forward, logits)?,
-_ => entries.fed(&mut b, name)?,
+            _ if let Some(logits) = logits
+                && !ALL.contains(&name) =>
+            {
+                engine::entries::build(&mut b, name, forward, logits)?
+            }
+            _ => entries.fed(&mut b, name)?,
         }
         let function = b.finish()?;
         module.add_function(function)?;
@@ -98,7 +103,7 @@ impl Entries {
         let best = b.argmax(logits)?;
         let row = b.reshape(logits, [b.ty(logits).elements()])?;
         let logit = b.gather(row, &[best])?;
-let token = finite_or_none(b, best, logit)?;
+        let token = finite_or_none(b, best, logit)?;
         b.assign(self.token, token)?;
         b.set_origin("next_position");
         b.assign(self.position, position)?;
@@ -109,9 +114,9 @@ let token = finite_or_none(b, best, logit)?;
 
 /// Each token, or -1 if the logit beside it is not finite.
 pub(crate) fn finite_or_none(b: &mut Builder, tokens: Value, logits: Value) -> Result<Value> {
-let (magnitude, limit) = (b.unary(UnaryOp::Abs, logits)?, b.literal(f32::MAX, DType::F32)?);
-let (finite, failed) = (b.compare(CompareOp::Le, magnitude, limit)?, b.literal(-1, DType::I32)?);
-b.select(finite, tokens, failed)
+    let (magnitude, limit) = (b.unary(UnaryOp::Abs, logits)?, b.literal(f32::MAX, DType::F32)?);
+    let (finite, failed) = (b.compare(CompareOp::Le, magnitude, limit)?, b.literal(-1, DType::I32)?);
+    b.select(finite, tokens, failed)
 }
 
 /// A single zero is a constant, so that no kernel has to write it.

@@ -12,8 +12,9 @@ pub struct Generation {
     prompt: Vec<u32>,
     limit: usize,
     sampling: Sampling,
-/// For all but plain greedy decoding, which needs no host between its tokens.
-engine: Option<Engine>, }
+    /// For all but plain greedy decoding, which needs no host between its tokens.
+    engine: Option<Engine>,
+}
 
 impl Generation {
     /// Checks the prompt. At most `limit` tokens will follow it.
@@ -23,14 +24,14 @@ impl Generation {
         sampling.check()?;
         // The last token is never fed back, so it needs no position.
         let limit = limit.min(context - prompt.len() + 1);
-let is_plain = sampling.is_greedy() && !sampling.penalizes() || limit == 0;
-let engine = (!is_plain).then(|| Engine::only_for(model, [1, context, prompt.len()], &sampling)).transpose()?;
-let workload = match &engine {
-Some(engine) => engine.workload().clone(),
-None => model.workload(context, &[(PROMPT, prompt.len()), (GREEDY, 1)][..limit.min(2)])?,
-};
-Ok(Self { workload, prompt: prompt.into(), limit, sampling, engine })
-}
+        let is_plain = sampling.is_greedy() && !sampling.penalizes() || limit == 0;
+        let engine = (!is_plain).then(|| Engine::only_for(model, [1, context, prompt.len()], &sampling)).transpose()?;
+        let workload = match &engine {
+            Some(engine) => engine.workload().clone(),
+            None => model.workload(context, &[(PROMPT, prompt.len()), (GREEDY, 1)][..limit.min(2)])?,
+        };
+        Ok(Self { workload, prompt: prompt.into(), limit, sampling, engine })
+    }
 
     /// What to load for it.
     pub fn workload(&self) -> &Workload {
@@ -44,22 +45,26 @@ Ok(Self { workload, prompt: prompt.into(), limit, sampling, engine })
 
     /// Runs it on a session of its workload. The caller stops at a token that ends the text, or at an error.
     pub fn run<'a>(&'a self, session: &'a mut dyn Session) -> impl Iterator<Item = Result<u32>> + 'a {
-let (mut engine, mut decoding) = (self.engine.clone(), Decoding::new(self.limit.saturating_sub(1)));
-(0..self.limit).map(move |index| match (&mut engine, index) {
-(None, 0) => {
-feed(session, PROMPT, &self.prompt, 0)?;
-chosen(session.drain()?)
-}
-(None, _) => decoding.next(session),
-(Some(engine), _) => {
-if index == 0 { engine.start(&self.prompt, self.limit, self.sampling)?; }
-while engine.running() > 0 {
-if let Some(output) = engine.step(session)?.pop() { return output.token; }
-}
-Err(crate::Error::Input("the generation has already failed".into()))
-}
-})
-}
+        let (mut engine, mut decoding) = (self.engine.clone(), Decoding::new(self.limit.saturating_sub(1)));
+        (0..self.limit).map(move |index| match (&mut engine, index) {
+            (None, 0) => {
+                feed(session, PROMPT, &self.prompt, 0)?;
+                chosen(session.drain()?)
+            }
+            (None, _) => decoding.next(session),
+            (Some(engine), _) => {
+                if index == 0 {
+                    engine.start(&self.prompt, self.limit, self.sampling)?;
+                }
+                while engine.running() > 0 {
+                    if let Some(output) = engine.step(session)?.pop() {
+                        return output.token;
+                    }
+                }
+                Err(crate::Error::Input("the generation has already failed".into()))
+            }
+        })
+    }
 }
 
 /// Greedy decoding that keeps the device's queue full, without ever running past a given number of tokens.

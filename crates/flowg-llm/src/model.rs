@@ -67,19 +67,22 @@ impl LanguageModel {
     }
 
     /// The graph with the entries that score, decode greedily and give logits to a host that samples, to be compiled ahead
-/// of time; `None` if it is already compiled.
+    /// of time; `None` if it is already compiled.
     pub fn entries(&self) -> Result<Option<Module>> {
-        self.described(&entries::ALL) }
+        self.described(&entries::ALL)
+    }
 
-/// The same with the entries that sample on the device too, which every job can then run on.
-pub fn entries_with_sampling(&self) -> Result<Option<Module>> {
-self.described(&entries::ALL.into_iter().chain(crate::engine::entries::for_one()).collect::<Vec<_>>())
-}
+    /// The same with the entries that sample on the device too, which every job can then run on.
+    pub fn entries_with_sampling(&self) -> Result<Option<Module>> {
+        self.described(&entries::ALL.into_iter().chain(crate::engine::entries::for_one()).collect::<Vec<_>>())
+    }
 
-pub(crate) fn is_recurrent(&self) -> bool { self.model.metadata().bool("llm.recurrent") == Some(true) }
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.model.metadata().bool("llm.recurrent") == Some(true)
+    }
 
-fn described(&self, names: &[&str]) -> Result<Option<Module>> {
-let mut module = self.derive(names)?;
+    fn described(&self, names: &[&str]) -> Result<Option<Module>> {
+        let mut module = self.derive(names)?;
         // A model whose tokenizer is missing or unknown still takes token ids.
         if let (Some(module), Ok(tokenizer)) = (&mut module, self.tokenizer()) {
             tokenizer.describe(module.metadata_mut());
@@ -131,19 +134,25 @@ let mut module = self.derive(names)?;
     }
 
     /// A workload of these entries, none of which is announced yet.
-pub(crate) fn workload_of(&self, names: &[&str], sequences: usize, context: usize) -> Result<Workload> {
-let (_, longest) = self.bounds(CONTEXT);
-if context > longest {
-return Err(self.refusal(format!("it has positions for {longest} tokens, fewer than a context of {context}")));
-}
-let model = self.derive(names)?.map_or_else(|| self.model.clone(), |module| Model::from_module(self.model.name(), module));
-Ok(Workload::new(model).fix(SEQUENCES, sequences.max(self.bounds(SEQUENCES).0) as i64).fix(CONTEXT, context as i64))
-}
+    pub(crate) fn workload_of(&self, names: &[&str], sequences: usize, context: usize) -> Result<Workload> {
+        let (_, longest) = self.bounds(CONTEXT);
+        if context > longest {
+            return Err(
+                self.refusal(format!("it has positions for {longest} tokens, fewer than a context of {context}"))
+            );
+        }
+        let model = self
+            .derive(names)?
+            .map_or_else(|| self.model.clone(), |module| Model::from_module(self.model.name(), module));
+        Ok(Workload::new(model)
+            .fix(SEQUENCES, sequences.max(self.bounds(SEQUENCES).0) as i64)
+            .fix(CONTEXT, context as i64))
+    }
 
-/// A workload of entries, each with the most tokens that it will be fed.
+    /// A workload of entries, each with the most tokens that it will be fed.
     pub(crate) fn workload(&self, context: usize, runs: &[(&str, usize)]) -> Result<Workload> {
         let names: Vec<_> = runs.iter().map(|&(name, _)| name).collect();
-let workload = self.workload_of(&names, 1, context)?;
+        let workload = self.workload_of(&names, 1, context)?;
         Ok(runs.iter().fold(workload, |workload, &(name, tokens)| {
             workload.expect(name, Bindings::from_iter([(TOKENS, tokens.min(CHUNK) as i64)]))
         }))

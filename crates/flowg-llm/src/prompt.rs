@@ -19,15 +19,17 @@ const MARKER: &str = "\u{e000}message\u{e001}";
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-/// Who speaks: `system`, `user` or `assistant`, unless the model's template knows others.
-pub role: String,
-/// What is said.
-pub content: String,
+    /// Who speaks: `system`, `user` or `assistant`, unless the model's template knows others.
+    pub role: String,
+    /// What is said.
+    pub content: String,
 }
 
 impl Message {
-/// A message of a role.
-pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self { Self { role: role.into(), content: content.into() } }
+    /// A message of a role.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
 }
 
 impl LanguageModel {
@@ -47,26 +49,31 @@ impl LanguageModel {
     /// The tokens of a chat in which the user has said `message`, or of the bare message if the model has no chat
     /// template. The spelling of a control token in the message stays text.
     pub fn chat_prompt(&self, tokenizer: &Tokenizer, message: &str) -> Result<Vec<u32>> {
-self.conversation_prompt(tokenizer, &[Message::new("user", message)])
-}
+        self.conversation_prompt(tokenizer, &[Message::new("user", message)])
+    }
 
-/// The same for a whole chat, after which the assistant speaks.
-pub fn conversation_prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-self.check_length(tokenizer, messages.iter().map(|message| message.content.len()).sum())?;
-let tokens = match (self.model().metadata().text(TEMPLATE), messages) {
-(Some(template), _) => chat(tokenizer, template, messages).map_err(|cause| Error::Input(format!("the model's {TEMPLATE}: {cause}; try --raw")))?,
-(None, [only]) if only.role == "user" => tokenizer.encode(&only.content, false),
-(None, _) => return Err(Error::Input("the model has no chat template, so it can only continue one text".into())),
-};
-Ok(with_bos(tokenizer, tokens))
-}
+    /// The same for a whole chat, after which the assistant speaks.
+    pub fn conversation_prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
+        self.check_length(tokenizer, messages.iter().map(|message| message.content.len()).sum())?;
+        let tokens = match (self.model().metadata().text(TEMPLATE), messages) {
+            (Some(template), _) => chat(tokenizer, template, messages)
+                .map_err(|cause| Error::Input(format!("the model's {TEMPLATE}: {cause}; try --raw")))?,
+            (None, [only]) if only.role == "user" => tokenizer.encode(&only.content, false),
+            (None, _) => {
+                return Err(Error::Input("the model has no chat template, so it can only continue one text".into()));
+            }
+        };
+        Ok(with_bos(tokenizer, tokens))
+    }
 
-/// Whether it has a template, and so can take more than one message.
-pub fn has_chat_template(&self) -> bool { self.model().metadata().text(TEMPLATE).is_some() }
+    /// Whether it has a template, and so can take more than one message.
+    pub fn has_chat_template(&self) -> bool {
+        self.model().metadata().text(TEMPLATE).is_some()
+    }
 
     /// Refuses, without the cost of tokenizing it, a text that even the longest tokens would not fit in the context.
-fn check_length(&self, tokenizer: &Tokenizer, bytes: usize) -> Result<()> {
-let (fewest, context) = (bytes / tokenizer.longest_spelling(), self.context(usize::MAX));
+    fn check_length(&self, tokenizer: &Tokenizer, bytes: usize) -> Result<()> {
+        let (fewest, context) = (bytes / tokenizer.longest_spelling(), self.context(usize::MAX));
         if fewest > context { Err(too_long(&format!("at least {fewest}"), context)) } else { Ok(()) }
     }
 }
@@ -91,11 +98,13 @@ fn render(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result
     let [bos_token, eos_token] =
         [tokenizer.bos(), tokenizer.eos()].map(|id| id.and_then(|id| tokenizer.spelling(id)).unwrap_or(""));
     let messages: Vec<_> = messages.iter().map(|Message { role, content }| context! { role, content }).collect();
-// These tags only mark what a model is trained on.
-let tags = [("endgeneration", "endif"), ("generation", "if true")];
-let template = tags.iter().fold(template.to_owned(), |template, (tag, plain)| {
-["{% ", "{%- "].iter().fold(template, |template, open| template.replace(&format!("{open}{tag} "), &format!("{open}{plain} ")))
-});
+    // These tags only mark what a model is trained on.
+    let tags = [("endgeneration", "endif"), ("generation", "if true")];
+    let template = tags.iter().fold(template.to_owned(), |template, (tag, plain)| {
+        ["{% ", "{%- "]
+            .iter()
+            .fold(template, |template, open| template.replace(&format!("{open}{tag} "), &format!("{open}{plain} ")))
+    });
     jinja
         .render_str(&template, context! { messages, bos_token, eos_token, add_generation_prompt => true })
         .map_err(|cause| cause.to_string())
@@ -131,12 +140,15 @@ pub(crate) fn describe_chat(tokenizer: &Tokenizer, metadata: &mut Metadata) {
 /// Each spelling of a control token in a message passes through the template behind a mark, a character of private use
 /// that the chat does not have, and is then encoded as text.
 fn chat(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result<Vec<u32>, String> {
-let texts = messages.iter().flat_map(|message| [&*message.role, &message.content]).chain([template]);
-let taken: HashSet<char> = texts.flat_map(str::chars).filter(|&c| c >= '\u{f0000}').collect();
-let mark = ('\u{f0000}'..=char::MAX).find(|c| !taken.contains(c)).ok_or("the chat has every character of private use")?;
-let marked = |message: &Message| Message::new(tokenizer.mark_controls(&message.role, mark), tokenizer.mark_controls(&message.content, mark));
-let text = render(tokenizer, template, &messages.iter().map(marked).collect::<Vec<_>>())?;
-Ok(tokenizer.encode_marked(&text, true, Some(mark)))
+    let texts = messages.iter().flat_map(|message| [&*message.role, &message.content]).chain([template]);
+    let taken: HashSet<char> = texts.flat_map(str::chars).filter(|&c| c >= '\u{f0000}').collect();
+    let mark =
+        ('\u{f0000}'..=char::MAX).find(|c| !taken.contains(c)).ok_or("the chat has every character of private use")?;
+    let marked = |message: &Message| {
+        Message::new(tokenizer.mark_controls(&message.role, mark), tokenizer.mark_controls(&message.content, mark))
+    };
+    let text = render(tokenizer, template, &messages.iter().map(marked).collect::<Vec<_>>())?;
+    Ok(tokenizer.encode_marked(&text, true, Some(mark)))
 }
 
 #[cfg(test)]
@@ -166,7 +178,10 @@ mod tests {
         let twice = "<s>{{ messages[0].content }}{{ messages[0].content }}";
         assert_eq!(tokens(twice, "s").unwrap(), [0, 2, 2]);
         assert_eq!(tokens(twice, "<s>").unwrap(), [0, 1, 2, 3, 1, 2, 3]);
-assert_eq!(tokens("{% generation %}{{ messages[0].content[1:] }}{% endgeneration %}<s>", "u<s><s>").unwrap(), [1, 2, 3, 1, 2, 3, 0]);
+        assert_eq!(
+            tokens("{% generation %}{{ messages[0].content[1:] }}{% endgeneration %}<s>", "u<s><s>").unwrap(),
+            [1, 2, 3, 1, 2, 3, 0]
+        );
     }
 
     #[test]

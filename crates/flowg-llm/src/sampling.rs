@@ -31,7 +31,16 @@ pub struct Sampling {
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { repetition_penalty: 1.0, frequency_penalty: 0.0, presence_penalty: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, temperature: 0.0, seed: 0 }
+        Self {
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            temperature: 0.0,
+            seed: 0,
+        }
     }
 }
 
@@ -47,7 +56,9 @@ impl Sampling {
             ("temperature", self.temperature, 0.0..=1e6),
         ];
         match ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
-            Some((name, value, range)) => Err(Error::Input(format!("a {name} of {value} is out of range: {} to {}", range.start(), range.end()))),
+            Some((name, value, range)) => {
+                Err(Error::Input(format!("a {name} of {value} is out of range: {} to {}", range.start(), range.end())))
+            }
             None => Ok(()),
         }
     }

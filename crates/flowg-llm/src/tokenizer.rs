@@ -103,17 +103,18 @@ pub struct Tokenizer {
     eos: Option<u32>,
     add_bos: bool,
     ends: Vec<u32>,
-/// Tokens that swallow the white space after them.
-strips: Vec<u32>,
-longest_spelling: usize, }
+    /// Tokens that swallow the white space after them.
+    strips: Vec<u32>,
+    longest_spelling: usize,
+}
 
 impl Tokenizer {
     /// Builds the tokenizer of a model, or gives `None` if the model has none.
     pub fn from_metadata(metadata: &Metadata) -> Result<Option<Self>> {
         if let Some(cause) = setting(metadata, "refusal", Metadata::text)? {
-return Err(TokenizerError::new("model", cause));
-}
-let Some(name) =
+            return Err(TokenizerError::new("model", cause));
+        }
+        let Some(name) =
             setting(metadata, "model", Metadata::text)?.filter(|name| !matches!(*name, "no_vocab" | "none"))
         else {
             return Ok(None);
@@ -136,11 +137,16 @@ let Some(name) =
         let (bos, eos) = (id("bos_token_id")?.or(usual_bos), id("eos_token_id")?.or(usual_eos));
         let mut ends: Vec<_> = [eos, id("eot_token_id")?, id("eom_token_id")?].into_iter().flatten().collect();
         ends.extend(END_SPELLINGS.iter().filter_map(|text| vocabulary.find(text)));
-ends.extend(setting(metadata, "end_token_ids", Metadata::ints)?.into_iter().flatten().map(|&id| id as u32));
-// Files do not record this habit of Phi-3's tokenizer.
-let is_phi3 = name == "llama" && metadata.text("general.architecture") == Some("phi3");
-let strips = vocabulary.iter().filter(|&(_, text, kind)| is_phi3 && matches!(kind, Kind::Control | Kind::Added) && !["<s>", "<|endoftext|>"].contains(&text));
-        Ok(Some(Self { model, strips: strips.map(|(id, ..)| id).collect(), longest_spelling: vocabulary.iter().map(|(_, text, _)| text.len()).fold(1, usize::max),
+        ends.extend(setting(metadata, "end_token_ids", Metadata::ints)?.into_iter().flatten().map(|&id| id as u32));
+        // Files do not record this habit of Phi-3's tokenizer.
+        let is_phi3 = name == "llama" && metadata.text("general.architecture") == Some("phi3");
+        let strips = vocabulary.iter().filter(|&(_, text, kind)| {
+            is_phi3 && matches!(kind, Kind::Control | Kind::Added) && !["<s>", "<|endoftext|>"].contains(&text)
+        });
+        Ok(Some(Self {
+            model,
+            strips: strips.map(|(id, ..)| id).collect(),
+            longest_spelling: vocabulary.iter().map(|(_, text, _)| text.len()).fold(1, usize::max),
             metadata: metadata.clone(),
             with_control: WholeTokens::new(&vocabulary, |kind| {
                 matches!(kind, Kind::Added | Kind::Control | Kind::Unknown)
@@ -157,49 +163,51 @@ let strips = vocabulary.iter().filter(|&(_, text, kind)| is_phi3 && matches!(kin
     /// The ids of a text, with no BOS added. Only with `parse_special` does the spelling of a control
     /// token, such as `<|im_end|>`, become that token; otherwise it is ordinary text.
     pub fn encode(&self, text: &str, parse_special: bool) -> Vec<u32> {
-self.encode_marked(text, parse_special, None)
-}
+        self.encode_marked(text, parse_special, None)
+    }
 
-/// `text` with `mark` in front of each spelling of a control token.
-pub(crate) fn mark_controls(&self, text: &str, mark: char) -> String {
-let (mut marked, mut done, mut from) = (String::new(), 0, 0);
-while let Some(found) = self.with_control.finder.find(Input::new(text).range(from..)) {
-from = found.end();
-if self.kinds[self.with_control.ids[found.pattern()] as usize] != Kind::Added {
-marked.extend([&text[done..found.start()], mark.encode_utf8(&mut [0; 4])]);
-(done, from) = (found.start(), found.start() + 1);
-}
-}
-marked + &text[done..]
-}
+    /// `text` with `mark` in front of each spelling of a control token.
+    pub(crate) fn mark_controls(&self, text: &str, mark: char) -> String {
+        let (mut marked, mut done, mut from) = (String::new(), 0, 0);
+        while let Some(found) = self.with_control.finder.find(Input::new(text).range(from..)) {
+            from = found.end();
+            if self.kinds[self.with_control.ids[found.pattern()] as usize] != Kind::Added {
+                marked.extend([&text[done..found.start()], mark.encode_utf8(&mut [0; 4])]);
+                (done, from) = (found.start(), found.start() + 1);
+            }
+        }
+        marked + &text[done..]
+    }
 
-/// [`Self::encode`], where a token's spelling is text if it follows `mark`, which is dropped.
-pub(crate) fn encode_marked(&self, text: &str, parse_special: bool, mark: Option<char>) -> Vec<u32> {
-let whole = if parse_special { &self.with_control } else { &self.without_control };
-let encode_plain = |part: std::ops::Range<usize>, ids: &mut Vec<u32>| {
-let (is_first, text) = (part.start == 0, text[part].replace(mark.as_slice(), ""));
-let text = if ids.last().is_some_and(|id| self.strips.contains(id)) { text.trim_start() } else { &text };
-match &self.model {
-_ if text.is_empty() => {}
-Model::ByteLevel(model) => model.encode(text, ids),
-Model::SentencePiece(model) => model.encode(text, is_first, ids),
-}
-};
-let (mut ids, mut done, mut from) = (Vec::new(), 0, 0);
-while let Some(found) = whole.finder.find(Input::new(text).range(from..)) {
-from = found.start() + 1;
-if !text[..found.start()].ends_with(mark.as_slice()) {
-encode_plain(done..found.start(), &mut ids);
-ids.push(whole.ids[found.pattern()]);
-(done, from) = (found.end(), found.end());
-}
-}
-encode_plain(done..text.len(), &mut ids);
-ids
-}
+    /// [`Self::encode`], where a token's spelling is text if it follows `mark`, which is dropped.
+    pub(crate) fn encode_marked(&self, text: &str, parse_special: bool, mark: Option<char>) -> Vec<u32> {
+        let whole = if parse_special { &self.with_control } else { &self.without_control };
+        let encode_plain = |part: std::ops::Range<usize>, ids: &mut Vec<u32>| {
+            let (is_first, text) = (part.start == 0, text[part].replace(mark.as_slice(), ""));
+            let text = if ids.last().is_some_and(|id| self.strips.contains(id)) { text.trim_start() } else { &text };
+            match &self.model {
+                _ if text.is_empty() => {}
+                Model::ByteLevel(model) => model.encode(text, ids),
+                Model::SentencePiece(model) => model.encode(text, is_first, ids),
+            }
+        };
+        let (mut ids, mut done, mut from) = (Vec::new(), 0, 0);
+        while let Some(found) = whole.finder.find(Input::new(text).range(from..)) {
+            from = found.start() + 1;
+            if !text[..found.start()].ends_with(mark.as_slice()) {
+                encode_plain(done..found.start(), &mut ids);
+                ids.push(whole.ids[found.pattern()]);
+                (done, from) = (found.end(), found.end());
+            }
+        }
+        encode_plain(done..text.len(), &mut ids);
+        ids
+    }
 
-/// The bytes of the longest token.
-pub(crate) fn longest_spelling(&self) -> usize { self.longest_spelling }
+    /// The bytes of the longest token.
+    pub(crate) fn longest_spelling(&self) -> usize {
+        self.longest_spelling
+    }
 
     /// The text of a whole sequence, without control tokens or the space that SentencePiece puts first.
     pub fn decode(&self, ids: &[u32]) -> String {
@@ -253,11 +261,11 @@ pub(crate) fn longest_spelling(&self) -> usize { self.longest_spelling }
         metadata.set("llm.tokens.kinds", self.kinds.iter().map(|kind| kind.letter()).collect::<String>());
         metadata.set("llm.tokens.start", ids(self.bos.filter(|_| self.add_bos).as_slice()));
         metadata.set("llm.tokens.ends", ids(&self.ends));
-metadata.set("llm.tokens.strips", ids(&self.strips));
+        metadata.set("llm.tokens.strips", ids(&self.strips));
         if let Model::ByteLevel(model) = &self.model {
             metadata.set("llm.tokens.splits", model.family.patterns());
             metadata.set("llm.tokens.whole_words", model.whole_words);
-metadata.set("llm.tokens.composes", model.composes);
+            metadata.set("llm.tokens.composes", model.composes);
         }
     }
 

@@ -22,6 +22,7 @@
 mod call;
 mod cpu;
 mod device;
+mod hub;
 mod model;
 mod reference;
 mod select;
@@ -36,8 +37,10 @@ mod webgpu;
 
 pub use call::{Call, Input};
 pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};
+pub use flowg_frontends::gguf::Quantization;
 pub use flowg_frontends::onnx::write_pb;
 pub use flowg_vm::Timing;
+pub use hub::locate;
 pub use model::Model;
 pub use select::{list, select, select_with_threads};
 pub use signature::Signature;

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use flowg_emit::Executable;
+use flowg_frontends::checkpoint;
 use flowg_frontends::onnx::{self, General};
 use flowg_io::Error as FileError;
 use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Type};
 
 use crate::specialize::{reduce_precision, specialize};
-use crate::{Error, Result, Signature};
+use crate::{Error, Quantization, Result, Signature, locate};
 
 /// How much of a file is looked at to tell what it is.
 const HEAD_BYTES: usize = 512;
@@ -52,6 +53,13 @@ fn impostor(head: &[u8]) -> Option<&'static str> {
     })
 }
 
+/// The folder of a checkpoint, given that or its weights or configuration.
+fn checkpoint_folder(path: &Path) -> Option<&Path> {
+    let is_part = path.is_file() && (path.ends_with("config.json") || path.ends_with("model.safetensors"));
+    let folder = if is_part { path.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref()) } else { path };
+    folder.join("config.json").exists().then_some(folder)
+}
+
 impl Model {
     fn new(name: String, format: &'static str, form: Form) -> Self {
         Self { name, format, form, onnx: None, precision: Precision::Exact }
@@ -65,14 +73,17 @@ impl Model {
         Ok(Self { onnx: Some(source), ..Self::new(name, format, form) })
     }
 
-    /// Loads a GGUF, ONNX, `.fg` or `.fgt` file, or a folder written by the `spirv` emitter.
+    /// Loads a GGUF, ONNX, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the `spirv`
+    /// emitter. A name such as `hf:OWNER/REPO` is first [located](locate).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        let path = &*locate(path, &mut |_, _| ())?;
         let refuse = |cause: &str| Err(FileError::new(path, cause).into());
         let name = path.display().to_string();
-        if path.is_dir() {
+        if let Some(folder) = checkpoint_folder(path) {
+            return Ok(Self::new(name, "safetensors", Form::Graph(checkpoint::load(folder, None)?)));
+        } else if path.is_dir() {
             if !path.join("plan.json").exists() {
-                return refuse("the folder has no plan.json, so it was not written by `--emit spirv`");
+                return refuse("the folder has no plan.json from `--emit spirv`, and no config.json of a checkpoint");
             }
             return Ok(Self::new(name, "spirv", Form::Compiled(Executable::load(path)?)));
         }
@@ -107,9 +118,25 @@ impl Model {
         }
     }
 
-    /// Loads only the metadata, which for a GGUF file works whatever its architecture and encodings.
+    /// Loads a language model with dense weights, from a GGUF file or a checkpoint, and packs its matrices in memory.
+    pub fn load_quantized(path: impl AsRef<Path>, quantization: Quantization) -> Result<Self> {
+        let path = &*locate(path, &mut |_, _| ())?;
+        let (format, module) = match checkpoint_folder(path) {
+            Some(folder) => ("safetensors", checkpoint::load(folder, Some(quantization))?),
+            None if !path.is_dir() && Bytes::map(path)?.starts_with(GGUF_MAGIC) => {
+                ("gguf", flowg_frontends::gguf::load_quantized(path, quantization)?)
+            }
+            None => return Err(FileError::new(path, "only a GGUF file or a checkpoint can be quantized").into()),
+        };
+        Ok(Self::new(path.display().to_string(), format, Form::Graph(module)))
+    }
+
+    /// Loads only the metadata, which for a GGUF file or a checkpoint works whatever its architecture and encodings.
     pub fn load_metadata(path: impl AsRef<Path>) -> Result<Metadata> {
-        if Bytes::map(&path).is_ok_and(|file| file.starts_with(GGUF_MAGIC)) {
+        let path = locate(path, &mut |_, _| ())?;
+        if let Some(folder) = checkpoint_folder(&path) {
+            return Ok(checkpoint::read_metadata(folder)?);
+        } else if Bytes::map(&path).is_ok_and(|file| file.starts_with(GGUF_MAGIC)) {
             return Ok(flowg_frontends::gguf::read_metadata(path)?);
         }
         Ok(Self::load(path)?.metadata().clone())
@@ -172,7 +199,7 @@ impl Model {
         &self.name
     }
 
-    /// What it was loaded from: `gguf`, `onnx`, `fg`, `fgt`, `spirv`, or `graph` for memory.
+    /// What it was loaded from: `gguf`, `safetensors`, `onnx`, `fg`, `fgt`, `spirv`, or `graph` for memory.
     pub fn format(&self) -> &'static str {
         self.format
     }

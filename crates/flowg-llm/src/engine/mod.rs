@@ -100,12 +100,24 @@ impl Engine {
     }
 
     /// An engine that loads no more than these sequences need. `longest` bounds the tokens of all their prompts.
-    pub(crate) fn only_for(model: &LanguageModel, [slots, context, longest]: [usize; 3], sampling: &Sampling) -> Result<Self> {
+    pub(crate) fn only_for(
+        model: &LanguageModel,
+        [slots, context, longest]: [usize; 3],
+        sampling: &Sampling,
+    ) -> Result<Self> {
         let penalize = sampling.penalizes().then_some(PENALIZE);
-        Self::with(model, [slots, context, longest], [READ, DECODE[0].0, Sampler::of(sampling).name()].into_iter().chain(penalize).collect())
+        Self::with(
+            model,
+            [slots, context, longest],
+            [READ, DECODE[0].0, Sampler::of(sampling).name()].into_iter().chain(penalize).collect(),
+        )
     }
 
-    fn with(model: &LanguageModel, [slots, context, longest]: [usize; 3], mut entries: Vec<&'static str>) -> Result<Self> {
+    fn with(
+        model: &LanguageModel,
+        [slots, context, longest]: [usize; 3],
+        mut entries: Vec<&'static str>,
+    ) -> Result<Self> {
         if !(1..=MAX_SLOTS).contains(&slots) {
             return Err(Error::Input(format!("{slots} sequences at once are out of range: 1 to {MAX_SLOTS}")));
         }
@@ -149,7 +161,8 @@ impl Engine {
 
     /// How much of `prompt` a slot has read. The last token is always read again, for its logits.
     fn known(&self, slot: &Slot, prompt: &[u32]) -> usize {
-        let common = slot.tokens[..slot.fed].iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count();
+        let common =
+            slot.tokens[..slot.fed].iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count();
         // A state cannot be wound back.
         if self.model.is_recurrent() && common < slot.fed { 0 } else { common }
     }
@@ -161,7 +174,8 @@ impl Engine {
         let known: Vec<_> = self.slots.iter().map(|slot| self.known(slot, prompt)).collect();
         // A slot whose text this continues is taken over. Any other keeps its text for as long as possible.
         let merit = |&(number, slot): &(usize, &Slot)| {
-            let continues = 2 * known[number] > slot.fed || !self.entries.contains(&SHARE) && known[number] >= LEAST_SHARED;
+            let continues =
+                2 * known[number] > slot.fed || !self.entries.contains(&SHARE) && known[number] >= LEAST_SHARED;
             (if continues { known[number] } else { 0 }, std::cmp::Reverse(slot.turn))
         };
         let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.job.is_none());

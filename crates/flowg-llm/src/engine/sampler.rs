@@ -145,9 +145,9 @@ pub(super) fn choose(b: &mut Builder, sampler: Sampler, slot: StateId) -> Result
     b.set_origin(sampler.name());
     let logits = b.gather(all, &[sequences])?;
     let (best, peak) = if sampler == Sampler::Best {
-let best = b.argmax(logits)?;
-(best, b.gather(all, &[sequences, best])?)
-} else {
+        let best = b.argmax(logits)?;
+        (best, b.gather(all, &[sequences, best])?)
+    } else {
         let keys = b.input("keys", Type::new(I32, [rows.clone(), 2.into()]));
         let settings = b.input("settings", Type::new(F32, [rows, 4.into()]));
         let mut setting = |column: usize| b.slice(settings, 1, column, 1);
@@ -170,9 +170,9 @@ let best = b.argmax(logits)?;
         let scaled = b.mul(below, coldness)?;
         let (noisy, is_kept) = (b.sub(scaled, noise)?, b.compare(Le, least, logits)?);
         // A NaN reaches the peak, and so leaves no token. The peak is then what tells of it.
-let scores = or_else(b, is_kept, noisy, f32::NEG_INFINITY)?;
-(b.argmax(scores)?, b.reshape(peak, [Dim::symbol(ROWS)])?)
-};
+        let scores = or_else(b, is_kept, noisy, f32::NEG_INFINITY)?;
+        (b.argmax(scores)?, b.reshape(peak, [Dim::symbol(ROWS)])?)
+    };
     let tokens = finite_or_none(b, best, peak)?;
     b.output("tokens", tokens);
     Ok(())
@@ -181,10 +181,12 @@ let scores = or_else(b, is_kept, noisy, f32::NEG_INFINITY)?;
 /// Divides each named logit by its factor if it is positive and multiplies it otherwise, then takes off its offset.
 pub(super) fn penalize(b: &mut Builder, slot: StateId) -> Result<()> {
     let mut input = |name, dtype| b.input(name, Type::new(dtype, [Dim::symbol(PENALTIES)]));
-    let (places, factors, offsets) = ([input("sequences", I32), input("tokens", I32)], input("factors", F32), input("offsets", F32));
+    let (places, factors, offsets) =
+        ([input("sequences", I32), input("tokens", I32)], input("factors", F32), input("offsets", F32));
     let all = b.state(slot)?;
     let logits = b.gather(all, &places)?;
-    let (is_negative, grown, shrunk) = (test(b, Le, logits, 0)?, b.mul(logits, factors)?, b.binary(Div, logits, factors)?);
+    let (is_negative, grown, shrunk) =
+        (test(b, Le, logits, 0)?, b.mul(logits, factors)?, b.binary(Div, logits, factors)?);
     let scaled = b.select(is_negative, grown, shrunk)?;
     let lowered = b.sub(scaled, offsets)?;
     b.scatter_state(Combiner::Replace, slot, lowered, &places).map(drop)

@@ -61,7 +61,8 @@ impl Engine {
             rows.chunks(CHUNK).try_for_each(|rows| columns(rows).map(|inputs| runs.push((SHARE, inputs))))?;
         }
 
-        let (mut rows, sizes) = (Vec::new(), Vec::from_iter(DECODE.into_iter().filter(|(name, _)| self.entries.contains(name))));
+        let (mut rows, sizes) =
+            (Vec::new(), Vec::from_iter(DECODE.into_iter().filter(|(name, _)| self.entries.contains(name))));
         self.waiting(|unread| unread == 1).into_iter().for_each(|(number, _)| self.take(number, 1, &mut rows));
         for rows in rows.chunks(sizes[sizes.len() - 1].1) {
             let (name, size) = sizes[sizes.partition_point(|&(_, size)| size < rows.len())];
@@ -91,7 +92,8 @@ impl Engine {
         for part in all.chunks(CHUNK) {
             let mut inputs = columns(&part.iter().map(|(place, _)| *place).collect::<Vec<_>>())?;
             for column in 0..2 {
-                inputs.push(floats(&[part.len()], &part.iter().map(|(_, amounts)| amounts[column]).collect::<Vec<_>>())?);
+                inputs
+                    .push(floats(&[part.len()], &part.iter().map(|(_, amounts)| amounts[column]).collect::<Vec<_>>())?);
             }
             runs.push((PENALIZE, inputs));
         }
@@ -101,7 +103,8 @@ impl Engine {
     fn sampler_inputs(&self, sampler: Sampler, jobs: &[(usize, Job)]) -> Result<Vec<Tensor>> {
         let mut inputs = vec![ints(&[jobs.len()], &jobs.iter().map(|&(number, _)| number as i32).collect::<Vec<_>>())?];
         if sampler != Sampler::Best {
-            let keys = jobs.iter().flat_map(|(number, job)| job.sampling.key(self.slots[*number].tokens.len() - job.prompt));
+            let keys =
+                jobs.iter().flat_map(|(number, job)| job.sampling.key(self.slots[*number].tokens.len() - job.prompt));
             inputs.push(ints(&[jobs.len(), 2], &keys.collect::<Vec<_>>())?);
             let settings = jobs.iter().flat_map(|(_, job)| sampler::settings(&job.sampling));
             inputs.push(floats(&[jobs.len(), 4], &settings.collect::<Vec<_>>())?);

@@ -35,8 +35,8 @@ pub(super) fn write_bytes(spelling: &str, out: &mut Vec<u8>) {
 pub(super) struct ByteLevel {
     pub family: &'static Family,
     pub whole_words: bool,
-pub composes: bool,
-passes: Vec<Regex>,
+    pub composes: bool,
+    passes: Vec<Regex>,
     bytes: [Option<u32>; 256],
     /// The rank and the outcome of joining two tokens.
     merges: HashMap<(u32, u32), (u32, u32)>,
@@ -47,11 +47,11 @@ passes: Vec<Regex>,
 impl ByteLevel {
     pub fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
         let family = match setting(metadata, "patterns", Metadata::texts)? {
-Some(patterns) => Family::of_patterns(patterns)?,
-None => Family::named(setting(metadata, "pre", Metadata::text)?.unwrap_or("default"))?,
-};
-let whole_words = setting(metadata, "whole_words", Metadata::bool)?.unwrap_or(family.whole_words);
-let composes = setting(metadata, "nfc", Metadata::bool)?.unwrap_or(family.composes);
+            Some(patterns) => Family::of_patterns(patterns)?,
+            None => Family::named(setting(metadata, "pre", Metadata::text)?.unwrap_or("default"))?,
+        };
+        let whole_words = setting(metadata, "whole_words", Metadata::bool)?.unwrap_or(family.whole_words);
+        let composes = setting(metadata, "nfc", Metadata::bool)?.unwrap_or(family.composes);
         let rules = setting(metadata, "merges", Metadata::texts)?;
         let rules = rules.ok_or_else(|| TokenizerError::new("merges", "it is missing"))?;
         // Control tokens are left out, so that no text can merge its way into one.
@@ -72,11 +72,8 @@ let composes = setting(metadata, "nfc", Metadata::bool)?.unwrap_or(family.compos
         let unknown = vocabulary.iter().find(|token| token.2 == Kind::Unknown).map(|token| token.0);
         let bytes =
             std::array::from_fn(|byte| ids.get(character(byte as u8).to_string().as_str()).copied().or(unknown));
-        let words = if whole_words {
-            ids.into_iter().map(|(text, id)| (text.into(), id)).collect()
-        } else {
-            HashMap::new()
-        };
+        let words =
+            if whole_words { ids.into_iter().map(|(text, id)| (text.into(), id)).collect() } else { HashMap::new() };
         Ok(Self { family, whole_words, composes, passes: family.compile(), bytes, merges, words })
     }
 
@@ -87,7 +84,7 @@ let composes = setting(metadata, "nfc", Metadata::bool)?.unwrap_or(family.compos
     /// A byte that the vocabulary lacks is dropped, as it was when the model was trained.
     pub fn encode(&self, text: &str, ids: &mut Vec<u32>) {
         let composed = self.composes.then(|| text.nfc().collect::<String>());
-split(&self.passes, composed.as_deref().unwrap_or(text), &mut |word| {
+        split(&self.passes, composed.as_deref().unwrap_or(text), &mut |word| {
             if self.whole_words
                 && let Some(&id) = self.words.get(word.bytes().map(character).collect::<String>().as_str())
             {

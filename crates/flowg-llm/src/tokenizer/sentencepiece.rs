@@ -17,8 +17,9 @@ pub(super) struct SentencePiece {
     bytes: Vec<Option<u32>>,
     unknown: Option<u32>,
     prefixes_space: bool,
-/// In a checkpoint, `first` or `always`: which texts get the space, and then only if they have none.
-scheme: Option<String>, }
+    /// In a checkpoint, `first` or `always`: which texts get the space, and then only if they have none.
+    scheme: Option<String>,
+}
 
 /// An integer that falls as the score rises.
 fn rank(score: f64) -> u32 {
@@ -41,7 +42,7 @@ impl SentencePiece {
             bytes: vec![None; 256],
             unknown: vocabulary.declared(metadata, "unknown_token_id")?,
             prefixes_space: setting(metadata, "add_space_prefix", Metadata::bool)?.unwrap_or(true),
-scheme: setting(metadata, "prepend_scheme", Metadata::text)?.map(String::from),
+            scheme: setting(metadata, "prepend_scheme", Metadata::text)?.map(String::from),
         };
         for (id, text, kind) in vocabulary.iter() {
             let score = scores.map_or(0.0, |scores| scores[id as usize]);
@@ -60,8 +61,11 @@ scheme: setting(metadata, "prepend_scheme", Metadata::text)?.map(String::from),
     }
 
     pub fn encode(&self, text: &str, is_first: bool, ids: &mut Vec<u32>) {
-let wants_space = self.scheme.as_ref().is_none_or(|scheme| (is_first || scheme != "first") && !text.starts_with([' ', '\u{2581}']));
-let text = [if self.prefixes_space && wants_space { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
+        let wants_space = self
+            .scheme
+            .as_ref()
+            .is_none_or(|scheme| (is_first || scheme != "first") && !text.starts_with([' ', '\u{2581}']));
+        let text = [if self.prefixes_space && wants_space { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
         let characters = text.char_indices().map(|(at, c)| at..at + c.len_utf8());
         let parts = characters.map(|span| Part { id: self.pieces.get(&text[span.clone()]).map(|piece| piece.1), span });
         for part in

@@ -26,9 +26,9 @@ const TEKKEN: Pass = Words(concat!(
 ));
 
 const GPT4O: Pass = Words(concat!(
-r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
-r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
-r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|",
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
 ));
 
 pub(super) struct Family {
@@ -39,8 +39,8 @@ pub(super) struct Family {
     pub whole_words: bool,
     /// What a missing `add_bos_token` means.
     pub adds_bos: bool,
-/// Whether text is first brought into Unicode's normal form C.
-pub composes: bool,
+    /// Whether text is first brought into Unicode's normal form C.
+    pub composes: bool,
 }
 
 const fn plain(names: &'static [&'static str], passes: &'static [Pass]) -> Family {
@@ -50,17 +50,19 @@ const fn plain(names: &'static [&'static str], passes: &'static [Pass]) -> Famil
 const FAMILIES: &[Family] = &[
     plain(&["default"], &[Isolate(r"[\p{P}$+<=>^~|]+"), GPT2, Isolate(r"\p{N}+"), Isolate("[0-9]{3}")]),
     plain(&["gpt-2", "phi-2"], &[GPT2]),
-Family { composes: true, ..plain(&["mpt", "olmo"], &[GPT2]) },
-plain(&["gpt-4o"], &[GPT4O]),
+    Family { composes: true, ..plain(&["mpt", "olmo"], &[GPT2]) },
+    plain(&["gpt-4o"], &[GPT4O]),
     plain(&["smollm", "starcoder", "refact", "command-r"], &[Isolate(r"\p{N}"), GPT2]),
     Family { composes: true, ..plain(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
-plain(&["stablelm2"], &[QWEN2]),
+    plain(&["stablelm2"], &[QWEN2]),
     plain(&["smaug-bpe", "dbrx"], &[LLAMA3]),
     Family {
         names: &["llama-bpe", "llama3", "llama-v3", "falcon3"],
         passes: &[LLAMA3],
         whole_words: true,
-        adds_bos: true, composes: false },
+        adds_bos: true,
+        composes: false,
+    },
     Family { names: &["tekken"], passes: &[TEKKEN], whole_words: true, adds_bos: true, composes: false },
 ];
 
@@ -73,12 +75,12 @@ impl Family {
     }
 
     /// The family whose [`Self::patterns`] these are.
-pub fn of_patterns(patterns: &[String]) -> Result<&'static Self> {
-let unknown = || TokenizerError::new("pre", format!("unknown pre-tokenizer {:.400}", format!("{patterns:?}")));
-FAMILIES.iter().find(|family| family.patterns() == patterns).ok_or_else(unknown)
-}
+    pub fn of_patterns(patterns: &[String]) -> Result<&'static Self> {
+        let unknown = || TokenizerError::new("pre", format!("unknown pre-tokenizer {:.400}", format!("{patterns:?}")));
+        FAMILIES.iter().find(|family| family.patterns() == patterns).ok_or_else(unknown)
+    }
 
-/// The passes as expressions for an engine that can look ahead.
+    /// The passes as expressions for an engine that can look ahead.
     pub fn patterns(&self) -> Vec<String> {
         let spell = |pass: &Pass| match *pass {
             Isolate(pattern) => pattern.into(),

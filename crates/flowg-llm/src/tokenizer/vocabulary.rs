@@ -51,8 +51,10 @@ impl<'m> Vocabulary<'m> {
             (Some(2), _) => Ok(Kind::Unknown),
             (Some(3), _) => Ok(Kind::Control),
             // Older converters gave this type to the tokens that frame a chat.
-(Some(4), _) if text == "<start_of_turn>" || text.starts_with("<|") && text.ends_with("|>") => Ok(Kind::Control),
-(Some(4), _) => Ok(Kind::Added),
+            (Some(4), _) if text == "<start_of_turn>" || text.starts_with("<|") && text.ends_with("|>") => {
+                Ok(Kind::Control)
+            }
+            (Some(4), _) => Ok(Kind::Added),
             (Some(5), _) => Ok(Kind::Unused),
             (Some(number), _) => {
                 Err(TokenizerError::new("token_type", format!("token {id} cannot have type {number}")))

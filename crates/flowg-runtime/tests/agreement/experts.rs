@@ -30,7 +30,8 @@ fn gated(tokens: usize, [experts, width, hidden]: [usize; 3], encodings: [&str; 
         let (gate, up) = (product(c, x, encodings[0], [hidden, width])?, product(c, x, encodings[1], [hidden, width])?);
         let gate = c.b.silu(gate)?;
         let active = c.b.mul(gate, up)?;
-        Ok(vec![product(c, active, encodings[2], [width, hidden])?])
+        let own = c.floats(&[tokens, 2, hidden]);
+        Ok(vec![active, product(c, own, encodings[2], [width, hidden])?])
     })
 }
 

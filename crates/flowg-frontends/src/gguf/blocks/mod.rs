@@ -61,7 +61,9 @@ impl<'a> Decoder<'a> {
         metadata.set("llm.vocabulary", vocabulary as i64);
         metadata.set("llm.layers", layers as i64);
         let learned = source.has("position_embd.weight").then_some(context as i64);
-for (name, most) in [("T", None), ("O", None), ("S", None), ("C", learned)] { module.add_symbol(Symbol::new(name, 1, most)?)?; }
+        for (name, most) in [("T", None), ("O", None), ("S", None), ("C", learned)] {
+            module.add_symbol(Symbol::new(name, 1, most)?)?;
+        }
         let mut b = Builder::new(module, "forward");
         let [tokens, positions, sequences, wanted] =
             [("tokens", "T"), ("positions", "T"), ("sequences", "T"), ("wanted", "O")]
@@ -109,7 +111,6 @@ for (name, most) in [("T", None), ("O", None), ("S", None), ("C", learned)] { mo
 
     /// Each token's row of the learned positions.
     pub fn embed_positions(&mut self) -> Built {
-        
         let (table, _) = self.matrix("position_embd", &[self.context, self.width])?;
         let rows = self.b.gather(table, &[self.positions])?;
         Ok(self.b.cast(rows, DType::F32)?)

@@ -1,0 +1,61 @@
+//! Cuts a stream of text at the first of some strings.
+
+/// Holds back whatever may turn out to begin a stop string.
+pub(super) struct Stops {
+    strings: Vec<String>,
+    held: String,
+}
+
+impl Stops {
+    pub(super) fn new(mut strings: Vec<String>) -> Self {
+        strings.retain(|string| !string.is_empty());
+        Self { strings, held: String::new() }
+    }
+
+    /// The text that is now certain, and whether a stop string follows it.
+    pub(super) fn push(&mut self, piece: &str) -> (String, bool) {
+        self.held += piece;
+        // The one that ends first counts, so that it does not matter where the pieces are cut.
+        let found =
+            self.strings.iter().filter_map(|string| self.held.find(string).map(|start| (start + string.len(), start)));
+        if let Some((_, start)) = found.min() {
+            return (std::mem::take(&mut self.held)[..start].into(), true);
+        }
+        let may_begin = |&start: &usize| self.strings.iter().any(|string| string.starts_with(&self.held[start..]));
+        let certain = self.held.char_indices().map(|(start, _)| start).find(may_begin).unwrap_or(self.held.len());
+        (self.held.drain(..certain).collect(), false)
+    }
+
+    /// What is still held back, at the end of the text.
+    pub(super) fn finish(self) -> String {
+        self.held
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cut_does_not_depend_on_the_pieces() {
+        let cases = [
+            ("a été ended", "a ", true),
+            ("étage", "étage", false),
+            ("une ét", "une ét", false),
+            ("xaaab", "xa", true),
+        ];
+        for (text, kept, is_stopped) in cases {
+            for size in 1..5 {
+                let (mut stops, mut out, mut stopped) =
+                    (Stops::new(["été", "", "aab", "ended"].map(String::from).into()), String::new(), false);
+                for piece in text.chars().collect::<Vec<_>>().chunks(size).map(String::from_iter) {
+                    if !stopped {
+                        let (certain, found) = stops.push(&piece);
+                        (out, stopped) = (out + &certain, found);
+                    }
+                }
+                assert_eq!((out + &stops.finish(), stopped), (kept.into(), is_stopped), "{text:?} by {size}");
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The Hub's cache: for each repository, `blobs` named by their hashes, `snapshots` of links to them, and `refs`.
+
+use std::path::PathBuf;
+#[cfg(feature = "hub")]
+use std::{fs, io};
+
+fn variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(std::env::var_os(name).filter(|path| !path.is_empty())?);
+    path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).or(Some(path))
+}
+
+fn home() -> Option<PathBuf> {
+    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    variable("HF_HOME").or_else(|| Some(caches()?.join("huggingface")))
+}
+
+/// The token that the user has given, or has logged in with.
+#[cfg(feature = "hub")]
+pub(super) fn token() -> Option<String> {
+    let stored = || fs::read_to_string(variable("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?).ok();
+    let token = std::env::var("HF_TOKEN").ok().filter(|token| !token.is_empty()).or_else(stored)?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !super::flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+}
+
+pub(super) fn is_hash(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// One repository's part of the cache.
+pub(super) struct Cache {
+    root: PathBuf,
+    name: String,
+}
+
+impl Cache {
+    pub(super) fn of(repository: &str) -> Result<Self, String> {
+        let root = variable("HF_HUB_CACHE")
+            .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| Some(home()?.join("hub")));
+        Ok(Self {
+            root: root.ok_or("there is no home folder for the cache; set HF_HOME")?,
+            name: format!("models--{}", repository.replace('/', "--")),
+        })
+    }
+
+    fn folder(&self, kind: &str) -> PathBuf {
+        self.root.join(&self.name).join(kind)
+    }
+
+    pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder("snapshots").join(commit)
+    }
+
+    /// The snapshot that a revision last stood for.
+    pub(super) fn known(&self, revision: &str) -> Option<PathBuf> {
+        let commit = std::fs::read_to_string(self.folder("refs").join(revision)).unwrap_or(revision.into());
+        Some(self.snapshot(commit.trim())).filter(|snapshot| is_hash(commit.trim()) && snapshot.is_dir())
+    }
+}
+
+#[cfg(feature = "hub")]
+impl Cache {
+    pub(super) fn remember(&self, revision: &str, commit: &str) -> io::Result<()> {
+        if self.known(revision) == Some(self.snapshot(commit)) {
+            return Ok(());
+        }
+        fs::create_dir_all(self.folder("refs"))?;
+        flowg_io::write_file(&self.folder("refs").join(revision), |out| out.write_all(commit.as_bytes()))
+            .map_err(io::Error::other)
+    }
+
+    /// Adds a file to a snapshot. Unless its blob is there, `fetch` completes what an earlier try left of it.
+    pub(super) fn store(
+        &self,
+        hash: &str,
+        commit: &str,
+        file: &str,
+        fetch: impl FnOnce(&mut fs::File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (blob, link, locks) = (
+            self.folder("blobs").join(hash),
+            self.snapshot(commit).join(file),
+            self.root.join(".locks").join(&self.name),
+        );
+        for folder in [blob.parent(), link.parent(), Some(&locks)].into_iter().flatten() {
+            fs::create_dir_all(folder).map_err(|cause| io::Error::other(format!("{}: {cause}", folder.display())))?;
+        }
+        let lock = fs::File::create(locks.join(format!("{hash}.lock")))?;
+        lock.lock()?;
+        if link.exists() {
+            return Ok(());
+        }
+        if !blob.exists() {
+            let partial = blob.with_extension("incomplete");
+            fetch(&mut fs::File::options().create(true).truncate(false).read(true).write(true).open(&partial)?)?;
+            fs::rename(partial, &blob)?;
+        }
+        _ = fs::remove_file(&link);
+        #[cfg(unix)]
+        if std::os::unix::fs::symlink(format!("{}../../blobs/{hash}", "../".repeat(file.matches('/').count())), &link)
+            .is_ok()
+        {
+            return Ok(());
+        }
+        fs::rename(blob, link)
+    }
+}

@@ -1,0 +1,163 @@
+//! Models on the Hugging Face Hub, kept in the cache that its own client uses.
+
+mod cache;
+#[cfg(feature = "hub")]
+mod client;
+
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+use cache::Cache;
+
+/// What a checkpoint needs beside its weights.
+#[cfg(feature = "hub")]
+const COMPANIONS: [&str; 6] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+    // Last, so that a folder which has it is complete.
+    "config.json",
+];
+
+/// `OWNER/REPO[@REVISION][/FILE]`.
+struct Name<'a> {
+    repository: String,
+    revision: &'a str,
+    file: Option<&'a str>,
+}
+
+/// Whether a path stays inside the folder that it is joined to, on any system.
+fn is_plain(path: &str) -> bool {
+    path.split('/')
+        .all(|part| !["", ".", ".."].contains(&part) && !part.contains(['\\', ':']) && !part.contains(char::is_control))
+}
+
+impl<'a> Name<'a> {
+    fn parse(text: &'a str) -> Option<Self> {
+        let mut parts = text.trim_end_matches('/').splitn(3, '/');
+        let (owner, name, file) = (parts.next()?, parts.next()?, parts.next());
+        let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+        let is_word = |word: &str| {
+            is_plain(word) && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        };
+        ([owner, name, revision].into_iter().all(is_word) && file.is_none_or(is_plain)).then(|| Self {
+            repository: format!("{owner}/{name}"),
+            revision,
+            file,
+        })
+    }
+}
+
+/// Whether one of the Hub's flags is set.
+fn flag(name: &str) -> bool {
+    std::env::var(name).is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str()))
+}
+
+/// The stem that all parts of a split GGUF file share.
+fn stem(file: &str) -> &str {
+    let parts = file
+        .strip_suffix(".gguf")
+        .and_then(|rest| rest.rsplit_once("-of-"))
+        .and_then(|(first, _)| first.rsplit_once('-'));
+    parts.filter(|(_, number)| number.len() == 5 && number.parse::<u32>().is_ok()).map_or(file, |(stem, _)| stem)
+}
+
+/// Of a repository's files, the one that is the model, or none for a checkpoint.
+fn choose<'a>(files: &'a [String], named: Option<&'a str>) -> Result<Option<&'a str>, String> {
+    let has = |name: &str| files.iter().any(|file| file == name);
+    let is_model = |file: &&str| [".gguf", ".onnx", ".fg"].iter().any(|ending| file.ends_with(ending));
+    let mut models: Vec<_> = files.iter().map(String::as_str).filter(is_model).collect();
+    models.sort_unstable();
+    models.dedup_by_key(|file| stem(file));
+    let listed = models[..models.len().min(40)].join(", ");
+    match (named, &models[..]) {
+        (Some(file), _) if has(file) => Ok(Some(file)),
+        (Some(file), []) => Err(format!("there is no file {file:?}")),
+        (Some(file), _) => Err(format!("there is no file {file:?}; the models are {listed}")),
+        (None, _) if has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json")) => {
+            Ok(None)
+        }
+        (None, [only]) => Ok(Some(only)),
+        (None, []) => Err("it has no safetensors checkpoint, and no GGUF or ONNX file".into()),
+        (None, _) => Err(format!("name one of its files after a slash: {listed}")),
+    }
+}
+
+fn cached(cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
+    let snapshot = cache.known(name.revision).ok_or("it is not in the cache")?;
+    let listed = std::fs::read_dir(&snapshot)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    let files: Vec<_> = listed.chain(name.file.filter(|file| snapshot.join(file).exists()).map(String::from)).collect();
+    let file = choose(&files, name.file).map_err(|cause| format!("in the cache, {cause}"))?;
+    Ok(file.map_or(snapshot.clone(), |file| snapshot.join(file)))
+}
+
+#[cfg(feature = "hub")]
+fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, String> {
+    let client = client::Client::new(&name.repository)?;
+    let (commit, files) = match client.list(name.revision) {
+        Ok(listing) => listing,
+        Err(cause) => return cached(cache, name).map_err(|_| cause),
+    };
+    let (model, snapshot) = (choose(&files, name.file)?, cache.snapshot(&commit));
+    let is_part = |file: &&str| match model {
+        Some(model) => {
+            stem(file) == stem(model)
+                || file
+                    .strip_prefix(model)
+                    .is_some_and(|rest| ["_data", ".data"].iter().any(|data| rest.starts_with(data)))
+        }
+        None => file.starts_with("model") && file.ends_with(".safetensors") && !file.contains('/'),
+    };
+    let companions =
+        COMPANIONS.into_iter().filter(|companion| model.is_none() && files.iter().any(|file| file == companion));
+    let missing =
+        files.iter().map(String::as_str).filter(is_part).chain(companions).filter(|file| !snapshot.join(file).exists());
+    let remote = missing.map(|file| client.describe(&commit, file)).collect::<Result<Vec<_>, _>>()?;
+
+    let (total, mut done) = (remote.iter().fold(0, |sum: u64, file| sum.saturating_add(file.bytes)), 0);
+    let mut progress = |done| {
+        if !flag("HF_HUB_DISABLE_PROGRESS_BARS") {
+            progress(done, total)
+        }
+    };
+    for file in &remote {
+        let fetch = |partial: &mut std::fs::File| client.fetch(file, partial, &mut |bytes| progress(done + bytes));
+        cache.store(&file.hash, &commit, &file.name, fetch).map_err(|cause| format!("{}: {cause}", file.name))?;
+        done += file.bytes;
+    }
+    cache.remember(name.revision, &commit).map_err(|cause| cause.to_string())?;
+    Ok(model.map_or(snapshot.clone(), |file| snapshot.join(file)))
+}
+
+#[cfg(not(feature = "hub"))]
+fn download(cache: &Cache, name: &Name<'_>, _: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, String> {
+    cached(cache, name).map_err(|cause| format!("{cause}; to download it, build flowg with the feature `hub`"))
+}
+
+/// Where a model lies on this machine. `hf:OWNER/REPO[@REVISION][/FILE]` is downloaded unless the cache has it, while
+/// `progress` is told the bytes done and their total. Any other path is given back as it is.
+///
+/// ```
+/// let path = flowg_runtime::locate("model.gguf", &mut |_, _| ())?;
+/// assert_eq!(path.to_str(), Some("model.gguf"));
+/// # Ok::<(), flowg_runtime::Error>(())
+/// ```
+pub fn locate(model: impl AsRef<Path>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
+    let model = model.as_ref();
+    let Some(text) = model.to_str().and_then(|text| text.strip_prefix("hf:")) else { return Ok(model.into()) };
+    let mut find = || {
+        let name = Name::parse(text).ok_or("expected hf:OWNER/REPO or hf:OWNER/REPO/FILE")?;
+        let cache = Cache::of(&name.repository)?;
+        match flag("HF_HUB_OFFLINE") {
+            true => cached(&cache, &name).map_err(|cause| format!("{cause}, and HF_HUB_OFFLINE is set")),
+            false => download(&cache, &name, progress),
+        }
+    };
+    find().map_err(|cause| Error::File(flowg_io::Error::new(model, cause)))
+}
