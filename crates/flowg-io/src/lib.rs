@@ -36,8 +36,6 @@ pub use datum::{Datum, Narrow, float_bits};
 #[doc(hidden)]
 pub use http::http_agent_config;
 pub use plot::Plot;
-#[cfg(feature = "media")]
-pub use source::http_agent_config;
 pub use source::{Source, fetch};
 pub use tensors::{Contents, Wanted, parse, read, write};
 pub use terminal::{Graphics, show};

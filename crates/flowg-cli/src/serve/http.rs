@@ -52,7 +52,7 @@ fn is_authorized(server: &Server, request: &hyper::Request<Incoming>) -> bool {
 }
 
 async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Refusal> {
-    let (mut bytes, mut length) = (Vec::new(), 0);
+    let (mut bytes, mut length) = (Vec::new(), 0u64);
     let is_bearable = |length: u64| length <= MOST_DISCARDED.saturating_add(limit as u64);
     while is_bearable(length.saturating_add(body.size_hint().lower()))
         && let Some(frame) = body.frame().await

@@ -74,7 +74,7 @@ impl Client {
             let response = send(self.signed(request(&url)).config().max_redirects(0).build())
                 .map_err(|cause| format!("cannot reach the Hub: {cause}"))?;
             match (response.status().as_u16(), header(&response, "location")) {
-                (300..400, Some(path)) if path.starts_with('/') => {
+                (300..=399, Some(path)) if path.starts_with('/') => {
                     let origin = self
                         .endpoint
                         .match_indices('/')
@@ -82,7 +82,7 @@ impl Client {
                         .map_or(&*self.endpoint, |(end, _)| &self.endpoint[..end]);
                     url = format!("{origin}{path}");
                 }
-                (200..400, _) => return Ok((url, response)),
+                (200..=399, _) => return Ok((url, response)),
                 (status @ (401 | 403), _) => {
                     return Err(format!(
                         "the Hub answers {status}: there is no such model, or it needs an HF_TOKEN that may read it"

@@ -87,12 +87,13 @@ fn choose<'a>(files: &'a [String], named: Option<&'a str>) -> Result<Option<&'a 
 
 fn cached(cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
     let snapshot = cache.known(name.revision).ok_or("it is not in the cache")?;
-    let listed = std::fs::read_dir(&snapshot)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok());
-    let files: Vec<_> = listed.chain(name.file.filter(|file| snapshot.join(file).exists()).map(String::from)).collect();
+    let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
+    while let Some(folder) = folders.pop() {
+        for entry in std::fs::read_dir(snapshot.join(&folder)).into_iter().flatten().flatten() {
+            let path = format!("{folder}{}", entry.file_name().display());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) { folders.push(path + "/") } else { files.push(path) }
+        }
+    }
     let file = choose(&files, name.file).map_err(|cause| format!("in the cache, {cause}"))?;
     Ok(file.map_or(snapshot.clone(), |file| snapshot.join(file)))
 }

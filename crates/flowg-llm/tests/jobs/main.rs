@@ -1,5 +1,7 @@
 //! The jobs, on every device, with a model whose every prediction is known.
 
+mod engine;
+
 use flowg_ir::{BinaryOp, Builder, Constant, DType, Dim, Module, Symbol, Tensor, Type};
 use flowg_llm::{Benchmark, Error, Generation, LanguageModel, Logits, Sampling};
 use flowg_runtime::{Model, Session, Workload};
@@ -13,9 +15,14 @@ fn successor(token: u32, position: usize) -> u32 {
 
 /// A model whose logits are `peak` for the [`successor`] and 0 for the other tokens.
 fn counting(peak: f32) -> LanguageModel {
+    with_table(VOCABULARY, |row, column| if column == (row + 1) % VOCABULARY { peak } else { 0.0 })
+}
+
+/// A model whose logits are a row of a table: that of the token plus its position.
+fn with_table(vocabulary: usize, logit: impl Fn(usize, usize) -> f32) -> LanguageModel {
     let build = || -> flowg_ir::Result<Module> {
         let mut module = Module::new();
-        module.metadata_mut().set("llm.vocabulary", VOCABULARY as i64);
+        module.metadata_mut().set("llm.vocabulary", vocabulary as i64);
         module.metadata_mut().set("llm.context_length", 2000);
         for name in ["T", "O", "S", "C"] {
             module.add_symbol(Symbol::new(name, 1, None)?)?;
@@ -23,12 +30,10 @@ fn counting(peak: f32) -> LanguageModel {
         let mut b = Builder::new(&mut module, "forward");
         let [tokens, positions, _, wanted] = [("tokens", "T"), ("positions", "T"), ("sequences", "T"), ("wanted", "O")]
             .map(|(name, length)| b.input(name, Type::new(DType::I32, [Dim::symbol(length)])));
-        let rows = (0..VOCABULARY).flat_map(|row| {
-            (0..VOCABULARY).map(move |column| if column == (row + 1) % VOCABULARY { peak } else { 0.0 })
-        });
+        let rows = (0..vocabulary * vocabulary).map(|index| logit(index / vocabulary, index % vocabulary));
         let table =
-            b.constant(Constant::new("table", Tensor::from_f32([VOCABULARY; 2], &rows.collect::<Vec<_>>())?))?;
-        let (sum, modulus) = (b.add(tokens, positions)?, b.literal(VOCABULARY as i32, DType::I32)?);
+            b.constant(Constant::new("table", Tensor::from_f32([vocabulary; 2], &rows.collect::<Vec<_>>())?))?;
+        let (sum, modulus) = (b.add(tokens, positions)?, b.literal(vocabulary as i32, DType::I32)?);
         let row = b.binary(BinaryOp::Rem, sum, modulus)?;
         let row = b.gather(row, &[wanted])?;
         let logits = b.gather(table, &[row])?;
@@ -63,7 +68,8 @@ fn generation_carries_the_token_and_its_position_on() {
             let mut session = load(device, job.workload());
             let generated: Vec<_> = job.run(&mut *session).map(Result::unwrap).collect();
             assert_eq!(generated, text[length..], "{device}, {length} tokens, {sampling:?}");
-            assert_eq!(session.receipt().submits as usize, length.div_ceil(512) + 19);
+            let choices = if sampling == warm() { 20 } else { 0 };
+            assert_eq!(session.receipt().submits as usize, length.div_ceil(512) + 19 + choices);
         }
     }
 }

@@ -1,0 +1,226 @@
+"""`flowg serve` against OpenAI's client. The models are the logit oracles, given one token for each character."""
+
+import http.client
+import json
+import os
+import random
+import subprocess
+import tempfile
+import time
+import unittest
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import openai
+from command import FLOWG, SMOLLM2, logits
+
+ORACLES = Path(os.environ.get("ORACLES", "../shared/oracles/gguf"))
+CHARACTERS = "".join(map(chr, range(32, 127)))
+END = len(CHARACTERS)
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant: "
+KEY = "sesame"
+# Logits this close, as a share of the largest, may change places with the size of the batch.
+NEAR_TIE = 5e-3
+
+
+def with_tokenizer(name: str, folder: Path) -> Path:
+    reader, path = gguf.GGUFReader(ORACLES / f"{name}.gguf"), folder / f"{name}.gguf"
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, field in reader.fields.items():
+        if key.startswith(f"{architecture}."):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*CHARACTERS.replace(" ", "Ġ"), "<|im_end|>"])
+    writer.add_token_types([1] * END + [3])
+    writer.add_token_merges(["a a"])
+    writer.add_chat_template(TEMPLATE)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@dataclass
+class Server:
+    model: object
+    port: int
+    pid: int
+    client: openai.OpenAI
+
+    def send(self, path: str, body: bytes | None) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection.request("GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {KEY}"})
+        return connection
+
+    def ask(self, path: str, body: bytes | None = None) -> tuple[int, Any]:
+        with closing(self.send(path, body)) as connection:
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    def complete(self, prompt: str, tokens: int = 24, **options: Any) -> openai.types.Completion:  # noqa: ANN401
+        options = {"temperature": 0} | options
+        answer: openai.types.Completion
+        answer = self.client.completions.create(model="any", prompt=prompt, max_tokens=tokens, **options)
+        return answer
+
+    def text(self, prompt: str, tokens: int = 24, **options: Any) -> str:  # noqa: ANN401
+        return self.complete(prompt, tokens, **options).choices[0].text
+
+    def await_requests(self, count: int) -> None:
+        deadline = time.monotonic() + 120
+        while self.ask("/health")[1]["requests"] != count:
+            assert time.monotonic() < deadline, f"the server never had {count} requests"
+            time.sleep(0.02)
+
+    def resident_bytes(self) -> int:
+        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextmanager
+def serving(model: object, *flags: str) -> Iterator[Server]:
+    command = [FLOWG, "serve", str(model), "--port", "0", "--api-key", KEY, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            log = ""
+            while "listening on" not in log:
+                line = process.stderr.readline()
+                assert line, log
+                log += line
+            address = log.split()[-1]
+            assert address.startswith("http://127.0.0.1:")
+            with openai.OpenAI(base_url=f"{address}/v1", api_key=KEY, max_retries=0) as client:
+                yield Server(model, int(address.rpartition(":")[2]), process.pid, client)
+            assert process.poll() is None, process.stderr.read()
+        finally:
+            process.kill()
+
+
+class Serving(unittest.TestCase):
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def serve(self, name: str, *flags: str, device: str = "cpu") -> Server:
+        return self.enterContext(serving(with_tokenizer(name, self.folder), "--device", device, *flags))
+
+    def assert_greedy(self, server: Server, prompt: str, answer: openai.types.Completion) -> None:
+        """Each token must be the best after those before it, for the interpreter and with no other sequence."""
+        choice = answer.choices[0]
+        tokens = [CHARACTERS.index(c) for c in prompt + choice.text] + [END] * (choice.finish_reason == "stop")
+        rows = logits(server.model, tokens[:-1], "--device", "ref")[len(prompt) - 1 :]
+        for row, token in zip(rows, tokens[len(prompt) :], strict=True):
+            self.assertLessEqual(row.max() - row[token], NEAR_TIE * abs(rows).max(), (server.model, prompt))
+
+    def crowd(self, server: Server, prompts: list[str], requests: int) -> list[tuple[str, openai.types.Completion]]:
+        """32 clients, of whose requests one in eight is no JSON and one in eight is abandoned."""
+
+        def visit(number: int) -> tuple[str, openai.types.Completion] | None:
+            prompt = prompts[number % len(prompts)]
+            if number % 8 == 3:
+                self.assertEqual(server.ask("/v1/completions", b'{"prompt": "a')[0], 400)
+            elif number % 8 == 6:
+                body = json.dumps({"prompt": prompt, "max_tokens": 9999, "stream": number % 16 == 6})
+                with closing(server.send("/v1/completions", body.encode())) as connection:
+                    if number % 16 == 6:
+                        connection.getresponse().read(1)
+            else:
+                return prompt, server.complete(prompt, 6 + len(prompt) % 13)
+            return None
+
+        with ThreadPoolExecutor(32) as pool:
+            answers = [answer for answer in pool.map(visit, range(requests)) if answer]
+        server.await_requests(0)
+        return answers
+
+    def check_crowd(self, server: Server, requests: int) -> None:
+        rng = random.Random(requests)
+        openings = ["", "".join(rng.choices(CHARACTERS, k=21))]
+        prompts = [rng.choice(openings) + "".join(rng.choices(CHARACTERS, k=rng.randint(1, 20))) for _ in range(21)]
+        prompts = [prompt.replace("aa", "ab") for prompt in prompts]
+        distinct = {(prompt, a.choices[0].text): a for prompt, a in self.crowd(server, prompts, requests)}
+        for (prompt, _), answer in distinct.items():
+            self.assert_greedy(server, prompt, answer)
+
+    def test_each_of_a_crowd_gets_its_own_answer(self) -> None:
+        for name in ["qwen3moe", "gemma3", "gpt2", "mamba2"]:
+            for device in ["cpu", "vulkan"][: 2 if name in ("qwen3moe", "mamba2") else 1]:
+                with self.subTest(name=name, device=device):
+                    self.check_crowd(self.serve(name, "--ctx", "64", "--slots", "8", device=device), 48)
+
+    def test_memory_stays_flat(self) -> None:
+        server = self.serve("llama", "--ctx", "128")
+        self.check_crowd(server, 400)
+        before = server.resident_bytes()
+        self.check_crowd(server, 1000)
+        after = server.resident_bytes()
+        print(f"resident before and after 1,000 requests: {before / 2**20:.1f} and {after / 2**20:.1f} MiB")
+        self.assertLess(after - before, 4 << 20)
+
+    def test_streams_stops_seeds_and_usage(self) -> None:
+        server, prompt = self.serve("llama"), "Once upon a time, in a valley,"
+        whole = server.complete(prompt)
+        text, usage = whole.choices[0].text, whole.usage
+        assert usage
+        self.assertEqual((usage.prompt_tokens, usage.completion_tokens, len(text)), (len(prompt), 24, 24))
+        self.assertEqual([model.id for model in server.client.models.list()], ["llama"])
+        for stop, reason in [(text[9:12], "stop"), (text[-2:] + "é", "length")]:
+            chunks = server.client.completions.create(
+                model="any", prompt=prompt, max_tokens=24, temperature=0, stop=[stop], stream=True
+            )
+            choices = [chunk.choices[0] for chunk in chunks]
+            self.assertEqual(
+                ("".join(c.text for c in choices), choices[-1].finish_reason), (text.split(stop)[0], reason)
+            )
+        again = server.complete(prompt + "and").usage
+        assert again and again.prompt_tokens_details
+        self.assertGreaterEqual(again.prompt_tokens_details.cached_tokens or 0, len(prompt))
+        first, second, other = (server.text(prompt, temperature=1.5, top_p=0.9, seed=seed) for seed in (1, 1, 2))
+        self.assertEqual(first, second)
+        self.assertNotEqual(first, other)
+
+    def test_refusals(self) -> None:
+        server = self.serve("llama", "--ctx", "64", "--max-body", "1000")
+        with self.assertRaises(openai.AuthenticationError):
+            server.client.with_options(api_key=KEY + "s").models.list()
+        with self.assertRaisesRegex(openai.BadRequestError, "more than the context of 64"):
+            server.complete("x" * 65)
+        for option, value in [("n", 2), ("temperature", -1), ("top_p", "high"), ("stop", [3])]:
+            with self.assertRaisesRegex(openai.BadRequestError, option.replace("_", ".")):
+                server.complete("x", 1, **{option: value})
+        self.assertEqual(server.ask("/v1/completions", b" " * 2_000_000)[0], 413)
+        self.assertEqual(server.ask("/v1/completions", b"[" * 999)[0], 400)
+        self.assertEqual(server.ask("/v1/chat/completions", b'{"messages": [{"role": "user"}]}')[0], 400)
+        self.assertEqual([server.ask(path)[0] for path in ("/v1/completions", "/v2", "/health")], [405, 404, 200])
+        self.assertEqual(server.complete("x" * 60, 50).choices[0].finish_reason, "length")
+
+    def test_a_trained_model_chats_and_its_queue_is_bounded(self) -> None:
+        flags = ["--device", "cpu", "--quantize", "q8_0", "--slots", "1", "--queue", "1", "--ctx", "8192"]
+        server = self.enterContext(serving(f"hf:{SMOLLM2}", *flags))
+        chat: dict[str, Any] = {"model": "any", "temperature": 0, "max_tokens": 12}
+        chat["messages"] = [{"role": "user", "content": "What is the capital of France?"}]
+        answer = server.client.chat.completions.create(**chat).choices[0]
+        self.assertEqual((answer.message.role, answer.finish_reason), ("assistant", "stop"))
+        self.assertIn("Paris", answer.message.content)
+        *chunks, total = server.client.chat.completions.create(
+            **chat, stream=True, stream_options={"include_usage": True}
+        )
+        self.assertEqual("".join(chunk.choices[0].delta.content for chunk in chunks), answer.message.content)
+        self.assertEqual(total.usage.prompt_tokens_details.cached_tokens, total.usage.prompt_tokens - 1)
+
+        long = json.dumps({"prompt": "1, 2, 3, " * 300, "max_tokens": 5000, "temperature": 0}).encode()
+        with closing(server.send("/v1/completions", long)), closing(server.send("/v1/completions", long)):
+            server.await_requests(2)
+            with self.assertRaises(openai.RateLimitError):
+                server.complete("x")
+        server.await_requests(0)
+        self.assertTrue(server.text("The capital of France is", 2).startswith(" Paris"))

@@ -1,0 +1,48 @@
+"""Published tokenizers against Hugging Face's `tokenizers`, and a chat with a trained model."""
+
+import json
+import random
+import re
+import unittest
+from pathlib import Path
+
+from command import SMOLLM2, attempt, flowg
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+ODD = [
+    "吾輩は猫である。名前はまだ無い。 你好，世界！ 안녕하세요 สวัสดี مرحبا ١٢٣ नमस्ते",
+    "👩‍👩‍👧‍👦 🇳🇿👍🏽 ❤️ e\u0301 ½ Ⅷ ſ İ ǅ \U0010ffff \ufffd",
+    " a  b   c\t\td \n \n\n  \r\n\r \u00a0\u00a0x\u2003\u3000\u200b\ufeff\x0b\x0c\x1c\x85\u2028 \x00  ",
+    "I'M we'Re 'll don’t 1234567 3.14e-10 $1,000 <|endoftext|> <|im_start|>x<|im_end|> <|im_",
+]
+
+
+def sample() -> str:
+    """Prose, code, the odd lines, and scraps of those in random order."""
+    rng, odd = random.Random(1), "".join(ODD)
+    scraps = (odd[start : start + rng.randint(1, 5)] for start in rng.choices(range(len(odd)), k=20_000))
+    files = [Path(name).read_text() for name in ("ARCHITECTURE.md", "crates/flowg-llm/src/tokenizer.rs", __file__)]
+    return "".join([*files, *ODD, *scraps])
+
+
+class Text(unittest.TestCase):
+    def test_ids_are_those_of_the_library(self) -> None:
+        for name in [SMOLLM2, "openai-community/gpt2"]:
+            library = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+            folder = Path(hf_hub_download(name, "config.json")).parent
+            for text in [sample(), *ODD]:
+                got = json.loads(flowg("tokenize", folder, text=text))
+                self.assertTrue(got == library.encode(text, add_special_tokens=False).ids, (name, text[:80]))
+
+    def test_a_chat_remembers_and_keeps_its_cache(self) -> None:
+        chat = ["run", f"hf:{SMOLLM2}", "--device", "cpu", "--quantize", "q8_0", "--chat", "-n", 24]
+        done = attempt(*chat, "--system", "Be brief.", text="My name is Ingrid.\r\n\nWhat is my name?\n")
+        self.assertIn("Ingrid", done.stdout.decode().splitlines()[-1])
+        turns = re.findall(r"read (\d+) tokens, reused (\d+), generated (\d+)", done.stderr.decode())
+        (read, none, generated), (_, reused, _) = (map(int, turn) for turn in turns)
+        self.assertEqual((none, reused), (0, read + generated - 1))
+
+        done = attempt(*chat, "--ctx", 48, text="Count to fifty.\nGo on.\n")
+        self.assertEqual(done.returncode, 1)
+        self.assertIn("the context is full", done.stderr.decode())
