@@ -65,7 +65,9 @@ def mamba2(file: Writer, layers: int) -> None:
     """Mamba-2 1.3B, which has 48 layers."""
     width, inner, heads, depth, taps = 2048, 4096, 64, 128, 4
     file.ends(layers, width, 50_288)
-    file.settings({"attention.head_count": 0, "feed_forward_length": 0, "ssm.group_count": 1, "ssm.conv_kernel": taps})
+    file.settings(
+        {"attention.head_count": heads, "feed_forward_length": 0, "ssm.group_count": 1, "ssm.conv_kernel": taps}
+    )
     file.settings({"ssm.inner_size": inner, "ssm.state_size": depth, "ssm.time_step_rank": heads})
     for layer in (f"blk.{index}" for index in range(layers)):
         file.floats(f"{layer}.attn_norm.weight", width)

@@ -33,6 +33,8 @@ use crate::{Region, Target};
 const MATVEC_ROWS: i64 = 4;
 /// The most tokens that are taken to be of different sequences, and so attend one by one.
 const BATCH_TOKENS: i64 = 32;
+/// The most columns for which a batch's product, as a router's is, would leave all but a few workgroups idle.
+const NARROW: u32 = 256;
 /// The most experts: they take an axis of the workgroups.
 const MOST_EXPERTS: i64 = 65_535;
 /// The longest reduction that needs no loop: the window of a pool or of a depthwise convolution.
@@ -127,7 +129,9 @@ impl Template {
             Op::Sorted { .. } => Some(Self::Radix),
             Op::Scan { .. } => Some(Self::Scan),
             Op::Sort { .. } => Some(Self::Sort),
-            Op::MatMul { precision, .. } if is_linear(graph, node) => Some(Self::linear(shape, *precision, target)),
+            Op::MatMul { precision, .. } if is_linear(graph, node) => {
+                Some(Self::linear(shape, &graph.ty(node.operands()[1]).shape()[0], *precision, target))
+            }
             Op::MatMul { .. } => Some(Self::Matmul),
             Op::ExpertMatMul { precision } => {
                 let (rows, experts) =
@@ -160,13 +164,16 @@ impl Template {
         if tiles { Self::TileAttention } else { Self::Attention }
     }
 
-    /// The template for an input of this shape times weights.
-    fn linear(input: &[Dim], precision: Precision, target: &Target) -> Self {
+    /// The template for an input of this shape times weights with so many columns.
+    fn linear(input: &[Dim], columns: &Dim, precision: Precision, target: &Target) -> Self {
         let (_, rows) = input.split_last().expect("a matrix has a last axis");
-        if few(&rows.iter().cloned().product()) && !target.serial {
+        let rows = rows.iter().cloned().product();
+        if few(&rows) && !target.serial {
             Self::Matvec
         } else if precision == Precision::Reduced && tile_matmul::applies(target) {
             Self::TileMatmul
+        } else if is_batch(&rows) && known(columns) <= NARROW && target.subgroup > 1 {
+            Self::Matvec
         } else {
             Self::Matmul
         }
