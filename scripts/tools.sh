@@ -18,7 +18,7 @@ debian_packages() {
   local as_root=
   [ "$(id -u)" = 0 ] || as_root=sudo
   $as_root apt-get update -qq
-  $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@"
+  $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@"
 }
 
 # conda_packages FOLDER PACKAGE...

@@ -79,7 +79,11 @@ impl Call {
 impl Model {
     /// The names of its functions.
     pub fn functions(&self) -> Vec<String> {
-        if self.onnx.is_some() { vec!["main".into()] } else { self.signatures().into_iter().map(|f| f.name).collect() }
+        if self.onnx.is_some() || self.torch.is_some() {
+            vec!["main".into()]
+        } else {
+            self.signatures().into_iter().map(|f| f.name).collect()
+        }
     }
 
     fn signature(&self, function: &str) -> Result<Signature> {
@@ -105,6 +109,9 @@ impl Model {
         };
         Ok(match &self.onnx {
             Some(source) if function == "main" => source.inputs().iter().map(of_port).collect(),
+            _ if let Some(source) = self.torch.as_ref().filter(|_| self.undetermined().is_some()) => {
+                source.inputs().iter().cloned().map(plain).collect()
+            }
             _ => self.signature(function)?.inputs.into_iter().map(plain).collect(),
         })
     }
@@ -134,7 +141,7 @@ impl Model {
 
     /// Prepares a run. `sizes` gives the symbols that no input's shape does.
     ///
-    /// An ONNX model is imported again if its general graph does not serve these inputs.
+    /// An ONNX or PyTorch model is imported again if its general graph does not serve these inputs.
     pub fn call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
         let inputs = self.inputs(function)?;
         let listed =
@@ -147,6 +154,16 @@ impl Model {
             }
         }
         let general = self.general_call(function, given, sizes);
+        if let (Err(_), Some(source)) = (&general, &self.torch) {
+            let declared =
+                Signature { name: function.into(), inputs: source.inputs().into(), outputs: vec![], assumed: vec![] };
+            let sizes = declared.bind(&declared.tensors(given)?, sizes)?;
+            let model = self.clone().with_sizes(&sizes)?;
+            return match model.undetermined() {
+                Some(reason) => Err(Error::Input(format!("{}: {reason}", self.name()))),
+                None => model.general_call(function, given, &sizes),
+            };
+        }
         let Some(source) = &self.onnx else { return general };
         let output_names = source.outputs().iter().map(|port| port.name().into()).collect();
         if let Ok(call) = general {
@@ -160,20 +177,28 @@ impl Model {
 
     fn general_call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
         let signature = self.signature(function)?;
-        let tensor = |(name, ty): &(String, Type)| match given.iter().find(|(key, _)| key == name) {
-            Some((_, Datum::Tensor(tensor))) => Ok(tensor.clone()),
-            Some((_, other)) => Err(Error::Input(format!("input {name:?} must be {ty}, but {other} was given"))),
-            None => Err(Error::Input(format!("input {name:?} of {signature} is missing"))),
-        };
-        let inputs = signature.inputs.iter().map(tensor).collect::<Result<Vec<_>>>()?;
-        if inputs.len() != given.len() {
-            return Err(Error::Input(format!("{} inputs were given to {signature}", given.len())));
-        }
+        let inputs = signature.tensors(given)?;
         let bindings = signature.bind(&inputs, sizes)?;
         let workload =
             bindings.iter().fold(Workload::new(self.clone()), |workload, (name, size)| workload.fix(name, size));
         let output_names = signature.outputs.into_iter().map(|(name, _)| name).collect();
         let workload = workload.expect(function, Bindings::new());
         Ok(Call { function: function.into(), workload, inputs, output_names, particular: None })
+    }
+}
+
+impl Signature {
+    /// The given tensors, in the order of the inputs.
+    fn tensors(&self, given: &[(String, Datum)]) -> Result<Vec<Tensor>> {
+        let tensor = |(name, ty): &(String, Type)| match given.iter().find(|(key, _)| key == name) {
+            Some((_, Datum::Tensor(tensor))) => Ok(tensor.clone()),
+            Some((_, other)) => Err(Error::Input(format!("input {name:?} must be {ty}, but {other} was given"))),
+            None => Err(Error::Input(format!("input {name:?} of {self} is missing"))),
+        };
+        let inputs = self.inputs.iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        if inputs.len() != given.len() {
+            return Err(Error::Input(format!("{} inputs were given to {self}", given.len())));
+        }
+        Ok(inputs)
     }
 }

@@ -4,8 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use flowg_emit::Executable;
-use flowg_frontends::checkpoint;
-use flowg_frontends::onnx::{self, General};
+use flowg_frontends::{General, checkpoint, onnx, torch};
 use flowg_io::Error as FileError;
 use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Type};
 
@@ -26,6 +25,8 @@ pub struct Model {
     pub(crate) form: Form,
     /// Kept for inputs that the graph does not serve.
     pub(crate) onnx: Option<Arc<onnx::Source>>,
+    /// Kept for sizes that the graph does not serve.
+    pub(crate) torch: Option<Arc<torch::Source>>,
     pub(crate) precision: Precision,
 }
 
@@ -35,6 +36,15 @@ pub(crate) enum Form {
     Compiled(Executable),
     /// Why there is no graph until the inputs are known.
     Undetermined(String),
+}
+
+impl From<General> for Form {
+    fn from(general: General) -> Self {
+        match general {
+            General::Graph(module) => Self::Graph(module),
+            General::Undetermined(reason) => Self::Undetermined(reason),
+        }
+    }
 }
 
 /// What a file is that someone may take for a model.
@@ -62,18 +72,20 @@ fn checkpoint_folder(path: &Path) -> Option<&Path> {
 
 impl Model {
     fn new(name: String, format: &'static str, form: Form) -> Self {
-        Self { name, format, form, onnx: None, precision: Precision::Exact }
+        Self { name, format, form, onnx: None, torch: None, precision: Precision::Exact }
     }
 
     fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
-        let form = match source.general(sizes)? {
-            General::Graph(module) => Form::Graph(module),
-            General::Undetermined(reason) => Form::Undetermined(reason),
-        };
+        let form = source.general(sizes)?.into();
         Ok(Self { onnx: Some(source), ..Self::new(name, format, form) })
     }
 
-    /// Loads a GGUF, ONNX, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the `spirv`
+    fn from_torch(name: String, source: Arc<torch::Source>, sizes: &Bindings) -> Result<Self> {
+        let form = source.general(sizes)?.into();
+        Ok(Self { torch: Some(source), ..Self::new(name, "pt2", form) })
+    }
+
+    /// Loads a GGUF, ONNX, `.pt2`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the `spirv`
     /// emitter. A name such as `hf:OWNER/REPO` is first [located](locate).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = &*locate(path, &mut |_, _| ())?;
@@ -95,6 +107,8 @@ impl Model {
             ("gguf", flowg_frontends::gguf::load(path)?)
         } else if flowg_ir::is_fg(head) {
             ("fg", Module::open(path)?)
+        } else if torch::is_archive(head) {
+            return Self::from_torch(name, torch::Source::from_bytes(path, file)?.into(), &Bindings::new());
         } else if let Some(cause) = impostor(head) {
             return refuse(cause);
         } else if onnx::is_onnx(head) || path.extension().is_some_and(|extension| extension == "onnx") && !is_text {
@@ -150,6 +164,9 @@ impl Model {
     /// The same model with some symbols made constant.
     pub fn with_sizes(self, sizes: &Bindings) -> Result<Self> {
         match (&self.form, &self.onnx) {
+            _ if let Some(source) = self.torch => {
+                Self::from_torch(self.name, source, sizes)?.with_precision(self.precision)
+            }
             (_, Some(source)) => {
                 Self::from_onnx(self.name, self.format, source.clone(), sizes)?.with_precision(self.precision)
             }
@@ -170,6 +187,9 @@ impl Model {
 
     pub(crate) fn no_graph(&self) -> Error {
         Error::Input(match self.undetermined() {
+            Some(reason) if self.torch.is_some() => {
+                format!("{}: it has no graph until --dim fixes its sizes: {reason}", self.name)
+            }
             Some(reason) => format!("{}: it has no graph until its inputs are known: {reason}", self.name),
             None => format!("{}: it is already compiled, and holds no graph", self.name),
         })
@@ -194,12 +214,23 @@ impl Model {
         Ok(module)
     }
 
+    /// What to hand the emitter of `format`. `sizes` are those that [`Model::with_sizes`] was given.
+    ///
+    /// Other runtimes cannot import an undetermined model again, so they get a graph that computes more for itself.
+    pub fn to_emitted(&self, format: &str, sizes: &Bindings) -> Result<Module> {
+        let Some(source) = self.onnx.as_ref().filter(|_| format != "fg" && self.undetermined().is_some()) else {
+            return self.to_stored();
+        };
+        let form = source.exported(sizes, format == "onnx")?.into();
+        Self { form, ..self.clone() }.with_precision(self.precision)?.graph().cloned()
+    }
+
     /// Its path, or the name that it was given.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// What it was loaded from: `gguf`, `safetensors`, `onnx`, `fg`, `fgt`, `spirv`, or `graph` for memory.
+    /// What it was loaded from: `gguf`, `safetensors`, `onnx`, `pt2`, `fg`, `fgt`, `spirv`, or `graph` for memory.
     pub fn format(&self) -> &'static str {
         self.format
     }
@@ -235,6 +266,7 @@ impl Model {
         match &self.form {
             Form::Graph(module) => module.symbols(),
             Form::Compiled(executable) => &executable.plan().symbols,
+            Form::Undetermined(_) if let Some(source) = &self.torch => source.symbols(),
             Form::Undetermined(_) => self.onnx.as_ref().map_or(&[], |source| source.symbols()),
         }
     }

@@ -14,7 +14,6 @@
 //! # Ok::<(), flowg_frontends::Error>(())
 //! ```
 
-mod draft;
 mod node;
 mod ops;
 mod order;
@@ -27,7 +26,7 @@ mod wire;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use draft::Draft;
+use crate::draft::{Draft, Result};
 use flowg_io::Datum;
 use flowg_ir::{Bindings, Bytes, Module, Symbol, Tensor};
 use node::Item;
@@ -38,12 +37,11 @@ use tensors::{Element, Store};
 use walk::Scope;
 
 use crate::Error;
+pub use crate::General;
 use crate::error::{Fault, refuse, require};
 
 /// The metadata key of a list of dimensions, none of which may be negative in a run.
 pub const ASSUMPTIONS_KEY: &str = "sizes.assumed";
-
-type Result<T> = std::result::Result<T, Fault>;
 
 /// Whether a file starts as an ONNX model does: with its IR version, then another field of a model.
 pub fn is_onnx(head: &[u8]) -> bool {
@@ -65,12 +63,11 @@ pub struct Source {
     symbols: Vec<Symbol>,
 }
 
-/// What a model is before its inputs are known.
-pub enum General {
-    /// A module whose function `main` takes the inputs that have no default, and gives the outputs.
-    Graph(Module),
-    /// Why no one graph serves all inputs.
-    Undetermined(String),
+/// What a graph takes upon itself beyond the general one.
+#[derive(Clone, Copy, Default)]
+struct Reach {
+    computes_axes: bool,
+    narrow_ports: bool,
 }
 
 /// A model's graph for one set of inputs. It may give wrong results for any others.
@@ -160,28 +157,41 @@ impl Source {
 
     /// The graph for all inputs whose sizes agree with `fixed` and meet [`ASSUMPTIONS_KEY`], if there is one.
     pub fn general(&self, fixed: &Bindings) -> crate::Result<General> {
+        self.for_all_inputs(fixed, Reach::default())
+    }
+
+    /// A graph for a runtime that cannot import again. Unlike [`Self::general`], it computes the axes and lengths that
+    /// inputs give, and cannot refuse those that are out of range. With `narrow_ports`, it takes and gives narrow
+    /// values as f32, and the metadata `onnx.port_types` lists their types.
+    #[doc(hidden)]
+    pub fn exported(&self, fixed: &Bindings, narrow_ports: bool) -> crate::Result<General> {
+        let mut graph = self.for_all_inputs(fixed, Reach { computes_axes: true, narrow_ports })?;
+        let ports = self.inputs.iter().filter(|port| !port.has_default()).chain(&self.outputs);
+        let codes: Vec<_> = ports.map(|port| port.narrow_code().unwrap_or(0)).collect();
+        if let General::Graph(module) = &mut graph
+            && codes.iter().any(|&code| code != 0)
+        {
+            module.metadata_mut().set("onnx.port_types", codes);
+        }
+        Ok(graph)
+    }
+
+    fn for_all_inputs(&self, fixed: &Bindings, reach: Reach) -> crate::Result<General> {
+        let is_taken = |port: &Port| port.is_plain() || reach.narrow_ports && port.narrow_code().is_some();
         let import = || {
-            let pinned = |symbol: &Symbol| match fixed.get(symbol.name()) {
-                Some(value) => Symbol::new(symbol.name(), value, Some(value)),
-                None => Ok(symbol.clone()),
-            };
-            let symbols = self.symbols.iter().map(pinned).collect::<flowg_ir::Result<Vec<_>>>()?;
-            if let Some(port) = self.outputs.iter().find(|port| !port.is_plain()) {
+            let symbols = Draft::pinned(&self.symbols, fixed)?;
+            if let Some(port) = self.outputs.iter().find(|port| !is_taken(port)) {
                 refuse!(Undetermined, "output {port} is no plain tensor");
             }
-            let (module, layouts) = self.import(Draft::dynamic(), &symbols, |draft, port| {
-                (!port.has_default()).then(|| port.general(draft, fixed)).transpose()
+            let (module, layouts) = self.import(Draft::dynamic(), reach, &symbols, |draft, port| {
+                (!port.has_default()).then(|| port.general(draft, fixed, reach.narrow_ports)).transpose()
             })?;
             if !layouts.iter().all(|layout| layout.is_plain()) {
                 refuse!(Undetermined, "an output is no plain tensor");
             }
             Ok(module)
         };
-        match import() {
-            Ok(module) => Ok(General::Graph(module)),
-            Err(Fault::Undetermined(reason)) => Ok(General::Undetermined(reason)),
-            Err(fault) => Err(fault.in_file(&self.path)),
-        }
+        General::of(import(), &self.path)
     }
 
     /// The graph for the named inputs. What decides a shape or a branch is computed here, by the interpreter.
@@ -191,13 +201,14 @@ impl Source {
                 refuse!(Malformed, "there is no input {name:?}");
             }
             let mut inputs = Vec::new();
-            let (module, layouts) = self.import(Draft::default(), &[], |draft, port| {
-                match given.iter().find(|(name, _)| name == port.name()) {
-                    Some((_, datum)) => port.particular(draft, datum, &mut inputs).map(Some),
-                    None if port.has_default() => Ok(None),
-                    None if port.declared.has_optional_type() => Ok(Some(Item::Absent)),
-                    None => refuse!(Malformed, "input {port} is missing"),
-                }
+            let (module, layouts) = self.import(Draft::default(), Reach::default(), &[], |draft, port| match given
+                .iter()
+                .find(|(name, _)| name == port.name())
+            {
+                Some((_, datum)) => port.particular(draft, datum, &mut inputs).map(Some),
+                None if port.has_default() => Ok(None),
+                None if port.declared.has_optional_type() => Ok(Some(Item::Absent)),
+                None => refuse!(Malformed, "input {port} is missing"),
             })?;
             Ok(Particular { module, inputs, layouts })
         };
@@ -207,11 +218,12 @@ impl Source {
     fn import(
         &self,
         draft: Draft,
+        reach: Reach,
         symbols: &[Symbol],
         mut input: impl for<'g> FnMut(&'g Draft, &Port) -> Result<Option<Item<'g>>>,
     ) -> Result<(Module, Vec<Layout>)> {
         let store = Store::new(self.on_disk.clone());
-        let scope = Scope::root(&draft, &store, &self.model);
+        let scope = Scope::root(&draft, &store, &self.model, reach.computes_axes);
         for (name, stored) in &self.initializers {
             scope.define(name, Item::constant(&draft, name, stored.clone()));
         }
@@ -221,7 +233,7 @@ impl Source {
         scope.lower_all(&self.model.graph.node)?;
         let mut results = Vec::new();
         let mut output = |port: &Port| {
-            let layout = scope.lookup(port.name()).and_then(|item| port.output(item, &mut results));
+            let layout = scope.lookup(port.name()).and_then(|item| port.output(item, reach.narrow_ports, &mut results));
             layout.map_err(|fault| fault.within(format_args!("output {:?}", port.name())))
         };
         let layouts = self.outputs.iter().map(&mut output).collect::<Result<_>>()?;

@@ -10,10 +10,11 @@ use onnx_protobuf::attribute_proto::AttributeType;
 use onnx_protobuf::{AttributeProto, GraphProto, NodeProto};
 
 use super::Result;
-use super::draft::{Draft, Expr};
 use super::tensors::Element;
 use super::walk::Scope;
+use crate::draft::{Draft, Expr};
 use crate::error::{Fault, refuse, require};
+use crate::formula::axis_of;
 
 /// What a name in a graph stands for.
 #[derive(Clone)]
@@ -63,20 +64,6 @@ pub(super) struct Node<'g> {
     pub attributes: Vec<(&'g str, &'g AttributeProto)>,
 }
 
-/// An axis that may count from the end.
-pub(super) fn axis_of(axis: i64, rank: usize) -> Result<usize> {
-    require!((-(rank as i64)..rank as i64).contains(&axis), "there is no axis {axis} at rank {rank}");
-    Ok(axis.rem_euclid(rank as i64) as usize)
-}
-
-/// Distinct axes that may count from the end.
-pub(super) fn axes_of(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
-    require!(axes.len() <= rank, "{} axes are too many for rank {rank}", axes.len());
-    let axes = axes.iter().map(|&axis| axis_of(axis, rank)).collect::<Result<Vec<_>>>()?;
-    require!((1..axes.len()).all(|i| !axes[..i].contains(&axes[i])), "an axis is named twice in {axes:?}");
-    Ok(axes)
-}
-
 impl<'g> Node<'g> {
     pub fn item(&self, index: usize) -> Item<'g> {
         self.items.get(index).cloned().unwrap_or(Item::Absent)
@@ -100,6 +87,13 @@ impl<'g> Node<'g> {
     /// An optional input, for which an empty tensor also means none.
     pub fn filled(&self, index: usize) -> Option<Expr<'g>> {
         self.optional(index).filter(|x| x.elements().as_const() != Some(0))
+    }
+
+    /// An input that lists axes or sizes, if only a run can tell them and that is left to the device.
+    pub fn computed(&self, index: usize) -> Option<Expr<'g>> {
+        let list = self.optional(index).filter(|_| self.scope.import.computes_axes)?;
+        let is_short = list.elements().as_const().is_some_and(|count| count <= 32);
+        (is_short && list.is_undetermined()).then_some(list)
     }
 
     pub fn inputs(&self) -> Vec<Expr<'g>> {
@@ -180,6 +174,10 @@ impl<'g> Node<'g> {
 
     pub fn text(&self, name: &str) -> Option<String> {
         self.attribute(name, AttributeType::STRING).map(|attribute| String::from_utf8_lossy(&attribute.s).into())
+    }
+
+    pub fn required_text(&self, name: &str) -> Result<String> {
+        self.text(name).ok_or_else(|| Fault::Malformed(format!("attribute {name:?} is missing")))
     }
 
     /// One of the words in `choices`, of which the first is the default.

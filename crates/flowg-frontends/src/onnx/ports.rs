@@ -4,15 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use flowg_io::Datum;
-use flowg_ir::{Bindings, Dim, Symbol, Tensor, Type};
+use flowg_ir::{Bindings, DType, Dim, Symbol, Tensor, Type};
 use onnx_protobuf::tensor_shape_proto::dimension::Value::{DimParam, DimValue};
 use onnx_protobuf::type_proto::Value::{OptionalType, SequenceType, TensorType};
 use onnx_protobuf::{TypeProto, ValueInfoProto};
 
 use super::Result;
-use super::draft::{Draft, Expr};
 use super::node::Item;
+use super::ops::{decode, exact_codes};
 use super::tensors::Element;
+use crate::draft::{Draft, Expr};
 use crate::error::{Fault, refuse, require};
 
 /// An input or an output, as the model declares it.
@@ -53,11 +54,23 @@ impl Port {
         self.declared.value.is_none() || matches!(self.element(), Some(Element::Plain(_)))
     }
 
-    /// The input for any value, with the symbols in `fixed` replaced.
-    pub(super) fn general<'g>(&self, draft: &'g Draft, fixed: &Bindings) -> Result<Item<'g>> {
-        let Some(ty) = self.ty() else { refuse!(Undetermined, "input {self} is no plain tensor of known rank") };
-        let ty = ty.map_dims(|dim| dim.substitute(|symbol| fixed.get(symbol).map(Dim::from)));
-        Ok(Item::Tensor(draft.input(&self.name, ty, None)))
+    /// The standard's code of its element type, if that is narrow.
+    pub(super) fn narrow_code(&self) -> Option<i64> {
+        matches!(self.element()?, Element::Narrow(_)).then(|| self.declared.tensor_type().elem_type.into())
+    }
+
+    /// The input for any value, with the symbols in `fixed` replaced. If `widened`, narrow values come as f32.
+    pub(super) fn general<'g>(&self, draft: &'g Draft, fixed: &Bindings, widened: bool) -> Result<Item<'g>> {
+        let input = |ty: Type| {
+            draft.input(&self.name, ty.map_dims(|dim| dim.substitute(|symbol| fixed.get(symbol).map(Dim::from))), None)
+        };
+        match (self.element(), &self.shape) {
+            (Some(Element::Plain(dtype)), Some(shape)) => Ok(Item::Tensor(input(Type::new(dtype, shape)))),
+            (Some(Element::Narrow(narrow)), Some(shape)) if widened => {
+                Ok(Item::Narrow(narrow, exact_codes(input(Type::new(DType::F32, shape)), narrow)))
+            }
+            _ => refuse!(Undetermined, "input {self} is no plain tensor of known rank"),
+        }
     }
 
     /// The input for one value, whose tensors are added to `tensors`.
@@ -89,7 +102,12 @@ impl Port {
     }
 
     /// Adds the tensors of an output to `results`, and tells how to put them together again.
-    pub(super) fn output<'g>(&self, item: Item<'g>, results: &mut Vec<(String, Expr<'g>)>) -> Result<Layout> {
+    pub(super) fn output<'g>(
+        &self,
+        item: Item<'g>,
+        widened: bool,
+        results: &mut Vec<(String, Expr<'g>)>,
+    ) -> Result<Layout> {
         let optional = self.declared.has_optional_type();
         let form = match item {
             Item::Absent if optional => Form::Absent,
@@ -101,8 +119,9 @@ impl Port {
                 let (element, x) = item.stored()?;
                 let declared = self.element().unwrap_or(element);
                 require!(declared == element, "it is declared as {declared}, but the graph gives {element}");
-                results.push((self.name.clone(), x));
-                Form::Tensor(element)
+                let widened = widened && self.narrow_code().is_some();
+                results.push((self.name.clone(), if widened { decode(&item)? } else { x }));
+                Form::Tensor(if widened { Element::Plain(DType::F32) } else { element })
             }
         };
         Ok(Layout { form, optional })

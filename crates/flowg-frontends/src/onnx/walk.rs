@@ -7,12 +7,13 @@ use std::rc::Rc;
 use onnx_protobuf::{AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 
 use super::Result;
-use super::draft::{Draft, Expr};
 use super::node::{Item, Node};
-use super::ops::{self, Convolution};
+use super::ops;
 use super::order::{sorted, subgraphs};
 use super::tensors::Store;
+use crate::draft::{Draft, Expr};
 use crate::error::{Fault, refuse, require};
+use crate::formula::conv::Convolution;
 
 /// The newest version of the standard's operator set whose meaning is known here.
 const NEWEST_OPSET: i64 = 29;
@@ -92,6 +93,8 @@ pub(super) struct Import<'g> {
     pub convolutions: RefCell<HashMap<usize, Convolution<'g>>>,
     /// The turn of each loop on the device that is being lowered, outermost first.
     pub turns: RefCell<Vec<Expr<'g>>>,
+    /// Whether axes and lengths that the inputs' values give are left to the device.
+    pub computes_axes: bool,
     functions: Functions<'g>,
     /// The initializers of subgraphs, so that the turns of a loop share them.
     initializers: RefCell<HashMap<*const GraphProto, Vec<(&'g str, Item<'g>)>>>,
@@ -110,10 +113,18 @@ pub(super) struct Scope<'g> {
 }
 
 impl<'g> Scope<'g> {
-    pub fn root(draft: &'g Draft, store: &'g Store, model: &'g ModelProto) -> Rc<Self> {
+    pub fn root(draft: &'g Draft, store: &'g Store, model: &'g ModelProto, computes_axes: bool) -> Rc<Self> {
         let (convolutions, turns, initializers, steps) = Default::default();
-        let import =
-            Rc::new(Import { draft, store, convolutions, turns, functions: functions(model), initializers, steps });
+        let import = Rc::new(Import {
+            draft,
+            store,
+            convolutions,
+            turns,
+            computes_axes,
+            functions: functions(model),
+            initializers,
+            steps,
+        });
         let (items, opsets) = (RefCell::default(), &model.opset_import[..]);
         Rc::new(Self { import, outer: None, items, opsets, arguments: vec![], nesting: 0 })
     }

@@ -1,10 +1,10 @@
 //! Attention and rotary embeddings. Inside, queries, keys and values are `[batch, heads, length, width]`.
 
-use flowg_ir::ReduceOp::Max;
 use flowg_ir::{DType, Dim};
 
 use super::{Expr, Item, Node, Operator, Result, dims, many, one, unrolled};
 use crate::error::{refuse, require};
+use crate::formula::reduce::blind;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many(
@@ -93,7 +93,7 @@ fn attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let bias = bias(n, capped);
     let biased = super::plus(capped, bias.map(|bias| bias.broadcast(capped.shape())));
     // A query that may see no key gives zeros.
-    let blind = bias.map(|bias| bias.fold(Max, &[bias.last()]).eq(bias.lowest()));
+    let blind = bias.map(blind);
     let weights = blind.map_or(biased.softmax(3), |blind| blind.select(biased.like(0), biased.softmax(3)));
     let Some(shown) = [raw, capped, biased, weights].get(n.int("qk_matmul_output_mode", 0) as usize).copied() else {
         refuse!(Malformed, "attribute \"qk_matmul_output_mode\" must be from 0 to 3");

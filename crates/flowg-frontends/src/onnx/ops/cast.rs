@@ -42,7 +42,7 @@ pub(super) fn integer_range(element: Element) -> Option<(f64, f64)> {
 }
 
 /// The values of a tensor; those of a narrow type as f32.
-pub(super) fn decode<'g>(item: &Item<'g>) -> Result<Expr<'g>> {
+pub(in crate::onnx) fn decode<'g>(item: &Item<'g>) -> Result<Expr<'g>> {
     let Item::Narrow(narrow, codes) = item else { return item.tensor() };
     let values = (0..1u32 << narrow.bits()).map(|code| narrow.value(code as u8).into());
     Ok(codes.draft.floats(values, DType::F32).gather(&[*codes]))
@@ -51,15 +51,22 @@ pub(super) fn decode<'g>(item: &Item<'g>) -> Result<Expr<'g>> {
 /// Converts values, as the node's `saturate` and `round_mode` say.
 pub(super) fn encode<'g>(n: &Node<'g>, x: Expr<'g>, to: Element) -> Result<Item<'g>> {
     let Element::Narrow(narrow) = to else { return Ok(Item::Tensor(x.cast(to.storage()))) };
-    let saturate = n.int("saturate", 1) != 0;
+    let rounding = if narrow == Narrow::F8E8M0 { n.choice("round_mode", &["up", "down", "nearest"])? } else { "" };
+    Ok(Item::Narrow(narrow, codes(x, narrow, n.int("saturate", 1) != 0, rounding, n.version)))
+}
+
+/// The codes of values that a narrow type holds.
+pub(in crate::onnx) fn exact_codes(x: Expr<'_>, narrow: Narrow) -> Expr<'_> {
+    codes(x, narrow, false, "nearest", i64::MAX)
+}
+
+fn codes<'g>(x: Expr<'g>, narrow: Narrow, saturate: bool, rounding: &str, version: i64) -> Expr<'g> {
     let codes = match narrow {
-        _ if integer_range(to).is_some() => x.cast(DType::I32) & ((1 << narrow.bits()) - 1),
-        Narrow::F8E8M0 => {
-            power_of_two(x.cast(DType::F32), saturate, n.choice("round_mode", &["up", "down", "nearest"])?)
-        }
-        _ => small_float(x.cast(DType::F32), narrow, saturate, n.version),
+        _ if integer_range(Element::Narrow(narrow)).is_some() => x.cast(DType::I32) & ((1 << narrow.bits()) - 1),
+        Narrow::F8E8M0 => power_of_two(x.cast(DType::F32), saturate, rounding),
+        _ => small_float(x.cast(DType::F32), narrow, saturate, version),
     };
-    Ok(Item::Narrow(narrow, codes.cast(DType::U8)))
+    codes.cast(DType::U8)
 }
 
 const F32_INFINITY: i32 = 0x7f80_0000;

@@ -6,7 +6,7 @@ use onnx_protobuf::GraphProto;
 use super::turns::{Repetition, Turn, as_items, tensors};
 use super::{Expr, Item, Node, Operator, Result, items, unrolled};
 use crate::error::{Fault, refuse, require};
-use crate::onnx::node::axis_of;
+use crate::formula::axis_of;
 use crate::onnx::tensors::Element;
 
 pub(super) const OPERATORS: &[Operator] = &[

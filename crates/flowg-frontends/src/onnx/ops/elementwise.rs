@@ -1,11 +1,11 @@
 //! Arithmetic, logic, comparisons and activations.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use flowg_ir::DType;
 
-use flowg_ir::{DType, Op};
-
-use super::transcendental::{expm1, log1p};
 use super::{Expr, Node, Operator, Result, one};
+use crate::formula::activation::{
+    below_zero, celu, elu, gelu, hard_sigmoid, sign, small_power, softplus, swish, tanh_gelu,
+};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Add", "", |n| Ok(n.input(0) + n.input(1))),
@@ -72,20 +72,15 @@ fn fold<'g>(n: &Node<'g>, combine: fn(Expr<'g>, Expr<'g>) -> Expr<'g>) -> Expr<'
 
 fn pow<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (base, exponent) = (n.input(0), n.input(1));
-    if exponent.is_constant() && exponent.rank() <= base.rank() && exponent.elements() == 1.into() {
-        match exponent.float()? {
-            1.0 => return Ok(base),
-            2.0 => return Ok(base * base),
-            3.0 => return Ok(base * base * base),
-            _ => {}
-        }
+    if exponent.is_constant()
+        && exponent.rank() <= base.rank()
+        && exponent.elements() == 1.into()
+        && let Some(power) = small_power(base, exponent.float()?)
+    {
+        return Ok(power);
     }
     let common = if base.dtype().is_integer() && exponent.dtype().is_float() { DType::F64 } else { base.dtype() };
     Ok(base.cast(common).pow(exponent.cast(common)).cast(base.dtype()))
-}
-
-fn sign(x: Expr<'_>) -> Expr<'_> {
-    x.gt(0).select(x.like(1), if x.dtype().is_signed() { below_zero(x, x.like(-1)) } else { x })
 }
 
 fn clip<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
@@ -109,39 +104,6 @@ fn bit_shift<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 fn is_inf<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let detect = |name, end| n.input(0).eq(end) & i32::from(n.int(name, 1) != 0);
     Ok(detect("detect_positive", f64::INFINITY) | detect("detect_negative", f64::NEG_INFINITY))
-}
-
-/// `x`, with `replacement` where it is negative.
-pub(super) fn below_zero<'g>(x: Expr<'g>, replacement: Expr<'g>) -> Expr<'g> {
-    x.lt(0).select(replacement, x)
-}
-
-pub(super) fn elu(x: Expr<'_>, alpha: f64) -> Expr<'_> {
-    below_zero(x, alpha * expm1(x))
-}
-
-fn celu(x: Expr<'_>, alpha: f64) -> Expr<'_> {
-    below_zero(x, alpha * expm1(x / alpha))
-}
-
-pub(super) fn hard_sigmoid(x: Expr<'_>, alpha: f64, beta: f64) -> Expr<'_> {
-    (alpha * x + beta).clamp(0, 1)
-}
-
-pub(super) fn swish(x: Expr<'_>, alpha: f64) -> Expr<'_> {
-    if alpha == 1.0 { x.apply(Op::Silu) } else { x * (alpha * x).sigmoid() }
-}
-
-pub(super) fn softplus(x: Expr<'_>) -> Expr<'_> {
-    x.max(0) + log1p((-x.abs()).exp())
-}
-
-pub(super) fn gelu(x: Expr<'_>) -> Expr<'_> {
-    0.5 * x * ((x * FRAC_1_SQRT_2).erf() + 1)
-}
-
-pub(super) fn tanh_gelu(x: Expr<'_>) -> Expr<'_> {
-    0.5 * x * ((FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh() + 1)
 }
 
 fn chosen_gelu<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

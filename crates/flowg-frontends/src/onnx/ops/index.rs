@@ -1,9 +1,10 @@
 //! Gathers and scatters.
 
-use flowg_ir::{Combiner, DType, Dim};
+use flowg_ir::{Combiner, DType};
 
 use super::{Expr, Node, Operator, Result, one, unrolled};
 use crate::error::require;
+use crate::formula::slice::resolved;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Gather", "axis", gather).moves(),
@@ -15,23 +16,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("TensorScatter", "axis mode", tensor_scatter),
     one("OneHot", "axis", one_hot),
 ];
-
-/// Indices that may count from the end, as i32 indices from the start. Constant ones are checked.
-fn resolved<'g>(indices: Expr<'g>, length: Dim) -> Result<Expr<'g>> {
-    require!(indices.dtype().is_integer(), "indices must be integers, not {}", indices.ty());
-    if indices.is_constant() && indices.elements().as_const().is_some_and(|count| count <= 1 << 16) {
-        let values = indices.ints()?;
-        if let Some(&furthest) = values.iter().max_by_key(|&&index| index.max(!index)) {
-            let inside = indices.draft.assume(&(&length - 1 - furthest.max(!furthest)));
-            require!(inside, "index {furthest} lies outside an axis of length {length}");
-        }
-        if values.iter().all(|&index| index >= 0) {
-            return Ok(indices.cast(DType::I32));
-        }
-    }
-    let indices = indices.index();
-    Ok(indices.lt(0).select(indices + length, indices))
-}
 
 fn gather<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, indices) = (n.input(0), n.input(1));

@@ -1,8 +1,8 @@
 //! Losses.
 
-use super::reduce::log_softmax;
 use super::{Expr, Node, Operator, Result, many, one};
 use crate::error::require;
+use crate::formula::reduce::log_softmax;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("NegativeLogLikelihoodLoss", "ignore_index reduction", |n| negative_likelihood(n, n.input(0))).wide(),

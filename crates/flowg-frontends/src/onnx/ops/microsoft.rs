@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use flowg_ir::{Codec, Constant, DType, Field, FieldKind, Piece};
 
-use super::elementwise::{gelu, swish, tanh_gelu};
-use super::linear::{matmul, scaled};
-use super::norm::{centered, rms_norm, root_mean_scaled};
+use super::norm::rms_norm;
 use super::quantize::{DEQUANTIZE, QUANTIZE, integer_matmul, quantize_dynamically};
 use super::{Expr, Node, Operator, Result, many, one, plus};
 use crate::error::{refuse, require};
+use crate::formula::activation::{gelu, swish, tanh_gelu};
+use crate::formula::linear::{matmul, scaled};
+use crate::formula::norm::{centered, root_mean_scaled};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Gelu", "", |n| Ok(gelu(n.input(0)))).wide(),

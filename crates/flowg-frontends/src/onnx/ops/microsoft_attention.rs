@@ -3,10 +3,10 @@
 use flowg_ir::Dim;
 
 use super::attention::{extended, join_heads, mix, rotate, scores, soft_capped, split_heads};
-use super::linear::matmul;
-use super::slice::parts;
 use super::{Expr, Node, Operator, Result, dims, many, one, plus};
 use crate::error::{refuse, require};
+use crate::formula::linear::matmul;
+use crate::formula::slice::parts;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many(

@@ -2,6 +2,7 @@
 
 mod attention;
 mod cast;
+mod computed;
 mod control;
 mod conv;
 mod elementwise;
@@ -30,13 +31,14 @@ mod window;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub(super) use conv::Convolution;
+pub(super) use cast::{decode, exact_codes};
 use flowg_ir::DType;
 
 use super::Result;
-use super::draft::{Expr, dims};
 use super::node::{Item, Node};
+use crate::draft::{Expr, dims};
 use crate::error::{refuse, require};
+use crate::formula::plus;
 
 const DOMAINS: &[(&str, &[&[Operator]])] = &[
     (
@@ -170,9 +172,4 @@ fn unrolled(n: &Node<'_>, length: &flowg_ir::Dim) -> Result<usize> {
         refuse!(Unsupported, "it would unroll to {length} steps, past the limit of {MAX_UNROLLED}");
     }
     Ok(length as usize)
-}
-
-/// `x + y`, if there is a `y`.
-fn plus<'g>(x: Expr<'g>, y: Option<Expr<'g>>) -> Expr<'g> {
-    y.map_or(x, |y| x + y)
 }

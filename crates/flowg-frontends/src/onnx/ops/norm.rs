@@ -1,11 +1,12 @@
 //! Normalizations.
 
+use flowg_ir::DType;
 use flowg_ir::ReduceOp::Sum;
-use flowg_ir::{DType, Op};
 
 use super::{Expr, Node, Operator, Result, many, one, plus};
 use crate::error::{refuse, require};
-use crate::onnx::node::axes_of;
+use crate::formula::axes_of;
+use crate::formula::norm::{centered, root_mean_scaled, standardized};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", "epsilon momentum spatial training_mode", batch_norm),
@@ -17,21 +18,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("LpNormalization", "axis p", lp_norm).wide(),
     one("LRN", "alpha beta bias size", local_response_norm).wide(),
 ];
-
-/// `x / sqrt(mean(x²) + epsilon) * scale` over the axes from `axis` on.
-pub(super) fn root_mean_scaled<'g>(x: Expr<'g>, axis: usize, epsilon: f64, scale: Expr<'g>) -> Expr<'g> {
-    let (row, scale) = (x.split_shape(axis).1, scale.cast(x.dtype()));
-    let normalize = |weight: Expr<'g>| {
-        let operands = [x.merge(axis..x.rank()), weight.broadcast(&row).flatten()];
-        x.draft.push(Op::RmsNorm { epsilon: (epsilon as f32).into() }, &operands).reshape(x.shape())
-    };
-    if scale.rank() <= row.len() { normalize(scale) } else { normalize(x.like(1)) * scale }
-}
-
-/// `x` less its mean over the axes from `axis` on.
-pub(super) fn centered(x: Expr<'_>, axis: usize) -> Expr<'_> {
-    x - x.mean(&Vec::from_iter(axis..x.rank()))
-}
 
 fn batch_norm<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, epsilon) = (n.input(0).wide(), n.float("epsilon", 1e-5));
@@ -49,29 +35,15 @@ fn batch_norm<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     }
     let factor = scale * (variance + epsilon).rsqrt();
     let convolution = n.scope.import.convolutions.borrow().get(&x.id()).cloned();
-    let y = match convolution
-        .filter(|convolution| convolution.weights.is_constant() && factor.is_constant() && per.len() == 1)
-    {
-        Some(mut folded) => {
-            folded.weights = folded.weights * factor.along(0, x.rank());
-            folded.bias = Some(plus(-mean, folded.bias) * factor + bias);
-            folded.lower()?
-        }
-        None => (x - spread(mean)) * spread(factor) + spread(bias),
-    };
+    let folded = convolution.and_then(|convolution| convolution.normalized(mean, factor, bias));
+    let y = folded.unwrap_or_else(|| Ok((x - spread(mean)) * spread(factor) + spread(bias)))?;
     Ok(vec![y.cast(n.input(0).dtype())])
-}
-
-/// Mean 0 and variance 1 within each of `groups` runs of channels.
-fn standardized<'g>(n: &Node<'g>, groups: flowg_ir::Dim) -> Expr<'g> {
-    let x = n.input(0);
-    root_mean_scaled(centered(x.unmerge(1, groups), 2), 2, n.float("epsilon", 1e-5), x.like(1)).reshape(x.shape())
 }
 
 fn instance_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let x = n.input(0);
     let [scale, bias] = [1, 2].map(|index| n.input(index).fit(&[x.dim(1)]).along(1, x.rank()));
-    Ok(standardized(n, x.dim(1)) * scale + bias)
+    Ok(standardized(x, x.dim(1), n.float("epsilon", 1e-5)) * scale + bias)
 }
 
 fn group_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
@@ -79,7 +51,7 @@ fn group_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     // Before version 21, a group had one scale and one bias.
     let times = if n.version < 21 { x.dim(1).floor_div(&groups) } else { 1.into() };
     let [scale, bias] = [1, 2].map(|index| n.input(index).repeat(0, &times).fit(&[x.dim(1)]).along(1, x.rank()));
-    Ok(standardized(n, groups) * scale + bias)
+    Ok(standardized(x, groups, n.float("epsilon", 1e-5)) * scale + bias)
 }
 
 fn layer_norm<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {

@@ -5,10 +5,10 @@ use flowg_ir::DType;
 use flowg_ir::ReduceOp::{Max, Min};
 
 use super::cast::{decode, encode, integer_range};
-use super::conv::{self, Convolution};
-use super::linear::matmul;
+use super::conv::{self, convolution};
 use super::{Expr, Item, Node, Operator, Result, items, many, one};
 use crate::error::require;
+use crate::formula::linear::matmul;
 use crate::onnx::tensors::Element;
 
 pub(super) const QUANTIZE: Operator =
@@ -100,7 +100,7 @@ pub(super) fn integer_matmul<'g>(
 fn integer_conv<'g>(n: &Node<'g>, inputs: [usize; 4], bias: Option<Expr<'g>>) -> Result<Expr<'g>> {
     let (x, weights) = (centered(n.input(inputs[0]), n.optional(inputs[1]).map(Expr::scalar)), n.input(inputs[2]));
     let weights = centered(weights, n.optional(inputs[3]).map(|zero| zero.along(0, weights.rank())));
-    Convolution::new(n, x, weights, bias)?.lower()
+    convolution(n, x, weights, bias)?.lower()
 }
 
 /// Brings sums to the scale and the zero point of inputs 6 and 7.

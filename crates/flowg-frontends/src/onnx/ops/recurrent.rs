@@ -3,11 +3,11 @@
 use flowg_ir::Dim;
 use onnx_protobuf::attribute_proto::AttributeType::STRINGS;
 
-use super::elementwise::{below_zero, elu, hard_sigmoid, softplus};
 use super::slice::reverse_each;
 use super::turns::{Repetition, Turn, as_items, tensors};
 use super::{Expr, Item, Node, Operator, Result, dims, many};
 use crate::error::{refuse, require};
+use crate::formula::activation::{below_zero, elu, hard_sigmoid, softplus};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("RNN", "activation_alpha activation_beta activations clip direction hidden_size layout", |n| {

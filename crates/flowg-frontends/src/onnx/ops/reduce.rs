@@ -1,23 +1,25 @@
 //! Reductions, running folds and softmax.
 
+use flowg_ir::DType;
 use flowg_ir::ReduceOp::{self, Max, Min, Product, Sum};
-use flowg_ir::{DType, Op};
 
+use super::computed::{self, ChosenAxes};
 use super::{Expr, Node, Operator, Result, one};
-use crate::onnx::node::{axes_of, axis_of};
+use crate::formula::reduce::{Axes, argmax, log_softmax, log_sum_exp, reversed_order};
+use crate::formula::{axes_of, axis_of};
 
 const REDUCTION: &str = "axes keepdims noop_with_empty_axes";
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("ReduceSum", REDUCTION, |n| reduce(n, |x, axes| x.fold(Sum, axes))).wide(),
-    one("ReduceProd", REDUCTION, |n| reduce(n, |x, axes| x.fold(Product, axes))).wide(),
-    one("ReduceMin", REDUCTION, |n| reduce(n, |x, axes| x.fold(Min, axes))),
-    one("ReduceMax", REDUCTION, |n| reduce(n, |x, axes| x.fold(Max, axes))),
-    one("ReduceMean", REDUCTION, |n| reduce(n, |x, axes| x.mean(axes))).wide(),
-    one("ReduceSumSquare", REDUCTION, |n| reduce(n, |x, axes| (x * x).fold(Sum, axes))).wide(),
-    one("ReduceL1", REDUCTION, |n| reduce(n, |x, axes| x.abs().fold(Sum, axes))).wide(),
-    one("ReduceL2", REDUCTION, |n| reduce(n, |x, axes| (real(x) * real(x)).fold(Sum, axes).sqrt())).wide(),
-    one("ReduceLogSum", REDUCTION, |n| reduce(n, |x, axes| real(x).fold(Sum, axes).log())).wide(),
+    one("ReduceSum", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Sum))).wide(),
+    one("ReduceProd", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Product))).wide(),
+    one("ReduceMin", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Min))),
+    one("ReduceMax", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Max))),
+    one("ReduceMean", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Sum) / axes.count(x))).wide(),
+    one("ReduceSumSquare", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x * x, Sum))).wide(),
+    one("ReduceL1", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x.abs(), Sum))).wide(),
+    one("ReduceL2", REDUCTION, |n| reduce(n, |x, axes| axes.fold(real(x) * real(x), Sum).sqrt())).wide(),
+    one("ReduceLogSum", REDUCTION, |n| reduce(n, |x, axes| axes.fold(real(x), Sum).log())).wide(),
     one("ReduceLogSumExp", REDUCTION, |n| reduce(n, |x, axes| log_sum_exp(real(x), axes))).wide(),
     one("ArgMax", "axis keepdims select_last_index", |n| arg_extreme(n, n.input(0))),
     one("ArgMin", "axis keepdims select_last_index", |n| arg_extreme(n, reversed_order(n.input(0)))),
@@ -34,8 +36,13 @@ fn real(x: Expr<'_>) -> Expr<'_> {
     if x.dtype().is_float() { x } else { x.cast(DType::F64) }
 }
 
-fn reduce<'g>(n: &Node<'g>, fold: fn(Expr<'g>, &[usize]) -> Expr<'g>) -> Result<Expr<'g>> {
+fn reduce<'g>(n: &Node<'g>, fold: fn(Expr<'g>, &dyn Axes<'g>) -> Expr<'g>) -> Result<Expr<'g>> {
     let x = n.input(0);
+    if let Some(list) = n.computed(1) {
+        let axes = ChosenAxes::new(list, x.shape())?;
+        let kept = fold(x, &axes).cast(x.dtype());
+        return if n.int("keepdims", 1) != 0 { Ok(kept) } else { computed::squeeze(kept, list) };
+    }
     let mut axes = axes_of(&n.list("axes", 1)?.unwrap_or_default(), x.rank())?;
     if axes.is_empty() && !n.flag("noop_with_empty_axes") {
         axes.extend(0..x.rank());
@@ -43,27 +50,6 @@ fn reduce<'g>(n: &Node<'g>, fold: fn(Expr<'g>, &[usize]) -> Expr<'g>) -> Result<
     axes.sort_unstable();
     let kept = fold(x, &axes).cast(x.dtype());
     Ok(if n.int("keepdims", 1) != 0 { kept } else { axes.into_iter().rev().fold(kept, Expr::squeeze) })
-}
-
-fn log_sum_exp<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    let peak = x.fold(Max, axes);
-    let shift = peak.abs().lt(f64::INFINITY).select(peak, 0);
-    (x - shift).exp().fold(Sum, axes).log() + shift
-}
-
-pub(super) fn log_softmax(x: Expr<'_>, axis: usize) -> Expr<'_> {
-    let shifted = x - x.fold(Max, &[axis]);
-    shifted - shifted.exp().fold(Sum, &[axis]).log()
-}
-
-/// Values whose order is the opposite, without the overflow of negating the least integer.
-fn reversed_order(x: Expr<'_>) -> Expr<'_> {
-    if x.dtype().is_float() { -x } else { !x }
-}
-
-/// The i32 index of the first maximum along an axis, which is removed.
-pub(super) fn argmax(x: Expr<'_>, axis: usize) -> Expr<'_> {
-    x.move_axis(axis, x.last()).apply(Op::ArgMax)
 }
 
 fn arg_extreme<'g>(n: &Node<'g>, x: Expr<'g>) -> Result<Expr<'g>> {
@@ -74,11 +60,15 @@ fn arg_extreme<'g>(n: &Node<'g>, x: Expr<'g>) -> Result<Expr<'g>> {
 }
 
 fn running<'g>(n: &Node<'g>, op: ReduceOp, identity: i32) -> Result<Expr<'g>> {
-    let (x, axis) = (n.input(0), axis_of(n.input(1).int()?, n.input(0).rank())?);
-    let oriented = |x: Expr<'g>| if n.flag("reverse") { x.reverse(axis) } else { x };
-    let shifted =
-        oriented(x).pad(axis, i32::from(n.flag("exclusive")), 0, x.like(identity)).slice(axis, 0, x.dim(axis));
-    Ok(oriented(shifted.scan(op, axis)))
+    let x = n.input(0);
+    let along = |axis: usize| {
+        let oriented = |x: Expr<'g>| if n.flag("reverse") { x.reverse(axis) } else { x };
+        let shifted = oriented(x).pad(axis, i32::from(n.flag("exclusive")), 0, x.like(identity));
+        oriented(shifted.slice(axis, 0, x.dim(axis)).scan(op, axis))
+    };
+    let Some(axis) = n.computed(1) else { return Ok(along(axis_of(n.input(1).int()?, x.rank())?)) };
+    let chosen = computed::named(axis, x.rank());
+    Ok((0..x.rank()).fold(x, |y, axis| chosen.at(0, axis).select(along(axis), y)))
 }
 
 /// Before version 13, all axes from `axis` on count as one.

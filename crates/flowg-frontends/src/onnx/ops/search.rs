@@ -1,12 +1,13 @@
 //! Sorting and selection. Where the data decides the size of a result, that size is measured.
 
+use flowg_ir::DType;
 use flowg_ir::ReduceOp::{Max, Sum};
-use flowg_ir::{Combiner, DType};
 
-use super::reduce::argmax;
 use super::turns::{Repetition, Turn, as_items};
 use super::{Expr, Item, Node, Operator, Result, dims, many, one, unrolled};
 use crate::error::require;
+use crate::formula::reduce::argmax;
+use crate::formula::search::{true_at, unravel};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("TopK", "axis k largest sorted", top_k),
@@ -18,23 +19,14 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn top_k<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, axis) = (n.input(0), n.axis(-1, n.input(0).rank())?);
-    let k = if n.has(1) { n.input(1).size()? } else { n.required_int("k")?.into() };
+    let k = match n.computed(1) {
+        Some(k) => n.draft.measure(k.scalar().index(), &x.dim(axis))?,
+        None if n.has(1) => n.input(1).size()?,
+        None => n.required_int("k")?.into(),
+    };
     require!(n.draft.assume(&(x.dim(axis) - &k)), "axis {axis} of {} has fewer than {k} elements", x.ty());
     let indices = x.argsort(axis, n.int("largest", 1) != 0).slice(axis, 0, k);
     Ok(vec![x.gather(&indices.coordinates(axis)), indices.cast(DType::I64)])
-}
-
-/// The i32 indices at which a vector of booleans holds.
-fn true_at(mask: Expr<'_>) -> Result<Expr<'_>> {
-    let ones = mask.cast(DType::I32);
-    let slot = mask.select(ones.scan(Sum, 0) - 1, -1);
-    let count = mask.draft.measure(ones.sum(0), &mask.dim(0))?;
-    Ok(mask.draft.zeros(DType::I32, [count]).scatter(Combiner::Replace, mask.positions(0), &[slot]))
-}
-
-/// The coordinates of flat indices into `x`.
-fn unravel<'g>(flat: Expr<'g>, x: Expr<'g>) -> Vec<Expr<'g>> {
-    (0..x.rank()).map(|axis| flat / x.split_shape(axis + 1).1.iter().product::<flowg_ir::Dim>() % x.dim(axis)).collect()
 }
 
 fn non_zero<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use flowg_ir::{DType, Dim};
 
-use super::slice::parts;
 use super::{Expr, Item, Node, Operator, Result, items, one, unrolled};
 use crate::error::require;
-use crate::onnx::node::axis_of;
+use crate::formula::axis_of;
+use crate::formula::slice::parts;
 
 pub(super) const OPERATORS: &[Operator] = &[
     items("SequenceEmpty", "dtype", |_| sequence(vec![])),

@@ -2,9 +2,10 @@
 
 use flowg_ir::{DType, Dim, Type};
 
-use super::{Expr, Node, Operator, Result, dims, items, one};
+use super::{Expr, Node, Operator, Result, computed, dims, items, one};
 use crate::error::{refuse, require};
-use crate::onnx::node::{axes_of, axis_of};
+use crate::formula::slice::{reshaped, tiled};
+use crate::formula::{axes_of, axis_of};
 
 pub(super) const OPERATORS: &[Operator] = &[
     items("Identity", "", |n| Ok(vec![n.item(0)])),
@@ -33,26 +34,18 @@ fn shape<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 fn reshape<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    let (x, asked) = (n.input(0), n.input(1).sizes()?);
-    let (mut shape, mut free) = (asked.clone(), None);
-    for (axis, length) in shape.iter_mut().enumerate() {
-        match length.as_const() {
-            Some(0) if !n.flag("allowzero") => {
-                require!(axis < x.rank(), "the 0 in {asked:?} copies an axis that {} lacks", x.ty());
-                *length = x.dim(axis);
-            }
-            Some(-1) if free.replace(axis).is_none() => *length = 1.into(),
-            _ => require!(n.draft.assume(length), "{asked:?} is no shape"),
+    let x = n.input(0);
+    if let Some(asked) = n.computed(1) {
+        return computed::reshape(x, asked, n.flag("allowzero"));
+    }
+    let mut asked = n.input(1).sizes()?;
+    for axis in 0..asked.len() {
+        if asked[axis] == 0.into() && !n.flag("allowzero") {
+            require!(axis < x.rank(), "the 0 in {asked:?} copies an axis that {} lacks", x.ty());
+            asked[axis] = x.dim(axis);
         }
     }
-    if let Some(axis) = free {
-        let rest: Dim = shape.iter().product();
-        require!(n.draft.assume(&(&rest - 1)), "the -1 in {asked:?} could be any length");
-        shape[axis] = x.elements().floor_div(&rest);
-    }
-    let count: Dim = shape.iter().product();
-    require!(n.draft.assume_equal(&count, &x.elements()), "{} cannot take the shape {asked:?}", x.ty());
-    Ok(x.flatten().fit(&[count]).reshape(shape))
+    reshaped(x, &asked)
 }
 
 fn flatten<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
@@ -63,6 +56,9 @@ fn flatten<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 
 fn squeeze<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let x = n.input(0);
+    if let Some(list) = n.computed(1) {
+        return computed::squeeze(x, list);
+    }
     let axes = match n.list("axes", 1)?.filter(|axes| !axes.is_empty()) {
         Some(axes) => axes_of(&axes, x.rank())?,
         None if x.elements().as_const().is_none() => {
@@ -75,6 +71,9 @@ fn squeeze<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 fn unsqueeze<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+    if let Some(list) = n.computed(1) {
+        return computed::unsqueeze(n.input(0), list);
+    }
     let Some(axes) = n.list("axes", 1)? else { refuse!(Malformed, "its axes are missing") };
     require!(axes.len() <= 32, "{} new axes are more than a tensor can have", axes.len());
     let mut axes = axes_of(&axes, n.input(0).rank() + axes.len())?;
@@ -96,10 +95,11 @@ fn expand<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 fn tile<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, repeats) = (n.input(0), n.input(1).sizes()?);
     require!(repeats.len() == x.rank(), "{} needs one repeat for each axis, not {repeats:?}", x.ty());
-    Ok(repeats.iter().enumerate().filter(|(_, times)| **times != 1.into()).fold(x, |x, (axis, times)| {
-        let (before, after) = x.split_shape(axis);
-        x.unsqueeze(axis).broadcast([before, dims![times], after].concat()).merge(axis..axis + 2)
-    }))
+    Ok(repeats
+        .iter()
+        .enumerate()
+        .filter(|(_, times)| **times != 1.into())
+        .fold(x, |x, (axis, times)| tiled(x, axis, times)))
 }
 
 fn depth_to_space<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

@@ -4,10 +4,10 @@ use std::f64::consts::TAU;
 
 use flowg_ir::{DType, Dim};
 
-use super::slice::pad_or_crop;
 use super::{Expr, Node, Operator, Result, dims, one};
 use crate::error::{refuse, require};
-use crate::onnx::node::axis_of;
+use crate::formula::axis_of;
+use crate::formula::slice::pad_or_crop;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("DFT", "axis inverse onesided", dft).wide(),

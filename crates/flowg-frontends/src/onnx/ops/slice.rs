@@ -2,10 +2,10 @@
 
 use flowg_ir::{DType, Dim};
 
-use super::{Expr, Node, Operator, Result, many, one, unrolled};
+use super::{Expr, Node, Operator, Result, computed, many, one, unrolled};
 use crate::error::{refuse, require};
-use crate::onnx::draft::Draft;
-use crate::onnx::node::{axes_of, axis_of};
+use crate::formula::slice::{Border, bordered, pad_or_crop, parts, sliced};
+use crate::formula::{axes_of, axis_of};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Slice", "starts ends axes", slice).moves(),
@@ -15,11 +15,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Trilu", "upper", trilu),
     one("ReverseSequence", "batch_axis time_axis", reverse_sequence),
 ];
-
-/// An index this small is taken to lie inside an axis of unknown length.
-const NEAR: u64 = 2;
-/// An index this large is taken to lie outside one.
-const FAR: i64 = i32::MAX as i64;
 
 /// A list of sizes from an attribute or an input.
 fn sizes(n: &Node<'_>, name: &str, index: usize) -> Result<Vec<Dim>> {
@@ -35,57 +30,16 @@ fn chosen_axes(listed: Option<Vec<i64>>, count: usize, rank: usize) -> Result<Ve
     axes_of(&listed.unwrap_or_else(|| (0..count as i64).collect()), rank)
 }
 
-/// Whether an index is taken at its word. Any other is clamped by a minimum and a maximum.
-fn is_usual(index: &Dim) -> bool {
-    index.as_const().is_none_or(|value| value.unsigned_abs() <= NEAR)
-}
-
-/// An index that may count from the end of `length`, brought into `low..=high`.
-fn clamped(draft: &Draft, index: &Dim, length: &Dim, low: &Dim, high: &Dim) -> Dim {
-    let from_end = match index.as_const() {
-        Some(value) if value >= FAR && draft.prefers(&(Dim::from(FAR) - length)) => return high.clone(),
-        Some(value) if value <= -FAR && draft.prefers(&(Dim::from(FAR - 1) - length)) => return low.clone(),
-        Some(value) => value < 0,
-        None => draft.proves(&(index * -1)) && draft.assume(&(index * -1 - 1)) || !draft.assume(index),
-    };
-    let at = if from_end { index + length } else { index.clone() };
-    let usual = is_usual(index);
-    let raised = if usual && draft.prefers(&(&at - low)) { at } else { draft.larger(&at, low) };
-    let inside = if usual { draft.prefers(&(high - &raised)) } else { draft.proves(&(high - &raised)) };
-    if inside { raised } else { raised.minimum(high) }
-}
-
 fn slice<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    let (mut x, starts, ends) = (n.input(0), sizes(n, "starts", 1)?, sizes(n, "ends", 2)?);
+    if (1..5).any(|index| n.computed(index).is_some()) {
+        return computed::slice(n);
+    }
+    let (x, starts, ends) = (n.input(0), sizes(n, "starts", 1)?, sizes(n, "ends", 2)?);
     let axes = chosen_axes(n.list("axes", 3)?, starts.len(), x.rank())?;
     let steps = n.list("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
     let matched = [ends.len(), axes.len(), steps.len()] == [starts.len(); 3];
     require!(matched, "its starts, ends, axes and steps differ in number");
-    for (i, &axis) in axes.iter().enumerate() {
-        let (length, step, zero) = (x.dim(axis), steps[i].max(-i64::MAX), Dim::from(0));
-        require!(step != 0, "a step is zero");
-        let (floor, top) = if step > 0 { (0.into(), length.clone()) } else { ((-1).into(), &length - 1) };
-        let start = clamped(n.draft, &starts[i], &length, &zero, &top);
-        let span = (clamped(n.draft, &ends[i], &length, &floor, &top) - &start) * step.signum();
-        let far = |index: &Dim| index.as_const().is_some_and(|value| !(1 - FAR..FAR).contains(&value));
-        let usual = [&starts[i], &ends[i]].into_iter().all(|index| is_usual(index) || far(index));
-        let span = if usual && n.draft.prefers(&span) { span } else { n.draft.larger(&span, &zero) };
-        let count = (span - 1).floor_div(&step.abs().into()) + 1;
-        x = x.strided(axis, start, count, step);
-    }
-    Ok(x)
-}
-
-/// Consecutive parts of an axis.
-pub(super) fn parts<'g>(x: Expr<'g>, axis: usize, lengths: &[Dim]) -> Result<Vec<Expr<'g>>> {
-    let whole = x.draft.assume_equal(&lengths.iter().sum(), &x.dim(axis)) && lengths.iter().all(|l| x.draft.assume(l));
-    require!(whole, "parts of {lengths:?} do not make up axis {axis} of {}", x.ty());
-    let mut end = Dim::from(0);
-    let part = |length: &Dim| {
-        end = &end + length;
-        x.slice(axis, &end - length, length)
-    };
-    Ok(lengths.iter().map(part).collect())
+    (0..axes.len()).try_fold(x, |x, i| sliced(x, axes[i], &starts[i], &ends[i], steps[i]))
 }
 
 fn split<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
@@ -100,45 +54,18 @@ fn split<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     parts(x, axis, &lengths)
 }
 
-/// Adds `before` and `after` elements to an axis; a negative number removes some.
-pub(super) fn pad_or_crop<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim, fill: Expr<'g>) -> Expr<'g> {
-    let (before, after, x) = crop(x, axis, before, after);
-    x.pad(axis, before, after, fill)
-}
-
-/// Carries out the negative part of a padding, and gives the rest.
-fn crop<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim) -> (Dim, Dim, Expr<'g>) {
-    let [front, back] = [before, after].map(|amount| if x.draft.assume(amount) { 0.into() } else { amount * -1 });
-    (before + &front, after + &back, x.slice(axis, &front, x.dim(axis) - &front - &back))
-}
-
 fn pad<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    let (mut x, amounts) = (n.input(0), sizes(n, "pads", 1)?);
+    let (x, amounts) = (n.input(0), sizes(n, "pads", 1)?);
     let axes = chosen_axes(n.list("axes", 3)?, x.rank(), x.rank())?;
     require!(amounts.len() == 2 * axes.len(), "{} axes need twice as many pads, not {amounts:?}", axes.len());
     let fill = n.filled(2).map_or_else(|| x.like(n.float("value", 0.0)), Expr::scalar);
-    let mode = n.choice("mode", &["constant", "reflect", "edge", "wrap"])?;
-    for (i, &axis) in axes.iter().enumerate() {
-        let (before, after, cropped) = crop(x, axis, &amounts[i], &amounts[i + axes.len()]);
-        if mode == "constant" || &before + &after == 0.into() {
-            x = cropped.pad(axis, before, after, fill);
-            continue;
-        }
-        let length = cropped.dim(axis);
-        require!(n.draft.assume(&(&length - 1)), "an empty axis has nothing to repeat");
-        let at = n.draft.count(&length + &before + after, 0, 1) - before;
-        let source = match mode {
-            "edge" => at,
-            "wrap" => at.modulo(length),
-            _ => {
-                let period = at.like(length * 2 - 2).max(1);
-                let phase = at.abs() % period;
-                phase.min(period - phase)
-            }
-        };
-        x = cropped.take(axis, source);
-    }
-    Ok(x)
+    let border = match n.choice("mode", &["constant", "reflect", "edge", "wrap"])? {
+        "constant" => Border::Constant(fill),
+        "reflect" => Border::Reflect,
+        "edge" => Border::Edge,
+        _ => Border::Wrap,
+    };
+    (0..axes.len()).try_fold(x, |x, i| bordered(x, axes[i], &amounts[i], &amounts[i + axes.len()], border))
 }
 
 fn center_crop_pad<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

@@ -4,12 +4,12 @@ use std::rc::Rc;
 
 use flowg_ir::{Combiner, DType, Dim, Op, Precision, ReduceOp, Type};
 
+use super::Result;
 use super::{Draft, Entry, Id, Source};
 use crate::error::{Fault, refuse};
-use crate::onnx::Result;
 
 /// A number or an expression that can stand for a length.
-pub(in crate::onnx) trait ToDim {
+pub(crate) trait ToDim {
     fn to_dim(&self) -> Dim;
 }
 
@@ -38,9 +38,9 @@ impl<D: ToDim> ToDim for &D {
 
 /// A shape from lengths of mixed types.
 macro_rules! dims {
-    ($($length:expr),* $(,)?) => { Vec::from([$($crate::onnx::draft::ToDim::to_dim(&$length)),*]) };
+    ($($length:expr),* $(,)?) => { Vec::from([$($crate::draft::ToDim::to_dim(&$length)),*]) };
 }
-pub(in crate::onnx) use dims;
+pub(crate) use dims;
 
 fn collect(shape: impl IntoIterator<Item = impl ToDim>) -> Vec<Dim> {
     shape.into_iter().map(|length| length.to_dim()).collect()
@@ -48,7 +48,7 @@ fn collect(shape: impl IntoIterator<Item = impl ToDim>) -> Vec<Dim> {
 
 /// A tensor of a [`Draft`]. No method panics on an axis that the tensor lacks.
 #[derive(Clone, Copy)]
-pub(in crate::onnx) struct Expr<'g> {
+pub(crate) struct Expr<'g> {
     pub draft: &'g Draft,
     pub(super) id: Id,
 }

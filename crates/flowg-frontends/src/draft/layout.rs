@@ -1,6 +1,6 @@
 //! Keeps images channels-last between convolutions.
 //!
-//! A convolution computes `[N, ..., C]` and ends with a transpose to ONNX's `[N, C, ...]`. Moving that transpose past
+//! A convolution computes `[N, ..., C]` and ends with a transpose to the model's `[N, C, ...]`. Moving that transpose past
 //! elementwise operations and joins lets it cancel against the one with which the next convolution starts.
 
 use flowg_ir::Op;

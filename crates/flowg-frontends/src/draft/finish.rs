@@ -4,12 +4,15 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use flowg_ir::{Body, Builder, ConstId, Constant, DType, Dim, FunctionGraph, Module, Op, Scalar, Symbol, Value};
+use flowg_ir::{
+    Bindings, Body, Builder, ConstId, Constant, DType, Dim, FunctionGraph, Module, Op, Scalar, Symbol, Value,
+};
 
+use super::Result;
 use super::control::{Control, Region};
 use super::{Draft, Entry, Expr, Id, Source, static_elements};
 use crate::error::refuse;
-use crate::onnx::{ASSUMPTIONS_KEY, Result};
+use crate::onnx::ASSUMPTIONS_KEY;
 
 /// Up to this many 64-bit elements are folded even where that stores more, since devices are slow with them.
 const FEW_ELEMENTS: usize = 64;
@@ -39,6 +42,15 @@ fn sizes(b: &mut Builder<'_>, sizes: &[Dim], entry: &Entry) -> flowg_ir::Result<
 }
 
 impl Draft {
+    /// The symbols, with both bounds at the value of those that are fixed.
+    pub fn pinned(symbols: &[Symbol], fixed: &Bindings) -> Result<Vec<Symbol>> {
+        let pinned = |symbol: &Symbol| match fixed.get(symbol.name()) {
+            Some(value) => symbol.check(value).and_then(|()| Symbol::new(symbol.name(), value, Some(value))),
+            None => Ok(symbol.clone()),
+        };
+        Ok(symbols.iter().map(pinned).collect::<flowg_ir::Result<_>>()?)
+    }
+
     /// A module whose function `main` takes every input and gives `outputs`.
     pub fn finish(&self, symbols: &[Symbol], outputs: &[(String, Expr<'_>)]) -> Result<Module> {
         self.check()?;

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use flowg_ir::{Bindings, Builder, Interpreter, Module, Op, Tensor};
 
+use super::Result;
 use super::{Draft, Expr, Id, Source, static_elements};
 use crate::error::{Fault, refuse, require};
-use crate::onnx::Result;
 
 /// The most numbers in a tensor that gives shapes, axes or sizes.
 const MAX_LISTED: usize = 1 << 20;
@@ -95,7 +95,8 @@ impl Expr<'_> {
     fn listed(self) -> Result<Tensor> {
         let too_many = static_elements(&self.ty()).is_some_and(|count| count > MAX_LISTED);
         require!(!too_many, "{} is too large to be a list of sizes or settings", self.ty());
-        self.tensor()
+        let is_empty = static_elements(&self.ty()) == Some(0);
+        if is_empty { self.draft.zeros(self.dtype(), [0]) } else { self }.tensor()
     }
 
     pub fn ints(self) -> Result<Vec<i64>> {

@@ -5,10 +5,10 @@
 
 use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, ReduceOp, Tensor, Type, UnaryOp};
 
+use super::Result;
 use super::evaluate::interpret;
 use super::{Draft, Expr, Source, static_elements, static_shape};
 use crate::error::{Fault, refuse};
-use crate::onnx::Result;
 
 /// The most elements that are followed as expressions.
 const MAX_SIZES: usize = 64;
@@ -179,6 +179,16 @@ impl Expr<'_> {
             Source::Sizes(sizes) => Ok(sizes.clone()),
             _ => Ok(self.ints()?.into_iter().map(Dim::from).collect()),
         }
+    }
+
+    /// Whether only a run can tell its elements.
+    pub fn is_undetermined(self) -> bool {
+        match self.sizes() {
+            Err(Fault::Undetermined(_)) => return true,
+            Err(fault) => self.draft.fail(fault),
+            Ok(_) => {}
+        }
+        false
     }
 
     /// The only element, as an expression over the symbols.

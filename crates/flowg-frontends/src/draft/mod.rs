@@ -1,7 +1,7 @@
 //! The graph while it is being imported: operations of the IR, with what is known of their values.
 //!
 //! Adding an operation never fails. The first fault is kept, later operations give placeholders, and the caller asks
-//! [`Draft::check`] once for each ONNX node. That lets a lowering read like its formula.
+//! [`Draft::check`] once for each node of the model. That lets a lowering read like its formula.
 
 mod arithmetic;
 mod control;
@@ -15,14 +15,15 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
-pub(super) use expr::{Expr, ToDim, dims};
+pub(crate) use expr::{Expr, ToDim, dims};
 use flowg_ir::{Constant, DType, Dim, Module, Op, Scalar, Tensor, Type};
 
-use super::Result;
 use crate::error::Fault;
 
 /// The most operations that a model may unroll to.
 const MAX_ENTRIES: usize = 4_000_000;
+
+pub(crate) type Result<T> = std::result::Result<T, Fault>;
 
 type Id = usize;
 /// An operation and its operands.
@@ -64,7 +65,7 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub(super) struct Draft {
+pub(crate) struct Draft {
     is_dynamic: bool,
     entries: RefCell<Vec<Rc<Entry>>>,
     shared: RefCell<HashMap<Key, Id>>,

@@ -7,7 +7,7 @@ use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, UnaryOp};
 use super::Expr;
 
 /// What can meet an [`Expr`] in an elementwise operation.
-pub(in crate::onnx) trait Operand<'g> {
+pub(crate) trait Operand<'g> {
     fn beside(self, other: Expr<'g>) -> Expr<'g>;
 }
 

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use flowg_ir::{DType, Dim, Op, Type};
 
+use super::Result;
 use super::{Draft, Expr, Id, Source};
 use crate::error::{Fault, refuse};
-use crate::onnx::Result;
 
 pub(super) struct Region {
     pub(super) entries: Range<Id>,
@@ -142,7 +142,8 @@ impl Draft {
         dim.range(&|name| measured.iter().find(|(symbol, ..)| symbol == name).map(|(.., most)| most.clone()))
     }
 
-    pub(super) fn most(&self, dim: &Dim) -> Dim {
+    /// The most that a length can be, whatever is measured.
+    pub fn most(&self, dim: &Dim) -> Dim {
         let [_, most] = self.range(dim);
         most
     }

@@ -1,0 +1,208 @@
+//! One call of an operator as its lowering sees it: arguments by name, and the types that PyTorch found for its results.
+//!
+//! The JSON leaves out an argument that has its default. A missing or ill-typed one is a fault that the draft keeps.
+
+use std::cell::Cell;
+
+use flowg_ir::{DType, Dim};
+
+use super::schema::{Graph, TensorMeta};
+use super::walk::Scope;
+use crate::draft::{Draft, Expr, Result};
+use crate::error::{Fault, require};
+use crate::formula::{axes_of, axis_of};
+
+#[derive(Clone)]
+pub(super) enum Item<'g> {
+    None,
+    Tensor(Expr<'g>),
+    /// One of Python's, at rank 0.
+    Number(Expr<'g>),
+    List(Vec<Item<'g>>),
+    Text(&'g str),
+    Graph(&'g Graph),
+    Other,
+}
+
+impl<'g> Item<'g> {
+    pub fn value(&self) -> Option<Expr<'g>> {
+        if let Self::Tensor(x) | Self::Number(x) = self { Some(*x) } else { None }
+    }
+}
+
+pub(super) struct Given<'g> {
+    pub name: &'g str,
+    pub item: Item<'g>,
+    pub meta: Option<&'g TensorMeta>,
+    pub was_read: Cell<bool>,
+}
+
+pub(super) struct Call<'a, 'g> {
+    pub draft: &'g Draft,
+    pub scope: &'a Scope<'g>,
+    /// The operator's name, without its overload.
+    pub name: &'g str,
+    pub arguments: Vec<Given<'g>>,
+    /// Each is `None` if the result is no tensor, or is not used.
+    pub results: Vec<Option<&'g TensorMeta>>,
+}
+
+pub(super) fn wide(dtype: DType) -> DType {
+    if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
+}
+
+impl<'g> Call<'_, 'g> {
+    fn fault(&self, name: &str, wanted: &str) {
+        self.draft.fail(Fault::Malformed(format!("argument {name:?} must be {wanted}")));
+    }
+
+    pub fn item(&self, name: &str) -> Item<'g> {
+        let given = self.arguments.iter().find(|given| given.name == name);
+        given.inspect(|given| given.was_read.set(true)).map_or(Item::None, |given| given.item.clone())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        !matches!(self.item(name), Item::None)
+    }
+
+    /// The argument at a place, whatever its name.
+    pub fn at(&self, index: usize) -> Item<'g> {
+        let given = self.arguments.get(index).inspect(|given| given.was_read.set(true));
+        given.map_or(Item::None, |given| given.item.clone())
+    }
+
+    fn value(&self, name: &str, item: &Item<'g>) -> Expr<'g> {
+        item.value().unwrap_or_else(|| {
+            self.fault(name, "a tensor or a number");
+            self.draft.placeholder()
+        })
+    }
+
+    pub fn nth(&self, index: usize) -> Expr<'g> {
+        self.value(self.arguments.get(index).map_or("self", |given| given.name), &self.at(index))
+    }
+
+    /// The first argument, as it is.
+    pub fn x(&self) -> Expr<'g> {
+        self.nth(0)
+    }
+
+    pub fn tensor(&self, name: &str) -> Expr<'g> {
+        self.value(name, &self.item(name))
+    }
+
+    pub fn optional(&self, name: &str) -> Option<Expr<'g>> {
+        self.has(name).then(|| self.tensor(name))
+    }
+
+    /// A list; one value is a list of one, and none is an empty one.
+    pub fn items(&self, name: &str) -> Vec<Item<'g>> {
+        match self.item(name) {
+            Item::None => vec![],
+            Item::List(items) => items,
+            item => vec![item],
+        }
+    }
+
+    pub fn tensors(&self, name: &str) -> Vec<Expr<'g>> {
+        self.items(name).iter().map(|item| self.value(name, item)).collect()
+    }
+
+    /// The element type of the first result, which settles PyTorch's promotions.
+    pub fn dtype(&self) -> DType {
+        let dtype = self.results.first().copied().flatten().map_or_else(|| Ok(self.x().dtype()), TensorMeta::dtype);
+        dtype.map_err(|fault| self.draft.fail(fault)).unwrap_or(DType::F32)
+    }
+
+    /// A value in the type that the first result is computed in, which for a half-precision float is f32.
+    pub fn promote(&self, x: Expr<'g>) -> Expr<'g> {
+        x.cast(wide(self.dtype()))
+    }
+
+    /// The first argument, promoted.
+    pub fn input(&self) -> Expr<'g> {
+        self.promote(self.x())
+    }
+
+    pub fn operand(&self, name: &str) -> Expr<'g> {
+        self.promote(self.tensor(name))
+    }
+
+    pub fn maybe_operand(&self, name: &str) -> Option<Expr<'g>> {
+        self.optional(name).map(|x| self.promote(x))
+    }
+
+    fn known<T: Default>(&self, name: &str, value: Result<T>) -> T {
+        value.map_err(|fault| self.draft.fail(fault.within(format_args!("argument {name:?}")))).unwrap_or_default()
+    }
+
+    /// An integer that the program must give.
+    pub fn count(&self, name: &str) -> i64 {
+        self.known(name, self.tensor(name).int())
+    }
+
+    pub fn int(&self, name: &str, default: i64) -> i64 {
+        if self.has(name) { self.count(name) } else { default }
+    }
+
+    pub fn flag(&self, name: &str, default: bool) -> bool {
+        self.int(name, default.into()) != 0
+    }
+
+    pub fn float(&self, name: &str, default: f64) -> f64 {
+        self.optional(name).map_or(default, |x| self.known(name, x.float()))
+    }
+
+    pub fn size(&self, name: &str) -> Dim {
+        self.known(name, self.tensor(name).size())
+    }
+
+    pub fn maybe_size(&self, name: &str) -> Option<Dim> {
+        self.has(name).then(|| self.size(name))
+    }
+
+    pub fn ints(&self, name: &str) -> Vec<i64> {
+        self.tensors(name).into_iter().map(|x| self.known(name, x.int())).collect()
+    }
+
+    pub fn sizes(&self, name: &str) -> Vec<Dim> {
+        self.tensors(name).into_iter().map(|x| self.known(name, x.size())).collect()
+    }
+
+    /// One number for each of `count` axes. One number stands for all, and none for `default`.
+    pub fn per_axis(&self, name: &str, count: usize, default: i64) -> Vec<i64> {
+        match self.ints(name)[..] {
+            [] => vec![default; count],
+            [each] => vec![each; count],
+            ref all => all.into(),
+        }
+    }
+
+    pub fn text(&self, name: &str, default: &'g str) -> &'g str {
+        match self.item(name) {
+            Item::Text(text) => text,
+            Item::None => default,
+            _ => {
+                self.fault(name, "a string");
+                default
+            }
+        }
+    }
+
+    /// An axis of `x`. A tensor of rank 0 counts as having one.
+    pub fn axis(&self, name: &str, default: i64, x: Expr<'g>) -> Result<usize> {
+        axis_of(self.int(name, default), x.rank().max(1))
+    }
+
+    /// The ascending axes that a reduction folds: those listed, or else all.
+    pub fn axes(&self, name: &str, x: Expr<'g>) -> Result<Vec<usize>> {
+        let listed = axes_of(&self.ints(name), x.rank().max(1))?;
+        Ok((0..x.rank()).filter(|axis| listed.is_empty() || listed.contains(axis)).collect())
+    }
+
+    /// Refuses what only training does.
+    pub fn inference(&self, is_training: bool) -> Result<()> {
+        require!(!is_training, "it was exported in training mode; call eval() on the model first");
+        Ok(())
+    }
+}

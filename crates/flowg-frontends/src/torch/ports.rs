@@ -1,0 +1,118 @@
+//! The inputs that a caller gives, the symbols in their shapes, and the names of the outputs.
+
+use std::collections::HashMap;
+
+use flowg_ir::{DType, Dim, Symbol, Type};
+use serde_json::Value;
+
+use super::schema::{Argument, InputSpec, Program, Size};
+use super::sizes;
+use crate::draft::Result;
+use crate::error::{refuse, require};
+
+pub(super) struct Ports {
+    pub inputs: Vec<(String, Type)>,
+    pub symbols: Vec<Symbol>,
+    /// What each of PyTorch's symbols stands for.
+    pub meanings: HashMap<String, Dim>,
+    /// What must not be negative in a run, each with PyTorch's words for it.
+    pub guards: Vec<(Dim, String)>,
+}
+
+impl Ports {
+    /// A symbol named after the axis that it first is. PyTorch traces for 2 or more, and then lets 1 pass too.
+    fn symbol(&mut self, program: &Program, text: &str, input: &str, axis: usize) -> Result<Dim> {
+        let range = program.range_constraints.get(text);
+        let least = range.and_then(|range| range.min_val).map_or(0, |least| if least == 2 { 1 } else { least.max(0) });
+        let mut name = format!("{}_{axis}", input.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+        if !name.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            name.insert_str(0, "dim");
+        }
+        self.symbols.push(Symbol::new(&name, least, range.and_then(|range| range.max_val))?);
+        Ok(Dim::symbol(&name))
+    }
+
+    /// The length of an axis, once all symbols that are whole axes are known.
+    fn length(&mut self, program: &Program, text: &str, input: &str, axis: usize) -> Result<Dim> {
+        let (placeholder, mut unknown) = (Dim::symbol("_"), Vec::new());
+        let known = |name: &str| self.meanings.get(name).cloned();
+        let or_placeholder =
+            |name: &str| known(name).or_else(|| Some(placeholder.clone()).inspect(|_| unknown.push(name.to_owned())));
+        let Some(dim) = sizes::size(text, or_placeholder) else { refuse!(Unsupported, "its length is {text}") };
+        let [root] = &unknown[..] else {
+            require!(unknown.is_empty(), "no input gives the symbols in {text}");
+            return Ok(dim);
+        };
+        // A derived dimension is a multiple of its root, plus a number.
+        let at = |value: i64| dim.substitute(|name| (name == "_").then(|| value.into()));
+        let (offset, factor) = (at(0), at(1) - at(0));
+        require!(factor.as_const() > Some(0) && dim == &placeholder * &factor + &offset, "no input gives {root}");
+        let length = self.symbol(program, "", input, axis)?;
+        let meaning = (&length - &offset).floor_div(&factor);
+        let range = program.range_constraints.get(root);
+        let above = range.and_then(|range| range.min_val).filter(|&least| least > 2).map(|least| &meaning - least);
+        let below = range.and_then(|range| range.max_val).map(|most| Dim::from(most) - &meaning);
+        let words = format!("{length} = {factor} * n + {offset}, for an n within its bounds");
+        let margins = [&meaning * factor + offset - &length].into_iter().chain(above).chain(below);
+        self.guards.extend(margins.map(|margin| (margin, words.clone())));
+        self.meanings.insert(root.clone(), meaning);
+        Ok(length)
+    }
+
+    pub fn of(program: &Program) -> Result<Self> {
+        let (graph, specs) = (&program.graph_module.graph, &program.graph_module.signature.input_specs);
+        require!(specs.len() == graph.inputs.len(), "its signature does not list its {} inputs", graph.inputs.len());
+        let given = graph.inputs.iter().zip(specs).filter(|(_, spec)| matches!(spec, InputSpec::UserInput(_)));
+        let given: Vec<_> = given.filter_map(|(input, _)| Some((input, input.name()?))).collect();
+        let mut ports = Self { inputs: vec![], symbols: vec![], meanings: HashMap::new(), guards: vec![] };
+        for (name, meta) in given.iter().filter_map(|(_, name)| graph.tensor_values.get_key_value(*name)) {
+            for (axis, size) in meta.sizes.iter().enumerate() {
+                if let Size::Free(expression) = size
+                    && let Some((symbol, _)) =
+                        expression.expr_str.strip_prefix("Symbol('").and_then(|rest| rest.split_once('\''))
+                    && !ports.meanings.contains_key(symbol)
+                {
+                    let dim = ports.symbol(program, symbol, name, axis)?;
+                    ports.meanings.insert(symbol.into(), dim);
+                }
+            }
+        }
+        for (input, name) in given {
+            let mut ty = || match (input, graph.tensor_values.get(name)) {
+                (Argument::Tensor(_), Some(meta)) => {
+                    let length = |(axis, size): (usize, &Size)| match size {
+                        Size::Fixed(length) => Ok(Dim::from(*length)),
+                        Size::Free(expression) => ports.length(program, &expression.expr_str, name, axis),
+                    };
+                    Ok(Type::new(meta.dtype()?, meta.sizes.iter().enumerate().map(length).collect::<Result<Vec<_>>>()?))
+                }
+                (Argument::One(_), None) => Ok(Type::scalar(DType::I64)),
+                _ => refuse!(Malformed, "it has no type"),
+            };
+            let ty = ty().map_err(|fault| fault.within(format_args!("input {name:?}")))?;
+            ports.inputs.push((name.into(), ty));
+        }
+        for guard in &program.guards_code {
+            let axis = |path: &str| {
+                let (input, axis) = path.rsplit_once('.')?;
+                ports.inputs.iter().find(|(name, _)| name == input)?.1.shape().get(axis.parse::<usize>().ok()?).cloned()
+            };
+            let margins = sizes::condition(guard, axis).into_iter().flatten();
+            ports.guards.extend(margins.map(|margin| (margin, guard.clone())));
+        }
+        Ok(ports)
+    }
+}
+
+/// The name of each result: its key, if the program gives one flat dictionary, and else `output_N`.
+pub(super) fn output_names(program: &Program, count: usize) -> Vec<String> {
+    let keys = || {
+        let spec: Value =
+            serde_json::from_str(&program.graph_module.module_call_graph.first()?.signature.as_ref()?.out_spec).ok()?;
+        let is_flat = spec[1]["children_spec"].as_array()?.iter().all(|child| child["type"].is_null());
+        serde_json::from_str::<Vec<String>>(spec[1]["context"].as_str()?)
+            .ok()
+            .filter(|keys| is_flat && keys.len() == count)
+    };
+    keys().unwrap_or_else(|| (0..count).map(|index| format!("output_{index}")).collect())
+}

@@ -1,0 +1,55 @@
+"""ResNet-18, ViT, BERT and GPT-2: the published checkpoints, or the same architectures small and with random weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import transformers as hub
+from programs import Program
+from torch.export import Dim
+
+
+def resnet(published: bool) -> Program:
+    config = hub.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[8, 16, 24, 32], embedding_size=8)
+    kind = hub.ResNetForImageClassification
+    model = kind.from_pretrained("microsoft/resnet-18") if published else kind(config)
+    feeds = [{"pixel_values": torch.randn(*shape)} for shape in [(2, 3, 224, 224), (1, 3, 160, 131)]]
+    return Program(model, feeds, {"pixel_values": {0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO}})
+
+
+def vit(published: bool) -> Program:
+    config = hub.ViTConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
+    kind = hub.ViTForImageClassification
+    model = kind.from_pretrained("google/vit-base-patch16-224") if published else kind(config)
+    feeds = [{"pixel_values": torch.randn(batch, 3, 224, 224)} for batch in (2, 1)]
+    return Program(model, feeds, {"pixel_values": {0: Dim.AUTO}})
+
+
+def text(model: torch.nn.Module) -> Program:
+    """The last sequence of each batch is padded."""
+    feeds = []
+    for batch, length in [(2, 9), (3, 20), (1, 5)]:
+        feeds.append(
+            {"input_ids": torch.randint(99, (batch, length)), "attention_mask": torch.ones(batch, length).long()}
+        )
+        feeds[-1]["attention_mask"][-1, -3:] = 0
+    return Program(model, feeds, {name: {0: Dim.AUTO, 1: Dim.AUTO} for name in feeds[0]})
+
+
+def bert(published: bool) -> Program:
+    config = hub.BertConfig(vocab_size=99, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
+    return text(hub.BertModel.from_pretrained("google-bert/bert-base-uncased") if published else hub.BertModel(config))
+
+
+def gpt2(published: bool) -> Program:
+    config = hub.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    model = hub.GPT2LMHeadModel.from_pretrained("openai-community/gpt2") if published else hub.GPT2LMHeadModel(config)
+    model.config.use_cache = False
+    return text(model)
+
+
+NETWORKS: dict[str, Callable[[], Program]] = {
+    f"{make.__name__}{suffix}": partial(make, bool(suffix))
+    for suffix in ("", "-published")
+    for make in (resnet, vit, bert, gpt2)
+}
