@@ -115,6 +115,28 @@ def measure(flowg: Flowg) -> Case:
     return Case(path, [flowg.reference(path, feed, N=9) for feed in feeds], needs={"measure"})
 
 
+def layers(flowg: Flowg) -> Case:
+    feed = {"x": floats(5, 8), "experts": floats(3, 4, 8), "chosen": np.array([2, 0, 2, -1, 7], np.int32)}
+    feed |= {"cache": floats(3, 6, 1, 4), "positions": np.array([5, 0, 3, 9, 2], np.int32)}
+    feed |= {"state": floats(3, 2, 4, 4), "decay": floats(5, 2).clip(0)}
+    return Case(path := FIXTURES / "layers.fgt", [flowg.reference(path, feed)])
+
+
+def kernel(flowg: Flowg) -> Case:
+    """A custom operation with both a kernel and a body, alone and in a loop."""
+    feeds = [{"x": floats(rows, 2), "limit": np.array(limit, np.int32)} for rows, limit in [(37, 3), (2, 0)]]
+    return Case(path := FIXTURES / "kernel.fgt", [flowg.reference(path, feed, N=len(feed["x"])) for feed in feeds])
+
+
+def computed(flowg: Flowg) -> Case:
+    """`ref` imports it for each run's axes and bounds, and the emitters once for all."""
+    models.computed(path := flowg.scratch / "computed.onnx")
+    names = ["starts", "ends", "axes", "steps", "folded", "k"]
+    lists = [([1, -1], [9, -9], [0, -1], [1, -2], [1], [2]), ([-4, 0], [4, 2], [2, 1], [2, 1], [-3], [1])]
+    feeds = [{"x": floats(3, 4, 5)} | dict(zip(names, map(np.array, each), strict=True)) for each in lists]
+    return Case(path, [flowg.reference(path, feed) for feed in feeds], needs={"measure"})
+
+
 def names(flowg: Flowg) -> Case:
     feed = {"x \"'\n*/ </script> `${x}` \u2028\\": floats(4), "__proto__": floats(2, 2).ravel()}
     return Case(path := FIXTURES / "names.fgt", [flowg.reference(path, feed)])
@@ -152,7 +174,8 @@ def cases(flowg: Flowg, graphs: list[Path], offers: frozenset[str]) -> Iterator[
     f64 = "f64" in offers
     for name, encodings in [("llama-f32", ["F32"]), ("llama-q4_k", ["Q4_K"]), ("llama-mixed", ENCODINGS)]:
         yield name, partial(llama, flowg, name, encodings)
-    for make in (bert, convolutional, control, measure, names, many_operands, *[large] * ("large" in offers)):
+    graphs_by_hand = [control, measure, layers, kernel, names, many_operands]
+    for make in (bert, convolutional, computed, *graphs_by_hand, *[large] * ("large" in offers)):
         yield make.__name__, partial(make, flowg)
     for name in edges.NAMES if f64 else edges.NAMES[:-1]:
         yield f"edges-{name}", partial(edge, flowg, name, f64)

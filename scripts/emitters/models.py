@@ -134,6 +134,16 @@ def convolutional(path: Path) -> None:
     n.save(path, {"image": (TensorProto.FLOAT, ["batch", 3, 18, 18])}, x, 2)
 
 
+def computed(path: Path) -> None:
+    """Inputs give the bounds of a slice, the axis of a reduction and the count of a ranking."""
+    n = Network()
+    x = n("ReduceLogSumExp", n("Slice", "x", "starts", "ends", "axes", "steps"), "folded", keepdims=0)
+    n.nodes.append(helper.make_node("TopK", [x, "k"], ["best", "places"]))
+    lists = {name: 2 for name in ("starts", "ends", "axes", "steps")} | {"folded": 1, "k": 1}
+    inputs: dict[str, tuple[int, list[int | str]]] = {"x": (TensorProto.FLOAT, [3, 4, 5])}
+    n.save(path, inputs | {name: (TensorProto.INT64, [count]) for name, count in lists.items()}, "best", 2)
+
+
 def large(path: Path) -> None:
     """A table of more than the 128 MiB that WebGPU binds at once, both gathered from and multiplied by."""
     n = Network()

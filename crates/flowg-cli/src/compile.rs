@@ -57,12 +57,12 @@ pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
     let emitter = &arguments.emit;
     let mut model = arguments.rounding.load(&arguments.model)?;
+    let sizes = arguments.dimensions.bindings(&model)?;
     if !arguments.dimensions.is_empty() {
-        let sizes = arguments.dimensions.bindings(&model)?;
         model = model.with_sizes(&sizes)?;
     }
     let model = arguments.rounding.apply(model)?;
-    let mut module = if emitter.name() == "fg" { model.to_stored()? } else { model.graph()?.clone() };
+    let mut module = model.to_emitted(emitter.name(), &sizes)?;
     if let Some(name) = &arguments.function {
         if module.function(name).is_none() {
             bail!("{}: there is no function {name:?}; it has {:?}", model.name(), model.functions());
@@ -97,7 +97,7 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
         Some(path) => {
             emitter.emit(&module, &target, Output::Path(path))?;
             note(format!("wrote {}", path.display()));
-            if let Some(reason) = model.undetermined() {
+            if let Some(reason) = model.undetermined().filter(|_| module.functions().is_empty()) {
                 note(format!("it holds the ONNX model, and each run makes the graph for its inputs: {reason}"));
             }
         }

@@ -1,6 +1,7 @@
 //! The `flowg` command from end to end, on a small model made here. Needs a Vulkan device.
 
 mod commands;
+mod emitters;
 mod gguf;
 mod onnx;
 mod refusals;

@@ -12,6 +12,12 @@ use crate::legal::{Legal, assumptions, unique_names};
 
 /// The operator set, unless a node needs a later one.
 pub(super) const OPSET: i64 = 21;
+/// The operator set for `BitCast`, and for the element types after [`LAST_TYPE`].
+pub(super) const LATER_OPSET: i64 = 26;
+const LAST_TYPE: i64 = 22;
+const FLOAT8_TYPES: [i64; 5] = [17, 18, 19, 20, 24];
+/// The metadata key of a list of the narrow type that each input and output has in ONNX, or 0. The graph has f32 there.
+const PORT_TYPES_KEY: &str = "onnx.port_types";
 
 pub(super) struct Printed {
     /// Without its initializers.
@@ -48,8 +54,13 @@ pub(super) fn print(Legal { module, graph }: &Legal) -> Result<Printed, Error> {
     let prefix = "_".repeat(underscores.unwrap_or(0) + 1);
     let mut p = Printer { module, prefix, count: 0, scope, tensors, constants, literals, origin, opset: OPSET };
 
-    let checks = p.bind_symbols(graph, &inputs);
-    let mut results = p.nodes(graph, &inputs)?;
+    let declared = module.metadata().ints(PORT_TYPES_KEY).filter(|codes| codes.len() == inputs.len() + outputs.len());
+    let narrow = |port: usize| declared.map(|codes| codes[port]).filter(|&code| code != 0);
+    let widened = |(port, name): (usize, &String)| narrow(port).map_or(name.clone(), |_| p.cast(name, DType::F32));
+    let arguments: Vec<_> = inputs.iter().enumerate().map(widened).collect();
+
+    let checks = p.bind_symbols(graph, &arguments);
+    let mut results = p.nodes(graph, &arguments)?;
     if let Some((first, fault)) = results.first_mut().zip(p.fault(checks)) {
         let shape = p.node("Shape", &[first], []);
         let shape = p.node("Add", &[&shape, &fault], []);
@@ -57,7 +68,19 @@ pub(super) fn print(Legal { module, graph }: &Legal) -> Result<Printed, Error> {
     }
     let input =
         inputs.iter().zip(graph.inputs()).map(|(name, (_, value))| proto::port(name, graph.ty(*value))).collect();
-    let graph = GraphProto { input, ..p.close(graph, &results, outputs) };
+    let mut graph = GraphProto { input, ..p.close(graph, &results, outputs) };
+    // The last nodes name the outputs.
+    let first_naming = graph.node.len() - graph.output.len();
+    for (port, info) in graph.input.iter_mut().chain(&mut graph.output).enumerate() {
+        let Some(code) = narrow(port) else { continue };
+        info.type_.mut_or_insert_default().mut_tensor_type().elem_type = code as i32;
+        p.opset = p.opset.max(if code > LAST_TYPE { LATER_OPSET } else { OPSET });
+        if let Some(output) = port.checked_sub(inputs.len()) {
+            let node = &mut graph.node[first_naming + output];
+            (node.op_type, node.attribute) = ("Cast".into(), vec![int("to", code)]);
+            node.attribute.extend(FLOAT8_TYPES.contains(&code).then(|| int("saturate", 0)));
+        }
+    }
     Ok(Printed { graph, tensors: p.tensors, opset: p.opset })
 }
 

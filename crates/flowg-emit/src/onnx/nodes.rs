@@ -2,13 +2,10 @@
 
 use flowg_ir::{BinaryOp, CompareOp, DType, Dim, FunctionGraph, Node, Op, ReduceOp, Type, UnaryOp};
 
-use super::graph::{Printer, names};
+use super::graph::{LATER_OPSET, Printer, names};
 use super::proto::{self, int, ints, text};
 use crate::Error;
 use crate::legal::{literal_bytes, merge_step};
-
-/// The first operator set with `BitCast`.
-const BITCAST_OPSET: i64 = 26;
 
 /// A value's tensor. A broadcast is left to its readers for as long as they do it themselves.
 #[derive(Clone, Default)]
@@ -93,7 +90,7 @@ impl Printer<'_> {
             Op::Select => self.node("Where", x, []),
             Op::Cast(dtype) => self.cast(x[0], dtype),
             Op::Bitcast(dtype) => {
-                self.opset = BITCAST_OPSET;
+                self.opset = LATER_OPSET;
                 self.node("BitCast", x, [int("to", proto::element(dtype).into())])
             }
             Op::Reshape(ref shape) => self.reshape(x[0], shape),
