@@ -1,5 +1,6 @@
 //! Tables as CSV.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use ::csv::StringRecord;
@@ -9,18 +10,24 @@ use super::{Column, Kind, Options, Table, date, number};
 use crate::csv::{Dialect, inert_number};
 use crate::text::is_missing;
 
-/// Whether a spreadsheet would compute the cell, were it not for the apostrophes that it may start with.
-fn is_formula(cell: &str) -> bool {
-    let cell = cell.trim_start_matches('\'');
-    cell.starts_with(['\t', '\r']) || cell.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+/// What ends a cell in a spreadsheet whose locale has another separator than the file, and that so misses its quotes.
+const BREAKS: [char; 5] = [',', ';', '\t', '\n', '\r'];
+
+/// Whether a spreadsheet would compute the text, were it not for the apostrophes that it may start with.
+fn is_formula(text: &str) -> bool {
+    let text = text.trim_start_matches('\'');
+    let bare = text.trim_start_matches(|c: char| c == '"' || c.is_whitespace());
+    text.starts_with(['\t', '\r']) || bare.starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
 }
 
+/// Puts an apostrophe before each formula.
 fn inert(cell: String) -> String {
-    if is_formula(&cell) { format!("'{cell}") } else { cell }
+    cell.split_inclusive(BREAKS).flat_map(|part| [if is_formula(part) { "'" } else { "" }, part]).collect()
 }
 
-fn restored(cell: &str) -> &str {
-    cell.strip_prefix('\'').filter(|rest| is_formula(rest)).unwrap_or(cell)
+fn restored(cell: &str) -> Cow<'_, str> {
+    let bare = |part| str::strip_prefix(part, '\'').filter(|rest| is_formula(rest)).unwrap_or(part);
+    if cell.contains('\'') { cell.split_inclusive(BREAKS).map(bare).collect() } else { cell.into() }
 }
 
 fn is_value(cell: &str) -> bool {
@@ -78,7 +85,7 @@ impl Cells for Sheet<'_> {
                 return Err(format!("line {line} has {found} cells, but the table has {expected} columns"));
             }
             for (column, text) in record.iter().map(str::trim).enumerate().filter(|(_, text)| !text.is_empty()) {
-                visit(Cell { row, line, column, text: restored(text) });
+                visit(Cell { row, line, column, text: &restored(text) });
             }
             row += 1;
             Ok(())
