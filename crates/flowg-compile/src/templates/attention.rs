@@ -14,6 +14,9 @@ use crate::kernel::{Access, Builder, Index, Scope, Ty, Val, Var, View};
 /// The most features in a head.
 pub(super) const MAX_WIDTH: i64 = 512;
 
+/// The most subgroups in a workgroup. Their merge is written out, and drivers take minutes to compile hundreds of parts.
+const MAX_PARTS: u32 = 32;
+
 /// No larger than any finite score, yet finite, so that differences of maxima are never NaN.
 pub(super) const NO_SCORE: f32 = f32::MIN;
 
@@ -95,7 +98,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let most_heads = if decodes { target.tuned("attention.heads", if few(tokens) { 1 } else { 4 }) } else { 32 / own };
     let heads = (1..=most_heads.max(1)).rev().find(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
     let record = width + 2;
-    let mut threads = threads(target, "attention.threads", if decodes { 256 } else { 64 });
+    let mut threads =
+        threads(target, "attention.threads", if decodes { 256 } else { 64 }).min(MAX_PARTS * target.subgroup);
     while threads > target.subgroup && 4 * (threads / target.subgroup * heads * record + 1) > target.shared_bytes {
         threads /= 2;
     }

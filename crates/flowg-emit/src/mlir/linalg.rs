@@ -239,16 +239,17 @@ impl Printer<'_> {
     fn repeat(&mut self, body: &FunctionGraph, x: &[Typed]) -> Result<Vec<Typed>, Error> {
         let (first, fixed) = x.split_at(body.outputs().len());
         let mut like = |values: &[Typed]| -> Vec<_> { values.iter().map(|x| self.text.value(&x.ty)).collect() };
-        let (tested, now, results) = (like(first), like(&first[1..]), like(&first[1..]));
+        // The condition is a result too, since IREE takes the loop's arguments and results to match one for one.
+        let (tested, now, results) = (like(first), like(first), like(first));
         let start = list(tested.iter().zip(first).map(|(argument, value)| format!("{argument} = {value}")));
         self.text.open(&results, &format!("scf.while ({start}) : ({}) -> ({}) {{", types(first), types(&results)));
         let condition = self.text.extract(&tested[0], &[]);
-        self.text.end(&format!("scf.condition({condition})"), &tested[1..]);
+        self.text.end(&format!("scf.condition({condition})"), &tested);
         self.text.divide("} do {");
         self.text.label(&now);
-        let next = self.nodes(body, &[&now, fixed].concat())?;
+        let next = self.nodes(body, &[&now[1..], fixed].concat())?;
         self.text.end("scf.yield", &next);
         self.text.close("}");
-        Ok(results)
+        Ok(results[1..].into())
     }
 }

@@ -138,3 +138,52 @@ fn what_the_data_selects_can_be_cut_and_ranked_in_the_general_graph() {
     assert_eq!(results(&[-2.0, 7.0]), [vec![], vec![7.0]]);
     assert_eq!(results(&[-2.0]), [[0.0; 0]; 2]);
 }
+
+#[test]
+fn the_exported_graph_computes_what_each_particular_one_is_told() {
+    fn axes(rng: &mut fastrand::Rng, rank: i64, count: usize) -> Vec<i64> {
+        let mut all = Vec::from_iter(0..rank);
+        rng.shuffle(&mut all);
+        all[..count].iter().map(|axis| axis - rank * i64::from(rng.bool())).collect()
+    }
+    type Lists = fn(&mut fastrand::Rng) -> Vec<Vec<i64>>;
+    let bounds: Lists = |rng| {
+        let mut pair = |choices: &[i64]| vec![*rng.choice(choices).unwrap(), *rng.choice(choices).unwrap()];
+        let places = [0, 1, 2, 3, -1, -2, -5, 9, i64::MAX, i64::MIN];
+        let (starts, ends, steps) = (pair(&places), pair(&places), pair(&[1, 2, -1, -3]));
+        vec![starts, ends, axes(rng, 4, 2), steps]
+    };
+    let cases: [(&str, Lists); 9] = [
+        ("y = ReduceMean x a", |rng| vec![axes(rng, 4, 2)]),
+        ("y = ReduceLogSumExp x a", |rng| vec![axes(rng, 4, 1)]),
+        ("m = ReduceMax x a; y = Squeeze m a", |rng| vec![axes(rng, 4, 3)]),
+        ("y = Unsqueeze x a", |rng| vec![axes(rng, 6, 2)]),
+        ("y = CumSum x a", |rng| vec![axes(rng, 4, 1)]),
+        ("y = TopK x a", |rng| vec![vec![rng.i64(0..=4)]]),
+        ("y = Reshape x a", |rng| vec![vec![rng.choice([0, 1, 4]).unwrap(), -1, rng.i64(1..=3)]]),
+        ("y = Slice x a b c d", bounds),
+        ("s = Slice x a b c d; y = ReduceSumSquare s c", bounds),
+    ];
+    let (mut rng, x) = (fastrand::Rng::with_seed(5), Vec::from_iter((0..24).map(|at| (at * 7 % 24) as f32)));
+    let x = Tensor::from_f32([2, 1, 3, 4], &x).unwrap();
+    for ((nodes, lists), _) in cases.into_iter().flat_map(|case| (0..25).map(move |round| (case, round))) {
+        let (mut graph, mut given) =
+            (Graph::giving("y").input("x", FLOAT, "2 1 3 4"), vec![("x".to_string(), x.clone())]);
+        for (name, list) in ["a", "b", "c", "d"].into_iter().zip(lists(&mut rng)) {
+            graph = graph.input(name, INT64, &list.len().to_string());
+            let bytes = Vec::from_iter(list.iter().flat_map(|value| value.to_le_bytes()));
+            given.push((name.into(), Tensor::from_bytes(DType::I64, [list.len()], bytes).unwrap()));
+        }
+        let source = open(&graph.nodes(nodes).model()).unwrap();
+        let exported = match source.exported(&Default::default(), false).unwrap() {
+            flowg_frontends::General::Graph(module) => module,
+            flowg_frontends::General::Undetermined(reason) => panic!("{nodes}: {reason}"),
+        };
+        let particular =
+            source.particular(&Vec::from_iter(given.iter().map(|(name, x)| (name.clone(), x.clone().into())))).unwrap();
+        let [got, want] = [&exported, particular.module()].map(|module| run(module, particular.inputs()).remove(0));
+        let close = got.to_f32().iter().zip(want.to_f32()).all(|(got, want)| (got - want).abs() <= 1e-6 * want.abs());
+        let lists: Vec<_> = given[1..].iter().map(|(_, list)| list.to_i64()).collect();
+        assert!(got.ty() == want.ty() && close, "{nodes} of {lists:?}: {} {:?}", got.ty(), got.to_f32());
+    }
+}

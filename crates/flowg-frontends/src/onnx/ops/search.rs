@@ -24,7 +24,11 @@ fn top_k<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
         None if n.has(1) => n.input(1).size()?,
         None => n.required_int("k")?.into(),
     };
-    require!(n.draft.assume(&(x.dim(axis) - &k)), "axis {axis} of {} has fewer than {k} elements", x.ty());
+    require!(
+        n.computed(1).is_some() || n.draft.assume(&(x.dim(axis) - &k)),
+        "axis {axis} of {} has fewer than {k} elements",
+        x.ty()
+    );
     let indices = x.argsort(axis, n.int("largest", 1) != 0).slice(axis, 0, k);
     Ok(vec![x.gather(&indices.coordinates(axis)), indices.cast(DType::I64)])
 }
