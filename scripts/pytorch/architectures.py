@@ -1,4 +1,4 @@
-"""ResNet-18, ViT, BERT and GPT-2: the published checkpoints, or the same architectures small and with random weights."""
+"""ResNet-18, ViT, BERT and GPT-2: the published checkpoints, or small forms of them with random weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -45,6 +45,9 @@ def gpt2(published: bool) -> Program:
     config = hub.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     model = hub.GPT2LMHeadModel.from_pretrained("openai-community/gpt2") if published else hub.GPT2LMHeadModel(config)
     model.config.use_cache = False
+    if not published:
+        # PyTorch fails to decompose it otherwise.
+        model.set_attn_implementation("eager")
     return text(model)
 
 

@@ -229,6 +229,8 @@ class Sequences(nn.Module):
 
     def forward(self, x: Tensor) -> Results:
         output, (hidden, memory) = self.lstm(x)
+        # PyTorch's own decomposition gives the states an axis too many.
+        hidden, memory = hidden.reshape(4, 3, 5), memory.reshape(4, 3, 5)
         bags = [bag(x[0, 0].argsort(), torch.tensor([0, 3, 3, 7])) for bag in self.bags]
         results = {"lstm": output, "hidden": hidden, "memory": memory, "gru": self.gru(x)[0], "bags": torch.cat(bags)}
         return results | {"encoder": self.encoder(x), "norms": self.norms(x)}
