@@ -69,6 +69,8 @@ struct Sheet<'a> {
     width: usize,
     /// The least number of cells in a row.
     named: usize,
+    /// How many rows of data are taken.
+    most: usize,
 }
 
 impl Cells for Sheet<'_> {
@@ -77,7 +79,7 @@ impl Cells for Sheet<'_> {
     fn walk(&mut self, mut visit: impl FnMut(Cell<'_>)) -> Result<usize, String> {
         let (mut above, mut row) = (self.skipped, 0);
         self.dialect.walk(|line, record| {
-            if above > 0 || self.header.as_ref() == Some(record) && self.width > 1 {
+            if above > 0 || row == self.most || self.header.as_ref() == Some(record) && self.width > 1 {
                 above = above.saturating_sub(1);
                 return Ok(());
             } else if record.len() < self.named || (record.len() > self.width && extent(record) > self.width) {
@@ -107,6 +109,21 @@ impl Cells for Sheet<'_> {
     }
 }
 
+/// The last row, if it is labelled as a total and one of its numbers is the sum of those above.
+fn total_row(columns: &[Column]) -> Option<usize> {
+    let last = columns.first()?.values.elements().checked_sub(1).filter(|&above| above > 1)?;
+    let is_label =
+        |cell: String| ["total", "totals", "grand total", "sum"].contains(&cell.to_lowercase().trim_end_matches(':'));
+    let is_sum = |column: &Column| {
+        let values = column.values.to_f64();
+        let above = || values[..last].iter().filter(|value| !value.is_nan());
+        column.holds(last)
+            && (above().sum::<f64>() - values[last]).abs() <= 1e-4 * above().map(|value| value.abs()).sum::<f64>()
+    };
+    let is_labelled = columns.iter().filter_map(|column| column.cell(last)).any(is_label);
+    (is_labelled && columns.iter().filter(|column| column.kind == Kind::Plain).any(is_sum)).then_some(last)
+}
+
 pub(super) fn read(text: &str, options: &Options) -> Result<Vec<Column>, String> {
     let mut dialect = Dialect::of(text, b',');
     let sample = dialect.sample();
@@ -128,7 +145,10 @@ pub(super) fn read(text: &str, options: &Options) -> Result<Vec<Column>, String>
     let titles = titles % sample.len();
     let has_header = options.header.unwrap_or_else(|| !filled(first).all(|cell| is_value(cell) || is_missing(cell)));
     let (header, skipped) = (has_header.then(|| first.clone()), titles + usize::from(has_header));
-    infer::columns(Sheet { dialect, skipped, header, width: first.len(), named: extent(first) }, options)
+    let sheet =
+        |most| Sheet { dialect, skipped, header: header.clone(), width: first.len(), named: extent(first), most };
+    let columns = infer::columns(sheet(usize::MAX), options)?;
+    total_row(&columns).map_or(Ok(columns), |last| infer::columns(sheet(last), options))
 }
 
 pub(super) fn write(out: &mut dyn Write, table: &Table, separator: u8) -> io::Result<()> {

@@ -250,9 +250,13 @@ pub fn read(source: &Source, options: &Options) -> Result<Table, Error> {
         [b'P', b'A', b'R', b'1', 0x15, ..] => parquet::read(source.bytes(), options),
         #[cfg(not(feature = "media"))]
         [b'P', b'A', b'R', b'1', 0x15, ..] => Err(crate::needs_media("Parquet")),
-        file if !text::is_text(file) => Err("it is no CSV, JSON or Parquet file; unpack or export it first".into()),
+        file if !text::is_text(file) => {
+            Err("it holds control characters, so it is no CSV, JSON or Parquet file; unpack or export it first".into())
+        }
         file => match text::decode(file) {
-            text if json::is_json(&text) => json::read(&text, options),
+            text if json::is_json(&text) || extension(source.name().as_ref()).starts_with("json") => {
+                json::read(&text, options)
+            }
             text => csv::read(&text, options),
         },
     };

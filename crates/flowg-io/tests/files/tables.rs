@@ -55,6 +55,7 @@ fn a_table_reads_alike_however_it_was_saved() {
         CLEAN.replace(',', " | "),
         CLEAN.replace('\n', ",,\n,,,,,,\n\n"),
         format!("Sales,,,,\nAs of May, unchecked\n\n{CLEAN}"),
+        format!("{CLEAN}Total:,1200,1.25,,"),
         format!("sep=;\r\n{}", crlf.replace(',', ";")),
         "name;count;price;sold;fresh\nCrème;1.200;1,50 €;31.01.2024;TRUE\npear;-;-0,25 €;1.2.2024;FALSE".into(),
         "\"name\",count,price,sold,fresh\nCrème,\"1,200\",$1.50,1/31/2024,True\npear,N/A,($0.25),2/1/2024,False".into(),
@@ -107,6 +108,9 @@ fn a_bad_table_is_refused_at_its_place() {
     ] {
         assert!(read(text).unwrap_err().contains(cause), "{text:?}: {:?}", read(text));
     }
+    assert_eq!(read("kind,n\nsome,1\nmore,2\ntotal,7").unwrap().rows(), 3);
+    let commented = table::read(&Source::new("t.json", b"// May\n[{\"a\": 1}]".to_vec()), &Options::new());
+    assert!(commented.unwrap_err().to_string().contains("not valid JSON: expected value at line 1"));
     assert!(read("[".repeat(100_000)).is_err());
 }
 
