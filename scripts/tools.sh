@@ -99,6 +99,13 @@ use_lavapipe() {
   export VK_ICD_FILENAMES
 }
 
+# build_example NAME: builds a crate of examples/ into `examples`, with the workspace's versions of its dependencies.
+build_example() {
+  examples=$tools/examples/debug
+  cp Cargo.lock "examples/$1/"
+  CARGO_PROFILE_DEV_DEBUG=false cargo build -q --manifest-path "examples/$1/Cargo.toml" --target-dir "$tools/examples"
+}
+
 # judge_onnx SUITE DEVICE [FLAG]...: fails on a wrong result or a crash, and on a refusal unless --at-least allows it.
 judge_onnx() {
   echo "== ONNX cases of $(basename "$1") on ${*:2}" | cut -c -120
