@@ -1,18 +1,36 @@
 """ResNet-18, ViT, BERT and GPT-2: the published checkpoints, or small forms of them with random weights."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import transformers as hub
+from huggingface_hub import hf_hub_download
 from programs import Program
+from safetensors.torch import load_file
 from torch.export import Dim
 
 
+def in_timm(name: str) -> str:
+    """What timm calls a tensor of a ResNet."""
+    name = re.sub(r"resnet.encoder.stages.(\d).layers", lambda found: f"layer{int(found[1]) + 1}", name)
+    name = name.replace("resnet.embedder.embedder", "layer.0").replace("classifier.1", "fc")
+    name = name.replace("shortcut.convolution", "downsample.0").replace("shortcut.normalization", "downsample.1")
+    name = name.replace("convolution", "conv").replace("normalization", "bn")
+    return re.sub(r"layer\.(\d)\.(conv|bn)", lambda found: f"{found[2]}{int(found[1]) + 1}", name)
+
+
 def resnet(published: bool) -> Program:
-    config = hub.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[8, 16, 24, 32], embedding_size=8)
-    kind = hub.ResNetForImageClassification
-    model = kind.from_pretrained("microsoft/resnet-18") if published else kind(config)
+    widths = [(64 if published else 8) << stage for stage in range(4)]
+    model = hub.ResNetForImageClassification(
+        hub.ResNetConfig(
+            layer_type="basic", depths=[2] * 4, hidden_sizes=widths, embedding_size=widths[0], num_labels=1000
+        )
+    )
+    if published:
+        weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+        model.load_state_dict({name: weights[in_timm(name)] for name in model.state_dict()})
     feeds = [{"pixel_values": torch.randn(*shape)} for shape in [(2, 3, 224, 224), (1, 3, 160, 131)]]
     return Program(model, feeds, {"pixel_values": {0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO}})
 

@@ -32,7 +32,7 @@ fn has(op: &Op, dtype: DType) -> bool {
         Op::Unary(UnaryOp::Rsqrt) => false,
         Op::Unary(UnaryOp::Erf) => dtype == F32,
         Op::Unary(UnaryOp::Not) | Op::Binary(BinaryOp::And | BinaryOp::Or | BinaryOp::Xor) => true,
-        Op::Binary(BinaryOp::Shl | BinaryOp::Shr) => !dtype.is_signed(),
+        Op::Binary(BinaryOp::Shl | BinaryOp::Shr) => matches!(dtype, U8 | U32 | U64),
         Op::Unary(_) | Op::Binary(_) | Op::Softmax => matches!(dtype, F32 | F64 | I32 | I64 | U32 | U64),
         Op::Compare(CompareOp::Eq | CompareOp::Ne) if dtype == Bool => true,
         Op::Compare(_) => matches!(dtype, F32 | F64 | I32 | I64 | U32 | U64),
