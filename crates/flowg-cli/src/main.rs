@@ -7,6 +7,7 @@ mod devices;
 mod inspect;
 mod options;
 mod profile;
+mod repl;
 mod run;
 mod scoring;
 #[cfg(feature = "server")]
@@ -15,6 +16,7 @@ mod tensors;
 mod terminal;
 mod text;
 mod tune;
+mod watch;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -43,6 +45,8 @@ enum Command {
     /// Serve a language model over OpenAI's HTTP API
     #[cfg(feature = "server")]
     Serve(serve::Arguments),
+    /// Type Lux line by line, with the values kept on the device
+    Repl(repl::Arguments),
     /// Measure a model's speed
     Bench(bench::Arguments),
     /// Search the kernels' parameters on this device, and keep the best for later runs
@@ -92,6 +96,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments),
         #[cfg(feature = "server")]
         Command::Serve(arguments) => serve::serve(&arguments),
+        Command::Repl(arguments) => repl::repl(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Tune(arguments) => tune::tune(&arguments),
         Command::Tokenize { model } => text::tokenize(&model),

@@ -84,6 +84,35 @@ impl Rounding {
     }
 }
 
+#[derive(clap::Args)]
+pub(crate) struct Settings {
+    /// Give a parameter of a Lux program's `main` another value than its default
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
+    set: Vec<(String, String)>,
+    /// Leave out the regulators of a Lux program's stages
+    #[arg(long)]
+    unregulated: bool,
+}
+
+fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected a name, `=` and a value")
+}
+
+impl Settings {
+    /// The model, if these flags make it a Lux program.
+    pub(crate) fn program(&self, path: &std::path::Path) -> Result<Option<Model>> {
+        if self.set.is_empty() && !self.unregulated {
+            return Ok(None);
+        } else if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lux")) {
+            bail!(Usage(format!("{}: --set and --unregulated need a .lux file", path.display())));
+        }
+        let source = flowg_runtime::LuxSource::open(path)?.with_regulators(!self.unregulated);
+        Ok(Some(Model::from_lux(
+            self.set.iter().fold(source, |source, (name, value)| source.with_setting(name, value)),
+        )?))
+    }
+}
+
 /// What runs, and where.
 #[derive(clap::Args)]
 pub(crate) struct Execution {
@@ -94,6 +123,8 @@ pub(crate) struct Execution {
     pub(crate) device: String,
     #[command(flatten)]
     rounding: Rounding,
+    #[command(flatten)]
+    settings: Settings,
     /// Threads for the cpu device, and for loading [default: one for each physical core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -111,7 +142,7 @@ impl Execution {
         if let Some(threads) = self.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
-        self.rounding.apply(self.rounding.load(&self.model)?)
+        self.rounding.apply(self.settings.program(&self.model)?.map_or_else(|| self.rounding.load(&self.model), Ok)?)
     }
 
     pub(crate) fn language_model(&self, model: Model) -> Result<LanguageModel> {

@@ -34,6 +34,8 @@ pub(crate) struct Inputs {
     /// The function to run [default: main, or else the first]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
+    #[command(flatten)]
+    steering: crate::watch::Steering,
 }
 
 fn listed(function: &str, inputs: &[Input]) -> String {
@@ -178,7 +180,11 @@ pub(crate) fn run(arguments: &Arguments, model: Model) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(|cause| flowg_io::Error::new(folder, cause))?;
     }
     arguments.execute(call.workload(), |session| {
-        for (index, (name, datum)) in call.outputs(session.run(call.function(), call.inputs())?).iter().enumerate() {
+        let performance = arguments.inputs.steering.perform(&call, session)?;
+        if let Some(request) = performance.request {
+            bail!("{}: it asks for data: {request}", model.name());
+        }
+        for (index, (name, datum)) in performance.outputs.iter().enumerate() {
             match (&arguments.output_dir, datum.tensors()) {
                 (Some(folder), _) => {
                     write(folder, index, arguments.output_format.as_deref().unwrap_or("npy"), name, datum)?

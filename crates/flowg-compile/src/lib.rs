@@ -21,6 +21,8 @@
 //! ```
 
 mod conditions;
+#[doc(hidden)]
+pub mod element;
 mod error;
 mod foreign;
 mod fuse;

@@ -121,15 +121,15 @@ impl<'a> Lowering<'a> {
         target: &Target,
         pass: usize,
     ) -> Option<(Kernel, Vec<Dim>, Launch)> {
-        let accesses = [vec![Access::Read; survey.reads.len()], vec![Access::Write; group.branches.len()]].concat();
+        let destinations = group.destinations(graph);
+        let accesses = [vec![Access::Read; survey.reads.len()], vec![Access::Write; destinations.len()]].concat();
         let mut k = Builder::new(accesses, self.target.subgroup);
         k.packs = target.serial;
         let leaf = |(buffer, &value)| {
             (value, Leaf { buffer, layout: constant_of(graph, value).and_then(|id| self.layouts.get(&id)) })
         };
         let reads = survey.reads.iter().enumerate().map(leaf).collect();
-        let writes =
-            group.branches.iter().map(|branch| branch.sink.destination(graph)).zip(survey.reads.len()..).collect();
+        let writes = destinations.into_iter().zip(survey.reads.len()..).collect();
         let mut fused = Fused::new(&k, target, graph, group, reads, writes);
         fused.pass = pass;
         let launch = group.template.write(&fused);
@@ -203,6 +203,7 @@ impl<'a> Lowering<'a> {
         let is_indexed = |value: Value| {
             survey.nodes.iter().map(|&node| &graph.nodes()[node]).any(|node| match node.op() {
                 Op::Gather => node.operands()[0] == value,
+                Op::Map { .. } => node.operands().contains(&value),
                 Op::ExpertMatMul { .. } => node.operands()[1] == value,
                 Op::CachedAttention { .. } => node.operands()[1..3].contains(&value),
                 _ => false,

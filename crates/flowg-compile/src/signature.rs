@@ -108,7 +108,9 @@ impl<L: Fn(Value) -> Option<Layout>> Walk<'_, L> {
 
     fn compute(&mut self, number: usize) {
         let node = &self.graph.nodes()[number];
-        node.operands().iter().for_each(|&operand| self.value(operand));
+        // A map's targets lie in the buffers that it writes.
+        let targets = if let Op::Map { targets, .. } = node.op() { *targets } else { 0 };
+        node.operands()[targets..].iter().for_each(|&operand| self.value(operand));
         self.survey.nodes.push(number);
         self.push(result_of(node), Token::Compute(node.op().clone(), node.operands().len()));
     }

@@ -1,7 +1,8 @@
 //! Refuses, all at once and before any kernel is written, what the templates cannot express.
 
-use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Type};
+use flowg_ir::{Combiner, DType, Dim, FunctionGraph, Node, Op, Type};
 
+use crate::element::{Code, Step};
 use crate::kernel::register;
 use crate::outline::{Block, Outline};
 use crate::{Error, Target, tuning};
@@ -44,11 +45,25 @@ fn type_fault(ty: &Type) -> Option<String> {
 
 fn node_fault(graph: &FunctionGraph, node: &Node) -> Option<String> {
     match node.op() {
-        Op::Scatter(combiner) if *combiner != Combiner::Replace && graph.ty(node.operands()[0]).dtype().bytes() > 4 => {
-            Some("a GPU combines only updates of up to 32 bits".into())
-        }
-        _ => node.results().iter().find_map(|&result| type_fault(graph.ty(result))),
+        Op::Scatter(combiner) => update_fault(*combiner, graph.ty(node.operands()[0]).dtype()),
+        _ => None,
     }
+    .or_else(|| node.results().iter().find_map(|&result| type_fault(graph.ty(result))))
+}
+
+fn update_fault(combiner: Combiner, dtype: DType) -> Option<String> {
+    (combiner != Combiner::Replace && dtype.bytes() > 4).then(|| "a GPU combines only updates of up to 32 bits".into())
+}
+
+fn code_fault(code: &Code) -> Option<String> {
+    let mut fault = None;
+    Step::walk(&code.steps, &mut |step| {
+        fault = fault.take().or_else(|| match step {
+            Step::Update { value, how, .. } => update_fault(*how, code.types[value.0]),
+            _ => type_fault(&Type::scalar(code.types[step.defines()?.0])),
+        });
+    });
+    fault
 }
 
 pub(crate) fn check_outline(outline: &Outline) -> Result<(), Error> {
@@ -58,7 +73,11 @@ pub(crate) fn check_outline(outline: &Outline) -> Result<(), Error> {
             let fault = |cause| format!("function {:?}: input {:?}: {cause}", routine.name, input.name);
             faults.extend(type_fault(&Type::new(input.dtype, &input.shape)).map(fault));
         }
-        for Block { graph, .. } in &routine.blocks {
+        for Block { graph, tasks, .. } in &routine.blocks {
+            for group in tasks.iter().map(|task| &task.group) {
+                let fault = |cause| format!("{}: {cause}", place(graph, group.branches[0].sink.node()));
+                faults.extend(group.code.as_deref().and_then(code_fault).map(fault));
+            }
             for (number, node) in graph.nodes().iter().enumerate() {
                 faults.extend(node_fault(graph, node).map(|cause| format!("{}: {cause}", place(graph, number))));
             }

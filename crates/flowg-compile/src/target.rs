@@ -24,6 +24,9 @@ pub struct Target {
     /// `[m, n, k]` of a subgroup's cooperative matrix product with f16 operands and an f32 accumulator. It implies
     /// f16 arithmetic and the Vulkan memory model.
     pub matrix: Option<[u32; 3]>,
+    /// Whether kernels can read a clock that the whole device shares.
+    #[serde(default)]
+    pub clock: bool,
     /// Whether the workgroups of a dispatch have no way to pass data to one another.
     #[serde(skip)]
     pub(crate) isolated_groups: bool,
@@ -58,6 +61,7 @@ impl Target {
             compute_units: 32,
             integer_dot: false,
             matrix: None,
+            clock: false,
             isolated_groups: false,
             serial: false,
             has_passes: false,
@@ -77,7 +81,7 @@ impl Target {
     /// What the CPU's outline is made for.
     #[doc(hidden)]
     pub fn cpu() -> Self {
-        Self { sorts_values: true, ..Self::portable() }
+        Self { sorts_values: true, clock: true, ..Self::portable() }
     }
 
     /// WebAssembly on one thread.

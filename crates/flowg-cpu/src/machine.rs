@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
 use flowg_compile::outline::{Block, Exit, Outline, outline};
 use flowg_compile::{Condition, Port, Region, Target};
-use flowg_ir::{Bindings, Dim, Module, Tensor, Type};
+use flowg_ir::{Bindings, Dim, Module, Tensor, Type, interrupt};
 
 use crate::memory::{Buffer, Memory};
 use crate::pool::{FIXED_SCRATCH, Pool};
@@ -70,6 +71,8 @@ pub struct Machine {
     routines: Vec<(Option<Bindings>, Vec<Remembered>)>,
     /// The routine that ran last, and its sizes if it measured any.
     last: Option<(usize, Option<Bindings>)>,
+    /// The buffers that are watched, each with the copy that others read.
+    watched: Vec<(usize, Arc<[AtomicU32]>)>,
     dispatches: u64,
     profile: Option<BTreeMap<(usize, usize), Timing>>,
 }
@@ -116,6 +119,7 @@ impl Machine {
             routines: outline.routines.iter().map(|routine| remembered(&routine.blocks)).collect(),
             outline: outline.clone(),
             last: None,
+            watched: Vec::new(),
             dispatches: 0,
             profile: None,
         };
@@ -247,7 +251,16 @@ impl Machine {
         let (mut block, mut measured) = (0, None);
         loop {
             self.run_block(number, block, measured.as_ref().unwrap_or(bindings))?;
+            if interrupt::is_requested() {
+                return Err(Error::Input(interrupt::MESSAGE.into()));
+            }
             let start_of = |buffer: usize, len| self.memory.buffers[buffer].span().read(0, len);
+            for (buffer, copy) in &self.watched {
+                let words = start_of(*buffer, 4 * copy.len()).as_chunks().0;
+                copy.iter()
+                    .zip(words)
+                    .for_each(|(copy, word)| copy.store(u32::from_le_bytes(*word), Ordering::Relaxed));
+            }
             block = match routine.blocks[block].exit {
                 Exit::End => break,
                 Exit::Jump(next) => next,
@@ -276,6 +289,35 @@ impl Machine {
             Ok(Tensor::from_bytes(port.dtype, shape, bytes)?)
         };
         self.outline.routines[*routine].outputs.iter().map(output).collect()
+    }
+
+    fn state_buffer(&self, name: &str) -> Option<usize> {
+        self.outline.buffers.iter().position(|buffer| buffer.region == Region::Globals && buffer.name == name)
+    }
+
+    /// The bytes of the state slot of this name, if it has memory.
+    pub fn state(&mut self, name: &str) -> Option<&mut [u8]> {
+        let buffer = &self.memory.buffers[self.state_buffer(name)?];
+        Some(buffer.span().write(0, buffer.len()))
+    }
+
+    /// A copy of a state slot's words, which a run keeps up to date between its branches and turns.
+    pub fn watch(&mut self, name: &str) -> Option<Arc<[AtomicU32]>> {
+        let buffer = self.state_buffer(name)?;
+        let words = self.state(name)?.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word).into()).collect();
+        self.watched.retain(|(_, copy)| Arc::strong_count(copy) > 1);
+        Some(self.watched.push_mut((buffer, words)).1.clone())
+    }
+
+    /// Takes over each state slot of another machine that has the name and the size of one of its own.
+    pub fn inherit(&mut self, other: &Self) {
+        for (old, buffer) in other.outline.buffers.iter().zip(&other.memory.buffers) {
+            if let Some(own) = self.state_buffer(&old.name).filter(|_| old.region == Region::Globals)
+                && self.memory.buffers[own].len() == buffer.len()
+            {
+                Arc::make_mut(&mut self.memory).buffers[own] = buffer.clone();
+            }
+        }
     }
 
     /// Makes all state zero again.

@@ -10,7 +10,7 @@ const MAX_NESTING: usize = 32;
 /// The most nodes in a body, with those of the bodies inside it counted at each use.
 const MAX_NODES: usize = 1 << 24;
 
-/// A branch of [`Op::If`] or the turn of [`Op::While`]. Clones share the function.
+/// A branch of [`Op::If`], the turn of [`Op::While`] or an element of [`Op::Map`]. Clones share the function.
 ///
 /// It sees its arguments and the module's symbols and constants, and no other value of the function around it.
 ///
@@ -37,6 +37,7 @@ pub struct Body {
     graph: Arc<FunctionGraph>,
     pub(crate) nesting: usize,
     nodes: usize,
+    pub(crate) publishes: bool,
 }
 
 impl Body {
@@ -59,7 +60,9 @@ impl Body {
         } else if nodes > MAX_NODES {
             return fail(format!("with its branches and loops it has more than {MAX_NODES} nodes"));
         }
-        Ok(Self { graph: Arc::new(graph), nesting, nodes })
+        let publishes =
+            graph.nodes().iter().any(|node| node.op().has_effect() && !matches!(node.op(), Op::Measure { .. }));
+        Ok(Self { graph: Arc::new(graph), nesting, nodes, publishes })
     }
 
     pub(crate) fn map_dims(&self, f: &mut dyn FnMut(&Dim) -> Dim) -> Self {

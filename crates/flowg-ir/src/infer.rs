@@ -1,11 +1,12 @@
 //! The type rule of each operation.
 
 mod layers;
+mod map;
 
 use std::collections::BTreeMap;
 
 use crate::error::ensure;
-use crate::{BinaryOp, DType, Dim, FunctionGraph, Module, Op, ReduceOp, Scalar, Type, UnaryOp};
+use crate::{BinaryOp, DType, Dim, FunctionGraph, Module, Op, ReduceOp, Scalar, State, StateId, Type, UnaryOp};
 
 /// The most axes that a value may have.
 const MAX_RANK: usize = 32;
@@ -21,6 +22,8 @@ pub(crate) fn infer(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Vec
             vec![x.clone(), x.with_dtype(DType::I32)]
         }
         Op::SelectiveScan => layers::selective_scan(exactly(operands)?)?,
+        Op::Map { shape, targets, body } => map::map(shape, *targets, body, operands)?,
+        Op::Atomic(op) => map::atomic(*op, operands)?,
         Op::Custom(custom) => {
             let symbols = unify(custom.operands(), operands)?;
             custom.results().iter().map(|ty| ty.map_dims(|dim| bound(dim, &symbols))).collect()
@@ -134,7 +137,13 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
         }
         Op::State(id) => {
             let [] = exactly(operands)?;
-            Ok(module.states().get(id.index()).ok_or("the module has no such state slot")?.ty().clone())
+            slot(module, *id, false).cloned()
+        }
+        Op::Publish(id) => exactly(operands).and_then(|[x]| same(slot(module, *id, true)?, x).map(|()| x.clone())),
+        Op::Clock => {
+            let [x] = exactly(operands)?;
+            ensure!(x.rank() == 0, "it waits for a value of rank 0, not {x}");
+            Ok(Type::scalar(DType::U32))
         }
         Op::Literal(value, dtype) => {
             let [] = exactly(operands)?;
@@ -293,10 +302,23 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             ensure!(free, "symbol {symbol:?} must be declared with a minimum of 0 and no maximum");
             Ok(Type::scalar(DType::I32))
         }
-        Op::Sort { .. } | Op::SelectiveScan | Op::Custom(_) | Op::If(_) | Op::While { .. } => {
+        Op::Sort { .. }
+        | Op::SelectiveScan
+        | Op::Custom(_)
+        | Op::If(_)
+        | Op::While { .. }
+        | Op::Map { .. }
+        | Op::Atomic(_) => {
             unreachable!("`infer` handles operations with several results")
         }
     }
+}
+
+fn slot(module: &Module, id: StateId, is_published: bool) -> Checked<&Type> {
+    let state = module.states().get(id.index()).ok_or("the module has no such state slot")?;
+    let is_metrics = state.name().starts_with(State::METRICS);
+    ensure!(is_metrics == is_published, "slots of metrics, and only those, are published to");
+    Ok(state.ty())
 }
 
 fn literal_fits(value: Scalar, dtype: DType) -> bool {

@@ -30,6 +30,8 @@ mod fg;
 mod graph;
 mod infer;
 mod interpret;
+#[doc(hidden)]
+pub mod interrupt;
 mod metadata;
 mod module;
 mod op;
@@ -53,7 +55,7 @@ pub use graph::{FunctionGraph, Node, Value, Wire};
 pub use interpret::Interpreter;
 pub use metadata::{Metadata, MetadataValue};
 pub use module::{ConstId, Module, State, StateId};
-pub use op::{BinaryOp, Combiner, CompareOp, Op, Precision, ReduceOp, UnaryOp};
+pub use op::{AtomicOp, BinaryOp, Combiner, CompareOp, Op, Precision, ReduceOp, UnaryOp};
 pub use scalar::{Real, Scalar};
 pub use tensor::Tensor;
 pub use types::{DType, Type};

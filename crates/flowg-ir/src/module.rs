@@ -35,6 +35,14 @@ pub struct State {
 }
 
 impl State {
+    /// Starts the name of a slot that [`Op::Publish`](crate::Op::Publish) writes, and that only the host reads.
+    pub const METRICS: &str = "metrics:";
+    /// Starts the name of a small slot that the host often writes between runs.
+    pub const CONTROL: &str = "control:";
+    /// Starts the name of a slot that has memory even if no function uses it.
+    #[doc(hidden)]
+    pub const KEPT: &str = "kept:";
+
     /// The name.
     pub fn name(&self) -> &str {
         &self.name

@@ -168,6 +168,29 @@ keywords! {
     }
 }
 
+keywords! {
+    /// What an atomic update makes of an element.
+    AtomicOp {
+        /// Its sum with the value.
+        Add = "add",
+        /// The smaller of it and the value.
+        Min = "min",
+        /// The larger of it and the value.
+        Max = "max",
+        /// The value.
+        Swap = "swap",
+        /// The first value if it equals the second, and else itself.
+        CompareSwap = "compare_swap",
+    }
+}
+
+impl AtomicOp {
+    /// How many values it takes.
+    pub fn values(self) -> usize {
+        1 + usize::from(self == Self::CompareSwap)
+    }
+}
+
 /// An operation. Nothing broadcasts or casts implicitly.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -331,6 +354,25 @@ pub enum Op {
         /// The most that it can be, which memory is planned for.
         bound: Dim,
     },
+    /// `(targets..., fixed...)`: runs a body for each place in a shape, in any order and many at once.
+    ///
+    /// The results are the targets after all updates, then the body's other outputs, stacked in that shape.
+    Map {
+        /// The places.
+        shape: Vec<Dim>,
+        /// How many operands the elements share. The body may only gather from their latest version, and update it by
+        /// `Scatter` and `Atomic`. Each such update is indivisible.
+        targets: usize,
+        /// From `(an i32 index for each axis, targets..., fixed...)` to `(targets..., elements...)`.
+        body: Body,
+    },
+    /// `(target, values..., indices...)`: updates one 32-bit element, indexed as in `Gather`. The results are the new
+    /// target and the element's former value.
+    Atomic(AtomicOp),
+    /// The low 32 bits of the device's clock, read after the rank-0 operand is computed; 0 where there is none.
+    Clock,
+    /// Gives its operand, and shows it to the host in a slot of [metrics](crate::State::METRICS) while the run goes on.
+    Publish(StateId),
     /// An operation defined outside this crate.
     Custom(Arc<CustomOp>),
 }
@@ -375,6 +417,10 @@ impl Op {
             Self::If(_) => "if",
             Self::While { .. } => "while",
             Self::Measure { .. } => "measure",
+            Self::Map { .. } => "map",
+            Self::Atomic(_) => "atomic",
+            Self::Clock => "clock",
+            Self::Publish(_) => "publish",
             Self::Custom(_) => "custom",
         }
     }
@@ -383,14 +429,19 @@ impl Op {
     pub fn is_primitive(&self) -> bool {
         use Op::*;
         !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
-            && !matches!(self, ExpertMatMul { .. } | SelectiveScan | Sorted { .. })
+            && !matches!(self, ExpertMatMul { .. } | SelectiveScan | Sorted { .. } | Atomic(_) | Clock | Publish(_))
     }
 
-    /// The functions that it owns, if it is a branch or a loop.
+    /// Whether it must run even if nothing uses its results.
+    pub fn has_effect(&self) -> bool {
+        matches!(self, Self::Measure { .. } | Self::Publish(_)) || self.bodies().iter().any(|body| body.publishes)
+    }
+
+    /// The functions that it owns, if it is a branch, a loop or a map.
     pub fn bodies(&self) -> &[Body] {
         match self {
             Self::If(branches) => branches,
-            Self::While { body, .. } => std::slice::from_ref(body),
+            Self::While { body, .. } | Self::Map { body, .. } => std::slice::from_ref(body),
             _ => &[],
         }
     }
@@ -400,6 +451,7 @@ impl Op {
         Ok(match self {
             Self::If([then, otherwise]) => Self::If([f(then)?, f(otherwise)?]),
             Self::While { body, turns } => Self::While { body: f(body)?, turns: turns.clone() },
+            Self::Map { shape, targets, body } => Self::Map { shape: shape.clone(), targets: *targets, body: f(body)? },
             other => other.clone(),
         })
     }
@@ -424,6 +476,9 @@ impl Op {
             Self::Pad { axis, before, after } => Self::Pad { axis: *axis, before: f(before), after: f(after) },
             Self::If(branches) => Self::If(branches.each_ref().map(|body| body.map_dims(&mut f))),
             Self::While { body, turns } => Self::While { turns: f(turns), body: body.map_dims(&mut f) },
+            Self::Map { shape, targets, body } => {
+                Self::Map { shape: shape.iter().map(&mut f).collect(), targets: *targets, body: body.map_dims(&mut f) }
+            }
             Self::Measure { symbol, bound } => Self::Measure { symbol: symbol.clone(), bound: f(bound) },
             other => other.clone(),
         }

@@ -179,6 +179,7 @@ impl<'a> Verifier<'a> {
         match &node.op {
             Op::If(_) => {}
             Op::While { turns, .. } => dims.push(turns.clone()),
+            Op::Map { shape, .. } => dims.extend(shape.clone()),
             op => {
                 op.map_dims(|dim| dims.push_mut(dim.clone()).clone());
             }

@@ -37,7 +37,7 @@ impl fmt::Display for Input {
 /// let x = Tensor::from_f32([1, 2], &[0.5, 1.5])?;
 /// let call = model.call("main", &[("x".into(), x.into())], &Bindings::new())?;
 /// let mut session = flowg_runtime::select("auto")?.load(call.workload(), &mut |_, _| ())?;
-/// for (name, output) in call.outputs(session.run(call.function(), call.inputs())?) {
+/// for (name, output) in call.outputs(session.run(call.function(), call.inputs())?)? {
 ///     println!("{name}: {output}");
 /// }
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -48,6 +48,8 @@ pub struct Call {
     inputs: Vec<Tensor>,
     output_names: Vec<String>,
     particular: Option<Particular>,
+    /// If it was compiled from Lux just now.
+    pub(crate) program: Option<flowg_lux::Program>,
 }
 
 impl Call {
@@ -66,8 +68,15 @@ impl Call {
         &self.inputs
     }
 
-    /// The model's named outputs, from the results of the run.
-    pub fn outputs(&self, results: Vec<Tensor>) -> Vec<(String, Datum)> {
+    /// The model's named outputs, from the results of the run. It fails if a check of a Lux program did.
+    pub fn outputs(&self, results: Vec<Tensor>) -> Result<Vec<(String, Datum)>> {
+        Ok(self.named(match self.host()? {
+            Some(host) => host.silent().perform(results, &mut std::io::sink())?.results,
+            None => results,
+        }))
+    }
+
+    pub(crate) fn named(&self, results: Vec<Tensor>) -> Vec<(String, Datum)> {
         let outputs = match &self.particular {
             Some(particular) => particular.outputs(results),
             None => results.into_iter().map(Datum::Tensor).collect(),
@@ -79,7 +88,7 @@ impl Call {
 impl Model {
     /// The names of its functions.
     pub fn functions(&self) -> Vec<String> {
-        if self.onnx.is_some() || self.torch.is_some() {
+        if self.onnx.is_some() || self.torch.is_some() || self.script.is_some() {
             vec!["main".into()]
         } else {
             self.signatures().into_iter().map(|f| f.name).collect()
@@ -111,6 +120,9 @@ impl Model {
             Some(source) if function == "main" => source.inputs().iter().map(of_port).collect(),
             _ if let Some(source) = self.torch.as_ref().filter(|_| self.undetermined().is_some()) => {
                 source.inputs().iter().cloned().map(plain).collect()
+            }
+            _ if let (Some(script), "main") = (&self.script, function) => {
+                script.inputs.iter().cloned().map(plain).collect()
             }
             _ => self.signature(function)?.inputs.into_iter().map(plain).collect(),
         })
@@ -153,6 +165,9 @@ impl Model {
                 return Err(Error::Input(format!("input {name:?} is given twice")));
             }
         }
+        if let Some(script) = &self.script {
+            return script.call(self, given, sizes);
+        }
         let general = self.general_call(function, given, sizes);
         if let (Err(_), Some(source)) = (&general, &self.torch) {
             let declared =
@@ -172,10 +187,17 @@ impl Model {
         let particular = source.particular(given)?;
         let model = Model::from_module(self.name(), particular.module().clone()).with_precision(self.precision)?;
         let (workload, inputs) = (Workload::new(model).expect(function, Bindings::new()), particular.inputs().to_vec());
-        Ok(Call { function: function.into(), workload, inputs, output_names, particular: Some(particular) })
+        Ok(Call {
+            function: function.into(),
+            workload,
+            inputs,
+            output_names,
+            particular: Some(particular),
+            program: None,
+        })
     }
 
-    fn general_call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
+    pub(crate) fn general_call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
         let signature = self.signature(function)?;
         let inputs = signature.tensors(given)?;
         let bindings = signature.bind(&inputs, sizes)?;
@@ -183,22 +205,6 @@ impl Model {
             bindings.iter().fold(Workload::new(self.clone()), |workload, (name, size)| workload.fix(name, size));
         let output_names = signature.outputs.into_iter().map(|(name, _)| name).collect();
         let workload = workload.expect(function, Bindings::new());
-        Ok(Call { function: function.into(), workload, inputs, output_names, particular: None })
-    }
-}
-
-impl Signature {
-    /// The given tensors, in the order of the inputs.
-    fn tensors(&self, given: &[(String, Datum)]) -> Result<Vec<Tensor>> {
-        let tensor = |(name, ty): &(String, Type)| match given.iter().find(|(key, _)| key == name) {
-            Some((_, Datum::Tensor(tensor))) => Ok(tensor.clone()),
-            Some((_, other)) => Err(Error::Input(format!("input {name:?} must be {ty}, but {other} was given"))),
-            None => Err(Error::Input(format!("input {name:?} of {self} is missing"))),
-        };
-        let inputs = self.inputs.iter().map(tensor).collect::<Result<Vec<_>>>()?;
-        if inputs.len() != given.len() {
-            return Err(Error::Input(format!("{} inputs were given to {self}", given.len())));
-        }
-        Ok(inputs)
+        Ok(Call { function: function.into(), workload, inputs, output_names, particular: None, program: None })
     }
 }

@@ -1,11 +1,13 @@
 //! The device `cpu`.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use flowg_cpu::{Machine, Processor};
 use flowg_ir::{Bindings, Tensor};
 
-use crate::{Device, DeviceInfo, DeviceKind, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Probe, Receipt, Result, Session, Signature, Timing, Workload};
 
 const ID: &str = "cpu";
 
@@ -26,11 +28,12 @@ impl Device for Processor {
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let machine = Machine::load(*self, &workload.graph()?, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
-        Ok(Box::new(Loaded { machine, signatures, fixed, finished: VecDeque::new(), submits: 0 }))
+        Ok(Box::new(Loaded { processor: *self, machine, signatures, fixed, finished: VecDeque::new(), submits: 0 }))
     }
 }
 
 struct Loaded {
+    processor: Processor,
     machine: Machine,
     signatures: Vec<Signature>,
     fixed: Bindings,
@@ -62,6 +65,33 @@ impl Session for Loaded {
 
     fn reset(&mut self) -> Result<()> {
         self.machine.reset();
+        Ok(())
+    }
+
+    fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
+        self.machine.state(slot).map(|bytes| bytes.to_vec()).ok_or_else(|| Error::no_state(slot))
+    }
+
+    fn write_state(&mut self, slot: &str, bytes: &[u8]) -> Result<()> {
+        match self.machine.state(slot).ok_or_else(|| Error::no_state(slot))? {
+            own if own.len() == bytes.len() => own.copy_from_slice(bytes),
+            own => return Err(Error::Input(format!("the state slot holds {} bytes, not {}", own.len(), bytes.len()))),
+        }
+        Ok(())
+    }
+
+    fn probe(&mut self, slot: &str) -> Result<Probe> {
+        let live = self.machine.watch(slot).ok_or_else(|| Error::no_state(slot))?;
+        Ok(Arc::new(move |words| {
+            words.iter_mut().zip(&*live).for_each(|(word, live)| *word = live.load(Ordering::Relaxed))
+        }))
+    }
+
+    fn reload(&mut self, workload: &Workload) -> Result<()> {
+        let mut next =
+            Machine::load(self.processor, &workload.graph()?, &workload.fixed, &workload.expected, &mut |_, _| ())?;
+        next.inherit(&self.machine);
+        (self.machine, self.signatures, self.fixed) = (next, workload.model.signatures(), workload.fixed.clone());
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use flowg_compile::Target;
 use flowg_ir::{Bindings, Module, Tensor};
 use serde::Serialize;
 
-use crate::{Error, Model, Result, Timing};
+use crate::{Error, Model, Probe, Result, Timing};
 
 /// What sort of device it is, in the order that `auto` prefers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -118,6 +118,10 @@ pub trait Device {
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>>;
 }
 
+fn cannot(session: &(impl Session + ?Sized), what: &str) -> Error {
+    Error::Device(format!("{} cannot {what}; cpu and vulkan can", session.receipt().device))
+}
+
 /// A model on a device, with its state. Runs take effect, and are received, in the order of their submission.
 pub trait Session {
     /// Queues a run. Symbols that the workload has not fixed take their values from the shapes of the inputs.
@@ -143,6 +147,26 @@ pub trait Session {
 
     /// Stops timing and gives the times.
     fn end_profile(&mut self) -> Result<Vec<Timing>>;
+
+    /// The bytes of the state slot of this name, after the runs already submitted.
+    fn read_state(&mut self, _slot: &str) -> Result<Vec<u8>> {
+        Err(cannot(self, "read state"))
+    }
+
+    /// Overwrites a state slot for the runs that follow.
+    fn write_state(&mut self, _slot: &str, _bytes: &[u8]) -> Result<()> {
+        Err(cannot(self, "write state"))
+    }
+
+    /// A way to read a slot of metrics while runs go on.
+    fn probe(&mut self, _slot: &str) -> Result<Probe> {
+        Err(cannot(self, "show metrics"))
+    }
+
+    /// Takes another workload. State slots keep what they hold if it has them too. After a failure nothing has changed.
+    fn reload(&mut self, _: &Workload) -> Result<()> {
+        Err(cannot(self, "keep state for another program"))
+    }
 
     /// Waits for all queued runs, and gives the outputs of the last.
     fn drain(&mut self) -> Result<Option<Vec<Tensor>>> {

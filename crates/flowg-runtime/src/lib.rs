@@ -20,11 +20,14 @@
 //! ```
 
 mod call;
+mod chain;
 mod cpu;
 mod device;
 mod hub;
+mod lux;
 mod model;
 mod reference;
+mod repl;
 mod select;
 mod signature;
 mod specialize;
@@ -36,12 +39,17 @@ mod wasm;
 mod webgpu;
 
 pub use call::{Call, Input};
+pub use chain::{BuiltChain, Chain};
 pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};
 pub use flowg_frontends::gguf::Quantization;
 pub use flowg_frontends::onnx::write_pb;
+pub use flowg_lux::{Header, Source as LuxSource, Status};
 pub use flowg_vm::Timing;
 pub use hub::locate;
+pub use lux::{Monitor, Performance, Probe};
 pub use model::Model;
+#[doc(hidden)]
+pub use repl::Repl;
 pub use select::{list, select, select_with_threads};
 pub use signature::Signature;
 pub use specialize::specialize;
@@ -57,6 +65,9 @@ pub enum Error {
     /// A foreign file was refused.
     #[error(transparent)]
     Frontend(#[from] flowg_frontends::Error),
+    /// A Lux program does not compile, or one of its checks failed.
+    #[error(transparent)]
+    Lux(#[from] flowg_lux::Error),
     /// A graph is malformed, or the reference interpreter refused it.
     #[error(transparent)]
     Graph(#[from] flowg_ir::Error),

@@ -8,6 +8,7 @@ use flowg_frontends::{General, checkpoint, onnx, torch};
 use flowg_io::Error as FileError;
 use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Type};
 
+use crate::lux::Script;
 use crate::specialize::{reduce_precision, specialize};
 use crate::{Error, Quantization, Result, Signature, locate};
 
@@ -27,6 +28,7 @@ pub struct Model {
     pub(crate) onnx: Option<Arc<onnx::Source>>,
     /// Kept for sizes that the graph does not serve.
     pub(crate) torch: Option<Arc<torch::Source>>,
+    pub(crate) script: Option<Arc<Script>>,
     pub(crate) precision: Precision,
 }
 
@@ -71,8 +73,8 @@ fn checkpoint_folder(path: &Path) -> Option<&Path> {
 }
 
 impl Model {
-    fn new(name: String, format: &'static str, form: Form) -> Self {
-        Self { name, format, form, onnx: None, torch: None, precision: Precision::Exact }
+    pub(crate) fn new(name: String, format: &'static str, form: Form) -> Self {
+        Self { name, format, form, onnx: None, torch: None, script: None, precision: Precision::Exact }
     }
 
     fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
@@ -98,6 +100,9 @@ impl Model {
                 return refuse("the folder has no plan.json from `--emit spirv`, and no config.json of a checkpoint");
             }
             return Ok(Self::new(name, "spirv", Form::Compiled(Executable::load(path)?)));
+        }
+        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lux")) {
+            return Self::from_lux(flowg_lux::Source::open(path)?);
         }
         let file = Bytes::map(path)?;
         let head = &file[..file.len().min(HEAD_BYTES)];
@@ -167,6 +172,7 @@ impl Model {
             _ if let Some(source) = self.torch => {
                 Self::from_torch(self.name, source, sizes)?.with_precision(self.precision)
             }
+            _ if let Some(script) = &self.script => script.with_sizes(&self, sizes),
             (_, Some(source)) => {
                 Self::from_onnx(self.name, self.format, source.clone(), sizes)?.with_precision(self.precision)
             }
@@ -267,6 +273,7 @@ impl Model {
             Form::Graph(module) => module.symbols(),
             Form::Compiled(executable) => &executable.plan().symbols,
             Form::Undetermined(_) if let Some(source) = &self.torch => source.symbols(),
+            Form::Undetermined(_) if let Some(script) = &self.script => &script.symbols,
             Form::Undetermined(_) => self.onnx.as_ref().map_or(&[], |source| source.symbols()),
         }
     }

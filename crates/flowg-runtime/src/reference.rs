@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use flowg_ir::{Bindings, Interpreter, Module, Tensor};
+use flowg_ir::{Bindings, Interpreter, Module, StateId, Tensor};
 
 use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
 
@@ -40,6 +40,12 @@ struct Loaded {
     receipt: Receipt,
 }
 
+impl Loaded {
+    fn slot(&self, name: &str) -> Result<StateId> {
+        self.module.state_ids().find(|&id| self.module.state(id).name() == name).ok_or_else(|| Error::no_state(name))
+    }
+}
+
 impl Session for Loaded {
     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
         if let Some(signature) = self.signatures.iter().find(|signature| signature.name == function) {
@@ -62,6 +68,15 @@ impl Session for Loaded {
     fn reset(&mut self) -> Result<()> {
         self.interpreter.reset();
         Ok(())
+    }
+
+    fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
+        Ok(self.interpreter.state(self.slot(slot)?)?.bytes().to_vec())
+    }
+
+    fn write_state(&mut self, slot: &str, bytes: &[u8]) -> Result<()> {
+        let (id, ty) = self.slot(slot).map(|id| (id, self.module.state(id).ty()))?;
+        Ok(self.interpreter.set_state(id, &Tensor::from_bytes(ty.dtype(), ty.eval(&self.fixed)?, bytes.to_vec())?)?)
     }
 
     fn receipt(&self) -> Receipt {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use flowg_io::Datum;
 use flowg_ir::{Bindings, Dim, Tensor, Type};
 
 use crate::{Error, Result};
@@ -24,6 +25,20 @@ impl Signature {
     /// Among those of a session, the one of `function`.
     pub(crate) fn find<'a>(loaded: &'a [Self], function: &str) -> Result<&'a Self> {
         loaded.iter().find(|signature| signature.name == function).ok_or_else(|| Error::not_loaded(function))
+    }
+
+    /// The given inputs, in their order.
+    pub(crate) fn tensors(&self, given: &[(String, Datum)]) -> Result<Vec<Tensor>> {
+        let tensor = |(name, ty): &(String, Type)| match given.iter().find(|(key, _)| key == name) {
+            Some((_, Datum::Tensor(tensor))) => Ok(tensor.clone()),
+            Some((_, other)) => Err(Error::Input(format!("input {name:?} must be {ty}, but {other} was given"))),
+            None => Err(Error::Input(format!("input {name:?} of {self} is missing"))),
+        };
+        let inputs = self.inputs.iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        if inputs.len() != given.len() {
+            return Err(Error::Input(format!("{} inputs were given to {self}", given.len())));
+        }
+        Ok(inputs)
     }
 
     /// `known`, with the symbols that are whole axes of `inputs`. Refuses inputs of other types or shapes.
@@ -69,6 +84,10 @@ impl fmt::Display for Signature {
 }
 
 impl Error {
+    pub(crate) fn no_state(slot: &str) -> Self {
+        Self::Input(format!("no function uses the state {slot:?}"))
+    }
+
     pub(crate) fn not_loaded(function: &str) -> Self {
         Self::Input(format!("no function {function:?} was loaded"))
     }

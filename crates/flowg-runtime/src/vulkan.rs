@@ -1,6 +1,7 @@
 //! The devices `vulkan:N`.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use flowg_compile::Target;
 use flowg_emit::Executable;
@@ -8,8 +9,9 @@ use flowg_ir::{Bindings, Tensor};
 use flowg_vm::{Adapter, Kind, Machine, Ticket};
 
 use crate::model::Form;
-use crate::{Device, DeviceInfo, DeviceKind, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Probe, Receipt, Result, Session, Signature, Timing, Workload};
 
+#[derive(Clone)]
 pub(crate) struct Vulkan {
     id: String,
     pub(crate) adapter: Adapter,
@@ -38,14 +40,18 @@ impl Vulkan {
         target: &Target,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Box<dyn Session>> {
-        let executable = match &workload.model.form {
-            Form::Compiled(executable) => executable.clone(),
-            Form::Undetermined(_) => return Err(workload.model.no_graph()),
-            Form::Graph(module) => Executable::compile(&workload.expected_of(module), target)?,
-        };
+        let executable = executable(workload, target)?;
         let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
-        Ok(Box::new(Loaded { id: self.id.clone(), machine, signatures, fixed, queued: VecDeque::new() }))
+        Ok(Box::new(Loaded { device: self.clone(), machine, signatures, fixed, queued: VecDeque::new() }))
+    }
+}
+
+fn executable(workload: &Workload, target: &Target) -> Result<Executable> {
+    match &workload.model.form {
+        Form::Compiled(executable) => Ok(executable.clone()),
+        Form::Undetermined(_) => Err(workload.model.no_graph()),
+        Form::Graph(module) => Ok(Executable::compile(&workload.expected_of(module), target)?),
     }
 }
 
@@ -73,7 +79,7 @@ impl Device for Vulkan {
 }
 
 struct Loaded {
-    id: String,
+    device: Vulkan,
     machine: Machine,
     signatures: Vec<Signature>,
     fixed: Bindings,
@@ -100,9 +106,33 @@ impl Session for Loaded {
         Ok(self.machine.reset()?)
     }
 
+    fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
+        Ok(self.machine.read_state(slot)?)
+    }
+
+    fn write_state(&mut self, slot: &str, bytes: &[u8]) -> Result<()> {
+        Ok(self.machine.write_state(slot, bytes)?)
+    }
+
+    fn probe(&mut self, slot: &str) -> Result<Probe> {
+        let probe = self.machine.probe(slot)?;
+        Ok(Arc::new(move |words| probe.read(words)))
+    }
+
+    fn reload(&mut self, workload: &Workload) -> Result<()> {
+        self.machine.reload(
+            executable(workload, &self.device.target(workload)?)?,
+            &workload.fixed,
+            &workload.expected,
+        )?;
+        (self.signatures, self.fixed, self.queued) =
+            (workload.model.signatures(), workload.fixed.clone(), VecDeque::new());
+        Ok(())
+    }
+
     fn receipt(&self) -> Receipt {
         let counters = self.machine.counters();
-        Receipt { device: self.id.clone(), submits: counters.submits, dispatches: counters.dispatches }
+        Receipt { device: self.device.id.clone(), submits: counters.submits, dispatches: counters.dispatches }
     }
 
     fn device_bytes(&self) -> u64 {

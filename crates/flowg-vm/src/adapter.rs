@@ -94,6 +94,7 @@ impl Adapter {
             matrices: Vec::new(),
             // Lavapipe emulates them, and takes many seconds to compile each kernel that uses them.
             prefers_matrices: properties.device_type != vk::PhysicalDeviceType::CPU,
+            clock: false,
             tuning: Default::default(),
         };
         let mut adapter = Self {
@@ -169,6 +170,9 @@ impl Adapter {
             self.capabilities.subgroups = Some(sizes.min_subgroup_size..=sizes.max_subgroup_size);
             self.capabilities.subgroups_per_workgroup = sizes.max_compute_workgroup_subgroups;
         }
+
+        let clock: vk::PhysicalDeviceShaderClockFeaturesKHR = self.features(self.has(khr::shader_clock::NAME));
+        self.capabilities.clock = clock.shader_device_clock != 0;
 
         let known = v13 || self.has(khr::shader_integer_dot_product::NAME);
         let dot: vk::PhysicalDeviceShaderIntegerDotProductFeatures = self.features(known);

@@ -24,6 +24,7 @@ pub(crate) struct Capabilities {
     pub(crate) matrices: Vec<[u32; 3]>,
     /// Whether they are worth choosing unasked.
     pub(crate) prefers_matrices: bool,
+    pub(crate) clock: bool,
     pub(crate) tuning: BTreeMap<String, u32>,
 }
 
@@ -36,7 +37,7 @@ impl Capabilities {
                 let portable = Target::portable();
                 (self.subgroups, self.integer_dot, self.matrices) = (None, false, Vec::new());
                 (self.shared_bytes, self.max_threads) = (portable.shared_bytes, portable.max_threads);
-                self.compute_units = portable.compute_units;
+                (self.compute_units, self.clock) = (portable.compute_units, false);
                 continue;
             }
             let (name, value) = item
@@ -82,6 +83,7 @@ impl Capabilities {
         if target.subgroup > 1 && self.prefers_matrices {
             target.matrix = self.matrices.iter().copied().max_by_key(|&[m, n, k]| ([m, n, k] == [16; 3], m * n * k));
         }
+        target.clock = self.clock;
         target.tuning = self.tuning.clone();
         target
     }
@@ -100,6 +102,9 @@ impl Capabilities {
         }
         if target.integer_dot && !self.integer_dot {
             lacks.push("integer dot products".into());
+        }
+        if target.clock && !self.clock {
+            lacks.push("a clock".into());
         }
         if let Some([m, n, k]) = target.matrix.filter(|shape| !self.matrices.contains(shape)) {
             lacks.push(format!("{m}x{n}x{k} cooperative matrices"));
@@ -123,6 +128,7 @@ mod tests {
             prefers_integer_dot: true,
             matrices: vec![[16, 8, 16], [16, 16, 16], [32, 32, 16]],
             prefers_matrices: true,
+            clock: false,
             tuning: BTreeMap::new(),
         };
         card.apply(overrides).map(|()| card)

@@ -54,6 +54,7 @@ impl Device {
             .subgroup_size_control(true)
             .compute_full_subgroups(true);
         let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
+        let mut clock = vk::PhysicalDeviceShaderClockFeaturesKHR::default().shader_device_clock(true);
         let mut matrix = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
 
         let queues = [vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0])];
@@ -70,6 +71,10 @@ impl Device {
         if offers.integer_dot {
             info = info.push_next(&mut dot);
             extensions.push(khr::shader_integer_dot_product::NAME);
+        }
+        if offers.clock {
+            info = info.push_next(&mut clock);
+            extensions.push(khr::shader_clock::NAME);
         }
         if !offers.matrices.is_empty() {
             info = info.push_next(&mut matrix);

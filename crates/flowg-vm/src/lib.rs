@@ -39,6 +39,7 @@ mod pipelines;
 mod profile;
 mod record;
 mod regions;
+mod state;
 mod upload;
 
 pub use adapter::{Adapter, Kind, adapters};
@@ -46,3 +47,4 @@ pub use cache::cache_folder;
 pub use error::Error;
 pub use machine::{Machine, Ticket};
 pub use profile::{Counters, Timing};
+pub use state::Probe;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use flowg_compile::Region;
 use flowg_emit::Executable;
-use flowg_ir::{Bindings, Bytes, Tensor, Type};
+use flowg_ir::{Bindings, Bytes, Tensor, Type, interrupt};
 use rayon::prelude::*;
 
 use crate::adapter::Adapter;
@@ -23,6 +23,7 @@ use crate::pipelines::Pipelines;
 use crate::profile::{Counters, Profile, Timing};
 use crate::record::{Recorder, Recording};
 use crate::regions::Regions;
+use crate::state::{Home, Probe};
 use crate::upload::upload;
 
 /// The most runs in flight.
@@ -148,6 +149,27 @@ impl Machine {
         expected: &[(String, Bindings)],
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Self> {
+        Self::load_on(adapter, None, executable, (fixed, expected), progress)
+    }
+
+    /// Takes another executable in place of its own. State slots that have the same name and size keep what they hold.
+    /// After a failure it is as it was.
+    pub fn reload(&mut self, executable: Executable, fixed: &Bindings, expected: &[(String, Bindings)]) -> Result<()> {
+        self.forget_recordings()?;
+        let device = Some(self.device.clone());
+        let next = Self::load_on(&self.device.adapter, device, executable, (fixed, expected), &mut |_, _| ())?;
+        next.regions.inherit(&self.regions)?;
+        *self = Self { counters: self.counters, ..next };
+        Ok(())
+    }
+
+    fn load_on(
+        adapter: &Adapter,
+        device: Option<Arc<Device>>,
+        executable: Executable,
+        (fixed, expected): (&Bindings, &[(String, Bindings)]),
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Self> {
         adapter.usable()?;
         let lacks = adapter.allowed()?.lacks(executable.target());
         if !lacks.is_empty() {
@@ -176,7 +198,7 @@ impl Machine {
             ));
         }
 
-        let device = Device::open(adapter)?;
+        let device = device.map_or_else(|| Device::open(adapter), Ok)?;
         let working: Vec<_> = chains.iter().map(|chain| &chain.registers).collect();
         let regions = Regions::new(&device, plan, fixed, &working, block_bytes)?;
         let locations = regions.locations(&Layout::default());
@@ -256,6 +278,27 @@ impl Machine {
         self.regions.zero_state()
     }
 
+    fn home(&self, slot: &str) -> Result<&Home> {
+        self.regions.homes.get(slot).ok_or_else(|| Error::Input(format!("no function uses the state {slot:?}")))
+    }
+
+    /// What a state slot holds after the runs already submitted.
+    pub fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
+        self.finish_all()?;
+        self.home(slot)?.read(&self.device)
+    }
+
+    /// Overwrites a state slot for the next run. The recorded commands stay as they are.
+    pub fn write_state(&mut self, slot: &str, bytes: &[u8]) -> Result<()> {
+        self.finish_all()?;
+        self.home(slot)?.write(&self.device, bytes)
+    }
+
+    /// A way to watch a slot in Metrics or Control.
+    pub fn probe(&self, slot: &str) -> Result<Probe> {
+        self.home(slot)?.probe().ok_or_else(|| Error::Input(format!("the state {slot:?} is not mapped")))
+    }
+
     /// Times every dispatch from now on. Dispatches then run one at a time, which is slower.
     pub fn start_profile(&mut self) -> Result<()> {
         if self.device.timestamp_bits == 0 {
@@ -319,6 +362,7 @@ impl Machine {
             match (outcome(plan, chain, &mapped, may_lend).transpose(), resume.as_ref().zip(chain.resume)) {
                 (Some(outcome), _) => break outcome,
                 (None, None) => break Err(Error::Plan("a chain with no loop stopped before its end".into())),
+                _ if interrupt::is_requested() => break Err(Error::Input(interrupt::MESSAGE.into())),
                 (None, Some((commands, first))) => {
                     drop(mapped);
                     submitted = commands;
@@ -333,11 +377,13 @@ impl Machine {
         Ok(())
     }
 
+    fn finish_all(&mut self) -> Result<()> {
+        (0..self.slots.len()).try_for_each(|slot| self.finish(slot, false))
+    }
+
     fn forget_recordings(&mut self) -> Result<()> {
-        for slot in 0..self.slots.len() {
-            self.finish(slot, false)?;
-            self.slots[slot].recordings.0.clear();
-        }
+        self.finish_all()?;
+        self.slots.iter_mut().for_each(|slot| slot.recordings.0.clear());
         Ok(())
     }
 }

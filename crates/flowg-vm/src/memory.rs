@@ -3,7 +3,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ash::vk;
 use ash::vk::MemoryPropertyFlags as Flags;
@@ -69,7 +69,7 @@ pub(crate) struct Block {
     pub(crate) bytes: u64,
 }
 
-// SAFETY: the mapping belongs to the block alone, and is written only through `&mut self`.
+// SAFETY: the mapping belongs to the block alone, and is written only through `&mut self` or atomically.
 unsafe impl Send for Block {}
 // SAFETY: as above.
 unsafe impl Sync for Block {}
@@ -138,6 +138,16 @@ impl Block {
             Some(start) => unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), self.bytes as usize) },
             None => &mut [],
         }
+    }
+
+    /// Some mapped words, which the device may be writing; none for [`Access::Device`].
+    pub(crate) fn words(&self, offset: u64, bytes: u64) -> &[AtomicU32] {
+        assert!(offset.is_multiple_of(4) && offset + bytes <= self.bytes);
+        // SAFETY: the words lie aligned in the mapping, which lives as long as the block. The host touches a block of
+        // Metrics or Control in no other way.
+        self.mapping.map_or(&[], |start| unsafe {
+            std::slice::from_raw_parts(start.as_ptr().add(offset as usize).cast(), bytes as usize / 4)
+        })
     }
 
     pub(crate) fn at(&self, offset: u64) -> Location {

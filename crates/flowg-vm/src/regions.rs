@@ -1,5 +1,6 @@
 //! The five regions of memory, each spanning as many allocations as it needs.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use flowg_compile::{Plan, Region};
@@ -11,6 +12,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::memory::{Access, Block, Location, check_budget};
+use crate::state::Home;
 
 /// The regions whose sizes are fixed at load.
 const FIXED: [(Region, Access); 4] = [
@@ -22,7 +24,9 @@ const FIXED: [(Region, Access); 4] = [
 
 pub(crate) struct Regions {
     device: Arc<Device>,
-    fixed: Vec<(Region, Block)>,
+    fixed: Vec<(Region, Arc<Block>)>,
+    /// The state slots, by name.
+    pub(crate) homes: HashMap<String, Home>,
     /// Every entry lays its working memory over these same blocks.
     registers: Vec<Block>,
     /// By buffer index; blank for Registers.
@@ -67,12 +71,20 @@ impl Regions {
         }
 
         let locations = vec![Location::default(); plan.buffers.len()];
-        let mut regions = Self { device: device.clone(), fixed: Vec::new(), registers: Vec::new(), locations };
+        let (fixed, homes) = Default::default();
+        let mut regions = Self { device: device.clone(), fixed, homes, registers: Vec::new(), locations };
         for ((region, access), layout) in FIXED.into_iter().zip(layouts) {
-            let blocks =
-                layout.blocks.iter().map(|&bytes| Block::new(device, bytes, access)).collect::<Result<Vec<_>>>()?;
+            let blocks = layout
+                .blocks
+                .iter()
+                .map(|&bytes| Block::new(device, bytes, access).map(Arc::new))
+                .collect::<Result<Vec<_>>>()?;
             for place in layout.places {
                 regions.locations[place.buffer] = blocks[place.block].at(place.offset);
+                if region != Region::Heap {
+                    let home = Home { block: blocks[place.block].clone(), offset: place.offset, bytes: place.bytes };
+                    regions.homes.entry(plan.buffers[place.buffer].name.clone()).or_insert(home);
+                }
             }
             regions.fixed.extend(blocks.into_iter().map(|block| (region, block)));
         }
@@ -111,6 +123,17 @@ impl Regions {
     pub(crate) fn zero_state(&self) -> Result<()> {
         let mut commands = Commands::begin(&self.device, 0)?;
         self.fixed.iter().filter(|(region, _)| *region != Region::Heap).for_each(|(_, block)| commands.fill(block, 0));
+        commands.run()
+    }
+
+    /// Copies each slot of `other` that has the name and the size of one of its own.
+    pub(crate) fn inherit(&self, other: &Self) -> Result<()> {
+        let mut commands = Commands::begin(&self.device, 0)?;
+        for (name, own) in &self.homes {
+            if let Some(old) = other.homes.get(name).filter(|old| old.bytes == own.bytes) {
+                commands.copy(old.block.at(old.offset), own.block.at(own.offset), own.bytes);
+            }
+        }
         commands.run()
     }
 

@@ -10,6 +10,7 @@ mod storage;
 mod uses;
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
 
@@ -19,6 +20,7 @@ pub(crate) use recurrence::is_in_place;
 pub(crate) use uses::Uses;
 
 use crate::Target;
+use crate::element::Code;
 use crate::simplify::{names_state, updates_state};
 use crate::templates::{Template, is_linear, is_routed};
 
@@ -45,18 +47,20 @@ pub struct Group {
     pub norm: Option<usize>,
     /// The nodes that make the anchor the end of an attention.
     pub attention: Option<PlainAttention>,
+    /// What each element does, if the anchor is a map.
+    pub code: Option<Arc<Code>>,
 }
 
 impl Group {
     fn new(template: Template, anchors: Vec<usize>, sink: Sink) -> Self {
-        Self { template, branches: vec![Branch { anchors, sink }], norm: None, attention: None }
+        Self { template, branches: vec![Branch { anchors, sink }], norm: None, attention: None, code: None }
     }
 
     /// The values whose buffers it writes.
     pub(crate) fn destinations(&self, graph: &FunctionGraph) -> Vec<Value> {
-        match self.template {
-            Template::Custom => graph.nodes()[self.branches[0].sink.node()].results().to_vec(),
-            _ => self.branches.iter().map(|branch| branch.sink.destination(graph)).collect(),
+        match self.template.writes_all_results() {
+            true => graph.nodes()[self.branches[0].sink.node()].results().to_vec(),
+            false => self.branches.iter().map(|branch| branch.sink.destination(graph)).collect(),
         }
     }
 }
@@ -283,7 +287,7 @@ impl<'a> Fusion<'a> {
     fn anchor(&mut self, anchor: usize) {
         let template = Template::anchored_by(self.graph, self.node(anchor), self.target);
         let Some(template) = template.filter(|_| self.owner[anchor].is_none()) else { return };
-        if template == Template::Custom {
+        if template.writes_all_results() {
             self.draft(template, vec![anchor], &[anchor]);
             return;
         }

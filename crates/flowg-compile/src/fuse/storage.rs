@@ -13,10 +13,18 @@ const MAX_INDEX_NODES: usize = 16;
 fn rereads(user: &Node, value: Value) -> bool {
     match user.op() {
         Op::MatMul { .. } | Op::CachedAttention { .. } | Op::Sort { .. } | Op::Broadcast(_) => true,
-        Op::ExpertMatMul { .. } | Op::Sorted { .. } => true,
+        Op::ExpertMatMul { .. } | Op::Sorted { .. } | Op::Map { .. } => true,
         Op::SelectiveScan => user.operands()[2..].contains(&value),
         Op::Rope { .. } | Op::RmsNorm { .. } => user.operands()[1..].contains(&value),
         _ => false,
+    }
+}
+
+/// Whether `user` takes `value` only in a buffer of its own.
+fn needs_memory(user: &Node, value: Value) -> bool {
+    match user.op() {
+        Op::Map { targets, .. } => user.operands()[..*targets].contains(&value),
+        op => matches!(op, Op::Custom(_)),
     }
 }
 
@@ -45,7 +53,7 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
     let mut groups: Vec<_> =
         fusion.drafts.iter().flatten().map(|draft| (draft.position(), draft.group.clone())).collect();
     for (position, group) in &groups {
-        group.branches.iter().for_each(|branch| ready[branch.sink.destination(graph).index()] = *position);
+        group.destinations(graph).iter().for_each(|destination| ready[destination.index()] = *position);
     }
     for (number, node) in graph.nodes().iter().enumerate() {
         let result = fusion.result(number).index();
@@ -77,9 +85,9 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
                 || *node.op() == Op::Gather && is_table(node.operands()[0]) && only_spread());
         ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);
         stored[result] = fusion.uses.is_output(fusion.result(number))
-            || matches!(node.op(), Op::Scatter(_) | Op::Assign)
+            || matches!(node.op(), Op::Scatter(_) | Op::Assign | Op::Clock)
             || fusion.deadlines[number] != usize::MAX
-            || fusion.users_of(number).iter().any(|&user| matches!(fusion.node(user).op(), Op::Custom(_)))
+            || fusion.users_of(number).iter().any(|&user| needs_memory(fusion.node(user), fusion.result(number)))
             || size > MAX_NODES
             || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index;
         if !stored[result] {

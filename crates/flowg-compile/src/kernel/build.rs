@@ -60,6 +60,10 @@ impl Builder {
         self.pure(Ty::U32, Expr::Builtin(builtin))
     }
 
+    pub(crate) fn clock(&self) -> Val<'_> {
+        self.fresh(Ty::U32, Expr::Clock)
+    }
+
     /// The workgroup's number along `axis`.
     pub(crate) fn group(&self, axis: u32) -> Index<'_> {
         self.builtin(Builtin::Group(axis)).index()

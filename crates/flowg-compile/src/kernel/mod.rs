@@ -231,6 +231,8 @@ pub enum Expr {
     /// These bits in every component.
     Constant(u32),
     Builtin(Builtin),
+    /// The low word of the device's clock.
+    Clock,
     /// A scalar argument.
     Argument(usize),
     Unary(Unary, Id),

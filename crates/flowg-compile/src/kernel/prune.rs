@@ -43,7 +43,7 @@ fn sweep(block: &mut Vec<Stmt>, used: &mut [bool]) {
 
 fn operands(expr: &Expr) -> Vec<Id> {
     match *expr {
-        Expr::Constant(_) | Expr::Builtin(_) | Expr::Argument(_) | Expr::Get(_) => vec![],
+        Expr::Constant(_) | Expr::Clock | Expr::Builtin(_) | Expr::Argument(_) | Expr::Get(_) => vec![],
         Expr::Unary(_, a) | Expr::Extract(a, _) | Expr::ShuffleXor(a, _) | Expr::Load(_, a) => vec![a],
         Expr::LoadTile(tile) => vec![tile.index],
         Expr::MulAdd(a, b, c) | Expr::Select(a, b, c) | Expr::Atomic(Atomic::ReplaceIf(a), _, b, c) => vec![a, b, c],

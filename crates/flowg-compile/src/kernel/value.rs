@@ -54,7 +54,7 @@ impl<'k> Val<'k> {
         self.k.definition(self.id)
     }
 
-    pub(super) fn as_constant(self) -> Option<u32> {
+    pub(crate) fn as_constant(self) -> Option<u32> {
         match self.definition() {
             Expr::Constant(bits) => Some(bits),
             _ => None,

@@ -55,7 +55,7 @@ impl<'k> Val<'k> {
 pub(crate) struct View<'k> {
     k: &'k Builder,
     buffer: usize,
-    dtype: DType,
+    pub(crate) dtype: DType,
 }
 
 impl<'k> View<'k> {
@@ -118,13 +118,20 @@ impl<'k> View<'k> {
             .fold(self.k.u32(0), |bits, ((_, value), shift)| bits | value.encode(self.dtype) << shift)
     }
 
-    /// Adds to an integer element of a whole word, atomically.
-    pub(crate) fn add(self, index: Index<'k>, value: Val<'k>) {
-        self.k.atomic(Atomic::Add, self.buffer, index, value.bits(Ty::U32));
+    /// Adds to an integer element of a whole word, atomically, and gives its former bits.
+    pub(crate) fn add(self, index: Index<'k>, value: Val<'k>) -> Val<'k> {
+        self.k.atomic(Atomic::Add, self.buffer, index, value.bits(Ty::U32))
     }
 
-    /// Replaces an element of at most a word by `change` of it, atomically.
-    pub(crate) fn update(self, index: Index<'k>, change: impl FnOnce(Val<'k>) -> Val<'k>) {
+    /// Replaces such an element if it is as expected, and gives what it was.
+    pub(crate) fn replace_if(self, index: Index<'k>, expected: Val<'k>, new: Val<'k>) -> Val<'k> {
+        self.k
+            .atomic(Atomic::ReplaceIf(expected.bits(Ty::U32).id), self.buffer, index, new.bits(Ty::U32))
+            .bits(new.ty())
+    }
+
+    /// Replaces an element of at most a word by `change` of it, atomically, and gives what it was.
+    pub(crate) fn update(self, index: Index<'k>, change: impl FnOnce(Val<'k>) -> Val<'k>) -> Val<'k> {
         let (k, (word, shift)) = (self.k, self.place(index));
         let others = !(k.u32(u32::MAX >> (32 - 32 / self.per_word())) << shift.val());
         let seen = k.var(k.atomic(Atomic::Add, self.buffer, word, k.u32(0)));
@@ -136,5 +143,6 @@ impl<'k> View<'k> {
             found.ne(old)
         };
         k.repeat_while(lost_the_race, || {});
+        seen.get().decode(self.dtype, shift)
     }
 }

@@ -1,6 +1,6 @@
 //! Cuts a function with branches, loops or measures into straight blocks, which pass values on through state slots.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use flowg_ir::{
@@ -8,6 +8,7 @@ use flowg_ir::{
 };
 
 use super::Exit;
+use super::reuse::{ancestor, last_reads, overwritten};
 use crate::Target;
 use crate::simplify::{live_nodes, updates_state, without_customs};
 
@@ -26,7 +27,7 @@ pub(super) struct Flow {
 
 pub(super) fn has_control(graph: &FunctionGraph) -> bool {
     graph.nodes().iter().any(|node| match node.op() {
-        Op::If(_) | Op::While { .. } | Op::Measure { .. } => true,
+        Op::If(_) | Op::While { .. } | Op::Measure { .. } | Op::Publish(_) => true,
         Op::Custom(custom) => custom.body().is_some_and(has_control),
         _ => false,
     })
@@ -38,7 +39,7 @@ pub(super) fn flatten(module: &mut Module, graph: &FunctionGraph, target: &Targe
     let inputs: Vec<_> = graph.inputs().iter().map(|(_, input)| cutter.slot(graph.ty(*input))).collect();
     let first_own = cutter.module.states().len();
     let mut outputs = Vec::new();
-    for (result, (name, _)) in cutter.inline(graph, slots(&inputs), 0)?.into_iter().zip(graph.outputs()) {
+    for (result, (name, _)) in cutter.inline(graph, slots(&inputs), &[])?.into_iter().zip(graph.outputs()) {
         let slot = match result {
             Held::Slot(slot) if slot.index() >= first_own && !outputs.contains(&slot) => slot,
             _ => cutter.stored(result, name),
@@ -113,14 +114,17 @@ impl Cutter<'_> {
         Ok(results)
     }
 
+    /// A value that stays as it is when slots change.
+    fn copy(&mut self, value: Held, origin: &str) -> Result<Held> {
+        Ok(self.call(Op::Reshape(self.ty(value).shape().into()), &[value], false, origin)?[0])
+    }
+
     /// Overwrites the slots all at once, so that a value may be one of them.
     fn store(&mut self, targets: &[StateId], values: &[Held], origin: &str) -> Result<()> {
         let mut changes = Vec::new();
         for (&target, &value) in targets.iter().zip(values).filter(|(target, value)| Held::Slot(**target) != **value) {
             let value = match value {
-                Held::Slot(slot) if targets.contains(&slot) => {
-                    self.call(Op::Reshape(self.ty(value).shape().into()), &[value], false, origin)?[0]
-                }
+                Held::Slot(slot) if targets.contains(&slot) => self.copy(value, origin)?,
                 _ => value,
             };
             changes.push([Held::Slot(target), value]);
@@ -141,35 +145,75 @@ impl Cutter<'_> {
         self.blocks.len() - 2
     }
 
-    /// The outputs of `graph`. The first `carried` arguments are slots that its outputs, after the first, replace.
-    fn inline(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, carried: usize) -> Result<Vec<Held>> {
+    /// The outputs of `graph`. It may overwrite the slots of the arguments that are `free`.
+    fn inline(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, free: &[bool]) -> Result<Vec<Held>> {
         let graph = &*without_customs(self.module, graph, self.target)?;
-        let mut held: HashMap<_, _> = graph.inputs().iter().map(|(_, input)| *input).zip(arguments).collect();
-        let in_place: Vec<_> = (0..carried).filter_map(|index| last_scatter(graph, index)).collect();
+        let inputs = || graph.inputs().iter().map(|(_, input)| *input);
+        let (mut held, last_reads) = (inputs().zip(arguments).collect::<HashMap<_, _>>(), last_reads(graph));
+        let owned = inputs().zip(free).filter(|(_, is_free)| **is_free).map(|(input, _)| input);
+        let mut owned: HashSet<_> = owned.chain(overwritten(graph)).collect();
         for ((number, node), _) in graph.nodes().iter().enumerate().zip(live_nodes(graph)).filter(|(_, live)| *live) {
             let operands: Vec<_> = node.operands().iter().map(|operand| held[operand]).collect();
+            let is_free = |operand: &Value| {
+                owned.contains(operand)
+                    && last_reads[operand.index()] == number
+                    && operands.iter().filter(|&&other| other == held[operand]).count() == 1
+            };
+            let free: Vec<_> = node.operands().iter().map(is_free).collect();
+            let is_in_place = matches!(node.op(), Op::Scatter(_)) && !updates_state(node) && free[0];
             let results = match node.op() {
                 Op::State(slot) => vec![Held::Slot(*slot)],
-                Op::If(branches) => self.branch(node, [&branches[0], &branches[1]], &operands)?,
-                Op::While { body, turns } => self.repeat(node, body, turns, operands)?,
+                Op::If(branches) => self.branch(node, [&branches[0], &branches[1]], &operands, &free)?,
+                Op::While { body, turns } => self.repeat(node, body, turns, operands, &free)?,
                 Op::Measure { symbol, bound } => vec![self.measure(node, symbol, bound, operands[0])?],
-                op => {
-                    self.call(op.clone(), &operands, updates_state(node) || in_place.contains(&number), node.origin())?
+                Op::Publish(slot) => {
+                    self.store(&[*slot], &operands, node.origin())?;
+                    vec![self.copy(operands[0], node.origin())?]
                 }
+                Op::Assign => {
+                    // What has taken the slot over moves out, if it is wanted later.
+                    let is_wanted = |value: &&Value| held[value] == operands[0] && last_reads[value.index()] > number;
+                    if let Some(&heir) = owned.iter().find(is_wanted) {
+                        held.insert(heir, self.copy(operands[0], node.origin())?);
+                        owned.remove(&heir);
+                    }
+                    if operands[0] == operands[1] {
+                        operands[..1].into()
+                    } else {
+                        self.call(Op::Assign, &operands, true, node.origin())?
+                    }
+                }
+                op => self.call(op.clone(), &operands, updates_state(node) || is_in_place, node.origin())?,
             };
+            if is_in_place || matches!(node.op(), Op::If(_) | Op::While { .. }) {
+                owned.extend(node.results());
+            }
             held.extend(node.results().iter().copied().zip(results));
         }
         Ok(graph.outputs().iter().map(|(_, output)| held[output]).collect())
     }
 
-    fn branch(&mut self, node: &Node, branches: [&FunctionGraph; 2], operands: &[Held]) -> Result<Vec<Held>> {
-        let flag = self.stored(operands[0], node.origin());
-        let results: Vec<_> =
-            branches[0].outputs().iter().map(|(_, value)| self.slot(branches[0].ty(*value))).collect();
+    fn branch(
+        &mut self,
+        node: &Node,
+        branches: [&FunctionGraph; 2],
+        operands: &[Held],
+        free: &[bool],
+    ) -> Result<Vec<Held>> {
+        let (flag, mut results) = (self.stored(operands[0], node.origin()), Vec::new());
+        let (operands, mut taken) = (&operands[1..], vec![false; operands.len() - 1]);
+        for (output, (_, value)) in branches[0].outputs().iter().enumerate() {
+            let donor =
+                branches.iter().filter_map(|branch| ancestor(branch, output)).find(|&at| free[at + 1] && !taken[at]);
+            results.push(match donor.map(|at| (at, operands[at])) {
+                Some((at, Held::Slot(slot))) => (taken[at] = true, slot).1,
+                _ => self.slot(branches[0].ty(*value)),
+            });
+        }
         let before = self.cut();
         let mut ends = Vec::new();
         for branch in branches {
-            let values = self.inline(branch, operands[1..].to_vec(), 0)?;
+            let values = self.inline(branch, operands.to_vec(), &taken)?;
             self.store(&results, &values, node.origin())?;
             ends.push(self.cut());
         }
@@ -178,12 +222,23 @@ impl Cutter<'_> {
         Ok(slots(&results))
     }
 
-    fn repeat(&mut self, node: &Node, body: &FunctionGraph, turns: &Dim, mut operands: Vec<Held>) -> Result<Vec<Held>> {
+    fn repeat(
+        &mut self,
+        node: &Node,
+        body: &FunctionGraph,
+        turns: &Dim,
+        mut operands: Vec<Held>,
+        free: &[bool],
+    ) -> Result<Vec<Held>> {
         let count = body.outputs().len();
-        let carried: Vec<_> = operands[..count].iter().map(|&first| self.stored(first, node.origin())).collect();
+        let own = |(&first, &is_free)| match first {
+            Held::Slot(slot) if is_free => slot,
+            _ => self.stored(first, node.origin()),
+        };
+        let carried: Vec<_> = operands[..count].iter().zip(free).map(own).collect();
         operands.splice(..count, slots(&carried[1..]));
         let (before, outer_loops) = (self.cut(), self.loops.len());
-        let next = self.inline(body, operands, count - 1)?;
+        let next = self.inline(body, operands, &vec![true; count - 1])?;
         self.store(&carried, &next, node.origin())?;
         let last = self.cut();
         for block in [before, last] {
@@ -233,15 +288,6 @@ impl Cutter<'_> {
         };
         self.blocks.iter().map(block).collect()
     }
-}
-
-/// The scatter that gives a loop's next value of carried input `index`, if nothing needs the old value afterwards.
-fn last_scatter(body: &FunctionGraph, index: usize) -> Option<usize> {
-    let (old, number) = (body.inputs()[index].1, body.producer_index(body.outputs()[index + 1].1)?);
-    let scatter = &body.nodes()[number];
-    let later = body.nodes()[number..].iter().flat_map(Node::operands).skip(1);
-    let is_last = later.chain(body.outputs().iter().map(|(_, output)| output)).all(|&value| value != old);
-    (matches!(scatter.op(), Op::Scatter(_)) && scatter.operands()[0] == old && is_last).then_some(number)
 }
 
 /// Writes the function of one block.

@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 
-use flowg_ir::{Dim, FunctionGraph, Module, Op, StateId, Type, Value};
+use flowg_ir::{Dim, FunctionGraph, Module, Op, State, StateId, Type, Value};
 
 use super::flatten::{Flow, flatten, has_control};
 use super::schedule::{Lifetime, levels, share_buffers};
 use super::{Block, Exit, Group, Outline, Routine, Task, Template, natural, result_of};
 use crate::conditions::{conditions, of_any_device};
+use crate::element::scalarize;
 use crate::fuse::fuse;
 use crate::signature::Survey;
 use crate::simplify::{simplify, updates_state};
-use crate::{Buffer, Error, Port, Region, Target};
+use crate::{Buffer, Error, Port, Region, Target, support};
 
 pub(crate) fn bytes(ty: &Type) -> Dim {
     ty.elements() * ty.dtype().bytes() as i64
@@ -63,12 +64,33 @@ impl<'a> Planner<'a> {
                     self.buffer(module.constant(id).name(), Region::Heap, module.constant(id).data().len().into())
                 }
                 Op::State(id) if id.index() >= self.first_working_slot => self.working(module.state(id).ty()),
-                Op::State(id) => self.buffer(module.state(id).name(), Region::Globals, bytes(module.state(id).ty())),
+                Op::State(id) => {
+                    let state = module.state(id);
+                    let region = match state.name() {
+                        name if self.target.has_passes && name.starts_with(State::METRICS) => Region::Metrics,
+                        name if self.target.has_passes && name.starts_with(State::CONTROL) => Region::Control,
+                        _ => Region::Globals,
+                    };
+                    self.buffer(state.name(), region, bytes(state.ty()))
+                }
                 _ => unreachable!("only constants and state have names"),
             };
             self.named.insert(op.clone(), place);
         }
         self.named[op]
+    }
+
+    /// Gives memory to the slots that no function names, but that the host or a later module may want.
+    pub(super) fn declare_lasting_slots(&mut self) {
+        let module = self.outline.module.clone();
+        for id in module.state_ids().take(self.first_working_slot) {
+            if [State::METRICS, State::CONTROL, State::KEPT]
+                .iter()
+                .any(|kind| module.state(id).name().starts_with(kind))
+            {
+                self.slot(id);
+            }
+        }
     }
 
     fn touch(&mut self, place: Place, level: usize) {
@@ -83,26 +105,34 @@ impl<'a> Planner<'a> {
         let mut places = vec![None; graph.value_count()];
         graph.inputs().iter().for_each(|&(_, input)| places[input.index()] = Some(self.working(graph.ty(input))));
         for node in graph.nodes().iter().filter(|node| stored[result_of(node).index()]) {
-            places[result_of(node).index()] = match node.op() {
-                Op::Constant(_) | Op::State(_) => Some(self.named(node.op())),
-                _ if updates_state(node) => places[node.operands()[0].index()],
-                _ => Some(self.working(graph.ty(result_of(node)))),
-            };
-            if let (Op::Custom(_), [others @ .., _]) = (node.op(), node.results()) {
-                others.iter().for_each(|&result| places[result.index()] = Some(self.working(graph.ty(result))));
+            let first = if let Op::Custom(_) | Op::Map { .. } = node.op() { 0 } else { node.results().len() - 1 };
+            for (number, &result) in node.results().iter().enumerate().skip(first) {
+                places[result.index()] = match node.op() {
+                    Op::Constant(_) | Op::State(_) => Some(self.named(node.op())),
+                    Op::Map { targets, .. } if number < *targets => places[node.operands()[number].index()],
+                    _ if updates_state(node) => places[node.operands()[0].index()],
+                    _ => Some(self.working(graph.ty(result))),
+                };
             }
         }
         places
     }
 
     /// The tasks of a block whose levels start at `first`, and the places of its values.
-    fn tasks(&mut self, graph: &FunctionGraph, first: usize) -> (Vec<Task>, Vec<Option<Place>>) {
+    fn tasks(&mut self, graph: &FunctionGraph, first: usize) -> Result<(Vec<Task>, Vec<Option<Place>>), Error> {
         let (mut groups, stored) = fuse(graph, self.target);
         groups.retain(|group| !writes_nothing(graph, group));
         let places = self.places(graph, &stored);
         let place = |value: &Value| places[value.index()].expect("groups read and write stored values");
         let (mut tasks, mut accesses) = (Vec::new(), Vec::<(Vec<_>, Vec<_>)>::new());
-        for group in groups {
+        for mut group in groups {
+            if group.template == Template::Each {
+                let number = group.branches[0].sink.node();
+                let node = &graph.nodes()[number];
+                let types: Vec<_> = node.operands().iter().map(|&operand| graph.ty(operand)).collect();
+                let refuse = |cause| Error::Unsupported(vec![format!("{}: {cause}", support::place(graph, number))]);
+                group.code = Some(scalarize(&self.outline.module, node.op(), &types).map_err(refuse)?.into());
+            }
             let survey = Survey::of(graph, &stored, &group, |_| None);
             let writes = group.destinations(graph).iter().map(place).collect();
             accesses.push((survey.reads.iter().map(place).collect(), writes));
@@ -114,7 +144,7 @@ impl<'a> Planner<'a> {
             reads.iter().chain(writes).for_each(|&place| self.touch(place, task.level));
         }
         tasks.sort_by_key(|task| task.level);
-        (tasks, places)
+        Ok((tasks, places))
     }
 
     pub(super) fn routine(&mut self, function: &FunctionGraph) -> Result<(), Error> {
@@ -133,7 +163,7 @@ impl<'a> Planner<'a> {
         let (mut places, mut starts) = (Vec::new(), vec![0]);
         for (number, (graph, exit)) in given.iter().enumerate() {
             let simplified = simplify(&mut self.outline.module, graph, self.target)?;
-            let (tasks, block_places) = self.tasks(&simplified, starts[number]);
+            let (tasks, block_places) = self.tasks(&simplified, starts[number])?;
             let end = tasks.last().map_or(starts[number], |task| task.level + 1);
             if let Exit::Branch { flag: slot, .. } | Exit::Measure { count: slot, .. } = *exit {
                 let place = self.slot(slot);
@@ -227,7 +257,7 @@ impl<'a> Planner<'a> {
 }
 
 fn writes_nothing(graph: &FunctionGraph, group: &Group) -> bool {
-    group.template != Template::Custom
+    !group.template.writes_all_results()
         && group.branches.iter().all(|branch| graph.ty(branch.sink.source(graph)).elements().as_const() == Some(0))
 }
 

@@ -4,6 +4,7 @@
 
 mod flatten;
 mod memory;
+mod reuse;
 pub(crate) mod schedule;
 
 use std::collections::BTreeMap;
@@ -14,7 +15,7 @@ use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Value};
 pub(crate) use memory::bytes;
 
 pub use crate::fuse::{Branch, Group, PlainAttention, Sink, result_of};
-pub use crate::templates::Template;
+pub use crate::templates::{Template, fold_identity, fold_step, merge_step};
 use crate::{Buffer, Condition, Error, Port, Target};
 
 /// A module cut into fused groups.
@@ -129,5 +130,6 @@ fn range(measured: &[(String, Dim)], dim: &Dim) -> [Dim; 2] {
 pub fn outline(module: &Module, target: &Target) -> Result<Outline, Error> {
     let mut planner = memory::Planner::new(module, target);
     module.functions().iter().try_for_each(|function| planner.routine(function))?;
+    planner.declare_lasting_slots();
     Ok(planner.outline)
 }

@@ -83,6 +83,7 @@ fn is_claimed(graph: &FunctionGraph, uses: &Uses, node: &Node, target: &Target) 
             graph.producer(node.operands()[0]).is_none_or(|source| *source.op() != Op::Binary(BinaryOp::Sub))
         }
         Op::Silu | Op::Rope { .. } | Op::Softmax => true,
+        Op::Clock => target.clock,
         Op::ArgMax => ty(0).dtype().bytes() <= 4,
         Op::MatMul { .. } => {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();

@@ -30,7 +30,7 @@ pub(super) fn halve(module: &mut Module, graph: FunctionGraph, target: &Target) 
         halved[result.index()] = graph.ty(result).dtype() == DType::F32
             && !uses.is_formula(result)
             && !node.operands().is_empty()
-            && !matches!(node.op(), Op::SelectiveScan | Op::Custom(_))
+            && !matches!(node.op(), Op::SelectiveScan | Op::Custom(_) | Op::Map { .. })
             && !names_state(node)
             && !uses.is_output(result)
             && uses.users(result).iter().all(is_rounded);

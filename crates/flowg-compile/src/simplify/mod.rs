@@ -3,6 +3,7 @@
 mod expand;
 mod fold;
 mod halve;
+mod targets;
 
 use std::borrow::Cow;
 
@@ -23,7 +24,7 @@ pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Targ
     if graph.nodes().iter().any(|node| runs_kernel(node, target)) {
         graph = expand::packable_operands(module, &graph)?;
     }
-    halve::halve(module, graph, target)
+    halve::halve(module, graph, target).and_then(|graph| targets::own_targets(module, graph))
 }
 
 /// Whether a node is a custom operation that the target runs as its kernel.
@@ -63,13 +64,13 @@ fn copy(b: &mut Builder<'_>, node: &Node, operands: &[Value]) -> Result<Vec<Valu
     b.push_wired(node.op().clone(), operands, &wires)
 }
 
-/// Which nodes an output, an update of state or a measure depends on.
+/// Which nodes an output, an update of state or an effect depends on.
 pub(crate) fn live_nodes(graph: &FunctionGraph) -> Vec<bool> {
     let mut needed: HashSet<_> = graph.outputs().iter().map(|(_, value)| *value).collect();
     let mut live = vec![false; graph.nodes().len()];
     for (node, live) in graph.nodes().iter().zip(&mut live).rev() {
         *live = updates_state(node)
-            || matches!(node.op(), Op::Measure { .. })
+            || node.op().has_effect()
             || node.results().iter().any(|result| needed.contains(result));
         if *live {
             needed.extend(node.operands());

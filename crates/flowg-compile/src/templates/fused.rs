@@ -215,19 +215,30 @@ impl<'k> Fused<'k> {
         View::new(self.k, buffer, self.graph.ty(value).dtype())
     }
 
+    /// The buffer of a value that the group writes.
+    pub(super) fn result(&self, value: Value) -> View<'k> {
+        self.view(self.writes[&value], value)
+    }
+
+    pub(super) fn dim_value(&self, dim: &Dim, dtype: DType) -> Val<'k> {
+        let k = self.k;
+        match dim.as_const() {
+            Some(number) => scalar::literal(k, flowg_ir::Scalar::Int(number), dtype),
+            None => {
+                let word = |dim: &Dim| self.dim(&(dim - dim.floor_div(&WORD.into()) * WORD)).val();
+                scalar::cast(Val::join(Ty::I64, word(dim), word(&dim.floor_div(&WORD.into()))), dtype)
+            }
+        }
+    }
+
     fn compute(&self, node: &Node, at: &[Index<'k>]) -> Val<'k> {
         let (k, operands, result) = (self.k, node.operands(), node.results()[0]);
         let dtype = self.graph.ty(result).dtype();
         let moved = |value, axis: usize, to| self.at(value, &[&at[..axis], &[to], &at[axis + 1..]].concat());
         match node.op() {
             Op::Literal(number, _) => scalar::literal(k, *number, dtype),
-            Op::DimValue(dim, _) => match dim.as_const() {
-                Some(number) => scalar::literal(k, flowg_ir::Scalar::Int(number), dtype),
-                None => {
-                    let word = |dim: &Dim| self.dim(&(dim - dim.floor_div(&WORD.into()) * WORD)).val();
-                    scalar::cast(Val::join(Ty::I64, word(dim), word(&dim.floor_div(&WORD.into()))), dtype)
-                }
-            },
+            Op::DimValue(dim, _) => self.dim_value(dim, dtype),
+            Op::Clock => k.clock(),
             Op::Iota { axis, .. } => scalar::cast(at[*axis].val(), dtype),
             Op::Reshape(to) => self.at(operands[0], &self.reshape(to, self.shape(operands[0]), at)),
             Op::Broadcast(_) => {
@@ -359,7 +370,7 @@ impl<'k> Fused<'k> {
     /// Computes and writes the elements of a sink's source that have these coordinates in the shape `seen`.
     pub(super) fn sink(&self, sink: &Sink, seen: &[Dim], places: &[Vec<Index<'k>>]) {
         let (source, destination) = (sink.source(self.graph), sink.destination(self.graph));
-        let (shape, view) = (self.shape(destination), self.view(self.writes[&destination], destination));
+        let (shape, view) = (self.shape(destination), self.result(destination));
         let places: Vec<_> = places.iter().map(|at| self.reshape(seen, self.shape(source), at)).collect();
         match *sink {
             Sink::Fill(..) => {
@@ -391,10 +402,6 @@ impl<'k> Fused<'k> {
         let (&Sink::Scatter(_, combiner), target) = (sink, sink.destination(self.graph)) else {
             unreachable!("it is a scatter")
         };
-        let view = self.view(self.writes[&target], target);
-        match (combiner, self.graph.ty(target).dtype()) {
-            (Combiner::Add, DType::I32 | DType::U32) => view.add(position, new),
-            _ => view.update(position, |old| scalar::combine(combiner, old, new)),
-        }
+        scalar::merge(self.result(target), combiner, position, new);
     }
 }

@@ -1,6 +1,7 @@
 //! The kernel templates. Each writes the loops of one kind of group and leaves what is fused around them to [`Fused`].
 
 mod attention;
+mod each;
 mod fused;
 mod line;
 mod long_scan;
@@ -23,6 +24,7 @@ mod tile_matmul;
 use flowg_ir::{Dim, FunctionGraph, Node, Op, Precision};
 
 pub(crate) use fused::{Fused, Leaf};
+pub use scalar::{fold_identity, fold_step, merge_step};
 
 use crate::fuse::Group;
 use crate::kernel::{Builder, Index};
@@ -45,6 +47,7 @@ const UNROLLED: i64 = 9;
 #[expect(missing_docs, reason = "each has a module of its name")]
 pub enum Template {
     Map,
+    Each,
     Reduce,
     Scan,
     LongScan,
@@ -117,8 +120,10 @@ pub(crate) fn unrolled_length(graph: &FunctionGraph, node: &Node) -> Option<u32>
 impl Template {
     /// The template whose loops compute `node`, if it is more than an expression of its operands' elements.
     pub(crate) fn anchored_by(graph: &FunctionGraph, node: &Node, target: &Target) -> Option<Self> {
-        if let Op::Custom(_) = node.op() {
-            return Some(Self::Custom);
+        match node.op() {
+            Op::Custom(_) => return Some(Self::Custom),
+            Op::Map { .. } => return Some(Self::Each),
+            _ => {}
         }
         let shape = graph.ty(*node.operands().first()?).shape();
         match node.op() {
@@ -179,10 +184,16 @@ impl Template {
         }
     }
 
+    /// Whether its anchor takes no epilogue, and has a buffer for each result.
+    pub(crate) fn writes_all_results(self) -> bool {
+        matches!(self, Self::Custom | Self::Each)
+    }
+
     /// What its kernels are called.
     pub fn name(self) -> &'static str {
         match self {
             Self::Map => "map",
+            Self::Each => "each",
             Self::Reduce => "reduce",
             Self::Scan => "scan",
             Self::LongScan => "long_scan",
@@ -211,6 +222,7 @@ impl Template {
     pub(crate) fn write(self, fused: &Fused<'_>) -> Launch {
         match self {
             Self::Map => tally::write(fused).unwrap_or_else(|| map::write(fused)),
+            Self::Each => each::write(fused),
             Self::Reduce => reduce::write(fused),
             Self::Scan => line::scan(fused),
             Self::Sort if rank::applies(fused) => rank::write(fused),

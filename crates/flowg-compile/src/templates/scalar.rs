@@ -2,7 +2,7 @@
 
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, ReduceOp, Scalar, UnaryOp};
 
-use crate::kernel::{Binary, Builder, Elem, Ty, Unary, Val, register};
+use crate::kernel::{Binary, Builder, Elem, Index, Ty, Unary, Val, View, register};
 
 fn register_of(dtype: DType) -> Ty {
     register(dtype).expect("types without a register are refused before any kernel is written")
@@ -49,6 +49,38 @@ pub(super) fn cast(value: Val<'_>, to: DType) -> Val<'_> {
     }
 }
 
+/// The operation that a fold repeats.
+pub fn fold_step(op: ReduceOp) -> BinaryOp {
+    match op {
+        ReduceOp::Min => BinaryOp::Min,
+        ReduceOp::Max => BinaryOp::Max,
+        ReduceOp::Product => BinaryOp::Mul,
+        _ => BinaryOp::Add,
+    }
+}
+
+/// What a fold of no elements gives. A `u64` is held as its bits.
+pub fn fold_identity(op: ReduceOp, dtype: DType) -> Scalar {
+    let (float, integer) = match op {
+        ReduceOp::Min => (f64::INFINITY, range(dtype).1),
+        ReduceOp::Max => (f64::NEG_INFINITY, range(dtype).0),
+        ReduceOp::Product => (1.0, 1),
+        _ => (0.0, 0),
+    };
+    if dtype.is_float() { Scalar::Float(float) } else { Scalar::Int(integer as i64) }
+}
+
+/// The operation that merges an update into its target, unless it replaces it.
+pub fn merge_step(combiner: Combiner) -> Option<BinaryOp> {
+    match combiner {
+        Combiner::Add => Some(BinaryOp::Add),
+        Combiner::Mul => Some(BinaryOp::Mul),
+        Combiner::Min => Some(BinaryOp::Min),
+        Combiner::Max => Some(BinaryOp::Max),
+        _ => None,
+    }
+}
+
 /// The running total of a reduction or scan. Truth values travel as 0 and 1, which workgroup memory can hold.
 pub(super) struct Fold<'k> {
     op: BinaryOp,
@@ -58,16 +90,7 @@ pub(super) struct Fold<'k> {
 
 impl<'k> Fold<'k> {
     pub(super) fn new(k: &'k Builder, op: ReduceOp, dtype: DType) -> Self {
-        let (least, greatest) = match dtype.is_float() {
-            true => (Scalar::Float(f64::NEG_INFINITY), Scalar::Float(f64::INFINITY)),
-            false => (Scalar::Int(range(dtype).0 as i64), Scalar::Int(range(dtype).1 as i64)),
-        };
-        let (op, identity) = match op {
-            ReduceOp::Sum => (BinaryOp::Add, Scalar::Int(0)),
-            ReduceOp::Product => (BinaryOp::Mul, Scalar::Int(1)),
-            ReduceOp::Min => (BinaryOp::Min, greatest),
-            _ => (BinaryOp::Max, least),
-        };
+        let (op, identity) = (fold_step(op), fold_identity(op, dtype));
         Self { op, dtype, identity: literal(k, identity, if dtype == DType::Bool { DType::U32 } else { dtype }) }
     }
 
@@ -100,12 +123,15 @@ pub(super) fn apply<'k>(op: &Op, x: &[Val<'k>], from: DType, to: DType) -> Val<'
 }
 
 pub(super) fn combine<'k>(combiner: Combiner, old: Val<'k>, new: Val<'k>) -> Val<'k> {
-    match combiner {
-        Combiner::Add => binary(BinaryOp::Add, old, new, 32),
-        Combiner::Mul => binary(BinaryOp::Mul, old, new, 32),
-        Combiner::Min => binary(BinaryOp::Min, old, new, 32),
-        Combiner::Max => binary(BinaryOp::Max, old, new, 32),
-        _ => new,
+    merge_step(combiner).map_or(new, |op| binary(op, old, new, 32))
+}
+
+/// Merges an update into an element of a buffer, indivisibly.
+pub(super) fn merge<'k>(view: View<'k>, combiner: Combiner, position: Index<'k>, new: Val<'k>) {
+    match (combiner, view.dtype) {
+        (Combiner::Replace, _) => view.set(&[(position, new)]),
+        (Combiner::Add, DType::I32 | DType::U32) => _ = view.add(position, new),
+        _ => _ = view.update(position, |old| combine(combiner, old, new)),
     }
 }
 

@@ -161,7 +161,7 @@ pub(super) fn compare(level: Level, op: CompareOp, dtype: DType, a: &[u8], b: &[
     }
 }
 
-pub(super) fn select(level: Level, [condition, a, b]: [&[u8]; 3], out: &mut [u8]) {
+pub(crate) fn select(level: Level, [condition, a, b]: [&[u8]; 3], out: &mut [u8]) {
     #[inline(always)]
     fn of<T: Pod>(condition: &[i32], a: &[T], b: &[T], out: &mut [T]) {
         for (((out, &condition), &a), &b) in out.iter_mut().zip(condition).zip(a).zip(b) {

@@ -17,11 +17,12 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use flowg_ir::{BinaryOp, Codec, CompareOp, DType, Scalar, UnaryOp};
+use flowg_ir::{BinaryOp, Codec, CompareOp, DType, Op, Scalar, UnaryOp};
 
 pub(crate) use affine::{Affine, strides};
-pub(crate) use arithmetic::binary;
+pub(crate) use arithmetic::{binary, select};
 pub(crate) use convert::{load, range, register, store};
+pub(crate) use program::apply;
 pub(crate) use sink::Sink;
 pub(crate) use source::{Reader, Resident, Source};
 
@@ -61,6 +62,21 @@ pub(crate) enum Function {
     Silu,
     /// Turns neighbours, so it may be read only in runs of whole pairs, and through no view.
     Rotate(Rotation),
+}
+
+impl Function {
+    /// Of an elementwise operation.
+    pub(crate) fn of(op: &Op) -> Self {
+        match *op {
+            Op::Unary(op) => Self::Unary(op),
+            Op::Binary(op) => Self::Binary(op),
+            Op::Compare(op) => Self::Compare(op),
+            Op::Select => Self::Select,
+            Op::Cast(_) => Self::Cast,
+            Op::Bitcast(_) => Self::Bitcast,
+            _ => unreachable!("{} is not elementwise", op.name()),
+        }
+    }
 }
 
 pub(crate) enum Kind {

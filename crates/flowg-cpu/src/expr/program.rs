@@ -153,7 +153,7 @@ impl Program {
 }
 
 #[inline]
-fn apply(
+pub(crate) fn apply(
     cx: Context<'_>,
     function: &Function,
     [from, to]: [DType; 2],

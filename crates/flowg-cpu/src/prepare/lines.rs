@@ -1,11 +1,12 @@
 //! Groups that work along one axis: reductions, norms and short sorts.
 
-use flowg_compile::outline::{Branch, result_of};
+pub(super) use flowg_compile::outline::fold_step as step;
+use flowg_compile::outline::{Branch, fold_identity, result_of};
 use flowg_ir::{BinaryOp, DType, Node, Op, ReduceOp, UnaryOp};
 
 use super::Preparer;
 use super::values::padded;
-use crate::expr::{Affine, CHUNK, Expr, Function, Kind, Sink, Source, range, register};
+use crate::expr::{Affine, CHUNK, Expr, Function, Kind, Sink, Source, register};
 use crate::memory::Place;
 use crate::phases::Cut;
 use crate::phases::fold::{Chain, Columns, Fold, Pass};
@@ -16,24 +17,8 @@ use crate::simd::LANES;
 const LINE_PIECE: usize = 4096;
 const COLUMN_PIECE: usize = 256;
 
-pub(super) fn step(op: ReduceOp) -> BinaryOp {
-    match op {
-        ReduceOp::Sum => BinaryOp::Add,
-        ReduceOp::Product => BinaryOp::Mul,
-        ReduceOp::Min => BinaryOp::Min,
-        ReduceOp::Max => BinaryOp::Max,
-        _ => unreachable!("{op} is unknown"),
-    }
-}
-
 pub(super) fn identity(op: ReduceOp, dtype: DType, len: usize) -> Expr {
-    match op {
-        ReduceOp::Sum | ReduceOp::Product => Expr::constant(dtype, len, op == ReduceOp::Product),
-        ReduceOp::Min if dtype.is_float() => Expr::constant(dtype, len, f64::INFINITY),
-        _ if dtype.is_float() => Expr::constant(dtype, len, f64::NEG_INFINITY),
-        ReduceOp::Min => Expr::constant(dtype, len, range(dtype).1 as i64),
-        _ => Expr::constant(dtype, len, range(dtype).0 as i64),
-    }
+    Expr::constant(dtype, len, fold_identity(op, dtype))
 }
 
 impl Preparer<'_> {

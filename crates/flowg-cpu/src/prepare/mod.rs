@@ -1,6 +1,7 @@
 //! Turns the groups of a block into phases, once the sizes are known.
 
 mod attention;
+mod each;
 mod formula;
 mod lines;
 mod order;
@@ -16,6 +17,7 @@ use flowg_ir::{BinaryOp, Bindings, Combiner, CompareOp, DType, Module, Node, Op,
 use crate::Error;
 use crate::expr::{Expr, Function, Source, register};
 use crate::memory::{LINE, Place};
+use crate::phases::each::Clock;
 use crate::phases::fold::Chain;
 use crate::phases::recurrence::Recurrence;
 use crate::phases::write::{Fill, Scatter};
@@ -66,6 +68,12 @@ pub(crate) fn prepare(setting: &Setting, block: &Block, bindings: &Bindings) -> 
     for node in graph.nodes() {
         if let Op::DimValue(dim, _) | Op::Slice { start: dim, .. } | Op::Pad { before: dim, .. } = node.op() {
             dim.eval(bindings)?;
+        } else if let Op::Map { .. } = node.op() {
+            let mut outcome = Ok(0);
+            node.op().map_dims(|dim| {
+                (outcome = std::mem::replace(&mut outcome, Ok(0)).and(dim.eval(bindings)), dim.clone()).1
+            });
+            outcome?;
         }
     }
     let (phases, known, scatters) = Default::default();
@@ -73,7 +81,7 @@ pub(crate) fn prepare(setting: &Setting, block: &Block, bindings: &Bindings) -> 
     let (mut steps, mut temporary_bytes) = (Vec::new(), 0);
     for task in &block.tasks {
         let first = p.phases.len();
-        if task.group.branches.iter().any(|branch| p.len(branch.sink.source(graph)) > 0) {
+        if task.group.code.is_some() || task.group.branches.iter().any(|branch| p.len(branch.sink.source(graph)) > 0) {
             p.group(&task.group);
         }
         p.phases.append(&mut p.scatters);
@@ -138,7 +146,11 @@ impl<'a> Preparer<'a> {
     fn group(&mut self, group: &Group) {
         let branch = &group.branches[0];
         match branch.anchors.first().map(|&anchor| self.node(anchor).op()) {
+            None if *self.node(branch.sink.node()).op() == Op::Clock => {
+                self.push(Clock(self.place(branch.sink.destination(&self.block.graph)).expect("a sink has a buffer")))
+            }
             None => self.finish(branch),
+            Some(_) if let Some(code) = &group.code => self.each(self.node(branch.anchors[0]), code),
             Some(Op::CachedAttention { .. }) => self.cached_attention(branch),
             Some(_) if let Some(plain) = &group.attention => self.plain_attention(branch, plain),
             Some(Op::MatMul { .. } | Op::ExpertMatMul { .. }) => self.product(group),

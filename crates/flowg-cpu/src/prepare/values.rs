@@ -76,12 +76,9 @@ impl Preparer<'_> {
                 counted.view(&Affine::new(0, &self.around(result, axis), &[0, 1, 0]))
             }
             Op::Unary(UnaryOp::Erf) => Expr::apply(Function::Unary(UnaryOp::Erf), dtype, &[&x[0].without_division()]),
-            Op::Unary(op) => apply(Function::Unary(op)),
+            Op::Unary(_) | Op::Compare(_) | Op::Select | Op::Bitcast(_) => apply(Function::of(node.op())),
             Op::Binary(op) => x[0].binary(op, &x[1]),
-            Op::Compare(op) => apply(Function::Compare(op)),
-            Op::Select => apply(Function::Select),
             Op::Cast(_) => x[0].cast(dtype),
-            Op::Bitcast(_) => apply(Function::Bitcast),
             Op::Silu if dtype == DType::F64 => x[0].binary(BinaryOp::Mul, &apply(Function::Unary(UnaryOp::Sigmoid))),
             Op::Silu => apply(Function::Silu),
             Op::Reshape(_) => x[0].clone(),

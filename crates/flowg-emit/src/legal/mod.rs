@@ -11,6 +11,7 @@
 mod arithmetic;
 mod codec;
 mod indexing;
+mod maps;
 mod order;
 mod ports;
 mod types;
@@ -21,6 +22,7 @@ use flowg_ir::{Body, Builder, Combiner, DType, FunctionGraph, Module, Node, Op, 
 
 use crate::Error;
 
+pub(crate) use flowg_compile::outline::{fold_identity as identity, fold_step, merge_step};
 pub(crate) use ports::{assumptions, place, unique_names};
 
 /// What a format offers.
@@ -86,6 +88,7 @@ fn decompose(module: &mut Module, mut graph: FunctionGraph, dialect: &Dialect) -
     while std::mem::take(&mut changed) {
         graph = rewrite(module, &graph, &mut |b, op, operands| match op {
             Op::Custom(custom) if custom.body().is_none() => Ok(None),
+            Op::Map { .. } => maps::spread(b, op, operands).inspect(|results| changed |= results.is_some()),
             _ if op.is_primitive() || (dialect.has)(op, DType::F32) => Ok(None),
             _ => {
                 changed = true;
@@ -93,7 +96,7 @@ fn decompose(module: &mut Module, mut graph: FunctionGraph, dialect: &Dialect) -
             }
         })?;
     }
-    ports::check_nodes(&graph, dialect).map(|()| graph)
+    ports::check_nodes(module, &graph, dialect).map(|()| graph)
 }
 
 fn updates_state(node: &Node) -> bool {
@@ -132,7 +135,10 @@ fn rewrite(module: &mut Module, graph: &FunctionGraph, rule: &mut Rule<'_>) -> R
     for node in live.into_iter().rev() {
         b.set_origin(node.origin());
         let operands: Vec<_> = node.operands().iter().map(|operand| copy(&copies, operand)).collect();
-        let op = node.op().map_bodies(|body| Body::new(rewrite(b.module_mut(), body, rule)?))?;
+        let op = match node.op() {
+            map @ Op::Map { .. } => map.clone(),
+            op => op.map_bodies(|body| Body::new(rewrite(b.module_mut(), body, rule)?))?,
+        };
         let results = match rule(&mut b, &op, &operands)? {
             // A version of state goes stale, so it cannot stand for a value that was computed from it.
             Some(results)
@@ -171,40 +177,6 @@ fn range(dtype: DType) -> [Scalar; 2] {
         _ if dtype.is_float() => [f64::NEG_INFINITY.into(), f64::INFINITY.into()],
         _ if dtype.is_signed() => [(i64::MIN >> unused).into(), (i64::MAX >> unused).into()],
         _ => [0.into(), ((u64::MAX >> unused) as i64).into()],
-    }
-}
-
-/// What a fold of no elements gives.
-pub(crate) fn identity(op: flowg_ir::ReduceOp, dtype: DType) -> Scalar {
-    let whole = |n: i64| if dtype.is_float() { Scalar::Float(n as f64) } else { Scalar::Int(n) };
-    match op {
-        flowg_ir::ReduceOp::Min => range(dtype)[1],
-        flowg_ir::ReduceOp::Max => range(dtype)[0],
-        flowg_ir::ReduceOp::Product => whole(1),
-        _ => whole(0),
-    }
-}
-
-/// The operation that a fold repeats.
-pub(crate) fn fold_step(op: flowg_ir::ReduceOp) -> flowg_ir::BinaryOp {
-    use flowg_ir::{BinaryOp, ReduceOp};
-    match op {
-        ReduceOp::Min => BinaryOp::Min,
-        ReduceOp::Max => BinaryOp::Max,
-        ReduceOp::Product => BinaryOp::Mul,
-        _ => BinaryOp::Add,
-    }
-}
-
-/// The operation that merges an update into its target, unless it replaces it.
-pub(crate) fn merge_step(combiner: flowg_ir::Combiner) -> Option<flowg_ir::BinaryOp> {
-    use flowg_ir::{BinaryOp, Combiner};
-    match combiner {
-        Combiner::Add => Some(BinaryOp::Add),
-        Combiner::Mul => Some(BinaryOp::Mul),
-        Combiner::Min => Some(BinaryOp::Min),
-        Combiner::Max => Some(BinaryOp::Max),
-        _ => None,
     }
 }
 

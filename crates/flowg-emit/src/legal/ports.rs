@@ -78,11 +78,15 @@ pub(crate) fn place(graph: &FunctionGraph, node: &Node) -> String {
 }
 
 /// Names all the nodes that no pass can rewrite.
-pub(super) fn check_nodes(graph: &FunctionGraph, dialect: &Dialect) -> Result<(), Error> {
+pub(super) fn check_nodes(module: &Module, graph: &FunctionGraph, dialect: &Dialect) -> Result<(), Error> {
     let (format, mut refused) = (dialect.name, Vec::new());
     each_node(graph, &mut |graph, node| {
         let cause = match node.op() {
             Op::Custom(_) => format!("it has no body, and {format} cannot hold its kernel"),
+            map @ Op::Map { .. } => {
+                let operands: Vec<_> = node.operands().iter().map(|&operand| graph.ty(operand)).collect();
+                super::maps::code(module, map, &operands).err().unwrap_or_default()
+            }
             Op::Measure { .. } if !dialect.symbolic => {
                 format!("the data decides a size, and {format} has static shapes")
             }

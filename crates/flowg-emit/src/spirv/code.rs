@@ -226,6 +226,12 @@ impl Printer<'_> {
         match *expr {
             Expr::Constant(bits) => self.d.constant(ty, bits),
             Expr::Builtin(builtin) => self.builtin(builtin),
+            Expr::Clock => {
+                self.d.require(&[Capability::ShaderClockKHR]);
+                let scope = self.d.u32(spirv::Scope::Device as u32);
+                let words = self.op(Op::ReadClockKHR, ADDRESS, &[scope]);
+                self.with(Op::CompositeExtract, Ty::U32, &[words], vec![Operand::LiteralBit32(0)])
+            }
             Expr::Argument(number) => self.arguments[self.kernel.buffers.len() + number],
             Expr::Unary(op, a) => self.unary(op, ty, self.type_of(a).elem(), self.word(a)),
             Expr::Binary(op, a, b) => self.binary(op, ty, self.type_of(a).elem(), [self.word(a), self.word(b)]),

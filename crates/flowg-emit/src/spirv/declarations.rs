@@ -178,6 +178,7 @@ impl Declarations {
             match capability {
                 Capability::VulkanMemoryModel => model = MemoryModel::Vulkan,
                 Capability::CooperativeMatrixKHR => self.b.extension("SPV_KHR_cooperative_matrix"),
+                Capability::ShaderClockKHR => self.b.extension("SPV_KHR_shader_clock"),
                 Capability::DotProduct => self.b.extension("SPV_KHR_integer_dot_product"),
                 _ => {}
             }

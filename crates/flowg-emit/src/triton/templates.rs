@@ -55,7 +55,7 @@ impl<'a> Kernel<'a> {
             }
             Template::Attention | Template::TileAttention => self.attention(branch, &program),
             Template::LongScan | Template::Radix | Template::Custom => unreachable!("the target has no passes"),
-            Template::Sort | Template::Recurrence => unreachable!("the legalizer spells these out"),
+            Template::Sort | Template::Recurrence | Template::Each => unreachable!("the legalizer spells these out"),
         }
     }
 

@@ -163,7 +163,7 @@ impl<'a> Printer<'a> {
             Expr::Constant(bits) if ty == Ty::F32 => format!("i32.const {bits} f32.reinterpret_i32"),
             Expr::Constant(bits) => format!("i32.const {bits}"),
             Expr::Builtin(Builtin::Group(axis)) => format!("local.get $g{axis}"),
-            Expr::Builtin(Builtin::Lane) => "i32.const 0".into(),
+            Expr::Builtin(Builtin::Lane) | Expr::Clock => "i32.const 0".into(),
             Expr::Builtin(_) => "local.get $thread".into(),
             Expr::Argument(number) => format!("local.get $a{}", self.kernel.buffers.len() + number),
             Expr::Unary(op, a) => format!("{} {}", get(a), unary(op, self.ty(a), ty, &get(a))),

@@ -296,7 +296,7 @@ impl Printer<'_> {
         match *expr {
             Expr::Constant(bits) => self.constant(ty, bits),
             Expr::Builtin(Builtin::Thread | Builtin::Subgroup) => "thread".into(),
-            Expr::Builtin(Builtin::Lane) => "0u".into(),
+            Expr::Builtin(Builtin::Lane) | Expr::Clock => "0u".into(),
             Expr::Builtin(Builtin::Group(axis)) => format!("group[{axis}]"),
             Expr::Argument(number) => scalar(number),
             Expr::Unary(op, a) => self.unary(op, ty, a),

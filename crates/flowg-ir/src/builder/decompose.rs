@@ -1,7 +1,9 @@
 //! The one decomposition of each composite.
 
 use super::Builder;
-use crate::{BinaryOp, CompareOp, DType, Dim, Op, Precision, ReduceOp, Result, Type, UnaryOp, Value};
+use crate::{
+    AtomicOp, BinaryOp, Combiner, CompareOp, DType, Dim, Op, Precision, ReduceOp, Result, Type, UnaryOp, Value,
+};
 
 impl Builder<'_> {
     /// Adds the primitives that a composite stands for, or the body of a custom operation, which may
@@ -36,6 +38,9 @@ impl Builder<'_> {
             (Op::SelectiveScan, &[state, x, decay, b, c, sequences]) => {
                 return self.expand_selective_scan([state, x, decay, b, c, sequences]);
             }
+            (&Op::Atomic(op), [target, rest @ ..]) => return self.expand_atomic(op, *target, rest),
+            (Op::Clock, _) => self.literal(0, DType::U32)?,
+            (Op::Publish(_), _) => self.push(Op::Reshape(types[0].shape().into()), operands)?[0],
             (Op::Custom(custom), _) => {
                 let missing = || self.error(op, "this custom op has no body, and its kernel cannot run here");
                 return self.inline(custom.body().ok_or_else(missing)?, operands);
@@ -43,6 +48,28 @@ impl Builder<'_> {
             _ => return self.push(op.clone(), operands),
         };
         Ok(vec![self.cast(result, types[0].dtype())?])
+    }
+
+    fn expand_atomic(&mut self, op: AtomicOp, target: Value, operands: &[Value]) -> Result<Vec<Value>> {
+        let (values, indices) = operands.split_at(op.values());
+        let old = self.gather(target, indices)?;
+        let new = match op {
+            AtomicOp::Add => self.add(old, values[0])?,
+            AtomicOp::Min => self.binary(BinaryOp::Min, old, values[0])?,
+            AtomicOp::Max => self.binary(BinaryOp::Max, old, values[0])?,
+            AtomicOp::Swap => values[0],
+            AtomicOp::CompareSwap => {
+                let is_expected = self.compare(CompareOp::Eq, old, values[1])?;
+                self.select(is_expected, values[0], old)?
+            }
+        };
+        // A scatter does not clamp, so a gather tells it the place.
+        let mut place = Vec::new();
+        for (&index, len) in indices.iter().zip(self.ty(target).shape().to_vec()) {
+            let all = self.iota(Type::new(DType::I32, [len]), 0)?;
+            place.push(self.gather(all, &[index])?);
+        }
+        Ok(vec![self.scatter(Combiner::Replace, target, new, &place)?, old])
     }
 
     /// Composites compute in at least f32, and round once at the end.

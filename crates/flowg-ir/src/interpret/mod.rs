@@ -3,6 +3,7 @@
 mod arithmetic;
 pub(crate) mod element;
 mod indexing;
+mod map;
 mod products;
 mod recurrence;
 
@@ -10,10 +11,11 @@ use std::borrow::Cow;
 
 use element::{View, zeroed};
 
+use crate::error::ensure;
 use crate::graph::place;
 use crate::{
-    Bindings, Builder, Constant, Dim, Error, ErrorKind, FunctionGraph, Module, Node, Op, Result, StateId, Tensor, Type,
-    Value, Wire,
+    Bindings, Builder, Constant, DType, Dim, Error, ErrorKind, FunctionGraph, Module, Node, Op, Result, Tensor, Type,
+    Value, Wire, interrupt,
 };
 
 /// Runs the functions of a module on the host, one node at a time.
@@ -40,10 +42,12 @@ use crate::{
 pub struct Interpreter {
     module: Module,
     bindings: Bindings,
+    /// The module's, then those of the map that is running.
     slots: Vec<Slot>,
 }
 
 struct Slot {
+    dtype: DType,
     shape: Vec<usize>,
     /// Empty until a function names the slot.
     bytes: Vec<u8>,
@@ -54,7 +58,7 @@ struct Slot {
 enum Held {
     Dense(Tensor),
     Encoded(Constant),
-    State(StateId),
+    Slot(usize),
 }
 
 impl Interpreter {
@@ -63,7 +67,7 @@ impl Interpreter {
         module.verify()?;
         check_bounds(module, bindings)?;
         let slot = |state: &crate::State| match state.ty().eval(bindings) {
-            Ok(shape) => Ok(Slot { shape, bytes: Vec::new() }),
+            Ok(shape) => Ok(Slot { dtype: state.ty().dtype(), shape, bytes: Vec::new() }),
             Err(error) => Err(error.within(format_args!("state {:?}", state.name()))),
         };
         let slots = module.states().iter().map(slot).collect::<Result<_>>()?;
@@ -92,7 +96,29 @@ impl Interpreter {
                 return Err(fail(format!("input {name:?} is {}, expected {expected}", tensor.ty())));
             }
         }
-        self.call(graph, inputs.iter().cloned().map(Held::Dense).collect(), &bindings)
+        let outputs = self.call(graph, inputs.iter().cloned().map(Held::Dense).collect(), &bindings)?;
+        outputs.into_iter().map(|held| self.tensor(held)).collect()
+    }
+
+    /// A copy of what one of the module's state slots holds.
+    pub fn state(&mut self, slot: crate::StateId) -> Result<Tensor> {
+        self.allocated(slot.index()).map_err(|cause| Error::new(ErrorKind::Run, "state", cause))?;
+        self.tensor(Held::Slot(slot.index()))
+    }
+
+    /// Overwrites one of the module's state slots with a tensor of its type.
+    pub fn set_state(&mut self, slot: crate::StateId, value: &Tensor) -> Result<()> {
+        let (name, slot) = (self.module.state(slot).name(), &mut self.slots[slot.index()]);
+        let ty = Type::new(slot.dtype, slot.shape.clone());
+        if value.ty() != ty {
+            return Err(Error::new(
+                ErrorKind::Run,
+                format!("state {name:?}"),
+                format!("it is {ty}, not {}", value.ty()),
+            ));
+        }
+        slot.bytes = value.bytes().to_vec();
+        Ok(())
     }
 
     /// Sets every state slot back to zero.
@@ -100,7 +126,7 @@ impl Interpreter {
         self.slots.iter_mut().for_each(|slot| slot.bytes = Vec::new());
     }
 
-    fn call(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, bindings: &Bindings) -> Result<Vec<Tensor>> {
+    fn call(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, bindings: &Bindings) -> Result<Vec<Held>> {
         let mut bindings = Cow::Borrowed(bindings);
         let mut last_use = vec![0; graph.value_count()];
         for (index, node) in graph.nodes().iter().enumerate() {
@@ -129,7 +155,24 @@ impl Interpreter {
                 values[value.index()] = None;
             }
         }
-        graph.outputs().iter().map(|(_, value)| self.tensor(fetch(&values, *value))).collect()
+        graph.outputs().iter().map(|(_, value)| self.lasting(fetch(&values, *value))).collect()
+    }
+
+    fn is_target(&self, held: &Held) -> bool {
+        matches!(held, Held::Slot(slot) if *slot >= self.module.states().len())
+    }
+
+    /// A value that stays as it is when state changes.
+    fn lasting(&self, held: Held) -> Result<Held> {
+        if self.is_target(&held) { Ok(held) } else { self.tensor(held).map(Held::Dense) }
+    }
+
+    fn allocated(&mut self, slot: usize) -> Result<Held, String> {
+        let Slot { dtype, shape, bytes } = &mut self.slots[slot];
+        if bytes.is_empty() {
+            *bytes = zeroed(*dtype, shape)?;
+        }
+        Ok(Held::Slot(slot))
     }
 
     /// The value of an integer or a boolean of rank 0.
@@ -142,9 +185,9 @@ impl Interpreter {
         match held {
             Held::Dense(tensor) => Ok(tensor),
             Held::Encoded(constant) => Ok(constant.to_tensor()),
-            Held::State(id) => {
-                let slot = &self.slots[id.index()];
-                Tensor::from_bytes(self.module.state(id).ty().dtype(), slot.shape.clone(), slot.bytes.clone())
+            Held::Slot(slot) => {
+                let slot = &self.slots[slot];
+                Tensor::from_bytes(slot.dtype, slot.shape.clone(), slot.bytes.clone())
             }
         }
     }
@@ -164,12 +207,19 @@ impl Interpreter {
                 constant if constant.codec().is_some() => Held::Encoded(constant.clone()),
                 constant => Held::Dense(constant.to_tensor()),
             }]),
-            Op::State(id) => {
-                let slot = &mut self.slots[id.index()];
-                if slot.bytes.is_empty() {
-                    slot.bytes = zeroed(self.module.state(*id).ty().dtype(), &slot.shape)?;
-                }
-                Ok(vec![Held::State(*id)])
+            Op::State(id) => Ok(vec![self.allocated(id.index())?]),
+            Op::Publish(id) => {
+                let slot = self.allocated(id.index())?;
+                let written = self.update(&Op::Assign, &[slot, operands[0].clone()]);
+                Ok(vec![self.lasting(written).map_err(|error| error.to_string())?])
+            }
+            Op::Map { shape, targets, body } => {
+                let shape = Type::new(DType::I32, shape).eval(bindings).map_err(|error| error.to_string())?;
+                self.map((&shape, *targets, body), operands, &shapes, bindings)
+            }
+            op @ Op::Scatter(_) if self.is_target(&operands[0]) => Ok(vec![self.update(op, &operands)]),
+            Op::Atomic(op) if self.is_target(&operands[0]) => {
+                self.atomic(*op, operands).map_err(|error| error.cause().into())
             }
             op if node.wires().first() == Some(&Wire::BorrowMut) => Ok(vec![self.update(op, &operands)]),
             Op::Custom(custom) => {
@@ -178,21 +228,22 @@ impl Interpreter {
                 for (ty, operand) in custom.operands().iter().zip(node.operands()) {
                     bare_symbols(ty, &shape_of(operand)?).for_each(|(name, length)| inner.set(name, length));
                 }
-                self.call(body, operands, &inner).map(dense).map_err(|error| error.to_string())
+                self.call(body, operands, &inner).map_err(|error| error.to_string())
             }
             Op::If(branches) => {
                 let branch = &branches[usize::from(self.integer(&operands[0]) == 0)];
-                self.call(branch, operands[1..].to_vec(), bindings).map(dense).map_err(|error| error.to_string())
+                self.call(branch, operands[1..].to_vec(), bindings).map_err(|error| error.to_string())
             }
             Op::While { body, .. } => {
                 let mut operands = operands;
                 while self.integer(&operands[0]) != 0 {
+                    ensure!(!interrupt::is_requested(), "{}", interrupt::MESSAGE);
                     let next = self.call(body, operands[1..].to_vec(), bindings).map_err(|error| error.to_string())?;
-                    operands.splice(..next.len(), dense(next));
+                    operands.splice(..next.len(), next);
                 }
                 // A value that no turn has replaced may be a version of state, which the results must outlive.
-                let results = operands[1..=shapes.len()].iter().map(|held| self.tensor(held.clone()));
-                results.collect::<Result<_>>().map(dense).map_err(|error| error.to_string())
+                let results = operands[1..=shapes.len()].iter().map(|held| self.lasting(held.clone()));
+                results.collect::<Result<_>>().map_err(|error| error.to_string())
             }
             Op::Measure { bound, .. } => {
                 let bound = bound.eval(bindings).map_err(|error| error.to_string())?;
@@ -204,7 +255,7 @@ impl Interpreter {
             op if !op.is_primitive()
                 && !matches!(op, Op::CachedAttention { .. } | Op::ExpertMatMul { .. } | Op::SelectiveScan) =>
             {
-                self.composite(op, operands).map(dense).map_err(|error| error.cause().into())
+                self.composite(op, operands).map_err(|error| error.cause().into())
             }
             op => {
                 let decodes_itself =
@@ -228,28 +279,27 @@ impl Interpreter {
 
     /// Runs a scatter or an assignment in a slot's own memory.
     fn update(&mut self, op: &Op, operands: &[Held]) -> Held {
-        let [Held::State(id), rest @ ..] = operands else { unreachable!("only state is mutably borrowed") };
+        let &[Held::Slot(slot), ref rest @ ..] = operands else { unreachable!("only a slot is updated in place") };
         let rest: Vec<_> = rest.iter().cloned().map(decoded).collect();
-        let mut bytes = std::mem::take(&mut self.slots[id.index()].bytes);
+        let mut bytes = std::mem::take(&mut self.slots[slot].bytes);
         let views: Vec<_> = rest.iter().map(|held| self.view(held)).collect();
         match op {
             Op::Scatter(combiner) => {
-                indexing::scatter(*combiner, &self.slots[id.index()].shape, &views[0], &views[1..], &mut bytes)
+                indexing::scatter(*combiner, &self.slots[slot].shape, &views[0], &views[1..], &mut bytes)
             }
             _ => bytes.copy_from_slice(views[0].bytes),
         }
-        self.slots[id.index()].bytes = bytes;
-        Held::State(*id)
+        self.slots[slot].bytes = bytes;
+        Held::Slot(slot)
     }
 
     /// Decomposes a composite for the shapes at hand, and runs the primitives.
-    fn composite(&mut self, op: &Op, operands: Vec<Held>) -> Result<Vec<Tensor>> {
+    fn composite(&mut self, op: &Op, operands: Vec<Held>) -> Result<Vec<Held>> {
         let mut scratch = Module::new();
         let mut b = Builder::new(&mut scratch, op.name());
         let types = operands.iter().map(|held| self.view(held)).map(|view| Type::new(view.dtype, view.shape));
         let inputs: Vec<_> = types.enumerate().map(|(index, ty)| b.input(index.to_string(), ty)).collect();
-        let result = b.decompose(op, &inputs)?[0];
-        b.output("result", result);
+        b.decompose(op, &inputs)?.into_iter().for_each(|result| b.output("", result));
         self.call(b.graph(), operands, &Bindings::new())
     }
 
@@ -262,9 +312,9 @@ impl Interpreter {
                 bytes: x.data(),
                 codec: x.codec().map(|codec| &**codec),
             },
-            Held::State(id) => {
-                let (slot, dtype) = (&self.slots[id.index()], self.module.state(*id).ty().dtype());
-                View { dtype, shape: slot.shape.clone(), bytes: &slot.bytes, codec: None }
+            Held::Slot(slot) => {
+                let slot = &self.slots[*slot];
+                View { dtype: slot.dtype, shape: slot.shape.clone(), bytes: &slot.bytes, codec: None }
             }
         }
     }
@@ -292,7 +342,7 @@ fn bare_symbols<'a>(ty: &'a Type, shape: &[usize]) -> impl Iterator<Item = (&'a 
 fn evaluate(
     op: &Op,
     operands: &[View<'_>],
-    dtype: crate::DType,
+    dtype: DType,
     shape: &[usize],
     results: &mut [Vec<u8>],
     bindings: &Bindings,

@@ -17,10 +17,12 @@ pub(super) fn spell_f64(value: f64) -> String {
 pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
     match op {
         Op::Constant(id) => format!("@{}", id.index()),
-        Op::State(id) => format!("@{}", id.index()),
+        Op::State(id) | Op::Publish(id) => format!("@{}", id.index()),
         Op::Custom(custom) => format!("@{}", tables.custom(custom)),
         Op::If([then, otherwise]) => format!("then=@{} else=@{}", tables.body(then), tables.body(otherwise)),
         Op::While { body, turns } => format!("body=@{} turns={turns}", tables.body(body)),
+        Op::Map { shape, targets, body } => format!("{shape:?} targets={targets} body=@{}", tables.body(body)),
+        Op::Atomic(op) => op.to_string(),
         Op::Measure { symbol, bound } => format!("{symbol} bound={bound}"),
         Op::Literal(Scalar::Int(value), DType::U64) => format!("u64 {}", *value as u64),
         Op::Literal(Scalar::Int(value), dtype) => format!("{dtype} {value}"),
@@ -48,7 +50,7 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
         }
         Op::ExpertMatMul { precision } => format!("precision={precision}"),
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gather | Op::Assign => String::new(),
-        Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan => String::new(),
+        Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan | Op::Clock => String::new(),
     }
 }
 
@@ -63,6 +65,12 @@ pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: 
         "custom" => Op::Custom(customs[s.reference("custom op", customs.len())?].clone()),
         "if" => Op::If([body(s, "then")?, body(s, "else")?]),
         "while" => Op::While { body: body(s, "body")?, turns: s.key("turns")?.dim()? },
+        "map" => {
+            Op::Map { shape: s.list(Scanner::dim)?, targets: s.key("targets")?.integer()?, body: body(s, "body")? }
+        }
+        "atomic" => Op::Atomic(s.keyword()?),
+        "clock" => Op::Clock,
+        "publish" => Op::Publish(StateId(s.reference("state", module.states().len())? as u32)),
         "measure" => Op::Measure { symbol: s.word("a symbol")?.into(), bound: s.key("bound")?.dim()? },
         "literal" => match s.keyword()? {
             DType::U64 => Op::Literal(Scalar::Int(s.integer::<u64>()? as i64), DType::U64),

@@ -1,0 +1,142 @@
+//! A map's own code, with one thread for each element.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use flowg_ir::{AtomicOp, Combiner, DType, Node, Op};
+
+use super::{Fused, Launch, scalar, threads};
+use crate::element::{Code, Register, Step, Term};
+use crate::kernel::{Index, Ty, Val, Var};
+
+#[derive(Clone, Copy)]
+enum Held<'k> {
+    Value(Val<'k>),
+    Variable(Var<'k>),
+}
+
+struct Element<'a, 'k> {
+    f: &'a Fused<'k>,
+    node: &'k Node,
+    code: &'k Code,
+    targets: usize,
+    indices: Vec<Index<'k>>,
+    registers: RefCell<Vec<Option<Held<'k>>>>,
+}
+
+pub(super) fn write(f: &Fused<'_>) -> Launch {
+    let (k, (_, node)) = (f.k, f.anchor());
+    let (Op::Map { shape, targets, .. }, Some(code)) = (node.op(), &f.group.code) else {
+        unreachable!("the anchor is a map")
+    };
+    let (threads, count) = (
+        if f.target.serial { 128 } else { threads(f.target, "map.threads", 128) },
+        shape.iter().product::<flowg_ir::Dim>(),
+    );
+    let (launch, group) = Launch::line(k, count.ceil_div(&threads.into()));
+    let position = group * threads + k.threads(threads);
+    k.when(position.lt(f.dim(&count)), || {
+        let registers = RefCell::new(vec![None; code.types.len()]);
+        Element { f, node, code, targets: *targets, indices: f.unflatten(shape, position), registers }.run(&code.steps);
+    });
+    launch
+}
+
+impl<'k> Element<'_, 'k> {
+    fn value(&self, register: Register) -> Val<'k> {
+        let held = self.registers.borrow()[register.0].expect("uses follow definitions");
+        match held {
+            Held::Value(value) => value,
+            Held::Variable(variable) => variable.get(),
+        }
+    }
+
+    fn place(&self, at: &[Register]) -> Vec<Index<'k>> {
+        let one = |&index: &Register| match self.value(index) {
+            value if let Some(number) = value.as_constant() => self.f.k.index(number),
+            value => value.bits(Ty::U32).index(),
+        };
+        at.iter().map(one).collect()
+    }
+
+    /// A result, and the position of one of its elements.
+    fn element(&self, result: usize, at: &[Register]) -> (crate::kernel::View<'k>, Index<'k>) {
+        let (f, result) = (self.f, self.node.results()[result]);
+        (f.result(result), f.flatten(f.shape(result), &self.place(at)))
+    }
+
+    fn term(&self, term: &Term, dtype: DType) -> Val<'k> {
+        let (f, k) = (self.f, self.f.k);
+        match term {
+            Term::Index(axis) => self.indices[*axis].val().bits(Ty::I32),
+            Term::Literal(number) => scalar::literal(k, *number, dtype),
+            Term::Size(dim) => f.dim_value(dim, dtype),
+            Term::Apply(op, operands) => {
+                let values: Vec<_> = operands.iter().map(|&operand| self.value(operand)).collect();
+                scalar::apply(op, &values, self.code.types[operands[0].0], dtype)
+            }
+            Term::Load(operand, at) => {
+                let (operand, at) = (self.node.operands()[*operand], self.place(at));
+                let count = f.graph.ty(operand).elements();
+                if f.is_read(operand) || count.lower_bound() > Some(0) {
+                    return f.at(operand, &at);
+                }
+                // A view of nothing could lead anywhere.
+                let element = k.var(scalar::zero(k, dtype));
+                k.when(k.index(0).lt(f.dim(&count.minimum(&1.into()))), || element.set(f.at(operand, &at)));
+                element.get()
+            }
+            Term::Peek(target, at) => {
+                let (view, position) = self.element(*target, at);
+                view.get(position)
+            }
+            Term::Variable(other) | Term::Get(other) => self.value(*other),
+        }
+    }
+
+    fn atomic(&self, op: AtomicOp, result: usize, at: &[Register], values: &[Register]) -> Val<'k> {
+        let ((view, position), new) = (self.element(result, at), self.value(values[0]));
+        match op {
+            AtomicOp::Add if !new.is_float() => view.add(position, new).bits(new.ty()),
+            AtomicOp::CompareSwap => view.replace_if(position, self.value(values[1]), new),
+            AtomicOp::Add => view.update(position, |old| scalar::combine(Combiner::Add, old, new)),
+            AtomicOp::Min => view.update(position, |old| scalar::combine(Combiner::Min, old, new)),
+            AtomicOp::Max => view.update(position, |old| scalar::combine(Combiner::Max, old, new)),
+            _ => view.update(position, |_| new),
+        }
+    }
+
+    fn run(&self, steps: &[Step]) {
+        let (k, define) = (self.f.k, |register: Register, held| self.registers.borrow_mut()[register.0] = Some(held));
+        // Nothing reads an element's own results, so they are stored last, and neighbours together.
+        let mut given = BTreeMap::<usize, Vec<_>>::new();
+        for step in steps {
+            match step {
+                Step::Let(register, term) => {
+                    let value = self.term(term, self.code.types[register.0]);
+                    let is_variable = matches!(term, Term::Variable(_));
+                    define(*register, if is_variable { Held::Variable(k.var(value)) } else { Held::Value(value) });
+                }
+                Step::Set(variable, value) => {
+                    let Some(Held::Variable(variable)) = self.registers.borrow()[variable.0] else {
+                        unreachable!("only variables are set")
+                    };
+                    variable.set(self.value(*value));
+                }
+                Step::If(condition, inner) => k.when(self.value(*condition), || self.run(inner)),
+                Step::While(again, inner) => k.repeat_while(|| self.value(*again), || self.run(inner)),
+                Step::Update { result, at, value, .. } if *result >= self.targets => {
+                    given.entry(*result).or_default().push((self.element(*result, at).1, self.value(*value)));
+                }
+                Step::Update { result, at, value, how } => {
+                    let (view, position) = self.element(*result, at);
+                    scalar::merge(view, *how, position, self.value(*value));
+                }
+                Step::Atomic { former, op, result, at, values } => {
+                    define(*former, Held::Value(self.atomic(*op, *result, at, values)));
+                }
+            }
+        }
+        given.iter().for_each(|(&result, elements)| self.f.result(self.node.results()[result]).set(elements));
+    }
+}

@@ -1,0 +1,166 @@
+//! Making arrays, moving their elements, and functions of each element.
+
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, UnaryOp};
+
+use super::{Builtin, builtin};
+use crate::draft::Id;
+use crate::eval::Evaluator;
+use crate::fault::{Result, fail};
+use crate::host::Status;
+use crate::value::Val;
+
+pub(super) const ALL: &[Builtin] = &[
+    builtin("fill(value, shape)", |e, x| e.same_labels(&x[0], |e, id| e.stretch(id, &x[1]))),
+    builtin("iota(shape, axis = 0)", |e, x| {
+        let zero = e.d.literal(0, DType::I32).and_then(|zero| e.stretch(zero, &x[0]))?;
+        Ok(e.d.iota(&e.d.shape(zero), e.axis(&x[1], zero)?)?.into())
+    }),
+    builtin("shape(x)", |e, x| e.array(&x[0]).and_then(|id| Val::list(e.d.shape(id).into_iter().map(Val::Int)))),
+    builtin("dtype(x)", |e, x| Ok(Val::DType(e.promote(x)?.0))),
+    builtin("reshape(x, shape)", |e, x| e.same_labels(&x[0], |e, id| reshape(e, id, &x[1]))),
+    builtin("transpose(x, axes = none)", |e, x| {
+        e.same_labels(&x[0], |e, id| {
+            let order = if x[1].is_none() { (0..e.d.rank(id)).rev().collect() } else { e.axes(&x[1], id)? };
+            e.d.transpose(id, order)
+        })
+    }),
+    builtin("concat(parts, axis = 0)", concat),
+    builtin("pad(x, before, after, axis = -1, value = 0)", |e, x| {
+        let (id, fill, labels) = e.element_of(&x[0], &x[4])?;
+        let op = Op::Pad { axis: e.axis(&x[3], id)?, before: e.size(&x[1])?, after: e.size(&x[2])? };
+        Ok(Val::Array(e.d.one(op, &[id, fill])?, labels))
+    }),
+    builtin("gather(x, indices)", |e, x| {
+        e.same_labels(&x[0], |e, id| e.indices(&x[1]).and_then(|at| e.d.gather(id, &at)))
+    }),
+    builtin("scatter(x, indices, values, how = \"replace\")", |e, x| {
+        let ((target, values, labels), indices) = (e.element_of(&x[0], &x[2])?, e.indices(&x[1])?);
+        let combiner: Combiner = e.string(&x[3])?.parse()?;
+        Ok(Val::Array(e.scatter(combiner, target, values, &indices)?, labels))
+    }),
+    builtin("nonzero(mask)", |e, x| {
+        let mask = e.array_of(&x[0], DType::Bool).and_then(|mask| e.d.flat(mask))?;
+        Ok(e.nonzero(mask)?[0].into())
+    }),
+    builtin("bounded(count, most)", bounded),
+    builtin("most(size)", |e, x| Ok(Val::Int(e.d.most(&e.size(&x[0])?)))),
+    builtin("where(condition, then, otherwise)", |e, x| {
+        let (condition, (ids, labels)) = (e.array(&x[0])?, e.alike(&x[1..])?);
+        if e.d.dtype(condition) != DType::Bool {
+            return Err(e.expected("truth values", &x[0]));
+        }
+        Ok(Val::Array(e.d.select(condition, ids[0], ids[1])?, labels))
+    }),
+    builtin("minimum(a, b)", |e, x| e.binary("min", &x[0], &x[1])),
+    builtin("maximum(a, b)", |e, x| e.binary("max", &x[0], &x[1])),
+    builtin("bitcast(x, type)", |e, x| {
+        Ok(e.array(&x[0]).and_then(|id| e.d.one(Op::Bitcast(e.dtype(&x[1])?), &[id]))?.into())
+    }),
+    builtin("abs(x)", |e, x| match &x[0] {
+        Val::Int(dim) => Ok(Val::Int(dim.maximum(&(Dim::from(0) - dim)))),
+        Val::Float(value) => Ok(Val::Float(value.abs())),
+        value => Ok(e
+            .without_labels(value)
+            .and(e.array(value))
+            .and_then(|id| e.d.one(Op::Unary(UnaryOp::Abs), &[id]))?
+            .into()),
+    }),
+    builtin("exp(x)", |e, x| function(e, &x[0], UnaryOp::Exp, Some(f64::exp))),
+    builtin("log(x)", |e, x| function(e, &x[0], UnaryOp::Log, Some(f64::ln))),
+    builtin("sqrt(x)", |e, x| function(e, &x[0], UnaryOp::Sqrt, Some(f64::sqrt))),
+    builtin("rsqrt(x)", |e, x| function(e, &x[0], UnaryOp::Rsqrt, Some(|x| x.sqrt().recip()))),
+    builtin("sin(x)", |e, x| function(e, &x[0], UnaryOp::Sin, Some(f64::sin))),
+    builtin("cos(x)", |e, x| function(e, &x[0], UnaryOp::Cos, Some(f64::cos))),
+    builtin("tanh(x)", |e, x| function(e, &x[0], UnaryOp::Tanh, Some(f64::tanh))),
+    builtin("erf(x)", |e, x| function(e, &x[0], UnaryOp::Erf, None)),
+    builtin("sigmoid(x)", |e, x| function(e, &x[0], UnaryOp::Sigmoid, None)),
+    builtin("floor(x)", |e, x| function(e, &x[0], UnaryOp::Floor, Some(f64::floor))),
+    builtin("ceil(x)", |e, x| function(e, &x[0], UnaryOp::Ceil, Some(f64::ceil))),
+    builtin("round(x)", |e, x| function(e, &x[0], UnaryOp::Round, Some(f64::round_ties_even))),
+];
+
+impl Evaluator {
+    /// What `change` makes of an array whose elements keep their meaning.
+    pub(super) fn same_labels(&mut self, value: &Val, change: impl FnOnce(&mut Self, Id) -> Result<Id>) -> Result<Val> {
+        let (ids, labels) = if let Val::Array(id, labels) = value {
+            (vec![*id], labels.clone())
+        } else {
+            self.alike(std::slice::from_ref(value))?
+        };
+        Ok(Val::Array(change(self, ids[0])?, labels))
+    }
+
+    fn stretch(&mut self, id: Id, shape: &Val) -> Result<Id> {
+        let shape = self.shape(shape)?;
+        self.d.broadcast(id, &shape)
+    }
+
+    pub(super) fn axes(&self, value: &Val, x: Id) -> Result<Vec<usize>> {
+        value.items().unwrap_or(std::slice::from_ref(value)).iter().map(|axis| self.axis(axis, x)).collect()
+    }
+
+    /// One array of indices, or a tuple with one for each leading axis.
+    fn indices(&mut self, value: &Val) -> Result<Vec<Id>> {
+        let all = value.items().filter(|_| !value.is_numeric()).unwrap_or(std::slice::from_ref(value));
+        all.iter().map(|index| self.integers(index)).collect()
+    }
+}
+
+fn function(e: &mut Evaluator, x: &Val, op: UnaryOp, now: Option<fn(f64) -> f64>) -> Result<Val> {
+    if matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round)
+        && !e.promote(std::slice::from_ref(x))?.0.is_float()
+    {
+        return Ok(x.clone());
+    }
+    match x.as_f64().zip(now) {
+        Some((x, function)) => Ok(Val::Float(function(x))),
+        None => Ok(e.floats(x).and_then(|id| e.d.one(Op::Unary(op), &[id]))?.into()),
+    }
+}
+
+/// One length may be -1, for what the others leave.
+fn reshape(e: &mut Evaluator, x: Id, shape: &Val) -> Result<Id> {
+    let (mut shape, total) = (e.sizes(shape)?, e.d.ty(x).elements());
+    let wanted = format!("{shape:?}");
+    if let Some(open) = shape.iter().position(|len| len.as_const() == Some(-1)) {
+        shape[open] = 1.into();
+        let others: Dim = shape.iter().product();
+        shape[open] = if others.as_const() == Some(0) { others } else { total.floor_div(&others) };
+    }
+    if shape.iter().product::<Dim>() != total {
+        if wanted.contains('/') || wanted.contains("-1") {
+            e.known(&total)?;
+        }
+        fail!("{} has {total} elements, which do not make {wanted}", e.d.ty(x));
+    }
+    e.d.reshape(x, &shape)
+}
+
+fn concat(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
+    let Some(parts) = x[0].items().filter(|parts| !parts.is_empty()) else {
+        return Err(e.expected("a list of arrays", &x[0]));
+    };
+    let (ids, labels) = e.alike(parts)?;
+    let op = Op::Concat { axis: e.axis(&x[1], ids[0])? };
+    Ok(Val::Array(if let [only] = ids[..] { only } else { e.d.one(op, &ids)? }, labels))
+}
+
+/// A count as a size. One that passes its bound fails the run, and the stage at hand learns how close it came.
+fn bounded(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
+    let (count, most) = (e.integers(&x[0])?, e.size(&x[1])?);
+    let (size, d) = (e.measure(count, &most)?, &mut e.d);
+    let wide = d.cast(count, DType::I64)?;
+    let fits = d.compare(CompareOp::Le, wide, &most)?;
+    let (share, full) = (d.cast(count, DType::F32)?, d.one(Op::Unary(UnaryOp::Not), &[fits])?);
+    let share = d.with(BinaryOp::Div, share, most.maximum(&1.into()))?;
+    e.stages.fill.set(d.binary(BinaryOp::Max, e.stages.fill.id(), share)?);
+    e.raise(Status::Full, full)?;
+    let pieces = [
+        Val::Text("a bounded array is full: it needs room for ".into()),
+        count.into(),
+        Val::Text(", and has ".into()),
+        x[1].clone(),
+    ];
+    e.require(fits, &Val::Message(pieces.map(|piece| (piece, None)).into()))?;
+    Ok(Val::Int(size))
+}

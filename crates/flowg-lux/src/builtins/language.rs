@@ -1,0 +1,175 @@
+//! Functions of the language itself: lists and records, checks, stages and codecs.
+
+use flowg_ir::{CompareOp, Constant, DType, Op};
+
+use super::{Builtin, builtin};
+use crate::effects::Labels;
+use crate::eval::{Bits, Coding, Evaluator, known_text};
+use crate::fault::{Fault, Result, fail};
+use crate::host::Status;
+use crate::value::{Bracket, Val};
+
+pub(super) const ALL: &[Builtin] = &[
+    builtin("print(...)", |e, x| {
+        let spaced = x.iter().flat_map(|value| [Val::Text(" ".into()), value.clone()]).skip(1);
+        e.print(&Val::Message(spaced.map(|piece| (piece, None)).collect())).map(|()| Val::None)
+    }),
+    builtin("assert(condition, message = none)", |e, x| {
+        let message = if x[1].is_none() { Val::Text("the assertion does not hold".into()) } else { x[1].clone() };
+        match x[0] {
+            Val::Bool(true) => {}
+            // On the device, it fails only if it is reached.
+            Val::Bool(false) if e.d.is_top() || e.in_library() => fail!("{}", e.spell(&message)),
+            _ if e.promote(&x[..1])?.0 != DType::Bool => return Err(e.expected("truth values", &x[0])),
+            _ => e.array(&x[0]).and_then(|holds| e.require(holds, &message))?,
+        }
+        Ok(Val::None)
+    }),
+    builtin("setting(name, default)", |e, x| e.string(&x[0]).and_then(|name| e.setting(&name, x[1].clone()))),
+    builtin("kind(x)", |_, x| Ok(Val::Text(kind(&x[0]).into()))),
+    builtin("len(x)", len),
+    builtin("int(x)", |e, x| match x[0] {
+        Val::Float(value) if value.abs() < i64::MAX as f64 => Ok(Val::int(value as i64)),
+        Val::Bool(value) => Ok(Val::int(i32::from(value))),
+        Val::Int(_) => e.integer(&x[0]).map(Val::int),
+        _ => match e.now(&x[0])?.to_i64()[..] {
+            [value] => Ok(Val::int(value)),
+            _ => Err(e.expected("one number", &x[0])),
+        },
+    }),
+    builtin("const(x)", |e, x| {
+        x[0].map_leaves(&mut |leaf| match leaf {
+            Val::Array(id, _) if e.d.node(*id).is_some_and(|node| matches!(node.op, Op::Constant(_))) => {
+                Ok(leaf.clone())
+            }
+            Val::Array(_, labels) => {
+                Ok(Val::Array(e.now(leaf).and_then(|x| e.d.constant(Constant::new("const", x)))?, labels.clone()))
+            }
+            _ => Ok(leaf.clone()),
+        })
+    }),
+    builtin("unroll(x)", |e, x| Val::list(e.members(&x[0])?)),
+    builtin("chain(...)", |e, x| Val::list(x.iter().map(|list| e.members(list)).collect::<Result<Vec<_>>>()?.concat())),
+    builtin("each(items, function)", |e, x| {
+        let members = x[0].as_record().map_or_else(|| e.members(&x[0]), |record| Ok(record.members.clone()))?;
+        let results = members.into_iter().map(|member| e.apply(&x[1], [member])).collect::<Result<Vec<_>>>()?;
+        if let Val::Group(group) = &x[0] { group.with(results) } else { Val::list(results) }
+    }),
+    builtin("tuple(items)", |e, x| Val::tuple(e.members(&x[0])?)),
+    builtin("fields(record)", |e, x| {
+        Val::list(x[0].as_record().ok_or_else(|| e.expected("a record", &x[0]))?.names.iter().cloned().map(Val::Text))
+    }),
+    builtin("record(names, values)", |e, x| {
+        let (names, values) = (e.members(&x[0])?, e.members(&x[1])?);
+        if names.len() != values.len() {
+            fail!("there are {} names for {} values", names.len(), values.len());
+        }
+        Val::record(names.iter().map(|name| e.string(name)).collect::<Result<Vec<_>>>()?.into_iter().zip(values))
+    }),
+    builtin("is_null(x)", |e, x| {
+        let id = e.array(&x[0])?;
+        Ok(match x[0].labels() {
+            Labels::None => e.d.elementwise(Op::Compare(CompareOp::Ne), &[id, id])?,
+            labels => e.d.compare(CompareOp::Eq, id, labels.empty())?,
+        }
+        .into())
+    }),
+    builtin("null(like)", |e, x| match (x[0].labels(), e.promote(x)?.0) {
+        (Labels::None, dtype) => Ok(e.d.literal(f64::NAN, if dtype.is_float() { dtype } else { DType::F32 })?.into()),
+        (labels, dtype) => Ok(Val::Array(e.d.literal(labels.empty(), dtype)?, labels)),
+    }),
+    builtin("texts(x)", |e, x| match (x[0].labels(), x[0].items()) {
+        (Labels::Texts(all), _) => Ok(Val::Array(e.d.iota(&[all.len().into()], 0)?, x[0].labels())),
+        (_, Some(items)) => {
+            let (codes, labels) = e.with_common_labels(items)?;
+            Ok(Val::Array(e.array_of(&Val::list(codes.into_iter().map(Val::from))?, DType::I32)?, labels))
+        }
+        _ => Err(e.expected("a column or a list of texts", &x[0])),
+    }),
+    builtin("dates(x)", |e, x| {
+        let days = if let Val::Text(text) = &x[0] { e.moment(text, &Labels::Dates)? } else { e.integers(&x[0])? };
+        Ok(Val::Array(e.d.cast(days, DType::I32)?, Labels::Dates))
+    }),
+    builtin("header(message)", |e, x| e.header(&x[0])),
+    builtin("stop()", |e, _| {
+        let yes = e.d.literal(true, DType::Bool)?;
+        e.raise(Status::Stopped, yes).map(|()| e.stages.stopping.set(yes)).map(|()| Val::None)
+    }),
+    builtin("anomaly(message)", |e, x| end(e, &x[0], Status::Anomaly)),
+    builtin("ask(message)", |e, x| end(e, &x[0], Status::Asking)),
+    builtin("wake(stage)", |e, x| e.set_awake(&x[0], true)),
+    builtin("sleep(stage)", |e, x| e.set_awake(&x[0], false)),
+    builtin("bits(width, at)", |e, x| match e.integer(&x[0])? {
+        width @ 1..=32 => Ok(Val::Bits(Bits(width, x[1].clone()).into())),
+        width => fail!("a field has 1 to 32 bits, not {width}"),
+    }),
+    builtin("decode(codec, data)", |e, x| e.decode(coding(e, &x[0])?, &x[1])),
+    builtin("pack(codec, fields)", |e, x| e.pack(coding(e, &x[0])?, &x[1])),
+    builtin("stored(model, weight)", |e, x| match &x[0] {
+        Val::Model(model) => e.stored_bytes(model, &e.string(&x[1])?),
+        other => Err(e.expected("an imported model", other)),
+    }),
+];
+
+impl Evaluator {
+    /// An array's elements, computed at compile time.
+    fn now(&mut self, value: &Val) -> Result<flowg_ir::Tensor> {
+        let (id, recorder) = (self.array(value)?, &self.recorder);
+        self.known(&self.d.most(&self.d.ty(id).elements()))?;
+        let is_frame = |input| recorder.stream.is_some_and(|(frame, _)| frame == input);
+        self.d.evaluate(id, |input| {
+            recorder.reads.iter().find(|read| read.0 == input && !is_frame(input)).map(|read| read.2.clone())
+        })
+    }
+
+    /// A message for an error of the compiler's, with arrays shown as their types.
+    fn spell(&self, message: &Val) -> String {
+        match message {
+            Val::Message(pieces) => pieces.iter().map(|(piece, _)| self.spell(piece)).collect(),
+            Val::Int(size) => size.to_string(),
+            _ => known_text(message, None).unwrap_or_else(|| self.describe(message)),
+        }
+    }
+}
+
+fn coding<'v>(e: &Evaluator, value: &'v Val) -> Result<&'v Coding> {
+    match value {
+        Val::Codec(coding) => Ok(coding),
+        _ => Err(e.expected("a codec", value).help("a codec is called first, as in `decode(q4_k(), data)`")),
+    }
+}
+
+fn kind(value: &Val) -> &'static str {
+    match value {
+        Val::None => "none",
+        Val::Bool(_) | Val::Int(_) | Val::Float(_) => "number",
+        Val::Text(_) | Val::Message(_) => "text",
+        Val::Array(_, Labels::None) | Val::Range(_) => "array",
+        Val::Array(_, Labels::Texts(_)) => "texts",
+        Val::Array(..) => "dates",
+        Val::Group(group) if group.bracket == Bracket::List => "list",
+        Val::Group(group) if group.bracket == Bracket::Tuple => "tuple",
+        Val::Group(_) => "record",
+        Val::Function(_) | Val::Builtin(_) | Val::Model(_) => "function",
+        _ => "other",
+    }
+}
+
+/// Of a record, that of its first column.
+fn len(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
+    if let Some(items) = x[0].items() {
+        return Ok(Val::int(items.len()));
+    }
+    let id = x[0].arrays().first().copied().map_or_else(|| e.array(&x[0]), Ok)?;
+    e.d.shape(id)
+        .into_iter()
+        .next()
+        .map(Val::Int)
+        .ok_or_else(|| Fault::new(format!("{} has no length", e.describe(&x[0]))))
+}
+
+/// Ends every loop, and the run with them.
+fn end(e: &mut Evaluator, message: &Val, status: Status) -> Result<Val> {
+    let (yes, no) = (e.d.literal(true, DType::Bool)?, e.d.literal(false, DType::Bool)?);
+    e.raise(status, yes).and_then(|()| e.check(no, message, status == Status::Asking)).map(|()| Val::None)
+}

@@ -1,0 +1,144 @@
+//! Types as they are written. A name that means nothing yet takes the size, or the element type, that it first meets.
+
+use flowg_ir::{DType, Dim, Type};
+
+use super::Evaluator;
+use crate::fault::{Fault, Result, fail};
+use crate::syntax::tree::{Annotation, Expr, Form, Kind};
+use crate::value::{Access, Val};
+
+/// The types of what exists only at compile time.
+const PLAIN: [&str; 3] = ["int", "number", "text"];
+
+impl Evaluator {
+    /// The name in a length that is still free to take a size.
+    fn free_name<'e>(&self, length: &'e Expr) -> Option<&'e str> {
+        let Kind::Name(name) = &length.kind else { return None };
+        let is_size = |value: Val| matches!(value, Val::Int(_) | Val::Poison);
+        (**name == *"_" || !self.scope.find(name).is_some_and(|variable| is_size(variable.get()))).then_some(name)
+    }
+
+    /// None for `_`, and for a capital that stands for no type yet.
+    fn element_type(&self, name: &str) -> Result<Option<DType>> {
+        match self.scope.find(name).map(|variable| variable.get()) {
+            Some(Val::DType(dtype)) => Ok(Some(dtype)),
+            _ if name == "_" || name.len() == 1 && name.starts_with(char::is_uppercase) => Ok(None),
+            _ => {
+                let names = DType::ALL.iter().map(|dtype| dtype.name()).chain(PLAIN);
+                Err(Fault::new(format!("there is no type `{name}`"))
+                    .help("the usual ones are f32 and i32")
+                    .suggest(name, names))
+            }
+        }
+    }
+
+    /// The value as the type says, with numbers made arrays.
+    pub(super) fn conform(&mut self, value: Val, wanted: &Annotation, what: &str) -> Result<Val> {
+        let mismatch = |this: &Self, value: &Val, detail: &str| {
+            let (wanted, found) = (this.files.text(wanted.span), this.describe(value));
+            Fault::new(format!("{what} must be {wanted}, but it is {found}{detail}"))
+        };
+        match (&wanted.form, &value) {
+            (_, Val::Poison) => Err(Fault::echo()),
+            (Form::Tuple(parts), _) if value.items().is_some_and(|items| items.len() == parts.len()) => {
+                let members = self.members(&value)?.into_iter().zip(parts);
+                Val::tuple(members.map(|(member, part)| self.conform(member, part, what)).collect::<Result<Vec<_>>>()?)
+            }
+            (Form::Record(fields), Val::Group(group)) if value.as_record().is_some() => {
+                let mut members = group.members.clone();
+                for (name, part) in fields {
+                    let at = group.position(name).ok_or_else(|| mismatch(self, &value, ""))?;
+                    members[at] = self.conform(members[at].clone(), part, &format!("`{name}` in {what}"))?;
+                }
+                group.with(members)
+            }
+            (Form::Array(name, false, lengths), _) if lengths.is_empty() && PLAIN.contains(&&**name) => {
+                match (&**name, &value) {
+                    ("int" | "number", Val::Int(_)) | ("number", Val::Float(_)) | ("text", Val::Text(_)) => Ok(value),
+                    _ => Err(mismatch(self, &value, "")),
+                }
+            }
+            (Form::Array(name, is_open, lengths), _) if value.is_numeric() => {
+                let wanted_type = self.element_type(name).map_err(|fault| fault.at(wanted.span))?;
+                let (natural, is_weak) = self.promote(std::slice::from_ref(&value))?;
+                let adapts =
+                    |dtype: &DType| is_weak && (dtype.is_float() || !natural.is_float()) && *dtype != DType::Bool;
+                let id = self.array_of(&value, wanted_type.filter(adapts).unwrap_or(natural))?;
+                let (dtype, shape) = (self.d.dtype(id), self.d.shape(id));
+                if wanted_type.is_some_and(|wanted| wanted != dtype) {
+                    return Err(mismatch(self, &value, "").help(format!("convert it: `{name}(x)`")));
+                } else if shape.len() < lengths.len() || !is_open && shape.len() > lengths.len() {
+                    return Err(mismatch(self, &value, ""));
+                } else if wanted_type.is_none() && **name != *"_" {
+                    self.scope.declare(name, Val::DType(dtype), Access::Fixed);
+                }
+                let pairs = || lengths.iter().zip(&shape[shape.len() - lengths.len()..]);
+                for (length, actual) in pairs() {
+                    if let Some(name) = self.free_name(length).filter(|&name| name != "_") {
+                        self.scope.declare(name, Val::int(actual), Access::Fixed);
+                    }
+                }
+                for (length, actual) in pairs() {
+                    if self.free_name(length).is_none() {
+                        let size = self.eval(length).and_then(|size| self.size(&size))?;
+                        let written = self.files.text(length.span);
+                        let detail = if written == size.to_string() {
+                            String::new()
+                        } else {
+                            format!(", and {written} is {size}")
+                        };
+                        if size != *actual {
+                            return Err(mismatch(self, &value, &detail));
+                        }
+                    }
+                }
+                Ok(Val::Array(id, value.labels()))
+            }
+            _ => Err(mismatch(self, &value, "")),
+        }
+    }
+
+    /// A value of the type, made of new parameters. `size` gives each free name its size.
+    pub(super) fn instance(
+        &mut self,
+        wanted: &Annotation,
+        size: &mut dyn FnMut(&mut Self, &str) -> Result<Dim>,
+    ) -> Result<Val> {
+        let value = match &wanted.form {
+            Form::Tuple(parts) => {
+                Val::tuple(parts.iter().map(|part| self.instance(part, size)).collect::<Result<Vec<_>>>()?)
+            }
+            Form::Record(fields) => {
+                let fields = fields.iter().map(|(name, part)| Ok((name.clone(), self.instance(part, size)?)));
+                Val::record(fields.collect::<Result<Vec<_>>>()?)
+            }
+            Form::Array(name, is_open, lengths) => self.parameter(name, *is_open, lengths, size),
+        };
+        value.map_err(|fault| fault.at(wanted.span))
+    }
+
+    fn parameter(
+        &mut self,
+        name: &str,
+        is_open: bool,
+        lengths: &[Expr],
+        size: &mut dyn FnMut(&mut Self, &str) -> Result<Dim>,
+    ) -> Result<Val> {
+        let dtype = if PLAIN.contains(&name) { None } else { self.element_type(name)? };
+        let Some(dtype) = dtype.filter(|_| !is_open) else {
+            fail!("this needs an element type and all its axes, as in f32[N, 3]")
+        };
+        for length in lengths {
+            match self.free_name(length) {
+                Some("_") => fail!("each length needs a name here"),
+                Some(name) => {
+                    _ = size(self, name).map(|size| self.scope.declare(name, Val::Int(size), Access::Fixed))?
+                }
+                None => {}
+            }
+        }
+        let lengths = lengths.iter().map(|length| self.eval(length)).collect::<Result<Vec<_>>>()?;
+        let shape = self.shape(&Val::list(lengths)?)?;
+        Ok(self.d.given(Type::new(dtype, shape)).into())
+    }
+}

@@ -1,0 +1,148 @@
+//! Branches. One that the compiler cannot decide runs on the device, and gives the variables that it changes.
+
+use std::collections::BTreeSet;
+
+use flowg_ir::{DType, Type};
+
+use super::Evaluator;
+use super::operators::same;
+use crate::draft::{Id, Region};
+use crate::fault::{Result, fail};
+use crate::syntax::tree::{Expr, Name, Statement};
+use crate::syntax::walk::{assigned, changed_by};
+use crate::value::{Access, Val, Variable};
+
+pub(super) type Code<'a> = &'a mut dyn FnMut(&mut Evaluator) -> Result<Val>;
+
+impl Evaluator {
+    /// The variables that code may change if it assigns to these names.
+    pub(super) fn changing(&self, names: &BTreeSet<Name>) -> Vec<Variable> {
+        let is_own = |variable: &Variable| {
+            variable.access() != Access::Fixed && !self.globals.iter().any(|global| global.is(variable))
+        };
+        let named = names.iter().filter_map(|name| self.scope.find(name)).filter(is_own);
+        self.globals.iter().cloned().chain(self.fuel.clone()).chain(named).collect()
+    }
+
+    /// Runs code in a body of its own. It gives the values that the variables had then, and restores them.
+    pub(super) fn trace<T>(
+        &mut self,
+        variables: &[Variable],
+        run: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(Region, T, Vec<Val>)> {
+        let before: Vec<_> = variables.iter().map(Variable::get).collect();
+        self.d.open();
+        let (result, region) = (run(self), self.d.close());
+        let after = variables.iter().map(Variable::get).collect();
+        variables.iter().zip(before).for_each(|(variable, value)| variable.set(value));
+        Ok((region, result?, after))
+    }
+
+    pub(super) fn condition(&mut self, value: &Val) -> Result<Id> {
+        match self.array(value) {
+            Ok(id) if *self.d.ty(id) == Type::scalar(DType::Bool) => Ok(id),
+            Ok(id) if self.d.dtype(id) == DType::Bool => Err(self
+                .expected("one truth value", value)
+                .help("`any` and `all` make one of many, and `where` chooses element by element")),
+            _ => Err(self.expected("a truth value", value)),
+        }
+    }
+
+    pub(super) fn if_else(&mut self, condition: &Expr, then: &[Statement], otherwise: &[Statement]) -> Result<Val> {
+        let value = self.eval(condition)?;
+        if let Val::Bool(holds) = value {
+            return self.block(if holds { then } else { otherwise });
+        }
+        self.condition(&value).map_err(|fault| fault.at(condition.span))?;
+        let has_value = !then.is_empty() && !otherwise.is_empty();
+        let run =
+            |evaluator: &mut Self, block| evaluator.block(block).map(|value| if has_value { value } else { Val::None });
+        self.choose(&value, &assigned(then.iter().chain(otherwise)), &mut |e| run(e, then), &mut |e| run(e, otherwise))
+    }
+
+    /// With one truth value on the left, the right is computed only if it decides.
+    pub(super) fn logical(&mut self, sign: &str, a: &Expr, b: &Expr) -> Result<Val> {
+        let truth = |evaluator: &mut Self, expr: &Expr| match evaluator.eval(expr)? {
+            value if evaluator.promote(std::slice::from_ref(&value)).is_ok_and(|x| x.0 == DType::Bool) => Ok(value),
+            value => Err(evaluator.expected("truth values", &value).at(expr.span)),
+        };
+        let (left, decided) = (truth(self, a)?, Val::Bool(sign == "||"));
+        if !left.is_weak() && self.condition(&left).is_err() {
+            let right = truth(self, b)?;
+            return self.binary(&sign[..1], &left, &right);
+        }
+        let go_on = if sign == "&&" { left } else { self.unary("!", &left)? };
+        self.choose(&go_on, &changed_by(b), &mut |e| truth(e, b), &mut |_| Ok(decided.clone()))
+    }
+
+    pub(super) fn choose(
+        &mut self,
+        condition: &Val,
+        names: &BTreeSet<Name>,
+        then: Code<'_>,
+        otherwise: Code<'_>,
+    ) -> Result<Val> {
+        if let Val::Bool(holds) = condition {
+            return if *holds { then(self) } else { otherwise(self) };
+        }
+        let (condition, variables) = (self.condition(condition)?, self.changing(names));
+        let (first, value, mut these) = self.trace(&variables, then)?;
+        let (second, other, mut those) = self.trace(&variables, otherwise)?;
+        these.push(value);
+        those.push(other);
+        let mut branches = [(first, vec![]), (second, vec![])];
+        let mut merged = Vec::new();
+        for (at, (a, b)) in these.iter().zip(&those).enumerate() {
+            merged.push(self.merge([a, b], &mut branches).map_err(|mut fault| {
+                let what = variables.get(at).map_or("the value".into(), |variable| format!("`{}`", variable.name()));
+                let (a, b) = (self.describe(a), self.describe(b));
+                fault.0.message = format!("{what} is {a} after one branch, but {b} after the other");
+                fault
+            })?);
+        }
+        // Each merged array stands for one of the results.
+        let stand_ins: Vec<_> = branches[0].1.iter().map(|&(stand_in, _)| stand_in).collect();
+        let results =
+            self.d.branch(condition, branches.map(|(region, ids)| (region, ids.iter().map(|x| x.1).collect())))?;
+        let actual = |id| Ok(stand_ins.iter().position(|&stand_in| stand_in == id).map_or(id, |at| results[at]));
+        let mut merged = merged.iter().map(|value| value.map_arrays(actual)).collect::<Result<Vec<_>>>()?;
+        let value = merged.pop().expect("the value comes last");
+        variables.iter().zip(merged).for_each(|(variable, value)| variable.set(value));
+        Ok(value)
+    }
+
+    /// What a value is after either branch. Where they differ, it has a stand-in for the pair that is added to their results.
+    fn merge(&mut self, [a, b]: [&Val; 2], branches: &mut [(Region, Vec<(Id, Id)>); 2]) -> Result<Val> {
+        match (a, b) {
+            (Val::Poison, _) | (_, Val::Poison) => return Ok(Val::Poison),
+            (Val::Array(x, _), Val::Array(y, _)) if x == y => return Ok(a.clone()),
+            (Val::Group(x), Val::Group(y)) if std::rc::Rc::ptr_eq(x, y) => return Ok(a.clone()),
+            (Val::Group(x), Val::Group(y))
+                if x.names == y.names && x.members.len() == y.members.len() && !a.is_numeric() =>
+            {
+                let members = x.members.iter().zip(&y.members).map(|(a, b)| self.merge([a, b], branches));
+                return x.with(members.collect::<Result<_>>()?);
+            }
+            _ if same(a, b) == Some(true) => return Ok(a.clone()),
+            _ => {}
+        }
+        // Each side converts its own value. Converting both in a body that is dropped tells the common type.
+        let (_, (shape, labels), _) = self.trace(&[], |evaluator| {
+            let (ids, labels) = evaluator.alike(&[a.clone(), b.clone()])?;
+            let shapes = [0, 1].map(|side| evaluator.d.shape(ids[side]));
+            if shapes[0] != shapes[1] && !a.is_weak() && !b.is_weak() {
+                fail!("their shapes differ");
+            }
+            Ok((Type::new(evaluator.d.dtype(ids[0]), evaluator.d.common_shape(&ids)?), labels))
+        })?;
+        let stand_in = self.d.given(shape.clone());
+        for (side, (region, results)) in branches.iter_mut().enumerate() {
+            self.d.reopen(std::mem::take(region));
+            let id =
+                self.alike(&[a.clone(), b.clone()]).and_then(|(ids, _)| self.d.broadcast(ids[side], shape.shape()));
+            *region = self.d.close();
+            results.push((stand_in, id?));
+        }
+        Ok(Val::Array(stand_in, labels))
+    }
+}

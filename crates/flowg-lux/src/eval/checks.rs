@@ -1,0 +1,229 @@
+//! What a run has to tell the host: text to print, data to write, and checks that failed.
+
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, ReduceOp, Tensor, UnaryOp};
+
+use super::Evaluator;
+use super::expression::known_text;
+use crate::draft::{Draft, Id};
+use crate::effects::{Action, Check, Datum, Effect, Effects, LOG_WORDS, Labels, Line, NO_FAILURE};
+use crate::fault::{Fault, Result, fail};
+use crate::value::{Access, Bracket, Val, Variable};
+
+/// The most elements in one line of the log.
+const LINE_ELEMENTS: i64 = 256;
+
+pub(crate) struct Recorder {
+    pub(crate) effects: Effects,
+    /// The outputs that effects name, which follow the results of `main`.
+    pub(crate) outputs: Vec<Id>,
+    /// The inputs that files fill, each with its name, its source and its data.
+    pub(crate) reads: Vec<(Id, crate::effects::Read, Tensor)>,
+    /// For each column that one stray cell made text, where that cell is.
+    pub(crate) strays: Vec<(Labels, String)>,
+    /// The input that takes a video's frames, and their rate.
+    pub(crate) stream: Option<(Id, f64)>,
+    /// The number of the first check that has failed.
+    pub(crate) failure: Variable,
+    log: Variable,
+    /// How many words were meant for the log.
+    logged: Variable,
+}
+
+impl Recorder {
+    pub(crate) fn new(d: &mut Draft) -> Result<Self> {
+        let (zero, none) = (d.literal(0, DType::I32)?, d.literal(NO_FAILURE, DType::I32)?);
+        let empty = d.broadcast(zero, &[LOG_WORDS.into()])?;
+        let [failure, log, logged] = [none, empty, zero].map(|id| Variable::new("", id.into(), Access::Fixed));
+        Ok(Self {
+            effects: Effects::default(),
+            outputs: vec![],
+            reads: vec![],
+            strays: vec![],
+            stream: None,
+            failure,
+            log,
+            logged,
+        })
+    }
+
+    /// Forgets the last run.
+    pub(crate) fn restart(&mut self, d: &mut Draft) -> Result<()> {
+        let fresh = Self::new(d)?;
+        self.variables().iter().zip(fresh.variables()).for_each(|(own, fresh)| own.set(fresh.get()));
+        (self.effects, self.outputs, self.reads) = Default::default();
+        Ok(())
+    }
+
+    pub(crate) fn variables(&self) -> Vec<Variable> {
+        vec![self.failure.clone(), self.log.clone(), self.logged.clone()]
+    }
+
+    pub(crate) fn output(&mut self, id: Id) -> usize {
+        self.outputs.iter().position(|&known| known == id).unwrap_or_else(|| {
+            self.outputs.push(id);
+            self.outputs.len() - 1
+        })
+    }
+
+    /// Adds the outputs that every effect may need.
+    pub(crate) fn finish(&mut self, d: &Draft) {
+        self.effects.failure = d.uniform(self.failure.id()).is_none().then(|| self.output(self.failure.id()));
+        self.effects.log =
+            (!self.effects.lines.is_empty()).then(|| [self.log.id(), self.logged.id()].map(|id| self.output(id)));
+    }
+}
+
+impl Evaluator {
+    /// A value for the host, with `number` giving each array its number.
+    fn datum_with(&mut self, value: &Val, number: &mut dyn FnMut(&mut Self, Id) -> Result<usize>) -> Result<Datum> {
+        Ok(match value {
+            Val::Float(value) if value.is_finite() => Datum::Number(*value),
+            _ if let Some(text) = known_text(value, None) => Datum::Text(text),
+            Val::Int(_) | Val::Array(..) | Val::Range(_) => {
+                Datum::Array(self.array(value).and_then(|id| number(self, id))?, value.labels())
+            }
+            Val::Message(pieces) => {
+                let pieces = pieces.iter().map(|(piece, decimals)| Ok((self.datum_with(piece, number)?, *decimals)));
+                Datum::Message(pieces.collect::<Result<_>>()?)
+            }
+            Val::Group(group) => {
+                let members =
+                    group.members.iter().map(|member| self.datum_with(member, number)).collect::<Result<Vec<_>>>()?;
+                match group.bracket {
+                    Bracket::List => Datum::List(members),
+                    Bracket::Tuple => Datum::Tuple(members),
+                    Bracket::Record => {
+                        Datum::Record(group.names.iter().map(ToString::to_string).zip(members).collect())
+                    }
+                }
+            }
+            Val::Poison => return Err(Fault::echo()),
+            _ => Datum::Text(self.describe(value)),
+        })
+    }
+
+    pub(crate) fn datum(&mut self, value: &Val) -> Result<Datum> {
+        self.datum_with(value, &mut |evaluator, id| Ok(evaluator.recorder.output(id)))
+    }
+
+    /// Refuses to go on in a branch or a loop that runs on the device.
+    pub(crate) fn on_the_host(&self, name: &str) -> Result<()> {
+        if self.d.is_top() {
+            return Ok(());
+        }
+        let fault = Fault::new(format!("`{name}` cannot stand in a branch or a loop that runs on the device"));
+        Err(fault.help("move it after the loop, or loop over `unroll(0..n)`"))
+    }
+
+    pub(crate) fn perform(&mut self, action: Action) {
+        let recorder = &mut self.recorder;
+        let logged = (!recorder.effects.lines.is_empty()).then(|| recorder.output(recorder.logged.id()));
+        recorder.effects.effects.push(Effect { action, checks: recorder.effects.checks.len(), logged });
+    }
+
+    pub(crate) fn print(&mut self, value: &Val) -> Result<()> {
+        if self.maps > 0 {
+            return Err(Fault::new("a map cannot print").help("let it give the value, and print that"));
+        } else if !self.d.is_top() {
+            // A line that follows a failed check is not logged.
+            let is_sound = self.d.compare(CompareOp::Eq, self.recorder.failure.id(), NO_FAILURE)?;
+            return self.log(value, is_sound).map(drop);
+        }
+        self.datum(value).map(|text| self.perform(Action::Print(text)))
+    }
+
+    /// Appends a line to the log if a condition holds, and gives the line's number.
+    fn log(&mut self, value: &Val, condition: Id) -> Result<usize> {
+        let (number, mut arrays) = (self.recorder.effects.lines.len(), Vec::new());
+        let first = self.d.literal(number as i64, DType::I32)?;
+        let mut words = vec![self.d.reshape(first, &[1.into()])?];
+        let text = self.datum_with(value, &mut |e, id| {
+            let (ty, d) = (e.d.ty(id).clone(), &mut e.d);
+            if ty.elements().as_const().is_none_or(|count| count > LINE_ELEMENTS) {
+                fail!("a branch or a loop prints arrays of up to {LINE_ELEMENTS} elements, not {ty}");
+            }
+            let word = if ty.dtype().is_float() && ty.dtype().bytes() <= 4 { DType::F32 } else { ty.dtype() };
+            let flat = d.flat(id).and_then(|flat| d.cast(flat, word))?;
+            let bits = match word.bytes() {
+                _ if !word.is_float() => flat,
+                4 => d.one(Op::Bitcast(DType::I32), &[flat])?,
+                _ => d.one(Op::Bitcast(DType::I64), &[flat])?,
+            };
+            words.push(d.cast(bits, DType::I32)?);
+            if word.bytes() == 8 {
+                words.push(d.with(BinaryOp::Shr, bits, 32).and_then(|high| d.cast(high, DType::I32))?);
+            }
+            arrays.push((word, ty.eval(&Default::default())?));
+            Ok(arrays.len() - 1)
+        })?;
+        self.recorder.effects.lines.push(Line { text, arrays });
+        let (d, start) = (&mut self.d, self.recorder.logged.id());
+        let words = d.one(Op::Concat { axis: 0 }, &words)?;
+        let count = d.ty(words).elements();
+        let places = d.iota(std::slice::from_ref(&count), 0).and_then(|steps| d.binary(BinaryOp::Add, steps, start))?;
+        // What is written and not counted is overwritten by the next line.
+        let end = d.with(BinaryOp::Add, start, count).and_then(|end| d.with(BinaryOp::Min, end, i32::MAX / 2))?;
+        self.recorder.logged.set(d.select(condition, end, start)?);
+        self.recorder.log.set(d.one(Op::Scatter(Combiner::Replace), &[self.recorder.log.id(), words, places])?);
+        Ok(number)
+    }
+
+    /// Makes the run fail with a message unless all of a condition holds.
+    pub(crate) fn require(&mut self, holds: Id, message: &Val) -> Result<()> {
+        self.check(holds, message, false)
+    }
+
+    pub(crate) fn check(&mut self, mut holds: Id, message: &Val, is_request: bool) -> Result<()> {
+        if self.d.rank(holds) > 0 {
+            holds =
+                self.d.flat(holds).and_then(|flat| self.d.one(Op::Reduce { op: ReduceOp::Min, axis: 0 }, &[flat]))?;
+        }
+        let (message, line) = match message {
+            Val::Message(_) if self.maps > 0 => fail!("in a map, a message cannot show arrays"),
+            Val::Message(_) if !self.d.is_top() => {
+                let fails = self.d.one(Op::Unary(UnaryOp::Not), &[holds])?;
+                (Datum::Text(String::new()), Some(self.log(message, fails)?))
+            }
+            _ => (self.datum(message)?, None),
+        };
+        let source = self.files.text(self.here).lines().next().unwrap_or_default();
+        let place = format!("{}: `{}`", self.files.place(self.here), source.chars().take(80).collect::<String>());
+        let checks = &mut self.recorder.effects.checks;
+        let (own, none) = (self.d.literal(checks.len() as i64, DType::I32)?, self.d.literal(NO_FAILURE, DType::I32)?);
+        checks.push(Check { place, message, line, is_request });
+        let failed = self.d.select(holds, none, own)?;
+        let earlier = self.recorder.failure.id();
+        self.recorder.failure.set(if earlier == none {
+            failed
+        } else {
+            self.d.binary(BinaryOp::Min, earlier, failed)?
+        });
+        Ok(())
+    }
+
+    /// The same for a size that must not be negative. If the compiler can tell, it does.
+    pub(crate) fn require_size(&mut self, size: &Dim, message: &str) -> Result<()> {
+        if size.as_const().is_some_and(|size| size < 0) {
+            fail!("{message}");
+        } else if size.lower_bound() >= Some(0) || self.is_trusted {
+            return Ok(());
+        }
+        let size = self.d.size(size, DType::I64)?;
+        let holds = self.d.compare(CompareOp::Ge, size, 0)?;
+        self.require(holds, &Val::Text(message.into()))
+    }
+
+    /// An input that the host fills from a file.
+    pub(crate) fn file_input(&mut self, source: &str, part: &str, tensor: Tensor, labels: Labels) -> Val {
+        let input = [source, part].join(":").trim_end_matches(':').to_owned();
+        let known = self.recorder.reads.iter().find(|(_, read, data)| read.input == input && data.ty() == tensor.ty());
+        let id = known.map(|read| read.0).unwrap_or_else(|| {
+            let is_taken = self.recorder.reads.iter().any(|(_, read, _)| read.input == input);
+            let input = if is_taken { format!("{input}:{}", self.recorder.reads.len()) } else { input };
+            let id = self.d.given(tensor.ty());
+            self.recorder.reads.push((id, crate::effects::Read { input, source: source.into() }, tensor));
+            id
+        });
+        Val::Array(id, labels)
+    }
+}

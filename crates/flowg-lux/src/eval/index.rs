@@ -1,0 +1,279 @@
+//! Indexing and slicing, as NumPy does them.
+
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, ReduceOp};
+
+use super::Evaluator;
+use crate::draft::Id;
+use crate::fault::{Fault, Result, fail};
+use crate::syntax::tree::Subscript;
+use crate::value::{Bracket, Val};
+
+/// What is taken of one axis.
+#[derive(Clone)]
+pub(super) enum Pick {
+    All,
+    /// It adds an axis of one.
+    New,
+    One(Dim),
+    /// Start, length and step.
+    Slice(Dim, Dim, i64),
+    /// These indices of rank 1, whatever other axes take.
+    Window(Id),
+    /// Indices that broadcast with those of other axes.
+    Each(Id),
+}
+
+/// A position in a slice, which counts from the end if it is negative, brought into `low..=high`.
+fn position(at: &Dim, len: &Dim, [low, high]: [Dim; 2]) -> Dim {
+    let is_negative = at.as_const().is_some_and(|at| at < 0) || (Dim::from(0) - at).lower_bound() > Some(0);
+    let at = if is_negative { at + len } else { at.clone() };
+    let at = if (&at - &low).lower_bound() >= Some(0) { at } else { at.maximum(&low) };
+    if (&high - &at).lower_bound() >= Some(0) { at } else { at.minimum(&high) }
+}
+
+/// The start and the length of a slice.
+fn extent(len: &Dim, [start, stop]: [Option<Dim>; 2], step: i64) -> (Dim, Dim) {
+    let ends = if step > 0 { [0.into(), len.clone()] } else { [(-1).into(), len - 1] };
+    let place = |at: Option<Dim>, end: usize| at.map_or(ends[end].clone(), |at| position(&at, len, ends.clone()));
+    let (start, stop) = (place(start, usize::from(step < 0)), place(stop, usize::from(step > 0)));
+    let distance = if step > 0 { &stop - &start } else { &start - &stop };
+    let distance = if distance.lower_bound() >= Some(0) { distance } else { distance.maximum(&0.into()) };
+    (start, distance.ceil_div(&step.unsigned_abs().into()))
+}
+
+impl Evaluator {
+    pub(crate) fn index(&mut self, x: &Val, subscripts: &[Subscript<Val>]) -> Result<Val> {
+        let is_known = |part: &Option<Val>| part.as_ref().is_none_or(|part| matches!(part, Val::Int(_)));
+        match (x, subscripts) {
+            (Val::Group(_) | Val::Model(_), [Subscript::At(Val::Text(name))]) => self.field(x, name),
+            (Val::Group(group), _) if group.bracket == Bracket::Record => {
+                group.with(group.members.iter().map(|column| self.index(column, subscripts)).collect::<Result<_>>()?)
+            }
+            (Val::Group(group), [Subscript::At(Val::Int(at))]) if at.as_const().is_some() => {
+                Ok(group.members[self.member(at, group.members.len())?].clone())
+            }
+            (Val::Group(group), [Subscript::Slice(parts)]) if parts.iter().all(is_known) => {
+                let Pick::Slice(start, len, step) = self.slice(parts, &group.members.len().into())? else {
+                    return Ok(x.clone());
+                };
+                let (start, len) = (self.known(&start)?, self.known(&len)?);
+                group.with((0..len).map(|at| group.members[(start + at * step) as usize].clone()).collect())
+            }
+            _ => {
+                let id = self.array(x)?;
+                let picks = self.picks(id, subscripts)?;
+                Ok(Val::Array(self.take(id, &picks)?, x.labels()))
+            }
+        }
+    }
+
+    pub(super) fn member(&self, at: &Dim, count: usize) -> Result<usize> {
+        match (self.known(at)?, count as i64) {
+            (at, count) if (-count..count).contains(&at) => Ok(at.rem_euclid(count) as usize),
+            (at, _) => fail!("there is no index {at} among {count}"),
+        }
+    }
+
+    /// One for each axis of `x`, and one for each new axis.
+    pub(super) fn picks(&mut self, x: Id, subscripts: &[Subscript<Val>]) -> Result<Vec<Pick>> {
+        let shape = self.d.shape(x);
+        let mut indices = Vec::new();
+        for subscript in subscripts {
+            indices.push(match subscript {
+                Subscript::At(index) if !matches!(index, Val::None | Val::Int(_)) => Some(self.integers(index)?),
+                _ => None,
+            });
+        }
+        let is_mask = |this: &Self, index: Id| this.d.dtype(index) == DType::Bool;
+        let axes = |(subscript, index): (&Subscript<Val>, &Option<Id>)| match (subscript, *index) {
+            (Subscript::At(Val::None) | Subscript::Ellipsis, _) => 0,
+            (_, Some(mask)) if is_mask(self, mask) => self.d.rank(mask),
+            _ => 1,
+        };
+        let Some(mut spare) = shape.len().checked_sub(subscripts.iter().zip(&indices).map(axes).sum()) else {
+            fail!("these are too many indices for {}", self.d.ty(x));
+        };
+        let mut picks = Vec::new();
+        for (subscript, index) in subscripts.iter().zip(indices) {
+            let rest = &shape[picks.iter().filter(|pick| !matches!(pick, Pick::New)).count()..];
+            match (subscript, index) {
+                (Subscript::Ellipsis, _) => picks.extend(vec![Pick::All; std::mem::take(&mut spare)]),
+                (Subscript::Slice(parts), _) => picks.push(self.slice(parts, &rest[0])?),
+                (Subscript::At(Val::Int(at)), _) => picks.push(Pick::One(self.single(at, &rest[0])?)),
+                (_, None) => picks.push(Pick::New),
+                (_, Some(mask)) if is_mask(self, mask) => {
+                    if self.d.rank(mask) == 0 || !rest.starts_with(self.d.ty(mask).shape()) {
+                        fail!("a mask of {} does not fit {}", self.d.ty(mask), self.d.ty(x));
+                    }
+                    picks.extend(self.nonzero(mask)?.into_iter().map(Pick::Each));
+                }
+                (_, Some(index)) => picks.push(Pick::Each(self.inside(index, &rest[0])?)),
+            }
+        }
+        picks.extend(vec![Pick::All; spare]);
+        Ok(picks)
+    }
+
+    fn single(&mut self, at: &Dim, len: &Dim) -> Result<Dim> {
+        let place = if at.as_const().is_some_and(|at| at < 0) { at + len } else { at.clone() };
+        let message = format!("there is no index {at} in an axis of {len}");
+        // Every device refuses to gather from an empty axis.
+        if len.as_const().is_none() && matches!(at.as_const(), Some(0 | -1)) {
+            return Ok(place);
+        }
+        self.require_size(&place, &message).and_then(|()| self.require_size(&(len - &place - 1), &message))?;
+        Ok(place)
+    }
+
+    /// Indices that count from the start, with a check that they lie in the axis.
+    fn inside(&mut self, index: Id, len: &Dim) -> Result<Id> {
+        let is_inside = self.d.below(index).is_some_and(|end| (len - end).lower_bound() >= Some(0));
+        if is_inside || self.is_trusted {
+            return Ok(index);
+        }
+        let (dtype, d) = (self.d.dtype(index), &mut self.d);
+        let mut index = d.cast(index, if dtype.bytes() < 4 { DType::I32 } else { dtype })?;
+        if dtype.is_signed() {
+            let (is_negative, wrapped) = (d.compare(CompareOp::Lt, index, 0)?, d.with(BinaryOp::Add, index, len)?);
+            index = d.select(is_negative, wrapped, index)?;
+        }
+        let unsigned = d.cast(index, if dtype.bytes() == 8 { DType::U64 } else { DType::U32 })?;
+        let is_inside = d.compare(CompareOp::Lt, unsigned, len)?;
+        self.require(is_inside, &Val::Text(format!("an index lies outside an axis of {len}").into()))?;
+        Ok(index)
+    }
+
+    fn slice(&mut self, [start, stop, step]: &[Option<Val>; 3], len: &Dim) -> Result<Pick> {
+        let step = step.as_ref().map_or(Ok(1), |step| self.integer(step))?;
+        if step == 0 {
+            fail!("the step of a slice cannot be 0");
+        } else if let (None, None, 1) = (start, stop, step) {
+            return Ok(Pick::All);
+        } else if [start, stop].into_iter().flatten().any(|end| matches!(end, Val::Array(..))) {
+            return self.window(start.clone().unwrap_or(Val::int(0)), stop.clone().unwrap_or(Val::int(len)), step, len);
+        }
+        let [start, stop] = [start, stop].map(|end| end.as_ref().map(|end| self.size(end)).transpose());
+        let (start, count) = extent(len, [start?, stop?], step);
+        Ok(Pick::Slice(start, count, step))
+    }
+
+    /// A slice whose ends the data gives. One of the form `i:i + n` keeps a known length.
+    fn window(&mut self, start: Val, stop: Val, step: i64, len: &Dim) -> Result<Pick> {
+        let [first, end] = [self.integers(&start)?, self.integers(&stop)?];
+        if step != 1 || self.d.rank(first) + self.d.rank(end) > 0 {
+            fail!("a slice whose ends are arrays takes single integers, and no step");
+        }
+        let width = self.d.node(end).filter(|sum| sum.op == Op::Binary(BinaryOp::Add) && sum.operands[0] == first);
+        let width = width.and_then(|sum| match self.d.node(sum.operands[1])?.op {
+            Op::Literal(width, _) => Some(width.as_i64().max(0).into()),
+            Op::DimValue(ref width, _) => Some(width.clone()),
+            _ => None,
+        });
+        let mut clamp = |at: Id| {
+            let d = &mut self.d;
+            let at = d.cast(at, DType::I32)?;
+            let (is_negative, wrapped) = (d.compare(CompareOp::Lt, at, 0)?, d.with(BinaryOp::Add, at, len)?);
+            let at = d.select(is_negative, wrapped, at)?;
+            d.with(BinaryOp::Max, at, 0).and_then(|at| d.with(BinaryOp::Min, at, len))
+        };
+        let (first, count) = match width.clone() {
+            Some(width) => (self.d.cast(first, DType::I32)?, width),
+            None => {
+                let (first, end) = (clamp(first)?, clamp(end)?);
+                let count = self.d.binary(BinaryOp::Sub, end, first)?;
+                (first, self.measure(count, len)?)
+            }
+        };
+        if width.is_some() && !self.is_trusted {
+            let ends = [self.d.compare(CompareOp::Ge, first, 0)?, self.d.compare(CompareOp::Le, first, len - &count)?];
+            let is_inside = self.d.binary(BinaryOp::And, ends[0], ends[1])?;
+            self.require(is_inside, &Val::Text(format!("a slice of {count} lies outside an axis of {len}").into()))?;
+        }
+        let steps = self.d.iota(&[count], 0)?;
+        Ok(Pick::Window(self.d.binary(BinaryOp::Add, steps, first)?))
+    }
+
+    pub(crate) fn measure(&mut self, count: Id, bound: &Dim) -> Result<Dim> {
+        if self.maps > 0 {
+            return Err(Fault::new("in a map, no size may depend on the data").help("loop over the elements instead"));
+        }
+        self.d.measure(count, bound)
+    }
+
+    /// The coordinates of the true elements, in order.
+    pub(crate) fn nonzero(&mut self, mask: Id) -> Result<Vec<Id>> {
+        let (shape, total) = (self.d.shape(mask), self.d.ty(mask).elements());
+        let d = &mut self.d;
+        let flat = d.flat(mask)?;
+        let ones = d.cast(flat, DType::I32)?;
+        let ranks = d.one(Op::Scan { op: ReduceOp::Sum, axis: 0 }, &[ones])?;
+        let count = d.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[ones])?;
+        let count = self.measure(count, &total)?;
+        let d = &mut self.d;
+        let (places, nowhere) = (d.with(BinaryOp::Sub, ranks, 1)?, d.literal(-1, DType::I32)?);
+        let (places, sources) = (d.select(flat, places, nowhere)?, d.iota(&[total], 0)?);
+        let empty = d.broadcast(nowhere, &[count])?;
+        let (mut rest, mut coordinates) = (d.one(Op::Scatter(Combiner::Replace), &[empty, sources, places])?, vec![]);
+        for (axis, len) in shape.iter().enumerate().rev() {
+            let coordinate = if axis == 0 { rest } else { d.with(BinaryOp::Rem, rest, len)? };
+            coordinates.insert(0, d.known_below(coordinate, len.clone()));
+            rest = d.with(BinaryOp::Div, rest, len)?;
+        }
+        Ok(coordinates)
+    }
+
+    /// The indices of the picks that are to be gathered, with their axes.
+    pub(super) fn gathered(&mut self, picks: &[Pick], always: bool) -> Result<Vec<(usize, Id)>> {
+        let always = always || picks.iter().any(|pick| matches!(pick, Pick::Each(_)));
+        let mut indices = Vec::new();
+        for (axis, pick) in picks.iter().filter(|pick| !matches!(pick, Pick::New)).enumerate() {
+            match pick {
+                Pick::Each(index) => indices.push((axis, *index)),
+                Pick::One(at) if always => indices.push((axis, self.d.size(at, DType::I32)?)),
+                _ => {}
+            }
+        }
+        Ok(indices)
+    }
+
+    pub(super) fn take(&mut self, mut x: Id, picks: &[Pick]) -> Result<Id> {
+        // A slice must lie in its axis even where the check of an index has failed.
+        let is_unsure =
+            picks.iter().any(|pick| matches!(pick, Pick::One(_))) && self.d.ty(x).elements().as_const().is_none();
+        let (axes, indices): (Vec<_>, Vec<_>) = self.gathered(picks, self.maps > 0 || is_unsure)?.into_iter().unzip();
+        let is_gathered = |pick: &Pick| !axes.is_empty() && matches!(pick, Pick::Each(_) | Pick::One(_));
+        let mut front = 0;
+        if !axes.is_empty() {
+            let others = (0..self.d.rank(x)).filter(|axis| !axes.contains(axis));
+            x = self.d.transpose(x, axes.iter().copied().chain(others).collect())?;
+            front = self.d.common_shape(&indices)?.len();
+            x = self.d.gather(x, &indices)?;
+        }
+        let mut axis = front;
+        for pick in picks.iter().filter(|pick| !is_gathered(pick)) {
+            let mut shape = self.d.shape(x);
+            x = match pick.clone() {
+                Pick::All | Pick::Each(_) => x,
+                Pick::New => (shape.insert(axis, 1.into()), self.d.reshape(x, &shape)?).1,
+                Pick::Slice(start, len, step) => self.d.one(Op::Slice { axis, start, len, step }, &[x])?,
+                Pick::One(start) => {
+                    let one = self.d.one(Op::Slice { axis, start, len: 1.into(), step: 1 }, &[x])?;
+                    (shape.remove(axis), self.d.reshape(one, &shape)?).1
+                }
+                Pick::Window(indices) => {
+                    let first = self.d.move_axis(x, axis, 0)?;
+                    self.d.gather(first, &[indices]).and_then(|taken| self.d.move_axis(taken, 0, axis))?
+                }
+            };
+            axis += usize::from(!matches!(pick, Pick::One(_)));
+        }
+        // Indices that stand together put their axes where they stood.
+        match picks.iter().position(is_gathered) {
+            Some(first) if picks[first..].iter().take_while(|pick| is_gathered(pick)).count() == axes.len() => {
+                let order = (front..front + first).chain(0..front).chain(front + first..self.d.rank(x));
+                self.d.transpose(x, order.collect())
+            }
+            _ => Ok(x),
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Loops. One over a list is written out; any other runs on the device, and carries the variables that it changes.
+
+use std::collections::BTreeSet;
+
+use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, Type, UnaryOp};
+
+use super::Evaluator;
+use super::branch::Code;
+use super::operators::same;
+use crate::draft::Id;
+use crate::effects::NO_FAILURE;
+use crate::fault::{Fault, Result};
+use crate::syntax::tree::{BROKEN, Expr, Name, Pattern, Statement, Subscript};
+use crate::syntax::walk::{assigned, changed_by};
+use crate::value::{Access, Val, Variable};
+
+/// The most turns that one element of a map takes in all its loops. Past them a GPU's driver might give it up.
+pub(super) const MAP_TURNS: i32 = 1 << 24;
+
+impl Evaluator {
+    /// The value that a variable ends a turn with, as arrays like those that it began with.
+    pub(super) fn next_value(&mut self, before: &Val, after: &Val, name: &str) -> Result<Val> {
+        let changed = |this: &Self| {
+            let (before, after) = (this.describe(before), this.describe(after));
+            Fault::new(format!("`{name}` is {before} before a turn of this loop, but {after} after it"))
+                .help("give it its type and shape from the start, as in `var x = 0.0` or `var x = zeros([3])`")
+        };
+        match (before, after) {
+            (Val::Poison, _) | (_, Val::Poison) => Err(Fault::echo()),
+            (Val::Array(first, labels), _) if after.is_numeric() => {
+                let ty = self.d.ty(*first).clone();
+                let next = self.promote(&[before.clone(), after.clone()]).and_then(|(dtype, _)| match after {
+                    Val::Array(id, _) => Ok(*id),
+                    _ => self.array_of(after, dtype),
+                })?;
+                if *self.d.ty(next) != ty || after.labels() != *labels {
+                    Err(changed(self))
+                } else {
+                    Ok(Val::Array(next, labels.clone()))
+                }
+            }
+            (Val::Group(x), Val::Group(y)) if x.names == y.names && x.members.len() == y.members.len() => {
+                let members = x.members.iter().zip(&y.members).map(|(x, y)| self.next_value(x, y, name));
+                x.with(members.collect::<Result<_>>()?)
+            }
+            _ if same(before, after) == Some(true) => Ok(before.clone()),
+            _ => Err(changed(self)),
+        }
+    }
+
+    pub(super) fn and_not(&mut self, condition: Id, flag: Id) -> Result<Id> {
+        let not = self.d.one(Op::Unary(UnaryOp::Not), &[flag])?;
+        self.d.binary(BinaryOp::And, condition, not)
+    }
+
+    /// A loop on the device. It also ends on `break`, on `stop()` and once a check has failed.
+    fn repeat(
+        &mut self,
+        own: &[Variable],
+        names: &BTreeSet<Name>,
+        turns: Dim,
+        condition: Code<'_>,
+        turn: Code<'_>,
+    ) -> Result<()> {
+        let broken = self.scope.declare(BROKEN, Val::Bool(false), Access::Mutable(self.maps));
+        let variables = [own, &self.changing(names)].concat();
+        for variable in &variables {
+            variable.set(self.on_device(&variable.get())?);
+        }
+        let outer_stop = self.stages.stopping.get();
+        self.stages.stopping.set(self.d.literal(false, DType::Bool)?);
+        let first = condition(self).and_then(|value| self.condition(&value))?;
+        let (region, (parameters, [wanted, again]), after) = self.trace(&variables, |evaluator| {
+            let mut parameters = Vec::new();
+            for variable in &variables {
+                variable.set(variable.get().map_arrays(|id| Ok(evaluator.d.given(evaluator.d.ty(id).clone())))?);
+                parameters.push(variable.get());
+            }
+            let (failure, stopping) = (evaluator.recorder.failure.id(), evaluator.stages.stopping.id());
+            let unbroken = broken.get().arrays();
+            turn(evaluator)?;
+            for (variable, before) in variables.iter().zip(&parameters) {
+                variable.set(evaluator.next_value(before, &variable.get(), &variable.name())?);
+            }
+            let ends = [broken.get().arrays(), vec![evaluator.stages.stopping.id()]].concat();
+            let ends: Vec<_> = ends.into_iter().filter(|end| *end != stopping && !unbroken.contains(end)).collect();
+            let mut again = condition(evaluator).and_then(|value| evaluator.condition(&value))?;
+            for end in ends {
+                again = evaluator.and_not(again, end)?;
+            }
+            if evaluator.maps == 0 && evaluator.recorder.failure.id() != failure {
+                let failed = evaluator.d.compare(CompareOp::Ne, evaluator.recorder.failure.id(), NO_FAILURE)?;
+                again = evaluator.and_not(again, failed)?;
+            }
+            let wanted = again;
+            if let Some(fuel) = evaluator.fuel.clone() {
+                fuel.set(evaluator.d.with(BinaryOp::Sub, fuel.id(), 1)?);
+                let is_spent = evaluator.d.compare(CompareOp::Le, fuel.id(), 0)?;
+                again = evaluator.and_not(again, is_spent)?;
+            }
+            Ok((parameters, [wanted, again]))
+        })?;
+        let (mut carried, mut places) = (Vec::new(), Vec::new());
+        for ((variable, parameter), next) in variables.iter().zip(&parameters).zip(&after) {
+            for ((parameter, first), next) in
+                parameter.arrays().into_iter().zip(variable.get().arrays()).zip(next.arrays())
+            {
+                places.push((parameter != next).then_some(carried.len()));
+                if parameter == next { self.d.equate(parameter, first) } else { carried.push([parameter, first, next]) }
+            }
+        }
+        if self.maps > 0 {
+            carried.push([self.d.given(Type::scalar(DType::Bool)), first, wanted]);
+        }
+        let results =
+            if carried.is_empty() { vec![] } else { self.d.repeat(region, [first, again], &carried, turns)? };
+        let mut places = places.into_iter();
+        for variable in &variables {
+            variable.set(variable.get().map_arrays(|id| Ok(places.next().flatten().map_or(id, |at| results[at])))?);
+        }
+        self.stages.stopping.set(outer_stop);
+        if let Some(&unfinished) = results.last().filter(|_| self.maps > 0) {
+            // A driver may cut a loop short before the fuel is spent, and that is caught here too.
+            let ended = self.d.one(Op::Unary(UnaryOp::Not), &[unfinished])?;
+            let message = format!("an element of a map takes more turns than the device allows (at most {MAP_TURNS})");
+            self.require(ended, &Val::Text(message.into()))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn while_loop(&mut self, condition: &Expr, body: &[Statement]) -> Result<()> {
+        let mut names = assigned(body);
+        names.extend(changed_by(condition));
+        let mut holds = |evaluator: &mut Self| {
+            let value = evaluator.eval(condition)?;
+            evaluator.condition(&value).map(Val::from).map_err(|fault| fault.at(condition.span))
+        };
+        self.within(self.scope.inner(), |e| e.repeat(&[], &names, 0.into(), &mut holds, &mut |e| e.block(body)))
+    }
+
+    /// The first number, the end and the length (if it is known) of what a loop or a map counts through.
+    pub(super) fn extent(&mut self, source: &Val) -> Result<([Val; 2], Option<Dim>)> {
+        match (source, source.arrays().first()) {
+            (Val::Range(ends), _) => {
+                for end in ends.iter() {
+                    if self.integers(end).is_ok_and(|id| self.d.rank(id) == 0 && self.d.dtype(id).is_integer()) {
+                        continue;
+                    }
+                    return Err(self.expected("a range of integers", end));
+                }
+                Ok(((**ends).clone(), self.turns(ends).ok()))
+            }
+            (Val::Array(..) | Val::Group(_), Some(&first)) if source.items().is_none() && self.d.rank(first) > 0 => {
+                let len = self.d.shape(first).swap_remove(0);
+                Ok(([Val::int(0), Val::int(&len)], Some(len)))
+            }
+            _ => Err(self.expected("a range, an array or a table", source)),
+        }
+    }
+
+    /// What a loop or a map takes of its source at a count.
+    pub(super) fn item(&mut self, source: &Val, count: Id) -> Result<Val> {
+        if matches!(source, Val::Range(_)) {
+            Ok(count.into())
+        } else {
+            self.index(source, &[Subscript::At(count.into())])
+        }
+    }
+
+    pub(super) fn for_loop(&mut self, pattern: &Pattern, source: &Expr, body: &[Statement]) -> Result<()> {
+        let (value, names) = (self.eval(source)?, assigned(body));
+        let turn = |evaluator: &mut Self, item: Val| {
+            evaluator
+                .within(evaluator.scope.inner(), |e| e.bind(pattern, item, Access::Fixed).and_then(|()| e.block(body)))
+        };
+        if let Some(items) = value.items() {
+            return self.within(self.scope.inner(), |evaluator| evaluator.unrolled(items, &names, turn));
+        }
+        let ([start, end], turns) = self.extent(&value).map_err(|fault| fault.at(source.span))?;
+        if turns.as_ref().and_then(Dim::as_const) == Some(0) {
+            return Ok(());
+        }
+        let counter = Variable::new("the count", self.array_of(&start, DType::I32)?.into(), Access::Mutable(self.maps));
+        let limit =
+            self.size(&end).ok().filter(|_| self.size(&start).is_ok_and(|start| start.lower_bound() >= Some(0)));
+        let end = self.array_of(&end, DType::I32)?;
+        let mut remains = |e: &mut Self| Ok(e.d.elementwise(Op::Compare(CompareOp::Lt), &[counter.id(), end])?.into());
+        let mut step = |e: &mut Self| {
+            let count = limit.clone().map_or(counter.id(), |limit| e.d.known_below(counter.id(), limit));
+            counter.set(e.d.with(BinaryOp::Add, count, 1)?);
+            e.item(&value, count).and_then(|item| turn(e, item))
+        };
+        let (own, turns) = ([counter.clone()], turns.map_or(0.into(), |turns| self.d.most(&turns)));
+        self.within(self.scope.inner(), |evaluator| evaluator.repeat(&own, &names, turns, &mut remains, &mut step))
+    }
+
+    /// Writes out a turn for each item.
+    fn unrolled(
+        &mut self,
+        items: &[Val],
+        names: &BTreeSet<Name>,
+        turn: impl Fn(&mut Self, Val) -> Result<Val>,
+    ) -> Result<()> {
+        let broken = self.scope.declare(BROKEN, Val::Bool(false), Access::Mutable(self.maps));
+        let (outer_stop, running) = (self.stages.stopping.get(), self.d.literal(false, DType::Bool)?);
+        self.stages.stopping.set(running);
+        for item in items {
+            let stopping = self.stages.stopping.id();
+            let ended =
+                if stopping == running { broken.get() } else { self.binary("|", &broken.get(), &stopping.into())? };
+            self.choose(&ended, names, &mut |_| Ok(Val::None), &mut |e| turn(e, item.clone()).map(|_| Val::None))?;
+        }
+        self.stages.stopping.set(outer_stop);
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! `map`: a body that runs for each element, as one kernel.
+
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Type};
+
+use super::Evaluator;
+use super::loops::MAP_TURNS;
+use crate::draft::Id;
+use crate::effects::NO_FAILURE;
+use crate::fault::{Fault, Result, fail};
+use crate::syntax::tree::{Expr, Pattern, Statement};
+use crate::syntax::walk::assigned;
+use crate::value::{Access, Val, Variable};
+
+impl Evaluator {
+    pub(super) fn map(&mut self, sources: &[(Pattern, Expr)], body: &[Statement]) -> Result<Val> {
+        if self.maps > 0 {
+            return Err(Fault::new("a map cannot hold another").help("give it two axes: `map i in 0..m, j in 0..n`"));
+        }
+        let mut axes = Vec::new();
+        for (_, expr) in sources {
+            let source = self.eval(expr)?;
+            let source = if source.items().is_some() { self.on_device(&source)? } else { source };
+            let ([start, _], len) = self.extent(&source).map_err(|fault| fault.at(expr.span))?;
+            let fault =
+                || Fault::new("the size of a map cannot come from an array").help("`bounded(n, 1000)` is a size");
+            axes.push((source, start, len.ok_or_else(|| fault().at(expr.span))?));
+        }
+        let is_shared = |variable: &Variable| variable.access() != Access::Fixed;
+        let shared: Vec<_> = assigned(body).iter().filter_map(|name| self.scope.find(name)).filter(is_shared).collect();
+        let mut firsts = Vec::new();
+        for variable in &shared {
+            firsts.push(self.on_device(&variable.get())?);
+        }
+        let (outer_failure, access) =
+            (self.recorder.failure.id(), shared.iter().map(Variable::access).collect::<Vec<_>>());
+        let variables = [shared.clone(), vec![self.recorder.failure.clone()]].concat();
+        self.maps += 1;
+        let traced = self.trace(&variables, |evaluator| {
+            evaluator.within(evaluator.scope.inner(), |e| e.element(sources, &axes, body, &shared, &firsts))
+        });
+        (self.maps, self.fuel) = (0, None);
+        shared.iter().zip(access).for_each(|(variable, access)| variable.0.borrow_mut().access = access);
+        let (region, Element { indices, mut parameters, value }, _) = traced?;
+
+        let mut targets = Vec::new();
+        let all_firsts: Vec<_> = firsts.iter().flat_map(Val::arrays).chain([outer_failure]).collect();
+        for ([parameter, last], &first) in parameters.iter_mut().zip(&all_firsts) {
+            let first = self.d.reshape(first, &self.d.shape(*parameter))?;
+            if parameter == last { self.d.equate(*parameter, first) } else { targets.push([*parameter, first, *last]) }
+        }
+        let mut results = self.d.map(region, &indices, &targets, &value.arrays())?.into_iter();
+        let mut changed = parameters.iter().map(|[parameter, last]| parameter != last);
+        let mut updated = |first: Id| match changed.next() {
+            Some(true) => self.d.reshape(results.next().expect("a target has a result"), &self.d.shape(first)),
+            _ => Ok(first),
+        };
+        for (variable, first) in variables.iter().zip(firsts.into_iter().chain([outer_failure.into()])) {
+            let last = first.map_arrays(&mut updated)?;
+            if last.arrays() != first.arrays() {
+                variable.set(last);
+            }
+        }
+        value.map_arrays(|_| Ok(results.next().expect("an element has a result")))
+    }
+
+    fn element(
+        &mut self,
+        sources: &[(Pattern, Expr)],
+        axes: &[(Val, Val, Dim)],
+        body: &[Statement],
+        shared: &[Variable],
+        firsts: &[Val],
+    ) -> Result<Element> {
+        let (none, mut indices, mut given) = (self.d.literal(NO_FAILURE, DType::I32)?, Vec::new(), Vec::new());
+        self.recorder.failure.set(none);
+        self.fuel = Some(Variable::new("fuel", self.d.literal(MAP_TURNS, DType::I32)?.into(), Access::Mutable(1)));
+        for (variable, first) in shared.iter().zip(firsts) {
+            let is_scalar = matches!(first, Val::Array(id, _) if self.d.rank(*id) == 0);
+            let parameter = |id: Id| {
+                let ty = if is_scalar { Type::new(self.d.dtype(id), [1]) } else { self.d.ty(id).clone() };
+                Ok(*given.push_mut(self.d.given(ty)))
+            };
+            variable.set(first.map_arrays(parameter)?);
+            variable.0.borrow_mut().access = Access::Shared { is_scalar };
+        }
+        for ((pattern, _), (source, start, len)) in sources.iter().zip(axes) {
+            let index = self.d.given(Type::scalar(DType::I32));
+            let mut count = *indices.push_mut(self.d.known_below(index, len.clone()));
+            let start = self.size(start)?;
+            if start.as_const() != Some(0) {
+                count = self.d.with(BinaryOp::Add, count, &start)?;
+                count = if start.lower_bound() >= Some(0) { self.d.known_below(count, start + len) } else { count };
+            }
+            self.item(source, count).and_then(|item| self.bind(pattern, item, Access::Fixed))?;
+        }
+        let value = self.block(body)?;
+        let value = self.on_device(&value)?;
+        value.map_leaves(&mut |leaf| match leaf {
+            Val::Poison => Err(Fault::echo()),
+            Val::None | Val::Array(..) => Ok(Val::None),
+            _ => fail!("a map gives numbers and arrays, not {}", self.describe(leaf)),
+        })?;
+        let lasts = shared.iter().flat_map(|variable| variable.get().arrays());
+        let mut parameters: Vec<_> = given.into_iter().zip(lasts).map(Into::into).collect();
+
+        // An element that fails no check leaves the shared word alone.
+        let (word, own) = (self.d.given(Type::new(DType::I32, [1])), self.recorder.failure.id());
+        let is_sound = self.d.compare(CompareOp::Eq, own, NO_FAILURE)?;
+        let place = self.d.cast(is_sound, DType::I32)?;
+        parameters.push([word, if own == none { word } else { self.scatter(Combiner::Min, word, own, &[place])? }]);
+        Ok(Element { indices, parameters, value })
+    }
+}
+
+struct Element {
+    indices: Vec<Id>,
+    /// The first and the last version of each array that it may update.
+    parameters: Vec<[Id; 2]>,
+    value: Val,
+}

@@ -1,0 +1,80 @@
+//! The operator `@`.
+
+use flowg_ir::{DType, Dim, Op, Precision};
+
+use super::Evaluator;
+use crate::draft::Id;
+use crate::fault::{Result, fail};
+use crate::value::Val;
+
+impl Evaluator {
+    /// What `x` is the transpose of, if it is one.
+    fn untransposed(&self, x: Id) -> Option<Id> {
+        let (node, rank) = (self.d.node(x)?, self.d.rank(x));
+        let swaps_last = |order: &[usize]| order.iter().copied().eq((0..rank - 2).chain([rank - 1, rank - 2]));
+        matches!(&node.op, Op::Transpose(order) if swaps_last(order)).then(|| node.operands[0])
+    }
+
+    /// As NumPy's `matmul`: a vector is a row on the left and a column on the right, and leading axes broadcast.
+    pub(super) fn product(&mut self, a: &Val, b: &Val) -> Result<Val> {
+        self.without_labels(a).and(self.without_labels(b))?;
+        let dtype = match self.promote(&[a.clone(), b.clone()])?.0 {
+            dtype if dtype.is_float() => dtype,
+            dtype => {
+                super::convert::join(dtype, if dtype.is_signed() || dtype.bytes() < 4 { DType::I32 } else { dtype })?
+            }
+        };
+        let mut operand = |value: &Val| match value {
+            Val::Array(id, _) if self.d.dtype(*id).is_float() => Ok(*id),
+            _ => self.array_of(value, dtype),
+        };
+        let (a, b) = (operand(a)?, operand(b)?);
+        let (left, right) = (self.d.shape(a), self.d.shape(b));
+        let (Some(inner), Some(other)) = (left.last(), right.get(right.len().saturating_sub(2))) else {
+            fail!("`@` takes vectors and matrices, not {} and {}", self.d.ty(a), self.d.ty(b));
+        };
+        if inner != other {
+            fail!("cannot multiply {} by {}: {inner} is not {other}", self.d.ty(a), self.d.ty(b));
+        }
+        let (one, precision) = (Dim::from(1), Precision::Exact);
+        let product = match (&left[..], &right[..]) {
+            ([_], [_]) => {
+                let terms = self.binary("*", &a.into(), &b.into())?;
+                let terms = self.array(&terms)?;
+                self.d.one(Op::Reduce { op: flowg_ir::ReduceOp::Sum, axis: 0 }, &[terms])?
+            }
+            // With the matrix on the right, one that is constant is packed.
+            ([rows, _], [_]) => {
+                let row = self.d.reshape(b, &[one, inner.clone()])?;
+                let product = self.d.one(Op::MatMul { transpose_b: true, precision }, &[row, a])?;
+                self.d.reshape(product, std::slice::from_ref(rows))?
+            }
+            _ => {
+                let a = if left.len() == 1 { self.d.reshape(a, &[one.clone(), inner.clone()])? } else { a };
+                let b = if right.len() == 1 { self.d.reshape(b, &[inner.clone(), one])? } else { b };
+                let product = self.matrices(a, b)?;
+                let mut shape = self.d.shape(product);
+                let (columns, rows) = (shape.pop(), shape.pop());
+                shape.extend(rows.filter(|_| left.len() > 1).into_iter().chain(columns.filter(|_| right.len() > 1)));
+                self.d.reshape(product, &shape)?
+            }
+        };
+        Ok(product.into())
+    }
+
+    fn matrices(&mut self, mut a: Id, b: Id) -> Result<Id> {
+        let (transpose_b, mut b) = self.untransposed(b).map_or((false, b), |plain| (true, plain));
+        if self.d.rank(b) > 2 {
+            let shapes = [a, b].map(|x| self.d.shape(x));
+            let zero = self.d.literal(0, DType::I32)?;
+            let [left, right] = shapes.each_ref().map(|shape| self.d.broadcast(zero, &shape[..shape.len() - 2]));
+            let Ok(batch) = self.d.common_shape(&[left?, right?]) else {
+                fail!("the leading axes of {} and {} do not broadcast", self.d.ty(a), self.d.ty(b));
+            };
+            for (x, shape) in [&mut a, &mut b].into_iter().zip(shapes) {
+                *x = self.d.broadcast(*x, &[&batch, &shape[shape.len() - 2..]].concat())?;
+            }
+        }
+        self.d.one(Op::MatMul { transpose_b, precision: Precision::Exact }, &[a, b])
+    }
+}

@@ -1,0 +1,218 @@
+//! Stages: functions whose result is a message with a header, and which a regulator may watch.
+
+use flowg_ir::{BinaryOp, DType, Op, ReduceOp, State, StateId, Type, UnaryOp};
+use foldhash::HashMap;
+
+use super::Evaluator;
+use crate::draft::{Draft, Id};
+use crate::fault::{Fault, Result, fail};
+use crate::files::Span;
+use crate::host::{METRIC_WORDS, Status};
+use crate::syntax::tree::{Function, Name, Role, Statement};
+use crate::value::{Access, Val, Variable};
+
+struct Watched {
+    /// That of its latest run.
+    header: Variable,
+    runs: Variable,
+    slot: StateId,
+}
+
+pub(crate) struct Stages {
+    /// Whether the innermost loop is to end after this turn.
+    pub(crate) stopping: Variable,
+    /// The gravest status, and the fullest bounded array, of the stage at hand.
+    status: Variable,
+    pub(crate) fill: Variable,
+    /// The stages that enclose the code at hand.
+    open: Vec<Name>,
+    watched: HashMap<Span, Watched>,
+    awake: HashMap<Span, Variable>,
+    /// The header of each regulated outbox, by its arrays.
+    outboxes: HashMap<Vec<Id>, Val>,
+}
+
+impl Stages {
+    pub(crate) fn new(d: &mut Draft) -> Result<Self> {
+        let [stopping, status, fill] = [DType::Bool, DType::I32, DType::F32]
+            .map(|dtype| d.literal(0, dtype).map(|id| Variable::new("", id.into(), Access::Fixed)));
+        let (open, watched, awake, outboxes) = Default::default();
+        Ok(Self { stopping: stopping?, status: status?, fill: fill?, open, watched, awake, outboxes })
+    }
+
+    pub(crate) fn restart(&mut self, d: &mut Draft) -> Result<()> {
+        self.variables().iter().zip(Self::new(d)?.variables()).for_each(|(own, fresh)| own.set(fresh.get()));
+        self.outboxes.clear();
+        Ok(())
+    }
+
+    pub(crate) fn variables(&self) -> Vec<Variable> {
+        vec![self.stopping.clone(), self.status.clone(), self.fill.clone()]
+    }
+
+    /// What the names of its dispatches start with.
+    pub(super) fn prefix(&self) -> String {
+        self.open.iter().map(|name| format!("{name} ")).collect()
+    }
+}
+
+impl Evaluator {
+    /// Sets aside what a stage needs before any loop can run it.
+    pub(super) fn prepare_stage(&mut self, function: &Function) -> Result<()> {
+        let Role::Stage { dormant, rule } = &function.role else { return Ok(()) };
+        if *dormant {
+            let awake = if self.is_interactive {
+                self.lasting(Val::Bool(false))
+            } else {
+                self.control(&function.name, &Val::Bool(false))?
+            };
+            self.stages.awake.insert(function.span, awake);
+        }
+        if rule.is_some() && self.source.regulates {
+            if self.recorder.effects.stages.iter().any(|known| *known == *function.name) {
+                fail!("there is already a regulated stage `{}`", function.name);
+            }
+            self.recorder.effects.stages.push(function.name.to_string());
+            let (ty, zero) = (Type::new(DType::I32, [METRIC_WORDS]), self.d.literal(0, DType::I32)?);
+            let slot = self.d.module.add_state(format!("{}{}", State::METRICS, function.name), ty);
+            let header = Variable::new("header", self.measured_header(&Val::None, zero, zero, None)?, Access::Fixed);
+            let runs = self.zero_state(&format!("{}.runs", function.name), &zero.into())?;
+            self.globals.push(header.clone());
+            self.stages.watched.insert(function.span, Watched { header, runs, slot });
+        }
+        Ok(())
+    }
+
+    pub(super) fn stage(&mut self, function: &Function, dormant: bool, rule: Option<&[Statement]>) -> Result<Val> {
+        if self.maps > 0 {
+            fail!("a map cannot run the stage `{}`", function.name);
+        }
+        let parameter = |name: &Name| self.scope.find(name).expect("parameters are in scope").get();
+        let inbox = function.parameters.first().map_or(Val::None, |first| parameter(&first.name));
+        self.stages.open.push(function.name.clone());
+        let mut run = |e: &mut Self| match rule.filter(|_| e.stages.watched.contains_key(&function.span)) {
+            Some(rule) => e.regulated(function, &inbox, rule),
+            None => e.block(&function.body),
+        };
+        let outbox = match self.stages.awake.get(&function.span).filter(|_| dormant).map(Variable::get) {
+            Some(awake) => {
+                self.choose(&awake, &Default::default(), &mut run, &mut |_| Ok(inbox.clone())).map_err(|fault| {
+                    if fault.0.span.is_some() {
+                        fault
+                    } else {
+                        fault.help("while it sleeps, a stage passes its inbox on")
+                    }
+                })
+            }
+            None => run(self),
+        };
+        self.stages.open.pop();
+        outbox
+    }
+
+    /// The device's clock, read once a message is complete.
+    fn clock(&mut self, message: &Val, otherwise: Id) -> Result<Id> {
+        let has_elements = |id: &Id| self.d.ty(*id).elements().as_const() > Some(0);
+        let last = message.arrays().into_iter().filter(has_elements).max().unwrap_or(otherwise);
+        let (first, rank) = (self.d.literal(0, DType::I32)?, self.d.rank(last));
+        let element = if rank == 0 { last } else { self.d.gather(last, &vec![first; rank])? };
+        self.d.one(Op::Clock, &[element]).and_then(|ticks| self.d.cast(ticks, DType::I32))
+    }
+
+    fn measured_header(&mut self, message: &Val, ticks: Id, status: Id, fill: Option<Id>) -> Result<Val> {
+        let (d, mut totals) = (&mut self.d, None);
+        let zero = d.literal(0, DType::F32)?;
+        for id in message.arrays() {
+            let values = d.flat(id).and_then(|flat| d.cast(flat, DType::F32))?;
+            let (squares, sizes) =
+                (d.binary(BinaryOp::Mul, values, values)?, d.one(Op::Unary(UnaryOp::Abs), &[values])?);
+            let sum = d.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[squares])?;
+            let most = d.one(Op::Reduce { op: ReduceOp::Max, axis: 0 }, &[sizes])?;
+            let [before, greatest] = totals.unwrap_or([zero; 2]);
+            totals = Some([d.binary(BinaryOp::Add, before, sum)?, d.binary(BinaryOp::Max, greatest, most)?]);
+        }
+        let [norm, max_abs] =
+            totals.map_or(Ok([zero; 2]), |[sum, most]| d.one(Op::Unary(UnaryOp::Sqrt), &[sum]).map(|x| [x, most]))?;
+        let fields = [
+            ("norm", norm),
+            ("max_abs", max_abs),
+            ("ticks", ticks),
+            ("status", status),
+            ("fill", fill.unwrap_or(zero)),
+        ];
+        Val::record(fields.map(|(name, id)| (name, id.into())))
+    }
+
+    fn regulated(&mut self, function: &Function, inbox: &Val, rule: &[Statement]) -> Result<Val> {
+        let Watched { header, runs, slot } = &self.stages.watched[&function.span];
+        let (latest, runs, slot) = (header.clone(), runs.clone(), *slot);
+        let own = [self.stages.status.clone(), self.stages.fill.clone()];
+        let outer = own.each_ref().map(Variable::id);
+        for variable in &own {
+            variable.set(self.d.literal(0, self.d.dtype(variable.id()))?);
+        }
+        let start = self.clock(inbox, runs.id())?;
+        let outbox = self.block(&function.body).and_then(|outbox| self.on_device(&outbox))?;
+        let ticks = self.clock(&outbox, start).and_then(|end| self.d.binary(BinaryOp::Sub, end, start))?;
+        let header = self.measured_header(&outbox, ticks, own[0].id(), Some(own[1].id()))?;
+
+        let scope = self.scope.inner();
+        scope.declare("header", header.clone(), Access::Fixed);
+        let outbox = scope.declare("outbox", outbox, Access::Mutable(0));
+        self.within(scope, |evaluator| evaluator.block(rule))?;
+
+        let mut fields = header.arrays();
+        fields[3] = own[0].id();
+        let mut updated = fields.iter().copied();
+        latest.set(header.map_arrays(|id| Ok(updated.next().unwrap_or(id)))?);
+        runs.set(self.d.with(BinaryOp::Add, runs.id(), 1)?);
+        self.publish(slot, [vec![runs.id()], fields].concat())?;
+        for (variable, outer) in own.iter().zip(outer) {
+            variable.set(self.d.binary(BinaryOp::Max, outer, variable.id())?);
+        }
+        self.stages.outboxes.insert(outbox.get().arrays(), latest.get());
+        Ok(outbox.get())
+    }
+
+    /// The last word is the sum of the others, by which the host knows a reading that a write has torn.
+    fn publish(&mut self, slot: StateId, mut words: Vec<Id>) -> Result<()> {
+        let d = &mut self.d;
+        for word in &mut words {
+            *word = if d.dtype(*word).is_float() { d.one(Op::Bitcast(DType::I32), &[*word])? } else { *word };
+        }
+        words.push(words[1..].iter().try_fold(words[0], |sum, &word| d.binary(BinaryOp::Add, sum, word))?);
+        let words = words.into_iter().map(|word| d.flat(word)).collect::<Result<Vec<_>>>()?;
+        let record = d.one(Op::Concat { axis: 0 }, &words)?;
+        d.push(Op::Publish(slot), &[record]).map(drop)
+    }
+
+    /// The header of a message, or of a regulated stage's latest run.
+    pub(crate) fn header(&mut self, message: &Val) -> Result<Val> {
+        let known = match message {
+            Val::Function(stage) => self.stages.watched.get(&stage.function.span).map(|watched| watched.header.get()),
+            _ => self.stages.outboxes.get(&message.arrays()).cloned(),
+        };
+        let zero = self.d.literal(0, DType::I32)?;
+        known.map_or_else(|| self.on_device(message).and_then(|x| self.measured_header(&x, zero, zero, None)), Ok)
+    }
+
+    /// Raises the status of the stage at hand, if a condition holds.
+    pub(crate) fn raise(&mut self, status: Status, condition: Id) -> Result<()> {
+        if self.maps > 0 {
+            return Err(Fault::new("a map cannot change a stage's status").help("`assert` and `break` work in a map"));
+        }
+        let old = self.stages.status.id();
+        let new = self.d.with(BinaryOp::Max, old, status as i32)?;
+        self.stages.status.set(self.d.select(condition, new, old)?);
+        Ok(())
+    }
+
+    pub(crate) fn set_awake(&mut self, stage: &Val, is_awake: bool) -> Result<Val> {
+        let flag = if let Val::Function(stage) = stage { self.stages.awake.get(&stage.function.span) } else { None };
+        flag.filter(|_| self.maps == 0)
+            .cloned()
+            .ok_or_else(|| self.expected("a dormant stage", stage))?
+            .set(self.d.literal(is_awake, DType::Bool)?);
+        Ok(Val::None)
+    }
+}

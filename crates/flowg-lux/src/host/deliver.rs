@@ -1,0 +1,116 @@
+//! One effect: text, a file or a picture.
+
+use std::collections::hash_map::Entry;
+use std::io::Write;
+use std::path::Path;
+
+use flowg_io::table::{self, Column, Kind, Table};
+use flowg_io::{Contents, Graphics, Plot, gif, image, video, wav};
+use flowg_ir::{DType, Tensor};
+
+use super::{Host, format, malformed};
+use crate::Error;
+use crate::effects::{Action, Datum, Labels};
+
+const USUAL_FRAME_RATE: f64 = 25.0;
+const USUAL_COLUMNS: usize = 80;
+
+pub(crate) fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+pub(super) fn column(name: &str, values: &Tensor, labels: &Labels) -> Result<Column, Error> {
+    let kind = match labels {
+        Labels::None => Kind::Plain,
+        Labels::Texts(texts) => Kind::Text(texts.clone()),
+        Labels::Dates => Kind::Date,
+        Labels::Times => Kind::Time,
+    };
+    let valid: Vec<u8> = match labels {
+        Labels::None if values.dtype().is_float() => values.to_f32().iter().map(|x| u8::from(!x.is_nan())).collect(),
+        Labels::None => vec![],
+        _ => values.to_i64().iter().map(|&x| u8::from(x != labels.empty())).collect(),
+    };
+    let valid = valid.contains(&0).then(|| Tensor::from_bytes(DType::Bool, values.shape(), valid)).transpose()?;
+    Ok(Column::new(name, kind, values.clone(), valid)?)
+}
+
+fn write(path: &Path, value: &Datum, outputs: &[Tensor], rate: Option<f64>) -> Result<(), Error> {
+    let array = |datum: &Datum| match datum {
+        Datum::Array(output, labels) => Ok((outputs.get(*output).ok_or_else(malformed)?, labels.clone())),
+        _ => Err(malformed()),
+    };
+    let refuse = |cause| Err(flowg_io::Error::new(path, cause).into());
+    match (value, &*extension(path)) {
+        (Datum::Record(fields), "npz" | "safetensors") => {
+            let named = fields.iter().map(|(name, datum)| Ok((name.clone(), array(datum)?.0.clone())));
+            flowg_io::write(path, &Contents::Named(named.collect::<Result<_, Error>>()?))?
+        }
+        (Datum::Record(fields), _) => {
+            let columns =
+                fields.iter().map(|(name, datum)| array(datum).and_then(|(x, labels)| column(name, x, &labels)));
+            table::write(path, &Table::new(columns.collect::<Result<_, _>>()?)?)?
+        }
+        (_, "wav") if let Some(rate) = rate => wav::write(path, array(value)?.0, rate.round() as u32)?,
+        (_, "wav") => return refuse("a sound needs its rate, as in `write(path, samples, rate = 44100)`"),
+        (_, "gif") => gif::write(path, array(value)?.0, rate.unwrap_or(USUAL_FRAME_RATE))?,
+        (Datum::Array(_, labels), _) if *labels != Labels::None => {
+            return refuse("texts and dates are written in a record");
+        }
+        (_, "") if path == Path::new("-") => return refuse("only a record can go to the standard output"),
+        _ => flowg_io::write(path, &Contents::One(array(value)?.0.clone()))?,
+    }
+    Ok(())
+}
+
+/// So many frames in so many seconds. Television's rates are in thousand-and-firsts.
+fn ratio(rate: f64) -> (u32, u32) {
+    let is_whole = |seconds: &u32| (rate * f64::from(*seconds) - (rate * f64::from(*seconds)).round()).abs() < 1e-6;
+    let seconds = (1..=1001).find(is_whole).unwrap_or(1000);
+    ((rate * f64::from(seconds)).round() as u32, seconds)
+}
+
+impl Host {
+    fn writable<'p>(&self, path: &'p str) -> Result<&'p Path, Error> {
+        let refusal = || Error::new(format!("{path}: a compiled program may not write files; run its source"));
+        self.may_write.then_some(Path::new(path)).ok_or_else(refusal)
+    }
+
+    fn picture(&self, picture: &Tensor, path: Option<&str>, console: &mut dyn Write) -> Result<(), Error> {
+        if let Some(path) = path {
+            return Ok(image::write(self.writable(path)?, picture)?);
+        }
+        let columns = terminal_size::terminal_size().map_or(USUAL_COLUMNS, |(width, _)| width.0.into());
+        Ok(writeln!(console, "{}", flowg_io::show(picture, Graphics::detect(), columns)?.trim_end_matches('\n'))?)
+    }
+
+    pub(super) fn deliver(
+        &mut self,
+        action: &Action,
+        outputs: &[Tensor],
+        console: &mut dyn Write,
+    ) -> Result<(), Error> {
+        let output = |output: &usize| outputs.get(*output).ok_or_else(malformed);
+        match action {
+            Action::Print(text) => Ok(writeln!(console, "{}", format::text(text, outputs, None)?)?),
+            Action::Write { path, value, rate } => write(self.writable(path)?, value, outputs, *rate),
+            Action::Frame { path, image, rate } => {
+                let file = self.writable(path)?;
+                let video = match self.videos.entry(path.clone()) {
+                    Entry::Occupied(open) => open.into_mut(),
+                    Entry::Vacant(new) => {
+                        new.insert(video::Writer::create(file, ratio(rate.unwrap_or(USUAL_FRAME_RATE)))?)
+                    }
+                };
+                Ok(video.push(output(image)?)?)
+            }
+            Action::Show { image, path } => self.picture(output(image)?, path.as_deref(), console),
+            Action::Plot { x, lines, path, points } => {
+                let (x, lines) = (output(x)?.to_f64(), output(lines)?.to_f64());
+                let picture =
+                    Plot::new().points(*points).draw(&x, &lines.chunks(x.len().max(1)).collect::<Vec<_>>())?;
+                self.picture(&picture, path.as_deref(), console)
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What happens on the host after a run: printing, writing, drawing, and reporting a failed check.
+
+mod deliver;
+mod format;
+mod metrics;
+
+use std::collections::HashMap;
+use std::io::Write;
+
+use flowg_ir::{DType, Metadata, Tensor};
+
+pub(crate) use deliver::extension;
+pub(crate) use format::spell_float;
+pub(crate) use metrics::METRIC_WORDS;
+pub use metrics::{Header, Status};
+
+use crate::Error;
+use crate::effects::{Action, Effects, LOG_WORDS, NO_FAILURE};
+
+/// How a run ended, if no check failed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What `main` gave.
+    pub results: Vec<Tensor>,
+    /// What the program asks for, if `ask` ended it.
+    pub request: Option<String>,
+}
+
+/// Does a program's input and output.
+pub struct Host {
+    effects: Effects,
+    may_write: bool,
+    videos: HashMap<String, flowg_io::video::Writer>,
+}
+
+fn malformed() -> Error {
+    Error::new("the program's list of effects does not fit its outputs")
+}
+
+fn integer(outputs: &[Tensor], output: usize) -> Result<usize, Error> {
+    let value = outputs.get(output).and_then(|tensor| tensor.to_i64().first().copied());
+    value.and_then(|value| value.try_into().ok()).ok_or_else(malformed)
+}
+
+impl Host {
+    /// The host of the module that has this metadata, if Lux made it. It writes no files until it is allowed to.
+    pub fn of(metadata: &Metadata) -> Result<Option<Self>, Error> {
+        let effects = Effects::load(metadata).transpose().map_err(Error::new)?;
+        Ok(effects.map(|effects| Self { effects, may_write: false, videos: HashMap::new() }))
+    }
+
+    /// Lets it write the files that the program names.
+    #[must_use]
+    pub fn allow_writing(mut self) -> Self {
+        self.may_write = true;
+        self
+    }
+
+    /// Makes it only report failed checks, and neither print nor write.
+    #[must_use]
+    pub fn silent(mut self) -> Self {
+        self.effects.effects.clear();
+        self
+    }
+
+    /// How many of the module's first outputs are the results of `main`.
+    pub fn results(&self) -> usize {
+        self.effects.results
+    }
+
+    /// Each line of the log: where it starts, its number and its text.
+    fn logged(&self, outputs: &[Tensor]) -> Result<Vec<(usize, usize, String)>, Error> {
+        let Some([log, count]) = self.effects.log else { return Ok(vec![]) };
+        let (words, end) = (outputs.get(log).ok_or_else(malformed)?.to_i32(), integer(outputs, count)?);
+        let (mut lines, mut rest) = (Vec::new(), &words[..end.min(words.len())]);
+        while let Some(&[number]) = rest.split_off(..1) {
+            let (start, line) =
+                (end.min(words.len()) - rest.len() - 1, self.effects.lines.get(number as usize).ok_or_else(malformed)?);
+            let array = |(dtype, shape): &(DType, Vec<usize>)| {
+                let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len))?;
+                let (low, high) = (rest.split_off(..count)?, rest.split_off(..count * (dtype.bytes() / 8))?);
+                let bits = |at: usize| u64::from(low[at] as u32) | high.get(at).map_or(0, |&high| (high as u64) << 32);
+                let bytes = (0..count).flat_map(|at| bits(at).to_le_bytes().into_iter().take(dtype.bytes()));
+                Tensor::from_bytes(*dtype, &shape[..], bytes.collect::<Vec<_>>()).ok()
+            };
+            let Some(arrays) = line.arrays.iter().map(array).collect::<Option<Vec<_>>>() else { break };
+            lines.push((start, number as usize, format::text(&line.text, &arrays, None)?));
+        }
+        Ok(lines)
+    }
+
+    /// Acts on the outputs of one run. What the program prints goes to `console`.
+    ///
+    /// A failed check is an error, and what the program would have done after it is left out.
+    pub fn perform(&mut self, mut results: Vec<Tensor>, console: &mut dyn Write) -> Result<Outcome, Error> {
+        let outputs = results.split_off(self.effects.results.min(results.len()));
+        let failure = self.effects.failure.map(|output| integer(&outputs, output)).transpose()?;
+        let failure = failure.filter(|&number| number != NO_FAILURE as usize);
+        let (messages, lines): (Vec<_>, Vec<_>) = self
+            .logged(&outputs)?
+            .into_iter()
+            .partition(|line| self.effects.checks.iter().any(|check| check.line == Some(line.1)));
+        let mut lines = lines.into_iter().peekable();
+        // Text must not get into a video.
+        let mut errors = std::io::stderr();
+        let takes_stdout =
+            |action: &Action| matches!(action, Action::Frame { path, .. } | Action::Write { path, .. } if path == "-");
+        let console =
+            if self.effects.effects.iter().any(|effect| takes_stdout(&effect.action)) { &mut errors } else { console };
+        for effect in self.effects.effects.clone() {
+            if failure.is_some_and(|failed| failed < effect.checks) {
+                break;
+            }
+            let before = effect.logged.map_or(Ok(0), |output| integer(&outputs, output))?;
+            while let Some((.., text)) = lines.next_if(|line| line.0 < before) {
+                writeln!(console, "{text}")?;
+            }
+            self.deliver(&effect.action, &outputs, console)?;
+        }
+        lines.try_for_each(|(.., text)| writeln!(console, "{text}"))?;
+        let Some(failure) = failure else {
+            if self.effects.log.map(|[_, count]| integer(&outputs, count)).transpose()? > Some(LOG_WORDS) {
+                let cause =
+                    format!("branches and loops printed more than {LOG_WORDS} numbers, and the later ones are lost");
+                return Err(Error::new(cause));
+            }
+            return Ok(Outcome { results, request: None });
+        };
+        let check = self.effects.checks.get(failure).ok_or_else(malformed)?;
+        let logged = messages.into_iter().find(|line| check.line == Some(line.1)).map(|line| line.2);
+        let message = logged.map_or_else(|| format::text(&check.message, &outputs, None), Ok)?;
+        if check.is_request {
+            Ok(Outcome { results, request: Some(message) })
+        } else {
+            Err(Error::new(format!("{}: {message}", check.place)))
+        }
+    }
+
+    /// Completes the videos that runs have written to.
+    pub fn finish(&mut self) -> Result<(), Error> {
+        Ok(self.videos.drain().try_for_each(|(_, video)| video.finish())?)
+    }
+}
