@@ -60,8 +60,7 @@ impl Body {
         } else if nodes > MAX_NODES {
             return fail(format!("with its branches and loops it has more than {MAX_NODES} nodes"));
         }
-        let publishes =
-            graph.nodes().iter().any(|node| node.op().has_effect() && !matches!(node.op(), Op::Measure { .. }));
+        let publishes = graph.publishes();
         Ok(Self { graph: Arc::new(graph), nesting, nodes, publishes })
     }
 

@@ -141,6 +141,10 @@ impl FunctionGraph {
         symbols
     }
 
+    pub(crate) fn publishes(&self) -> bool {
+        self.nodes.iter().any(|node| node.op.has_effect() && !matches!(node.op, Op::Measure { .. }))
+    }
+
     pub(crate) fn types_of(&self, ports: &[(String, Value)]) -> Vec<Type> {
         ports.iter().map(|(_, value)| self.ty(*value).clone()).collect()
     }

@@ -137,9 +137,13 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
         }
         Op::State(id) => {
             let [] = exactly(operands)?;
-            slot(module, *id, false).cloned()
+            Ok(slot(module, *id)?.ty().clone())
         }
-        Op::Publish(id) => exactly(operands).and_then(|[x]| same(slot(module, *id, true)?, x).map(|()| x.clone())),
+        Op::Publish(id) => {
+            let ([x], slot) = (exactly(operands)?, slot(module, *id)?);
+            ensure!(slot.name().starts_with(State::METRICS), "only slots of metrics are published to");
+            same(slot.ty(), x).map(|()| x.clone())
+        }
         Op::Clock => {
             let [x] = exactly(operands)?;
             ensure!(x.rank() == 0, "it waits for a value of rank 0, not {x}");
@@ -314,11 +318,8 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
     }
 }
 
-fn slot(module: &Module, id: StateId, is_published: bool) -> Checked<&Type> {
-    let state = module.states().get(id.index()).ok_or("the module has no such state slot")?;
-    let is_metrics = state.name().starts_with(State::METRICS);
-    ensure!(is_metrics == is_published, "slots of metrics, and only those, are published to");
-    Ok(state.ty())
+fn slot(module: &Module, id: StateId) -> Checked<&State> {
+    Ok(module.states().get(id.index()).ok_or("the module has no such state slot")?)
 }
 
 fn literal_fits(value: Scalar, dtype: DType) -> bool {

@@ -35,7 +35,7 @@ pub struct State {
 }
 
 impl State {
-    /// Starts the name of a slot that [`Op::Publish`](crate::Op::Publish) writes, and that only the host reads.
+    /// Starts the name of a slot that [`Op::Publish`](crate::Op::Publish) writes, for the host to read.
     pub const METRICS: &str = "metrics:";
     /// Starts the name of a small slot that the host often writes between runs.
     pub const CONTROL: &str = "control:";

@@ -5,7 +5,7 @@ use foldhash::{HashMap, HashSet};
 use crate::error::ensure;
 use crate::graph::place;
 use crate::infer::{infer, well_formed};
-use crate::{Dim, Error, FunctionGraph, Module, Node, Op, Result, StateId, Type, Value, Wire};
+use crate::{Dim, Error, FunctionGraph, Module, Node, Op, Result, State, StateId, Type, Value, Wire};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Status {
@@ -107,6 +107,14 @@ pub(crate) fn function(module: &Module, graph: &FunctionGraph) -> Result<()> {
     let mut unknown = HashSet::default();
     if let Some((symbol, _)) = graph.measured().into_iter().find(|(symbol, _)| !unknown.insert(*symbol)) {
         return Err(Error::invalid(format!("function {:?}", graph.name), format!("symbol {symbol} is measured twice")));
+    }
+    let is_metrics =
+        |slot: StateId| module.states().get(slot.index()).is_some_and(|x| x.name().starts_with(State::METRICS));
+    if graph.publishes() && graph.nodes.iter().any(|node| matches!(node.op, Op::State(slot) if is_metrics(slot))) {
+        return Err(Error::invalid(
+            format!("function {:?}", graph.name),
+            "it publishes metrics, so it cannot read any",
+        ));
     }
     Verifier { module, seen: HashSet::default(), unknown }.function(graph)
 }

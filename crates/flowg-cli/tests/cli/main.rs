@@ -3,6 +3,7 @@
 mod commands;
 mod emitters;
 mod gguf;
+mod lux;
 mod onnx;
 mod refusals;
 
