@@ -109,6 +109,12 @@ def control(flowg: Flowg) -> Case:
     return Case(path := FIXTURES / "control.fgt", [flowg.reference(path, feed) for feed in feeds])
 
 
+def lux(flowg: Flowg) -> Case:
+    """Maps with loops, branches and updates."""
+    feeds = [{"x": floats(9, 3), "counts": np.array([0, 5, 1, 2, 7, 3, 3, 0, 4], np.int32) * times} for times in (1, 0)]
+    return Case(path := FIXTURES / "maps.lux", [flowg.reference(path, feed, N=9) for feed in feeds])
+
+
 def measure(flowg: Flowg) -> Case:
     feeds = [{"x": floats(9, 2), "wanted": np.array(wanted, np.int32)} for wanted in (6, -1, 100)]
     path = FIXTURES / "measure.fgt"

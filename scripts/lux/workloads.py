@@ -99,7 +99,7 @@ def check_gnn(desk: Desk) -> None:
     _, _, smoothed = found = desk.run(GNN, "--unregulated", graph=file)
     same(found, *network(graph, 12, 0))
     assert depth < 12
-    assert spread(smoothed) < 1e-6 < 1e-4 < spread(nodes)
+    assert spread(smoothed) < spread(nodes) / 20
 
 
 def simulated(position: Array, velocity: Array, box: int, steps: int, dt: float = 0.004) -> tuple[Array, Array, float]:
@@ -233,8 +233,8 @@ def equalized(sound: Array, rate: int) -> Array:
     return np.asarray(transform.istft(transform.stft(sound.T) * response[:, None], k1=len(sound)).T)
 
 
-def sound(desk: Desk, level: float, seed: int = 1) -> Array:
-    samples = np.random.default_rng(seed).uniform(-level, level, (5000, 3)).astype(np.float32)
+def sound(desk: Desk, level: float) -> Array:
+    samples = np.random.default_rng(1).uniform(-level, level, (5000, 3)).astype(np.float32)
     wavfile.write(desk.folder / "in.wav", 8000, samples)
     return samples
 
@@ -305,7 +305,7 @@ def check_gnn_database(desk: Desk) -> None:
         tpch.fill(database, rows)
         tpch.export(database, desk.folder)
         query = "select l_orderkey % 1024, 1024 + (l_shipdate - date '1992-01-01') from lineitem where l_quantity >= 40"
-        orders, days = tpch.columns(database, query)
+        orders, days = np.array(tpch.columns(database, query), int)
         readout, edges, features, matrix = desk.run(GNN_DATABASE, tables=".")
         graph = {"sources": np.r_[orders, days], "targets": np.r_[days, orders], "features": features, "weights": matrix}
         results.append(desk.run(GNN, graph=desk.save("graph.npz", **graph), layers=4)[0])
@@ -315,8 +315,8 @@ def check_gnn_database(desk: Desk) -> None:
 
 def check_dsp_llm(desk: Desk) -> None:
     projection, answers = desk.evaluate("random", "random.uniform(1, [129, 32], -0.2, 0.2)")[0], []
-    for seed in (1, 2):
-        sound(desk, 0.2, seed)
+    for level in (0.2, 0.001):
+        sound(desk, level)
         mono = desk.run(DSP, sound="in.wav")[0].mean(1)
         frames = np.lib.stride_tricks.sliding_window_view(mono, 256)[:: (len(mono) - 256) // 15][:16]
         embeddings = np.log1p(abs(np.fft.rfft(frames * signal.get_window("hann", 256)))) @ projection

@@ -1,6 +1,6 @@
 //! A whole program: its top level, `main`, and the module that they make.
 
-use flowg_ir::{Bindings, Dim, Module, Symbol, Tensor, Type};
+use flowg_ir::{Bindings, DType, Dim, Module, State, Symbol, Tensor, Type};
 
 use super::Evaluator;
 use crate::draft::{Id, Store};
@@ -149,6 +149,13 @@ impl Evaluator {
             data.push(tensor.clone());
         }
         let mut module = self.d.finish(&inputs, &outputs, stores)?;
+        // The host may set a control that nothing reads.
+        for (name, _) in &self.recorder.effects.controls {
+            let slot = format!("{}{name}", State::CONTROL);
+            if module.states().iter().all(|state| state.name() != slot) {
+                module.add_state(slot, Type::new(DType::I32, [2]));
+            }
+        }
         self.recorder.effects.store(module.metadata_mut());
         Ok((module, data))
     }
