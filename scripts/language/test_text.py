@@ -29,11 +29,11 @@ def sample() -> str:
 class Text(unittest.TestCase):
     def test_ids_are_those_of_the_library(self) -> None:
         for name in [SMOLLM2, "openai-community/gpt2"]:
-            library = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+            library = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
             folder = Path(hf_hub_download(name, "config.json")).parent
             for text in [sample(), *ODD]:
                 got = json.loads(flowg("tokenize", folder, text=text))
-                self.assertTrue(got == library.encode(text, add_special_tokens=False).ids, (name, text[:80]))
+                self.assertTrue(got == list(library.encode(text, add_special_tokens=False).ids), (name, text[:80]))
 
     def test_a_chat_remembers_and_keeps_its_cache(self) -> None:
         chat = ["run", f"hf:{SMOLLM2}", "--device", "cpu", "--quantize", "q8_0", "--chat", "-n", 24]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use flowg_ir::Bindings;
 use flowg_llm::{Benchmark, LanguageModel};
-use flowg_runtime::{Call, Timing, Workload};
+use flowg_runtime::{Call, EnergyEstimate, Timing, Workload};
 use serde_json::json;
 
 use crate::options::Execution;
@@ -49,15 +49,21 @@ struct Measured {
     samples_ms: Vec<f64>,
     median_ms: f64,
     per_second: f64,
+    /// The median, for a token or a run.
+    energy: EnergyEstimate,
 }
 
 impl Measured {
-    fn new(test: String, tokens: Option<usize>, samples: &[Duration]) -> Self {
-        let samples_ms: Vec<_> = samples.iter().map(|sample| sample.as_secs_f64() * 1e3).collect();
+    fn new(test: String, tokens: Option<usize>, samples: &[(Duration, EnergyEstimate)]) -> Self {
+        let mut energies: Vec<_> = samples.iter().map(|&(_, energy)| energy).collect();
+        energies.sort_by_key(|energy| energy.picojoules);
+        let mut energy = energies[energies.len() / 2];
+        energy.picojoules /= tokens.unwrap_or(1) as u64;
+        let samples_ms: Vec<_> = samples.iter().map(|(time, _)| time.as_secs_f64() * 1e3).collect();
         let mut sorted = samples_ms.clone();
         sorted.sort_by(f64::total_cmp);
         let median_ms = sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2]);
-        Self { test, tokens, samples_ms, median_ms, per_second: tokens.unwrap_or(1) as f64 * 1e3 / median_ms }
+        Self { test, tokens, samples_ms, median_ms, energy, per_second: tokens.unwrap_or(1) as f64 * 1e3 / median_ms }
     }
 
     fn show_profile(&self, timings: &[Timing]) {
@@ -77,10 +83,10 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
             }
             _ => execution.benchmark(model, arguments.p, arguments.n, arguments.depth)?,
         };
-        let (device, mut session) = execution.load(benchmark.workload())?;
+        let (device, mut session) = execution.load(benchmark.workload(), None)?;
         for &test in benchmark.tests() {
             let result =
-                Measured::new(test.to_string(), Some(test.tokens()), &benchmark.time(&mut *session, test, repeats)?);
+                Measured::new(test.to_string(), Some(test.tokens()), &benchmark.measure(&mut *session, test, repeats)?);
             if execution.profile {
                 result.show_profile(&benchmark.profile(&mut *session, test)?);
             }
@@ -91,11 +97,11 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
         let call = arguments.inputs.call(&model, true)?;
         let setup = arguments.setup.as_ref().map(|name| model.call(name, &[], &Bindings::new())).transpose()?;
         let announce = |workload: Workload, setup: &Call| workload.expect(setup.function(), Bindings::new());
-        let (device, mut session) = execution.load(&setup.iter().fold(call.workload().clone(), announce))?;
+        let (device, mut session) = execution.load(&setup.iter().fold(call.workload().clone(), announce), None)?;
         setup.map(|setup| session.run(setup.function(), setup.inputs())).transpose()?;
         let sample = |_| {
-            let start = Instant::now();
-            session.run(call.function(), call.inputs()).map(|_| start.elapsed())
+            let (before, start) = (session.energy(), Instant::now());
+            session.run(call.function(), call.inputs()).map(|_| (start.elapsed(), session.energy().since(before)))
         };
         let result = Measured::new("run".into(), None, &(0..=repeats).map(sample).collect::<Result<Vec<_>, _>>()?[1..]);
         if execution.profile {
@@ -109,8 +115,11 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
 
     let device_bytes = session.device_bytes();
     if arguments.json {
-        let results = results.iter().map(|Measured { test, tokens, samples_ms, median_ms, per_second }| {
-            json!({"test": test, "median_ms": median_ms, "per_second": per_second, "tokens": tokens, "samples_ms": samples_ms})
+        let results = results.iter().map(|Measured { test, tokens, samples_ms, median_ms, per_second, energy }| {
+            json!({
+                "test": test, "median_ms": median_ms, "per_second": per_second, "tokens": tokens, "samples_ms": samples_ms,
+                "joules": energy.joules(), "measured": energy.measured,
+            })
         });
         let results: Vec<_> = results.collect();
         return print_json(
@@ -118,10 +127,8 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
         );
     }
     print(format!("{} ({}), {} of device memory", device.id, device.name, size(device_bytes)))?;
-    results.iter().try_for_each(|Measured { test, tokens, median_ms, per_second, .. }| {
-        print(format!(
-            "{test:<8} {median_ms:>10.3} ms {per_second:>12.1} {}/s",
-            if tokens.is_some() { "tokens" } else { "runs" }
-        ))
+    results.iter().try_for_each(|Measured { test, tokens, median_ms, per_second, energy, .. }| {
+        let (unit, energy) = (if tokens.is_some() { "token" } else { "run" }, crate::energy::described(*energy));
+        print(format!("{test:<8} {median_ms:>10.3} ms {per_second:>12.1} {unit}s/s {energy:>22} a {unit}"))
     })
 }

@@ -1,21 +1,54 @@
 //! `flowg inspect`.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use flowg_compile::{Region, Target};
 use flowg_ir::{Bindings, Dim, MetadataValue, Module, Type};
-use flowg_runtime::Model;
+use flowg_llm::{Benchmark, LanguageModel};
+use flowg_runtime::{Model, Placement, Workload};
 use serde_json::{Value, json};
 
 use crate::options::Dimensions;
+use crate::placing::Placing;
 use crate::terminal::{print, print_json, size};
 
 /// Longer text is cut short, except in JSON.
 const SHOWN_CHARACTERS: usize = 80;
 /// A longer list of texts is given by its length.
 const SHOWN_ITEMS: usize = 8;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The model file or folder
+    model: PathBuf,
+    #[command(flatten)]
+    dimensions: Dimensions,
+    /// Say where each part would run, and why
+    #[arg(long)]
+    placement: bool,
+    #[command(flatten)]
+    placing: Placing,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// For a language model a prompt of up to 512 tokens and one token more, and for any other each function.
+fn place(model: &Model, sizes: &Bindings, placing: &Placing) -> Result<Placement> {
+    let workload = if LanguageModel::recognizes(model) {
+        let context = sizes.get("C").or(model.metadata().int("llm.context_length").map(|most| most.min(4096)));
+        let context = context.unwrap_or(1).max(1) as usize;
+        let model = LanguageModel::new(model.clone())?.with_context(context);
+        Benchmark::new(&model, context.min(512), 1, 0)?.workload().clone()
+    } else {
+        let workload =
+            sizes.iter().fold(Workload::new(model.clone()), |workload, (name, size)| workload.fix(name, size));
+        model.signatures().iter().fold(workload, |workload, function| workload.expect(&function.name, Bindings::new()))
+    };
+    Ok(placing.placer()?.place(&workload)?)
+}
 
 /// The number of tensors, elements and bytes in each encoding.
 fn weights(module: &Module) -> BTreeMap<&str, [u64; 3]> {
@@ -105,11 +138,18 @@ fn as_json(model: &Model, sizes: &Bindings) -> Value {
     description
 }
 
-pub(crate) fn inspect(path: &Path, dimensions: &Dimensions, json: bool) -> Result<()> {
+pub(crate) fn inspect(arguments: &Arguments) -> Result<()> {
+    let Arguments { model: path, dimensions, placing, json, .. } = arguments;
     let model = Model::load(crate::options::locate(path)?)?;
     let sizes = dimensions.bindings(&model)?;
-    if json {
-        return print_json(&as_json(&model, &sizes));
+    let placement = match place(&model, &sizes, placing) {
+        Err(cause) if arguments.placement || placing.device != "auto" => return Err(cause),
+        placement => placement.ok(),
+    };
+    if *json {
+        let mut description = as_json(&model, &sizes);
+        description["placement"] = json!(placement);
+        return print_json(&description);
     }
     let line = |label: &str, text: String| print(format!("{label:<9} {text}"));
     line("format", model.format().into())?;
@@ -141,7 +181,9 @@ pub(crate) fn inspect(path: &Path, dimensions: &Dimensions, json: bool) -> Resul
         let amount = bytes.as_const().map_or_else(|| format!("{bytes} bytes"), |bytes| size(bytes as u64));
         line("memory", format!("{name}: {amount}"))?;
     }
-    model.metadata().iter().try_for_each(|(key, value)| {
+    let estimates = placement.iter().flat_map(|placement| crate::energy::lines(placement, arguments.placement));
+    estimates.into_iter().try_for_each(|(label, text)| line(label, text))?;
+    model.metadata().iter().filter(|_| !arguments.placement).try_for_each(|(key, value)| {
         let text = brief(value).to_string();
         let cut = text.char_indices().nth(SHOWN_CHARACTERS).map(|(end, _)| format!("{}...", &text[..end]));
         line("metadata", format!("{key} = {}", cut.unwrap_or(text)))

@@ -4,8 +4,10 @@ mod bench;
 mod chat;
 mod compile;
 mod devices;
+mod energy;
 mod inspect;
 mod options;
+mod placing;
 mod profile;
 mod repl;
 mod run;
@@ -57,14 +59,15 @@ enum Command {
         model: PathBuf,
     },
     /// Describe a model
-    Inspect {
-        /// The model file or folder
-        model: PathBuf,
-        #[command(flatten)]
-        dimensions: options::Dimensions,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
+    Inspect(inspect::Arguments),
+    /// Measure what each class of kernel costs on this machine, in time and energy, and keep that for later runs
+    Calibrate {
+        /// cpu, vulkan, vulkan:N or a list; auto is the best GPU and cpu
+        #[arg(long, value_name = "D", default_value = "auto")]
+        device: String,
+        /// Threads for the cpu device; each number has a calibration of its own
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+        threads: Option<u16>,
     },
     /// List the devices that can run models
     Devices {
@@ -100,7 +103,8 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Tune(arguments) => tune::tune(&arguments),
         Command::Tokenize { model } => text::tokenize(&model),
-        Command::Inspect { model, dimensions, json } => inspect::inspect(&model, &dimensions, json),
+        Command::Inspect(arguments) => inspect::inspect(&arguments),
+        Command::Calibrate { device, threads } => energy::calibrate(&device, threads.map(usize::from)),
         Command::Devices { json } => devices::devices(json),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

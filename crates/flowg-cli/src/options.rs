@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use flowg_ir::{Bindings, Precision};
 use flowg_llm::{Benchmark, LanguageModel};
-use flowg_runtime::{DeviceInfo, Model, Quantization, Session, Workload};
+use flowg_runtime::{Device, DeviceInfo, Model, Placer, Quantization, Session, Workload};
 
 use crate::Usage;
 use crate::terminal::{note, with_progress};
@@ -118,16 +118,12 @@ impl Settings {
 pub(crate) struct Execution {
     /// The model file or folder
     pub(crate) model: PathBuf,
-    /// auto, vulkan, vulkan:N, cpu or ref
-    #[arg(long, value_name = "D", default_value = "auto")]
-    pub(crate) device: String,
+    #[command(flatten)]
+    pub(crate) placing: crate::placing::Placing,
     #[command(flatten)]
     rounding: Rounding,
     #[command(flatten)]
     settings: Settings,
-    /// Threads for the cpu device, and for loading [default: one for each physical core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    threads: Option<u16>,
     /// Print the time, bytes and bandwidth of each dispatch and kernel on standard error
     #[arg(long)]
     pub(crate) profile: bool,
@@ -139,7 +135,7 @@ pub(crate) struct Execution {
 impl Execution {
     /// Sets the number of threads, then reads the model.
     pub(crate) fn open(&self) -> Result<Model> {
-        if let Some(threads) = self.threads {
+        if let Some(threads) = self.placing.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
         self.rounding.apply(self.settings.program(&self.model)?.map_or_else(|| self.rounding.load(&self.model), Ok)?)
@@ -161,20 +157,17 @@ impl Execution {
         Ok(Benchmark::new(&self.language_model(model)?, prompt, generate, depth)?)
     }
 
-    pub(crate) fn load(&self, workload: &Workload) -> Result<(DeviceInfo, Box<dyn Session>)> {
-        let select = |name: &str| match self.threads {
-            Some(threads) => flowg_runtime::select_with_threads(name, threads.into()),
-            None => flowg_runtime::select(name),
-        };
-        let device = select(&self.device)?;
-        let (preferred, session) =
-            (device.info(), with_progress("loading", |progress| device.load(workload, progress))?);
-        let used = session.receipt().device;
-        if used == preferred.id {
-            return Ok((preferred, session));
+    /// A session, and the first device that it uses, under the id of them all.
+    pub(crate) fn load(&self, workload: &Workload, max_joules: Option<f64>) -> Result<(DeviceInfo, Box<dyn Session>)> {
+        let placer = max_joules.into_iter().fold(self.placing.placer()?, Placer::with_max_joules);
+        let session = with_progress("loading", |progress| placer.load(workload, progress))?;
+        let (used, preferred) = (session.receipt().device, placer.info());
+        if used != preferred.id {
+            note(format!("running on {used}; `flowg inspect --placement` says why"));
         }
-        let (id, name) = (&preferred.id, &preferred.name);
-        note(format!("running on {used}: {id} ({name}) cannot run this model, and `--device {id}` says why"));
-        Ok((select(&used)?.info(), session))
+        let first = placer.devices().into_iter().find(|device| used.split(',').next() == Some(&device.id));
+        let mut device = first.unwrap_or(preferred);
+        device.id = used;
+        Ok((device, session))
     }
 }

@@ -91,7 +91,8 @@ fn follow(mut repl: Repl) -> Result<()> {
 }
 
 pub(crate) fn repl(arguments: &Arguments) -> Result<()> {
-    let device = flowg_runtime::select(&arguments.device)?;
+    // Its state stays where its first line puts it, so that line's cost must not decide.
+    let device = flowg_runtime::select(&flowg_runtime::select(&arguments.device)?.info().id)?;
     let (info, repl) = (device.info(), Repl::new(device)?);
     ctrlc::set_handler(|| interrupt::request(true))?;
     if !std::io::stdin().is_terminal() {

@@ -9,13 +9,17 @@ use flowg_runtime::{Session, Workload};
 
 use crate::compile::protect_input;
 use crate::options::Execution;
-use crate::{Usage, profile, scoring, tensors, text};
+use crate::terminal::note;
+use crate::{Usage, energy, profile, scoring, tensors, text};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
     pub(crate) execution: Execution,
-    /// Write the device and the number of submits and dispatches as JSON
+    /// Refuse a run, or stop a generation, that would take more energy than this
+    #[arg(long, value_name = "J", value_parser = parse_joules)]
+    max_joules: Option<f64>,
+    /// Write the devices, submits and dispatches, and the energy of each, as JSON
     #[arg(long, value_name = "FILE.json")]
     receipt: Option<PathBuf>,
     #[command(flatten, next_help_heading = "Text")]
@@ -32,6 +36,10 @@ pub(crate) struct Arguments {
     pub(crate) output_format: Option<String>,
 }
 
+fn parse_joules(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|joules| (0.0..=1e7).contains(joules)).ok_or("expected a number of joules, up to 1e7")
+}
+
 impl Arguments {
     /// Starts an output file, so that a bad path is refused before any work.
     pub(crate) fn create(&self, path: &Path) -> Result<PendingFile> {
@@ -42,18 +50,18 @@ impl Arguments {
     /// Loads the workload and lets `job` run it, then gives the profile and the receipt if they were asked for.
     pub(crate) fn execute(&self, workload: &Workload, job: impl FnOnce(&mut dyn Session) -> Result<()>) -> Result<()> {
         let receipt = self.receipt.as_deref().map(|path| self.create(path)).transpose()?;
-        let (_, mut session) = self.execution.load(workload)?;
+        let (_, mut session) = self.execution.load(workload, self.max_joules)?;
         if self.execution.profile {
             session.start_profile()?;
         }
         job(&mut *session)?;
         session.drain()?;
+        note(format!("took {}", energy::described(session.energy())));
         if self.execution.profile {
             profile::show(&session.end_profile()?);
         }
         if let Some(mut file) = receipt {
-            let text = serde_json::to_string_pretty(&session.receipt())?;
-            file.append(|out| writeln!(out, "{text}"))?;
+            file.append(|out| energy::write_receipt(&session.receipt(), out))?;
             file.commit()?;
         }
         Ok(())

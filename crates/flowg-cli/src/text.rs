@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
-use flowg_llm::{Generation, LanguageModel, Message, Sampling, Tokenizer};
+use flowg_llm::{Error, Generation, LanguageModel, Message, Sampling, Tokenizer};
 use flowg_runtime::Model;
 
 use crate::Usage;
@@ -118,8 +118,15 @@ pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<(
     arguments.execute(job.workload(), |session| {
         let mut decoder = tokenizer.decoder();
         let (start, mut times, mut ended) = (Instant::now(), Vec::new(), false);
+        let mut spent = None;
         for token in job.run(session) {
-            let token = token?;
+            let token = match token {
+                Err(Error::Runtime(cause @ flowg_runtime::Error::Budget { .. })) if !times.is_empty() => {
+                    spent = Some(cause);
+                    break;
+                }
+                token => token?,
+            };
             times.push(start.elapsed().as_secs_f64());
             ended = tokenizer.is_end(token);
             if ended {
@@ -130,16 +137,17 @@ pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<(
         write_text(&decoder.finish())?;
         // Standard output holds the text alone, so the line is ended on standard error.
         note("");
-        if !ended && options.n != Some(job.limit()) {
+        if let Some(cause) = spent {
+            note(format!("stopped after {} tokens, at the limit of --max-joules: {cause}", times.len()));
+        } else if !ended && options.n != Some(job.limit()) {
             note(format!("stopped after {} tokens, at the limit of -n or --ctx", job.limit()));
         }
         if let [first, .., last] = times[..] {
             let (reading, writing) = (prompt.len() as f64 / first, (times.len() - 1) as f64 / (last - first));
-            note(format!(
-                "read {} tokens at {reading:.1}/s, generated {} at {writing:.1}/s",
-                prompt.len(),
-                times.len()
-            ));
+            let (read, generated, mut each) = (prompt.len(), times.len(), session.energy());
+            each.picojoules /= generated as u64;
+            note(format!("read {read} tokens at {reading:.1}/s, generated {generated} at {writing:.1}/s"));
+            note(format!("{} a token, with its share of the prompt", crate::energy::described(each)));
         }
         Ok(())
     })

@@ -51,6 +51,10 @@ pub use plan::{
     BUFFER_ALIGNMENT, Buffer, Condition, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Repeat, Steering,
     Step,
 };
+#[doc(hidden)]
+pub use program::checked_outline;
 pub use program::{Program, compile};
+#[doc(hidden)]
+pub use support::node_refusal;
 pub use target::Target;
 pub use weights::Contents;

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use crate::fuse::Group;
 use crate::kernel::{Access, Builder, Kernel};
 use crate::outline::schedule::{Lifetime, share_buffers};
-use crate::outline::{Block, Outline, Routine, Task, bytes, natural};
+use crate::outline::{Block, Outline, Routine, Task, natural};
 use crate::signature::{Signature, Survey};
 use crate::steer::{Arguments, entrances, steer};
 use crate::templates::{Fused, Launch, Leaf, Template, is_linear, is_routed};
@@ -198,25 +198,6 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
-    /// The bytes that a group moves. Of a gather's table and of a cache, only what it writes can be told in advance.
-    fn traffic(&self, graph: &FunctionGraph, group: &Group, survey: &Survey) -> Dim {
-        let is_indexed = |value: Value| {
-            survey.nodes.iter().map(|&node| &graph.nodes()[node]).any(|node| match node.op() {
-                Op::Gather => node.operands()[0] == value,
-                Op::Map { .. } => node.operands().contains(&value),
-                Op::ExpertMatMul { .. } => node.operands()[1] == value,
-                Op::CachedAttention { .. } => node.operands()[1..3].contains(&value),
-                _ => false,
-            })
-        };
-        let size = |&value: &Value| match constant_of(graph, value).and_then(|id| self.layouts.get(&id)) {
-            Some(layout) => (layout.bytes() as i64).into(),
-            None => bytes(graph.ty(value)),
-        };
-        let written = group.branches.iter().map(|branch| bytes(graph.ty(branch.sink.source(graph))));
-        survey.reads.iter().filter(|&&value| !is_indexed(value)).map(size).chain(written).sum()
-    }
-
     /// Adds a block's steps. With `arguments` they are indirect, and what they read of the steering buffer goes there.
     fn block(
         &mut self,
@@ -271,10 +252,12 @@ impl<'a> Lowering<'a> {
                 self.add_buffer(&task.name, *region, bytes)
             });
         }
-        let bytes = self.traffic(graph, &task.group, survey).floor_div(&passes.len().into());
+        let work = task.work(graph, |value| Some(self.layouts.get(&constant_of(graph, value)?)?.bytes()));
+        let [bytes, operations] = [work.bytes, work.operations].map(|all| all.floor_div(&passes.len().into()));
         let step = |(pass, Written { number, scalars, launch, loads_scalars })| {
             let mut step = Step::new(task.name.clone(), number, buffers.clone(), launch.groups);
             (step.barrier, step.bytes) = (pass > 0, bytes.clone());
+            (step.operations, step.per_key) = (chain.routine.most(&operations), work.per_key.clone());
             step.scalars = if arguments.is_some() { scalars.into_iter().map(natural).collect() } else { scalars };
             if let Some(arguments) = arguments.as_mut().filter(|_| loads_scalars) {
                 step.buffers.extend(chain.steering);

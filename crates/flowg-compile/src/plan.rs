@@ -242,11 +242,30 @@ pub struct Step {
     pub barrier: bool,
     /// The bytes that it reads and writes, each counted once.
     pub bytes: Dim,
+    /// About how many arithmetic operations it does.
+    #[serde(default)]
+    pub operations: Dim,
+    /// What an attention over a cache adds to both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[doc(hidden)]
+    pub per_key: Option<crate::outline::PerKey>,
 }
 
 impl Step {
     pub(crate) fn new(name: String, kernel: usize, buffers: Vec<usize>, groups: [Dim; 3]) -> Self {
-        let (lengths, scalars) = (vec![], vec![]);
-        Self { name, kernel, buffers, lengths, scalars, groups, indirect: None, barrier: false, bytes: 0.into() }
+        let (lengths, scalars, bytes, operations, per_key) = Default::default();
+        Self {
+            name,
+            kernel,
+            buffers,
+            lengths,
+            scalars,
+            groups,
+            indirect: None,
+            barrier: false,
+            bytes,
+            operations,
+            per_key,
+        }
     }
 }

@@ -7,7 +7,7 @@ use flowg_ir::Module;
 use crate::conditions::{conditions, of_a_gpu};
 use crate::kernel::Kernel;
 use crate::lower::Lowering;
-use crate::outline::outline;
+use crate::outline::{Outline, outline};
 use crate::tuning::Tunable;
 use crate::{Contents, Error, Plan, Target, support};
 
@@ -44,12 +44,21 @@ impl Program {
     }
 }
 
+fn with_passes(target: &Target) -> Target {
+    Target { has_passes: !target.serial, sorts_values: !target.serial, ..target.clone() }
+}
+
+/// The outline that [`compile`] writes kernels for, unless the templates cannot express it.
+#[doc(hidden)]
+pub fn checked_outline(module: &Module, target: &Target) -> Result<Outline, Error> {
+    support::check_target(target)?;
+    let outline = outline(module, &with_passes(target))?;
+    support::check_outline(&outline).map(|()| outline)
+}
+
 /// Compiles every function of `module`. It reads no weights and needs no device.
 pub fn compile(module: &Module, target: &Target) -> Result<Program, Error> {
-    support::check_target(target)?;
-    let target = &Target { has_passes: !target.serial, sorts_values: !target.serial, ..target.clone() };
-    let mut outline = outline(module, target)?;
-    support::check_outline(&outline)?;
+    let (mut outline, target) = (checked_outline(module, target)?, &with_passes(target));
     for routine in &mut outline.routines {
         for block in 0..routine.blocks.len() {
             routine.require(

@@ -51,6 +51,13 @@ fn node_fault(graph: &FunctionGraph, node: &Node) -> Option<String> {
     .or_else(|| node.results().iter().find_map(|&result| type_fault(graph.ty(result))))
 }
 
+/// Why a GPU cannot compute a node, even in a function of its own.
+pub fn node_refusal(graph: &FunctionGraph, node: &Node) -> Option<String> {
+    let inner = |body: &flowg_ir::Body| body.nodes().iter().find_map(|node| node_refusal(body, node));
+    let operands = || node.operands().iter().find_map(|&operand| type_fault(graph.ty(operand)));
+    node_fault(graph, node).or_else(operands).or_else(|| node.op().bodies().iter().find_map(inner))
+}
+
 fn update_fault(combiner: Combiner, dtype: DType) -> Option<String> {
     (combiner != Combiner::Replace && dtype.bytes() > 4).then(|| "a GPU combines only updates of up to 32 bits".into())
 }

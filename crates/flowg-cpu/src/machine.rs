@@ -330,6 +330,12 @@ impl Machine {
         }
     }
 
+    /// The fused groups that it runs.
+    #[doc(hidden)]
+    pub fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
     /// How many fused groups have run.
     pub fn dispatches(&self) -> u64 {
         self.dispatches

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use flowg_runtime::{Session, Timing, Workload};
+use flowg_runtime::{EnergyEstimate, Session, Timing, Workload};
 
 use crate::entries::{GREEDY, PROMPT};
 use crate::generation::Decoding;
@@ -45,6 +45,13 @@ impl std::fmt::Display for Test {
             Self::GenerateAll(tokens, sequences) => write!(f, "tg{tokens}x{sequences}"),
         }
     }
+}
+
+type Sample = (Duration, EnergyEstimate);
+
+fn sample(session: &mut dyn Session, job: impl FnOnce(&mut dyn Session) -> Result<()>) -> Result<Sample> {
+    let (before, start) = (session.energy(), Instant::now());
+    job(session).map(|()| (start.elapsed(), session.energy().since(before)))
 }
 
 /// The job of timing a model on made-up tokens. It needs no tokenizer.
@@ -103,7 +110,7 @@ impl Benchmark {
         session: &mut dyn Session,
         test: Test,
         begin: impl Fn(&mut dyn Session) -> Result<()>,
-    ) -> Result<Duration> {
+    ) -> Result<Sample> {
         let (mut engine, mut texts) = (engine.clone(), Vec::new());
         let finish = |engine: &mut Engine, session: &mut dyn Session| {
             while engine.running() > 0 {
@@ -121,8 +128,7 @@ impl Benchmark {
             texts.iter().try_for_each(|text| engine.start(text, tokens, Sampling::default()).map(drop))?;
         }
         begin(session)?;
-        let start = Instant::now();
-        finish(&mut engine, session).map(|()| start.elapsed())
+        sample(session, |session| finish(&mut engine, session))
     }
 
     fn made_up(&self, start: usize, count: usize) -> Vec<u32> {
@@ -143,6 +149,16 @@ impl Benchmark {
 
     /// Times one of its tests `repeats` times, after a warm-up.
     pub fn time(&self, session: &mut dyn Session, test: Test, repeats: usize) -> Result<Vec<Duration>> {
+        Ok(self.measure(session, test, repeats)?.into_iter().map(|(time, _)| time).collect())
+    }
+
+    /// The same, with the energy beside each time.
+    pub fn measure(
+        &self,
+        session: &mut dyn Session,
+        test: Test,
+        repeats: usize,
+    ) -> Result<Vec<(Duration, EnergyEstimate)>> {
         if let Some(engine) = &self.engine {
             let samples = (0..=repeats).map(|_| self.all_at_once(engine, session, test, |_| Ok(())));
             return Ok(samples.collect::<Result<Vec<_>>>()?.split_off(1));
@@ -153,12 +169,9 @@ impl Benchmark {
             session,
             if let Test::Generate(tokens) = test { Test::Generate(tokens.min(WARM_UP_TOKENS)) } else { test },
         )?;
-        let sample = |_| {
-            self.rewind(session)?;
-            let start = Instant::now();
-            self.once(session, test).map(|()| start.elapsed())
-        };
-        (0..repeats).map(sample).collect()
+        (0..repeats)
+            .map(|_| self.rewind(session).and_then(|()| sample(session, |session| self.once(session, test))))
+            .collect()
     }
 
     /// Runs a test that has just been timed once more, and times each dispatch.

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use flowg_cpu::{Machine, Processor};
 use flowg_ir::{Bindings, Tensor};
 
+use crate::energy::{Chain, metered};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Probe, Receipt, Result, Session, Signature, Timing, Workload};
 
 const ID: &str = "cpu";
@@ -28,7 +29,9 @@ impl Device for Processor {
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let machine = Machine::load(*self, &workload.graph()?, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
-        Ok(Box::new(Loaded { processor: *self, machine, signatures, fixed, finished: VecDeque::new(), submits: 0 }))
+        let chains = Chain::of_outline(machine.outline());
+        let session = Loaded { processor: *self, machine, signatures, fixed, finished: VecDeque::new(), submits: 0 };
+        Ok(metered(session, chains, self.info(), workload))
     }
 }
 
@@ -96,7 +99,7 @@ impl Session for Loaded {
     }
 
     fn receipt(&self) -> Receipt {
-        Receipt { device: ID.into(), submits: self.submits, dispatches: self.machine.dispatches() }
+        Receipt::of(ID, self.submits, self.machine.dispatches())
     }
 
     fn device_bytes(&self) -> u64 {

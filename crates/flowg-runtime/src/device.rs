@@ -4,7 +4,7 @@ use flowg_compile::Target;
 use flowg_ir::{Bindings, Module, Tensor};
 use serde::Serialize;
 
-use crate::{Error, Model, Probe, Result, Timing};
+use crate::{EnergyEstimate, Error, Model, Probe, Receipt, Result, Timing};
 
 /// What sort of device it is, in the order that `auto` prefers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -97,22 +97,15 @@ impl Workload {
     }
 }
 
-/// What a session's runs took, without the loading.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Receipt {
-    /// The id of the device.
-    pub device: String,
-    /// How often work was handed to the device.
-    pub submits: u64,
-    /// Kernel launches; for the reference interpreter, graph nodes.
-    pub dispatches: u64,
-}
-
 /// Something that runs models.
 pub trait Device {
     /// Describes it.
     fn info(&self) -> DeviceInfo;
+
+    /// The memory that a workload may take now, if that is known.
+    fn free_bytes(&self) -> Option<u64> {
+        self.info().memory_bytes
+    }
 
     /// Makes a workload ready to run, telling `progress` the bytes loaded and their total.
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>>;
@@ -138,6 +131,11 @@ pub trait Session {
 
     /// What the runs so far took.
     fn receipt(&self) -> Receipt;
+
+    /// The energy on that receipt, which is cheaper to get.
+    fn energy(&self) -> EnergyEstimate {
+        self.receipt().energy
+    }
 
     /// The bytes of device memory in use.
     fn device_bytes(&self) -> u64;

@@ -23,9 +23,11 @@ mod call;
 mod chain;
 mod cpu;
 mod device;
+mod energy;
 mod hub;
 mod lux;
 mod model;
+mod placement;
 mod reference;
 mod repl;
 mod select;
@@ -40,7 +42,8 @@ mod webgpu;
 
 pub use call::{Call, Input};
 pub use chain::{BuiltChain, Chain};
-pub use device::{Device, DeviceInfo, DeviceKind, Receipt, Session, Workload};
+pub use device::{Device, DeviceInfo, DeviceKind, Session, Workload};
+pub use energy::{Calibration, EnergyEstimate, Receipt, StepReceipt, calibrate};
 pub use flowg_frontends::gguf::Quantization;
 pub use flowg_frontends::onnx::write_pb;
 pub use flowg_lux::{Header, Source as LuxSource, Status};
@@ -48,6 +51,7 @@ pub use flowg_vm::Timing;
 pub use hub::locate;
 pub use lux::{Monitor, Performance, Probe};
 pub use model::Model;
+pub use placement::{Objective, Part, Placement, Placer};
 #[doc(hidden)]
 pub use repl::Repl;
 pub use select::{list, select, select_with_threads};
@@ -83,6 +87,17 @@ pub enum Error {
     /// The device does not exist, or cannot do what was asked.
     #[error("{0}")]
     Device(String),
+    /// A run was not started, since it would have passed a [budget](Placer::with_max_joules).
+    #[error("the energy budget of {budget} has no room for a run of about {next}, with {spent} spent")]
+    #[non_exhaustive]
+    Budget {
+        /// The budget.
+        budget: EnergyEstimate,
+        /// What the earlier runs took.
+        spent: EnergyEstimate,
+        /// What this one was expected to take.
+        next: EnergyEstimate,
+    },
     /// The inputs or dimensions are not what the model takes.
     #[error("{0}")]
     Input(String),

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use flowg_ir::{Bindings, Interpreter, Module, StateId, Tensor};
 
+use crate::energy::{Chain, metered};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
 
 const ID: &str = "ref";
@@ -19,15 +20,17 @@ impl Device for Reference {
     fn load(&self, workload: &Workload, _: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let (model, module) = (&workload.model, workload.graph()?);
         let interpreter = Interpreter::new(&module, &workload.fixed)?;
-        let receipt = Receipt { device: ID.into(), submits: 0, dispatches: 0 };
-        Ok(Box::new(Loaded {
+        let receipt = Receipt::of(ID, 0, 0);
+        let chains = Chain::of_nodes(&module);
+        let session = Loaded {
             module,
             interpreter,
             signatures: model.signatures(),
             fixed: workload.fixed.clone(),
             finished: VecDeque::new(),
             receipt,
-        }))
+        };
+        Ok(metered(session, chains, self.info(), workload))
     }
 }
 

@@ -2,10 +2,9 @@
 
 use flowg_cpu::Processor;
 
-use crate::model::Form;
 use crate::reference::Reference;
 use crate::vulkan::Vulkan;
-use crate::{Device, DeviceInfo, DeviceKind, Error, Result, Session, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Objective, Placer, Result};
 
 /// Describes every device. If Vulkan offers none, or `cpu` cannot be set up, the second value says why.
 pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
@@ -22,31 +21,54 @@ pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
     (devices.collect(), cpu.err().map(Error::from).or(problem))
 }
 
-/// The device `cpu`, `ref`, `webgpu`, `wasm`, `vulkan:N`, the best `vulkan` one, or `auto`.
+/// The device `cpu`, `ref`, `webgpu`, `wasm`, `vulkan:N`, the best `vulkan` one, `auto`, or a list such as `vulkan,cpu`.
 ///
-/// `auto` is the best hardware GPU, or else `cpu`. It also loads on `cpu` a graph that the GPU cannot compute, and on a
-/// software Vulkan driver a model that is already SPIR-V. A session's [`Receipt`](crate::Receipt) names its device.
+/// `auto` places a workload on the best hardware GPU and `cpu`, for the least time, and loads on a software Vulkan
+/// driver only a model that is already SPIR-V. See [`Placer`].
 pub fn select(name: &str) -> Result<Box<dyn Device>> {
-    open(name, || Ok(Processor::detect()?))
+    Ok(Box::new(Placer::named(name, None)?))
 }
 
 /// As [`select`], with this many threads for `cpu` in place of one for each physical core.
 pub fn select_with_threads(name: &str, threads: usize) -> Result<Box<dyn Device>> {
-    open(name, || Ok(Processor::detect()?.with_threads(threads)?))
+    Ok(Box::new(Placer::named(name, Some(threads))?))
 }
 
-fn open(name: &str, cpu: impl FnOnce() -> Result<Processor>) -> Result<Box<dyn Device>> {
-    Ok(match name {
-        "ref" => Box::new(Reference),
-        "cpu" => Box::new(cpu()?),
-        "webgpu" => webgpu()?,
-        "wasm" => wasm()?,
-        "auto" => match best_vulkan() {
-            Err(error @ flowg_vm::Error::Environment { .. }) => return Err(error.into()),
-            vulkan => Box::new(Auto { vulkan: vulkan.ok(), cpu: cpu()? }),
-        },
-        _ => Box::new(select_vulkan(name)?),
-    })
+impl Placer {
+    /// What [`select`] gives, with any number of threads for `cpu`.
+    pub fn named(name: &str, threads: Option<usize>) -> Result<Self> {
+        let cpu = || Processor::detect().and_then(|cpu| threads.map_or(Ok(cpu), |threads| cpu.with_threads(threads)));
+        if name == "auto" {
+            let cpu: Box<dyn Device> = Box::new(cpu()?);
+            return match best_vulkan() {
+                Err(error @ flowg_vm::Error::Environment { .. }) => Err(error.into()),
+                Ok(gpu) if gpu.info().kind < DeviceKind::Cpu => {
+                    Ok(Self::new(Box::new(gpu), [cpu]).with_objective(Objective::Latency))
+                }
+                software => {
+                    let mut placer = Self::new(cpu, []);
+                    placer.software = software.ok().map(|vulkan| Box::new(vulkan) as _);
+                    Ok(placer)
+                }
+            };
+        }
+        let mut devices = Vec::<Box<dyn Device>>::new();
+        for name in name.split(',').map(str::trim) {
+            let device: Box<dyn Device> = match name {
+                "ref" => Box::new(Reference),
+                "cpu" => Box::new(cpu()?),
+                "webgpu" => webgpu()?,
+                "wasm" => wasm()?,
+                "auto" => return Err(Error::Device("auto cannot be one of a list of devices".into())),
+                _ => Box::new(select_vulkan(name)?),
+            };
+            if devices.iter().any(|earlier| earlier.info().id == device.info().id) {
+                return Err(Error::Device(format!("the list of devices has {} twice", device.info().id)));
+            }
+            devices.push(device);
+        }
+        Ok(Self::new(devices.remove(0), devices))
+    }
 }
 
 fn webgpu() -> Result<Box<dyn Device>> {
@@ -61,35 +83,6 @@ fn wasm() -> Result<Box<dyn Device>> {
     return Ok(Box::new(crate::wasm::Wasm));
     #[cfg(not(feature = "wasm"))]
     Err(Error::Device("this flowg was built without its feature wasm".into()))
-}
-
-struct Auto {
-    vulkan: Option<Vulkan>,
-    cpu: Processor,
-}
-
-impl Auto {
-    fn gpu(&self) -> Option<&Vulkan> {
-        self.vulkan.as_ref().filter(|vulkan| vulkan.info().kind < DeviceKind::Cpu)
-    }
-}
-
-impl Device for Auto {
-    fn info(&self) -> DeviceInfo {
-        self.gpu().map_or_else(|| self.cpu.info(), Device::info)
-    }
-
-    fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
-        if let (Some(vulkan), Form::Compiled(_)) = (&self.vulkan, &workload.model.form) {
-            return vulkan.load(workload, progress);
-        }
-        match self.gpu().map(|gpu| gpu.load(workload, progress)) {
-            None | Some(Err(Error::Compile(_) | Error::Vulkan(flowg_vm::Error::TooLarge { .. }))) => {
-                self.cpu.load(workload, progress)
-            }
-            Some(loaded) => loaded,
-        }
-    }
 }
 
 pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {

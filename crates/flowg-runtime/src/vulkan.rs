@@ -8,6 +8,7 @@ use flowg_emit::Executable;
 use flowg_ir::{Bindings, Tensor};
 use flowg_vm::{Adapter, Kind, Machine, Ticket};
 
+use crate::energy::{Chain, metered};
 use crate::model::Form;
 use crate::{Device, DeviceInfo, DeviceKind, Probe, Receipt, Result, Session, Signature, Timing, Workload};
 
@@ -41,9 +42,11 @@ impl Vulkan {
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Box<dyn Session>> {
         let executable = executable(workload, target)?;
+        let chains = Chain::of_plan(executable.plan());
         let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
-        Ok(Box::new(Loaded { device: self.clone(), machine, signatures, fixed, queued: VecDeque::new() }))
+        let session = Loaded { device: self.clone(), machine, signatures, fixed, queued: VecDeque::new() };
+        Ok(metered(session, chains, self.info(), workload))
     }
 }
 
@@ -71,6 +74,10 @@ impl Device for Vulkan {
             problem: target.as_ref().err().map(ToString::to_string),
             target: target.ok(),
         }
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        self.adapter.available_bytes().or(Some(self.adapter.memory_bytes()))
     }
 
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
@@ -132,7 +139,7 @@ impl Session for Loaded {
 
     fn receipt(&self) -> Receipt {
         let counters = self.machine.counters();
-        Receipt { device: self.device.id.clone(), submits: counters.submits, dispatches: counters.dispatches }
+        Receipt::of(&self.device.id, counters.submits, counters.dispatches)
     }
 
     fn device_bytes(&self) -> u64 {

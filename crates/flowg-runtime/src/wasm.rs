@@ -10,6 +10,7 @@ use flowg_emit::WasmProgram;
 use flowg_ir::{Bindings, Dim, Tensor};
 use wasmtime::{Engine, Instance, Memory, MemoryType, Store, TypedFunc};
 
+use crate::energy::{Chain, metered};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
 
 const ID: &str = "wasm";
@@ -66,8 +67,10 @@ impl Device for Wasm {
         });
         loaded.map_err(failed)?;
         let (signatures, fixed, finished) = (workload.model.signatures(), workload.fixed.clone(), VecDeque::new());
-        let receipt = Receipt { device: ID.into(), submits: 0, dispatches: 0 };
-        Ok(Box::new(Loaded { plan, space, kernels, arguments, working, signatures, fixed, finished, receipt }))
+        let receipt = Receipt::of(ID, 0, 0);
+        let chains = Chain::of_plan(&plan);
+        let session = Loaded { plan, space, kernels, arguments, working, signatures, fixed, finished, receipt };
+        Ok(metered(session, chains, self.info(), workload))
     }
 }
 

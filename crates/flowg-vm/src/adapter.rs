@@ -253,6 +253,20 @@ impl Adapter {
         local.map(|heap| heap.size).max().unwrap_or(0)
     }
 
+    /// How much of that memory this process may still take, if the driver tells.
+    pub fn available_bytes(&self) -> Option<u64> {
+        let heaps = self.memory.memory_heaps_as_slice().iter().enumerate();
+        let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        self.free_bytes(local.max_by_key(|(_, heap)| heap.size)?.0)
+    }
+
+    /// Its place on the PCI bus, as `0000:03:00.0`, if the driver tells.
+    pub fn pci_address(&self) -> Option<String> {
+        let known = self.has(ext::pci_bus_info::NAME);
+        let at: vk::PhysicalDevicePCIBusInfoPropertiesEXT = self.properties(known);
+        known.then(|| format!("{:04x}:{:02x}:{:02x}.{:x}", at.pci_domain, at.pci_bus, at.pci_device, at.pci_function))
+    }
+
     /// The same device, as if it allowed no allocation above `bytes`.
     #[must_use]
     pub fn with_allocation_limit(mut self, bytes: u64) -> Self {

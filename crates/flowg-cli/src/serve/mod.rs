@@ -67,7 +67,7 @@ pub(crate) fn serve(arguments: &Arguments) -> Result<()> {
         .map_err(|cause| anyhow!("cannot listen on {host}:{port}: {cause}"))?;
     let (address, model) = (listener.local_addr()?, execution.language_model(execution.open()?)?);
     let (tokenizer, engine) = (model.tokenizer()?, Engine::new(&model, arguments.slots.map(usize::from))?);
-    let (device, mut session) = execution.load(engine.workload())?;
+    let (device, mut session) = execution.load(engine.workload(), None)?;
 
     let ((jobs, queue), capacity) = (mpsc::channel(), engine.slots() + usize::from(arguments.queue));
     if api_key.is_none() && !address.ip().is_loopback() {

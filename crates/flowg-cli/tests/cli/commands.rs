@@ -83,8 +83,8 @@ fn a_receipt_counts_one_submit_for_each_token() {
     let steps = |name| entries.iter().find(|entry| entry["name"] == name).unwrap()["steps"].as_array().unwrap().len();
     let receipt: Value = serde_json::from_slice(&desk.read("receipt.json")).unwrap();
     assert_eq!(
-        receipt,
-        json!({"device": "vulkan:0", "submits": 5, "dispatches": steps("prompt") + 4 * steps("greedy")})
+        json!([receipt["device"], receipt["submits"], receipt["dispatches"]]),
+        json!(["vulkan:0", 5, steps("prompt") + 4 * steps("greedy")])
     );
 }
 

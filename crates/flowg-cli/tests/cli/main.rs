@@ -2,6 +2,7 @@
 
 mod commands;
 mod emitters;
+mod energy;
 mod gguf;
 mod lux;
 mod onnx;
@@ -48,6 +49,7 @@ impl Desk {
             .args(line.split_whitespace())
             .current_dir(self.folder.path())
             .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"))
+            .env("XDG_DATA_HOME", self.path("data"))
             .envs(self.environment.iter().copied())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -136,7 +136,8 @@ impl<'a> Planner<'a> {
             let survey = Survey::of(graph, &stored, &group, |_| None);
             let writes = group.destinations(graph).iter().map(place).collect();
             accesses.push((survey.reads.iter().map(place).collect(), writes));
-            tasks.push(Task { name: task_name(graph, &group, &survey.nodes), group, reads: survey.reads, level: 0 });
+            let name = task_name(graph, &group, &survey.nodes);
+            tasks.push(Task { name, group, nodes: survey.nodes, reads: survey.reads, level: 0 });
         }
         let levels = levels(accesses.iter().map(|(reads, writes)| (&reads[..], &writes[..])));
         for ((task, (reads, writes)), level) in tasks.iter_mut().zip(&accesses).zip(levels) {

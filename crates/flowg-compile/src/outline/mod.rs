@@ -6,6 +6,7 @@ mod flatten;
 mod memory;
 mod reuse;
 pub(crate) mod schedule;
+mod work;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,6 +14,7 @@ use std::ops::Range;
 use flowg_ir::{ConstId, Dim, FunctionGraph, Module, Value};
 
 pub(crate) use memory::bytes;
+pub use work::{PerKey, Work, operations};
 
 pub use crate::fuse::{Branch, Group, PlainAttention, Sink, result_of};
 pub use crate::templates::{Template, fold_identity, fold_step, merge_step};
@@ -73,6 +75,8 @@ pub struct Task {
     pub name: String,
     /// What it computes.
     pub group: Group,
+    /// The positions of the nodes that it computes.
+    pub nodes: Vec<usize>,
     /// The stored values that it reads.
     pub reads: Vec<Value>,
     /// Tasks of one level touch no buffer that another of them writes. Levels rise through the whole routine.

@@ -34,7 +34,7 @@ use crate::{Region, Target};
 /// The most rows for which a product with weights is done row by row.
 const MATVEC_ROWS: i64 = 4;
 /// The most tokens that are taken to be of different sequences, and so attend one by one.
-const BATCH_TOKENS: i64 = 32;
+pub(crate) const BATCH_TOKENS: i64 = 32;
 /// The most columns for which a batch's product, as a router's is, would leave all but a few workgroups idle.
 const NARROW: u32 = 256;
 /// The most experts: they take an axis of the workgroups.

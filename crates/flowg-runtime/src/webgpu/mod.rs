@@ -7,6 +7,7 @@ mod session;
 use flowg_compile::Target;
 use flowg_emit::WebProgram;
 
+use crate::energy::{Chain, metered};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Result, Session, Workload};
 
 const ID: &str = "webgpu";
@@ -44,6 +45,8 @@ impl Device for WebGpu {
         let mut target = Target::portable();
         target.usual = workload.usual();
         let program = WebProgram::compile(&workload.graph()?, &target)?;
-        Ok(Box::new(session::Loaded::new(gpu::Gpu::open(&self.adapter)?, program, workload, progress)?))
+        let chains = Chain::of_plan(program.plan());
+        let session = session::Loaded::new(gpu::Gpu::open(&self.adapter)?, program, workload, progress)?;
+        Ok(metered(session, chains, self.info(), workload))
     }
 }

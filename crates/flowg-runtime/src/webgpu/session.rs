@@ -71,7 +71,7 @@ impl Loaded {
 
         let (pipelines, signatures) = (vec![None; plan.kernels.len()], workload.model.signatures());
         let (chains, finished, running) = Default::default();
-        let receipt = Receipt { device: ID.into(), submits: 0, dispatches: 0 };
+        let receipt = Receipt::of(ID, 0, 0);
         Ok(Self { gpu, program, signatures, fixed, buffers, pipelines, chains, finished, running, receipt })
     }
 

@@ -12,7 +12,7 @@ use flowg_ir::{
 };
 
 use crate::case::{Batch, Case};
-use crate::devices::sessions;
+use crate::devices::{host_sessions, sessions};
 
 /// Values past this many elements are not built on.
 const LARGEST: usize = 4000;
@@ -346,5 +346,25 @@ fn random_graphs() {
             });
         }
         batch.check(1e-4, sessions);
+    }
+}
+
+#[test]
+fn random_graphs_cut_at_random() {
+    let cut = |label: &str, workload: &flowg_runtime::Workload| {
+        let (mut sessions, mut rng) = (host_sessions(label, workload), fastrand::Rng::with_seed(label.len() as u64));
+        let placer = flowg_runtime::Placer::named("ref,cpu", Some(1)).unwrap();
+        sessions.truncate(2);
+        sessions.extend(placer.load_cut(workload, || rng.usize(..2)).unwrap().map(|session| ("both".into(), session)));
+        // Only a graph that measures a size stays whole.
+        assert!(sessions.len() == 3 || label.ends_with("control"));
+        sessions
+    };
+    for number in 0..120 {
+        let mut batch = Batch::default();
+        batch.add(&format!("cut graph {number}{}", if number % 3 == 2 { " with control" } else { "" }), |c| {
+            graph(c, number)
+        });
+        batch.check(1e-4, cut);
     }
 }

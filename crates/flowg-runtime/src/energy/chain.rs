@@ -1,0 +1,162 @@
+//! A function's dispatches as the cost model sees them, whichever device runs them.
+
+use flowg_compile::outline::{Outline, PerKey, Work, operations};
+use flowg_compile::{Plan, Port};
+use flowg_ir::{Bindings, Dim, Module, Op, Type};
+
+use super::{Cost, Costs};
+
+/// The turns of a loop that gives no hint.
+const USUAL_TURNS: f64 = 16.0;
+
+#[derive(Clone)]
+pub(crate) struct Step {
+    pub(crate) name: String,
+    /// Its template.
+    pub(crate) kind: String,
+    pub(crate) work: Work,
+    /// How often a run is expected to pass over it, if it is in a loop.
+    pub(crate) turns: Option<Dim>,
+}
+
+/// Some dispatches of one step.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Amount {
+    pub(crate) dispatches: f64,
+    pub(crate) operations: f64,
+    pub(crate) bytes: f64,
+}
+
+impl Amount {
+    pub(crate) fn plus(self, other: Self, times: f64) -> Self {
+        Self {
+            dispatches: self.dispatches + times * other.dispatches,
+            operations: self.operations + times * other.operations,
+            bytes: self.bytes + times * other.bytes,
+        }
+    }
+}
+
+/// A size that cannot be told counts for nothing.
+pub(crate) fn number(dim: &Dim, sizes: &Bindings) -> f64 {
+    dim.eval(sizes).map_or(0.0, |value| value.max(0) as f64)
+}
+
+impl Step {
+    /// One dispatch, and what each key of a cache adds to it.
+    pub(crate) fn amounts(&self, sizes: &Bindings) -> [Amount; 2] {
+        let amount = |dispatches, operations, bytes| Amount {
+            dispatches,
+            operations: number(operations, sizes),
+            bytes: number(bytes, sizes),
+        };
+        let per_key = self.work.per_key.as_ref().map(|key| amount(0.0, &key.operations, &key.bytes));
+        [amount(1.0, &self.work.operations, &self.work.bytes), per_key.unwrap_or_default()]
+    }
+
+    /// The keys that count for it if a token has `keys` before it.
+    pub(crate) fn seen(&self, keys: f64) -> f64 {
+        match self.work.per_key {
+            Some(PerKey { window: window @ 1.., .. }) => keys.min(window.into()),
+            _ => keys,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Chain {
+    pub(crate) function: String,
+    pub(crate) steps: Vec<Step>,
+    /// The bytes of its inputs and outputs.
+    pub(crate) transfer: Dim,
+    /// Whether the data decide which steps run.
+    pub(crate) is_steered: bool,
+}
+
+fn bytes(ty: &Type) -> Dim {
+    ty.elements() * ty.dtype().bytes() as i64
+}
+
+fn transfer(ports: [&[Port]; 2]) -> impl Iterator<Item = Dim> {
+    ports.into_iter().flatten().map(|port| bytes(&Type::new(port.dtype, &port.shape)))
+}
+
+impl Chain {
+    pub(crate) fn of_outline(outline: &Outline) -> Vec<Self> {
+        let chains = outline.routines.iter().map(|routine| {
+            let mut steps = Vec::new();
+            for (number, block) in routine.blocks.iter().enumerate() {
+                let turns = routine.loops.iter().find(|(blocks, _)| blocks.contains(&number)).map(|(_, turns)| turns);
+                let stored = |value| match block.graph.producer(value)?.op() {
+                    Op::Constant(id) => Some(outline.module.constant(*id).data().len() as u64),
+                    _ => None,
+                };
+                for task in &block.tasks {
+                    let mut work = task.work(&block.graph, stored);
+                    (work.operations, work.bytes) = (routine.most(&work.operations), routine.most(&work.bytes));
+                    let (name, kind) = (task.name.clone(), task.group.template.name().into());
+                    steps.push(Step { name, kind, work, turns: turns.cloned() });
+                }
+            }
+            let transfer = transfer([&routine.inputs, &routine.outputs]).map(|bytes| routine.most(&bytes)).sum();
+            Self { function: routine.name.clone(), steps, transfer, is_steered: routine.blocks.len() > 1 }
+        });
+        chains.collect()
+    }
+
+    pub(crate) fn of_plan(plan: &Plan) -> Vec<Self> {
+        let chains = plan.entries.iter().map(|entry| {
+            let repeats = entry.steering.as_ref().map_or(&[][..], |steering| &steering.repeats);
+            let steps = entry.steps.iter().enumerate().map(|(index, step)| {
+                let kernel = plan.kernels.get(step.kernel).map_or("", |kernel| &kernel.name);
+                let (operations, per_key) = (step.operations.clone(), step.per_key.clone());
+                Step {
+                    name: step.name.clone(),
+                    kind: kernel.rsplit_once('_').map_or(kernel, |(template, _)| template).into(),
+                    work: Work { operations, bytes: step.bytes.clone(), per_key },
+                    turns: repeats
+                        .iter()
+                        .find(|repeat| repeat.steps.contains(&index))
+                        .map(|repeat| repeat.times.clone()),
+                }
+            });
+            let (steps, transfer) = (steps.collect(), transfer([&entry.inputs, &entry.outputs]).sum());
+            Self { function: entry.name.clone(), steps, transfer, is_steered: entry.steering.is_some() }
+        });
+        chains.collect()
+    }
+
+    /// A step for each node, as the interpreter takes them.
+    pub(crate) fn of_nodes(module: &Module) -> Vec<Self> {
+        let chains = module.functions().iter().map(|graph| {
+            let steps = graph.nodes().iter().map(|node| {
+                let written = node.results().iter().filter(|_| !node.operands().is_empty());
+                let (operations, bytes) = (operations(graph, node), written.map(|&x| bytes(graph.ty(x))).sum());
+                let name = match node.origin() {
+                    "" => node.op().name().into(),
+                    origin => format!("{origin}: {}", node.op().name()),
+                };
+                Step { name, kind: "map".into(), work: Work { operations, bytes, per_key: None }, turns: None }
+            });
+            Self { function: graph.name().into(), steps: steps.collect(), transfer: 0.into(), is_steered: false }
+        });
+        chains.collect()
+    }
+
+    /// Each step's part in a run that has not happened, in which a token sees `keys` keys.
+    pub(crate) fn expected(&self, sizes: &Bindings, keys: f64) -> impl Iterator<Item = (&Step, Amount)> {
+        self.steps.iter().map(move |step| {
+            let [each, per_key] = step.amounts(sizes);
+            let turns = step.turns.as_ref().map(|turns| number(turns, sizes));
+            let turns = turns.map_or(1.0, |turns| if turns > 0.0 { turns } else { USUAL_TURNS });
+            (step, Amount::default().plus(each.plus(per_key, step.seen(keys)), turns))
+        })
+    }
+
+    /// What a run will cost, at the start of any cache.
+    pub(crate) fn foresee(&self, costs: &Costs, sizes: &Bindings) -> Cost {
+        let steps = self.expected(sizes, 1.0).map(|(step, amount)| costs.of_step(&step.kind, amount));
+        let Cost { seconds, joules } = steps.fold(costs.of_runs(1.0, number(&self.transfer, sizes)), Cost::plus);
+        Cost { seconds, joules: costs.with_idle(joules, seconds) }
+    }
+}

@@ -1,0 +1,66 @@
+//! What a workload would ask of a device, found without compiling kernels or reading weights.
+
+use flowg_compile::outline::{Outline, outline};
+use flowg_compile::{Region, Target};
+use flowg_ir::Bindings;
+
+use crate::energy::{Chain, Cost, Costs};
+use crate::{DeviceInfo, Error, Result, Workload};
+
+pub(crate) struct Sketch {
+    pub(crate) chains: Vec<Chain>,
+    pub(crate) costs: Costs,
+    /// Of weights, state and working memory.
+    pub(crate) bytes: u64,
+}
+
+/// The sizes of an announced run. A symbol that has none is taken at its least.
+pub(super) fn sizes(workload: &Workload, function: &str) -> Bindings {
+    let least = workload.model.symbols().iter().map(|symbol| (symbol.name(), symbol.min().max(1)));
+    let announced = workload.expected.iter().filter(|(name, _)| name == function).flat_map(|(_, sizes)| sizes.iter());
+    least.chain(announced).chain(workload.fixed.iter()).collect()
+}
+
+fn memory(outline: &Outline, workload: &Workload) -> u64 {
+    let total = |buffers: &mut dyn Iterator<Item = usize>, sizes: &Bindings| {
+        let bytes =
+            buffers.map(|buffer| outline.buffers[buffer].bytes.eval(sizes).map_or(u64::MAX, |n| n.max(0) as u64));
+        bytes.fold(0, u64::saturating_add)
+    };
+    let is_working = |&buffer: &usize| outline.buffers[buffer].region == Region::Registers;
+    let working = outline.routines.iter().map(|routine| {
+        let used = routine.blocks.iter().flat_map(|block| block.buffers.iter().flatten().copied()).filter(is_working);
+        total(&mut std::collections::BTreeSet::from_iter(used).into_iter(), &sizes(workload, &routine.name))
+    });
+    let lasting = total(&mut (0..outline.buffers.len()).filter(|buffer| !is_working(buffer)), &sizes(workload, ""));
+    // Repacked weights take up to 3% more.
+    lasting.saturating_add(lasting / 32).saturating_add(working.max().unwrap_or(0))
+}
+
+impl Sketch {
+    /// Fails if the device cannot compute the graph.
+    pub(crate) fn of(workload: &Workload, device: &DeviceInfo) -> Result<Self> {
+        let costs = Costs::of(device);
+        if let (Some(executable), Some(_)) = (workload.model.executable(), &device.target) {
+            let (plan, sizes) = (executable.plan(), sizes(workload, ""));
+            let bytes = plan.buffers.iter().map(|buffer| buffer.bytes.eval(&sizes).map_or(0, |n| n.max(0) as u64));
+            return Ok(Self { chains: Chain::of_plan(plan), costs, bytes: bytes.fold(0, u64::saturating_add) });
+        }
+        let module = workload.graph()?;
+        let outline = match device.target.clone() {
+            Some(mut target) => {
+                target.usual = workload.usual();
+                flowg_compile::checked_outline(&module, &target)
+            }
+            None => outline(&module, &Target::cpu()),
+        };
+        let outline = outline.map_err(|cause| Error::Compile(cause.into()))?;
+        Ok(Self { chains: Chain::of_outline(&outline), costs, bytes: memory(&outline, workload) })
+    }
+
+    /// One run of a function, and its dispatches.
+    pub(super) fn run(&self, function: &str, sizes: &Bindings) -> (Cost, usize) {
+        let chain = self.chains.iter().find(|chain| chain.function == function);
+        chain.map_or_else(Default::default, |chain| (chain.foresee(&self.costs, sizes), chain.steps.len()))
+    }
+}
