@@ -69,8 +69,8 @@ class Server:
 
     def complete(self, prompt: str, tokens: int = 24, **options: Any) -> openai.types.Completion:  # noqa: ANN401
         options = {"temperature": 0} | options
-        answer: openai.types.Completion
         answer = self.client.completions.create(model="any", prompt=prompt, max_tokens=tokens, **options)
+        assert isinstance(answer, openai.types.Completion)
         return answer
 
     def text(self, prompt: str, tokens: int = 24, **options: Any) -> str:  # noqa: ANN401

@@ -35,6 +35,10 @@ class Text(unittest.TestCase):
                 got = json.loads(flowg("tokenize", folder, text=text))
                 self.assertTrue(got == list(library.encode(text, add_special_tokens=False).ids), (name, text[:80]))
 
+    def test_a_checkpoint_is_packed_in_four_bits(self) -> None:
+        flags = ["--device", "cpu", "--quantize", "q4_0", "-n", 12]
+        self.assertIn("Paris", flowg("run", f"hf:{SMOLLM2}", *flags, "-p", "What is the capital of France?"))
+
     def test_a_chat_remembers_and_keeps_its_cache(self) -> None:
         chat = ["run", f"hf:{SMOLLM2}", "--device", "cpu", "--quantize", "q8_0", "--chat", "-n", 24]
         done = attempt(*chat, "--system", "Be brief.", text="My name is Ingrid.\r\n\nWhat is my name?\n")
