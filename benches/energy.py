@@ -59,6 +59,7 @@ def main() -> None:
     parser.add_argument("--flowg", default="flowg", metavar="PATH")
     parser.add_argument("--llama-bench", default="llama-bench", metavar="PATH", help="`none` leaves the peer out")
     parser.add_argument("--seconds", type=float, default=1.5, help="how long a test repeats")
+    parser.add_argument("--prompts-only", action="store_true", help="leave generation out")
     args, counter = parser.parse_args(), Counter()
     counter.start()
     print(
@@ -72,7 +73,7 @@ def main() -> None:
             (512, ["-p", 512, "-n", 0], parts[0]["seconds"]),
             (128, ["-p", 0, "-n", 128], 128 * parts[1]["seconds"]),
         ]
-        for tokens, sizes, expected in tests:
+        for tokens, sizes, expected in tests[: 1 if args.prompts_only else 2]:
             repeats = max(5, math.ceil(args.seconds / expected))
             end, report = first_output(*bench, *sizes, "-r", repeats)
             ours = report["results"][0]
