@@ -27,7 +27,8 @@ def main() -> None:
         print(
             f"{case['name']:10} {error:.1e}, in {stages} stages with {on_cpu:.0%} of the dispatches on cpu", flush=True
         )
-        assert error <= case["tolerance"] and 0 < on_cpu < 1 and stages <= 4
+        # Both prepare, both go on, and cpu ends. Any more stages would be a detour.
+        assert error <= case["tolerance"] and 0 < on_cpu < 1 and stages <= 5
 
 
 if __name__ == "__main__":
