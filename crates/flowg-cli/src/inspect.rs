@@ -47,7 +47,7 @@ fn place(model: &Model, sizes: &Bindings, placing: &Placing) -> Result<Placement
             sizes.iter().fold(Workload::new(model.clone()), |workload, (name, size)| workload.fix(name, size));
         model.signatures().iter().fold(workload, |workload, function| workload.expect(&function.name, Bindings::new()))
     };
-    Ok(placing.placer()?.place(&workload)?)
+    Ok(placing.placer(&placing.device)?.place(&workload)?)
 }
 
 /// The number of tensors, elements and bytes in each encoding.
@@ -140,7 +140,9 @@ fn as_json(model: &Model, sizes: &Bindings) -> Value {
 
 pub(crate) fn inspect(arguments: &Arguments) -> Result<()> {
     let Arguments { model: path, dimensions, placing, json, .. } = arguments;
-    let model = Model::load(crate::options::locate(path)?)?;
+    // Nothing runs, but a device must be willing to plan it.
+    let model = Model::load(crate::options::locate(path)?)?.with_rights(flowg_rights::Rights::all());
+    let (effects, signer) = (model.effects()?, crate::rights::signer(path));
     let sizes = dimensions.bindings(&model)?;
     let placement = match place(&model, &sizes, placing) {
         Err(cause) if arguments.placement || placing.device != "auto" => return Err(cause),
@@ -149,10 +151,17 @@ pub(crate) fn inspect(arguments: &Arguments) -> Result<()> {
     if *json {
         let mut description = as_json(&model, &sizes);
         description["placement"] = json!(placement);
+        description["effects"] =
+            effects.iter().map(|effect| json!({"kind": effect.kind(), "object": effect.object()})).collect();
+        description["signer"] = json!(signer.and_then(Result::ok));
         return print_json(&description);
     }
     let line = |label: &str, text: String| print(format!("{label:<9} {text}"));
     line("format", model.format().into())?;
+    if let Some(signer) = signer {
+        line("signer", signer.map_or_else(|cause| format!("none: {cause}"), |key| key.to_string()))?;
+    }
+    effects.iter().try_for_each(|effect| line("effect", effect.to_string()))?;
     model.signatures().iter().try_for_each(|signature| line("function", signature.to_string()))?;
     if let Some(reason) = model.undetermined() {
         model.inputs("main")?.iter().try_for_each(|input| line("input", input.to_string()))?;

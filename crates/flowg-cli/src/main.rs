@@ -10,6 +10,7 @@ mod options;
 mod placing;
 mod profile;
 mod repl;
+mod rights;
 mod run;
 mod scoring;
 #[cfg(feature = "server")]
@@ -28,7 +29,7 @@ use clap::{Parser, Subcommand};
 
 /// Compiles models to one typed graph, and runs them on Vulkan.
 ///
-/// MODEL is a .gguf, .onnx, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[/FILE], or a folder
+/// MODEL is a .gguf, .onnx, .pt2, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[/FILE], or a folder
 /// written by `compile --emit spirv`.
 #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for the terminal")]
 #[derive(Parser)]
@@ -69,6 +70,21 @@ enum Command {
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
         threads: Option<u16>,
     },
+    /// Make a pair of keys: NAME.key, which is secret, and NAME.pub
+    Key {
+        /// The path of both, without their endings
+        name: PathBuf,
+    },
+    /// Sign an .fg file, in MODEL.sig
+    Sign {
+        /// The .fg file
+        model: PathBuf,
+        /// The secret key
+        #[arg(long, value_name = "NAME.key")]
+        key: PathBuf,
+    },
+    /// Write a token that gives rights to the files that a key signs
+    Grant(rights::Granting),
     /// List the devices that can run models
     Devices {
         /// Print JSON
@@ -105,6 +121,9 @@ fn main() -> ExitCode {
         Command::Tokenize { model } => text::tokenize(&model),
         Command::Inspect(arguments) => inspect::inspect(&arguments),
         Command::Calibrate { device, threads } => energy::calibrate(&device, threads.map(usize::from)),
+        Command::Key { name } => rights::key(&name),
+        Command::Sign { model, key } => rights::sign(&model, &key),
+        Command::Grant(arguments) => rights::grant(&arguments),
         Command::Devices { json } => devices::devices(json),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

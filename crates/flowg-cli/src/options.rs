@@ -130,6 +130,8 @@ pub(crate) struct Execution {
     /// A language model's context, in tokens [default: what the job needs, 8192 for a chat, 4096 for each slot of a server]
     #[arg(long, value_name = "N")]
     pub(crate) ctx: Option<NonZeroUsize>,
+    #[command(flatten, next_help_heading = "Rights")]
+    pub(crate) authority: crate::rights::Authority,
 }
 
 impl Execution {
@@ -138,7 +140,8 @@ impl Execution {
         if let Some(threads) = self.placing.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
-        self.rounding.apply(self.settings.program(&self.model)?.map_or_else(|| self.rounding.load(&self.model), Ok)?)
+        let load = || self.settings.program(&self.model)?.map_or_else(|| self.rounding.load(&self.model), Ok);
+        self.rounding.apply(self.authority.admit(&self.model, load)?)
     }
 
     pub(crate) fn language_model(&self, model: Model) -> Result<LanguageModel> {
@@ -159,7 +162,8 @@ impl Execution {
 
     /// A session, and the first device that it uses, under the id of them all.
     pub(crate) fn load(&self, workload: &Workload, max_joules: Option<f64>) -> Result<(DeviceInfo, Box<dyn Session>)> {
-        let placer = max_joules.into_iter().fold(self.placing.placer()?, Placer::with_max_joules);
+        let placer = self.placing.placer(&self.authority.devices(&self.placing.device)?)?;
+        let placer = self.authority.max_joules(max_joules).into_iter().fold(placer, Placer::with_max_joules);
         let session = with_progress("loading", |progress| placer.load(workload, progress))?;
         let (used, preferred) = (session.receipt().device, placer.info());
         if used != preferred.id {

@@ -35,8 +35,9 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
 }
 
 impl Placing {
-    pub(crate) fn placer(&self) -> Result<Placer> {
-        let mut placer = Placer::named(&self.device, self.threads.map(usize::from))?;
+    /// A placer for `devices`: the flag's, or those of them that a token allows.
+    pub(crate) fn placer(&self, devices: &str) -> Result<Placer> {
+        let mut placer = Placer::named(devices, self.threads.map(usize::from))?;
         if let Some(name) = &self.objective {
             placer = placer.with_objective(if name == "energy" { Objective::Energy } else { Objective::Latency });
         }

@@ -36,7 +36,7 @@ pub(crate) struct Arguments {
     pub(crate) output_format: Option<String>,
 }
 
-fn parse_joules(text: &str) -> Result<f64, &'static str> {
+pub(crate) fn parse_joules(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|joules| (0.0..=1e7).contains(joules)).ok_or("expected a number of joules, up to 1e7")
 }
 

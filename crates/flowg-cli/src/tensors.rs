@@ -91,6 +91,9 @@ impl Inputs {
         let function = self.function.as_ref().or(usual).map_or("main", String::as_str);
         let (inputs, fixed) = (model.inputs(function)?, self.dimensions.bindings(model)?);
         let mut given = self.read(model, function, &inputs)?;
+        if !random && !self.random_inputs {
+            given.extend(model.read_sources(&given)?);
+        }
 
         let mut sizes = fixed.clone();
         for (name, datum) in &given {

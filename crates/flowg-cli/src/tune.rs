@@ -56,8 +56,14 @@ fn search(
     workload: &Workload,
     profile: impl FnMut(&mut dyn Session) -> Result<Vec<Timing>>,
 ) -> Result<()> {
+    anyhow::ensure!(execution.authority.max_joules(None).is_none(), "a search cannot keep to a token's energy budget");
     let mut progress = |done: u64, rounds| note(format!("round {} of {rounds}", done + 1));
-    let kernels = flowg_runtime::tune(&execution.placing.device, workload, profile, &mut progress)?;
+    let kernels = flowg_runtime::tune(
+        &execution.authority.devices(&execution.placing.device)?,
+        workload,
+        profile,
+        &mut progress,
+    )?;
     let line = |name: &str, before: f64, after: f64, rest: &str| {
         print(format!("{name:<20} {:>10.1} µs -> {:>10.1} µs  {rest}", before / 1e3, after / 1e3).trim_end())
     };

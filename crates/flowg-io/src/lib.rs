@@ -36,7 +36,7 @@ pub use datum::{Datum, Narrow, float_bits};
 #[doc(hidden)]
 pub use http::http_agent_config;
 pub use plot::Plot;
-pub use source::{Source, fetch};
+pub use source::{Source, fetch, fetch_directly};
 pub use tensors::{Contents, Wanted, parse, read, write};
 pub use terminal::{Graphics, show};
 

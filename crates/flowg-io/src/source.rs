@@ -11,6 +11,8 @@ use crate::{Error, write_file};
 /// The most bytes that are taken from a pipe or a URL. A file is mapped, and has no limit.
 const MAX_STREAMED: u64 = 1 << 32;
 
+pub(crate) const MAX_REDIRECTS: u32 = 10;
+
 /// The bytes of a file, and the name that errors call it by.
 #[derive(Clone, Debug)]
 pub struct Source {
@@ -63,17 +65,20 @@ fn display_name(source: &str) -> String {
 }
 
 #[cfg(feature = "media")]
-fn get(url: &str) -> io::Result<Box<dyn Read + Send>> {
-    let config = crate::http_agent_config()?.timeout_global(Some(std::time::Duration::from_secs(600)));
+fn get(url: &str, redirects: u32) -> io::Result<Box<dyn Read + Send>> {
+    let config =
+        crate::http_agent_config()?.max_redirects(redirects).timeout_global(Some(std::time::Duration::from_secs(600)));
     let response = config.build().new_agent().get(url).call().map_err(io::Error::other)?;
-    if response.body().content_length().is_some_and(|length| length > MAX_STREAMED) {
+    if response.status().is_redirection() {
+        return Err(io::Error::other("the server answers with a redirect, which is not followed"));
+    } else if response.body().content_length().is_some_and(|length| length > MAX_STREAMED) {
         return Err(io::Error::other(too_long()));
     }
     Ok(Box::new(response.into_body().into_reader()))
 }
 
 #[cfg(not(feature = "media"))]
-fn get(_: &str) -> io::Result<Box<dyn Read + Send>> {
+fn get(_: &str, _: u32) -> io::Result<Box<dyn Read + Send>> {
     Err(io::Error::other(crate::needs_media("HTTP")))
 }
 
@@ -82,10 +87,10 @@ fn too_long() -> String {
 }
 
 /// The name of what [`fetch`] would read, and a stream of it.
-pub(crate) fn open(source: &str) -> Result<(String, Box<dyn Read + Send>), Error> {
+pub(crate) fn open(source: &str, redirects: u32) -> Result<(String, Box<dyn Read + Send>), Error> {
     let stream = match source {
         "-" => Ok(Box::new(io::stdin()) as Box<dyn Read + Send>),
-        _ if is_url(source) => get(source),
+        _ if is_url(source) => get(source, redirects),
         _ => File::open(source).map(|file| Box::new(file) as _),
     };
     let name = display_name(source);
@@ -97,10 +102,19 @@ pub(crate) fn open(source: &str) -> Result<(String, Box<dyn Read + Send>), Error
 ///
 /// A pipe or URL may give 4 GiB. A server has 15 seconds to connect, 60 to answer and 600 to finish.
 pub fn fetch(source: &str) -> Result<Source, Error> {
+    read(source, MAX_REDIRECTS)
+}
+
+/// Does what [`fetch`] does, but refuses a redirect, which could lead to another host.
+pub fn fetch_directly(source: &str) -> Result<Source, Error> {
+    read(source, 0)
+}
+
+fn read(source: &str, redirects: u32) -> Result<Source, Error> {
     if source != "-" && !is_url(source) && Path::new(source).is_file() {
         return Source::map(Path::new(source));
     }
-    let ((name, stream), mut bytes) = (open(source)?, Vec::new());
+    let ((name, stream), mut bytes) = (open(source, redirects)?, Vec::new());
     match stream.take(MAX_STREAMED + 1).read_to_end(&mut bytes) {
         Ok(length) if length as u64 > MAX_STREAMED => Err(Error::at(&name, too_long())),
         Ok(_) => Ok(Source::new(name, bytes)),

@@ -42,7 +42,7 @@ pub struct Reader {
 impl Reader {
     /// Starts to read what [`fetch`](crate::fetch) would, with no limit to a pipe's length.
     pub fn open(source: &str) -> Result<Self, Error> {
-        let (name, stream) = crate::source::open(source)?;
+        let (name, stream) = crate::source::open(source, crate::source::MAX_REDIRECTS)?;
         Self::new(name, stream)
     }
 

@@ -30,6 +30,8 @@ impl LanguageModel {
 
     /// Checks that `model` has the functions and metadata of a language model.
     pub fn new(model: Model) -> Result<Self> {
+        // The graphs that are built around it have the rights of a model made in memory.
+        model.check_rights()?;
         let refuse = |cause: String| Error::Model(format!("{}: not a language model: {cause}", model.name()));
         let size = |key: &str| {
             let size = model.metadata().int(key).and_then(|size| usize::try_from(size).ok()).filter(|&size| size > 0);

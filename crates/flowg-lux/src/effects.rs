@@ -25,6 +25,13 @@ pub(crate) enum Labels {
 }
 
 impl Labels {
+    /// A hash, which tells them from others without holding their texts.
+    pub(crate) fn fingerprint(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        serde_json::to_writer(std::io::BufWriter::new(&mut hasher), self).expect("all of it is plain data");
+        hasher.finalize().to_hex()[..32].into()
+    }
+
     /// What stands for an empty cell.
     pub(crate) fn empty(&self) -> i64 {
         match self {
@@ -106,6 +113,25 @@ pub(crate) struct Check {
 pub(crate) struct Read {
     pub(crate) input: String,
     pub(crate) source: String,
+    /// The column or the array in it, if it has several.
+    pub(crate) part: String,
+    pub(crate) decoder: Decoder,
+    /// The [fingerprint](Labels::fingerprint) of what its integers stand for.
+    pub(crate) labels: String,
+}
+
+/// Which function read a file, and with what options.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Decoder {
+    /// `doubles`, `decimal_comma`, `day_first` and `header`.
+    Table([Option<bool>; 4]),
+    Array {
+        doubles: bool,
+    },
+    Image,
+    Gif,
+    Sound,
+    Frame,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -168,6 +168,7 @@ impl Model {
         if let Some(script) = &self.script {
             return script.call(self, given, sizes);
         }
+        self.check_rights()?;
         let general = self.general_call(function, given, sizes);
         if let (Err(_), Some(source)) = (&general, &self.torch) {
             let declared =

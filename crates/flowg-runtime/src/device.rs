@@ -77,6 +77,7 @@ impl Workload {
         if model.undetermined().is_some() {
             return Err(model.no_graph());
         }
+        model.check_kernels()?;
         let refuse =
             || Error::Device(format!("{}: it holds SPIR-V and no graph, so it needs a Vulkan device", model.name()));
         Ok(self.expected_of(model.module().ok_or_else(refuse)?))

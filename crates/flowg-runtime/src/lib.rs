@@ -23,6 +23,7 @@ mod call;
 mod chain;
 mod cpu;
 mod device;
+mod effects;
 mod energy;
 mod hub;
 mod lux;
@@ -72,6 +73,9 @@ pub enum Error {
     /// A Lux program does not compile, or one of its checks failed.
     #[error(transparent)]
     Lux(#[from] flowg_lux::Error),
+    /// The model has an effect that its [rights](Model::with_rights) do not allow.
+    #[error("{0}")]
+    Denied(String),
     /// A graph is malformed, or the reference interpreter refused it.
     #[error(transparent)]
     Graph(#[from] flowg_ir::Error),

@@ -139,7 +139,9 @@ impl Call {
         let Some(host) = self.host()? else {
             return Ok(Performance { outputs: self.outputs(results)?, request: None });
         };
-        let mut host = if self.program.is_some() { host.allow_writing() } else { host };
+        // A link may have changed while it ran.
+        self.workload().model.check_rights()?;
+        let mut host = host.allow_writing();
         let mut outcome = host.perform(results, console)?;
         while let Some(data) = self.program.as_ref().map(Program::next_data).transpose()?.flatten() {
             let inputs: Vec<Tensor> = [&self.inputs()[..self.inputs().len() - data.len()], &data].concat();

@@ -7,6 +7,7 @@ use flowg_emit::Executable;
 use flowg_frontends::{General, checkpoint, onnx, torch};
 use flowg_io::Error as FileError;
 use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Type};
+use flowg_rights::{Grant, Rights};
 
 use crate::lux::Script;
 use crate::specialize::{reduce_precision, specialize};
@@ -30,6 +31,7 @@ pub struct Model {
     pub(crate) torch: Option<Arc<torch::Source>>,
     pub(crate) script: Option<Arc<Script>>,
     pub(crate) precision: Precision,
+    pub(crate) rights: Rights,
 }
 
 #[derive(Clone)]
@@ -74,7 +76,16 @@ fn checkpoint_folder(path: &Path) -> Option<&Path> {
 
 impl Model {
     pub(crate) fn new(name: String, format: &'static str, form: Form) -> Self {
-        Self { name, format, form, onnx: None, torch: None, script: None, precision: Precision::Exact }
+        Self {
+            name,
+            format,
+            form,
+            onnx: None,
+            torch: None,
+            script: None,
+            precision: Precision::Exact,
+            rights: Rights::default(),
+        }
     }
 
     fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
@@ -163,7 +174,7 @@ impl Model {
 
     /// A model made in memory. Errors call it `name`.
     pub fn from_module(name: impl Into<String>, module: Module) -> Self {
-        Self::new(name.into(), "graph", Form::Graph(module))
+        Self::new(name.into(), "graph", Form::Graph(module)).with_rights(Rights::new(Grant::new().kernels(true)))
     }
 
     /// The same model with some symbols made constant.

@@ -51,6 +51,7 @@ impl Vulkan {
 }
 
 fn executable(workload: &Workload, target: &Target) -> Result<Executable> {
+    workload.model.check_kernels()?;
     match &workload.model.form {
         Form::Compiled(executable) => Ok(executable.clone()),
         Form::Undetermined(_) => Err(workload.model.no_graph()),

@@ -7,6 +7,8 @@ mod gguf;
 mod lux;
 mod onnx;
 mod refusals;
+mod rights;
+mod stored;
 
 use std::io::Write;
 use std::path::PathBuf;

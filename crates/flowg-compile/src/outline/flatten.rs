@@ -172,7 +172,8 @@ impl Cutter<'_> {
                 }
                 Op::Assign => {
                     // What has taken the slot over moves out, if it is wanted later.
-                    let is_wanted = |value: &&Value| held.get(value) == Some(&operands[0]) && last_reads[value.index()] > number;
+                    let is_wanted =
+                        |value: &&Value| held.get(value) == Some(&operands[0]) && last_reads[value.index()] > number;
                     if let Some(&heir) = owned.iter().find(is_wanted) {
                         held.insert(heir, self.copy(operands[0], node.origin())?);
                         owned.remove(&heir);

@@ -8,7 +8,7 @@ use flowg_ir::{BinaryOp, DType, Op, Tensor, UnaryOp};
 
 use super::{Builtin, builtin};
 use crate::draft::Id;
-use crate::effects::{Action, Labels};
+use crate::effects::{Action, Decoder, Labels};
 use crate::eval::Evaluator;
 use crate::fault::{Fault, Result, fail};
 use crate::value::Val;
@@ -23,9 +23,7 @@ pub(super) const ALL: &[Builtin] = &[
         let ((path, source), doubles) = (e.fetch(&x[0])?, e.flag(&x[1])?);
         let contents = flowg_io::parse(&source, &|_| None)?;
         let mut input = |name: &str, tensor: Tensor| {
-            let is_narrowed = tensor.dtype() == DType::F64 && !doubles;
-            let tensor = if is_narrowed { Tensor::from_f32(tensor.shape(), &tensor.to_f32())? } else { tensor };
-            Ok(e.file_input(&path, name, tensor, Labels::None))
+            Ok(e.file_input(&path, name, Decoder::Array { doubles }, narrowed(tensor, doubles)?, Labels::None))
         };
         match contents {
             Some(Contents::One(tensor)) => input("", tensor),
@@ -37,17 +35,17 @@ pub(super) const ALL: &[Builtin] = &[
     }),
     builtin("read_image(path)", |e, x| {
         let (path, source) = e.fetch(&x[0])?;
-        Ok(e.levels(&path, flowg_io::image::decode(&source)?)?.1)
+        Ok(e.levels(&path, Decoder::Image, flowg_io::image::decode(&source)?)?.1)
     }),
     builtin("read_gif(path)", |e, x| {
         let (path, source) = e.fetch(&x[0])?;
         let (frames, rate) = flowg_io::gif::read(&source)?;
-        Val::tuple([e.levels(&path, frames)?.1, Val::Float(rate)])
+        Val::tuple([e.levels(&path, Decoder::Gif, frames)?.1, Val::Float(rate)])
     }),
     builtin("read_sound(path)", |e, x| {
         let (path, source) = e.fetch(&x[0])?;
         let (samples, rate) = flowg_io::wav::read(&source)?;
-        Val::tuple([e.file_input(&path, "", samples, Labels::None), Val::int(rate)])
+        Val::tuple([e.file_input(&path, "", Decoder::Sound, samples, Labels::None), Val::int(rate)])
     }),
     builtin("read_frame(path)", |e, x| {
         let path = e.string(&x[0])?;
@@ -56,7 +54,7 @@ pub(super) const ALL: &[Builtin] = &[
             fail!("`read_frame` stands once in a program, which then runs once for each frame");
         }
         let (first, rate) = e.source.first_frame(&path)?;
-        let (id, frame) = e.levels(&path, first)?;
+        let (id, frame) = e.levels(&path, Decoder::Frame, first)?;
         e.recorder.stream = Some((id, rate));
         Ok(frame)
     }),
@@ -117,8 +115,8 @@ impl Evaluator {
     }
 
     /// The input for an image's bytes, and its levels from 0 to 1.
-    fn levels(&mut self, path: &str, bytes: Tensor) -> Result<(Id, Val)> {
-        let input = self.file_input(path, "", bytes, Labels::None);
+    fn levels(&mut self, path: &str, decoder: Decoder, bytes: Tensor) -> Result<(Id, Val)> {
+        let input = self.file_input(path, "", decoder, bytes, Labels::None);
         Ok((input.arrays()[0], self.binary("/", &input, &Val::Float(255.0))?))
     }
 
@@ -144,8 +142,16 @@ impl Evaluator {
     }
 }
 
+pub(crate) fn narrowed(tensor: Tensor, doubles: bool) -> flowg_ir::Result<Tensor> {
+    if tensor.dtype() == DType::F64 && !doubles {
+        Tensor::from_f32(tensor.shape(), &tensor.to_f32())
+    } else {
+        Ok(tensor)
+    }
+}
+
 /// A column's data with its empty cells marked. Integers that have some become floats that hold them exactly.
-fn cells(column: &Column) -> Result<(Tensor, Labels)> {
+pub(crate) fn cells(column: &Column) -> Result<(Tensor, Labels)> {
     let labels = match column.kind() {
         Kind::Text(texts) => Labels::Texts(texts.clone()),
         Kind::Date => Labels::Dates,
@@ -177,17 +183,18 @@ fn cells(column: &Column) -> Result<(Tensor, Labels)> {
 
 fn read_table(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     let (path, source) = e.fetch(&x[0])?;
-    let mut options = table::Options::new();
-    let setters =
-        [table::Options::doubles, table::Options::decimal_comma, table::Options::day_first, table::Options::header];
-    for (set, value) in setters.into_iter().zip(&x[1..]).filter(|(_, value)| !value.is_none()) {
-        options = set(options, e.flag(value)?);
+    let mut flags = [None; 4];
+    for (flag, value) in flags.iter_mut().zip(&x[1..]).filter(|(_, value)| !value.is_none()) {
+        *flag = Some(e.flag(value)?);
     }
     let mut columns = Vec::new();
-    for column in e.source.table(&source, &options, e.is_interactive)?.columns() {
+    for column in e.source.table(&source, &crate::host::table_options(flags), e.is_interactive)?.columns() {
         let (values, labels) = cells(column)?;
         e.recorder.strays.extend(column.why_text().map(|why| (labels.clone(), format!("{path}: {why}"))));
-        columns.push((column.name().to_owned(), e.file_input(&path, column.name(), values, labels)));
+        columns.push((
+            column.name().to_owned(),
+            e.file_input(&path, column.name(), Decoder::Table(flags), values, labels),
+        ));
     }
     Val::record(columns)
 }

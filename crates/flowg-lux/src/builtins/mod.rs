@@ -5,6 +5,7 @@ mod files;
 mod folds;
 mod language;
 
+pub(crate) use self::files::{cells, narrowed};
 use crate::eval::Evaluator;
 use crate::fault::Result;
 use crate::value::Val;

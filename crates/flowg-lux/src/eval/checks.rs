@@ -214,14 +214,22 @@ impl Evaluator {
     }
 
     /// An input that the host fills from a file.
-    pub(crate) fn file_input(&mut self, source: &str, part: &str, tensor: Tensor, labels: Labels) -> Val {
+    pub(crate) fn file_input(
+        &mut self,
+        source: &str,
+        part: &str,
+        decoder: crate::effects::Decoder,
+        tensor: Tensor,
+        labels: Labels,
+    ) -> Val {
         let input = [source, part].join(":").trim_end_matches(':').to_owned();
         let known = self.recorder.reads.iter().find(|(_, read, data)| read.input == input && data.ty() == tensor.ty());
         let id = known.map(|read| read.0).unwrap_or_else(|| {
             let is_taken = self.recorder.reads.iter().any(|(_, read, _)| read.input == input);
             let input = if is_taken { format!("{input}:{}", self.recorder.reads.len()) } else { input };
             let id = self.d.given(tensor.ty());
-            self.recorder.reads.push((id, crate::effects::Read { input, source: source.into() }, tensor));
+            let (source, part, labels) = (source.into(), part.into(), labels.fingerprint());
+            self.recorder.reads.push((id, crate::effects::Read { input, source, part, decoder, labels }, tensor));
             id
         });
         Val::Array(id, labels)

@@ -72,7 +72,7 @@ fn ratio(rate: f64) -> (u32, u32) {
 
 impl Host {
     fn writable<'p>(&self, path: &'p str) -> Result<&'p Path, Error> {
-        let refusal = || Error::new(format!("{path}: a compiled program may not write files; run its source"));
+        let refusal = || Error::new(format!("{path}: this host was not allowed to write files"));
         self.may_write.then_some(Path::new(path)).ok_or_else(refusal)
     }
 

@@ -1,6 +1,7 @@
 //! What happens on the host after a run: printing, writing, drawing, and reporting a failed check.
 
 mod deliver;
+mod files;
 mod format;
 mod metrics;
 
@@ -10,6 +11,7 @@ use std::io::Write;
 use flowg_ir::{DType, Metadata, Tensor};
 
 pub(crate) use deliver::extension;
+pub(crate) use files::table_options;
 pub(crate) use format::spell_float;
 pub(crate) use metrics::METRIC_WORDS;
 pub use metrics::{Header, Status};

@@ -72,7 +72,7 @@ fn a_kernel_with_no_body_runs_from_every_form_and_stays_in_bounds() {
     let stored = ["fg", "spirv"].map(|format| {
         let path = folder.path().join(format);
         registry.find(format).unwrap().emit(&module, &Target::portable(), Output::Path(&path)).unwrap();
-        Model::load(&path).unwrap()
+        Model::load(&path).unwrap().with_rights(flowg_rights::Rights::all())
     });
     let from_spirv = Model::from_module("spirv", around(CustomKernel::SpirV(spirv), Metadata::new()));
     for model in stored.into_iter().chain([from_spirv]).filter(|_| has_gpu()) {
