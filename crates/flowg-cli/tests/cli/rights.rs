@@ -2,7 +2,7 @@
 
 use crate::Desk;
 
-const COPY: &str = "let t = read_table(\"in/t.csv\")\nwrite(\"out/sum.json\", sum(t.n))";
+const COPY: &str = "let t = read_table(\"in/t.csv\")\nwrite(\"out/sum.json\", sum(t.n))\nprint(t.kind[0])";
 
 fn copying() -> Desk {
     let desk = Desk::new();
