@@ -125,13 +125,26 @@ def query(name: str, column: int) -> Callable[[list[Array], str], Ways]:
 def jobs(scale: float) -> dict[str, Job]:
     box, nodes, rows = round(112 * scale ** (1 / 3)), round(1e6 * scale), round(6e7 * scale)
     world = f"state world = physics.prepared(physics.made_up({box}), {box})"
-    graph = f"let made = gnn.made_up({nodes}, {10 * nodes})\nstate graph = {{...gnn.index(made), h: made.features, w: made.weights}}"
+    graph = f"let made = gnn.made_up({nodes}, {10 * nodes})\n"
+    graph += "state graph = {...gnn.index(made), h: made.features, w: made.weights}"
     sound = f"state sound = 0.3 * dsp.made_up(8, {round(scale * 2**13) * 256}, 48000)"
     table, size = f"each(database.scan(), |column| column[:{rows}])", (f"--set=rows={rows}",)
     return {
-        "physics": Job("physics", world, f"(world.position, world.velocity, world.force, {box})", f"physics.simulate(world, {box}, {STEPS}).energy", physics),
+        "physics": Job(
+            "physics",
+            world,
+            f"(world.position, world.velocity, world.force, {box})",
+            f"physics.simulate(world, {box}, {STEPS}).energy",
+            physics,
+        ),
         "gnn": Job("gnn", graph, "graph", f"gnn.network(graph.h, graph, graph.w, {LAYERS}).readout", gnn),
-        "dsp": Job("dsp", f"{sound}\nstate result = zeros_like(sound)", "(sound, dsp.response(48000))", "result = dsp.equalized(sound, 48000)\nresult[:, 2048:2056]", dsp),
+        "dsp": Job(
+            "dsp",
+            f"{sound}\nstate result = zeros_like(sound)",
+            "(sound, dsp.response(48000))",
+            "result = dsp.equalized(sound, 48000)\nresult[:, 2048:2056]",
+            dsp,
+        ),
         "q1": Job("database", "", table, "database.q1(database.scan()).sum_charge", query("Q1", 5), size),
         "q6": Job("database", "", table, "database.q6(database.scan())", query("Q6", 0), size),
     }
@@ -154,7 +167,9 @@ def measure(args: argparse.Namespace, job: Job, folder: Path) -> str:
         return subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, text=True, check=True).stdout
 
     def milliseconds(*flags: str) -> float:
-        return float(json.loads(flowg("bench", job.work, "-r", args.repeats, "--json", *flags))["results"][0]["median_ms"])
+        return float(
+            json.loads(flowg("bench", job.work, "-r", args.repeats, "--json", *flags))["results"][0]["median_ms"]
+        )
 
     ours, plain = milliseconds(), milliseconds("--unregulated")
     if args.profile:

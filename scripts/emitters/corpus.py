@@ -180,7 +180,7 @@ def cases(flowg: Flowg, graphs: list[Path], offers: frozenset[str]) -> Iterator[
     f64 = "f64" in offers
     for name, encodings in [("llama-f32", ["F32"]), ("llama-q4_k", ["Q4_K"]), ("llama-mixed", ENCODINGS)]:
         yield name, partial(llama, flowg, name, encodings)
-    graphs_by_hand = [control, measure, layers, kernel, names, many_operands]
+    graphs_by_hand = [control, lux, measure, layers, kernel, names, many_operands]
     for make in (bert, convolutional, computed, *graphs_by_hand, *[large] * ("large" in offers)):
         yield make.__name__, partial(make, flowg)
     for name in edges.NAMES if f64 else edges.NAMES[:-1]:

@@ -45,13 +45,17 @@ class Desk:
             np.savez(self.folder / name, **narrowed)
         return name
 
-    def run(self, program: Path | str, *flags: str, env: dict[str, str] | None = None, **settings: object) -> list[Array]:
+    def run(
+        self, program: Path | str, *flags: str, env: dict[str, str] | None = None, **settings: object
+    ) -> list[Array]:
         """The outputs of a file, with these settings."""
         for old in self.folder.glob("out/*"):
             old.unlink()
         command = [self.flowg, "run", str(program), "--device", self.device, "--output-dir", "out", *flags]
         command += ["--receipt", "receipt.json", *(f"--set={name}={value}" for name, value in settings.items())]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, env=os.environ | (env or {}), check=False)
+        done = subprocess.run(
+            command, cwd=self.folder, capture_output=True, text=True, env=os.environ | (env or {}), check=False
+        )
         if done.returncode == 1:
             raise RefusedError(done.stderr)
         assert done.returncode == 0, done.stderr
@@ -108,10 +112,18 @@ def main(checks: dict[str, Any], description: str | None) -> None:
                 checks[f"check_{name}"](Desk(str(arguments.flowg.resolve()), device, Path(folder)))
             except (AssertionError, RefusedError):
                 problem = traceback.format_exc()
-        print(f"{'FAILED' if problem else 'ok':6} {name} on {device}, {time.monotonic() - start:.1f} s\n{problem}", end="", flush=True)
+        print(
+            f"{'FAILED' if problem else 'ok':6} {name} on {device}, {time.monotonic() - start:.1f} s\n{problem}",
+            end="",
+            flush=True,
+        )
         return not problem
 
-    names = fnmatch.filter([name.removeprefix("check_") for name in checks if name.startswith("check_")], arguments.only)
+    names = fnmatch.filter(
+        [name.removeprefix("check_") for name in checks if name.startswith("check_")], arguments.only
+    )
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        outcomes = list(pool.map(lambda job: passes(*job), [(name, device) for name in names for device in arguments.devices]))
+        outcomes = list(
+            pool.map(lambda job: passes(*job), [(name, device) for name in names for device in arguments.devices])
+        )
     sys.exit(not outcomes or not all(outcomes))

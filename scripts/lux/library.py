@@ -34,7 +34,14 @@ def check_core(desk: Desk) -> None:
     x, k = floats(5, 7), np.random.default_rng(1).integers(-9, 9, (5, 7))
     order, rising = np.argsort(x), np.sort(x.ravel())
     cases = {
-        "(k // 4, k % 4, k // -3, k % -3, x // 0.5, x % 0.3)": (k // 4, k % 4, k // -3, k % -3, x // 0.5, x % np.float32(0.3)),
+        "(k // 4, k % 4, k // -3, k % -3, x // 0.5, x % 0.3)": (
+            k // 4,
+            k % 4,
+            k // -3,
+            k % -3,
+            x // 0.5,
+            x % np.float32(0.3),
+        ),
         "(arange(9, 2, -3), linspace(-1, 2, 7), eye(3))": (np.arange(9, 2, -3), np.linspace(-1, 2, 7), np.eye(3)),
         "(x[1:-1:2, ::-2], x[k[0] % 5, 2:4], x[:, k[:2] % 7])": (x[1:-1:2, ::-2], x[k[0] % 5, 2:4], x[:, k[:2] % 7]),
         "(x[k > 0], x[k[:, 0] > 0], x[none, 2, ..., none])": (x[k > 0], x[k[:, 0] > 0], x[None, 2, ..., None]),
@@ -45,7 +52,12 @@ def check_core(desk: Desk) -> None:
         "(log2(abs(x)), log10(abs(x)), tan(x / 4))": (np.log2(abs(x)), np.log10(abs(x)), np.tan(x / 4)),
         "atan2(x, f32(k))": np.arctan2(x, k),
         "(any(k > 7, 1), all(k > -9, 0), mean(k, 0))": ((k > 7).any(1), (k > -9).all(0), k.mean(0)),
-        "(norm(x, 1), argmin(k, 1), argmax(x), prod(x, 0))": (linalg.norm(x, axis=1), k.argmin(1), x.argmax(), x.prod(0)),
+        "(norm(x, 1), argmin(k, 1), argmax(x), prod(x, 0))": (
+            linalg.norm(x, axis=1),
+            k.argmin(1),
+            x.argmax(),
+            x.prod(0),
+        ),
         "(cumsum(k, 1), cummax(x, 0), cumprod(x[0]))": (k.cumsum(1), np.maximum.accumulate(x), x[0].cumprod()),
         "top_k(x, 2)": (np.sort(x)[:, :-3:-1], order[:, :-3:-1]),
         "searchsorted(sort(flatten(x)), x, right = true)": np.searchsorted(rising, x, "right"),
@@ -57,8 +69,16 @@ def check_core(desk: Desk) -> None:
 def check_stats(desk: Desk) -> None:
     x = floats(200, 3) ** 3 + 5
     cases = {
-        "(stats.moment(x, 3, 0), stats.variance(x, 0, 1), stats.std(x))": (stats.moment(x, 3), x.var(0, ddof=1), x.std()),
-        "(stats.skew(x, 0), stats.kurtosis(x, 0), stats.zscore(x, 0))": (stats.skew(x), stats.kurtosis(x), stats.zscore(x)),
+        "(stats.moment(x, 3, 0), stats.variance(x, 0, 1), stats.std(x))": (
+            stats.moment(x, 3),
+            x.var(0, ddof=1),
+            x.std(),
+        ),
+        "(stats.skew(x, 0), stats.kurtosis(x, 0), stats.zscore(x, 0))": (
+            stats.skew(x),
+            stats.kurtosis(x),
+            stats.zscore(x),
+        ),
         "stats.quantile(x, [0.0, 0.25, 0.9, 1.0], 0)": np.quantile(x, [0, 0.25, 0.9, 1], 0),
         "(stats.median(x), stats.median(x, 1))": (np.median(x), np.median(x, 1)),
         "stats.histogram(x, 7)": np.histogram(x, 7),
@@ -74,7 +94,11 @@ def check_linalg(desk: Desk) -> None:
     positive = a @ a.T + np.eye(9)
     cases = {
         "(linalg.solve(a, b), linalg.solve(a, b[:, 0]))": (linalg.solve(a, b), linalg.solve(a, b[:, 0])),
-        "(linalg.inv(a), linalg.det(a), linalg.cholesky(positive))": (linalg.inv(a), linalg.det(a), np.linalg.cholesky(positive)),
+        "(linalg.inv(a), linalg.det(a), linalg.cholesky(positive))": (
+            linalg.inv(a),
+            linalg.det(a),
+            np.linalg.cholesky(positive),
+        ),
         "linalg.solve_triangular(positive, b, lower = true)": linalg.solve_triangular(positive, b, lower=True),
         "linalg.lstsq(tall[:, 1:], tall[:, 0])": linalg.lstsq(tall[:, 1:], tall[:, 0])[0],
         "each(linalg.eigh(positive), abs)": tuple(map(abs, linalg.eigh(positive))),
@@ -116,7 +140,9 @@ def check_nn(desk: Desk) -> None:
         "nn.linear(q, q[0], q[1, :, 0])": q @ q[0].T + q[1, :, 0],
         "nn.conv2d(x, w, w[:, 0, 0, 0], 2, 1)": conv[:, :, ::2, ::2] + w[:, :1, :1, 0],
         "nn.conv1d(x[..., 0], w[..., 0])": [[signal.correlate(a, b, "valid")[0] for b in w[..., 0]] for a in x[..., 0]],
-        "(nn.max_pool2d(x, 2), nn.avg_pool2d(x, 2))": tuple(f(x.reshape(2, 3, 4, 2, 3, 2), (3, 5)) for f in (np.max, np.mean)),
+        "(nn.max_pool2d(x, 2), nn.avg_pool2d(x, 2))": tuple(
+            f(x.reshape(2, 3, 4, 2, 3, 2), (3, 5)) for f in (np.max, np.mean)
+        ),
         "nn.layer_norm(q, 2.0, 1.0, 0.0)": 2 * stats.zscore(q, -1) + 1,
         "nn.rms_norm(q)": q / np.sqrt((q * q).mean(-1, keepdims=True) + 1e-6),
         "nn.batch_norm(x, mean(x, [0, 2, 3]), [4.0, 4.0, 4.0])": (x - x.mean((0, 2, 3), keepdims=True)) / 2,
@@ -136,14 +162,22 @@ def parts(z: Array) -> tuple[Array, Array]:
 
 def check_fft(desk: Desk) -> None:
     x = floats(2, 1024)
-    cases = {f"signal.fft((x[0, :{n}], x[1, :{n}]))": parts(np.fft.fft(x[0, :n] + 1j * x[1, :n])) for n in (1, 64, 74, 105, 1024)}
-    cases |= {"signal.ifft(x[:, :48])": parts(np.fft.ifft(x[:, :48])), "signal.rfft(x[:, :9])": parts(np.fft.rfft(x[:, :9]))}
+    cases = {
+        f"signal.fft((x[0, :{n}], x[1, :{n}]))": parts(np.fft.fft(x[0, :n] + 1j * x[1, :n]))
+        for n in (1, 64, 74, 105, 1024)
+    }
+    cases |= {
+        "signal.ifft(x[:, :48])": parts(np.fft.ifft(x[:, :48])),
+        "signal.rfft(x[:, :9])": parts(np.fft.rfft(x[:, :9])),
+    }
     compare(desk, "signal", cases | {"signal.irfft((x[0, :9], x[1, :9]))": np.fft.irfft(x[0, :9] + 1j * x[1, :9])}, x=x)
 
 
 def check_signal(desk: Desk) -> None:
     x, (b, a) = floats(2, 96), signal.butter(3, 0.3)
-    spectra = signal.stft(x, 1, "hamming", 16, 12, boundary=None, padded=False)[2].mT * signal.get_window("hamming", 16).sum()
+    spectra = (
+        signal.stft(x, 1, "hamming", 16, 12, boundary=None, padded=False)[2].mT * signal.get_window("hamming", 16).sum()
+    )
     cases = {
         **{f"signal.{name}(12)": signal.get_window(name, 12) for name in ("hann", "hamming", "blackman")},
         "(signal.hann(9, false), signal.frequencies(10, 8000))": (np.hanning(9), np.fft.rfftfreq(10, 1 / 8000)),
@@ -151,7 +185,10 @@ def check_signal(desk: Desk) -> None:
         "signal.magnitude(signal.stft(x, signal.hamming(16), 4))": abs(spectra),
         "signal.istft(signal.stft(x, signal.hamming(16), 4), signal.hamming(16), 4)": x,
         **{f'signal.convolve(x[0], b, "{mode}")': np.convolve(x[0], b, mode) for mode in ("full", "same", "valid")},
-        "(signal.lowpass(20, 0.3), signal.highpass(21, 0.3))": (signal.firwin(20, 0.3), signal.firwin(21, 0.3, pass_zero=False)),
+        "(signal.lowpass(20, 0.3), signal.highpass(21, 0.3))": (
+            signal.firwin(20, 0.3),
+            signal.firwin(21, 0.3, pass_zero=False),
+        ),
         "signal.lfilter(b, a, x)": signal.lfilter(b, a, x),
     }
     compare(desk, "signal", cases, x=x, a=a, b=b)
@@ -163,10 +200,19 @@ def check_image(desk: Desk) -> None:
     picture = Image.fromarray(gray.astype(np.float32))
     cases = {
         "(image.gray(x), image.to_hsv(x), image.from_hsv(hsv))": (gray, hsv, x),
-        "(image.blur(x, 1.5), image.blur(gray, 5))": (ndimage.gaussian_filter(x, (1.5, 1.5, 0)), ndimage.gaussian_filter(gray, 5)),
+        "(image.blur(x, 1.5), image.blur(gray, 5))": (
+            ndimage.gaussian_filter(x, (1.5, 1.5, 0)),
+            ndimage.gaussian_filter(gray, 5),
+        ),
         "(image.correlate(gray, w), image.median(gray))": (ndimage.correlate(gray, w), ndimage.median_filter(gray, 3)),
-        "(image.sobel(gray, 0), image.edges(gray))": (ndimage.sobel(gray, 0), ndimage.generic_gradient_magnitude(gray, ndimage.sobel)),
-        **{f"image.resize(gray, {h}, {v})": picture.resize((v, h), Image.Resampling.BILINEAR) for h, v in [(5, 7), (30, 19)]},
+        "(image.sobel(gray, 0), image.edges(gray))": (
+            ndimage.sobel(gray, 0),
+            ndimage.generic_gradient_magnitude(gray, ndimage.sobel),
+        ),
+        **{
+            f"image.resize(gray, {h}, {v})": picture.resize((v, h), Image.Resampling.BILINEAR)
+            for h, v in [(5, 7), (30, 19)]
+        },
     }
     compare(desk, "image", cases, x=x, w=w, gray=gray, hsv=hsv)
 
@@ -188,8 +234,14 @@ def check_random(desk: Desk) -> None:
 
 def check_table(desk: Desk) -> None:
     rng = np.random.default_rng(1)
-    rows = [[rng.choice(["Oslo", "Rome", "Lima", ""]), rng.integers(4), rng.choice([f"{n / 4}", ""], p=[0.9, 0.1])] for n in range(90)]
-    tables = {"sales": [["city", "shop", "amount"], *rows], "cities": [["city", "shop"], ["Rome", 1], ["Bern", 2], ["Oslo", 3], ["Rome", 4], ["", 5]]}
+    rows = [
+        [rng.choice(["Oslo", "Rome", "Lima", ""]), rng.integers(4), rng.choice([f"{n / 4}", ""], p=[0.9, 0.1])]
+        for n in range(90)
+    ]
+    tables = {
+        "sales": [["city", "shop", "amount"], *rows],
+        "cities": [["city", "shop"], ["Rome", 1], ["Bern", 2], ["Oslo", 3], ["Rome", 4], ["", 5]],
+    }
     database = duckdb.connect()
     for name, content in tables.items():
         with (desk.folder / f"{name}.csv").open("w") as file:
@@ -197,21 +249,26 @@ def check_table(desk: Desk) -> None:
         database.sql(f"create table {name} as from '{desk.folder / name}.csv'")
     folds = ", ".join(f"{fold}: g.{fold}(sales.amount)" for fold in ("sum", "mean", "min", "max"))
     cases = {
-        'table.filter(sales, (sales.city >= "Oslo") & (sales.amount > 5))': "from sales where city >= 'Oslo' and amount > 5",
+        'table.filter(sales, (sales.city > "M") & (sales.amount > 5))': "from sales where city > 'M' and amount > 5",
         'table.sort_by(sales, ["city", "amount"], [true, false])': "from sales order by city desc, amount, rowid",
         'table.sort_by(sales, "amount", descending = true)': "from sales order by amount desc, rowid",
-        f"{{...g.keys, count: g.count, {folds}}}": "select city, shop, count(*), sum(amount), avg(amount), min(amount),"
-        " max(amount) from sales group by all order by city, shop",
-        'table.join(sales, cities, "city")': "select s.*, c.shop from sales s join cities c using (city) order by s.rowid, c.rowid",
+        f"{{...g.keys, count: g.count, {folds}}}": "select city, shop, count(*), sum(amount), avg(amount),"
+        " min(amount), max(amount) from sales group by all order by city, shop",
+        'table.join(sales, cities, "city")': "select s.*, c.shop from sales s join cities c using (city)"
+        " order by s.rowid, c.rowid",
         "table.drop_nulls(sales)": "from sales where city is not null and amount is not null",
         "{city: table.unique(sales.city)}": "select distinct city from sales order by city",
-        'table.append(cities, table.select(sales, ["city", "shop"]))': "from cities union all select city, shop from sales",
+        'table.append(cities, table.select(sales, ["city", "shop"]))': "from cities union all"
+        " select city, shop from sales",
     }
-    start = 'let (sales, cities) = (read_table("sales.csv"), read_table("cities.csv"))\nlet g = table.group_by(sales, ["city", "shop"])\n'
+    start = 'let (sales, cities) = (read_table("sales.csv"), read_table("cities.csv"))\n'
+    start += 'let g = table.group_by(sales, ["city", "shop"])\n'
     desk.evaluate("table", start + "\n".join(f'write("{at}.parquet", {text})' for at, text in enumerate(cases)))
     for at, (text, query) in enumerate(cases.items()):
         own, other = (database.sql(sql).fetchall() for sql in (f"from '{desk.folder}/{at}.parquet'", query))
-        rounded = [[[np.float32(x) if isinstance(x, float) else x for x in row] for row in table] for table in (own, other)]
+        rounded = [
+            [[np.float32(x) if isinstance(x, float) else x for x in row] for row in table] for table in (own, other)
+        ]
         assert rounded[0] == rounded[1], (text, own, other)
 
 

@@ -8,8 +8,10 @@ from harness import Array
 
 Q1 = """
 select l_returnflag, l_linestatus, sum(l_quantity), sum(l_extendedprice), sum(l_extendedprice * (1 - l_discount)),
-    sum(l_extendedprice * (1 - l_discount) * (1 + l_tax)), avg(l_quantity), avg(l_extendedprice), avg(l_discount), count(*)
-from lineitem where l_shipdate <= date '1998-09-02' group by l_returnflag, l_linestatus order by l_returnflag, l_linestatus
+    sum(l_extendedprice * (1 - l_discount) * (1 + l_tax)), avg(l_quantity), avg(l_extendedprice), avg(l_discount),
+    count(*)
+from lineitem where l_shipdate <= date '1998-09-02'
+group by l_returnflag, l_linestatus order by l_returnflag, l_linestatus
 """
 Q3 = """
 select l_orderkey, sum(l_extendedprice * (1 - l_discount)) as revenue, o_orderdate - date '1970-01-01', o_shippriority
@@ -20,7 +22,8 @@ group by l_orderkey, o_orderdate, o_shippriority order by revenue desc, o_orderd
 """
 Q6 = """
 select sum(l_extendedprice * l_discount) from lineitem
-where l_shipdate >= date '1994-01-01' and l_shipdate < date '1995-01-01' and l_discount between 0.05 and 0.07 and l_quantity < 24
+where l_shipdate >= date '1994-01-01' and l_shipdate < date '1995-01-01'
+    and l_discount between 0.05 and 0.07 and l_quantity < 24
 """
 CODES = {"A": 0, "N": 1, "R": 2, "F": 0, "O": 1}
 
@@ -35,7 +38,8 @@ def fill(database: DuckDBPyConnection, rows: int) -> None:
         from range({customers}) t(i);
         create or replace table orders as select 4 * i + 1 as o_orderkey, 1 + pick(i, 1, {customers}) as o_custkey,
             date '1992-01-01' + pick(i, 2, 2406) as o_orderdate, 0 as o_shippriority from range({orders}) t(i);
-        create or replace table lineitem as select i // 4 * 4 + 1 as l_orderkey, (1 + pick(i, 3, 50))::{money} as l_quantity,
+        create or replace table lineitem as select i // 4 * 4 + 1 as l_orderkey,
+            (1 + pick(i, 3, 50))::{money} as l_quantity,
             (l_quantity * (90000 + pick(i, 4, 110000)) * 0.01)::{money} as l_extendedprice,
             (pick(i, 5, 11) * 0.01)::{money} as l_discount, (pick(i, 6, 9) * 0.01)::{money} as l_tax,
             date '1992-01-02' + pick(i // 4, 2, 2406) + pick(i, 7, 121) as l_shipdate,
@@ -51,5 +55,8 @@ def export(database: DuckDBPyConnection, folder: Path) -> None:
 
 def columns(database: DuckDBPyConnection, query: str) -> list[Array]:
     """A query's columns as numbers, with flags as their codes. A single cell has no axis."""
-    rows = [[CODES[cell] if isinstance(cell, str) else float(cell) for cell in row] for row in database.sql(query).fetchall()]
+    rows = [
+        [CODES[cell] if isinstance(cell, str) else float(cell) for cell in row]
+        for row in database.sql(query).fetchall()
+    ]
     return [np.array(rows[0][0])] if len(rows[0]) == 1 else list(np.array(rows).T)

@@ -24,7 +24,9 @@ ATTENTION, GNN, PHYSICS, DATABASE, GAME, DSP, RAG, GAME_PHYSICS, GNN_DATABASE, D
 def counting_loader(folder: Path) -> dict[str, str]:
     """The environment in which flowg's calls of vkQueueSubmit are printed."""
     ctypes.CDLL("libvulkan.so.1")
-    real = next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libvulkan.so" in line)
+    real = next(
+        line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libvulkan.so" in line
+    )
     source = Path(__file__).with_name("count_submits.c")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libvulkan.so.1", "-ldl"], check=True)
     return {"REAL_VULKAN": real, "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
@@ -65,7 +67,9 @@ def generated(model: dict[str, Array], prompt: list[int], count: int) -> list[in
 
 def check_attention(desk: Desk) -> None:
     rng, shapes = np.random.default_rng(1), {"qkv": (96, 32), "out": (32, 32), "up": (64, 32), "down": (32, 64)}
-    model = {name: rng.normal(0, 0.4, (2, *shape)) for name, shape in shapes.items()} | {"embedding": rng.normal(size=(50, 32))}
+    model = {name: rng.normal(0, 0.4, (2, *shape)) for name, shape in shapes.items()} | {
+        "embedding": rng.normal(size=(50, 32))
+    }
     prompt = desk.save("prompt.npy", x=[7, 1, 30])
     expected = generated(model, [7, 1, 30], 10)
     assert len(set(expected)) > 5
@@ -251,7 +255,9 @@ def check_dsp(desk: Desk) -> None:
 
 def weights() -> dict[str, Array]:
     tensors = gguf.GGUFReader(EXAMPLES / "workloads/tiny.gguf").tensors
-    return {tensor.name.removeprefix("blk.0.").removesuffix(".weight"): np.array(tensor.data, float) for tensor in tensors}
+    return {
+        tensor.name.removeprefix("blk.0.").removesuffix(".weight"): np.array(tensor.data, float) for tensor in tensors
+    }
 
 
 def continued(x: Array, count: int) -> list[int]:
@@ -295,7 +301,9 @@ def check_game_physics(desk: Desk) -> None:
         shot = desk.save("p.npz", **{name: np.vstack([given[name], ball[name]]) for name in ball})
         position, velocity, _, _ = desk.run(PHYSICS, particles=shot, box=14, steps=40)
         results.append(np.bincount((position[:, 0] / 2).astype(int), (velocity**2).sum(1) / 2, 7))
-        same(desk.run(GAME_PHYSICS, boards=file, particles=desk.save("p.npz", **given)), column, results[-1], within=1e-4)
+        same(
+            desk.run(GAME_PHYSICS, boards=file, particles=desk.save("p.npz", **given)), column, results[-1], within=1e-4
+        )
     assert not np.allclose(*results)
 
 
@@ -307,7 +315,12 @@ def check_gnn_database(desk: Desk) -> None:
         query = "select l_orderkey % 1024, 1024 + (l_shipdate - date '1992-01-01') from lineitem where l_quantity >= 40"
         orders, days = np.array(tpch.columns(database, query), int)
         readout, edges, features, matrix = desk.run(GNN_DATABASE, tables=".")
-        graph = {"sources": np.r_[orders, days], "targets": np.r_[days, orders], "features": features, "weights": matrix}
+        graph = {
+            "sources": np.r_[orders, days],
+            "targets": np.r_[days, orders],
+            "features": features,
+            "weights": matrix,
+        }
         results.append(desk.run(GNN, graph=desk.save("graph.npz", **graph), layers=4)[0])
         same([readout, edges], results[-1], 2 * len(orders))
     assert not np.allclose(*results)
@@ -315,8 +328,8 @@ def check_gnn_database(desk: Desk) -> None:
 
 def check_dsp_llm(desk: Desk) -> None:
     projection, answers = desk.evaluate("random", "random.uniform(1, [129, 32], -0.2, 0.2)")[0], []
-    for level in (0.2, 0.001):
-        sound(desk, level)
+    for hertz in (300, 2100):
+        wavfile.write(desk.folder / "in.wav", 8000, np.sin(np.arange(5000, dtype="f4") * hertz / 1273) / 4)
         mono = desk.run(DSP, sound="in.wav")[0].mean(1)
         frames = np.lib.stride_tricks.sliding_window_view(mono, 256)[:: (len(mono) - 256) // 15][:16]
         embeddings = np.log1p(abs(np.fft.rfft(frames * signal.get_window("hann", 256)))) @ projection
