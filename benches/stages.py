@@ -125,8 +125,8 @@ def query(name: str, column: int) -> Callable[[list[Array], str], Ways]:
 def jobs(scale: float) -> dict[str, Job]:
     box, nodes, rows = round(112 * scale ** (1 / 3)), round(1e6 * scale), round(6e7 * scale)
     world = f"state world = physics.prepared(physics.made_up({box}), {box})"
-    graph = f"let made = gnn.made_up({nodes}, {10 * nodes})\n"
-    graph += "state graph = {...gnn.index(made), h: made.features, w: made.weights}"
+    graph = f"state graph = {{ let made = gnn.made_up({nodes}, {10 * nodes})\n"
+    graph += "{...gnn.index(made), h: made.features, w: made.weights} }"
     sound = f"state sound = 0.3 * dsp.made_up(8, {round(scale * 2**13) * 256}, 48000)"
     table, size = f"each(database.scan(), |column| column[:{rows}])", (f"--set=rows={rows}",)
     return {

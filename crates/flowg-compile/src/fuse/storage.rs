@@ -1,6 +1,6 @@
 //! Decides which of the nodes outside groups are stored, and gives those a group each.
 
-use flowg_ir::{Node, Op, Value};
+use flowg_ir::{Dim, FunctionGraph, Node, Op, Value};
 
 use super::{Fusion, Group, MAX_NODES, Sink, is_elementwise};
 use crate::simplify::updates_state;
@@ -13,11 +13,26 @@ const MAX_INDEX_NODES: usize = 16;
 fn rereads(user: &Node, value: Value) -> bool {
     match user.op() {
         Op::MatMul { .. } | Op::CachedAttention { .. } | Op::Sort { .. } | Op::Broadcast(_) => true,
-        Op::ExpertMatMul { .. } | Op::Sorted { .. } | Op::Map { .. } => true,
+        Op::ExpertMatMul { .. } | Op::Sorted { .. } => true,
+        Op::Map { shape, body, .. } => {
+            let given =
+                body.inputs()[shape.len()..].iter().zip(user.operands()).filter(|(_, operand)| **operand == value);
+            given.into_iter().any(|(&(_, input), _)| !is_gathered_once(body, input, &shape.iter().product()))
+        }
         Op::SelectiveScan => user.operands()[2..].contains(&value),
         Op::Rope { .. } | Op::RmsNorm { .. } => user.operands()[1..].contains(&value),
         _ => false,
     }
+}
+
+/// Whether `count` elements of a map only gather from an input, outside any loop, and together no more than it has.
+fn is_gathered_once(body: &FunctionGraph, input: Value, count: &Dim) -> bool {
+    let taken = |node: &Node| {
+        (*node.op() == Op::Gather && !node.operands()[1..].contains(&input))
+            .then(|| body.ty(node.results()[0]).elements())
+    };
+    let each: Option<Dim> = body.nodes().iter().filter(|node| node.operands().contains(&input)).map(taken).sum();
+    each.is_some_and(|each| (body.ty(input).elements() - each * count).lower_bound() >= Some(0))
 }
 
 /// Whether `user` takes `value` only in a buffer of its own.
@@ -42,6 +57,15 @@ fn reads(fusion: &Fusion<'_>) -> Vec<usize> {
         reads[number] = fusion.users_of(number).iter().map(count).sum::<usize>().min(2);
     }
     reads
+}
+
+/// Whether a node is a view that only groups which run before the node `deadline` read, perhaps through further views.
+fn is_read_before(fusion: &Fusion<'_>, number: usize, deadline: usize) -> bool {
+    let is_early = |&user: &usize| match fusion.owner[user] {
+        Some(draft) => fusion.drafts[draft].as_ref().is_some_and(|draft| draft.position() < deadline),
+        None => fusion.node(user).operands().len() == 1 && user < deadline && is_read_before(fusion, user, deadline),
+    };
+    fusion.uses.is_view(fusion.node(number)) && fusion.users_of(number).iter().all(is_early)
 }
 
 pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
@@ -83,13 +107,16 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
             && fusion.users_of(number).iter().filter(is_product).count() <= 1
             && (node.operands().iter().all(|&operand| !graph.ty(operand).dtype().is_float())
                 || *node.op() == Op::Gather && is_table(node.operands()[0]) && only_spread());
+        let is_scalar = |&number: &usize| graph.ty(fusion.result(number)).elements().as_const() == Some(1);
+        let takes_once = |user: &usize| is_scalar(user) && !rereads(fusion.node(*user), fusion.result(number));
+        let is_among_scalars = is_scalar(&number) && fusion.users_of(number).iter().all(takes_once);
         ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);
         stored[result] = fusion.uses.is_output(fusion.result(number))
             || matches!(node.op(), Op::Scatter(_) | Op::Assign | Op::Clock)
-            || fusion.deadlines[number] != usize::MAX
+            || fusion.deadlines[number] != usize::MAX && !is_read_before(fusion, number, fusion.deadlines[number])
             || fusion.users_of(number).iter().any(|&user| needs_memory(fusion.node(user), fusion.result(number)))
             || size > MAX_NODES
-            || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index;
+            || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index && !is_among_scalars;
         if !stored[result] {
             sizes[result] = parts;
             continue;

@@ -39,7 +39,7 @@ pub(super) fn flatten(module: &mut Module, graph: &FunctionGraph, target: &Targe
     let inputs: Vec<_> = graph.inputs().iter().map(|(_, input)| cutter.slot(graph.ty(*input))).collect();
     let first_own = cutter.module.states().len();
     let mut outputs = Vec::new();
-    for (result, (name, _)) in cutter.inline(graph, slots(&inputs), &[])?.into_iter().zip(graph.outputs()) {
+    for (result, (name, _)) in cutter.inline(graph, slots(&inputs), &[], &[])?.into_iter().zip(graph.outputs()) {
         let slot = match result {
             Held::Slot(slot) if slot.index() >= first_own && !outputs.contains(&slot) => slot,
             _ => cutter.stored(result, name),
@@ -145,13 +145,27 @@ impl Cutter<'_> {
         self.blocks.len() - 2
     }
 
-    /// The outputs of `graph`. It may overwrite the slots of the arguments that are `free`.
-    fn inline(&mut self, graph: &FunctionGraph, arguments: Vec<Held>, free: &[bool]) -> Result<Vec<Held>> {
+    /// The outputs of `graph`. It may overwrite the slots of the arguments that are `free`, and its outputs
+    /// may go to their `homes` as soon as those are no longer read.
+    fn inline(
+        &mut self,
+        graph: &FunctionGraph,
+        arguments: Vec<Held>,
+        free: &[bool],
+        homes: &[StateId],
+    ) -> Result<Vec<Held>> {
         let graph = &*without_customs(self.module, graph, self.target)?;
         let inputs = || graph.inputs().iter().map(|(_, input)| *input);
         let (mut held, last_reads) = (inputs().zip(arguments).collect::<HashMap<_, _>>(), last_reads(graph));
         let owned = inputs().zip(free).filter(|(_, is_free)| **is_free).map(|(input, _)| input);
-        let mut owned: HashSet<_> = owned.chain(overwritten(graph)).collect();
+        let mut owned: HashSet<_> = owned.collect();
+        let mut homes: HashMap<_, _> =
+            graph.outputs().iter().map(|(_, output)| *output).zip(homes.iter().copied()).collect();
+        for (slot, version, value) in overwritten(graph) {
+            owned.insert(version);
+            held.insert(version, Held::Slot(slot));
+            homes.insert(value, slot);
+        }
         for ((number, node), _) in graph.nodes().iter().enumerate().zip(live_nodes(graph)).filter(|(_, live)| *live) {
             let operands: Vec<_> = node.operands().iter().map(|operand| held[operand]).collect();
             let is_free = |operand: &Value| {
@@ -190,6 +204,15 @@ impl Cutter<'_> {
                 owned.extend(node.results());
             }
             held.extend(node.results().iter().copied().zip(results));
+            for (&result, &home) in node.results().iter().filter_map(|result| homes.get_key_value(result)) {
+                let is_taken =
+                    |value: &Value| held.get(value) == Some(&Held::Slot(home)) && last_reads[value.index()] > number;
+                let is_shared = last_reads[result.index()] > number && !node.operands().is_empty();
+                if is_shared && matches!(held[&result], Held::Result(..)) && !owned.iter().any(is_taken) {
+                    self.store(&[home], &[held[&result]], node.origin())?;
+                    held.insert(result, Held::Slot(home));
+                }
+            }
         }
         Ok(graph.outputs().iter().map(|(_, output)| held[output]).collect())
     }
@@ -214,7 +237,7 @@ impl Cutter<'_> {
         let before = self.cut();
         let mut ends = Vec::new();
         for branch in branches {
-            let values = self.inline(branch, operands.to_vec(), &taken)?;
+            let values = self.inline(branch, operands.to_vec(), &taken, &results)?;
             self.store(&results, &values, node.origin())?;
             ends.push(self.cut());
         }
@@ -239,7 +262,7 @@ impl Cutter<'_> {
         let carried: Vec<_> = operands[..count].iter().zip(free).map(own).collect();
         operands.splice(..count, slots(&carried[1..]));
         let (before, outer_loops) = (self.cut(), self.loops.len());
-        let next = self.inline(body, operands, &vec![true; count - 1])?;
+        let next = self.inline(body, operands, &vec![true; count - 1], &carried)?;
         self.store(&carried, &next, node.origin())?;
         let last = self.cut();
         for block in [before, last] {

@@ -1,6 +1,10 @@
 //! Which memory a branch, a loop or a scatter may take over for its results, so that nothing is copied.
 
-use flowg_ir::{FunctionGraph, Op, Value};
+use std::collections::HashSet;
+
+use flowg_ir::{FunctionGraph, Node, Op, StateId, Value};
+
+use crate::simplify::updates_state;
 
 /// By [`Value::index`], the last node that reads each value. An output is read after them all.
 pub(super) fn last_reads(graph: &FunctionGraph) -> Vec<usize> {
@@ -22,8 +26,13 @@ pub(super) fn ancestor(graph: &FunctionGraph, output: usize) -> Option<usize> {
     graph.inputs().iter().position(|&(_, input)| input == value)
 }
 
-/// The versions of state that are overwritten whole, and whose slots are therefore free once they have been read.
-pub(super) fn overwritten(graph: &FunctionGraph) -> impl Iterator<Item = Value> {
-    let targets = graph.nodes().iter().filter(|node| *node.op() == Op::Assign).map(|node| node.operands()[0]);
-    targets.filter(|&target| graph.producer(target).is_some_and(|node| matches!(node.op(), Op::State(_))))
+/// The slots that are overwritten once and whole, and so are free once they have been read, with their old and new values.
+pub(super) fn overwritten(graph: &FunctionGraph) -> impl Iterator<Item = (StateId, Value, Value)> {
+    let updated: HashSet<_> =
+        graph.nodes().iter().filter(|node| updates_state(node)).map(|node| node.operands()[0]).collect();
+    let is_last = move |node: &&Node| *node.op() == Op::Assign && !updated.contains(&node.results()[0]);
+    graph.nodes().iter().filter(is_last).filter_map(|node| match graph.producer(node.operands()[0])?.op() {
+        Op::State(slot) => Some((*slot, node.operands()[0], node.operands()[1])),
+        _ => None,
+    })
 }

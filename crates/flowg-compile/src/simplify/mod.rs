@@ -1,5 +1,6 @@
 //! Graph passes: each rebuilds a function, node by node, through a rule.
 
+mod columns;
 mod expand;
 mod fold;
 mod halve;
@@ -17,6 +18,7 @@ use crate::Target;
 pub(crate) fn simplify(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
     let graph = expand::composites(module, graph, target)?;
     let graph = fold::fold(module, &graph)?;
+    let graph = columns::in_two_steps(module, graph, target)?;
     let mut graph = rebuild(module, &graph, copy)?;
     if graph.nodes().iter().any(|node| *node.op() == Op::Softmax) {
         graph = expand::softmaxes(module, &graph, target)?;

@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use flowg_ir::{AtomicOp, Combiner, DType, Node, Op};
+use flowg_ir::{AtomicOp, Combiner, DType, Dim, Node, Op};
 
 use super::{Fused, Launch, scalar, threads};
 use crate::element::{Code, Register, Step, Term};
-use crate::kernel::{Index, Ty, Val, Var};
+use crate::kernel::{Index, Scope, Shared, Ty, Val, Var, View};
 
 #[derive(Clone, Copy)]
 enum Held<'k> {
@@ -21,6 +21,11 @@ struct Element<'a, 'k> {
     code: &'k Code,
     targets: usize,
     indices: Vec<Index<'k>>,
+    thread: Index<'k>,
+    /// The results that pass through workgroup memory, with their lengths.
+    rows: &'a BTreeMap<usize, (u32, Shared<'k>)>,
+    /// The registers that are the element's own indices, whose bounds are known.
+    axes: RefCell<BTreeMap<Register, usize>>,
     registers: RefCell<Vec<Option<Held<'k>>>>,
 }
 
@@ -29,16 +34,38 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (Op::Map { shape, targets, .. }, Some(code)) = (node.op(), &f.group.code) else {
         unreachable!("the anchor is a map")
     };
-    let (threads, count) = (
-        if f.target.serial { 128 } else { threads(f.target, "map.threads", 128) },
-        shape.iter().product::<flowg_ir::Dim>(),
-    );
+    let threads = if f.target.serial { 128 } else { threads(f.target, "map.threads", 128) };
+    let (count, thread) = (shape.iter().product::<Dim>(), k.threads(threads));
     let (launch, group) = Launch::line(k, count.ceil_div(&threads.into()));
-    let position = group * threads + k.threads(threads);
+
+    // A thread's own long row lies far from its neighbours', so rows go through workgroup memory.
+    let (mut rows, mut room) = (BTreeMap::new(), if f.target.serial { 0 } else { f.target.shared_bytes / 4 });
+    for (number, &result) in node.results().iter().enumerate().skip(*targets) {
+        let (ty, len) = (f.graph.ty(result), f.shape(result)[shape.len()..].iter().product::<Dim>().as_const());
+        if let Some(len @ 8..=64) = len.map(|len| len.min(u32::MAX.into()) as u32).filter(|_| ty.dtype().bytes() == 4)
+            && let Some(left) = room.checked_sub(threads * (len | 1))
+        {
+            rows.insert(number, (len, k.shared(Ty::U32, threads * (len | 1))));
+            room = left;
+        }
+    }
+    let position = group * threads + thread;
     k.when(position.lt(f.dim(&count)), || {
-        let registers = RefCell::new(vec![None; code.types.len()]);
-        Element { f, node, code, targets: *targets, indices: f.unflatten(shape, position), registers }.run(&code.steps);
+        let (registers, indices) = (RefCell::new(vec![None; code.types.len()]), f.unflatten(shape, position));
+        Element { f, node, code, targets: *targets, indices, thread, rows: &rows, axes: RefCell::default(), registers }
+            .run(&code.steps);
     });
+    if !rows.is_empty() {
+        k.barrier(Scope::Workgroup);
+    }
+    for (&number, &(len, staged)) in &rows {
+        let (result, ty) = (f.result(node.results()[number]), f.graph.ty(node.results()[number]));
+        for place in (0..len).map(|round| thread + round * threads) {
+            let ((row, column), at) = (place.div_rem(len), group * threads * len + place);
+            let element = || staged.get(row * (len | 1) + column).decode(ty.dtype(), k.index(0));
+            k.when(at.lt(f.dim(&ty.elements())), || result.set(&[(at, element())]));
+        }
+    }
     launch
 }
 
@@ -54,13 +81,14 @@ impl<'k> Element<'_, 'k> {
     fn place(&self, at: &[Register]) -> Vec<Index<'k>> {
         let one = |&index: &Register| match self.value(index) {
             value if let Some(number) = value.as_constant() => self.f.k.index(number),
+            _ if let Some(&axis) = self.axes.borrow().get(&index) => self.indices[axis],
             value => value.bits(Ty::U32).index(),
         };
         at.iter().map(one).collect()
     }
 
     /// A result, and the position of one of its elements.
-    fn element(&self, result: usize, at: &[Register]) -> (crate::kernel::View<'k>, Index<'k>) {
+    fn element(&self, result: usize, at: &[Register]) -> (View<'k>, Index<'k>) {
         let (f, result) = (self.f, self.node.results()[result]);
         (f.result(result), f.flatten(f.shape(result), &self.place(at)))
     }
@@ -114,6 +142,11 @@ impl<'k> Element<'_, 'k> {
             match step {
                 Step::Let(register, term) => {
                     let value = self.term(term, self.code.types[register.0]);
+                    self.axes.borrow_mut().extend(if let Term::Index(axis) = *term {
+                        Some((*register, axis))
+                    } else {
+                        None
+                    });
                     let is_variable = matches!(term, Term::Variable(_));
                     define(*register, if is_variable { Held::Variable(k.var(value)) } else { Held::Value(value) });
                 }
@@ -125,6 +158,11 @@ impl<'k> Element<'_, 'k> {
                 }
                 Step::If(condition, inner) => k.when(self.value(*condition), || self.run(inner)),
                 Step::While(again, inner) => k.repeat_while(|| self.value(*again), || self.run(inner)),
+                Step::Update { result, at, value, .. } if let Some(&(len, staged)) = self.rows.get(result) => {
+                    let (outer, shape) = (self.indices.len(), self.f.shape(self.node.results()[*result]));
+                    let column = self.f.flatten(&shape[outer..], &self.place(&at[outer..]));
+                    staged.set(self.thread * (len | 1) + column, self.value(*value).bits(Ty::U32));
+                }
                 Step::Update { result, at, value, .. } if *result >= self.targets => {
                     given.entry(*result).or_default().push((self.element(*result, at).1, self.value(*value)));
                 }

@@ -1,11 +1,15 @@
 //! Every thread computes a few neighbouring elements.
 
 use super::{Fused, Launch, run_length, threads};
+use crate::fuse::Sink;
 
 pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (k, sink) = (f.k, &f.group.branches[0].sink);
     let ty = f.graph.ty(sink.source(f.graph));
-    let run = ty.shape().last().map_or(1, |last| run_length(last, 4));
+    let run = match sink {
+        Sink::Fill(..) if !f.target.serial => run_length(&ty.elements(), 4),
+        _ => ty.shape().last().map_or(1, |last| run_length(last, 4)),
+    };
     let threads = if f.target.serial { 128 } else { threads(f.target, "map.threads", 128) };
     let (launch, group) = Launch::line(k, ty.elements().ceil_div(&(threads * run).into()));
 

@@ -7,15 +7,16 @@ use crate::fuse::Branch;
 use crate::kernel::{Index, Scope, Shared, Ty, Val};
 use crate::weights::UNIT;
 
-/// Columns of all of a branch's products together in a workgroup's tile.
+/// The most columns of all of a branch's products together in a workgroup's tile.
 const COLUMNS: u32 = 64;
 /// Vectors from one line of a tile to the next; the odd one spreads lines over the banks.
 const STRIDE: u32 = UNIT / 4 + 1;
 
 struct Matmul<'f, 'k> {
     f: &'f Fused<'k>,
-    /// Rows in a workgroup's tile.
+    /// Rows and columns in a workgroup's tile.
     height: u32,
+    breadth: u32,
     /// The axes of the left operand that count as rows, and the coordinates along those before them.
     rows: &'k [Dim],
     batch: Vec<Index<'k>>,
@@ -30,14 +31,19 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (batch, rows) = outer.split_at(f.shape(node.operands()[1]).len() - 2);
     let products = first.anchors.len() as u32;
     let roomy = f.target.max_threads >= 256 && f.target.shared_bytes >= (64 + COLUMNS) * STRIDE * 16;
+    let is_narrow = |branch: &Branch| {
+        let columns = f.shape(f.node(branch.anchors[0]).results()[0]).last().and_then(Dim::as_const);
+        columns.is_some_and(|columns| columns <= i64::from(COLUMNS / 2))
+    };
+    let breadth = if products == 1 && f.group.branches.iter().all(is_narrow) { COLUMNS / 2 } else { COLUMNS };
     let height = if roomy { 64 } else { 32 };
-    let tile = k.shared(Ty::U32X4, (height + COLUMNS) * STRIDE);
-    let matmul = Matmul { f, height, rows, batch: f.unflatten(batch, k.group(2)), depth, tile };
+    let tile = k.shared(Ty::U32X4, (height + breadth) * STRIDE);
+    let matmul = Matmul { f, height, breadth, rows, batch: f.unflatten(batch, k.group(2)), depth, tile };
 
     let mut start = Dim::from(0);
     for branch in &f.group.branches {
         let columns = f.shape(f.node(branch.anchors[0]).results()[0]).last().expect("a matrix has a last axis");
-        let count = columns.ceil_div(&(COLUMNS / products).into());
+        let count = columns.ceil_div(&(breadth / products).into());
         let group = k.group(1).val() - f.dim(&start).val();
         k.when(group.lt(f.dim(&count).val()), || matmul.branch(branch, columns, group.index()));
         start = &start + &count;
@@ -76,7 +82,7 @@ impl<'k> Matmul<'_, 'k> {
     fn branch(&self, branch: &Branch, columns: &Dim, group: Index<'k>) {
         let (f, k, node) = (self.f, self.f.k, self.f.node(branch.anchors[0]));
         let left: Value = node.operands()[0];
-        let width = COLUMNS / branch.anchors.len() as u32;
+        let width = self.breadth / branch.anchors.len() as u32;
         let (down, across) = k.threads(self.height / 4 * width / 4).div_rem(width / 4);
         let (top, rows) = (k.group(0) * self.height, f.dim(&self.rows.iter().cloned().product()));
         let zero = scalar::zero(k, f.graph.ty(node.results()[0]).dtype());

@@ -42,7 +42,11 @@ pub(super) const ALL: &[Builtin] = &[
         let mask = e.array_of(&x[0], DType::Bool).and_then(|mask| e.d.flat(mask))?;
         Ok(e.nonzero(mask)?[0].into())
     }),
-    builtin("bounded(count, most)", bounded),
+    builtin("fits(count, most)", fits),
+    builtin("bounded(count, most)", |e, x| {
+        let (count, most) = (e.integers(&x[0])?, e.size(&x[1])?);
+        fits(e, x).and_then(|_| e.measure(count, &most)).map(Val::Int)
+    }),
     builtin("most(size)", |e, x| Ok(Val::Int(e.d.most(&e.size(&x[0])?)))),
     builtin("where(condition, then, otherwise)", |e, x| {
         let (condition, (ids, labels)) = (e.array(&x[0])?, e.alike(&x[1..])?);
@@ -145,10 +149,10 @@ fn concat(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     Ok(Val::Array(if let [only] = ids[..] { only } else { e.d.one(op, &ids)? }, labels))
 }
 
-/// A count as a size. One that passes its bound fails the run, and the stage at hand learns how close it came.
-fn bounded(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
+/// A count that passes its bound fails the run, and the stage at hand learns how close it came.
+fn fits(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     let (count, most) = (e.integers(&x[0])?, e.size(&x[1])?);
-    let (size, d) = (e.measure(count, &most)?, &mut e.d);
+    let d = &mut e.d;
     let wide = d.cast(count, DType::I64)?;
     let fits = d.compare(CompareOp::Le, wide, &most)?;
     let (share, full) = (d.cast(count, DType::F32)?, d.one(Op::Unary(UnaryOp::Not), &[fits])?);
@@ -162,5 +166,5 @@ fn bounded(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
         x[1].clone(),
     ];
     e.require(fits, &Val::Message(pieces.map(|piece| (piece, None)).into()))?;
-    Ok(Val::Int(size))
+    Ok(Val::None)
 }
