@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Answer a question from a file with one passage on each line, through rag_text.lux. Needs numpy and tokenizers."""
+"""Answer a question from a file with one passage on each line, through rag_text.lux. Needs numpy and tokenizers 1."""
 
 import argparse
 import subprocess
@@ -18,23 +18,23 @@ def main() -> None:
     parser.add_argument("--model", required=True, help="HuggingFaceTB/SmolLM2-135M-Instruct as GGUF")
     parser.add_argument("--flowg", default="flowg")
     args, flags = parser.parse_known_args()
-    words, chat = map(Tokenizer.from_pretrained, ["Xenova/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-    words.enable_padding()
-    chat.enable_padding()
+    names = ["Xenova/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    words, chat = (Tokenizer.from_pretrained(name).compile() for name in names)
     passages = [line for line in args.passages.read_text().splitlines() if line.strip()]
     embedded = words.encode_batch([*passages, args.question])
     turn = "<|im_start|>user\n{}\n\n{}<|im_end|>\n<|im_start|>assistant\n"
-    prompts = chat.encode_batch([turn.format(passage, args.question) for passage in passages])
+    prompts = [chat.encode(turn.format(passage, args.question)).ids for passage in passages]
+    longest = max(map(len, prompts))
     with tempfile.TemporaryDirectory() as folder:
         np.savez(
             f"{folder}/library.npz",
             tokens=np.array([one.ids for one in embedded], np.int32),
             mask=np.array([one.attention_mask for one in embedded], np.int32),
-            prompts=np.array([one.ids for one in prompts], np.int32),
-            lengths=np.array([sum(one.attention_mask) for one in prompts], np.int32),
+            prompts=np.array([ids + [0] * (longest - len(ids)) for ids in prompts], np.int32),
+            lengths=np.array([len(ids) for ids in prompts], np.int32),
         )
         settings = {"encoder": args.encoder, "model": args.model, "library": f"{folder}/library.npz"}
-        flags += [f"--set={name}={value}" for name, value in (settings | {"context": len(prompts[0]) + 24}).items()]
+        flags += [f"--set={name}={value}" for name, value in (settings | {"context": longest + 24}).items()]
         program = Path(__file__).with_name("rag_text.lux")
         subprocess.run([args.flowg, "run", program, "--output-dir", folder, *flags], check=True)
         found, tokens = (np.load(f"{folder}/output_{at}.npy").tolist() for at in (0, 1))

@@ -2,6 +2,12 @@
 """Run examples/lux, and compare what they give with outside implementations."""
 
 import http.server
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
 import threading
 from functools import partial
 
@@ -50,6 +56,32 @@ def check_video(desk: Desk) -> None:
     desk.run(FOLDER / "video.lux", "--set=from=in.y4m", to="out.y4m", fade=0.5)
     written = (desk.folder / "out.y4m").read_bytes().split(b"FRAME\n")[1:]
     assert [frame[0] - 16 for frame in written] == [200, 100, 50, 120]
+
+
+def check_prompt(desk: Desk) -> None:
+    """On a terminal: completion, Ctrl-C in an endless loop, and history."""
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "XDG_STATE_HOME": str(desk.folder)}
+    command = [desk.flowg, "repl", "--device", desk.device]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as child:
+
+        def answers(keys: bytes, wanted: bytes, patience: float = 60) -> bool:
+            seen = b""
+            os.write(ours, keys)
+            while not re.search(wanted + rb".*lux> ", seen, re.DOTALL) and select.select([ours], [], [], patience)[0]:
+                seen += os.read(ours, 4096)
+            return bool(re.search(wanted + rb".*lux> ", seen, re.DOTALL))
+
+        try:
+            assert answers(b"", b"help")
+            assert answers(b"var counter = sum(arange(100)); counter\r", b"4950")
+            assert not answers(b"while counter > 0 { counter |= 1 }\r", b"interrupted", 1)
+            child.send_signal(signal.SIGINT)
+            assert answers(b"", b"interrupted")
+            assert answers(b"count\t + 1\r", b"4951")
+            assert answers(b"\x1b[A + 1\r", b"4952")
+        finally:
+            child.kill()
 
 
 if __name__ == "__main__":

@@ -94,8 +94,9 @@ pub(crate) fn repl(arguments: &Arguments) -> Result<()> {
     // Its state stays where its first line puts it, so that line's cost must not decide.
     let device = flowg_runtime::select(&flowg_runtime::select(&arguments.device)?.info().id)?;
     let (info, repl) = (device.info(), Repl::new(device)?);
-    ctrlc::set_handler(|| interrupt::request(true))?;
+    let catch_interrupts = || ctrlc::set_handler(|| interrupt::request(true));
     if !std::io::stdin().is_terminal() {
+        catch_interrupts()?;
         return follow(repl);
     }
     eprintln!("Lux on {} ({}). Type :help for help.", info.id, info.name);
@@ -104,6 +105,8 @@ pub(crate) fn repl(arguments: &Arguments) -> Result<()> {
     let mut editor = rustyline::Editor::<_, rustyline::history::FileHistory>::with_config(
         config.completion_type(rustyline::CompletionType::List).build(),
     )?;
+    // Making the editor replaces the signal's handler.
+    catch_interrupts()?;
     editor.set_helper(Some(Helper(repl.clone())));
     history.iter().for_each(|file| _ = editor.load_history(file));
     loop {

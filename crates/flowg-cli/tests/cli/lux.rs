@@ -81,6 +81,8 @@ fn a_compiled_program_prints_and_checks_but_writes_nothing() {
     let outcome = desk.feed("run a.fg --input x.json --device cpu", "");
     assert_eq!((outcome.status, &*outcome.out), (Some(1), "8 in 3\n"));
     assert!(outcome.err.contains("a.lux:2") && outcome.err.contains("too large"), "{}", outcome.err);
+    desk.write("c.lux", "import a from \"a.fg\"\na([9])");
+    desk.refuses("run c.lux --device cpu", 1, "a check has failed at a.lux:2");
     desk.refuses("run b.fg --device cpu", 1, "b.npy");
     assert!(!desk.path("b.npy").exists());
 }

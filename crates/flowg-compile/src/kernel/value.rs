@@ -208,10 +208,18 @@ impl<'k> Val<'k> {
         floats[0].k.vector(&floats.chunks(2).map(|pair| pair[0].pack_halves(pair[1])).collect::<Vec<_>>())
     }
 
+    /// This float rounded to a half. NVIDIA's driver drops a plain round trip, so one NaN becomes another on the way.
+    pub(crate) fn through_a_half(self) -> Self {
+        let word = self.pack_halves(self.k.f32(0.0));
+        word.eq(0xFFFF).select(self.k.u32(0x7FFF), word).unpack_halves().lane(0)
+    }
+
     /// The float that this one was rounded from on its way through a half, if it was: rounding twice is rounding once.
     fn before_rounding(self) -> Self {
         if let Expr::Extract(floats, lane) = self.definition()
             && let Expr::Unary(Unary::UnpackHalves, word) = self.k.definition(floats)
+            && let Expr::Select(_, nan, word) = self.k.definition(word)
+            && self.k.definition(nan) == Expr::Constant(0x7FFF)
             && let Expr::Unary(Unary::PackHalves, source) = self.k.definition(word)
         {
             return Self::new(self.k, source).lane(lane);

@@ -24,7 +24,11 @@ pub(super) fn literal(k: &Builder, number: Scalar, dtype: DType) -> Val<'_> {
 
 /// Rounds or wraps a register to what `dtype` holds.
 pub(super) fn narrow(value: Val<'_>, dtype: DType) -> Val<'_> {
-    if dtype.bytes() >= 4 || dtype == DType::Bool { value } else { value.encode(dtype).decode(dtype, value.k.index(0)) }
+    match dtype {
+        DType::F16 => value.through_a_half(),
+        _ if dtype.bytes() >= 4 || dtype == DType::Bool => value,
+        _ => value.encode(dtype).decode(dtype, value.k.index(0)),
+    }
 }
 
 /// The least and the greatest number of an integer type.

@@ -15,7 +15,7 @@ pub(super) const ALL: &[Builtin] = &[
         let zero = e.d.literal(0, DType::I32).and_then(|zero| e.stretch(zero, &x[0]))?;
         Ok(e.d.iota(&e.d.shape(zero), e.axis(&x[1], zero)?)?.into())
     }),
-    builtin("shape(x)", |e, x| e.array(&x[0]).and_then(|id| Val::list(e.d.shape(id).into_iter().map(Val::Int)))),
+    builtin("shape(x)", |e, x| e.array(&x[0]).and_then(|id| Val::tuple(e.d.shape(id).into_iter().map(Val::Int)))),
     builtin("dtype(x)", |e, x| Ok(Val::DType(e.promote(x)?.0))),
     builtin("reshape(x, shape)", |e, x| e.same_labels(&x[0], |e, id| reshape(e, id, &x[1]))),
     builtin("transpose(x, axes = none)", |e, x| {

@@ -1,9 +1,10 @@
 //! Functions along an axis: reductions, running folds and sorts.
 
-use flowg_ir::{DType, Dim, Op, ReduceOp};
+use flowg_ir::{CompareOp, DType, Dim, Op, ReduceOp};
 
 use super::{Builtin, builtin};
 use crate::draft::Id;
+use crate::effects::Labels;
 use crate::eval::Evaluator;
 use crate::fault::{Fault, Result, fail};
 use crate::value::Val;
@@ -49,6 +50,19 @@ fn operand(e: &mut Evaluator, value: &Val, op: ReduceOp) -> Result<Id> {
     }
 }
 
+/// Makes the empty cells of texts or dates the greatest integer, and that an empty cell.
+fn exchange_nulls(e: &mut Evaluator, id: Id, labels: &Labels) -> Result<Id> {
+    if *labels == Labels::None {
+        return Ok(id);
+    }
+    let (dtype, d) = (e.d.dtype(id), &mut e.d);
+    let ends = [labels.empty(), i64::MAX >> (64 - 8 * dtype.bytes())];
+    ends.into_iter().zip(ends.into_iter().rev()).try_fold(id, |exchanged, (from, to)| {
+        let (from, to) = (d.literal(from, dtype)?, d.literal(to, dtype)?);
+        d.elementwise(Op::Compare(CompareOp::Eq), &[id, from]).and_then(|is_it| d.select(is_it, to, exchanged))
+    })
+}
+
 fn reduce(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
     let mut id = operand(e, &x[0], op)?;
     let shape = e.d.shape(id);
@@ -65,6 +79,13 @@ fn reduce(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
     } else if is_extreme && e.d.dtype(id) != DType::Bool && axes.iter().any(|&axis| shape[axis].as_const() == Some(0)) {
         return Err(Fault::new(format!("{} has no elements to take the {op} of", e.d.ty(id))));
     }
+    if is_extreme && e.d.dtype(id) != DType::Bool {
+        axes.iter().try_for_each(|&axis| {
+            e.require_size(&(&shape[axis] - 1), &format!("there are no elements to take the {op} of"))
+        })?;
+    }
+    let is_moved = op == ReduceOp::Min && x[0].labels() != Labels::None;
+    id = if is_moved { exchange_nulls(e, id, &x[0].labels())? } else { id };
     // Neighbouring axes are folded as one.
     for run in axes.chunk_by(|a, b| a + 1 == *b).rev() {
         let mut merged = e.d.shape(id);
@@ -76,7 +97,7 @@ fn reduce(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
         let kept = shape.into_iter().enumerate().map(|(axis, len)| if axes.contains(&axis) { 1.into() } else { len });
         id = e.d.reshape(id, &kept.collect::<Vec<_>>())?;
     }
-    Ok(Val::Array(id, x[0].labels()))
+    Ok(Val::Array(if is_moved { exchange_nulls(e, id, &x[0].labels())? } else { id }, x[0].labels()))
 }
 
 fn scan(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
@@ -86,7 +107,9 @@ fn scan(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
 
 fn sort(e: &mut Evaluator, x: &[Val]) -> Result<Vec<Id>> {
     let (id, axis) = e.array(&x[0]).and_then(|id| along(e, id, &x[1]))?;
-    let results = e.d.push(Op::Sort { axis, descending: e.flag(&x[2])? }, &[id])?;
+    let keys = exchange_nulls(e, id, &x[0].labels())?;
+    let mut results = e.d.push(Op::Sort { axis, descending: e.flag(&x[2])? }, &[keys])?;
+    results[0] = exchange_nulls(e, results[0], &x[0].labels())?;
     e.d.known_below(results[1], e.d.shape(id).swap_remove(axis));
     Ok(results)
 }

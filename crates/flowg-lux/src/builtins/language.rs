@@ -160,7 +160,7 @@ fn len(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     if let Some(items) = x[0].items() {
         return Ok(Val::int(items.len()));
     }
-    let id = x[0].arrays().first().copied().map_or_else(|| e.array(&x[0]), Ok)?;
+    let id = e.on_device(&x[0])?.arrays().first().copied().map_or_else(|| e.array(&x[0]), Ok)?;
     e.d.shape(id)
         .into_iter()
         .next()

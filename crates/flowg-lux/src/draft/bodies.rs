@@ -23,6 +23,24 @@ impl Region {
     }
 }
 
+/// Which outputs of a body are arrays that a map's elements share, given which inputs are; none if it reads one.
+fn updates_only(body: &Body, shared: &[bool]) -> Option<Vec<bool>> {
+    let mut is_shared = vec![false; body.value_count()];
+    body.inputs().iter().zip(shared).for_each(|((_, input), &is)| is_shared[input.index()] = is);
+    for node in body.nodes() {
+        let given: Vec<_> = node.operands().iter().map(|operand| is_shared[operand.index()]).collect();
+        let results = match node.op() {
+            _ if !given.contains(&true) => vec![],
+            Op::Scatter(_) | Op::Atomic(_) => given[..1].to_vec(),
+            Op::If([then, otherwise]) => updates_only(then, &given[1..]).and(updates_only(otherwise, &given[1..]))?,
+            Op::While { body, .. } => updates_only(body, &given[1..])?.split_off(1),
+            _ => return None,
+        };
+        node.results().iter().zip(results).for_each(|(result, is)| is_shared[result.index()] = is);
+    }
+    Some(body.outputs().iter().map(|(_, output)| is_shared[output.index()]).collect())
+}
+
 impl Draft {
     pub(crate) fn open(&mut self) {
         self.frames.push(Frame::default());
@@ -150,6 +168,11 @@ impl Draft {
         }
         let taken = self.captures(&region, &parameters, &results);
         let body = self.body("map", &region, &[parameters, taken.clone()].concat(), &results)?;
+        let is_target = |at: usize| (indices.len()..indices.len() + targets.len()).contains(&at);
+        if updates_only(&body, &(0..body.inputs().len()).map(is_target).collect::<Vec<_>>()).is_none() {
+            let fault = Fault::new("this map reads an array that it updates, so the order of its elements would show");
+            return Err(fault.help("read a copy, `let before = x`; or update with `+=` or an atomic function"));
+        }
         self.push(Op::Map { shape, targets: targets.len(), body }, &[first, taken].concat())
     }
 

@@ -244,7 +244,13 @@ impl Draft {
                 } else if common != dim && dim.as_const() != Some(1) {
                     let types: Vec<_> = values.iter().map(|&x| self.ty(x).to_string()).collect();
                     let types = types.join(" and ");
-                    return Err(Fault::new(format!("{types} do not broadcast: {common} is not {dim}")));
+                    let fault = Fault::new(format!("{types} do not broadcast: {common} is not {dim}"));
+                    let is_measured = self.is_measured(common) || self.is_measured(dim);
+                    return Err(if is_measured {
+                        fault.help("each mask gives a length of its own: use one for both")
+                    } else {
+                        fault
+                    });
                 }
             }
         }

@@ -116,6 +116,7 @@ impl Evaluator {
         match (a, b) {
             (Val::Poison, _) | (_, Val::Poison) => return Ok(Val::Poison),
             (Val::Array(x, _), Val::Array(y, _)) if x == y => return Ok(a.clone()),
+            (Val::Array(x, _), Val::Array(y, _)) if self.d.dtype(*x) != self.d.dtype(*y) => fail!("their types differ"),
             (Val::Group(x), Val::Group(y)) if std::rc::Rc::ptr_eq(x, y) => return Ok(a.clone()),
             (Val::Group(x), Val::Group(y))
                 if x.names == y.names && x.members.len() == y.members.len() && !a.is_numeric() =>

@@ -33,6 +33,17 @@ fn position(at: &Dim, len: &Dim, [low, high]: [Dim; 2]) -> Dim {
 
 /// The start and the length of a slice.
 fn extent(len: &Dim, [start, stop]: [Option<Dim>; 2], step: i64) -> (Dim, Dim) {
+    // So that `x[1:]` and `x[:-1]` are seen to be equally long.
+    let offset = |end: &Option<Dim>, sign: i64| {
+        end.as_ref().map_or(Some(0), |at| at.as_const().filter(|at| at.signum() == sign))
+    };
+    if let (1, Some(front), Some(back)) = (step, offset(&start, 1), offset(&stop, -1)) {
+        let count = len - front + back;
+        return (
+            len.minimum(&front.into()),
+            if count.lower_bound() >= Some(0) { count } else { count.maximum(&0.into()) },
+        );
+    }
     let ends = if step > 0 { [0.into(), len.clone()] } else { [(-1).into(), len - 1] };
     let place = |at: Option<Dim>, end: usize| at.map_or(ends[end].clone(), |at| position(&at, len, ends.clone()));
     let (start, stop) = (place(start, usize::from(step < 0)), place(stop, usize::from(step > 0)));

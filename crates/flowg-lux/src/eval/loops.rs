@@ -88,7 +88,7 @@ impl Evaluator {
             for end in ends {
                 again = evaluator.and_not(again, end)?;
             }
-            if evaluator.maps == 0 && evaluator.recorder.failure.id() != failure {
+            if evaluator.recorder.failure.id() != failure {
                 let failed = evaluator.d.compare(CompareOp::Ne, evaluator.recorder.failure.id(), NO_FAILURE)?;
                 again = evaluator.and_not(again, failed)?;
             }
@@ -143,10 +143,14 @@ impl Evaluator {
         match (source, source.arrays().first()) {
             (Val::Range(ends), _) => {
                 for end in ends.iter() {
-                    if self.integers(end).is_ok_and(|id| self.d.rank(id) == 0 && self.d.dtype(id).is_integer()) {
-                        continue;
+                    let id =
+                        self.integers(end).ok().filter(|&id| self.d.rank(id) == 0 && self.d.dtype(id).is_integer());
+                    let (id, d) = (id.ok_or_else(|| self.expected("a range of integers", end))?, &mut self.d);
+                    if !end.is_weak() && (d.dtype(id).bytes() == 8 || d.dtype(id) == DType::U32) {
+                        let [own, cut] = [id, d.cast(id, DType::I32)?].map(|x| d.cast(x, DType::I64));
+                        let fits = d.elementwise(Op::Compare(CompareOp::Eq), &[own?, cut?])?;
+                        self.require(fits, &Val::Text("the end of a range does not fit in i32".into()))?;
                     }
-                    return Err(self.expected("a range of integers", end));
                 }
                 Ok(((**ends).clone(), self.turns(ends).ok()))
             }

@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
 
-use flowg_ir::{Bindings, Constant, DType, Dim, FunctionGraph, Module, Node, Op, Tensor, Value, Wire};
+use flowg_ir::{Bindings, CompareOp, Constant, DType, Dim, FunctionGraph, Module, Node, Op, Tensor, Value, Wire};
 use foldhash::HashMap;
 
 use super::Evaluator;
 use super::call::{Given, arrange};
 use crate::draft::Id;
+use crate::effects::Effects;
 use crate::fault::{Fault, Result, fail};
 use crate::value::{Val, Variable};
 
@@ -155,9 +156,17 @@ impl Evaluator {
         let origin = self.d.origin.clone();
         let results = self.copy_graph(&mut copy, function, &arguments);
         self.d.origin = origin;
-        let count =
-            crate::effects::Effects::load(model.module.metadata()).and_then(Result::ok).map(|effects| effects.results);
-        match &results?[..count.unwrap_or(usize::MAX).min(function.outputs().len())] {
+        let (mut results, effects) =
+            (results?, Effects::load(model.module.metadata()).transpose().map_err(Fault::new)?);
+        if let Some(effects) = effects {
+            let own = results.split_off(effects.results.min(results.len()));
+            for (number, check) in effects.checks.iter().enumerate() {
+                let Some(&failure) = effects.failure.and_then(|output| own.get(output)) else { break };
+                let holds = self.d.compare(CompareOp::Ne, failure, number)?;
+                self.require(holds, &Val::Text(format!("a check has failed at {}", check.place).into()))?;
+            }
+        }
+        match &results[..] {
             &[only] => Ok(only.into()),
             all => Val::record(function.outputs().iter().zip(all).map(|((name, _), &id)| (name.as_str(), id.into()))),
         }

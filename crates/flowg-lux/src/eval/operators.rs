@@ -62,6 +62,7 @@ fn on_sizes(sign: &str, a: &Dim, b: &Dim) -> Result<Option<Val>> {
         ("**", _, Some(exponent @ 0..64)) => (0..exponent).map(|_| a).product(),
         ("<<", _, Some(count @ 0..63)) => a * (1 << count),
         (">>", Some(a), Some(count @ 0..64)) => (a >> count).into(),
+        ("<<" | ">>", Some(_), Some(_)) => fail!("this shifts past the 64 bits of an integer"),
         ("&", Some(a), Some(b)) => (a & b).into(),
         ("|", Some(a), Some(b)) => (a | b).into(),
         ("^", Some(a), Some(b)) => (a ^ b).into(),
@@ -85,13 +86,18 @@ fn on_sizes(sign: &str, a: &Dim, b: &Dim) -> Result<Option<Val>> {
 }
 
 fn on_floats(sign: &str, a: f64, b: f64) -> Option<Val> {
+    let rest = a % b;
+    let overshoots = rest != 0.0 && (rest < 0.0) != (b < 0.0);
     Some(Val::Float(match sign {
         "+" => a + b,
         "-" => a - b,
         "*" => a * b,
         "/" => a / b,
-        "//" => (a / b).floor(),
-        "%" => a - (a / b).floor() * b,
+        "//" if b == 0.0 => a / b,
+        "//" => ((a - rest) / b).round() - f64::from(overshoots),
+        "%" if overshoots => rest + b,
+        "%" => rest,
+        "min" | "max" if a.is_nan() || b.is_nan() => f64::NAN,
         "**" => a.powf(b),
         "min" => a.min(b),
         "max" => a.max(b),
@@ -123,11 +129,15 @@ impl Evaluator {
 
     /// `sign` may also be `min` or `max`.
     pub(crate) fn binary(&mut self, sign: &str, a: &Val, b: &Val) -> Result<Val> {
+        // Lists of numbers stand for arrays.
+        let are_lists = [a, b].iter().all(|x| x.items().is_some() && x.is_numeric());
         match (sign, a, b) {
             ("..", ..) => return Ok(Val::Range([a.clone(), b.clone()].into())),
             ("@", ..) => return self.product(a, b),
             ("+", Val::Text(a), Val::Text(b)) => return self.text(format!("{a}{b}")),
-            ("==" | "!=", ..) if let Some(equal) = same(a, b) => return Ok(Val::Bool(equal == (sign == "=="))),
+            ("==" | "!=", ..) if let Some(equal) = same(a, b).filter(|_| !are_lists) => {
+                return Ok(Val::Bool(equal == (sign == "==")));
+            }
             ("&", &Val::Bool(a), &Val::Bool(b)) => return Ok(Val::Bool(a & b)),
             ("|", &Val::Bool(a), &Val::Bool(b)) => return Ok(Val::Bool(a | b)),
             (_, Val::Int(a), Val::Int(b)) if let Some(value) = on_sizes(sign, a, b)? => return Ok(value),

@@ -71,7 +71,7 @@ pub(super) fn text(datum: &Datum, outputs: &[Tensor], decimals: Option<u8>) -> R
             pieces.iter().map(|(piece, own)| text(piece, outputs, own.or(decimals))).collect::<Result<_, _>>()?
         }
         Datum::List(members) => format!("[{}]", joined(members)?),
-        Datum::Tuple(members) => format!("({})", joined(members)?),
+        Datum::Tuple(members) => format!("({}{})", joined(members)?, if members.len() == 1 { "," } else { "" }),
         Datum::Record(fields) if let Some(table) = table(fields, outputs).filter(|_| decimals.is_none()) => {
             table.to_string().trim_end().into()
         }

@@ -70,7 +70,7 @@ pub(super) fn of_function(body: &mut Block) -> Result<()> {
 pub(super) fn misplaced(sign: &str) -> Fault {
     match sign {
         "return" => Fault::new("`return` must end a function, or a branch of an `if` that always returns")
-            .help("in a loop, set a variable and `break`"),
+            .help("join nested conditions with `&&`; in a loop, set a variable and `break`"),
         _ => Fault::new(format!("`{sign}` must be a statement of a loop, or of an `if` in one")),
     }
 }

@@ -1,9 +1,10 @@
 //! Statements, blocks and patterns.
 
 use super::lex::Token;
-use super::tree::{Action, Block, Pattern, Statement, Storage};
+use super::tree::{Action, Block, Expr, Kind, Name, Pattern, Statement, Storage};
 use super::{MOST_FAULTS, Parser, jumps};
 use crate::fault::{Fault, Result, Severity};
+use crate::files::Span;
 
 const COMPOUND: [&str; 11] = ["+=", "-=", "*=", "/=", "//=", "%=", "&=", "|=", "^=", "<<=", ">>="];
 
@@ -105,7 +106,12 @@ impl Parser<'_> {
         } else {
             let expr = self.expr()?;
             match COMPOUND.into_iter().chain(["="]).find(|sign| self.eat(sign)) {
+                None if self.is_wasted(&expr) => {
+                    let fault = Fault::new("this value is not used").at(expr.span);
+                    Err(fault.help("to go on with a line, end it with the operator, or put all of it in parentheses"))
+                }
                 None => Ok(Action::Expr(expr)),
+                Some("=") if let Kind::Tuple(places) = expr.kind => self.assign_each(places, expr.span),
                 Some(_) if expr.root().is_none() => {
                     Err(Fault::new("only a variable, or a part of one, can be assigned to").at(expr.span))
                 }
@@ -115,6 +121,26 @@ impl Parser<'_> {
                 }
             }
         }
+    }
+
+    /// Whether an expression that has no effect is followed by a further statement.
+    fn is_wasted(&self, expr: &Expr) -> bool {
+        let next = (0..).map(|step| self.ahead(step)).find(|token| **token != Token::Newline && !token.is(";"));
+        let is_pure = matches!(expr.kind, Kind::Unary(..) | Kind::Name(_))
+            || matches!(expr.kind, Kind::Binary(sign, ..) if !["&&", "||"].contains(&sign));
+        is_pure && self.at_end_of_statement() && next.is_some_and(|next| *next != Token::End && !next.is("}"))
+    }
+
+    /// `(a, b) = value`, as a block that names the parts first.
+    fn assign_each(&mut self, places: Vec<Expr>, span: Span) -> Result<Action> {
+        let names: Vec<Name> = (0..places.len()).map(|at| format!("%{at}").into()).collect();
+        let parts = Pattern::Tuple(names.iter().cloned().map(Pattern::Name).collect(), span);
+        let mut actions = vec![Action::Declare(Storage::Let, parts, None, self.operand_on_any_line()?)];
+        for (place, name) in places.into_iter().zip(names) {
+            actions.push(Action::Assign(place, None, Expr { span, kind: Kind::Name(name) }));
+        }
+        let block = actions.into_iter().map(|action| Statement { span, action }).collect();
+        Ok(Action::Expr(Expr { span, kind: Kind::Block(block) }))
     }
 
     pub(super) fn pattern(&mut self) -> Result<Pattern> {

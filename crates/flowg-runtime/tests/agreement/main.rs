@@ -12,5 +12,6 @@ mod graphs;
 mod kernels;
 mod long;
 mod operations;
+mod stages;
 mod symbols;
 mod weights;
