@@ -18,7 +18,7 @@ MODEL = Path("fixtures/ir/v1.fg").read_bytes()
 class Hub(ThreadingHTTPServer):
     """Its first answer with the file's bytes breaks off in the middle."""
 
-    files = ("sub/model.fg", "README.md", "../outside.fg")
+    files: tuple[str, ...] = ("sub/model.fg", "README.md", "../outside.fg")
     body = MODEL
     seen: list[tuple[str, str | None, str | None]]
 
@@ -92,6 +92,14 @@ class Downloads(unittest.TestCase):
         self.assertEqual(self.hub.seen, [])
         path = huggingface_hub.try_to_load_from_cache("some/model", "sub/model.fg", cache_dir=f"{self.home}/hub")
         self.assertEqual(Path(str(path)).read_bytes(), MODEL)
+
+    def test_a_checkpoint_is_refused_before_its_weights_come(self) -> None:
+        snapshot = Path(self.home, "hub/models--some--model/snapshots", COMMIT)
+        snapshot.mkdir(parents=True)
+        (snapshot / "config.json").write_text('{"model_type": "bert"}')
+        self.hub.files = ("config.json", "model.safetensors")
+        self.assertIn('"bert" is not supported', self.refusal("hf:some/model"))
+        self.assertEqual(len(self.hub.seen), 1)
 
     def test_refusals(self) -> None:
         self.assertIn("no such model", self.refusal("hf:some/other"))

@@ -188,6 +188,26 @@ class Serving(unittest.TestCase):
         self.assertEqual(first, second)
         self.assertNotEqual(first, other)
 
+    def test_chats_with_one_opening_keep_their_slots(self) -> None:
+        server, opening = self.serve("llama", "--slots", "4"), "You are a help. " * 4
+        prompts = [opening + letter * 40 + more for more in ("", "more") for letter in "xy"]
+        reused = [server.complete(prompt, 1).model_dump()["usage"]["prompt_tokens_details"] for prompt in prompts]
+        self.assertEqual([details["cached_tokens"] for details in reused], [0, 64, 104, 104])
+
+    def test_other_spellings_and_web_pages(self) -> None:
+        server = self.serve("llama", "--ctx", "64", "--allow-origin", "http://localhost:3000")
+        body = b'\xef\xbb\xbf{"prompt": "b", "temperature": 0, "max_tokens": 24.0, "repeat_penalty": 9}'
+        penalized = server.ask("/v1/completions", body)[1]["choices"][0]["text"]
+        self.assertEqual(penalized, server.text("b", extra_body={"repetition_penalty": 9}))
+        self.assertNotEqual(penalized, server.text("b"))
+        long = json.dumps({"prompt": "x" * 65}).encode()
+        self.assertEqual(server.ask("/v1/completions", long)[1]["error"]["code"], "context_length_exceeded")
+        with self.assertRaises(openai.PermissionDeniedError):
+            server.complete("x", extra_headers={"Origin": "http://localhost:3001"})
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request("OPTIONS", "/v1/completions", headers={"Origin": "http://localhost:3000"})
+            self.assertEqual(connection.getresponse().getheader("Access-Control-Allow-Origin"), "http://localhost:3000")
+
     def test_refusals(self) -> None:
         server = self.serve("llama", "--ctx", "64", "--max-body", "1000")
         with self.assertRaises(openai.AuthenticationError):

@@ -1,12 +1,15 @@
 """Published tokenizers against Hugging Face's `tokenizers`, and a chat with a trained model."""
 
 import json
+import os
+import pty
 import random
 import re
+import select
 import unittest
 from pathlib import Path
 
-from command import SMOLLM2, attempt, flowg
+from command import FLOWG, SMOLLM2, attempt, flowg
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -50,3 +53,29 @@ class Text(unittest.TestCase):
         done = attempt(*chat, "--ctx", 48, text="Count to fifty.\nGo on.\n")
         self.assertEqual(done.returncode, 1)
         self.assertIn("the context is full", done.stderr.decode())
+
+    def test_ctrl_c_ends_an_answer_and_not_the_chat(self) -> None:
+        child, terminal = pty.fork()
+        if not child:
+            command = [FLOWG, "run", f"hf:{SMOLLM2}", "--device", "cpu", "--quantize", "q8_0"]
+            os.execvpe(FLOWG, command, os.environ | {"TERM": "xterm"})
+
+        def expect(text: bytes) -> bytes:
+            seen = b""
+            while text not in seen:
+                self.assertTrue(select.select([terminal], [], [], 300)[0], seen)
+                seen += os.read(terminal, 1)
+            return seen
+
+        try:
+            expect(b"> ")
+            os.write(terminal, b"Write a very long story about a lighthouse.\r")
+            expect(b" the ")
+            os.write(terminal, b"\x03")
+            expect(b"generated ")
+            self.assertLess(int(expect(b"\n")), 150)
+            expect(b"> ")
+            os.write(terminal, b"exit\x1b[H/\r")
+            self.assertEqual(os.waitpid(child, 0)[1], 0)
+        finally:
+            os.close(terminal)

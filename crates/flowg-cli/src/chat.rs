@@ -1,26 +1,52 @@
 //! `flowg run` as a chat: each line of standard input is a message.
 
-use std::io::{self, BufRead, IsTerminal, Read, Write};
+use std::io::{self, BufRead, IsTerminal, Read};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, bail};
 use flowg_llm::{Engine, Error, LanguageModel, Message, Tokenizer};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::Usage;
 use crate::run::Arguments;
 use crate::terminal::{INPUT_BYTES, note, write_text};
 
+const HELP: &str =
+    "End a line with \\ to write more. Ctrl-C ends an answer, /clear starts afresh, and /exit or Ctrl-D leaves.";
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// A line editor, if a person is typing.
+fn editor() -> Result<Option<DefaultEditor>> {
+    if !io::stdin().is_terminal() {
+        return Ok(None);
+    }
+    let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm);
+    let editor = DefaultEditor::with_config(config.build())?;
+    // Only now, since making an editor replaces the handler.
+    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
+    note(HELP);
+    Ok(Some(editor))
+}
+
 /// The next message, in which a backslash at the end of a line joins the next. `None` at the end of the input.
-fn read_message() -> Result<Option<String>> {
+fn read_message(editor: &mut Option<DefaultEditor>) -> Result<Option<String>> {
     let mut message = String::new();
     loop {
-        if io::stdin().is_terminal() {
-            write!(io::stderr(), "{} ", if message.is_empty() { '>' } else { '.' })?;
-        }
-        let (mut line, room) = (String::new(), INPUT_BYTES.saturating_sub(message.len() as u64));
-        if io::stdin().lock().take(room).read_line(&mut line).map_err(|cause| anyhow!("standard input: {cause}"))? == 0
-        {
-            return Ok(Some(message).filter(|message| !message.is_empty()));
-        }
+        let line = match editor.as_mut().map(|editor| editor.readline(if message.is_empty() { "> " } else { ". " })) {
+            Some(Err(ReadlineError::Interrupted)) => return Ok(Some(String::new())),
+            Some(Err(ReadlineError::Eof)) => return Ok(None),
+            Some(line) => line?,
+            None => {
+                let (mut line, room) = (String::new(), INPUT_BYTES.saturating_sub(message.len() as u64));
+                let read = io::stdin().lock().take(room).read_line(&mut line);
+                if read.map_err(|cause| anyhow!("standard input: {cause}"))? == 0 {
+                    return Ok(Some(message).filter(|message| !message.is_empty()));
+                }
+                line
+            }
+        };
         let line = line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
         match line.strip_suffix('\\') {
             Some(start) => message.extend([start, "\n"]),
@@ -37,16 +63,17 @@ pub(crate) fn chat(arguments: &Arguments, model: &LanguageModel, tokenizer: &Tok
     let (mut sampling, context, is_live) = (options.sampling(), engine.context(), io::stdin().is_terminal());
     sampling.check()?;
     arguments.execute(&engine.workload().clone(), |session| {
-        if is_live {
-            note("End a line with \\ to write more. /clear starts afresh, and /exit or Ctrl-D ends the chat.");
-        }
-        let mut messages = options.opening();
-        while let Some(message) = read_message()? {
+        let (mut editor, mut messages) = (editor()?, options.opening());
+        while let Some(message) = read_message(&mut editor)? {
             match message.trim() {
                 "" => continue,
                 "/exit" => break,
                 "/clear" => {
                     messages = options.opening();
+                    continue;
+                }
+                word if is_live && word.strip_prefix('/').is_some_and(|rest| rest.chars().all(char::is_alphabetic)) => {
+                    note(HELP);
                     continue;
                 }
                 _ => messages.push(Message::new("user", message)),
@@ -67,17 +94,26 @@ pub(crate) fn chat(arguments: &Arguments, model: &LanguageModel, tokenizer: &Tok
             };
 
             let (mut decoder, mut answer, mut ended, mut count) = (tokenizer.decoder(), String::new(), false, 0);
-            while engine.running() > 0 {
+            INTERRUPTED.store(false, Ordering::Relaxed);
+            while engine.running() > 0 && !ended {
+                ended = INTERRUPTED.load(Ordering::Relaxed);
                 let Some(output) = engine.step(session)?.pop() else { continue };
-                let token = output.token?;
-                (ended, count) = (tokenizer.is_end(token), count + 1);
-                if ended {
-                    engine.stop(output.slot);
+                count += 1;
+                match output.token {
+                    Ok(token) if tokenizer.is_end(token) => ended = true,
+                    Ok(token) => {
+                        let piece = decoder.push(token);
+                        write_text(&piece)?;
+                        answer += &piece;
+                    }
+                    Err(cause) if is_live => {
+                        note(cause);
+                        ended = true;
+                    }
+                    Err(cause) => return Err(cause.into()),
                 }
-                let piece = decoder.push(token);
-                write_text(&piece)?;
-                answer += &piece;
             }
+            engine.stop(started.slot);
             write_text(&(decoder.finish() + "\n"))?;
             if !ended && options.n.is_none_or(|limit| limit > started.limit) {
                 note(format!("the context of {context} tokens is full; /clear starts afresh, and --ctx makes more room"));

@@ -15,9 +15,14 @@ use crate::terminal::{note, with_progress};
 /// Where a model lies, after downloading it if need be.
 pub(crate) fn locate(model: &Path) -> Result<PathBuf> {
     if !model.as_os_str().as_encoded_bytes().starts_with(b"hf:") {
+        let is_bare =
+            model.is_relative() && model.iter().count() == 2 && model.parent().is_some_and(|owner| !owner.exists());
+        if is_bare && model.extension().is_none_or(|ending| ending.len() > 4) {
+            bail!("{0}: there is no such file or folder; a model on the Hugging Face Hub is hf:{0}", model.display());
+        }
         return Ok(model.into());
     }
-    Ok(with_progress("downloading", |progress| flowg_runtime::locate(model, progress))?)
+    Ok(crate::terminal::with_download(|progress| flowg_runtime::locate(model, progress))?)
 }
 
 /// A model's name without its folder, and if it is a file without its ending.

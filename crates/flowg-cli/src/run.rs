@@ -56,7 +56,9 @@ impl Arguments {
         }
         job(&mut *session)?;
         session.drain()?;
-        note(format!("took {}", energy::described(session.energy())));
+        if session.energy().picojoules > 0 {
+            note(format!("took {}", energy::described(session.energy())));
+        }
         if self.execution.profile {
             profile::show(&session.end_profile()?);
         }

@@ -48,18 +48,23 @@ pub(crate) fn read_input() -> Result<String> {
 
 /// Runs `work` under a bar of bytes, which shows only on a terminal.
 pub(crate) fn with_progress<T>(doing: &str, work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
-    with_bar(&format!("{{spinner}} {doing} {{wide_bar}} {{bytes}}/{{total_bytes}}"), work)
+    with_bar(&format!("{{spinner}} {doing} {{wide_bar}} {{bytes}}/{{total_bytes}}"), true, work)
+}
+
+/// The same, but nothing shows until a byte has come.
+pub(crate) fn with_download<T>(work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
+    with_bar("downloading {wide_bar} {bytes}/{total_bytes}", false, work)
 }
 
 /// The same with a bar of steps.
 pub(crate) fn with_steps<T>(doing: &str, work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
-    with_bar(&format!("{{spinner}} {doing} {{wide_bar}} {{pos}}/{{len}}"), work)
+    with_bar(&format!("{{spinner}} {doing} {{wide_bar}} {{pos}}/{{len}}"), true, work)
 }
 
-fn with_bar<T>(template: &str, work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
+fn with_bar<T>(template: &str, spins: bool, work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T) -> T {
     let style = ProgressStyle::with_template(template);
     let bar = ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    if !bar.is_hidden() {
+    if spins && !bar.is_hidden() {
         bar.enable_steady_tick(Duration::from_millis(100));
     }
     let result = work(&mut |done, total| {

@@ -28,6 +28,9 @@ pub(crate) struct Text {
     /// The system prompt of a chat
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     system: Option<String>,
+    /// Ask the chat template for answers without thinking, if it knows of that
+    #[arg(long, conflicts_with = "raw")]
+    no_think: bool,
     /// Chat even if standard input is no terminal: each of its lines is a message
     #[arg(long, conflicts_with_all = ["prompt", "raw"])]
     chat: bool,
@@ -61,6 +64,7 @@ impl Text {
             || self.raw
             || self.system.is_some()
             || self.chat
+            || self.no_think
             || self.repeat_penalty.is_some()
             || self.temp.is_some()
             || self.filters()
@@ -103,6 +107,8 @@ impl Text {
 
 pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<()> {
     let options = &arguments.text;
+    let model =
+        &if options.no_think { model.clone().with_template_flag("enable_thinking", false) } else { model.clone() };
     let tokenizer = model.tokenizer()?;
     if options.chat || options.prompt.is_none() && !options.raw && io::stdin().is_terminal() {
         return crate::chat::chat(arguments, model, &tokenizer);
@@ -140,14 +146,18 @@ pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<(
         if let Some(cause) = spent {
             note(format!("stopped after {} tokens, at the limit of --max-joules: {cause}", times.len()));
         } else if !ended && options.n != Some(job.limit()) {
-            note(format!("stopped after {} tokens, at the limit of -n or --ctx", job.limit()));
+            let cause =
+                if job.limit() == limit { "-n allows more" } else { "the context is full, and --ctx makes more room" };
+            note(format!("stopped after {} tokens; {cause}", job.limit()));
         }
         if let [first, .., last] = times[..] {
             let (reading, writing) = (prompt.len() as f64 / first, (times.len() - 1) as f64 / (last - first));
             let (read, generated, mut each) = (prompt.len(), times.len(), session.energy());
             each.picojoules /= generated as u64;
-            note(format!("read {read} tokens at {reading:.1}/s, generated {generated} at {writing:.1}/s"));
-            note(format!("{} a token, with its share of the prompt", crate::energy::described(each)));
+            let each = crate::energy::described(each);
+            note(format!(
+                "read {read} tokens at {reading:.1}/s, generated {generated} at {writing:.1}/s and {each} a token"
+            ));
         }
         Ok(())
     })

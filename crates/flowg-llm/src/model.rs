@@ -20,6 +20,7 @@ pub struct LanguageModel {
     vocabulary: usize,
     trained_context: usize,
     chosen_context: Option<usize>,
+    pub(crate) template_flags: crate::prompt::Flags,
 }
 
 impl LanguageModel {
@@ -48,13 +49,20 @@ impl LanguageModel {
         if !fits {
             return Err(refuse(format!("it has no function {name:?} that gives rows of {vocabulary} logits")));
         }
-        Ok(Self { model, vocabulary, trained_context, chosen_context: None })
+        Ok(Self { model, vocabulary, trained_context, chosen_context: None, template_flags: Default::default() })
     }
 
     /// Sets the length of the context. Otherwise each job takes what it needs, up to what the model was trained for.
     #[must_use]
     pub fn with_context(mut self, tokens: usize) -> Self {
         self.chosen_context = Some(tokens.min(LONGEST_CONTEXT));
+        self
+    }
+
+    /// Sets a variable for the chat template, such as `enable_thinking`.
+    #[must_use]
+    pub fn with_template_flag(mut self, name: impl Into<String>, value: bool) -> Self {
+        self.template_flags.insert(name.into(), value);
         self
     }
 

@@ -1,6 +1,7 @@
 //! From a user's text to the tokens of a prompt.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Write;
 
 use flowg_ir::Metadata;
 use minijinja::{Environment, ErrorKind, context};
@@ -14,6 +15,8 @@ const FUEL: u64 = 1_000_000;
 const MESSAGE_FUEL: u64 = 2000;
 /// Stands in for a message, to find the template's own text around it.
 const MARKER: &str = "\u{e000}message\u{e001}";
+
+pub(crate) type Flags = BTreeMap<String, bool>;
 
 /// One turn of a chat.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,8 +59,8 @@ impl LanguageModel {
     pub fn conversation_prompt(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
         self.check_length(tokenizer, messages.iter().map(|message| message.content.len()).sum())?;
         let tokens = match (self.model().metadata().text(TEMPLATE), messages) {
-            (Some(template), _) => chat(tokenizer, template, messages)
-                .map_err(|cause| Error::Input(format!("the model's {TEMPLATE}: {cause}; try --raw")))?,
+            (Some(template), _) => chat(tokenizer, template, messages, &self.template_flags)
+                .map_err(|cause| Error::Input(format!("the model's {TEMPLATE}: {cause}")))?,
             (None, [only]) if only.role == "user" => tokenizer.encode(&only.content, false),
             (None, _) => {
                 return Err(Error::Input("the model has no chat template, so it can only continue one text".into()));
@@ -86,7 +89,7 @@ fn with_bos(tokenizer: &Tokenizer, mut tokens: Vec<u32>) -> Vec<u32> {
 }
 
 /// Renders a chat, with the settings that templates are written for.
-fn render(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result<String, String> {
+fn render(tokenizer: &Tokenizer, template: &str, messages: &[Message], flags: &Flags) -> Result<String, String> {
     let mut jinja = Environment::new();
     jinja.set_trim_blocks(true);
     jinja.set_lstrip_blocks(true);
@@ -95,6 +98,12 @@ fn render(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result
     jinja.add_function("raise_exception", |cause: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, cause))
     });
+    jinja.add_function("strftime_now", |format: &str| {
+        let (seconds, mut text) = (std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), String::new());
+        let now = chrono::DateTime::from_timestamp(seconds as i64, 0).unwrap_or_default();
+        write!(text, "{}", now.format(format)).map(|()| text).map_err(minijinja::Error::from)
+    });
+    flags.iter().for_each(|(name, &value)| jinja.add_global(name.clone(), value));
     let [bos_token, eos_token] =
         [tokenizer.bos(), tokenizer.eos()].map(|id| id.and_then(|id| tokenizer.spelling(id)).unwrap_or(""));
     let messages: Vec<_> = messages.iter().map(|Message { role, content }| context! { role, content }).collect();
@@ -106,7 +115,10 @@ fn render(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result
             .fold(template, |template, open| template.replace(&format!("{open}{tag} "), &format!("{open}{plain} ")))
     });
     jinja
-        .render_str(&template, context! { messages, bos_token, eos_token, add_generation_prompt => true })
+        .render_str(
+            &template,
+            context! { messages, bos_token, eos_token, tools => (), documents => (), add_generation_prompt => true },
+        )
         .map_err(|cause| cause.to_string())
 }
 
@@ -127,7 +139,9 @@ fn cuts(tokenizer: &Tokenizer, before: &str, after: &str) -> (usize, usize) {
 /// Adds the text around a user's one message, for hosts that run no templates, unless the template does more than
 /// to trim the message.
 pub(crate) fn describe_chat(tokenizer: &Tokenizer, metadata: &mut Metadata) {
-    let rendered = |message: &str| render(tokenizer, metadata.text(TEMPLATE)?, &[Message::new("user", message)]).ok();
+    let rendered = |message: &str| {
+        render(tokenizer, metadata.text(TEMPLATE)?, &[Message::new("user", message)], &Flags::new()).ok()
+    };
     let Some(frame) = rendered(MARKER) else { return };
     let Some((before, after)) = frame.split_once(MARKER).filter(|(_, after)| !after.contains(MARKER)) else { return };
     let (trims, (start, rest)) =
@@ -139,7 +153,7 @@ pub(crate) fn describe_chat(tokenizer: &Tokenizer, metadata: &mut Metadata) {
 
 /// Each spelling of a control token in a message passes through the template behind a mark, a character of private use
 /// that the chat does not have, and is then encoded as text.
-fn chat(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result<Vec<u32>, String> {
+fn chat(tokenizer: &Tokenizer, template: &str, messages: &[Message], flags: &Flags) -> Result<Vec<u32>, String> {
     let texts = messages.iter().flat_map(|message| [&*message.role, &message.content]).chain([template]);
     let taken: HashSet<char> = texts.flat_map(str::chars).filter(|&c| c >= '\u{f0000}').collect();
     let mark =
@@ -147,7 +161,7 @@ fn chat(tokenizer: &Tokenizer, template: &str, messages: &[Message]) -> Result<V
     let marked = |message: &Message| {
         Message::new(tokenizer.mark_controls(&message.role, mark), tokenizer.mark_controls(&message.content, mark))
     };
-    let text = render(tokenizer, template, &messages.iter().map(marked).collect::<Vec<_>>())?;
+    let text = render(tokenizer, template, &messages.iter().map(marked).collect::<Vec<_>>(), flags)?;
     Ok(tokenizer.encode_marked(&text, true, Some(mark)))
 }
 
@@ -164,7 +178,12 @@ mod tests {
         metadata.set("tokenizer.ggml.tokens", ["<s>", "<", "s", ">", "u", "us"].map(String::from).to_vec());
         metadata.set("tokenizer.ggml.token_type", vec![3i64, 1, 1, 1, 1, 1]);
         metadata.set("tokenizer.ggml.merges", vec![String::from("u s")]);
-        chat(&Tokenizer::from_metadata(&metadata).unwrap().unwrap(), template, &[Message::new("user", message)])
+        chat(
+            &Tokenizer::from_metadata(&metadata).unwrap().unwrap(),
+            template,
+            &[Message::new("user", message)],
+            &[("on".into(), true)].into(),
+        )
     }
 
     #[test]
@@ -182,6 +201,12 @@ mod tests {
             tokens("{% generation %}{{ messages[0].content[1:] }}{% endgeneration %}<s>", "u<s><s>").unwrap(),
             [1, 2, 3, 1, 2, 3, 0]
         );
+    }
+
+    #[test]
+    fn a_template_has_the_date_its_flags_and_no_tools() {
+        let template = "{% if strftime_now('%Y')|int > 2024 and on and tools is none %}<s>{% endif %}";
+        assert_eq!(tokens(template, "s").unwrap(), [0]);
     }
 
     #[test]

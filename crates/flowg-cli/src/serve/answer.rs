@@ -20,7 +20,12 @@ pub(super) fn now() -> u64 {
 }
 
 pub(super) fn error(kind: &str, message: &str) -> Value {
-    json!({"error": {"message": message, "type": kind, "param": null, "code": null}})
+    let code = match kind {
+        "authentication_error" => Some("invalid_api_key"),
+        "rate_limit_error" => Some("rate_limit_exceeded"),
+        _ => message.contains("more than the context of").then_some("context_length_exceeded"),
+    };
+    json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
 }
 
 fn counts(Usage { prompt, reused, generated }: Usage) -> Value {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use http_body_util::{BodyExt, Either, Full};
 use hyper::body::{Body, Bytes, Incoming};
-use hyper::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use hyper::header::{self, AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
@@ -122,14 +122,35 @@ async fn route(server: Arc<Server>, request: hyper::Request<Incoming>) -> Result
     };
     let is_chat = path == "/v1/chat/completions";
     match found {
-        _ if request.method() != method => Err((StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {method}"))),
+        _ if request.method() != method && (request.method(), &method) != (&Method::HEAD, &Method::GET) => {
+            Err((StatusCode::METHOD_NOT_ALLOWED, format!("this route takes {method}")))
+        }
         Some(object) => Ok(respond(StatusCode::OK, &object)),
         None => complete(server, request.into_body(), is_chat).await,
     }
 }
 
+/// A browser names the page that a request comes from. Any page could otherwise make a loopback server work.
 async fn handle(server: Arc<Server>, request: hyper::Request<Incoming>) -> Result<Response, Infallible> {
-    Ok(route(server, request).await.unwrap_or_else(|(status, message)| {
+    let Some(origin) = request.headers().get(header::ORIGIN).cloned() else {
+        return Ok(answer(route(server, request).await));
+    };
+    if !server.origins.iter().any(|allowed| allowed == "*" || origin == allowed.trim_end_matches('/')) {
+        return Ok(answer(Err((StatusCode::FORBIDDEN, "a web page needs --allow-origin to use this server".into()))));
+    }
+    let wanted = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    let mut response = match *request.method() {
+        Method::OPTIONS => respond(StatusCode::OK, &json!({})),
+        _ => answer(route(server, request).await),
+    };
+    response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
+    response.headers_mut().extend(wanted.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));
+    Ok(response)
+}
+
+fn answer(outcome: Result<Response, Refusal>) -> Response {
+    outcome.unwrap_or_else(|(status, message)| {
         let kind = match status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -137,7 +158,7 @@ async fn handle(server: Arc<Server>, request: hyper::Request<Incoming>) -> Resul
             _ => "invalid_request_error",
         };
         respond(status, &error(kind, &message))
-    }))
+    })
 }
 
 async fn accept(listener: tokio::net::TcpListener, server: Arc<Server>) {

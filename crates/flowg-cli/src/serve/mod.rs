@@ -30,6 +30,9 @@ pub(crate) struct Arguments {
     /// Refuse requests that do not bear this key [default: FLOWG_API_KEY, if it is set]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    /// Let web pages of this origin, such as http://localhost:3000, use the server; * lets all
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
     /// Requests that are decoded together [default: up to 16, as far as their caches fit in 4 GiB]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     slots: Option<u16>,
@@ -47,6 +50,7 @@ struct Server {
     model: LanguageModel,
     tokenizer: Tokenizer,
     api_key: Option<String>,
+    origins: Vec<String>,
     max_body: usize,
     context: usize,
     /// One for each slot and each place in the queue.
@@ -79,6 +83,7 @@ pub(crate) fn serve(arguments: &Arguments) -> Result<()> {
         model,
         tokenizer,
         api_key,
+        origins: arguments.allow_origin.clone(),
         max_body: arguments.max_body,
         context: engine.context(),
         places,

@@ -49,8 +49,10 @@ fn refuse_the_rest(body: &Value) -> Checked<()> {
         ("functions", json!([])),
         ("response_format", json!({"type": "text"})),
         ("modalities", json!(["text"])),
-        ("chat_template_kwargs", json!({})),
     ];
+    if body["tool_choice"].is_object() || body["tool_choice"] == "required" {
+        return Err("\"tool_choice\" cannot ask for a tool, since tools are not supported".into());
+    }
     match idle.iter().find(|(name, idle)| !body[name].is_null() && body[name] != *idle) {
         Some((name, idle)) => Err(format!("{name:?} is not supported, other than as {idle}")),
         None => Ok(()),
@@ -70,6 +72,8 @@ fn sampling(body: &Value) -> Checked<Sampling> {
     ] {
         *setting = field(body, name, "a number", Value::as_f64)?.map_or(*setting, |value| value as f32);
     }
+    let penalty = field(body, "repeat_penalty", "a number", Value::as_f64)?;
+    sampling.repetition_penalty = penalty.map_or(sampling.repetition_penalty, |value| value as f32);
     sampling.top_k = field(body, "top_k", "a whole number", Value::as_i64)?.map_or(0, |count| count.max(0) as usize);
     let seed = field(body, "seed", "a whole number", |seed| seed.as_u64().or(seed.as_i64().map(|seed| seed as u64)))?;
     sampling.seed = seed.unwrap_or_else(|| RandomState::new().hash_one(0));
@@ -82,8 +86,14 @@ fn message(message: &Value) -> Checked<Message> {
         Some(role @ ("system" | "user" | "assistant")) => role,
         _ => return Err("its \"role\" must be system, developer, user or assistant".into()),
     };
+    if message["tool_calls"].as_array().is_some_and(|calls| !calls.is_empty()) {
+        return Err("\"tool_calls\" are not supported".into());
+    }
     let content = match &message["content"] {
-        Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect(),
+        Value::Null if role == "assistant" => Some(String::new()),
+        Value::Array(parts) => {
+            parts.iter().map(|part| part["text"].as_str()).collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"))
+        }
         text => text.as_str().map(String::from),
     };
     Ok(Message::new(role, content.ok_or("its \"content\" must be text, or a list of parts of text")?))
@@ -97,8 +107,12 @@ fn chat_prompt(server: &Server, body: &Value) -> Checked<Vec<u32>> {
         .iter()
         .enumerate()
         .map(|(index, one)| message(one).map_err(|cause| format!("message {index}: {cause}")));
-    server
-        .model
+    let mut model = server.model.clone();
+    for (name, value) in field(body, "chat_template_kwargs", "an object", Value::as_object)?.into_iter().flatten() {
+        model = model
+            .with_template_flag(name, value.as_bool().ok_or("\"chat_template_kwargs\" takes only true and false")?);
+    }
+    model
         .conversation_prompt(&server.tokenizer, &messages.collect::<Checked<Vec<_>>>()?)
         .map_err(|cause| cause.to_string())
 }
@@ -116,16 +130,19 @@ fn text_prompt(server: &Server, prompt: &Value) -> Checked<Vec<u32>> {
 
 impl Request {
     pub(super) fn parse(server: &Server, body: &[u8], is_chat: bool) -> Checked<Self> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let body: Value = serde_json::from_slice(body).map_err(|cause| format!("the body is not JSON: {cause}"))?;
         if !body.is_object() {
             return Err("the body must be a JSON object".into());
         }
         refuse_the_rest(&body)?;
-        let count =
-            |name| field(&body, name, "a whole number above 0", |count| count.as_u64().filter(|&count| count > 0));
-        let limit = count("max_completion_tokens")?
-            .or(count("max_tokens")?)
-            .map(|count| count.try_into().unwrap_or(usize::MAX));
+        // -1 is llama.cpp's word for no limit.
+        let whole = |count: &Value| match count.as_f64()? {
+            -1.0 => Some(usize::MAX),
+            count => (count >= 1.0 && count.fract() == 0.0).then_some(count as usize),
+        };
+        let count = |name| field(&body, name, "a whole number above 0", whole);
+        let limit = count("max_completion_tokens")?.or(count("max_tokens")?);
         let stop = |stop: &Value| stop.as_str().filter(|stop| stop.len() <= MAX_STOP_BYTES).map(String::from);
         let stops =
             field(&body, "stop", &format!("up to {MAX_STOPS} texts of up to {MAX_STOP_BYTES} bytes"), |stops| {

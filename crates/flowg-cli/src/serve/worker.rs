@@ -67,7 +67,10 @@ impl Running<'_> {
     }
 }
 
-/// Runs until the device fails.
+/// Steps in a row that may fail before the device is given up.
+const MOST_FAILURES: usize = 3;
+
+/// Runs until the device is lost.
 pub(super) fn work(
     mut engine: Engine,
     session: &mut dyn Session,
@@ -75,6 +78,7 @@ pub(super) fn work(
     queue: &Receiver<Job>,
 ) -> Result<()> {
     let (mut waiting, mut running) = (VecDeque::new(), HashMap::<usize, Running<'_>>::new());
+    let mut failures = 0;
     loop {
         if running.is_empty() && waiting.is_empty() {
             waiting.push_back(queue.recv()?);
@@ -93,7 +97,18 @@ pub(super) fn work(
                 Err(cause) => _ = job.events.send(Event::Failed(cause.to_string())),
             }
         }
-        for output in engine.step(session)? {
+        let outputs = match engine.step(session) {
+            Ok(outputs) => outputs,
+            Err(cause) => {
+                running.drain().for_each(|(_, one)| _ = one.job.events.send(Event::Failed(cause.to_string())));
+                failures += 1;
+                anyhow::ensure!(failures < MOST_FAILURES, cause);
+                crate::terminal::note(format!("the running requests have failed: {cause}"));
+                continue;
+            }
+        };
+        failures = if outputs.is_empty() { failures } else { 0 };
+        for output in outputs {
             let Some(one) = running.remove(&output.slot) else { continue };
             match output.token {
                 Ok(token) => match one.take(token, tokenizer.is_end(token), output.is_last) {

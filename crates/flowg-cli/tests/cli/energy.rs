@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::Desk;
 
-/// A product in f32 on either side of a sum that only f64 gets right, and state that the last part keeps.
+/// A product in f32 on either side of a sum that only f64 gets right.
 const MIXED: &str = r#"flowg 1
 symbol N min=1
 function "main" {
@@ -20,6 +20,20 @@ function "main" {
   output "y" %y
   output "gram" %gram
   output "x" %x
+}
+"#;
+
+/// Few dispatches with many bytes, and beside them many with few.
+const APART: &str = r#"flowg 1
+function "main" {
+  %long = input "long" : f32[100]
+  %short = input "short" : f32[2]
+  %doubled = add(%long, %long)
+  %once = scan(%short) sum axis=0
+  %twice = scan(%once) sum axis=0
+  %thrice = scan(%twice) sum axis=0
+  output "doubled" %doubled
+  output "thrice" %thrice
 }
 "#;
 
@@ -91,6 +105,14 @@ fn a_calibration_prices_runs_and_a_budget_stops_them() {
         |flags| desk.json(&format!("inspect model.gguf --threads 1 --json --device {flags}"))["placement"].take();
     assert_eq!(place("cpu,vulkan")["parts"][0]["device"], "cpu");
     assert_eq!(place("cpu,vulkan --objective energy")["parts"][0]["device"], "vulkan:0");
+
+    desk.write("apart.fgt", APART);
+    let flags = "apart.fgt --threads 1 --device vulkan,cpu --objective latency";
+    let parts = desk.json(&format!("inspect {flags} --json"))["placement"]["parts"].take();
+    let places = parts.as_array().unwrap().iter().map(|part| ["device", "level", "dispatches"].map(|key| &part[key]));
+    assert_eq!(serde_json::json!(Vec::from_iter(places)), serde_json::json!([["vulkan:0", 0, 1], ["cpu", 0, 3]]));
+    let outputs = |flags: &str| desk.run(&format!("run {flags} --random-inputs")).out;
+    assert_eq!(outputs(flags), outputs("apart.fgt --device ref"));
 }
 
 #[test]

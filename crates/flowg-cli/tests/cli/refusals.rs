@@ -59,8 +59,8 @@ fn a_damaged_or_unsuited_folder() {
     desk.refuses("run model.spirv -p a --device ref", 1, "needs a Vulkan device");
     desk.refuses("compile model.spirv --emit fg", 1, "already compiled");
     let plan = String::from_utf8(desk.read("model.spirv/plan.json")).unwrap();
-    desk.write("model.spirv/plan.json", plan.replacen("\"version\": 1", "\"version\": 2", 1));
-    desk.refuses("run model.spirv -p a", 1, "version 2");
+    desk.write("model.spirv/plan.json", plan.replacen("\"version\": 1", "\"version\": 99", 1));
+    desk.refuses("run model.spirv -p a", 1, "version 99");
 
     desk.environment.push(("FLOWG_TARGET", ""));
     desk.run("compile graph.fgt --emit spirv --target vulkan");

@@ -40,6 +40,13 @@ pub fn load(folder: impl AsRef<Path>, quantization: Option<Quantization>) -> Res
     gguf::build(container, quantization).map_err(|fault| fault.in_file(folder))
 }
 
+/// Refuses a checkpoint by its `config.json` alone, before its weights are there.
+#[doc(hidden)]
+pub fn check_config(path: &Path) -> Result<()> {
+    let mut container = Container { metadata: Metadata::new(), tensors: Default::default(), is_checkpoint: true };
+    config::translate(&read_json(path)?, &mut container).map_err(|fault| fault.in_file(path))
+}
+
 /// Reads only the tokenizer, whatever the architecture.
 pub fn read_metadata(folder: impl AsRef<Path>) -> Result<Metadata> {
     let (folder, mut metadata) = (folder.as_ref(), Metadata::new());

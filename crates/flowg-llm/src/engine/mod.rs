@@ -174,8 +174,10 @@ impl Engine {
         let known: Vec<_> = self.slots.iter().map(|slot| self.known(slot, prompt)).collect();
         // A slot whose text this continues is taken over. Any other keeps its text for as long as possible.
         let merit = |&(number, slot): &(usize, &Slot)| {
-            let continues =
-                2 * known[number] > slot.fed || !self.entries.contains(&SHARE) && known[number] >= LEAST_SHARED;
+            let continues = match self.entries.contains(&SHARE) {
+                true => slot.fed < known[number] + LEAST_SHARED.min(known[number]),
+                false => 2 * known[number] > slot.fed || known[number] >= LEAST_SHARED,
+            };
             (if continues { known[number] } else { 0 }, std::cmp::Reverse(slot.turn))
         };
         let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.job.is_none());

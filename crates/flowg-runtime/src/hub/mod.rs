@@ -11,15 +11,10 @@ use cache::Cache;
 
 /// What a checkpoint needs beside its weights.
 #[cfg(feature = "hub")]
-const COMPANIONS: [&str; 6] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-    // Last, so that a folder which has it is complete.
-    "config.json",
-];
+const COMPANIONS: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
+#[cfg(feature = "hub")]
+const CONFIG: &str = "config.json";
 
 /// `OWNER/REPO[@REVISION][/FILE]`.
 struct Name<'a> {
@@ -67,7 +62,10 @@ fn stem(file: &str) -> &str {
 /// Of a repository's files, the one that is the model, or none for a checkpoint.
 fn choose<'a>(files: &'a [String], named: Option<&'a str>) -> Result<Option<&'a str>, String> {
     let has = |name: &str| files.iter().any(|file| file == name);
-    let is_model = |file: &&str| [".gguf", ".onnx", ".fg"].iter().any(|ending| file.ends_with(ending));
+    let is_model = |file: &&str| {
+        // A projector of images is no model.
+        [".gguf", ".onnx", ".fg"].iter().any(|ending| file.ends_with(ending)) && !file.contains("mmproj")
+    };
     let mut models: Vec<_> = files.iter().map(String::as_str).filter(is_model).collect();
     models.sort_unstable();
     models.dedup_by_key(|file| stem(file));
@@ -113,12 +111,25 @@ fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) 
                     .strip_prefix(model)
                     .is_some_and(|rest| ["_data", ".data"].iter().any(|data| rest.starts_with(data)))
         }
-        None => file.starts_with("model") && file.ends_with(".safetensors") && !file.contains('/'),
+        None if files.iter().any(|file| file == "model.safetensors") => *file == "model.safetensors",
+        None => {
+            file.starts_with("model") && file.ends_with(".safetensors") && file.contains("-of-") && !file.contains('/')
+        }
     };
-    let companions =
-        COMPANIONS.into_iter().filter(|companion| model.is_none() && files.iter().any(|file| file == companion));
-    let missing =
-        files.iter().map(String::as_str).filter(is_part).chain(companions).filter(|file| !snapshot.join(file).exists());
+    if model.is_none() {
+        if !snapshot.join(CONFIG).exists() {
+            let file = client.describe(&commit, CONFIG)?;
+            let stored = cache.store(&file.hash, &commit, CONFIG, |partial| client.fetch(&file, partial, &mut |_| ()));
+            stored.map_err(|cause| format!("{CONFIG}: {cause}"))?;
+        }
+        flowg_frontends::checkpoint::check_config(&snapshot.join(CONFIG)).map_err(|cause| cause.to_string())?;
+    }
+    // The one file of weights, or else their index, comes last, so that a folder which has it is complete.
+    let is_there = |name: &&str| model.is_none() && files.iter().any(|file| file == name);
+    let (first, last) =
+        (COMPANIONS.into_iter().filter(is_there), Some("model.safetensors.index.json").filter(is_there));
+    let wanted = first.chain(files.iter().map(String::as_str).filter(is_part)).chain(last);
+    let missing = wanted.filter(|file| !snapshot.join(file).exists());
     let remote = missing.map(|file| client.describe(&commit, file)).collect::<Result<Vec<_>, _>>()?;
 
     let (total, mut done) = (remote.iter().fold(0, |sum: u64, file| sum.saturating_add(file.bytes)), 0);
