@@ -200,15 +200,11 @@ impl Session for Metered {
         let counts = apportion(receipt.dispatches, self.steps().map(|(_, _, count, _)| count).collect());
         let ran: Vec<_> = self.steps().zip(counts).filter(|&(_, count)| count > 0).collect();
         let weights = ran.iter().map(|((.., cost), _)| cost.joules + self.costs.idle_watts * cost.seconds).collect();
-        let step =
-            |(&((account, name, ..), count), picojoules): (&((&Account, &str, f64, Cost), u64), u64)| StepReceipt {
-                function: account.chain.function.clone(),
-                name: name.into(),
-                device: receipt.device.clone(),
-                count,
-                energy: EnergyEstimate { picojoules, ..whole },
-            };
-        receipt.steps = ran.iter().zip(apportion(whole.picojoules, weights)).map(step).collect();
+        for (&((account, name, ..), count), picojoules) in ran.iter().zip(apportion(whole.picojoules, weights)) {
+            let (function, device) = (account.chain.function.clone(), receipt.device.clone());
+            let energy = EnergyEstimate { picojoules, ..whole };
+            receipt.steps.push(StepReceipt { function, name: name.into(), device, count, energy });
+        }
         Receipt { energy: whole, ..receipt }
     }
 

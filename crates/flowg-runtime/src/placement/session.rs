@@ -46,7 +46,11 @@ impl Staged {
 
     /// Asks each device in turn, since only one has any given state slot.
     fn owner<T>(&mut self, slot: &str, mut ask: impl FnMut(&mut dyn Session) -> Result<T>) -> Result<T> {
-        self.each().fold(Err(Error::no_state(slot)), |answer, session| answer.or_else(|_| ask(&mut **session)))
+        let mut answer = Err(Error::no_state(slot));
+        for session in self.each() {
+            answer = answer.or_else(|_| ask(&mut **session));
+        }
+        answer
     }
 }
 
