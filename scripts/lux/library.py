@@ -238,7 +238,7 @@ def check_table(desk: Desk) -> None:
         [rng.choice(["Oslo", "Rome", "Lima", ""]), rng.integers(4), rng.choice([f"{n / 4}", ""], p=[0.9, 0.1])]
         for n in range(90)
     ]
-    tables = {
+    tables: dict[str, list[Any]] = {
         "sales": [["city", "shop", "amount"], *rows],
         "cities": [["city", "shop"], ["Rome", 1], ["Bern", 2], ["Oslo", 3], ["Rome", 4], ["", 5]],
     }

@@ -95,7 +95,7 @@ def network(graph: dict[str, Array], layers: int, least_spread: float = 0.001) -
 
 def check_gnn(desk: Desk) -> None:
     rng = np.random.default_rng(1)
-    graph = {"sources": rng.integers(300, size=2000), "targets": rng.integers(300, size=2000)}
+    graph: dict[str, Array] = {"sources": rng.integers(300, size=2000), "targets": rng.integers(300, size=2000)}
     graph |= {"features": rng.normal(size=(300, 12)), "weights": rng.normal(0, 0.4, (12, 12))}
     file = desk.save("graph.npz", **graph)
     _, depth, nodes = found = desk.run(GNN, graph=file)
@@ -106,8 +106,9 @@ def check_gnn(desk: Desk) -> None:
     assert spread(smoothed) < spread(nodes) / 20
 
 
-def simulated(position: Array, velocity: Array, box: int, steps: int, dt: float = 0.004) -> tuple[Array, Array, float]:
+def simulated(given: dict[str, Array], box: int, steps: int, dt: float = 0.004) -> tuple[Array, Array, float]:
     """Every pair of particles is looked at."""
+    position, velocity = given["position"], given["velocity"]
 
     def forces() -> tuple[Array, float]:
         apart = position[:, None] - position
@@ -132,9 +133,9 @@ def particles(side: int, seed: int = 1) -> dict[str, Array]:
 def check_physics(desk: Desk) -> None:
     given = particles(6)
     settings: dict[str, Any] = {"particles": desk.save("p.npz", **given), "box": 7}
-    position, velocity, energy = simulated(**given, box=7, steps=50)
+    position, velocity, energy = simulated(given, 7, 50)
     found = desk.run(PHYSICS, **settings)
-    same(found, position, velocity, [simulated(**given, box=7, steps=0)[2], energy], 0.2, within=1e-4)
+    same(found, position, velocity, [simulated(given, 7, 0)[2], energy], 0.2, within=1e-4)
     assert abs(found[2][1] / found[2][0] - 1) < 0.01
     _, _, (first, last), time = desk.run(PHYSICS, "--control=dt=0.1", **settings)
     assert 0.1 < time < 2.5
@@ -304,7 +305,7 @@ def check_game_physics(desk: Desk) -> None:
         same(
             desk.run(GAME_PHYSICS, boards=file, particles=desk.save("p.npz", **given)), column, results[-1], within=1e-4
         )
-    assert not np.allclose(*results)
+    assert not np.allclose(results[0], results[1])
 
 
 def check_gnn_database(desk: Desk) -> None:
@@ -323,7 +324,7 @@ def check_gnn_database(desk: Desk) -> None:
         }
         results.append(desk.run(GNN, graph=desk.save("graph.npz", **graph), layers=4)[0])
         same([readout, edges], results[-1], 2 * len(orders))
-    assert not np.allclose(*results)
+    assert not np.allclose(results[0], results[1])
 
 
 def check_dsp_llm(desk: Desk) -> None:
