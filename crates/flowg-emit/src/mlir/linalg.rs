@@ -236,20 +236,27 @@ impl Printer<'_> {
         Ok(results)
     }
 
+    /// A loop that tests at its end, inside a branch. IREE fails on one whose arguments and results differ, as they do
+    /// if it carries its condition.
     fn repeat(&mut self, body: &FunctionGraph, x: &[Typed]) -> Result<Vec<Typed>, Error> {
-        let (first, fixed) = x.split_at(body.outputs().len());
-        let mut like = |values: &[Typed]| -> Vec<_> { values.iter().map(|x| self.text.value(&x.ty)).collect() };
-        // The condition is a result too, since IREE takes the loop's arguments and results to match one for one.
-        let (tested, now, results) = (like(first), like(first), like(first));
-        let start = list(tested.iter().zip(first).map(|(argument, value)| format!("{argument} = {value}")));
-        self.text.open(&results, &format!("scf.while ({start}) : ({}) -> ({}) {{", types(first), types(&results)));
-        let condition = self.text.extract(&tested[0], &[]);
-        self.text.end(&format!("scf.condition({condition})"), &tested);
+        let (first, fixed) = x[1..].split_at(body.outputs().len() - 1);
+        let [now, again, last, results]: [Vec<_>; 4] =
+            [(); 4].map(|()| first.iter().map(|x| self.text.value(&x.ty)).collect());
+        let (condition, carried) = (self.text.extract(&x[0], &[]), types(first));
+        self.text.open(&results, &format!("scf.if {condition} -> ({carried}) {{"));
+        let start = list(now.iter().zip(first).map(|(argument, value)| format!("{argument} = {value}")));
+        self.text.open(&last, &format!("scf.while ({start}) : ({carried}) -> ({carried}) {{"));
+        let next = self.nodes(body, &[&now, fixed].concat())?;
+        let condition = self.text.extract(&next[0], &[]);
+        self.text.end(&format!("scf.condition({condition})"), &next[1..]);
         self.text.divide("} do {");
-        self.text.label(&now);
-        let next = self.nodes(body, &[&now[1..], fixed].concat())?;
-        self.text.end("scf.yield", &next);
+        self.text.label(&again);
+        self.text.end("scf.yield", &again);
         self.text.close("}");
-        Ok(results[1..].into())
+        self.text.end("scf.yield", &last);
+        self.text.divide("} else {");
+        self.text.end("scf.yield", first);
+        self.text.close("}");
+        Ok(results)
     }
 }
