@@ -43,12 +43,15 @@ def vit(published: bool) -> Program:
     return Program(model, feeds, {"pixel_values": {0: Dim.AUTO}})
 
 
-def text(model: torch.nn.Module) -> Program:
+def text(model: torch.nn.Module, tokens: range = range(99)) -> Program:
     """The last sequence of each batch is padded."""
     feeds = []
     for batch, length in [(2, 9), (3, 20), (1, 5)]:
         feeds.append(
-            {"input_ids": torch.randint(99, (batch, length)), "attention_mask": torch.ones(batch, length).long()}
+            {
+                "input_ids": torch.randint(tokens.start, tokens.stop, (batch, length)),
+                "attention_mask": torch.ones(batch, length).long(),
+            }
         )
         feeds[-1]["attention_mask"][-1, -3:] = 0
     return Program(model, feeds, {name: {0: Dim.AUTO, 1: Dim.AUTO} for name in feeds[0]})
@@ -56,7 +59,10 @@ def text(model: torch.nn.Module) -> Program:
 
 def bert(published: bool) -> Program:
     config = hub.BertConfig(vocab_size=99, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)
-    return text(hub.BertModel.from_pretrained("google-bert/bert-base-uncased") if published else hub.BertModel(config))
+    if not published:
+        return text(hub.BertModel(config))
+    # Words. On the unused tokens before them, PyTorch's own f32 lies up to 5e-4 from its f64.
+    return text(hub.BertModel.from_pretrained("google-bert/bert-base-uncased"), range(2000, 10_000))
 
 
 def gpt2(published: bool) -> Program:

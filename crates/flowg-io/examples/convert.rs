@@ -8,7 +8,10 @@ fn main() {
         fetch(arguments.first().map_or("-", |path| path)).and_then(|file| table::read(&file, &table::Options::new()));
     let outcome = read.and_then(|table| match arguments.get(1) {
         Some(path) => table::write(path.as_ref(), &table),
-        None => Ok(println!("{table}")),
+        None => {
+            println!("{table}");
+            Ok(())
+        }
     });
     if let Err(error) = outcome {
         eprintln!("error: {error}");

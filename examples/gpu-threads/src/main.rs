@@ -2,7 +2,7 @@
 
 use flowg_ir::{Bindings, Tensor};
 
-fn main() -> flowg_runtime::Result<()> {
+fn main() -> Result<(), flowg_runtime::Error> {
     let model = flowg_runtime::Model::load("cube.fg")?;
     let run = |x: f32| {
         let call = model.call("main", &[("x".into(), Tensor::from_f32([1], &[x])?.into())], &Bindings::new())?;
