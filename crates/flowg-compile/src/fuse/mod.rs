@@ -126,6 +126,9 @@ pub(crate) fn fuse(graph: &FunctionGraph, target: &Target) -> (Vec<Group>, Vec<b
     storage::store_the_rest(&fusion)
 }
 
+/// A product's input, its operation and, of an expert product, the choices and the number of experts.
+type Kinship<'a> = (Value, &'a Op, Option<(Value, &'a Dim)>);
+
 /// A group being formed.
 struct Draft {
     group: Group,
@@ -227,7 +230,7 @@ impl<'a> Fusion<'a> {
     }
 
     /// The input of a product with weights, and what else must agree for two of them to share a kernel.
-    fn kinship(&self, anchor: usize) -> Option<(Value, &'a Op, Option<(Value, &'a Dim)>)> {
+    fn kinship(&self, anchor: usize) -> Option<Kinship<'a>> {
         let node = self.node(anchor);
         let experts = || Some((*node.operands().get(2)?, &self.graph.ty(node.operands()[1]).shape()[0]));
         (is_linear(self.graph, node) || is_routed(self.graph, node)).then(|| (node.operands()[0], node.op(), experts()))

@@ -168,7 +168,10 @@ impl<'a> Lexer<'a> {
             "(" | "[" | "{" if self.open.len() == MAX_BRACKETS => {
                 return Err(Fault::new(format!("brackets nest more than {MAX_BRACKETS} deep")));
             }
-            "(" | "[" | "{" => return Ok(self.open.push((sign, span))),
+            "(" | "[" | "{" => {
+                self.open.push((sign, span));
+                return Ok(());
+            }
             ")" => "(",
             "]" => "[",
             "}" => "{",
