@@ -41,7 +41,7 @@ fn format(name: &str) -> Result<Arc<dyn Emitter>, String> {
     Registry::new().find(name).ok_or_else(|| format!("the formats are {}", formats()))
 }
 
-/// Refuses an output that is the input or lies in it, or that is a GGUF file, which may be a part of the input.
+/// Refuses an output that is the input or lies in it, a secret key, or a GGUF file, which may be a part of the input.
 pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
     match (canonicalize(input), canonicalize(output)) {
         (Ok(input), Ok(resolved)) if resolved.starts_with(&input) => {
@@ -50,7 +50,7 @@ pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
         _ if output.is_file() && flowg_ir::Bytes::map(output).is_ok_and(|file| file.starts_with(b"GGUF")) => {
             bail!("{}: writing there would overwrite a GGUF model; name another output", output.display())
         }
-        _ => Ok(()),
+        _ => crate::rights::protect_key(output),
     }
 }
 

@@ -25,12 +25,17 @@ fn suffixed(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-fn write(path: &Path, text: impl std::fmt::Display) -> Result<()> {
+pub(crate) fn protect_key(path: &Path) -> Result<()> {
     ensure!(
-        !path.is_file() || parsed::<SecretKey>(path).is_err(),
+        !path.is_file() || path.metadata()?.len() > 1 << 10 || parsed::<SecretKey>(path).is_err(),
         "{}: writing there would overwrite a secret key",
         path.display()
     );
+    Ok(())
+}
+
+fn write(path: &Path, text: impl std::fmt::Display) -> Result<()> {
+    protect_key(path)?;
     flowg_io::write_file(path, |out| writeln!(out, "{text}"))?;
     note(format!("wrote {}", path.display()));
     Ok(())

@@ -43,7 +43,7 @@ pub(crate) fn parse_joules(text: &str) -> Result<f64, &'static str> {
 impl Arguments {
     /// Starts an output file, so that a bad path is refused before any work.
     pub(crate) fn create(&self, path: &Path) -> Result<PendingFile> {
-        protect_input(&self.execution.model, path)?;
+        self.inputs.files().chain([&*self.execution.model]).try_for_each(|input| protect_input(input, path))?;
         Ok(PendingFile::create(path)?)
     }
 
@@ -54,9 +54,10 @@ impl Arguments {
         if self.execution.profile {
             session.start_profile()?;
         }
-        job(&mut *session)?;
-        session.drain()?;
-        if session.energy().picojoules > 0 {
+        let outcome = job(&mut *session).and_then(|()| Ok(session.drain().map(drop)?));
+        if outcome.is_err() && session.receipt().submits == 0 {
+            return outcome;
+        } else if session.energy().picojoules > 0 {
             note(format!("took {}", energy::described(session.energy())));
         }
         if self.execution.profile {
@@ -66,7 +67,10 @@ impl Arguments {
             file.append(|out| energy::write_receipt(&session.receipt(), out))?;
             file.commit()?;
         }
-        Ok(())
+        if outcome.is_ok() && self.max_joules.is_some_and(|budget| session.energy().joules() > budget) {
+            note("the last run took more than was foreseen, and passed the budget");
+        }
+        outcome
     }
 }
 

@@ -53,6 +53,14 @@ impl Inputs {
         !self.input.is_empty() || self.random_inputs || !self.dimensions.is_empty() || self.function.is_some()
     }
 
+    /// The paths that `--input` may mean.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        self.input
+            .iter()
+            .flat_map(|text| [text, text.split_once('=').map_or(text.as_str(), |(_, file)| file)])
+            .map(Path::new)
+    }
+
     /// What the files hold: those with a name first, then the others in order.
     fn read(&self, model: &Model, function: &str, inputs: &[Input]) -> Result<Vec<(String, Datum)>> {
         let read = |file: &Path, input: Option<&Input>| -> Result<Vec<(String, Datum)>> {

@@ -151,3 +151,22 @@ fn an_interrupt_ends_an_endless_loop_and_not_the_prompt() {
         assert_eq!(child.wait().unwrap().code(), Some(1));
     }
 }
+
+#[test]
+fn a_budget_counts_the_turns_of_a_map_and_no_output_replaces_a_key_or_an_input() {
+    let desk = Desk::new();
+    for (name, turns) in [("short.lux", 2), ("long.lux", 2_000_000)] {
+        desk.write(
+            name,
+            format!("print(sum(map i in 0..2000 {{ var z = f32(i); for j in 0..{turns} {{ z = sin(z) }}; z }}))"),
+        );
+    }
+    desk.run("run short.lux --device cpu --max-joules 1");
+    desk.refuses("run long.lux --device cpu --max-joules 1", 1, "budget");
+    desk.run("key own");
+    desk.refuses("run short.lux --device cpu --receipt own.key", 1, "a secret key");
+    desk.refuses("compile short.lux --emit fg -o own.key", 1, "a secret key");
+    desk.write("same.lux", "fn main(x: f32[N]) { x }");
+    desk.write("x.json", "[1]");
+    desk.refuses("run same.lux --device cpu --input x=x.json --receipt x.json", 1, "overwrite the input");
+}

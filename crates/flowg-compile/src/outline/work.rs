@@ -36,9 +36,13 @@ pub struct PerKey {
 fn size(graph: &FunctionGraph) -> i64 {
     let of_node = |node: &Node| {
         let inner = node.op().bodies().iter().fold(0, |sum: i64, body| sum.saturating_add(size(body)));
-        inner.saturating_mul(if let Op::While { .. } = node.op() { INNER_TURNS } else { 1 }).max(1)
+        let turns = match node.op() {
+            Op::While { turns, .. } => turns.as_const().filter(|&turns| turns > 0).unwrap_or(INNER_TURNS),
+            _ => 1,
+        };
+        inner.saturating_mul(turns).clamp(1, 1 << 26)
     };
-    graph.nodes().iter().map(of_node).sum::<i64>().min(1 << 16)
+    graph.nodes().iter().map(of_node).sum::<i64>().min(1 << 26)
 }
 
 /// The operations of one node, but for those that depend on a cache.

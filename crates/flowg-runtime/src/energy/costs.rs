@@ -140,6 +140,7 @@ impl Costs {
         let rates = self.kernels.values().flat_map(|rates| [rates.dispatch, rates.operation, rates.byte]);
         let numbers = rates.chain([self.submit, self.transfer]).flat_map(|cost| [cost.seconds, cost.joules]);
         self.kernels.contains_key("map")
+            && self.peak_watts > 0.0
             && numbers.chain([self.idle_watts, self.peak_watts]).all(|number| (0.0..1e9).contains(&number))
     }
 }

@@ -13,8 +13,9 @@ pub(super) struct Budgeted {
     signatures: Vec<Signature>,
     fixed: Bindings,
     joules: f64,
-    /// By function: the sizes of its last run, and what that took.
-    last: HashMap<String, (Bindings, f64)>,
+    /// By function: the sizes of its last run, what that took, and the less of that and what the run before it took.
+    /// One slow run, as a first is where the driver compiles late, then refuses no job.
+    last: HashMap<String, (Bindings, f64, Option<f64>)>,
     finished: std::collections::VecDeque<Vec<Tensor>>,
 }
 
@@ -32,7 +33,7 @@ impl Session for Budgeted {
         let sizes = Signature::find(&self.signatures, function)?.bind(inputs, &self.fixed)?;
         let route = self.layout.routes.iter().find(|route| route.function == function);
         let next = match self.last.get(function) {
-            Some((known, joules)) if *known == sizes => *joules,
+            Some((known, _, Some(least))) if *known == sizes => *least,
             _ => route.map_or(0.0, |route| self.layout.of_route(route, &sizes).joules),
         };
         let spent = self.inner.energy();
@@ -41,7 +42,9 @@ impl Session for Budgeted {
             return Err(Error::Budget { budget, spent, next });
         }
         self.finished.push_back(self.inner.run(function, inputs)?);
-        self.last.insert(function.into(), (sizes, self.inner.energy().since(spent).joules()));
+        let took = self.inner.energy().since(spent).joules();
+        let least = self.last.get(function).filter(|last| last.0 == sizes).map(|last| last.1.min(took));
+        self.last.insert(function.into(), (sizes, took, least));
         Ok(())
     }
 

@@ -14,7 +14,7 @@ const MOST_PARTS: usize = 8;
 /// A cut that nothing forces must cost no more than this share of the best whole layout.
 const WORTH_A_CUT: f64 = 0.8;
 /// The most times that a device's share shrinks to leave room for working memory.
-const SHRINKS: usize = 8;
+const SHRINKS: usize = 20;
 
 pub(super) struct Choice<'a> {
     pub(super) workload: &'a Workload,
@@ -75,7 +75,7 @@ impl Choice<'_> {
             let Some(device) = self.overfull(&layout) else {
                 return Some(layout).filter(|layout| layout.shares.iter().flatten().count() > 1);
             };
-            let excess = (layout.bytes(device) - self.room[device]).max((self.room[device] / 128) << round);
+            let excess = (layout.bytes(device) - self.room[device]).max((self.room[device] / 128) << round.min(3));
             room[device] = room[device].saturating_sub(excess);
         }
         None
