@@ -61,7 +61,18 @@ class Flowg:
         for index, value in enumerate(inputs.values()):
             onnx.save_tensor(numpy_helper.from_array(value), folder / f"input_{index}.pb")
         files = [f"--input={folder}/input_{index}.pb" for index in range(len(inputs))]
-        self("run", model, "--device", device, "--allow-kernels", *files, "--output-dir", folder, "--output-format=pb", sizes=sizes)
+        self(
+            "run",
+            model,
+            "--device",
+            device,
+            "--allow-kernels",
+            *files,
+            "--output-dir",
+            folder,
+            "--output-format=pb",
+            sizes=sizes,
+        )
         count = len(list(folder.glob("output_*.pb")))
         return [numpy_helper.to_array(onnx.load_tensor(folder / f"output_{index}.pb")) for index in range(count)]
 

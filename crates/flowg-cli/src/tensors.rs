@@ -57,7 +57,8 @@ impl Inputs {
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         self.input
             .iter()
-            .flat_map(|text| [text, text.split_once('=').map_or(text.as_str(), |(_, file)| file)])
+            .map(String::as_str)
+            .flat_map(|text| [text, text.split_once('=').map_or(text, |(_, file)| file)])
             .map(Path::new)
     }
 
