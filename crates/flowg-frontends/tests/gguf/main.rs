@@ -127,9 +127,9 @@ fn what_is_missing_or_unknown_is_named() {
         (llama().tensor("output.weight", &[1 << 40], 0, vec![]), "past the file's"),
         (llama().tensor("output.weight", &[2, 8], 0, vec![]), "overlap"),
         (llama().random("blk.0.attn_q_norm.weight", &[4]), "has no place in the llama architecture"),
-        (llama().text("llama.rope.scaling.type", "yarn"), "rope scaling \"yarn\" is not supported"),
-        (llama().int("llama.expert_count", 8), "\"llama.expert_count\" is 8"),
-        (llama().int("llama.attention.sliding_window", 16), "sliding_window\" is 16"),
+        (llama().text("llama.rope.scaling.type", "novel"), "rope scaling \"novel\" is not supported"),
+        (llama().int("llama.expert_count", 8), "metadata \"llama.expert_used_count\" is missing"),
+        (llama().int("llama.expert_shared_count", 2), "\"llama.expert_shared_count\" is 2"),
         (llama().raw("a", 9, &[0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0]), "4294967296 list items do not fit"),
         (llama().raw("a", 9, &[9, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0].repeat(50)), "nest more than 8 deep"),
     ] {
