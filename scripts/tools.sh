@@ -99,6 +99,15 @@ use_lavapipe() {
   export VK_ICD_FILENAMES
 }
 
+# Turns lavapipe's optimizer off, for suites of many small kernels that take longer to compile than to run.
+compile_quickly() { export GALLIVM_PERF=nopt; }
+
+# Builds everything that the tests run, and sets `flowg` to the program.
+build_flowg() {
+  cargo build --workspace --all-targets --locked
+  flowg=${CARGO_TARGET_DIR:-target}/debug/flowg
+}
+
 # build_example NAME: builds a crate of examples/ into `examples`, with the workspace's versions of its dependencies.
 build_example() {
   examples=$tools/examples/debug
