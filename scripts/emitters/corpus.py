@@ -121,9 +121,11 @@ def control(flowg: Flowg) -> Case:
 
 
 def lux(flowg: Flowg) -> Case:
-    """Maps with loops, branches and updates."""
+    """Maps with loops, branches and updates. Without the metadata, `ref` too gives its checks as outputs."""
+    lines = flowg("compile", FIXTURES / "maps.lux", "--emit", "text").splitlines(keepends=True)
+    (path := flowg.scratch / "maps.fgt").write_text("".join(line for line in lines if not line.startswith("metadata")))
     feeds = [{"x": floats(9, 3), "counts": np.array([0, 5, 1, 2, 7, 3, 3, 0, 4], np.int32) * times} for times in (1, 0)]
-    return Case(path := FIXTURES / "maps.lux", [flowg.reference(path, feed, N=9) for feed in feeds])
+    return Case(path, [flowg.reference(path, feed, N=9) for feed in feeds])
 
 
 def measure(flowg: Flowg) -> Case:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+import unicodedata
 from contextlib import closing
 from pathlib import Path
 
@@ -31,9 +32,9 @@ def tokenizers(flowg: Flowg, browser: Browser) -> None:
             for text, want, got in zip(texts, ids, results, strict=False):
                 assert got["ids"] == want, f"{family}: {text!r} gives {got['ids']}, not {want}"
             for text, got in zip(texts, results, strict=True):
-                assert got["text"] == (" " + text if name == "sentencepiece" and text else text), (
-                    f"{family}: {text[:99]!r}"
-                )
+                whole = " " + text if name == "sentencepiece" and text else text
+                whole = unicodedata.normalize("NFC", whole) if family == "qwen2" else whole
+                assert got["text"] == whole, f"{family}: {text[:99]!r}"
 
 
 def generation(flowg: Flowg, browser: Browser) -> None:
