@@ -1,6 +1,7 @@
-//! The flowg compiler: a module in, a [`Plan`] of dispatches and their kernels out.
+//! The flowg compiler: a module in, a plan of dispatches and their kernels out.
 //!
 //! Each function is simplified, cut into fused groups, and scheduled. Each distinct group becomes one kernel.
+//! Programs use it through `flowg-runtime` and `flowg-emit`: only [`Target`] and [`Error`] are promised.
 //!
 //! ```
 //! use flowg_compile::{Target, compile};
@@ -44,17 +45,21 @@ pub mod tuning;
 mod weights;
 
 pub use error::Error;
+#[doc(hidden)]
 pub use foreign::check_kernel;
 #[doc(hidden)]
 pub use kernel::Kernel;
+#[doc(hidden)]
 pub use plan::{
     BUFFER_ALIGNMENT, Buffer, Condition, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Repeat, Steering,
     Step,
 };
 #[doc(hidden)]
 pub use program::checked_outline;
+#[doc(hidden)]
 pub use program::{Program, compile};
 #[doc(hidden)]
 pub use support::node_refusal;
 pub use target::Target;
+#[doc(hidden)]
 pub use weights::Contents;

@@ -18,6 +18,7 @@ pub struct Target {
     /// The most invocations in a workgroup.
     pub max_threads: u32,
     /// How many compute units (multiprocessors) there are to fill.
+    #[doc(hidden)]
     pub compute_units: u32,
     /// Whether there is a dot product of packed signed 8-bit integers.
     pub integer_dot: bool,
@@ -26,6 +27,7 @@ pub struct Target {
     pub matrix: Option<[u32; 3]>,
     /// Whether kernels can read a clock that the whole device shares.
     #[serde(default)]
+    #[doc(hidden)]
     pub clock: bool,
     /// Whether the workgroups of a dispatch have no way to pass data to one another.
     #[serde(skip)]
@@ -41,9 +43,11 @@ pub struct Target {
     pub(crate) sorts_values: bool,
     /// Overrides of template parameters, by name.
     #[serde(default)]
+    #[doc(hidden)]
     pub tuning: BTreeMap<String, u32>,
     /// The values that symbols are expected to have. Kernels are shaped for these, and are right for all.
     #[serde(skip)]
+    #[doc(hidden)]
     pub usual: Bindings,
     /// For single kernels, by [key](crate::tuning::Tunable::key), the values of parameters that `tuning` leaves open.
     #[serde(skip)]

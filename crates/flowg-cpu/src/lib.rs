@@ -41,6 +41,7 @@ pub use processor::Processor;
 /// Why a module could not be loaded or run on the CPU.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Error {
     /// The compiler refused the module.
     #[error(transparent)]

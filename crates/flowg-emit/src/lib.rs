@@ -18,6 +18,7 @@ mod legal;
 mod mlir;
 mod onnx;
 mod registry;
+#[doc(hidden)]
 pub mod spirv;
 mod triton;
 mod wasm;
@@ -31,6 +32,7 @@ use std::path::{Path, PathBuf};
 use flowg_io::PendingFile;
 use flowg_ir::{FunctionGraph, Module, Node};
 
+#[doc(hidden)]
 pub use executable::Executable;
 pub use flowg_compile::Target;
 pub use registry::Registry;
@@ -79,6 +81,7 @@ impl Error {
 }
 
 /// Where an emitter writes.
+#[non_exhaustive]
 pub enum Output<'a> {
     /// A file or folder, which appears whole or not at all.
     Path(&'a Path),

@@ -1,13 +1,21 @@
 //! Front-ends of flowg: a model file in, a verified [`flowg_ir::Module`] out.
+//!
+//! Programs use them through `Model::load` of `flowg-runtime`; this interface changes with that crate.
 
+#[doc(hidden)]
 pub mod checkpoint;
 mod draft;
 mod error;
 mod formula;
 mod general;
+#[doc(hidden)]
 pub mod gguf;
+#[doc(hidden)]
 pub mod onnx;
+#[doc(hidden)]
 pub mod torch;
 
+#[doc(hidden)]
 pub use error::{Error, Result};
+#[doc(hidden)]
 pub use general::General;

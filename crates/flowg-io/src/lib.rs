@@ -11,12 +11,16 @@
 
 mod atomic;
 mod bundle;
+#[doc(hidden)]
 pub mod csv;
 mod datum;
+#[doc(hidden)]
 pub mod gif;
 #[cfg(feature = "http")]
 mod http;
+#[doc(hidden)]
 pub mod image;
+#[doc(hidden)]
 pub mod json;
 pub mod npy;
 mod plot;
@@ -25,19 +29,29 @@ pub mod table;
 mod tensors;
 mod terminal;
 mod text;
+#[doc(hidden)]
 pub mod video;
+#[doc(hidden)]
 pub mod wav;
 
 use std::path::Path;
 
+#[doc(hidden)]
 pub use atomic::{PendingFile, write_file, write_folder};
-pub use datum::{Datum, Narrow, float_bits};
+#[doc(hidden)]
+pub use datum::float_bits;
+pub use datum::{Datum, Narrow};
 #[cfg(feature = "http")]
 #[doc(hidden)]
 pub use http::http_agent_config;
+#[doc(hidden)]
 pub use plot::Plot;
-pub use source::{Source, fetch, fetch_directly};
+pub use source::Source;
+#[doc(hidden)]
+pub use source::{fetch, fetch_directly};
+#[doc(hidden)]
 pub use tensors::{Contents, Wanted, parse, read, write};
+#[doc(hidden)]
 pub use terminal::{Graphics, show};
 
 fn needs_media(what: &str) -> String {

@@ -24,6 +24,7 @@ fn type_code(dtype: DType) -> Option<String> {
 }
 
 /// Writes what precedes the row-major, little-endian elements of a tensor.
+#[doc(hidden)]
 pub fn write_header(out: &mut dyn Write, dtype: DType, shape: &[usize]) -> io::Result<()> {
     let code = type_code(dtype).ok_or_else(|| io::Error::other(format!("NumPy has no type {dtype}")))?;
     let shape: String = shape.iter().map(|length| format!("{length},")).collect();

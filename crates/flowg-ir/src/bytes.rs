@@ -43,6 +43,7 @@ impl Bytes {
     }
 
     /// A view of memory that `owner` holds, and does not change while the view lives.
+    #[doc(hidden)]
     pub fn lent(owner: Arc<dyn AsRef<[u8]> + Send + Sync>) -> Self {
         Self { range: 0..(*owner).as_ref().len(), storage: Arc::new(Storage::Lent(owner)) }
     }
@@ -58,6 +59,7 @@ impl Bytes {
     }
 
     /// Advises the system that a range of a mapped file need not stay resident. It stays readable.
+    #[doc(hidden)]
     pub fn release(&self, range: Range<usize>) {
         let end = range.end.min(self.len());
         if range.start >= end {

@@ -145,6 +145,7 @@ impl Field {
     /// # Panics
     /// If `block` is shorter than the codec's blocks or `index` is not below [`Field::count`].
     #[inline]
+    #[doc(hidden)]
     pub fn bits(&self, block: &[u8], index: usize) -> u32 {
         let (mut bits, mut shift) = (0, 0);
         for piece in &self.pieces {
@@ -156,6 +157,7 @@ impl Field {
 
     /// One value. Panics as [`Field::bits`] does.
     #[inline]
+    #[doc(hidden)]
     pub fn value(&self, block: &[u8], index: usize) -> f32 {
         let bits = self.bits(block, index);
         match &self.kind {
@@ -270,6 +272,7 @@ impl Codec {
     ///
     /// # Panics
     /// If `block` is shorter than [`Codec::bytes`] or `out` than [`Codec::block`].
+    #[doc(hidden)]
     pub fn decode_block(&self, block: &[u8], out: &mut [f32]) {
         let elements = self.block();
         // The longest run of elements over which no scale or offset changes.

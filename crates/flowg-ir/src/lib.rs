@@ -48,8 +48,11 @@ pub use bytes::Bytes;
 pub use codec::{Codec, Field, FieldKind, Piece};
 pub use constant::Constant;
 pub use custom::{CustomKernel, CustomOp};
-pub use dim::{Bindings, Dim, DimOp, Symbol};
+#[doc(hidden)]
+pub use dim::DimOp;
+pub use dim::{Bindings, Dim, Symbol};
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
 pub use fg::is_fg;
 pub use graph::{FunctionGraph, Node, Value, Wire};
 pub use interpret::Interpreter;

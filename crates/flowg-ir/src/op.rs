@@ -186,6 +186,7 @@ keywords! {
 
 impl AtomicOp {
     /// How many values it takes.
+    #[doc(hidden)]
     pub fn values(self) -> usize {
         1 + usize::from(self == Self::CompareSwap)
     }

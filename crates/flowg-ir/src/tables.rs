@@ -31,7 +31,7 @@ pub(crate) struct Tables<'m> {
 }
 
 impl<'m> Tables<'m> {
-    pub fn new(module: &'m Module) -> Self {
+    pub(crate) fn new(module: &'m Module) -> Self {
         let mut tables = Self::default();
         let (mut by_address, mut by_value) = (HashMap::new(), HashMap::new());
         for constant in module.constants() {
@@ -68,11 +68,11 @@ impl<'m> Tables<'m> {
         }
     }
 
-    pub fn body(&self, body: &Body) -> usize {
+    pub(crate) fn body(&self, body: &Body) -> usize {
         self.body_index[body]
     }
 
-    pub fn custom(&self, custom: &Arc<CustomOp>) -> usize {
+    pub(crate) fn custom(&self, custom: &Arc<CustomOp>) -> usize {
         self.custom_index[&Arc::as_ptr(custom)]
     }
 }

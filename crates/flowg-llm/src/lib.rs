@@ -31,6 +31,7 @@ mod prompt;
 mod sampling;
 mod tokenizer;
 
+#[doc(hidden)]
 pub use benchmark::{Benchmark, Test};
 pub use engine::{Engine, Output, Started};
 pub use generation::Generation;

@@ -83,6 +83,7 @@ impl LanguageModel {
     }
 
     /// The same with the entries that sample on the device too, which every job can then run on.
+    #[doc(hidden)]
     pub fn entries_with_sampling(&self) -> Result<Option<Module>> {
         self.described(&entries::ALL.into_iter().chain(crate::engine::entries::for_one()).collect::<Vec<_>>())
     }

@@ -25,11 +25,15 @@ mod value;
 
 use flowg_ir::{Bindings, Module, Tensor, Type};
 
-pub use host::{Header, Host, Outcome, Status};
+pub use host::{Header, Status};
+#[doc(hidden)]
+pub use host::{Host, Outcome};
 #[doc(hidden)]
 pub use prompt::{Line, Prompt};
+#[doc(hidden)]
+pub use source::Services;
+pub use source::Source;
 use source::read_source;
-pub use source::{Services, Source};
 
 use crate::eval::Evaluator;
 use crate::fault::{Fault, Severity};
@@ -55,6 +59,7 @@ impl Error {
     }
 
     /// The inputs of `main`, if nothing is wrong but that their sizes must be known.
+    #[doc(hidden)]
     pub fn needs_sizes_of(&self) -> Option<&[(String, Type)]> {
         self.inputs.as_deref()
     }
@@ -131,7 +136,7 @@ impl Source {
 }
 
 impl Program {
-    /// The graph. A [`Host`] made from its metadata does what the program prints and writes.
+    /// The graph. What the program prints, writes and checks is further outputs, which `flowg-runtime` acts on.
     pub fn module(&self) -> &Module {
         &self.module
     }
@@ -147,6 +152,7 @@ impl Program {
     }
 
     /// The same for the next frame of the video that it reads, if there is one.
+    #[doc(hidden)]
     pub fn next_data(&self) -> Result<Option<Vec<Tensor>>, Error> {
         let Some(at) = self.frame else { return Ok(None) };
         Ok(self.source.next_frame()?.map(|frame| [&self.data[..at], &[frame], &self.data[at + 1..]].concat()))

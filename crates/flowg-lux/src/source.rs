@@ -92,6 +92,7 @@ impl Source {
 
     /// Without these it can import `.fg` files, and no other models.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_services(mut self, services: Arc<dyn Services>) -> Self {
         self.services = Some(services);
         self

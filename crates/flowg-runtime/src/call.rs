@@ -4,9 +4,11 @@ use std::fmt;
 use std::path::Path;
 
 use flowg_frontends::onnx::{self, Particular};
+use flowg_frontends::torch;
 use flowg_io::{Contents, Datum};
 use flowg_ir::{Bindings, Tensor, Type};
 
+use crate::model::Origin;
 use crate::{Error, Model, Result, Signature, Workload};
 
 /// An input of a function. It prints as its name and type.
@@ -88,10 +90,9 @@ impl Call {
 impl Model {
     /// The names of its functions.
     pub fn functions(&self) -> Vec<String> {
-        if self.onnx.is_some() || self.torch.is_some() || self.script.is_some() {
-            vec!["main".into()]
-        } else {
-            self.signatures().into_iter().map(|f| f.name).collect()
+        match self.origin {
+            Origin::Settled => self.signatures().into_iter().map(|f| f.name).collect(),
+            _ => vec!["main".into()],
         }
     }
 
@@ -116,14 +117,12 @@ impl Model {
             ty: Some(ty),
             has_default: false,
         };
-        Ok(match &self.onnx {
-            Some(source) if function == "main" => source.inputs().iter().map(of_port).collect(),
-            _ if let Some(source) = self.torch.as_ref().filter(|_| self.undetermined().is_some()) => {
+        Ok(match (&self.origin, function) {
+            (Origin::Onnx(source), "main") => source.inputs().iter().map(of_port).collect(),
+            (Origin::Torch(source), "main") if self.undetermined().is_some() => {
                 source.inputs().iter().cloned().map(plain).collect()
             }
-            _ if let (Some(script), "main") = (&self.script, function) => {
-                script.inputs.iter().cloned().map(plain).collect()
-            }
+            (Origin::Lux(script), "main") => script.inputs.iter().cloned().map(plain).collect(),
             _ => self.signature(function)?.inputs.into_iter().map(plain).collect(),
         })
     }
@@ -133,10 +132,10 @@ impl Model {
         let inputs = self.inputs(function)?;
         let find = |name: &str| inputs.iter().find(|input| input.name == name);
         let datum = match flowg_io::read(path, &|key| key.and_then(find).or(name.and_then(find))?.ty.clone())? {
-            None => onnx::read_pb(
-                path,
-                self.onnx.iter().flat_map(|source| source.inputs()).find(|port| Some(port.name()) == name),
-            )?,
+            None if let Origin::Onnx(source) = &self.origin => {
+                onnx::read_pb(path, source.inputs().iter().find(|port| Some(port.name()) == name))?
+            }
+            None => onnx::read_pb(path, None)?,
             Some(Contents::One(tensor)) => tensor.into(),
             Some(Contents::Named(tensors)) => match (tensors.iter().find(|(key, _)| find(key).is_none()), &tensors[..])
             {
@@ -165,24 +164,30 @@ impl Model {
                 return Err(Error::Input(format!("input {name:?} is given twice")));
             }
         }
-        if let Some(script) = &self.script {
-            return script.call(self, given, sizes);
-        }
         self.check_rights()?;
-        let general = self.general_call(function, given, sizes);
-        if let (Err(_), Some(source)) = (&general, &self.torch) {
-            let declared =
-                Signature { name: function.into(), inputs: source.inputs().into(), outputs: vec![], assumed: vec![] };
-            let sizes = declared.bind(&declared.tensors(given)?, sizes)?;
-            let model = self.clone().with_sizes(&sizes)?;
-            return match model.undetermined() {
-                Some(reason) => Err(Error::Input(format!("{}: {reason}", self.name()))),
-                None => model.general_call(function, given, &sizes),
-            };
+        match &self.origin {
+            Origin::Settled => self.general_call(function, given, sizes),
+            Origin::Onnx(source) => self.onnx_call(source, given, sizes),
+            Origin::Torch(source) => self.torch_call(source, given, sizes),
+            Origin::Lux(script) => script.call(self, given, sizes),
         }
-        let Some(source) = &self.onnx else { return general };
+    }
+
+    fn torch_call(&self, source: &torch::Source, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
+        self.general_call("main", given, sizes).or_else(|_| {
+            let sizes = Signature::sizes_of_main(source.inputs(), given, sizes)?;
+            let model = self.clone().with_sizes(&sizes)?;
+            match model.undetermined() {
+                Some(reason) => Err(Error::Input(format!("{}: {reason}", self.name()))),
+                None => model.general_call("main", given, &sizes),
+            }
+        })
+    }
+
+    fn onnx_call(&self, source: &onnx::Source, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
+        let function = "main";
         let output_names = source.outputs().iter().map(|port| port.name().into()).collect();
-        if let Ok(call) = general {
+        if let Ok(call) = self.general_call(function, given, sizes) {
             return Ok(Call { output_names, ..call });
         }
         let particular = source.particular(given)?;

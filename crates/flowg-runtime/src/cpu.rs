@@ -62,10 +62,6 @@ impl Session for Loaded {
         Ok(self.finished.pop_front())
     }
 
-    fn queue_depth(&self) -> usize {
-        1
-    }
-
     fn reset(&mut self) -> Result<()> {
         self.machine.reset();
         Ok(())
@@ -99,7 +95,7 @@ impl Session for Loaded {
     }
 
     fn receipt(&self) -> Receipt {
-        Receipt::of(ID, self.submits, self.machine.dispatches())
+        Receipt::new(ID, self.submits, self.machine.dispatches())
     }
 
     fn device_bytes(&self) -> u64 {

@@ -43,6 +43,14 @@ pub struct DeviceInfo {
     pub problem: Option<String>,
 }
 
+impl DeviceInfo {
+    /// A description with nothing else known.
+    pub fn new(id: impl Into<String>, name: impl Into<String>, kind: DeviceKind) -> Self {
+        let (id, name) = (id.into(), name.into());
+        Self { id, name, kind, driver: None, memory_bytes: None, target: None, problem: None }
+    }
+}
+
 /// A model and what will be asked of it, so that a device compiles no more than that, and can refuse early.
 #[derive(Clone)]
 pub struct Workload {
@@ -71,8 +79,13 @@ impl Workload {
         self
     }
 
-    /// The model's graph with only the announced functions, for a device that takes nothing else.
-    pub(crate) fn graph(&self) -> Result<Module> {
+    /// The symbols that have one value for the whole session.
+    pub fn fixed(&self) -> &Bindings {
+        &self.fixed
+    }
+
+    /// The model's graph with only the announced functions. It is refused if the model may not run its kernels.
+    pub fn graph(&self) -> Result<Module> {
         let model = &self.model;
         if model.undetermined().is_some() {
             return Err(model.no_graph());
@@ -98,7 +111,49 @@ impl Workload {
     }
 }
 
-/// Something that runs models.
+/// Something that runs models. One of your own can stand beside flowg's in a [`Placer`](crate::Placer).
+///
+/// ```
+/// use flowg_ir::{Bindings, Interpreter, Module, Tensor};
+/// use flowg_runtime::{Device, DeviceInfo, DeviceKind, Error, Model, Placer, Receipt, Session, Workload};
+///
+/// struct Own;
+/// struct Loaded(Interpreter, std::collections::VecDeque<Vec<Tensor>>, u64);
+///
+/// impl Device for Own {
+///     fn info(&self) -> DeviceInfo {
+///         DeviceInfo::new("own", "an interpreter", DeviceKind::Reference)
+///     }
+///     fn load(&self, workload: &Workload, _: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>, Error> {
+///         Ok(Box::new(Loaded(Interpreter::new(&workload.graph()?, workload.fixed())?, Default::default(), 0)))
+///     }
+/// }
+///
+/// impl Session for Loaded {
+///     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<(), Error> {
+///         self.1.push_back(self.0.run(function, inputs)?);
+///         self.2 += 1;
+///         Ok(())
+///     }
+///     fn receive(&mut self) -> Result<Option<Vec<Tensor>>, Error> {
+///         Ok(self.1.pop_front())
+///     }
+///     fn reset(&mut self) -> Result<(), Error> {
+///         Ok(self.0.reset())
+///     }
+///     fn receipt(&self) -> Receipt {
+///         Receipt::new("own", self.2, self.2)
+///     }
+/// }
+///
+/// let model = Model::from_lux(flowg_runtime::LuxSource::new("sum.lux", "fn main(x: f32[2]) { sum(x) }"))?;
+/// let call = model.call("main", &[("x".into(), Tensor::from_f32([2], &[1.0, 2.0])?.into())], &Bindings::new())?;
+/// let placer = Placer::new(Box::new(Own), [flowg_runtime::select("cpu")?]);
+/// let mut session = placer.load(call.workload(), &mut |_, _| ())?;
+/// assert_eq!(session.run("main", call.inputs())?[0].to_f32(), [3.0]);
+/// assert_eq!(session.receipt().device, "own");
+/// # Ok::<(), Error>(())
+/// ```
 pub trait Device {
     /// Describes it.
     fn info(&self) -> DeviceInfo;
@@ -113,7 +168,10 @@ pub trait Device {
 }
 
 fn cannot(session: &(impl Session + ?Sized), what: &str) -> Error {
-    Error::Device(format!("{} cannot {what}; cpu and vulkan can", session.receipt().device))
+    Error::Device(format!(
+        "this session on {} cannot {what}; a plain one on cpu or vulkan can",
+        session.receipt().device
+    ))
 }
 
 /// A model on a device, with its state. Runs take effect, and are received, in the order of their submission.
@@ -125,7 +183,9 @@ pub trait Session {
     fn receive(&mut self) -> Result<Option<Vec<Tensor>>>;
 
     /// How many runs are worth having queued, so that the device never waits for the host.
-    fn queue_depth(&self) -> usize;
+    fn queue_depth(&self) -> usize {
+        1
+    }
 
     /// Makes all state zero again.
     fn reset(&mut self) -> Result<()>;
@@ -139,13 +199,19 @@ pub trait Session {
     }
 
     /// The bytes of device memory in use.
-    fn device_bytes(&self) -> u64;
+    fn device_bytes(&self) -> u64 {
+        0
+    }
 
     /// Times every dispatch from now on, which slows runs down.
-    fn start_profile(&mut self) -> Result<()>;
+    fn start_profile(&mut self) -> Result<()> {
+        Err(cannot(self, "profile its dispatches"))
+    }
 
     /// Stops timing and gives the times.
-    fn end_profile(&mut self) -> Result<Vec<Timing>>;
+    fn end_profile(&mut self) -> Result<Vec<Timing>> {
+        Ok(Vec::new())
+    }
 
     /// The bytes of the state slot of this name, after the runs already submitted.
     fn read_state(&mut self, _slot: &str) -> Result<Vec<u8>> {
@@ -158,11 +224,13 @@ pub trait Session {
     }
 
     /// A way to read a slot of metrics while runs go on.
+    #[doc(hidden)]
     fn probe(&mut self, _slot: &str) -> Result<Probe> {
         Err(cannot(self, "show metrics"))
     }
 
     /// Takes another workload. State slots keep what they hold if it has them too. After a failure nothing has changed.
+    #[doc(hidden)]
     fn reload(&mut self, _: &Workload) -> Result<()> {
         Err(cannot(self, "keep state for another program"))
     }

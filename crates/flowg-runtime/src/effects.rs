@@ -7,6 +7,7 @@ use flowg_ir::{FunctionGraph, Op};
 use flowg_lux::Host;
 use flowg_rights::{Effect, Rights};
 
+use crate::model::Origin;
 use crate::{Error, Model, Result};
 
 fn add_kernels(graph: &FunctionGraph, effects: &mut BTreeSet<Effect>) {
@@ -53,9 +54,14 @@ impl Model {
         self
     }
 
+    /// Whoever runs a Lux source can read what it does.
+    fn is_source(&self) -> bool {
+        matches!(self.origin, Origin::Lux(_))
+    }
+
     fn check(&self, effect: &Effect) -> Result<()> {
         match self.rights.check(effect) {
-            Err(cause) if self.script.is_none() => Err(Error::Denied(format!("{}: {cause}", self.name()))),
+            Err(cause) if !self.is_source() => Err(Error::Denied(format!("{}: {cause}", self.name()))),
             _ => Ok(()),
         }
     }
@@ -68,7 +74,7 @@ impl Model {
 
     /// Reads the files and URLs that a compiled Lux program names, for those of its inputs that are not `given`.
     pub fn read_sources(&self, given: &[(String, Datum)]) -> Result<Vec<(String, Datum)>> {
-        let Some(host) = Host::of(self.metadata())?.filter(|_| self.script.is_none()) else { return Ok(vec![]) };
+        let Some(host) = Host::of(self.metadata())?.filter(|_| !self.is_source()) else { return Ok(vec![]) };
         let is_open = |input: &str| given.iter().all(|(name, _)| name != input);
         let sources: BTreeSet<_> =
             host.sources().filter(|(input, _)| is_open(input)).map(|(_, source)| source).collect();

@@ -45,19 +45,27 @@ pub use call::{Call, Input};
 pub use chain::{BuiltChain, Chain};
 pub use device::{Device, DeviceInfo, DeviceKind, Session, Workload};
 pub use energy::{Calibration, EnergyEstimate, Receipt, StepReceipt, calibrate};
+#[doc(inline)]
 pub use flowg_frontends::gguf::Quantization;
+#[doc(hidden)]
 pub use flowg_frontends::onnx::write_pb;
+#[doc(inline)]
 pub use flowg_lux::{Header, Source as LuxSource, Status};
+#[doc(inline)]
 pub use flowg_vm::Timing;
 pub use hub::locate;
-pub use lux::{Monitor, Performance, Probe};
+#[doc(hidden)]
+pub use lux::Probe;
+pub use lux::{Monitor, Performance};
 pub use model::Model;
 pub use placement::{Objective, Part, Placement, Placer};
 #[doc(hidden)]
 pub use repl::Repl;
 pub use select::{list, select, select_with_threads};
 pub use signature::Signature;
+#[doc(hidden)]
 pub use specialize::specialize;
+#[doc(hidden)]
 pub use tuning::{Tuned, tune};
 
 /// Why a model could not be loaded or run.

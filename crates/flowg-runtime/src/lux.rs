@@ -9,7 +9,7 @@ use flowg_io::Datum;
 use flowg_ir::{Bindings, CustomOp, Dim, Module, Symbol, Tensor, Type};
 use flowg_lux::{Header, Host, Program, Services, Source};
 
-use crate::model::Form;
+use crate::model::{Form, Origin};
 use crate::{Call, Error, Model, Result, Session, Signature};
 
 /// How often a reading of metrics is tried again, if a run has torn it.
@@ -67,7 +67,7 @@ impl Model {
         let mut model = Self::new(source.name().into(), "lux", form);
         let names: BTreeSet<_> = inputs.iter().flat_map(|(_, ty)| ty.shape()).flat_map(Dim::symbols).collect();
         let symbols = names.into_iter().map(|name| Symbol::new(name, 0, None)).collect::<Result<_, _>>()?;
-        model.script = Some(Arc::new(Script { source, sizes: sizes.clone(), inputs, symbols, program }));
+        model.origin = Origin::Lux(Arc::new(Script { source, sizes: sizes.clone(), inputs, symbols, program }));
         Ok(model)
     }
 }
@@ -80,11 +80,12 @@ impl Script {
 
     /// The program is compiled again for the sizes at hand, and the files that it reads follow the given inputs.
     pub(crate) fn call(&self, model: &Model, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
-        let declared = Signature { name: "main".into(), inputs: self.inputs.clone(), outputs: vec![], assumed: vec![] };
-        let sizes = declared.bind(&declared.tensors(given)?, sizes)?;
+        let sizes = Signature::sizes_of_main(&self.inputs, given, sizes)?;
         let model = if sizes.iter().next().is_some() { self.with_sizes(model, &sizes)? } else { model.clone() };
-        let program =
-            model.script.as_ref().and_then(|script| script.program.clone()).ok_or_else(|| model.no_graph())?;
+        let program = match &model.origin {
+            Origin::Lux(script) if let Some(program) = &script.program => program.clone(),
+            _ => return Err(model.no_graph()),
+        };
         let names = program.module().functions()[0].inputs()[self.inputs.len()..].iter().map(|(name, _)| name.clone());
         let all: Vec<_> =
             given.iter().cloned().chain(names.zip(program.data().iter().cloned().map(Datum::Tensor))).collect();

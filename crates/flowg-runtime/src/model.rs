@@ -25,13 +25,18 @@ pub struct Model {
     name: String,
     format: &'static str,
     pub(crate) form: Form,
-    /// Kept for inputs that the graph does not serve.
-    pub(crate) onnx: Option<Arc<onnx::Source>>,
-    /// Kept for sizes that the graph does not serve.
-    pub(crate) torch: Option<Arc<torch::Source>>,
-    pub(crate) script: Option<Arc<Script>>,
+    pub(crate) origin: Origin,
     pub(crate) precision: Precision,
     pub(crate) rights: Rights,
+}
+
+/// What can make the graph again, for inputs or sizes that it does not serve.
+#[derive(Clone)]
+pub(crate) enum Origin {
+    Settled,
+    Onnx(Arc<onnx::Source>),
+    Torch(Arc<torch::Source>),
+    Lux(Arc<Script>),
 }
 
 #[derive(Clone)]
@@ -76,30 +81,21 @@ fn checkpoint_folder(path: &Path) -> Option<&Path> {
 
 impl Model {
     pub(crate) fn new(name: String, format: &'static str, form: Form) -> Self {
-        Self {
-            name,
-            format,
-            form,
-            onnx: None,
-            torch: None,
-            script: None,
-            precision: Precision::Exact,
-            rights: Rights::default(),
-        }
+        Self { name, format, form, origin: Origin::Settled, precision: Precision::Exact, rights: Rights::default() }
     }
 
     fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
         let form = source.general(sizes)?.into();
-        Ok(Self { onnx: Some(source), ..Self::new(name, format, form) })
+        Ok(Self { origin: Origin::Onnx(source), ..Self::new(name, format, form) })
     }
 
     fn from_torch(name: String, source: Arc<torch::Source>, sizes: &Bindings) -> Result<Self> {
         let form = source.general(sizes)?.into();
-        Ok(Self { torch: Some(source), ..Self::new(name, "pt2", form) })
+        Ok(Self { origin: Origin::Torch(source), ..Self::new(name, "pt2", form) })
     }
 
-    /// Loads a GGUF, ONNX, `.pt2`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the `spirv`
-    /// emitter. A name such as `hf:OWNER/REPO` is first [located](locate).
+    /// Loads a GGUF, ONNX, `.pt2`, `.lux`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the
+    /// `spirv` emitter. A name such as `hf:OWNER/REPO` is first [located](locate).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = &*locate(path, &mut |_, _| ())?;
         let refuse = |cause: &str| Err(FileError::new(path, cause).into());
@@ -179,17 +175,13 @@ impl Model {
 
     /// The same model with some symbols made constant.
     pub fn with_sizes(self, sizes: &Bindings) -> Result<Self> {
-        match (&self.form, &self.onnx) {
-            _ if let Some(source) = self.torch => {
-                Self::from_torch(self.name, source, sizes)?.with_precision(self.precision)
-            }
-            _ if let Some(script) = &self.script => script.with_sizes(&self, sizes),
-            (_, Some(source)) => {
-                Self::from_onnx(self.name, self.format, source.clone(), sizes)?.with_precision(self.precision)
-            }
-            (Form::Graph(module), _) => Ok(Self { form: Form::Graph(specialize(module, sizes)?), ..self }),
-            _ => Err(self.no_graph()),
-        }
+        let again = match &self.origin {
+            Origin::Settled => return Ok(Self { form: Form::Graph(specialize(self.graph()?, sizes)?), ..self }),
+            Origin::Lux(script) => return script.with_sizes(&self, sizes),
+            Origin::Onnx(source) => Self::from_onnx(self.name, self.format, source.clone(), sizes)?,
+            Origin::Torch(source) => Self::from_torch(self.name, source.clone(), sizes)?,
+        };
+        again.with_precision(self.precision)
     }
 
     /// With [`Precision::Reduced`], the same model with every matrix product allowed to round its operands.
@@ -204,7 +196,7 @@ impl Model {
 
     pub(crate) fn no_graph(&self) -> Error {
         Error::Input(match self.undetermined() {
-            Some(reason) if self.torch.is_some() => {
+            Some(reason) if matches!(self.origin, Origin::Torch(_)) => {
                 format!("{}: it has no graph until --dim fixes its sizes: {reason}", self.name)
             }
             Some(reason) => format!("{}: it has no graph until its inputs are known: {reason}", self.name),
@@ -223,8 +215,11 @@ impl Model {
     }
 
     /// What an `.fg` file holds: the graph or, for an undetermined model, the ONNX file to import at each run.
+    #[doc(hidden)]
     pub fn to_stored(&self) -> Result<Module> {
-        let (Form::Undetermined(_), Some(source)) = (&self.form, &self.onnx) else { return self.graph().cloned() };
+        let (Form::Undetermined(_), Origin::Onnx(source)) = (&self.form, &self.origin) else {
+            return self.graph().cloned();
+        };
         let refusal = || Error::Input(format!("{}; a model with external data cannot be stored so", self.no_graph()));
         let mut module = Module::new();
         module.metadata_mut().set(SOURCE_KEY, source.self_contained().ok_or_else(refusal)?.to_vec());
@@ -235,11 +230,13 @@ impl Model {
     ///
     /// Other runtimes cannot import an undetermined model again, so they get a graph that computes more for itself.
     pub fn to_emitted(&self, format: &str, sizes: &Bindings) -> Result<Module> {
-        let Some(source) = self.onnx.as_ref().filter(|_| format != "fg" && self.undetermined().is_some()) else {
-            return self.to_stored();
-        };
-        let form = source.exported(sizes, format == "onnx")?.into();
-        Self { form, ..self.clone() }.with_precision(self.precision)?.graph().cloned()
+        match (&self.form, &self.origin) {
+            (Form::Undetermined(_), Origin::Onnx(source)) if format != "fg" => {
+                let form = source.exported(sizes, format == "onnx")?.into();
+                Self { form, ..self.clone() }.with_precision(self.precision)?.graph().cloned()
+            }
+            _ => self.to_stored(),
+        }
     }
 
     /// Its path, or the name that it was given.
@@ -247,7 +244,7 @@ impl Model {
         &self.name
     }
 
-    /// What it was loaded from: `gguf`, `safetensors`, `onnx`, `pt2`, `fg`, `fgt`, `spirv`, or `graph` for memory.
+    /// What it was loaded from: `gguf`, `safetensors`, `onnx`, `pt2`, `lux`, `fg`, `fgt`, `spirv`, or `graph` for memory.
     pub fn format(&self) -> &'static str {
         self.format
     }
@@ -261,6 +258,7 @@ impl Model {
     }
 
     /// The plan and kernels, if the model is already compiled.
+    #[doc(hidden)]
     pub fn executable(&self) -> Option<&Executable> {
         match &self.form {
             Form::Compiled(executable) => Some(executable),
@@ -283,9 +281,12 @@ impl Model {
         match &self.form {
             Form::Graph(module) => module.symbols(),
             Form::Compiled(executable) => &executable.plan().symbols,
-            Form::Undetermined(_) if let Some(source) = &self.torch => source.symbols(),
-            Form::Undetermined(_) if let Some(script) = &self.script => &script.symbols,
-            Form::Undetermined(_) => self.onnx.as_ref().map_or(&[], |source| source.symbols()),
+            Form::Undetermined(_) => match &self.origin {
+                Origin::Settled => &[],
+                Origin::Onnx(source) => source.symbols(),
+                Origin::Torch(source) => source.symbols(),
+                Origin::Lux(script) => &script.symbols,
+            },
         }
     }
 

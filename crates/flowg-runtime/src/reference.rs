@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use flowg_ir::{Bindings, Interpreter, Module, StateId, Tensor};
 
 use crate::energy::{Chain, metered};
-use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Workload};
 
 const ID: &str = "ref";
 
@@ -13,14 +13,13 @@ pub(crate) struct Reference;
 
 impl Device for Reference {
     fn info(&self) -> DeviceInfo {
-        let (id, name, kind) = (ID.into(), "reference interpreter".into(), DeviceKind::Reference);
-        DeviceInfo { id, name, kind, driver: None, memory_bytes: None, target: None, problem: None }
+        DeviceInfo::new(ID, "reference interpreter", DeviceKind::Reference)
     }
 
     fn load(&self, workload: &Workload, _: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let (model, module) = (&workload.model, workload.graph()?);
         let interpreter = Interpreter::new(&module, &workload.fixed)?;
-        let receipt = Receipt::of(ID, 0, 0);
+        let receipt = Receipt::new(ID, 0, 0);
         let chains = Chain::of_nodes(&module);
         let session = Loaded {
             module,
@@ -64,10 +63,6 @@ impl Session for Loaded {
         Ok(self.finished.pop_front())
     }
 
-    fn queue_depth(&self) -> usize {
-        1
-    }
-
     fn reset(&mut self) -> Result<()> {
         self.interpreter.reset();
         Ok(())
@@ -84,17 +79,5 @@ impl Session for Loaded {
 
     fn receipt(&self) -> Receipt {
         self.receipt.clone()
-    }
-
-    fn device_bytes(&self) -> u64 {
-        0
-    }
-
-    fn start_profile(&mut self) -> Result<()> {
-        Err(Error::Device("the reference interpreter has no dispatches to profile; use cpu or a Vulkan device".into()))
-    }
-
-    fn end_profile(&mut self) -> Result<Vec<Timing>> {
-        Ok(Vec::new())
     }
 }

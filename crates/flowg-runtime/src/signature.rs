@@ -22,6 +22,16 @@ pub struct Signature {
 }
 
 impl Signature {
+    /// The sizes that `given` has as the `inputs` of a `main` that has no graph yet, and those already `known`.
+    pub(crate) fn sizes_of_main(
+        inputs: &[(String, Type)],
+        given: &[(String, Datum)],
+        known: &Bindings,
+    ) -> Result<Bindings> {
+        let declared = Self { name: "main".into(), inputs: inputs.into(), outputs: vec![], assumed: vec![] };
+        declared.bind(&declared.tensors(given)?, known)
+    }
+
     /// Among those of a session, the one of `function`.
     pub(crate) fn find<'a>(loaded: &'a [Self], function: &str) -> Result<&'a Self> {
         loaded.iter().find(|signature| signature.name == function).ok_or_else(|| Error::not_loaded(function))

@@ -140,7 +140,7 @@ impl Session for Loaded {
 
     fn receipt(&self) -> Receipt {
         let counters = self.machine.counters();
-        Receipt::of(&self.device.id, counters.submits, counters.dispatches)
+        Receipt::new(&self.device.id, counters.submits, counters.dispatches)
     }
 
     fn device_bytes(&self) -> u64 {

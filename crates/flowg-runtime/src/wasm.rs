@@ -11,7 +11,7 @@ use flowg_ir::{Bindings, Dim, Tensor};
 use wasmtime::{Engine, Instance, Memory, MemoryType, Store, TypedFunc};
 
 use crate::energy::{Chain, metered};
-use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Workload};
 
 const ID: &str = "wasm";
 const PAGE: u64 = 1 << 16;
@@ -29,16 +29,8 @@ fn word(dim: &Dim, bindings: &Bindings, owner: &str) -> Result<u32> {
 
 impl Device for Wasm {
     fn info(&self) -> DeviceInfo {
-        let (id, name, driver) = (ID.into(), "WebAssembly on one thread".into(), Some("wasmtime".into()));
-        DeviceInfo {
-            id,
-            name,
-            kind: DeviceKind::Software,
-            driver,
-            memory_bytes: Some(1 << 32),
-            target: None,
-            problem: None,
-        }
+        let info = DeviceInfo::new(ID, "WebAssembly on one thread", DeviceKind::Software);
+        DeviceInfo { driver: Some("wasmtime".into()), memory_bytes: Some(1 << 32), ..info }
     }
 
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
@@ -67,7 +59,7 @@ impl Device for Wasm {
         });
         loaded.map_err(failed)?;
         let (signatures, fixed, finished) = (workload.model.signatures(), workload.fixed.clone(), VecDeque::new());
-        let receipt = Receipt::of(ID, 0, 0);
+        let receipt = Receipt::new(ID, 0, 0);
         let chains = Chain::of_plan(&plan);
         let session = Loaded { plan, space, kernels, arguments, working, signatures, fixed, finished, receipt };
         Ok(metered(session, chains, self.info(), workload))
@@ -183,10 +175,6 @@ impl Session for Loaded {
         Ok(self.finished.pop_front())
     }
 
-    fn queue_depth(&self) -> usize {
-        1
-    }
-
     fn reset(&mut self) -> Result<()> {
         let state = (0..self.plan.buffers.len()).filter(|&buffer| self.plan.buffers[buffer].region == Region::Globals);
         state.for_each(|buffer| self.space.bytes(buffer).fill(0));
@@ -199,13 +187,5 @@ impl Session for Loaded {
 
     fn device_bytes(&self) -> u64 {
         self.space.memory.size(&self.space.store) * PAGE
-    }
-
-    fn start_profile(&mut self) -> Result<()> {
-        Err(failed("it cannot time dispatches; use cpu or a Vulkan device"))
-    }
-
-    fn end_profile(&mut self) -> Result<Vec<Timing>> {
-        Ok(Vec::new())
     }
 }

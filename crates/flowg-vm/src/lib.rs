@@ -1,4 +1,6 @@
-//! The Vulkan virtual machine of flowg. It runs any [`flowg_compile::Plan`], and knows no workload.
+//! The Vulkan virtual machine of flowg. It runs any plan of the compiler, and knows no workload.
+//!
+//! Programs use it through `flowg-runtime`; this interface changes with that crate.
 //!
 //! ```
 //! use flowg_emit::Executable;
@@ -42,9 +44,14 @@ mod regions;
 mod state;
 mod upload;
 
+#[doc(hidden)]
 pub use adapter::{Adapter, Kind, adapters};
 pub use cache::cache_folder;
+#[doc(hidden)]
 pub use error::Error;
+#[doc(hidden)]
 pub use machine::{Machine, Ticket};
+#[doc(hidden)]
 pub use profile::{Counters, Timing};
+#[doc(hidden)]
 pub use state::Probe;

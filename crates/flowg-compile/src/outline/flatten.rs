@@ -174,6 +174,10 @@ impl Cutter<'_> {
                     && operands.iter().filter(|&&other| other == held[operand]).count() == 1
             };
             let free: Vec<_> = node.operands().iter().map(is_free).collect();
+            // The value that lies in a slot, and is read later.
+            let occupant = |slot: Held, owned: &HashSet<Value>, held: &HashMap<Value, Held>| {
+                owned.iter().copied().find(|value| held.get(value) == Some(&slot) && last_reads[value.index()] > number)
+            };
             let is_in_place = matches!(node.op(), Op::Scatter(_)) && !updates_state(node) && free[0];
             let results = match node.op() {
                 Op::State(slot) => vec![Held::Slot(*slot)],
@@ -186,9 +190,7 @@ impl Cutter<'_> {
                 }
                 Op::Assign => {
                     // What has taken the slot over moves out, if it is wanted later.
-                    let is_wanted =
-                        |value: &&Value| held.get(value) == Some(&operands[0]) && last_reads[value.index()] > number;
-                    if let Some(&heir) = owned.iter().find(is_wanted) {
+                    if let Some(heir) = occupant(operands[0], &owned, &held) {
                         held.insert(heir, self.copy(operands[0], node.origin())?);
                         owned.remove(&heir);
                     }
@@ -205,10 +207,9 @@ impl Cutter<'_> {
             }
             held.extend(node.results().iter().copied().zip(results));
             for (&result, &home) in node.results().iter().filter_map(|result| homes.get_key_value(result)) {
-                let is_taken =
-                    |value: &Value| held.get(value) == Some(&Held::Slot(home)) && last_reads[value.index()] > number;
+                let is_taken = || occupant(Held::Slot(home), &owned, &held).is_some();
                 let is_shared = last_reads[result.index()] > number && !node.operands().is_empty();
-                if is_shared && matches!(held[&result], Held::Result(..)) && !owned.iter().any(is_taken) {
+                if is_shared && matches!(held[&result], Held::Result(..)) && !is_taken() {
                     self.store(&[home], &[held[&result]], node.origin())?;
                     held.insert(result, Held::Slot(home));
                 }

@@ -36,7 +36,7 @@ number_operands!(i32, i64, f64);
 
 macro_rules! unary_methods {
     ($($method:ident = $op:ident),+) => {$(
-        pub fn $method(self) -> Self {
+        pub(crate) fn $method(self) -> Self {
             self.apply(Op::Unary(UnaryOp::$op))
         }
     )+};
@@ -44,7 +44,7 @@ macro_rules! unary_methods {
 
 macro_rules! binary_methods {
     ($($method:ident = $op:expr),+) => {$(
-        pub fn $method(self, other: impl Operand<'g>) -> Self {
+        pub(crate) fn $method(self, other: impl Operand<'g>) -> Self {
             self.combine($op, other)
         }
     )+};
@@ -56,12 +56,12 @@ impl<'g> Expr<'g> {
     }
 
     /// A number of this tensor's type.
-    pub fn like(self, value: impl Operand<'g>) -> Self {
+    pub(crate) fn like(self, value: impl Operand<'g>) -> Self {
         value.beside(self)
     }
 
     /// The least value of this tensor's type.
-    pub fn lowest(self) -> Self {
+    pub(crate) fn lowest(self) -> Self {
         match self.dtype() {
             dtype if dtype.is_float() => self.like(f64::NEG_INFINITY),
             dtype if dtype.is_signed() => self.like(-1i64 << (8 * dtype.bytes() - 1)),
@@ -75,24 +75,24 @@ impl<'g> Expr<'g> {
     binary_methods!(eq = Op::Compare(CompareOp::Eq), ne = Op::Compare(CompareOp::Ne), lt = Op::Compare(CompareOp::Lt));
     binary_methods!(le = Op::Compare(CompareOp::Le), gt = Op::Compare(CompareOp::Gt), ge = Op::Compare(CompareOp::Ge));
 
-    pub fn clamp(self, low: impl Operand<'g>, high: impl Operand<'g>) -> Self {
+    pub(crate) fn clamp(self, low: impl Operand<'g>, high: impl Operand<'g>) -> Self {
         self.max(low).min(high)
     }
 
     /// `then` where this holds, `otherwise` elsewhere.
-    pub fn select(self, then: Self, otherwise: impl Operand<'g>) -> Self {
+    pub(crate) fn select(self, then: Self, otherwise: impl Operand<'g>) -> Self {
         self.draft.push(Op::Select, &self.draft.broadcast_together(&[self, then, otherwise.beside(then)]))
     }
 
     /// The remainder with the divisor's sign.
-    pub fn modulo(self, divisor: impl Operand<'g>) -> Self {
+    pub(crate) fn modulo(self, divisor: impl Operand<'g>) -> Self {
         let divisor = divisor.beside(self);
         let rest = self % divisor;
         (rest.ne(0) & (rest.lt(0) ^ divisor.lt(0))).select(rest + divisor, rest)
     }
 
     /// The value as an i32. What does not fit stays out of every axis's range, and does not wrap into it.
-    pub fn index(self) -> Self {
+    pub(crate) fn index(self) -> Self {
         if self.dtype() == DType::I64 { self.clamp(-i32::MAX, i32::MAX) } else { self }.cast(DType::I32)
     }
 }

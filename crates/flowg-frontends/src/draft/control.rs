@@ -32,17 +32,17 @@ fn ids(values: &[Expr<'_>]) -> Vec<Id> {
 
 impl Draft {
     /// A draft in which what only the inputs' values settle is left to the device.
-    pub fn dynamic() -> Self {
+    pub(crate) fn dynamic() -> Self {
         Self { is_dynamic: true, ..Self::default() }
     }
 
     /// Whether it may hold branches, loops and measures.
-    pub fn is_dynamic(&self) -> bool {
+    pub(crate) fn is_dynamic(&self) -> bool {
         self.is_dynamic
     }
 
     /// What a loop carries, as one of its turns sees it.
-    pub fn parameter(&self, ty: Type) -> Expr<'_> {
+    pub(crate) fn parameter(&self, ty: Type) -> Expr<'_> {
         self.add(Source::Parameter, ty, None, None)
     }
 
@@ -82,7 +82,7 @@ impl Draft {
     }
 
     /// What `branch(true)` gives if the rank-0 condition holds, and else what `branch(false)` does.
-    pub fn branch<'g>(
+    pub(crate) fn branch<'g>(
         &'g self,
         condition: Expr<'g>,
         branch: impl Fn(bool) -> Result<Vec<Expr<'g>>>,
@@ -99,7 +99,7 @@ impl Draft {
     ///
     /// `turn` makes a [parameter](Self::parameter) for each of them, and gives those and the next condition and values.
     /// `first` then gives, for those parameters, the first condition and values, and the turns to expect.
-    pub fn repeat<'g>(
+    pub(crate) fn repeat<'g>(
         &'g self,
         turn: impl FnOnce() -> Result<[Vec<Expr<'g>>; 2]>,
         first: impl FnOnce(&[Expr<'g>]) -> (Vec<Expr<'g>>, Dim),
@@ -119,7 +119,7 @@ impl Draft {
     }
 
     /// The value of a rank-0 count of at most `bound`, as a length.
-    pub fn measure(&self, count: Expr<'_>, bound: &Dim) -> Result<Dim> {
+    pub(crate) fn measure(&self, count: Expr<'_>, bound: &Dim) -> Result<Dim> {
         match count.size() {
             Err(Fault::Undetermined(_)) if self.is_dynamic && self.scopes.borrow().is_empty() => {}
             known => return known,
@@ -143,7 +143,7 @@ impl Draft {
     }
 
     /// The most that a length can be, whatever is measured.
-    pub fn most(&self, dim: &Dim) -> Dim {
+    pub(crate) fn most(&self, dim: &Dim) -> Dim {
         let [_, most] = self.range(dim);
         most
     }

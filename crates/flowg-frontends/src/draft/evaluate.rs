@@ -86,7 +86,7 @@ impl Draft {
 
 impl Expr<'_> {
     /// The value. It is undetermined if it depends on a symbol, or on an input whose value was not given.
-    pub fn tensor(self) -> Result<Tensor> {
+    pub(crate) fn tensor(self) -> Result<Tensor> {
         self.draft.check()?;
         self.draft.evaluate(&[self.id], true)?;
         Ok(self.entry().value.get().expect("it was evaluated").clone())
@@ -99,19 +99,19 @@ impl Expr<'_> {
         if is_empty { self.draft.zeros(self.dtype(), [0]) } else { self }.tensor()
     }
 
-    pub fn ints(self) -> Result<Vec<i64>> {
+    pub(crate) fn ints(self) -> Result<Vec<i64>> {
         Ok(self.listed()?.to_i64())
     }
 
-    pub fn floats(self) -> Result<Vec<f64>> {
+    pub(crate) fn floats(self) -> Result<Vec<f64>> {
         Ok(self.listed()?.to_f64())
     }
 
-    pub fn int(self) -> Result<i64> {
+    pub(crate) fn int(self) -> Result<i64> {
         Ok(self.scalar().ints()?[0])
     }
 
-    pub fn float(self) -> Result<f64> {
+    pub(crate) fn float(self) -> Result<f64> {
         Ok(self.scalar().floats()?[0])
     }
 }

@@ -65,47 +65,47 @@ impl<'g> Expr<'g> {
     }
 
     /// What tells this value from the others of its draft.
-    pub fn id(self) -> usize {
+    pub(crate) fn id(self) -> usize {
         self.id
     }
 
     /// Whether no input and no symbol affects it.
-    pub fn is_constant(self) -> bool {
+    pub(crate) fn is_constant(self) -> bool {
         self.entry().stored.is_some()
     }
 
-    pub fn ty(self) -> Type {
+    pub(crate) fn ty(self) -> Type {
         self.entry().ty.clone()
     }
 
-    pub fn dtype(self) -> DType {
+    pub(crate) fn dtype(self) -> DType {
         self.entry().ty.dtype()
     }
 
-    pub fn shape(self) -> Vec<Dim> {
+    pub(crate) fn shape(self) -> Vec<Dim> {
         self.entry().ty.shape().to_vec()
     }
 
-    pub fn rank(self) -> usize {
+    pub(crate) fn rank(self) -> usize {
         self.entry().ty.rank()
     }
 
-    pub fn elements(self) -> Dim {
+    pub(crate) fn elements(self) -> Dim {
         self.entry().ty.elements()
     }
 
     /// The length of an axis; 1 past the last.
-    pub fn dim(self, axis: usize) -> Dim {
+    pub(crate) fn dim(self, axis: usize) -> Dim {
         self.entry().ty.shape().get(axis).cloned().unwrap_or_else(|| 1.into())
     }
 
     /// The last axis.
-    pub fn last(self) -> usize {
+    pub(crate) fn last(self) -> usize {
         self.rank().saturating_sub(1)
     }
 
     /// The shape, which must have `N` axes.
-    pub fn dims<const N: usize>(self) -> Result<[Dim; N]> {
+    pub(crate) fn dims<const N: usize>(self) -> Result<[Dim; N]> {
         match self.shape().try_into() {
             Ok(shape) => Ok(shape),
             Err(_) => refuse!(Malformed, "expected a tensor of rank {N}, not {}", self.ty()),
@@ -113,45 +113,45 @@ impl<'g> Expr<'g> {
     }
 
     /// The lengths of the axes before `axis`, and of those from it on.
-    pub fn split_shape(self, axis: usize) -> (Vec<Dim>, Vec<Dim>) {
+    pub(crate) fn split_shape(self, axis: usize) -> (Vec<Dim>, Vec<Dim>) {
         let mut before = self.shape();
         let after = before.split_off(axis.min(before.len()));
         (before, after)
     }
 
-    pub fn apply(self, op: Op) -> Self {
+    pub(crate) fn apply(self, op: Op) -> Self {
         self.draft.push(op, &[self])
     }
 
-    pub fn cast(self, dtype: DType) -> Self {
+    pub(crate) fn cast(self, dtype: DType) -> Self {
         self.apply(Op::Cast(dtype))
     }
 
-    pub fn bitcast(self, dtype: DType) -> Self {
+    pub(crate) fn bitcast(self, dtype: DType) -> Self {
         self.apply(Op::Bitcast(dtype))
     }
 
     /// The value as a float of at least 32 bits.
-    pub fn wide(self) -> Self {
+    pub(crate) fn wide(self) -> Self {
         if self.dtype() == DType::F64 { self } else { self.cast(DType::F32) }
     }
 
-    pub fn reshape(self, shape: impl IntoIterator<Item = impl ToDim>) -> Self {
+    pub(crate) fn reshape(self, shape: impl IntoIterator<Item = impl ToDim>) -> Self {
         self.apply(Op::Reshape(collect(shape)))
     }
 
     /// Puts `lengths` in place of the axes in `axes`.
-    pub fn regroup(self, axes: std::ops::Range<usize>, lengths: Vec<Dim>) -> Self {
+    pub(crate) fn regroup(self, axes: std::ops::Range<usize>, lengths: Vec<Dim>) -> Self {
         self.reshape([self.split_shape(axes.start).0, lengths, self.split_shape(axes.end).1].concat())
     }
 
     /// Makes one axis of those in `axes`.
-    pub fn merge(self, axes: std::ops::Range<usize>) -> Self {
+    pub(crate) fn merge(self, axes: std::ops::Range<usize>) -> Self {
         self.regroup(axes.clone(), vec![axes.map(|axis| self.dim(axis)).product()])
     }
 
     /// Cuts an axis into `count` runs: the axis of the runs, then the axis within one.
-    pub fn unmerge(self, axis: usize, count: impl ToDim) -> Self {
+    pub(crate) fn unmerge(self, axis: usize, count: impl ToDim) -> Self {
         let count = count.to_dim();
         if count.as_const().is_some_and(|count| count <= 0) {
             self.draft.fail(Fault::Malformed(format!("axis {axis} of {} cannot be cut into {count} parts", self.ty())));
@@ -159,36 +159,36 @@ impl<'g> Expr<'g> {
         self.regroup(axis..axis + 1, dims![count, self.dim(axis).floor_div(&count)])
     }
 
-    pub fn flatten(self) -> Self {
+    pub(crate) fn flatten(self) -> Self {
         self.reshape([self.elements()])
     }
 
     /// The only element, at rank 0.
-    pub fn scalar(self) -> Self {
+    pub(crate) fn scalar(self) -> Self {
         self.reshape([0; 0])
     }
 
-    pub fn unsqueeze(self, axis: usize) -> Self {
+    pub(crate) fn unsqueeze(self, axis: usize) -> Self {
         self.regroup(axis..axis, dims![1])
     }
 
-    pub fn squeeze(self, axis: usize) -> Self {
+    pub(crate) fn squeeze(self, axis: usize) -> Self {
         self.regroup(axis..axis + 1, vec![])
     }
 
     /// Adds axes of length 1 in front, up to `rank`.
-    pub fn with_rank(self, rank: usize) -> Self {
+    pub(crate) fn with_rank(self, rank: usize) -> Self {
         self.regroup(0..0, vec![1.into(); rank.saturating_sub(self.rank())])
     }
 
     /// Lays this tensor's axes from `axis` on, in a tensor of `rank` axes, for broadcasting.
-    pub fn along(self, axis: usize, rank: usize) -> Self {
+    pub(crate) fn along(self, axis: usize, rank: usize) -> Self {
         let after = vec![1.into(); rank.saturating_sub(axis + self.rank())];
         self.regroup(self.rank()..self.rank(), after).with_rank(rank)
     }
 
     /// The same tensor under `shape`, whose lengths are taken to equal its own.
-    pub fn fit(self, shape: &[Dim]) -> Self {
+    pub(crate) fn fit(self, shape: &[Dim]) -> Self {
         let own = self.shape();
         if own.len() != shape.len() || !own.iter().zip(shape).all(|(a, b)| self.draft.assume_equal(a, b)) {
             self.draft.fail(Fault::Malformed(format!("expected the shape {shape:?}, not {own:?}")));
@@ -198,7 +198,7 @@ impl<'g> Expr<'g> {
     }
 
     /// Stretches to a shape by NumPy's rule.
-    pub fn broadcast(self, shape: impl IntoIterator<Item = impl ToDim>) -> Self {
+    pub(crate) fn broadcast(self, shape: impl IntoIterator<Item = impl ToDim>) -> Self {
         let (shape, mut own) = (collect(shape), self.shape());
         for (own, wanted) in own.iter_mut().rev().zip(shape.iter().rev()).filter(|(own, _)| own.as_const() != Some(1)) {
             own.clone_from(wanted);
@@ -206,93 +206,93 @@ impl<'g> Expr<'g> {
         self.fit(&own).apply(Op::Broadcast(shape))
     }
 
-    pub fn transpose(self, order: impl IntoIterator<Item = usize>) -> Self {
+    pub(crate) fn transpose(self, order: impl IntoIterator<Item = usize>) -> Self {
         self.apply(Op::Transpose(order.into_iter().collect()))
     }
 
     /// Puts axis `from` at position `to`; the others keep their order.
-    pub fn move_axis(self, from: usize, to: usize) -> Self {
+    pub(crate) fn move_axis(self, from: usize, to: usize) -> Self {
         let mut order: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
         order.insert(to.min(order.len()), from);
         self.transpose(order)
     }
 
     /// `[N, C, ...]` as `[N, ..., C]`.
-    pub fn channels_last(self) -> Self {
+    pub(crate) fn channels_last(self) -> Self {
         self.move_axis(1, self.last())
     }
 
     /// `[N, ..., C]` as `[N, C, ...]`.
-    pub fn channels_first(self) -> Self {
+    pub(crate) fn channels_first(self) -> Self {
         self.move_axis(self.last(), 1)
     }
 
-    pub fn slice(self, axis: usize, start: impl ToDim, len: impl ToDim) -> Self {
+    pub(crate) fn slice(self, axis: usize, start: impl ToDim, len: impl ToDim) -> Self {
         self.strided(axis, start, len, 1)
     }
 
-    pub fn strided(self, axis: usize, start: impl ToDim, len: impl ToDim, step: i64) -> Self {
+    pub(crate) fn strided(self, axis: usize, start: impl ToDim, len: impl ToDim, step: i64) -> Self {
         self.apply(Op::Slice { axis, start: start.to_dim(), len: len.to_dim(), step })
     }
 
     /// One index of an axis, which is removed.
-    pub fn at(self, axis: usize, index: impl ToDim) -> Self {
+    pub(crate) fn at(self, axis: usize, index: impl ToDim) -> Self {
         self.slice(axis, index, 1).squeeze(axis)
     }
 
-    pub fn reverse(self, axis: usize) -> Self {
+    pub(crate) fn reverse(self, axis: usize) -> Self {
         self.strided(axis, self.dim(axis) - 1, self.dim(axis), -1)
     }
 
-    pub fn pad(self, axis: usize, before: impl ToDim, after: impl ToDim, fill: Self) -> Self {
+    pub(crate) fn pad(self, axis: usize, before: impl ToDim, after: impl ToDim, fill: Self) -> Self {
         self.draft.push(Op::Pad { axis, before: before.to_dim(), after: after.to_dim() }, &[self, fill])
     }
 
     /// Each index of an axis `times` times in a row.
-    pub fn repeat(self, axis: usize, times: impl ToDim) -> Self {
+    pub(crate) fn repeat(self, axis: usize, times: impl ToDim) -> Self {
         let shape = [self.split_shape(axis + 1).0, dims![times], self.split_shape(axis + 1).1].concat();
         self.unsqueeze(axis + 1).broadcast(shape).merge(axis..axis + 2)
     }
 
     /// Each element's i32 index along an axis, ready to broadcast against this tensor.
-    pub fn positions(self, axis: usize) -> Self {
+    pub(crate) fn positions(self, axis: usize) -> Self {
         self.draft.count(self.dim(axis), axis, self.rank())
     }
 
     /// Indexes the leading axes. The indices broadcast together, and are clamped.
-    pub fn gather(self, indices: &[Self]) -> Self {
+    pub(crate) fn gather(self, indices: &[Self]) -> Self {
         self.draft.push(Op::Gather, &[vec![self], self.draft.broadcast_together(indices)].concat())
     }
 
     /// Puts the axes of `indices` in place of `axis`.
-    pub fn take(self, axis: usize, indices: Self) -> Self {
+    pub(crate) fn take(self, axis: usize, indices: Self) -> Self {
         let (taken, added) = (self.move_axis(axis, 0).gather(&[indices]), indices.rank());
         taken.transpose((added..added + axis).chain(0..added).chain(added + axis..taken.rank()))
     }
 
     /// The coordinates of each element of `self`, with its value as the coordinate on `axis`.
-    pub fn coordinates(self, axis: usize) -> Vec<Self> {
+    pub(crate) fn coordinates(self, axis: usize) -> Vec<Self> {
         (0..self.rank()).map(|other| if other == axis { self } else { self.positions(other) }).collect()
     }
 
     /// Merges updates in, dropping those out of range. The indices broadcast together.
-    pub fn scatter(self, combiner: Combiner, updates: Self, indices: &[Self]) -> Self {
+    pub(crate) fn scatter(self, combiner: Combiner, updates: Self, indices: &[Self]) -> Self {
         let indices = self.draft.broadcast_together(indices);
         let shape = [indices.first().map_or(vec![], |index| index.shape()), self.split_shape(indices.len()).1].concat();
         self.draft.push(Op::Scatter(combiner), &[vec![self, updates.fit(&shape)], indices].concat())
     }
 
     /// Folds an axis away.
-    pub fn reduce(self, op: ReduceOp, axis: usize) -> Self {
+    pub(crate) fn reduce(self, op: ReduceOp, axis: usize) -> Self {
         self.apply(Op::Reduce { op, axis })
     }
 
-    pub fn sum(self, axis: usize) -> Self {
+    pub(crate) fn sum(self, axis: usize) -> Self {
         self.reduce(ReduceOp::Sum, axis)
     }
 
     /// Folds each of the ascending `axes` to length 1, in one reduction.
-    pub fn fold(self, op: ReduceOp, axes: &[usize]) -> Self {
+    pub(crate) fn fold(self, op: ReduceOp, axes: &[usize]) -> Self {
         let Some(&first) = axes.first() else { return self };
         let shape = (0..self.rank()).map(|axis| if axes.contains(&axis) { 1.into() } else { self.dim(axis) });
         let others = (first..self.rank()).filter(|axis| !axes.contains(axis));
@@ -301,25 +301,25 @@ impl<'g> Expr<'g> {
     }
 
     /// The mean over the ascending `axes`, each of which keeps length 1.
-    pub fn mean(self, axes: &[usize]) -> Self {
+    pub(crate) fn mean(self, axes: &[usize]) -> Self {
         self.fold(ReduceOp::Sum, axes) / axes.iter().map(|&axis| self.dim(axis)).product::<Dim>()
     }
 
-    pub fn scan(self, op: ReduceOp, axis: usize) -> Self {
+    pub(crate) fn scan(self, op: ReduceOp, axis: usize) -> Self {
         self.apply(Op::Scan { op, axis })
     }
 
     /// The i32 indices that sort an axis; equal elements keep their order.
-    pub fn argsort(self, axis: usize, descending: bool) -> Self {
+    pub(crate) fn argsort(self, axis: usize, descending: bool) -> Self {
         self.apply(Op::Sort { axis, descending })
     }
 
-    pub fn softmax(self, axis: usize) -> Self {
+    pub(crate) fn softmax(self, axis: usize) -> Self {
         self.move_axis(axis, self.last()).apply(Op::Softmax).move_axis(self.last(), axis)
     }
 
     /// `[.., M, K]` times `[.., N, K]`. The leading axes broadcast, and half-precision floats give f32.
-    pub fn times_transposed(self, rows: Self) -> Self {
+    pub(crate) fn times_transposed(self, rows: Self) -> Self {
         let inner = rows.dim(rows.last());
         let a = self.fit(&[self.split_shape(self.last()).0, vec![inner]].concat());
         let (a, rows) = if rows.rank() <= 2 {
@@ -338,19 +338,19 @@ impl<'g> Expr<'g> {
     }
 
     /// `[.., M, K]` times `[.., K, N]`.
-    pub fn matmul(self, other: Self) -> Self {
+    pub(crate) fn matmul(self, other: Self) -> Self {
         self.times_transposed(other.swap_last())
     }
 
     /// Exchanges the last two axes.
-    pub fn swap_last(self) -> Self {
+    pub(crate) fn swap_last(self) -> Self {
         self.move_axis(self.last(), self.last().saturating_sub(1))
     }
 }
 
 impl Draft {
     /// The shape that all of `shapes` broadcast to.
-    pub fn common_shape(&self, shapes: &[Vec<Dim>]) -> Vec<Dim> {
+    pub(crate) fn common_shape(&self, shapes: &[Vec<Dim>]) -> Vec<Dim> {
         let mut common = vec![Dim::from(1); shapes.iter().map(Vec::len).max().unwrap_or(0)];
         for shape in shapes {
             for (common, length) in common.iter_mut().rev().zip(shape.iter().rev()) {
@@ -367,7 +367,7 @@ impl Draft {
         common
     }
 
-    pub fn broadcast_together<'g>(&self, operands: &[Expr<'g>]) -> Vec<Expr<'g>> {
+    pub(crate) fn broadcast_together<'g>(&self, operands: &[Expr<'g>]) -> Vec<Expr<'g>> {
         let shapes: Vec<_> = operands.iter().map(|operand| operand.shape()).collect();
         if shapes.windows(2).all(|pair| pair[0] == pair[1]) {
             return operands.to_vec();

@@ -43,7 +43,7 @@ fn sizes(b: &mut Builder<'_>, sizes: &[Dim], entry: &Entry) -> flowg_ir::Result<
 
 impl Draft {
     /// The symbols, with both bounds at the value of those that are fixed.
-    pub fn pinned(symbols: &[Symbol], fixed: &Bindings) -> Result<Vec<Symbol>> {
+    pub(crate) fn pinned(symbols: &[Symbol], fixed: &Bindings) -> Result<Vec<Symbol>> {
         let pinned = |symbol: &Symbol| match fixed.get(symbol.name()) {
             Some(value) => symbol.check(value).and_then(|()| Symbol::new(symbol.name(), value, Some(value))),
             None => Ok(symbol.clone()),
@@ -52,7 +52,7 @@ impl Draft {
     }
 
     /// A module whose function `main` takes every input and gives `outputs`.
-    pub fn finish(&self, symbols: &[Symbol], outputs: &[(String, Expr<'_>)]) -> Result<Module> {
+    pub(crate) fn finish(&self, symbols: &[Symbol], outputs: &[(String, Expr<'_>)]) -> Result<Module> {
         self.check()?;
         let entries = self.entries.borrow().clone();
         let (mut live, mut folded) = (vec![false; entries.len()], Vec::new());

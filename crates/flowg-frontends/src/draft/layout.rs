@@ -9,7 +9,7 @@ use super::{Draft, Expr};
 
 impl<'g> Expr<'g> {
     /// Whether this is a view of a channels-last tensor.
-    pub fn lies_channels_last(self) -> bool {
+    pub(crate) fn lies_channels_last(self) -> bool {
         let Some((Op::Transpose(order), _)) = self.producer() else { return false };
         order.len() > 2 && order.iter().copied().eq([0, order.len() - 1].into_iter().chain(1..order.len() - 1))
     }

@@ -100,17 +100,17 @@ fn mentions_symbols(op: &Op) -> bool {
 
 impl Draft {
     /// Names the operations that follow.
-    pub fn set_origin(&self, origin: &str) {
+    pub(crate) fn set_origin(&self, origin: &str) {
         self.origin.replace(origin.into());
     }
 
     /// Keeps a fault, unless one came before it.
-    pub fn fail(&self, fault: Fault) {
+    pub(crate) fn fail(&self, fault: Fault) {
         self.fault.borrow_mut().get_or_insert(fault);
     }
 
     /// Takes the fault that was kept.
-    pub fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.fault.take().map_or(Ok(()), Err)
     }
 
@@ -129,22 +129,22 @@ impl Draft {
     }
 
     /// What stands for a value after a fault.
-    pub fn placeholder(&self) -> Expr<'_> {
+    pub(crate) fn placeholder(&self) -> Expr<'_> {
         self.add(Source::Node(Op::Literal(0.0.into(), DType::F32), vec![]), Type::scalar(DType::F32), Some(1), None)
     }
 
     /// A parameter. Its value, if given, is read only where a shape or a branch depends on it.
-    pub fn input(&self, name: &str, ty: Type, value: Option<Tensor>) -> Expr<'_> {
+    pub(crate) fn input(&self, name: &str, ty: Type, value: Option<Tensor>) -> Expr<'_> {
         self.add(Source::Input(name.into()), ty, None, value)
     }
 
-    pub fn constant(&self, name: &str, tensor: Tensor) -> Expr<'_> {
+    pub(crate) fn constant(&self, name: &str, tensor: Tensor) -> Expr<'_> {
         let source = Source::Constant(Constant::new(name, tensor.clone()));
         self.add(source, tensor.ty(), Some(tensor.elements()), Some(tensor))
     }
 
     /// Weights in blocks. They are never folded, so that they stay encoded.
-    pub fn encoded(&self, constant: Constant) -> Expr<'_> {
+    pub(crate) fn encoded(&self, constant: Constant) -> Expr<'_> {
         let ty = constant.ty().clone();
         self.add(Source::Constant(constant), ty, None, None)
     }
@@ -155,33 +155,33 @@ impl Draft {
         self.constant(&origin, tensor.expect("the shape comes from the length"))
     }
 
-    pub fn floats(&self, values: impl IntoIterator<Item = f64>, dtype: DType) -> Expr<'_> {
+    pub(crate) fn floats(&self, values: impl IntoIterator<Item = f64>, dtype: DType) -> Expr<'_> {
         self.vector(DType::F64, values.into_iter().flat_map(f64::to_le_bytes).collect()).cast(dtype)
     }
 
-    pub fn ints(&self, values: impl IntoIterator<Item = i64>, dtype: DType) -> Expr<'_> {
+    pub(crate) fn ints(&self, values: impl IntoIterator<Item = i64>, dtype: DType) -> Expr<'_> {
         self.vector(DType::I64, values.into_iter().flat_map(i64::to_le_bytes).collect()).cast(dtype)
     }
 
     /// A number of rank 0, converted to `dtype`.
-    pub fn literal(&self, value: impl Into<Scalar>, dtype: DType) -> Expr<'_> {
+    pub(crate) fn literal(&self, value: impl Into<Scalar>, dtype: DType) -> Expr<'_> {
         let value = value.into();
         let value = if dtype.is_float() { Scalar::Float(value.as_f64()) } else { Scalar::Int(value.as_i64()) };
         self.push(Op::Literal(value, dtype), &[])
     }
 
-    pub fn zeros(&self, dtype: DType, shape: impl IntoIterator<Item = impl ToDim>) -> Expr<'_> {
+    pub(crate) fn zeros(&self, dtype: DType, shape: impl IntoIterator<Item = impl ToDim>) -> Expr<'_> {
         self.literal(0, dtype).broadcast(shape)
     }
 
     /// The i32 values from 0 to below `length`, along `axis` of a tensor whose other `rank - 1` axes have length 1.
-    pub fn count(&self, length: impl ToDim, axis: usize, rank: usize) -> Expr<'_> {
+    pub(crate) fn count(&self, length: impl ToDim, axis: usize, rank: usize) -> Expr<'_> {
         let shape = (0..rank).map(|index| if index == axis { length.to_dim() } else { 1.into() });
         self.push(Op::Iota { ty: Type::new(DType::I32, shape), axis }, &[])
     }
 
     /// Joins tensors whose other axes agree.
-    pub fn concat<'g>(&'g self, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
+    pub(crate) fn concat<'g>(&'g self, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
         let fitted = |part: &Expr<'g>| {
             let mut shape = parts[0].shape();
             shape.iter_mut().skip(axis).take(1).for_each(|length| *length = part.dim(axis));
@@ -196,12 +196,12 @@ impl Draft {
     }
 
     /// Joins tensors of one shape along a new axis.
-    pub fn stack<'g>(&'g self, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
+    pub(crate) fn stack<'g>(&'g self, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
         self.concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Vec<_>>(), axis)
     }
 
     /// Adds an operation, or finds something simpler that has its value.
-    pub fn push<'g>(&'g self, op: Op, operands: &[Expr<'g>]) -> Expr<'g> {
+    pub(crate) fn push<'g>(&'g self, op: Op, operands: &[Expr<'g>]) -> Expr<'g> {
         let placeholder = || operands.first().copied().unwrap_or_else(|| self.placeholder());
         if self.fault.borrow().is_some() {
             return placeholder();

@@ -15,13 +15,13 @@ const MAX_SIZES: usize = 64;
 
 impl Draft {
     /// Whether `dim >= 0` is evident, or already assumed.
-    pub fn proves(&self, dim: &Dim) -> bool {
+    pub(crate) fn proves(&self, dim: &Dim) -> bool {
         let evident = |dim: &Dim| dim.lower_bound() >= Some(0) || self.assumed.borrow().contains(dim);
         evident(dim) || self.is_measured(dim) && evident(&self.range(dim)[0])
     }
 
     /// Takes `dim >= 0` to hold, unless the opposite is evident.
-    pub fn assume(&self, dim: &Dim) -> bool {
+    pub(crate) fn assume(&self, dim: &Dim) -> bool {
         if self.proves(dim) {
             return true;
         }
@@ -35,17 +35,17 @@ impl Draft {
     }
 
     /// The same for a lowering that can do without: nothing is assumed of a measured size.
-    pub fn prefers(&self, dim: &Dim) -> bool {
+    pub(crate) fn prefers(&self, dim: &Dim) -> bool {
         if self.is_measured(dim) { self.proves(dim) } else { self.assume(dim) }
     }
 
     /// Takes `a == b` to hold, unless the opposite is evident.
-    pub fn assume_equal(&self, a: &Dim, b: &Dim) -> bool {
+    pub(crate) fn assume_equal(&self, a: &Dim, b: &Dim) -> bool {
         a == b || (self.assume(&(a - b)) && self.assume(&(b - a)))
     }
 
     /// The value of a length that a lowering cannot leave symbolic.
-    pub fn fixed(&self, dim: &Dim) -> Result<i64> {
+    pub(crate) fn fixed(&self, dim: &Dim) -> Result<i64> {
         match dim.as_const() {
             Some(value) => Ok(value),
             None => refuse!(Undetermined, "it depends on the size {dim}"),
@@ -53,7 +53,7 @@ impl Draft {
     }
 
     /// The value of a length, at rank 0.
-    pub fn size(&self, dim: &Dim, dtype: DType) -> Expr<'_> {
+    pub(crate) fn size(&self, dim: &Dim, dtype: DType) -> Expr<'_> {
         match dim.as_const() {
             Some(value) => self.literal(value, dtype),
             None if matches!(dtype, DType::I32 | DType::I64) => self.sizes(vec![dim.clone()], Type::scalar(dtype)),
@@ -62,7 +62,7 @@ impl Draft {
     }
 
     /// A tensor of type `ty` with these elements.
-    pub fn sizes(&self, sizes: Vec<Dim>, ty: Type) -> Expr<'_> {
+    pub(crate) fn sizes(&self, sizes: Vec<Dim>, ty: Type) -> Expr<'_> {
         match sizes.iter().map(Dim::as_const).collect::<Option<Vec<_>>>() {
             Some(values) => self.ints(values, ty.dtype()).reshape(ty.shape()),
             None => self.add(Source::Sizes(sizes), ty, None, None),
@@ -106,7 +106,7 @@ impl Draft {
     }
 
     /// The larger of two sizes, without a maximum where their order is known.
-    pub fn larger(&self, a: &Dim, b: &Dim) -> Dim {
+    pub(crate) fn larger(&self, a: &Dim, b: &Dim) -> Dim {
         if self.proves(&(a - b)) {
             a.clone()
         } else if self.proves(&(b - a)) {
@@ -174,7 +174,7 @@ fn rearrange(op: &Op, operands: &[Expr<'_>], lists: &[Vec<Dim>], moved: usize) -
 
 impl Expr<'_> {
     /// The elements, as expressions over the symbols.
-    pub fn sizes(self) -> Result<Vec<Dim>> {
+    pub(crate) fn sizes(self) -> Result<Vec<Dim>> {
         match &self.entry().source {
             Source::Sizes(sizes) => Ok(sizes.clone()),
             _ => Ok(self.ints()?.into_iter().map(Dim::from).collect()),
@@ -182,7 +182,7 @@ impl Expr<'_> {
     }
 
     /// Whether only a run can tell its elements.
-    pub fn is_undetermined(self) -> bool {
+    pub(crate) fn is_undetermined(self) -> bool {
         match self.sizes() {
             Err(Fault::Undetermined(_)) => return true,
             Err(fault) => self.draft.fail(fault),
@@ -192,7 +192,7 @@ impl Expr<'_> {
     }
 
     /// The only element, as an expression over the symbols.
-    pub fn size(self) -> Result<Dim> {
+    pub(crate) fn size(self) -> Result<Dim> {
         let scalar = self.scalar();
         self.draft.check()?;
         Ok(scalar.sizes()?.remove(0))

@@ -18,7 +18,7 @@ pub(crate) struct Convolution<'g> {
 }
 
 impl<'g> Convolution<'g> {
-    pub fn lower(&self) -> Result<Expr<'g>> {
+    pub(crate) fn lower(&self) -> Result<Expr<'g>> {
         let (zero, channels) = (self.x.like(0), self.weights.dim(1) * self.groups);
         let agree = self.x.draft.assume_equal(&self.x.dim(1), &channels);
         require!(agree, "input has {} channels, weights expect {channels}", self.x.dim(1));
@@ -27,7 +27,7 @@ impl<'g> Convolution<'g> {
     }
 
     /// From `[N, places.., K, C]` to `[N, M, places..]`.
-    pub fn weigh(&self, patches: Expr<'g>) -> Expr<'g> {
+    pub(crate) fn weigh(&self, patches: Expr<'g>) -> Expr<'g> {
         let (filters, within) = (self.weights.dim(0), self.slides.len() + 1);
         let rows = self.weights.channels_last().merge(1..self.weights.rank());
         let sums = if self.groups == 1 {
@@ -43,7 +43,7 @@ impl<'g> Convolution<'g> {
     }
 
     /// `(result - mean) * factor + bias`, each of which has one number for each filter, folded into constant weights.
-    pub fn normalized(mut self, mean: Expr<'g>, factor: Expr<'g>, bias: Expr<'g>) -> Option<Result<Expr<'g>>> {
+    pub(crate) fn normalized(mut self, mean: Expr<'g>, factor: Expr<'g>, bias: Expr<'g>) -> Option<Result<Expr<'g>>> {
         (self.weights.is_constant() && factor.is_constant() && factor.rank() == 1).then(|| {
             self.weights = self.weights * factor.along(0, self.weights.rank());
             self.bias = Some(plus(-mean, self.bias) * factor + bias);
@@ -52,7 +52,7 @@ impl<'g> Convolution<'g> {
     }
 
     /// The transposed convolution onto axes of `lengths`. Its weights are `[C, M / groups, kernel..]`.
-    pub fn transposed(&self, lengths: &[Dim]) -> Result<Expr<'g>> {
+    pub(crate) fn transposed(&self, lengths: &[Dim]) -> Result<Expr<'g>> {
         let Self { x, weights, groups, .. } = *self;
         let agree = x.rank() == weights.rank() && x.draft.assume_equal(&x.dim(1), &weights.dim(0));
         require!(agree, "input {} does not suit the weights {}", x.ty(), weights.ty());

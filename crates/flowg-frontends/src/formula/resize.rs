@@ -124,7 +124,7 @@ impl Method {
     }
 
     /// Resizes the axes that `targets` name. What lies outside the tensor, in a target's region, becomes `outside`.
-    pub fn resize<'g>(&self, input: Expr<'g>, targets: Vec<Target>, outside: f64) -> Result<Expr<'g>> {
+    pub(crate) fn resize<'g>(&self, input: Expr<'g>, targets: Vec<Target>, outside: f64) -> Result<Expr<'g>> {
         let (draft, channels_last) = (input.draft, input.lies_channels_last());
         let x = if channels_last { input.channels_last() } else { input };
         let mut x = if self.filter == "nearest" { x } else { x.wide() };

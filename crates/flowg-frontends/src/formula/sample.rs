@@ -14,7 +14,7 @@ pub(crate) struct Taps<'g> {
 }
 
 impl<'g> Taps<'g> {
-    pub fn around(points: Expr<'g>, filter: &str) -> Self {
+    pub(crate) fn around(points: Expr<'g>, filter: &str) -> Self {
         let points = points.unsqueeze(points.rank());
         let near =
             |count: i32| points.floor() + (points.draft.count(count, 0, 1) - (count / 2 - 1)).cast(points.dtype());
@@ -30,7 +30,7 @@ impl<'g> Taps<'g> {
     }
 
     /// Gives no weight to taps outside the axis.
-    pub fn within(self, length: Dim) -> Self {
+    pub(crate) fn within(self, length: Dim) -> Self {
         Self { weights: (self.at.ge(0) & self.at.lt(length)).select(self.weights, 0), ..self }
     }
 }

@@ -21,7 +21,7 @@ pub(crate) struct Slide {
 
 impl Slide {
     /// One slide for each axis of a kernel, with no places yet. `pads` lists all fronts, then all backs.
-    pub fn each(kernel: &[i64], strides: &[i64], dilations: &[i64], pads: &[i64]) -> Result<Vec<Self>> {
+    pub(crate) fn each(kernel: &[i64], strides: &[i64], dilations: &[i64], pads: &[i64]) -> Result<Vec<Self>> {
         let rank = kernel.len();
         let lists = [(kernel, rank, 1), (strides, rank, 1), (dilations, rank, 1), (pads, 2 * rank, 0)];
         let sound = |(list, count, least): (&[i64], usize, i64)| {
@@ -45,7 +45,7 @@ impl Slide {
     }
 
     /// Counts the places on an axis. With `ceil`, a last window may hang over the padding, if it starts before that.
-    pub fn place(&mut self, draft: &Draft, length: &Dim, ceil: bool) -> Result<()> {
+    pub(crate) fn place(&mut self, draft: &Draft, length: &Dim, ceil: bool) -> Result<()> {
         let (room, stride) = (length + &self.before + &self.after - self.reach(), Dim::from(self.stride));
         self.places = room.floor_div(&stride) + 1;
         if ceil && self.stride > 1 {
@@ -57,12 +57,12 @@ impl Slide {
     }
 
     /// The distance from a window's first element to just past its last.
-    pub fn reach(&self) -> i64 {
+    pub(crate) fn reach(&self) -> i64 {
         (self.kernel - 1) * self.dilation + 1
     }
 
     /// Divides a padding between the two ends; an odd element goes behind if `upper`.
-    pub fn share(&mut self, total: &Dim, upper: bool) {
+    pub(crate) fn share(&mut self, total: &Dim, upper: bool) {
         let half = total.floor_div(&2.into());
         (self.before, self.after) = if upper { (half.clone(), total - half) } else { (total - &half, half) };
     }

@@ -25,7 +25,7 @@ pub(super) fn read_header(path: &Path) -> Result<(Header, Bytes)> {
 }
 
 impl Container {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         let (header, file) = read_header(path)?;
         let mut container = Self { metadata: header.metadata.clone(), tensors: BTreeMap::new(), is_checkpoint: false };
         container.add_tensors(&header, &file).map_err(|fault| fault.in_file(path))?;

@@ -54,31 +54,31 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub fn new(container: Container, architecture: String) -> Self {
+    pub(super) fn new(container: Container, architecture: String) -> Self {
         Self { container, architecture, read: RefCell::default() }
     }
 
-    pub fn is_checkpoint(&self) -> bool {
+    pub(super) fn is_checkpoint(&self) -> bool {
         self.container.is_checkpoint
     }
 
     /// A key as messages spell it.
-    pub fn name(&self, key: &str) -> String {
+    pub(super) fn name(&self, key: &str) -> String {
         format!("metadata \"{}.{key}\"", self.architecture)
     }
 
-    pub fn get(&self, key: &str) -> Option<&MetadataValue> {
+    pub(super) fn get(&self, key: &str) -> Option<&MetadataValue> {
         self.read.borrow_mut().insert(key.into());
         self.container.metadata.get(&format!("{}.{key}", self.architecture))
     }
 
     /// The number of tokens in the tokenizer, if there is one.
-    pub fn token_count(&self) -> Option<usize> {
+    pub(super) fn token_count(&self) -> Option<usize> {
         self.container.metadata.texts("tokenizer.ggml.tokens").map(<[_]>::len)
     }
 
     /// A positive size that fits an i32. A list with one value for each layer must not vary.
-    pub fn optional_size(&self, key: &str) -> Result<Option<usize>, Fault> {
+    pub(super) fn optional_size(&self, key: &str) -> Result<Option<usize>, Fault> {
         let value = match self.get(key) {
             None => return Ok(None),
             Some(MetadataValue::Int(value)) => *value,
@@ -95,16 +95,16 @@ impl Source {
     }
 
     /// A size that may be 0.
-    pub fn optional_count(&self, key: &str) -> Result<Option<usize>, Fault> {
+    pub(super) fn optional_count(&self, key: &str) -> Result<Option<usize>, Fault> {
         if self.get(key) == Some(&MetadataValue::Int(0)) { Ok(Some(0)) } else { self.optional_size(key) }
     }
 
-    pub fn size(&self, key: &str) -> Result<usize, Fault> {
+    pub(super) fn size(&self, key: &str) -> Result<usize, Fault> {
         self.optional_size(key)?.ok_or_else(|| self.missing(key))
     }
 
     /// A finite number that is not negative.
-    pub fn optional_number(&self, key: &str) -> Result<Option<f64>, Fault> {
+    pub(super) fn optional_number(&self, key: &str) -> Result<Option<f64>, Fault> {
         match self.get(key) {
             None => Ok(None),
             Some(&MetadataValue::Float(value)) if value.is_finite() && value >= 0.0 => Ok(Some(value)),
@@ -113,7 +113,7 @@ impl Source {
         }
     }
 
-    pub fn number(&self, key: &str) -> Result<f64, Fault> {
+    pub(super) fn number(&self, key: &str) -> Result<f64, Fault> {
         self.optional_number(key)?.ok_or_else(|| self.missing(key))
     }
 
@@ -139,7 +139,7 @@ impl Source {
     }
 
     /// The length of a tensor's outermost axis.
-    pub fn rows(&self, name: &str) -> Result<usize, Fault> {
+    pub(super) fn rows(&self, name: &str) -> Result<usize, Fault> {
         match self.container.tensors.get(name).map(|tensor| tensor.shape().first().copied().unwrap_or(0)) {
             Some(0) => refuse!(Malformed, "tensor {name:?} has no rows"),
             Some(rows) => Ok(rows),
@@ -147,12 +147,12 @@ impl Source {
         }
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         self.container.tensors.contains_key(name)
     }
 
     /// Takes a tensor of floats that must have this shape.
-    pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Constant, Fault> {
+    pub(super) fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Constant, Fault> {
         match self.container.tensors.remove(name) {
             None => refuse!(Malformed, "tensor {name:?} is missing"),
             Some(tensor) if tensor.shape() != shape => {
@@ -171,7 +171,7 @@ impl Source {
 
     /// If a layer has the weights or the biases of several products as one tensor, cuts it into theirs, of so many rows
     /// each. Nothing is copied.
-    pub fn split(&mut self, layer: &str, whole: &str, parts: &[(&str, usize)]) -> Result<(), Fault> {
+    pub(super) fn split(&mut self, layer: &str, whole: &str, parts: &[(&str, usize)]) -> Result<(), Fault> {
         for kind in ["weight", "bias"] {
             let name = format!("{layer}.{whole}.{kind}");
             let Some(mut shape) = self.container.tensors.get(&name).map(Constant::shape) else { continue };
@@ -195,7 +195,7 @@ impl Source {
     }
 
     /// Gives up the metadata. A tensor that is left would have had a part in the result.
-    pub fn finish(self) -> Result<Metadata, Fault> {
+    pub(super) fn finish(self) -> Result<Metadata, Fault> {
         let unread: Vec<_> = NEUTRAL.iter().filter(|(key, _)| !self.read.borrow().contains(*key)).collect();
         unread.into_iter().try_for_each(|(key, neutral)| self.require_neutral(key, neutral))?;
         match self.container.tensors.keys().next() {

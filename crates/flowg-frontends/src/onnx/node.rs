@@ -28,16 +28,16 @@ pub(super) enum Item<'g> {
 }
 
 impl<'g> Item<'g> {
-    pub fn new(element: Element, x: Expr<'g>) -> Self {
+    pub(super) fn new(element: Element, x: Expr<'g>) -> Self {
         if let Element::Narrow(narrow) = element { Self::Narrow(narrow, x) } else { Self::Tensor(x) }
     }
 
-    pub fn constant(draft: &'g Draft, name: &str, (element, tensor): (Element, Tensor)) -> Self {
+    pub(super) fn constant(draft: &'g Draft, name: &str, (element, tensor): (Element, Tensor)) -> Self {
         Self::new(element, draft.constant(name, tensor))
     }
 
     /// The element type and the storage of a tensor of any type.
-    pub fn stored(&self) -> Result<(Element, Expr<'g>)> {
+    pub(super) fn stored(&self) -> Result<(Element, Expr<'g>)> {
         match self {
             Self::Tensor(x) => Ok((Element::Plain(x.dtype()), *x)),
             Self::Narrow(narrow, codes) => Ok((Element::Narrow(*narrow), *codes)),
@@ -46,7 +46,7 @@ impl<'g> Item<'g> {
         }
     }
 
-    pub fn tensor(&self) -> Result<Expr<'g>> {
+    pub(super) fn tensor(&self) -> Result<Expr<'g>> {
         match self.stored()? {
             (Element::Plain(_), x) => Ok(x),
             (element, _) => refuse!(Unsupported, "{element} cannot be computed with; cast or dequantize it first"),
@@ -65,42 +65,42 @@ pub(super) struct Node<'g> {
 }
 
 impl<'g> Node<'g> {
-    pub fn item(&self, index: usize) -> Item<'g> {
+    pub(super) fn item(&self, index: usize) -> Item<'g> {
         self.items.get(index).cloned().unwrap_or(Item::Absent)
     }
 
-    pub fn has(&self, index: usize) -> bool {
+    pub(super) fn has(&self, index: usize) -> bool {
         !matches!(self.item(index), Item::Absent)
     }
 
-    pub fn input(&self, index: usize) -> Expr<'g> {
+    pub(super) fn input(&self, index: usize) -> Expr<'g> {
         self.item(index).tensor().unwrap_or_else(|fault| {
             self.draft.fail(fault.within(format_args!("input {index}")));
             self.draft.placeholder()
         })
     }
 
-    pub fn optional(&self, index: usize) -> Option<Expr<'g>> {
+    pub(super) fn optional(&self, index: usize) -> Option<Expr<'g>> {
         self.has(index).then(|| self.input(index))
     }
 
     /// An optional input, for which an empty tensor also means none.
-    pub fn filled(&self, index: usize) -> Option<Expr<'g>> {
+    pub(super) fn filled(&self, index: usize) -> Option<Expr<'g>> {
         self.optional(index).filter(|x| x.elements().as_const() != Some(0))
     }
 
     /// An input that lists axes or sizes, if only a run can tell them and that is left to the device.
-    pub fn computed(&self, index: usize) -> Option<Expr<'g>> {
+    pub(super) fn computed(&self, index: usize) -> Option<Expr<'g>> {
         let list = self.optional(index).filter(|_| self.scope.import.computes_axes)?;
         let is_short = list.elements().as_const().is_some_and(|count| count <= 32);
         (is_short && list.is_undetermined()).then_some(list)
     }
 
-    pub fn inputs(&self) -> Vec<Expr<'g>> {
+    pub(super) fn inputs(&self) -> Vec<Expr<'g>> {
         (0..self.items.len().max(1)).map(|index| self.input(index)).collect()
     }
 
-    pub fn sequence(&self, index: usize) -> Result<Rc<Vec<Expr<'g>>>> {
+    pub(super) fn sequence(&self, index: usize) -> Result<Rc<Vec<Expr<'g>>>> {
         match self.item(index) {
             Item::Sequence(tensors) => Ok(tensors),
             _ => refuse!(Malformed, "input {index} must be a sequence"),
@@ -108,11 +108,11 @@ impl<'g> Node<'g> {
     }
 
     /// Whether the node names output `index`.
-    pub fn wants(&self, index: usize) -> bool {
+    pub(super) fn wants(&self, index: usize) -> bool {
         self.proto.output.get(index).is_some_and(|name| !name.is_empty())
     }
 
-    pub fn attribute(&self, name: &str, kind: AttributeType) -> Option<&'g AttributeProto> {
+    pub(super) fn attribute(&self, name: &str, kind: AttributeType) -> Option<&'g AttributeProto> {
         let (_, attribute) = self.attributes.iter().find(|(known, _)| *known == name)?;
         let found = attribute.type_.enum_value_or_default();
         if found != kind && found != AttributeType::UNDEFINED {
@@ -121,20 +121,20 @@ impl<'g> Node<'g> {
         Some(attribute)
     }
 
-    pub fn maybe_int(&self, name: &str) -> Option<i64> {
+    pub(super) fn maybe_int(&self, name: &str) -> Option<i64> {
         self.attribute(name, AttributeType::INT).map(|attribute| attribute.i)
     }
 
-    pub fn int(&self, name: &str, default: i64) -> i64 {
+    pub(super) fn int(&self, name: &str, default: i64) -> i64 {
         self.maybe_int(name).unwrap_or(default)
     }
 
-    pub fn required_int(&self, name: &str) -> Result<i64> {
+    pub(super) fn required_int(&self, name: &str) -> Result<i64> {
         self.maybe_int(name).ok_or_else(|| Fault::Malformed(format!("attribute {name:?} is missing")))
     }
 
     /// A count, from 1 to below 2^31.
-    pub fn positive(&self, name: &str, default: Option<i64>) -> Result<i64> {
+    pub(super) fn positive(&self, name: &str, default: Option<i64>) -> Result<i64> {
         let value = default.map_or_else(|| self.required_int(name), |default| Ok(self.int(name, default)))?;
         require!(
             (1..=i32::MAX.into()).contains(&value),
@@ -143,45 +143,45 @@ impl<'g> Node<'g> {
         Ok(value)
     }
 
-    pub fn flag(&self, name: &str) -> bool {
+    pub(super) fn flag(&self, name: &str) -> bool {
         self.int(name, 0) != 0
     }
 
-    pub fn axis(&self, default: i64, rank: usize) -> Result<usize> {
+    pub(super) fn axis(&self, default: i64, rank: usize) -> Result<usize> {
         axis_of(self.int("axis", default), rank)
     }
 
-    pub fn maybe_float(&self, name: &str) -> Option<f64> {
+    pub(super) fn maybe_float(&self, name: &str) -> Option<f64> {
         self.attribute(name, AttributeType::FLOAT).map(|attribute| attribute.f.into())
     }
 
-    pub fn float(&self, name: &str, default: f32) -> f64 {
+    pub(super) fn float(&self, name: &str, default: f32) -> f64 {
         self.maybe_float(name).unwrap_or(default.into())
     }
 
-    pub fn ints(&self, name: &str) -> Option<Vec<i64>> {
+    pub(super) fn ints(&self, name: &str) -> Option<Vec<i64>> {
         self.attribute(name, AttributeType::INTS).map(|attribute| attribute.ints.clone())
     }
 
-    pub fn floats(&self, name: &str) -> Option<Vec<f64>> {
+    pub(super) fn floats(&self, name: &str) -> Option<Vec<f64>> {
         self.attribute(name, AttributeType::FLOATS).map(|list| list.floats.iter().map(|&value| value.into()).collect())
     }
 
     /// A list that older versions hold in an attribute, and newer ones take as an input.
-    pub fn list(&self, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
+    pub(super) fn list(&self, name: &str, index: usize) -> Result<Option<Vec<i64>>> {
         self.optional(index).map_or_else(|| Ok(self.ints(name)), |x| x.ints().map(Some))
     }
 
-    pub fn text(&self, name: &str) -> Option<String> {
+    pub(super) fn text(&self, name: &str) -> Option<String> {
         self.attribute(name, AttributeType::STRING).map(|attribute| String::from_utf8_lossy(&attribute.s).into())
     }
 
-    pub fn required_text(&self, name: &str) -> Result<String> {
+    pub(super) fn required_text(&self, name: &str) -> Result<String> {
         self.text(name).ok_or_else(|| Fault::Malformed(format!("attribute {name:?} is missing")))
     }
 
     /// One of the words in `choices`, of which the first is the default.
-    pub fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
+    pub(super) fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
         let Some(text) = self.text(name) else { return Ok(choices[0]) };
         match choices.iter().find(|choice| **choice == text) {
             Some(choice) => Ok(choice),
@@ -190,7 +190,7 @@ impl<'g> Node<'g> {
     }
 
     /// An attribute that names one of the IR's element types.
-    pub fn dtype(&self, name: &str, default: DType) -> Result<DType> {
+    pub(super) fn dtype(&self, name: &str, default: DType) -> Result<DType> {
         match self.maybe_int(name).filter(|&code| code != 0).map(Element::from_code).transpose()? {
             None => Ok(default),
             Some(Element::Plain(dtype)) => Ok(dtype),
@@ -198,13 +198,13 @@ impl<'g> Node<'g> {
         }
     }
 
-    pub fn graph(&self, name: &str) -> Result<&'g GraphProto> {
+    pub(super) fn graph(&self, name: &str) -> Result<&'g GraphProto> {
         let graph = self.attribute(name, AttributeType::GRAPH).and_then(|attribute| attribute.g.as_ref());
         graph.ok_or_else(|| Fault::Malformed(format!("attribute {name:?} is missing")))
     }
 
     /// Lowers a subgraph, which sees the names around this node.
-    pub fn run(&self, graph: &'g GraphProto, arguments: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
+    pub(super) fn run(&self, graph: &'g GraphProto, arguments: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
         self.draft.check()?;
         let results = self.scope.subgraph(graph, arguments);
         self.draft.set_origin(super::walk::name_of(self.proto));

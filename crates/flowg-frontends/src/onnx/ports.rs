@@ -206,11 +206,11 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub fn is_plain(self) -> bool {
+    pub(super) fn is_plain(self) -> bool {
         matches!(self.form, Form::Tensor(Element::Plain(_))) && !self.optional
     }
 
-    pub fn assemble(self, results: &mut impl Iterator<Item = Tensor>) -> Datum {
+    pub(super) fn assemble(self, results: &mut impl Iterator<Item = Tensor>) -> Datum {
         let datum = match self.form {
             Form::Tensor(element) => results.next().map(|tensor| element.datum(tensor)),
             Form::Sequence(length) => Some(Datum::Sequence(results.take(length).collect())),
@@ -247,7 +247,7 @@ impl Namer {
         Ok(Dim::symbol(&name))
     }
 
-    pub fn port(&mut self, what: &str, info: &ValueInfoProto, has_default: bool) -> Result<Port> {
+    pub(super) fn port(&mut self, what: &str, info: &ValueInfoProto, has_default: bool) -> Result<Port> {
         let declared = info.type_.get_or_default().clone();
         check_supported(&declared).map_err(|fault: Fault| fault.within(format_args!("{what} {:?}", info.name)))?;
         let mut shape = declared.tensor_type().shape.as_ref().map(|_| Vec::new());

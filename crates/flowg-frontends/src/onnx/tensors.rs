@@ -52,7 +52,7 @@ const ELEMENTS: &[(i64, Element)] = {
 };
 
 impl Element {
-    pub fn from_code(code: i64) -> Result<Self> {
+    pub(super) fn from_code(code: i64) -> Result<Self> {
         match (ELEMENTS.iter().find(|(known, _)| *known == code), code) {
             (Some((_, element)), _) => Ok(*element),
             (_, 8) => refuse!(Unsupported, "tensors of strings are not supported"),
@@ -66,7 +66,7 @@ impl Element {
     }
 
     /// The type that holds an element in the IR.
-    pub fn storage(self) -> DType {
+    pub(super) fn storage(self) -> DType {
         if let Self::Plain(dtype) = self { dtype } else { DType::U8 }
     }
 
@@ -75,7 +75,7 @@ impl Element {
         if let Self::Narrow(narrow) = self { 8 / narrow.bits() as usize } else { 1 }
     }
 
-    pub fn datum(self, tensor: Tensor) -> Datum {
+    pub(super) fn datum(self, tensor: Tensor) -> Datum {
         if let Self::Narrow(narrow) = self { Datum::Narrow(narrow, tensor) } else { Datum::Tensor(tensor) }
     }
 }
@@ -104,12 +104,12 @@ fn shape_of(dims: &[i64]) -> Result<(Vec<usize>, usize)> {
 
 impl Store {
     /// Without a model file, external data is refused.
-    pub fn new(model: Option<PathBuf>) -> Self {
+    pub(super) fn new(model: Option<PathBuf>) -> Self {
         Self { model, mapped: RefCell::default() }
     }
 
     /// Whether any tensor so far came from another file.
-    pub fn used_files(&self) -> bool {
+    pub(super) fn used_files(&self) -> bool {
         !self.mapped.borrow().is_empty()
     }
 
@@ -147,12 +147,12 @@ impl Store {
         Ok(file.slice(offset..end))
     }
 
-    pub fn read(&self, proto: &TensorProto) -> Result<(Element, Tensor)> {
+    pub(super) fn read(&self, proto: &TensorProto) -> Result<(Element, Tensor)> {
         self.read_with(proto, proto.raw_data.clone())
     }
 
     /// Reads a tensor whose raw data the caller has taken out, to spare a copy.
-    pub fn read_with(&self, proto: &TensorProto, raw: Vec<u8>) -> Result<(Element, Tensor)> {
+    pub(super) fn read_with(&self, proto: &TensorProto, raw: Vec<u8>) -> Result<(Element, Tensor)> {
         self.decode(proto, raw).map_err(|fault| fault.within(format_args!("tensor {:?}", proto.name)))
     }
 
@@ -182,7 +182,7 @@ impl Store {
     }
 
     /// A sparse tensor, made dense.
-    pub fn read_sparse(&self, proto: &SparseTensorProto) -> Result<(Element, Tensor)> {
+    pub(super) fn read_sparse(&self, proto: &SparseTensorProto) -> Result<(Element, Tensor)> {
         let ((element, values), (_, indices)) = (self.read(&proto.values)?, self.read(&proto.indices)?);
         let ((shape, count), size) = (shape_of(&proto.dims)?, values.dtype().bytes());
         require!(count <= MAX_DENSIFIED / size, "a sparse tensor of shape {shape:?} is too large to be made dense");

@@ -113,7 +113,7 @@ pub(super) struct Scope<'g> {
 }
 
 impl<'g> Scope<'g> {
-    pub fn root(draft: &'g Draft, store: &'g Store, model: &'g ModelProto, computes_axes: bool) -> Rc<Self> {
+    pub(super) fn root(draft: &'g Draft, store: &'g Store, model: &'g ModelProto, computes_axes: bool) -> Rc<Self> {
         let (convolutions, turns, initializers, steps) = Default::default();
         let import = Rc::new(Import {
             draft,
@@ -129,18 +129,18 @@ impl<'g> Scope<'g> {
         Rc::new(Self { import, outer: None, items, opsets, arguments: vec![], nesting: 0 })
     }
 
-    pub fn define(&self, name: &'g str, item: Item<'g>) {
+    pub(super) fn define(&self, name: &'g str, item: Item<'g>) {
         self.items.borrow_mut().insert(name, item);
     }
 
-    pub fn lookup(&self, name: &str) -> Result<Item<'g>> {
+    pub(super) fn lookup(&self, name: &str) -> Result<Item<'g>> {
         let mut scopes = std::iter::successors(Some(self), |scope| scope.outer.as_deref());
         let item = scopes.find_map(|scope| scope.items.borrow().get(name).cloned());
         item.ok_or_else(|| Fault::Malformed(format!("no input, initializer or node gives {name:?}")))
     }
 
     /// Counts one step against the limit, and gives its number.
-    pub fn step(&self) -> Result<usize> {
+    pub(super) fn step(&self) -> Result<usize> {
         let step = self.import.steps.replace(self.import.steps.get() + 1);
         if step >= MAX_STEPS {
             refuse!(Unsupported, "its loops and calls unroll to more than {MAX_STEPS} nodes");
@@ -169,7 +169,7 @@ impl<'g> Scope<'g> {
         Ok(items)
     }
 
-    pub fn subgraph(self: &Rc<Self>, graph: &'g GraphProto, arguments: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
+    pub(super) fn subgraph(self: &Rc<Self>, graph: &'g GraphProto, arguments: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
         let (taken, given) = (graph.input.len(), arguments.len());
         require!(taken == given, "its subgraph takes {taken} inputs, but must take {given}");
         let scope = Rc::new(self.inner()?);
@@ -189,7 +189,7 @@ impl<'g> Scope<'g> {
         function.output.iter().map(|name| scope.lookup(name)).collect()
     }
 
-    pub fn lower_all(self: &Rc<Self>, nodes: &'g [NodeProto]) -> Result<()> {
+    pub(super) fn lower_all(self: &Rc<Self>, nodes: &'g [NodeProto]) -> Result<()> {
         sorted(nodes)?.into_iter().try_for_each(|node| {
             let outcome = self.lower(node);
             // What a lowering says after a kept fault is about placeholders.

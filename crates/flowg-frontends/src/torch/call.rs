@@ -25,7 +25,7 @@ pub(super) enum Item<'g> {
 }
 
 impl<'g> Item<'g> {
-    pub fn value(&self) -> Option<Expr<'g>> {
+    pub(super) fn value(&self) -> Option<Expr<'g>> {
         if let Self::Tensor(x) | Self::Number(x) = self { Some(*x) } else { None }
     }
 }
@@ -56,17 +56,17 @@ impl<'g> Call<'_, 'g> {
         self.draft.fail(Fault::Malformed(format!("argument {name:?} must be {wanted}")));
     }
 
-    pub fn item(&self, name: &str) -> Item<'g> {
+    pub(super) fn item(&self, name: &str) -> Item<'g> {
         let given = self.arguments.iter().find(|given| given.name == name);
         given.inspect(|given| given.was_read.set(true)).map_or(Item::None, |given| given.item.clone())
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         !matches!(self.item(name), Item::None)
     }
 
     /// The argument at a place, whatever its name.
-    pub fn at(&self, index: usize) -> Item<'g> {
+    pub(super) fn at(&self, index: usize) -> Item<'g> {
         let given = self.arguments.get(index).inspect(|given| given.was_read.set(true));
         given.map_or(Item::None, |given| given.item.clone())
     }
@@ -78,25 +78,25 @@ impl<'g> Call<'_, 'g> {
         })
     }
 
-    pub fn nth(&self, index: usize) -> Expr<'g> {
+    pub(super) fn nth(&self, index: usize) -> Expr<'g> {
         self.value(self.arguments.get(index).map_or("self", |given| given.name), &self.at(index))
     }
 
     /// The first argument, as it is.
-    pub fn x(&self) -> Expr<'g> {
+    pub(super) fn x(&self) -> Expr<'g> {
         self.nth(0)
     }
 
-    pub fn tensor(&self, name: &str) -> Expr<'g> {
+    pub(super) fn tensor(&self, name: &str) -> Expr<'g> {
         self.value(name, &self.item(name))
     }
 
-    pub fn optional(&self, name: &str) -> Option<Expr<'g>> {
+    pub(super) fn optional(&self, name: &str) -> Option<Expr<'g>> {
         self.has(name).then(|| self.tensor(name))
     }
 
     /// A list; one value is a list of one, and none is an empty one.
-    pub fn items(&self, name: &str) -> Vec<Item<'g>> {
+    pub(super) fn items(&self, name: &str) -> Vec<Item<'g>> {
         match self.item(name) {
             Item::None => vec![],
             Item::List(items) => items,
@@ -104,31 +104,31 @@ impl<'g> Call<'_, 'g> {
         }
     }
 
-    pub fn tensors(&self, name: &str) -> Vec<Expr<'g>> {
+    pub(super) fn tensors(&self, name: &str) -> Vec<Expr<'g>> {
         self.items(name).iter().map(|item| self.value(name, item)).collect()
     }
 
     /// The element type of the first result, which settles PyTorch's promotions.
-    pub fn dtype(&self) -> DType {
+    pub(super) fn dtype(&self) -> DType {
         let dtype = self.results.first().copied().flatten().map_or_else(|| Ok(self.x().dtype()), TensorMeta::dtype);
         dtype.map_err(|fault| self.draft.fail(fault)).unwrap_or(DType::F32)
     }
 
     /// A value in the type that the first result is computed in, which for a half-precision float is f32.
-    pub fn promote(&self, x: Expr<'g>) -> Expr<'g> {
+    pub(super) fn promote(&self, x: Expr<'g>) -> Expr<'g> {
         x.cast(wide(self.dtype()))
     }
 
     /// The first argument, promoted.
-    pub fn input(&self) -> Expr<'g> {
+    pub(super) fn input(&self) -> Expr<'g> {
         self.promote(self.x())
     }
 
-    pub fn operand(&self, name: &str) -> Expr<'g> {
+    pub(super) fn operand(&self, name: &str) -> Expr<'g> {
         self.promote(self.tensor(name))
     }
 
-    pub fn maybe_operand(&self, name: &str) -> Option<Expr<'g>> {
+    pub(super) fn maybe_operand(&self, name: &str) -> Option<Expr<'g>> {
         self.optional(name).map(|x| self.promote(x))
     }
 
@@ -137,40 +137,40 @@ impl<'g> Call<'_, 'g> {
     }
 
     /// An integer that the program must give.
-    pub fn count(&self, name: &str) -> i64 {
+    pub(super) fn count(&self, name: &str) -> i64 {
         self.known(name, self.tensor(name).int())
     }
 
-    pub fn int(&self, name: &str, default: i64) -> i64 {
+    pub(super) fn int(&self, name: &str, default: i64) -> i64 {
         if self.has(name) { self.count(name) } else { default }
     }
 
-    pub fn flag(&self, name: &str, default: bool) -> bool {
+    pub(super) fn flag(&self, name: &str, default: bool) -> bool {
         self.int(name, default.into()) != 0
     }
 
-    pub fn float(&self, name: &str, default: f64) -> f64 {
+    pub(super) fn float(&self, name: &str, default: f64) -> f64 {
         self.optional(name).map_or(default, |x| self.known(name, x.float()))
     }
 
-    pub fn size(&self, name: &str) -> Dim {
+    pub(super) fn size(&self, name: &str) -> Dim {
         self.known(name, self.tensor(name).size())
     }
 
-    pub fn maybe_size(&self, name: &str) -> Option<Dim> {
+    pub(super) fn maybe_size(&self, name: &str) -> Option<Dim> {
         self.has(name).then(|| self.size(name))
     }
 
-    pub fn ints(&self, name: &str) -> Vec<i64> {
+    pub(super) fn ints(&self, name: &str) -> Vec<i64> {
         self.tensors(name).into_iter().map(|x| self.known(name, x.int())).collect()
     }
 
-    pub fn sizes(&self, name: &str) -> Vec<Dim> {
+    pub(super) fn sizes(&self, name: &str) -> Vec<Dim> {
         self.tensors(name).into_iter().map(|x| self.known(name, x.size())).collect()
     }
 
     /// One number for each of `count` axes. One number stands for all, and none for `default`.
-    pub fn per_axis(&self, name: &str, count: usize, default: i64) -> Vec<i64> {
+    pub(super) fn per_axis(&self, name: &str, count: usize, default: i64) -> Vec<i64> {
         match self.ints(name)[..] {
             [] => vec![default; count],
             [each] => vec![each; count],
@@ -178,7 +178,7 @@ impl<'g> Call<'_, 'g> {
         }
     }
 
-    pub fn text(&self, name: &str, default: &'g str) -> &'g str {
+    pub(super) fn text(&self, name: &str, default: &'g str) -> &'g str {
         match self.item(name) {
             Item::Text(text) => text,
             Item::None => default,
@@ -190,18 +190,18 @@ impl<'g> Call<'_, 'g> {
     }
 
     /// An axis of `x`. A tensor of rank 0 counts as having one.
-    pub fn axis(&self, name: &str, default: i64, x: Expr<'g>) -> Result<usize> {
+    pub(super) fn axis(&self, name: &str, default: i64, x: Expr<'g>) -> Result<usize> {
         axis_of(self.int(name, default), x.rank().max(1))
     }
 
     /// The ascending axes that a reduction folds: those listed, or else all.
-    pub fn axes(&self, name: &str, x: Expr<'g>) -> Result<Vec<usize>> {
+    pub(super) fn axes(&self, name: &str, x: Expr<'g>) -> Result<Vec<usize>> {
         let listed = axes_of(&self.ints(name), x.rank().max(1))?;
         Ok((0..x.rank()).filter(|axis| listed.is_empty() || listed.contains(axis)).collect())
     }
 
     /// Refuses what only training does.
-    pub fn inference(&self, is_training: bool) -> Result<()> {
+    pub(super) fn inference(&self, is_training: bool) -> Result<()> {
         require!(!is_training, "it was exported in training mode; call eval() on the model first");
         Ok(())
     }

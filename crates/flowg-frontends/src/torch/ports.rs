@@ -59,7 +59,7 @@ impl Ports {
         Ok(length)
     }
 
-    pub fn of(program: &Program) -> Result<Self> {
+    pub(super) fn of(program: &Program) -> Result<Self> {
         let (graph, specs) = (&program.graph_module.graph, &program.graph_module.signature.input_specs);
         require!(specs.len() == graph.inputs.len(), "its signature does not list its {} inputs", graph.inputs.len());
         let given = graph.inputs.iter().zip(specs).filter(|(_, spec)| matches!(spec, InputSpec::UserInput(_)));

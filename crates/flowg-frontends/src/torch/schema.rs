@@ -126,7 +126,7 @@ pub(super) enum Float {
 }
 
 impl Float {
-    pub fn value(&self) -> Result<f64> {
+    pub(super) fn value(&self) -> Result<f64> {
         match self {
             Self::Number(value) => Ok(*value),
             Self::Word(word) if let Ok(value) = word.parse() => Ok(value),
@@ -173,7 +173,7 @@ pub(super) enum Argument {
 
 impl Argument {
     /// The name of each value that it stands for, or `None` for one that has no name.
-    pub fn names(&self) -> Vec<Option<&str>> {
+    pub(super) fn names(&self) -> Vec<Option<&str>> {
         match self {
             Self::Tensor(Named { name }) | Self::Name(name) => vec![Some(name)],
             Self::Tensors(list) => list.iter().map(|tensor| Some(&*tensor.name)).collect(),
@@ -183,7 +183,7 @@ impl Argument {
         }
     }
 
-    pub fn name(&self) -> Option<&str> {
+    pub(super) fn name(&self) -> Option<&str> {
         self.names().into_iter().next()?
     }
 }
@@ -215,12 +215,12 @@ pub(super) enum Size {
 }
 
 impl Size {
-    pub fn fixed(&self) -> Option<i64> {
+    pub(super) fn fixed(&self) -> Option<i64> {
         if let Self::Fixed(value) = self { Some(*value) } else { None }
     }
 
     /// Its value for the example inputs.
-    pub fn example(&self) -> Option<i64> {
+    pub(super) fn example(&self) -> Option<i64> {
         match self {
             Self::Fixed(value) => Some(*value),
             Self::Free(expression) => expression.hint.as_ref()?.as_int,
@@ -238,7 +238,7 @@ pub(super) struct TensorMeta {
 }
 
 impl TensorMeta {
-    pub fn dtype(&self) -> Result<DType> {
+    pub(super) fn dtype(&self) -> Result<DType> {
         use DType::*;
         const STRIDED: i64 = 7;
         Ok(match self.dtype {
@@ -253,7 +253,7 @@ impl TensorMeta {
     }
 
     /// Whether, for the example inputs, the elements lie in row-major order with no gaps when the axes are so ordered.
-    pub fn is_dense_in(&self, order: impl DoubleEndedIterator<Item = usize>) -> bool {
+    pub(super) fn is_dense_in(&self, order: impl DoubleEndedIterator<Item = usize>) -> bool {
         let next = |stride: i64, axis: usize| match self.sizes.get(axis)?.example()? {
             1 => Some(stride),
             length => {
@@ -263,7 +263,7 @@ impl TensorMeta {
         order.rev().try_fold(1, next).is_some()
     }
 
-    pub fn is_contiguous(&self) -> bool {
+    pub(super) fn is_contiguous(&self) -> bool {
         self.is_dense_in(0..self.sizes.len())
     }
 }

@@ -31,18 +31,18 @@ pub(super) struct Variable<'g> {
 }
 
 impl<'g> Variable<'g> {
-    pub fn new(value: Expr<'g>, is_number: bool) -> Rc<Self> {
+    pub(super) fn new(value: Expr<'g>, is_number: bool) -> Rc<Self> {
         let storage = Rc::new(Storage { value: value.into(), writes: 0.into(), is_doubtful: false.into() });
         Rc::new(Self { storage, positions: None, seen: (value, 0).into(), is_doubtful: false, is_number })
     }
 
     /// The position in the storage of each element.
-    pub fn positions(&self) -> Expr<'g> {
+    pub(super) fn positions(&self) -> Expr<'g> {
         let whole = self.storage.value.get();
         self.positions.unwrap_or_else(|| whole.draft.count(whole.elements(), 0, 1).reshape(whole.shape()))
     }
 
-    pub fn view(&self, value: Expr<'g>, positions: Expr<'g>, is_doubtful: bool) -> Rc<Self> {
+    pub(super) fn view(&self, value: Expr<'g>, positions: Expr<'g>, is_doubtful: bool) -> Rc<Self> {
         Rc::new(Self {
             storage: self.storage.clone(),
             positions: Some(positions).filter(|own| self.positions.is_some() || own.id() != self.positions().id()),
@@ -52,11 +52,11 @@ impl<'g> Variable<'g> {
         })
     }
 
-    pub fn was_written(&self) -> bool {
+    pub(super) fn was_written(&self) -> bool {
         self.storage.writes.get() > 0
     }
 
-    pub fn read(&self) -> Result<Expr<'g>> {
+    pub(super) fn read(&self) -> Result<Expr<'g>> {
         let (whole, writes) = (self.storage.value.get(), self.storage.writes.get());
         if self.seen.get().1 != writes {
             if self.is_doubtful || self.storage.is_doubtful.get() {
@@ -70,7 +70,7 @@ impl<'g> Variable<'g> {
         Ok(self.seen.get().0)
     }
 
-    pub fn write(&self, value: Expr<'g>) {
+    pub(super) fn write(&self, value: Expr<'g>) {
         let Storage { value: whole, writes, is_doubtful } = &*self.storage;
         let merged = |at| whole.get().flatten().scatter(Combiner::Replace, value, &[at]).reshape(whole.get().shape());
         whole.set(self.positions.map_or(value, merged));

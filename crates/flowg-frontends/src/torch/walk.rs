@@ -100,7 +100,7 @@ pub(super) struct Import<'g> {
 }
 
 impl<'g> Import<'g> {
-    pub fn new(draft: &'g Draft, graph: &Graph, meanings: HashMap<String, Dim>) -> Rc<Self> {
+    pub(super) fn new(draft: &'g Draft, graph: &Graph, meanings: HashMap<String, Dim>) -> Rc<Self> {
         let (mut writes, mut has_lstm) = (false, false);
         each_node(graph, &mut |node| {
             (writes, has_lstm) = (writes || operator(node).1, has_lstm || operator(node).0 == "lstm")
@@ -109,13 +109,13 @@ impl<'g> Import<'g> {
     }
 
     /// Takes margins not to be negative, as PyTorch's `words` demand.
-    pub fn guard(&self, margins: &[Dim], words: &str) -> Result<()> {
+    pub(super) fn guard(&self, margins: &[Dim], words: &str) -> Result<()> {
         require!(margins.iter().all(|margin| self.draft.assume(margin)), "it was exported only for sizes with {words}");
         Ok(())
     }
 
     /// Lowers a graph for one variable for each of its inputs that has a name, and gives those of its outputs.
-    pub fn run(
+    pub(super) fn run(
         self: &Rc<Self>,
         graph: &'g Graph,
         inputs: Vec<Rc<Variable<'g>>>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 #[derive(Clone)]
-pub struct Tensor {
+pub(crate) struct Tensor {
     /// Outermost axis first.
     pub shape: Vec<u64>,
     pub encoding: u32,
@@ -11,7 +11,7 @@ pub struct Tensor {
 }
 
 #[derive(Clone, Default)]
-pub struct Gguf {
+pub(crate) struct Gguf {
     /// Each value with its type number in front.
     pub metadata: BTreeMap<String, Vec<u8>>,
     pub tensors: BTreeMap<String, Tensor>,
@@ -23,7 +23,7 @@ fn string(text: &str) -> Vec<u8> {
 
 impl Gguf {
     /// One layer of width 8, with 2 heads, 1 key-value head and 11 tokens.
-    pub fn llama() -> Self {
+    pub(crate) fn llama() -> Self {
         let mut file = Self::default()
             .text("general.architecture", "llama")
             .text("tokenizer.ggml.model", "no_vocab")
@@ -53,25 +53,25 @@ impl Gguf {
         file
     }
 
-    pub fn raw(mut self, key: &str, kind: u32, value: &[u8]) -> Self {
+    pub(crate) fn raw(mut self, key: &str, kind: u32, value: &[u8]) -> Self {
         self.metadata.insert(key.into(), [&kind.to_le_bytes(), value].concat());
         self
     }
 
-    pub fn int(self, key: &str, value: u32) -> Self {
+    pub(crate) fn int(self, key: &str, value: u32) -> Self {
         self.raw(key, 4, &value.to_le_bytes())
     }
 
-    pub fn float(self, key: &str, value: f32) -> Self {
+    pub(crate) fn float(self, key: &str, value: f32) -> Self {
         self.raw(key, 6, &value.to_le_bytes())
     }
 
-    pub fn text(self, key: &str, value: &str) -> Self {
+    pub(crate) fn text(self, key: &str, value: &str) -> Self {
         self.raw(key, 8, &string(value))
     }
 
     /// An f32 tensor whose values follow from the number of tensors before it.
-    pub fn random(self, name: &str, shape: &[u64]) -> Self {
+    pub(crate) fn random(self, name: &str, shape: &[u64]) -> Self {
         let mut state = self.tensors.len() as u32;
         let mut next = || {
             state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
@@ -80,17 +80,17 @@ impl Gguf {
         self.tensor(name, shape, 0, (0..shape.iter().product()).flat_map(|_| next().to_le_bytes()).collect())
     }
 
-    pub fn tensor(mut self, name: &str, shape: &[u64], encoding: u32, data: Vec<u8>) -> Self {
+    pub(crate) fn tensor(mut self, name: &str, shape: &[u64], encoding: u32, data: Vec<u8>) -> Self {
         self.tensors.insert(name.into(), Tensor { shape: shape.into(), encoding, data });
         self
     }
 
-    pub fn without(mut self, name: &str) -> Self {
+    pub(crate) fn without(mut self, name: &str) -> Self {
         assert!(self.metadata.remove(name).is_some() || self.tensors.remove(name).is_some());
         self
     }
 
-    pub fn bytes(&self) -> Vec<u8> {
+    pub(crate) fn bytes(&self) -> Vec<u8> {
         let counts = [self.tensors.len(), self.metadata.len()].map(|count| (count as u64).to_le_bytes());
         let (mut file, mut data) = ([b"GGUF\x03\0\0\0", counts.as_flattened()].concat(), Vec::new());
         for (key, value) in &self.metadata {

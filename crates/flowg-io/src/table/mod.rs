@@ -113,6 +113,7 @@ impl Column {
     }
 
     /// The cell that made this column text, if others in it are numbers or dates: for whoever expected those.
+    #[doc(hidden)]
     pub fn why_text(&self) -> Option<&str> {
         self.why_text.as_deref()
     }

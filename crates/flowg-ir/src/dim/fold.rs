@@ -27,6 +27,7 @@ impl Dim {
     /// assert_eq!(text, "Max(Mul(T, 2), 5)");
     /// # Ok::<(), flowg_ir::Error>(())
     /// ```
+    #[doc(hidden)]
     pub fn fold<T>(
         &self,
         number: &impl Fn(&i64) -> T,
@@ -55,6 +56,7 @@ impl Dim {
 
     /// The least and the greatest value that it can have while each symbol for which `most` gives a bound runs from 0
     /// to that bound. Both are expressions over the other symbols, and may be wider than the true range.
+    #[doc(hidden)]
     pub fn range(&self, most: &impl Fn(&str) -> Option<Dim>) -> [Dim; 2] {
         if self.symbols().into_iter().all(|name| most(name).is_none()) {
             return [self.clone(), self.clone()];

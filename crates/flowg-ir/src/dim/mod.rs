@@ -171,6 +171,7 @@ impl Dim {
     }
 
     /// A number that the value is never below while no symbol is negative, if one is evident.
+    #[doc(hidden)]
     pub fn lower_bound(&self) -> Option<i64> {
         // x - min(a, b) is at least x - a, and at least x - b.
         let lessened = self.terms.iter().find_map(|term| match &term.atoms[..] {

@@ -151,7 +151,7 @@ fn restore_entries(entries: Vec<(String, Entry)>) -> ir::Metadata {
 
 impl Graph {
     /// `offsets` places each constant in the weights.
-    pub fn new(module: &Module, offsets: &[usize]) -> Self {
+    pub(super) fn new(module: &Module, offsets: &[usize]) -> Self {
         let tables = Tables::new(module);
         let constant = |(index, constant): (usize, &ir::Constant)| Constant {
             name: constant.name().into(),
@@ -175,7 +175,7 @@ impl Graph {
         }
     }
 
-    pub fn restore(self, weights: &Bytes) -> Result<Module> {
+    pub(super) fn restore(self, weights: &Bytes) -> Result<Module> {
         let mut module = Module::new();
         *module.metadata_mut() = restore_entries(self.metadata);
         for (name, min, max) in self.symbols {

@@ -17,29 +17,29 @@ pub(super) struct View<'a> {
 
 impl<'a> View<'a> {
     #[inline]
-    pub fn element(&self, index: usize) -> &'a [u8] {
+    pub(super) fn element(&self, index: usize) -> &'a [u8] {
         &self.bytes[index * self.dtype.bytes()..][..self.dtype.bytes()]
     }
 
     #[inline]
-    pub fn float(&self, index: usize) -> f64 {
+    pub(super) fn float(&self, index: usize) -> f64 {
         read_float(self.dtype, self.element(index))
     }
 
     #[inline]
-    pub fn int(&self, index: usize) -> i128 {
+    pub(super) fn int(&self, index: usize) -> i128 {
         read_int(self.dtype, self.element(index))
     }
 
     /// A run of elements as floats. If the tensor is encoded, the run must be whole blocks.
-    pub fn read(&self, range: Range<usize>) -> Vec<f64> {
+    pub(super) fn read(&self, range: Range<usize>) -> Vec<f64> {
         let Some(codec) = self.codec else { return range.map(|index| self.float(index)).collect() };
         let offset = |element| element / codec.block() * codec.bytes();
         codec.decode(&self.bytes[offset(range.start)..offset(range.end)]).into_iter().map(f64::from).collect()
     }
 
     /// The number of elements in the axes before `axis`, in it, and after it.
-    pub fn around(&self, axis: usize) -> (usize, usize, usize) {
+    pub(super) fn around(&self, axis: usize) -> (usize, usize, usize) {
         (self.shape[..axis].iter().product(), self.shape[axis], self.shape[axis + 1..].iter().product())
     }
 }

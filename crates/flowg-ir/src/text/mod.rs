@@ -16,6 +16,7 @@ impl Module {
     }
 
     /// The text form without large constants and long metadata lists, for reading rather than parsing.
+    #[doc(hidden)]
     pub fn to_brief_text(&self) -> String {
         print::Printer::new(self, false).to_string()
     }

@@ -61,7 +61,7 @@ impl Display for Printer<'_> {
 }
 
 impl<'m> Printer<'m> {
-    pub fn new(module: &'m Module, with_bulk: bool) -> Self {
+    pub(super) fn new(module: &'m Module, with_bulk: bool) -> Self {
         Self { module, tables: Tables::new(module), with_bulk }
     }
 

@@ -18,12 +18,12 @@ fn in_word(c: char) -> bool {
 }
 
 impl<'t> Scanner<'t> {
-    pub fn new(text: &'t str) -> Self {
+    pub(crate) fn new(text: &'t str) -> Self {
         Self { text, rest: text, token: 0 }
     }
 
     /// Moves to the next token, and gives its offset.
-    pub fn position(&mut self) -> usize {
+    pub(crate) fn position(&mut self) -> usize {
         self.rest = self.rest.trim_start();
         while self.rest.starts_with('#') {
             self.rest = self.rest.trim_start_matches(|c| c != '\n').trim_start();
@@ -32,24 +32,24 @@ impl<'t> Scanner<'t> {
         self.token
     }
 
-    pub fn at_end(&mut self) -> bool {
+    pub(crate) fn at_end(&mut self) -> bool {
         self.position() == self.text.len()
     }
 
-    pub fn line(&self, offset: usize) -> String {
+    pub(crate) fn line(&self, offset: usize) -> String {
         format!("line {}", 1 + self.text[..offset].matches('\n').count())
     }
 
-    pub fn error_at(&self, offset: usize, cause: impl ToString) -> Error {
+    pub(crate) fn error_at(&self, offset: usize, cause: impl ToString) -> Error {
         let column = 1 + self.text[..offset].chars().rev().take_while(|&c| c != '\n').count();
         Error::new(ErrorKind::Format, format!("{}, column {column}", self.line(offset)), cause)
     }
 
-    pub fn error(&self, cause: impl ToString) -> Error {
+    pub(crate) fn error(&self, cause: impl ToString) -> Error {
         self.error_at(self.token, cause)
     }
 
-    pub fn expected(&self, what: &str) -> Error {
+    pub(crate) fn expected(&self, what: &str) -> Error {
         match self.text[self.token..].split_whitespace().next() {
             Some(found) => {
                 self.error(format!("expected {what}, found {:?}", found.chars().take(30).collect::<String>()))
@@ -59,44 +59,44 @@ impl<'t> Scanner<'t> {
     }
 
     /// Takes a keyword or a punctuation mark if it is next.
-    pub fn eat(&mut self, token: &str) -> bool {
+    pub(crate) fn eat(&mut self, token: &str) -> bool {
         self.position();
         let whole = |rest: &&str| !(token.ends_with(in_word) && rest.starts_with(in_word));
         self.rest.strip_prefix(token).filter(whole).map(|rest| self.rest = rest).is_some()
     }
 
-    pub fn expect(&mut self, token: &str) -> Result<()> {
+    pub(crate) fn expect(&mut self, token: &str) -> Result<()> {
         if self.eat(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
     }
 
     /// Takes `name=`.
-    pub fn key(&mut self, name: &str) -> Result<&mut Self> {
+    pub(crate) fn key(&mut self, name: &str) -> Result<&mut Self> {
         self.expect(name)?;
         self.expect("=")?;
         Ok(self)
     }
 
-    pub fn word(&mut self, what: &str) -> Result<&'t str> {
+    pub(crate) fn word(&mut self, what: &str) -> Result<&'t str> {
         self.position();
         let (word, rest) = self.rest.split_at(self.rest.find(|c| !in_word(c)).unwrap_or(self.rest.len()));
         self.rest = rest;
         if word.is_empty() { Err(self.expected(what)) } else { Ok(word) }
     }
 
-    pub fn parse<T: FromStr>(&mut self, what: &str) -> Result<T> {
+    pub(crate) fn parse<T: FromStr>(&mut self, what: &str) -> Result<T> {
         self.word(what)?.parse().map_err(|_| self.expected(what))
     }
 
-    pub fn integer<T: FromStr>(&mut self) -> Result<T> {
+    pub(crate) fn integer<T: FromStr>(&mut self) -> Result<T> {
         self.parse("an integer in range")
     }
 
-    pub fn flag(&mut self) -> Result<bool> {
+    pub(crate) fn flag(&mut self) -> Result<bool> {
         self.parse("`true` or `false`")
     }
 
     /// A variant of one of the IR's enums.
-    pub fn keyword<T: FromStr<Err = Error>>(&mut self) -> Result<T> {
+    pub(crate) fn keyword<T: FromStr<Err = Error>>(&mut self) -> Result<T> {
         self.word("a keyword")?.parse().map_err(|error: Error| self.error(error.cause()))
     }
 
@@ -109,15 +109,15 @@ impl<'t> Scanner<'t> {
         value.ok_or_else(|| self.expected("a number"))
     }
 
-    pub fn f32(&mut self) -> Result<f32> {
+    pub(crate) fn f32(&mut self) -> Result<f32> {
         self.float(|bits| u32::try_from(bits).ok().map(f32::from_bits))
     }
 
-    pub fn f64(&mut self) -> Result<f64> {
+    pub(crate) fn f64(&mut self) -> Result<f64> {
         self.float(|bits| Some(f64::from_bits(bits)))
     }
 
-    pub fn string(&mut self) -> Result<String> {
+    pub(crate) fn string(&mut self) -> Result<String> {
         if !self.eat("\"") {
             return Err(self.expected("a string in double quotes"));
         }
@@ -135,7 +135,7 @@ impl<'t> Scanner<'t> {
     }
 
     /// A string of hexadecimal digit pairs.
-    pub fn hex(&mut self) -> Result<Vec<u8>> {
+    pub(crate) fn hex(&mut self) -> Result<Vec<u8>> {
         let digit = |byte: &u8| char::from(*byte).to_digit(16);
         let pair = |pair: &[u8]| Some((digit(&pair[0])? * 16 + digit(pair.get(1)?)?) as u8);
         let bytes = self.string()?.as_bytes().chunks(2).map(pair).collect::<Option<_>>();
@@ -143,7 +143,7 @@ impl<'t> Scanner<'t> {
     }
 
     /// Items between brackets, separated by commas.
-    pub fn delimited<T>(
+    pub(crate) fn delimited<T>(
         &mut self,
         [open, close]: [&str; 2],
         mut item: impl FnMut(&mut Self) -> Result<T>,
@@ -159,12 +159,12 @@ impl<'t> Scanner<'t> {
         Ok(items)
     }
 
-    pub fn list<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    pub(crate) fn list<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         self.delimited(["[", "]"], item)
     }
 
     /// `@N`, which must be the number of one of `count` earlier things.
-    pub fn reference(&mut self, what: &str, count: usize) -> Result<usize> {
+    pub(crate) fn reference(&mut self, what: &str, count: usize) -> Result<usize> {
         self.expect("@")?;
         let index = self.integer()?;
         if index < count {
@@ -174,7 +174,7 @@ impl<'t> Scanner<'t> {
         }
     }
 
-    pub fn dim(&mut self) -> Result<Dim> {
+    pub(crate) fn dim(&mut self) -> Result<Dim> {
         self.position();
         let (dim, rest) =
             Dim::parse_prefix(self.rest).map_err(|cause| self.error(format!("in a dimension: {cause}")))?;
@@ -182,7 +182,7 @@ impl<'t> Scanner<'t> {
         Ok(dim)
     }
 
-    pub fn ty(&mut self) -> Result<Type> {
+    pub(crate) fn ty(&mut self) -> Result<Type> {
         let ty = Type::new(self.keyword()?, self.list(Self::dim)?);
         well_formed(&ty).map_err(|cause| self.error(cause))?;
         Ok(ty)

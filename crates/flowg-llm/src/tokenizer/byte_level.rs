@@ -45,7 +45,7 @@ pub(super) struct ByteLevel {
 }
 
 impl ByteLevel {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
+    pub(super) fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
         let family = match setting(metadata, "patterns", Metadata::texts)? {
             Some(patterns) => Family::of_patterns(patterns)?,
             None => Family::named(setting(metadata, "pre", Metadata::text)?.unwrap_or("default"))?,
@@ -77,12 +77,12 @@ impl ByteLevel {
         Ok(Self { family, whole_words, composes, passes: family.compile(), bytes, merges, words })
     }
 
-    pub fn usually_adds_bos(&self) -> bool {
+    pub(super) fn usually_adds_bos(&self) -> bool {
         self.family.adds_bos
     }
 
     /// A byte that the vocabulary lacks is dropped, as it was when the model was trained.
-    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) {
+    pub(super) fn encode(&self, text: &str, ids: &mut Vec<u32>) {
         let composed = self.composes.then(|| text.nfc().collect::<String>());
         split(&self.passes, composed.as_deref().unwrap_or(text), &mut |word| {
             if self.whole_words

@@ -29,7 +29,7 @@ fn rank(score: f64) -> u32 {
 }
 
 impl SentencePiece {
-    pub fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
+    pub(super) fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
         let scores = setting(metadata, "scores", Metadata::floats)?;
         if let Some(scores) = scores.filter(|scores| scores.len() != vocabulary.len()) {
             return Err(TokenizerError::new(
@@ -56,11 +56,11 @@ impl SentencePiece {
         Ok(model)
     }
 
-    pub fn prefixes_space(&self) -> bool {
+    pub(super) fn prefixes_space(&self) -> bool {
         self.prefixes_space
     }
 
-    pub fn encode(&self, text: &str, is_first: bool, ids: &mut Vec<u32>) {
+    pub(super) fn encode(&self, text: &str, is_first: bool, ids: &mut Vec<u32>) {
         let wants_space = self
             .scheme
             .as_ref()

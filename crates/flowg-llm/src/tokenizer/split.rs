@@ -67,7 +67,7 @@ const FAMILIES: &[Family] = &[
 ];
 
 impl Family {
-    pub fn named(name: &str) -> Result<&'static Self> {
+    pub(super) fn named(name: &str) -> Result<&'static Self> {
         FAMILIES.iter().find(|family| family.names.contains(&name)).ok_or_else(|| {
             let known: Vec<_> = FAMILIES.iter().flat_map(|family| family.names).copied().collect();
             TokenizerError::new("pre", format!("unknown pre-tokenizer {name:?}; supported: {}", known.join(", ")))
@@ -75,13 +75,13 @@ impl Family {
     }
 
     /// The family whose [`Self::patterns`] these are.
-    pub fn of_patterns(patterns: &[String]) -> Result<&'static Self> {
+    pub(super) fn of_patterns(patterns: &[String]) -> Result<&'static Self> {
         let unknown = || TokenizerError::new("pre", format!("unknown pre-tokenizer {:.400}", format!("{patterns:?}")));
         FAMILIES.iter().find(|family| family.patterns() == patterns).ok_or_else(unknown)
     }
 
     /// The passes as expressions for an engine that can look ahead.
-    pub fn patterns(&self) -> Vec<String> {
+    pub(super) fn patterns(&self) -> Vec<String> {
         let spell = |pass: &Pass| match *pass {
             Isolate(pattern) => pattern.into(),
             Words(pattern) => format!(r"{pattern}|\s+(?!\S)|\s+"),
@@ -89,7 +89,7 @@ impl Family {
         self.passes.iter().map(spell).collect()
     }
 
-    pub fn compile(&self) -> Vec<Regex> {
+    pub(super) fn compile(&self) -> Vec<Regex> {
         let compile = |pass: &Pass| {
             match *pass {
                 Isolate(pattern) => Regex::new(pattern),

@@ -16,7 +16,7 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    pub fn letter(self) -> char {
+    pub(super) fn letter(self) -> char {
         match self {
             Self::Normal => 'n',
             Self::Unknown => '?',
@@ -34,7 +34,7 @@ pub(super) struct Vocabulary<'m> {
 }
 
 impl<'m> Vocabulary<'m> {
-    pub fn read(metadata: &'m Metadata) -> Result<Self> {
+    pub(super) fn read(metadata: &'m Metadata) -> Result<Self> {
         let texts = setting(metadata, "tokens", Metadata::texts)?.filter(|texts| !texts.is_empty());
         let texts = texts.ok_or_else(|| TokenizerError::new("tokens", "it is missing or empty"))?;
         let numbers = setting(metadata, "token_type", Metadata::ints)?;
@@ -63,20 +63,20 @@ impl<'m> Vocabulary<'m> {
         Ok(Self { texts, kinds: texts.iter().enumerate().map(kind).collect::<Result<_>>()? })
     }
 
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.texts.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u32, &'m str, Kind)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &'m str, Kind)> {
         (0..).zip(self.texts).zip(&self.kinds).map(|((id, text), kind)| (id, text.as_str(), *kind))
     }
 
-    pub fn find(&self, text: &str) -> Option<u32> {
+    pub(super) fn find(&self, text: &str) -> Option<u32> {
         self.texts.iter().position(|known| known == text).map(|id| id as u32)
     }
 
     /// The id that a metadata entry gives. Writers use -1, signed or not, for "none".
-    pub fn declared(&self, metadata: &Metadata, key: &'static str) -> Result<Option<u32>> {
+    pub(super) fn declared(&self, metadata: &Metadata, key: &'static str) -> Result<Option<u32>> {
         match setting(metadata, key, Metadata::int)? {
             None | Some(-1 | 0xffff_ffff) => Ok(None),
             Some(id) if (0..self.len() as i64).contains(&id) => Ok(Some(id as u32)),
@@ -84,7 +84,7 @@ impl<'m> Vocabulary<'m> {
         }
     }
 
-    pub fn into_kinds(self) -> Vec<Kind> {
+    pub(super) fn into_kinds(self) -> Vec<Kind> {
         self.kinds
     }
 }

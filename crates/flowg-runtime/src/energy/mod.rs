@@ -81,7 +81,8 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    pub(crate) fn of(device: &str, submits: u64, dispatches: u64) -> Self {
+    /// A receipt with no energy and no steps.
+    pub fn new(device: &str, submits: u64, dispatches: u64) -> Self {
         Self { device: device.into(), submits, dispatches, ..Self::default() }
     }
 }

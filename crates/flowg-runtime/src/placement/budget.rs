@@ -52,10 +52,6 @@ impl Session for Budgeted {
         Ok(self.finished.pop_front())
     }
 
-    fn queue_depth(&self) -> usize {
-        1
-    }
-
     fn reset(&mut self) -> Result<()> {
         self.inner.reset()
     }

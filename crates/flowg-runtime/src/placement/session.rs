@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use flowg_ir::{Bindings, DType, Tensor};
 
 use super::split::{Route, Stage};
-use crate::{EnergyEstimate, Error, Receipt, Result, Session, Signature, Timing};
+use crate::{EnergyEstimate, Error, Probe, Receipt, Result, Session, Signature, Timing};
 
 pub(super) struct Staged {
     /// By device.
@@ -74,10 +74,6 @@ impl Session for Staged {
         Ok(self.finished.pop_front())
     }
 
-    fn queue_depth(&self) -> usize {
-        1
-    }
-
     fn reset(&mut self) -> Result<()> {
         self.each().try_for_each(|session| session.reset())
     }
@@ -111,6 +107,10 @@ impl Session for Staged {
 
     fn write_state(&mut self, slot: &str, bytes: &[u8]) -> Result<()> {
         self.owner(slot, |session| session.write_state(slot, bytes))
+    }
+
+    fn probe(&mut self, slot: &str) -> Result<Probe> {
+        self.owner(slot, |session| session.probe(slot))
     }
 
     /// Those of the first device, which a limit is meant for.

@@ -38,7 +38,7 @@ impl Device for WebGpu {
             _ => DeviceKind::Integrated,
         };
         let driver = Some(format!("wgpu on {} {} {}", info.backend, info.driver, info.driver_info).trim_end().into());
-        DeviceInfo { id: ID.into(), name: info.name, kind, driver, memory_bytes: None, target: None, problem: None }
+        DeviceInfo { driver, ..DeviceInfo::new(ID, info.name, kind) }
     }
 
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {

@@ -10,7 +10,7 @@ use flowg_ir::{Bindings, Tensor};
 use super::ID;
 use super::chain::{self, Chain, value};
 use super::gpu::{Gpu, failed};
-use crate::{Error, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{Error, Receipt, Result, Session, Signature, Workload};
 
 /// How many sets of sizes stay bound.
 const KEPT_CHAINS: usize = 8;
@@ -71,7 +71,7 @@ impl Loaded {
 
         let (pipelines, signatures) = (vec![None; plan.kernels.len()], workload.model.signatures());
         let (chains, finished, running) = Default::default();
-        let receipt = Receipt::of(ID, 0, 0);
+        let receipt = Receipt::new(ID, 0, 0);
         Ok(Self { gpu, program, signatures, fixed, buffers, pipelines, chains, finished, running, receipt })
     }
 
@@ -198,13 +198,5 @@ impl Session for Loaded {
 
     fn device_bytes(&self) -> u64 {
         self.buffers.iter().flatten().map(wgpu::Buffer::size).sum()
-    }
-
-    fn start_profile(&mut self) -> Result<()> {
-        Err(failed("it cannot time dispatches; use a Vulkan device"))
-    }
-
-    fn end_profile(&mut self) -> Result<Vec<Timing>> {
-        Ok(Vec::new())
     }
 }

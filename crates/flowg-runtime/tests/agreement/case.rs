@@ -9,11 +9,11 @@ use flowg_runtime::{Device, Model, Session, Workload};
 use crate::devices::{Sessions, host_sessions, processors, sessions};
 
 /// What rounding in f32 allows, as a share of an output's largest magnitude.
-pub const EXACT: f64 = 2e-5;
+pub(crate) const EXACT: f64 = 2e-5;
 /// What operands in f16 or in 8-bit blocks allow.
-pub const REDUCED: f64 = 1.5e-2;
+pub(crate) const REDUCED: f64 = 1.5e-2;
 
-pub struct Case<'m> {
+pub(crate) struct Case<'m> {
     pub b: Builder<'m>,
     pub rng: fastrand::Rng,
     inputs: Vec<Tensor>,
@@ -21,7 +21,7 @@ pub struct Case<'m> {
     pub least: f64,
 }
 
-pub fn tensor(dtype: DType, shape: &[usize], values: impl Iterator<Item = f64>) -> Tensor {
+pub(crate) fn tensor(dtype: DType, shape: &[usize], values: impl Iterator<Item = f64>) -> Tensor {
     let bits = |x: f64| match dtype {
         DType::F32 => (x as f32).to_bits().into(),
         DType::F64 => x.to_bits(),
@@ -35,28 +35,28 @@ pub fn tensor(dtype: DType, shape: &[usize], values: impl Iterator<Item = f64>) 
 }
 
 impl Case<'_> {
-    pub fn given(&mut self, dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Value {
+    pub(crate) fn given(&mut self, dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Value {
         self.inputs.push(tensor(dtype, shape, values.into_iter()));
         self.b.input(format!("x{}", self.inputs.len()), Type::new(dtype, shape.iter().copied()))
     }
 
     /// Floats within ±2, or integers within ±9.
-    pub fn random(&mut self, dtype: DType, shape: &[usize]) -> Value {
+    pub(crate) fn random(&mut self, dtype: DType, shape: &[usize]) -> Value {
         let (mut rng, range) = (self.rng.fork(), if dtype.is_float() { 2.0 } else { 9.9 });
         self.given(dtype, shape, std::iter::repeat_with(|| (2.0 * rng.f64() - 1.0) * range))
     }
 
-    pub fn floats(&mut self, shape: &[usize]) -> Value {
+    pub(crate) fn floats(&mut self, shape: &[usize]) -> Value {
         self.random(DType::F32, shape)
     }
 
-    pub fn dense(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
+    pub(crate) fn dense(&mut self, dtype: DType, shape: &[usize]) -> Result<Value> {
         let values = std::iter::repeat_with(|| (self.rng.f64() - 0.5) / 4.0);
         self.b.constant(Constant::new("dense", tensor(dtype, shape, values)))
     }
 
     /// Writes the function as `STEM.fgt` and its inputs as `STEM.N.npy`.
-    pub fn write(&self, outputs: &[Value], stem: &std::path::Path) -> Result<()> {
+    pub(crate) fn write(&self, outputs: &[Value], stem: &std::path::Path) -> Result<()> {
         let (mut module, graph) = (self.b.module().clone(), self.b.graph());
         let mut b = Builder::new(&mut module, "main");
         let mut copies: HashMap<_, _> =
@@ -79,7 +79,7 @@ impl Case<'_> {
     }
 
     /// Weights of random blocks, among those whose elements are about as large as a model's.
-    pub fn encoded(&mut self, codec: &Arc<Codec>, [rows, columns]: [usize; 2]) -> Result<Value> {
+    pub(crate) fn encoded(&mut self, codec: &Arc<Codec>, [rows, columns]: [usize; 2]) -> Result<Value> {
         let mut pool = Vec::new();
         while pool.len() < 61 {
             let block: Vec<u8> = (0..codec.bytes()).map(|_| self.rng.u8(..)).collect();
@@ -94,12 +94,12 @@ impl Case<'_> {
 }
 
 /// Runs what `build` makes twice, so that state is carried over, and returns the dispatches of one run.
-pub fn check(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) -> u64 {
+pub(crate) fn check(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) -> u64 {
     check_on(label, tolerance, build, sessions)
 }
 
 /// The same for what a GPU refuses, or computes less exactly.
-pub fn check_on_cpu(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) {
+pub(crate) fn check_on_cpu(label: &str, tolerance: f64, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) {
     check_on(label, tolerance, build, host_sessions);
 }
 
@@ -116,14 +116,14 @@ fn check_on(
 
 /// Functions of one module, so that each device is opened once for all of them.
 #[derive(Default)]
-pub struct Batch {
+pub(crate) struct Batch {
     module: Module,
     /// The name, the inputs and [`Case::least`] of each.
     functions: Vec<(String, Vec<Tensor>, f64)>,
 }
 
 impl Batch {
-    pub fn add(&mut self, label: &str, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) {
+    pub(crate) fn add(&mut self, label: &str, build: impl FnOnce(&mut Case<'_>) -> Result<Vec<Value>>) {
         let seed = label.bytes().fold(0u64, |seed, byte| (seed ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
         let (b, rng) = (Builder::new(&mut self.module, label), fastrand::Rng::with_seed(seed));
         let mut case = Case { b, rng, inputs: vec![], least: 0.0 };
@@ -135,7 +135,7 @@ impl Batch {
     }
 
     /// Returns the dispatches of one run of each function on the last device.
-    pub fn check(self, tolerance: f64, load: fn(&str, &Workload) -> Sessions) -> u64 {
+    pub(crate) fn check(self, tolerance: f64, load: fn(&str, &Workload) -> Sessions) -> u64 {
         let (first, runs) = (&self.functions[0].0, if self.module.states().is_empty() { 1 } else { 2 });
         let workload = Workload::new(Model::from_module(first, self.module));
         let workload =

@@ -4,14 +4,14 @@ use flowg_cpu::Processor;
 use flowg_runtime::{Device, Session, Workload, select};
 
 /// `cpu` with each instruction set that this machine has, the best first, and with a name for messages.
-pub fn processors(threads: usize) -> Vec<(String, Processor)> {
+pub(crate) fn processors(threads: usize) -> Vec<(String, Processor)> {
     let best = Processor::detect().and_then(|cpu| cpu.with_threads(threads)).unwrap();
     let named = |simd| (format!("cpu ({simd}, {threads} threads)"), best.with_simd(simd).unwrap());
     Processor::simd_levels().into_iter().map(named).collect()
 }
 
 /// Each with the name of its device.
-pub type Sessions = Vec<(String, Box<dyn Session>)>;
+pub(crate) type Sessions = Vec<(String, Box<dyn Session>)>;
 
 fn load(label: &str, name: String, device: &dyn Device, workload: &Workload) -> (String, Box<dyn Session>) {
     let session = device.load(workload, &mut |_, _| ()).unwrap_or_else(|error| panic!("{label} on {name}: {error}"));
@@ -19,7 +19,7 @@ fn load(label: &str, name: String, device: &dyn Device, workload: &Workload) -> 
 }
 
 /// Sessions on `ref`, and then on each of [`processors`].
-pub fn host_sessions(label: &str, workload: &Workload) -> Sessions {
+pub(crate) fn host_sessions(label: &str, workload: &Workload) -> Sessions {
     let reference = load(label, "ref".into(), &*select("ref").unwrap(), workload);
     [reference]
         .into_iter()
@@ -29,7 +29,7 @@ pub fn host_sessions(label: &str, workload: &Workload) -> Sessions {
 
 /// Those, and last one on `vulkan` unless `FLOWG_TEST_CPU_ONLY` is set, as it is for long runs of random graphs.
 /// `FLOWG_TEST_DEVICES` names more, such as `webgpu wasm`.
-pub fn sessions(label: &str, workload: &Workload) -> Sessions {
+pub(crate) fn sessions(label: &str, workload: &Workload) -> Sessions {
     let mut sessions = host_sessions(label, workload);
     for name in std::env::var("FLOWG_TEST_DEVICES").unwrap_or_default().split_whitespace() {
         sessions.push(load(label, name.into(), &*select(name).unwrap(), workload));

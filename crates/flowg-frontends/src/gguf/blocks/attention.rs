@@ -26,7 +26,7 @@ pub(in crate::gguf) struct Attention {
 
 impl Decoder<'_> {
     /// The file's heads, with no rope, norms, window or cap.
-    pub fn attention(&self) -> Built<Attention> {
+    pub(crate) fn attention(&self) -> Built<Attention> {
         let source = &self.source;
         let heads = source.size("attention.head_count")?;
         let kv_heads = source.optional_size("attention.head_count_kv")?.unwrap_or(heads);
@@ -45,13 +45,13 @@ impl Decoder<'_> {
     }
 
     /// The file's sliding window, or `usual` if it states none. One that spans the whole context is none.
-    pub fn window(&self, usual: usize) -> Built<u32> {
+    pub(crate) fn window(&self, usual: usize) -> Built<u32> {
         let window = self.source.optional_count("attention.sliding_window")?.unwrap_or(usual);
         Ok(if window < self.context { window as u32 } else { 0 })
     }
 
     /// Attention over this layer's cache, up to but without the output projection.
-    pub fn attend(&mut self, layer: &str, x: Value, attention: &Attention) -> Built {
+    pub(crate) fn attend(&mut self, layer: &str, x: Value, attention: &Attention) -> Built {
         let &Attention { heads, kv_heads, head_width, .. } = attention;
         let (tokens, parts) = (self.rows(x), [("attn_q", heads), ("attn_k", kv_heads), ("attn_v", kv_heads)]);
         self.source.split(layer, "attn_qkv", &parts.map(|(name, heads)| (name, heads * head_width)))?;
@@ -102,7 +102,7 @@ impl Decoder<'_> {
     }
 
     /// The projection that follows [`Decoder::attend`].
-    pub fn attention_output(&mut self, layer: &str, x: Value, attention: &Attention) -> Built {
+    pub(crate) fn attention_output(&mut self, layer: &str, x: Value, attention: &Attention) -> Built {
         self.linear(&format!("{layer}.attn_output"), x, [self.width, attention.heads * attention.head_width])
     }
 }

@@ -31,7 +31,7 @@ impl Decoder<'_> {
     }
 
     /// `down(activation(up(x)))`.
-    pub fn perceptron(&mut self, layer: &str, x: Value, activation: Activation) -> Built {
+    pub(crate) fn perceptron(&mut self, layer: &str, x: Value, activation: Activation) -> Built {
         let hidden = self.source.size("feed_forward_length")?;
         let up = self.linear(&format!("{layer}.ffn_up"), x, [hidden, self.width])?;
         let active = self.activate(layer, up, activation)?;
@@ -39,7 +39,7 @@ impl Decoder<'_> {
     }
 
     /// `down(activation(gate(x)) * up(x))`.
-    pub fn gated(&mut self, layer: &str, x: Value, activation: Activation) -> Built {
+    pub(crate) fn gated(&mut self, layer: &str, x: Value, activation: Activation) -> Built {
         let hidden = self.source.size("feed_forward_length")?;
         let gate = self.linear(&format!("{layer}.ffn_gate"), x, [hidden, self.width])?;
         let up = self.linear(&format!("{layer}.ffn_up"), x, [hidden, self.width])?;
@@ -49,7 +49,7 @@ impl Decoder<'_> {
     }
 
     /// The gated perceptrons that a router scores highest for each token, weighted by the softmax of their scores.
-    pub fn experts(&mut self, layer: &str, x: Value, hidden: usize) -> Built {
+    pub(crate) fn experts(&mut self, layer: &str, x: Value, hidden: usize) -> Built {
         let (count, used) = (self.source.size("expert_count")?, self.source.size("expert_used_count")?);
         if used > count {
             refuse!(

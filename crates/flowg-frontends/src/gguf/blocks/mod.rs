@@ -46,7 +46,7 @@ fn precision(weight: &Constant) -> Precision {
 }
 
 impl<'a> Decoder<'a> {
-    pub fn new(source: &'a mut Source, module: &'a mut Module, norm: Norm) -> Built<Self> {
+    pub(super) fn new(source: &'a mut Source, module: &'a mut Module, norm: Norm) -> Built<Self> {
         let (width, vocabulary) = (source.size("embedding_length")?, source.rows("token_embd.weight")?);
         if let Some(tokens) = source.token_count().filter(|&tokens| tokens > vocabulary) {
             refuse!(Malformed, "the tokenizer has {tokens} tokens, but the embedding only {vocabulary} rows");
@@ -103,24 +103,24 @@ impl<'a> Decoder<'a> {
     }
 
     /// Each token's row of the embedding.
-    pub fn embed(&mut self) -> Built {
+    pub(super) fn embed(&mut self) -> Built {
         let embedding = self.matrix("token_embd", &[self.vocabulary, self.width])?;
         let rows = self.b.gather(self.embedding.insert(embedding).0, &[self.tokens])?;
         Ok(self.b.cast(rows, DType::F32)?)
     }
 
     /// Each token's row of the learned positions.
-    pub fn embed_positions(&mut self) -> Built {
+    pub(super) fn embed_positions(&mut self) -> Built {
         let (table, _) = self.matrix("position_embd", &[self.context, self.width])?;
         let rows = self.b.gather(table, &[self.positions])?;
         Ok(self.b.cast(rows, DType::F32)?)
     }
 
-    pub fn add(&mut self, residual: Value, update: Value) -> Built {
+    pub(super) fn add(&mut self, residual: Value, update: Value) -> Built {
         Ok(self.b.add(residual, update)?)
     }
 
-    pub fn scale(&mut self, x: Value, factor: f64) -> Built {
+    pub(super) fn scale(&mut self, x: Value, factor: f64) -> Built {
         let factor = self.b.literal(factor, DType::F32)?;
         Ok(self.b.mul(x, factor)?)
     }
@@ -148,7 +148,7 @@ impl<'a> Decoder<'a> {
         Ok(self.b.unary(UnaryOp::Rsqrt, padded)?)
     }
 
-    pub fn norm(&mut self, name: &str, x: Value) -> Built {
+    pub(super) fn norm(&mut self, name: &str, x: Value) -> Built {
         self.b.set_origin(name);
         let weight = self.b.constant(self.source.tensor(&format!("{name}.weight"), &[self.width])?)?;
         if !self.centres {
@@ -178,7 +178,7 @@ impl<'a> Decoder<'a> {
 
     /// The values as they are, but in the last layer only the rows whose logits are asked for. It follows the mixing of
     /// tokens, after which the state is complete and no token reads another.
-    pub fn wanted(&mut self, layer: usize, values: [Value; 2]) -> Built<[Value; 2]> {
+    pub(super) fn wanted(&mut self, layer: usize, values: [Value; 2]) -> Built<[Value; 2]> {
         if layer + 1 < self.layers {
             return Ok(values);
         }
@@ -187,7 +187,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// The usual stack: in each layer `h = x + attention(norm(x))`, then `x = h + feed_forward(norm(h))`.
-    pub fn transformer(
+    pub(super) fn transformer(
         &mut self,
         mut x: Value,
         attention: &Attention,
@@ -208,7 +208,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// Applies the last norm and projects onto the vocabulary, with the embedding if there is no output matrix.
-    pub fn logits(&mut self, x: Value) -> Built {
+    pub(super) fn logits(&mut self, x: Value) -> Built {
         let x = self.norm("output_norm", x)?;
         self.b.set_origin("output");
         let (weight, precision) = match self.embedding.filter(|_| !self.source.has("output.weight")) {
@@ -220,7 +220,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// `cap * tanh(x / cap)`, or `x` for a cap of 0.
-    pub fn soft_cap(&mut self, x: Value, cap: f64) -> Built {
+    pub(super) fn soft_cap(&mut self, x: Value, cap: f64) -> Built {
         if cap == 0.0 {
             return Ok(x);
         }
@@ -229,7 +229,7 @@ impl<'a> Decoder<'a> {
         self.scale(bounded, cap)
     }
 
-    pub fn finish(mut self, logits: Value) -> Built<flowg_ir::FunctionGraph> {
+    pub(super) fn finish(mut self, logits: Value) -> Built<flowg_ir::FunctionGraph> {
         self.b.output("logits", logits);
         Ok(self.b.finish()?)
     }

@@ -25,13 +25,13 @@ pub(in crate::gguf) struct Rope {
 
 impl Decoder<'_> {
     /// The rope that the file describes, for all layers to share.
-    pub fn rope(&mut self, attention: &Attention, pairs: Pairs) -> Built<Rope> {
+    pub(crate) fn rope(&mut self, attention: &Attention, pairs: Pairs) -> Built<Rope> {
         let base = self.source.optional_number("rope.freq_base")?.unwrap_or(10_000.0);
         self.scaled_rope(attention, pairs, base)
     }
 
     /// The same with another base.
-    pub fn scaled_rope(&mut self, attention: &Attention, pairs: Pairs, base: f64) -> Built<Rope> {
+    pub(crate) fn scaled_rope(&mut self, attention: &Attention, pairs: Pairs, base: f64) -> Built<Rope> {
         let (mut frequencies, source) = (self.plain_frequencies(attention, base)?, &self.source);
         let factor = source.optional_number("rope.scaling.factor")?.or(source.optional_number("rope.scale_linear")?);
         // Writers use 0 for a factor that is not set.
@@ -69,7 +69,7 @@ impl Decoder<'_> {
     }
 
     /// A rope that ignores the file's scaling.
-    pub fn plain_rope(&mut self, attention: &Attention, pairs: Pairs, base: f64) -> Built<Rope> {
+    pub(crate) fn plain_rope(&mut self, attention: &Attention, pairs: Pairs, base: f64) -> Built<Rope> {
         self.b.set_origin("rope");
         let frequencies = self.divided(&self.plain_frequencies(attention, base)?, None)?;
         self.rotation(frequencies, 1.0, pairs)

@@ -38,7 +38,7 @@ impl Decoder<'_> {
     }
 
     /// Each sequence keeps its last `taps` inputs of the convolution, at their positions modulo `taps`.
-    pub fn state_space(&mut self) -> Built<StateSpace> {
+    pub(crate) fn state_space(&mut self) -> Built<StateSpace> {
         let size = |key| self.source.size(key);
         let (inner, heads, groups) = (size("ssm.inner_size")?, size("ssm.time_step_rank")?, size("ssm.group_count")?);
         let (depth, taps) = (size("ssm.state_size")?, size("ssm.conv_kernel")?);
@@ -112,7 +112,7 @@ impl Decoder<'_> {
     }
 
     /// The mixer, up to but without its norm and output projection.
-    pub fn mix(&mut self, layer: &str, x: Value, space: &StateSpace) -> Built {
+    pub(crate) fn mix(&mut self, layer: &str, x: Value, space: &StateSpace) -> Built {
         let &StateSpace { inner, heads, groups, depth, .. } = space;
         let (tokens, channels) = (self.rows(x), inner + 2 * groups * depth);
         let projected = self.linear(&format!("{layer}.ssm_in"), x, [inner + channels + heads, self.width])?;
@@ -156,7 +156,12 @@ impl Decoder<'_> {
     }
 
     /// The norm of each group and the projection that follow [`Decoder::mix`].
-    pub fn mixer_output(&mut self, layer: &str, y: Value, &StateSpace { inner, groups, .. }: &StateSpace) -> Built {
+    pub(crate) fn mixer_output(
+        &mut self,
+        layer: &str,
+        y: Value,
+        &StateSpace { inner, groups, .. }: &StateSpace,
+    ) -> Built {
         let (name, tokens) = (format!("{layer}.ssm_norm"), self.rows(y));
         self.b.set_origin(&name);
         let weight = self.floats(&format!("{name}.weight"), &[groups, inner / groups])?;

@@ -94,7 +94,7 @@ pub(super) struct ChosenAxes<'g> {
 }
 
 impl<'g> ChosenAxes<'g> {
-    pub fn new(list: Expr<'g>, shape: Vec<Dim>) -> Result<Self> {
+    pub(super) fn new(list: Expr<'g>, shape: Vec<Dim>) -> Result<Self> {
         let (draft, chosen) = (list.draft, named(list, shape.len()));
         let taken = |(axis, length): (usize, Dim)| {
             let (is_chosen, bound) = (chosen.at(0, axis), draft.larger(&length, &1.into()));

@@ -125,7 +125,7 @@ impl Operator {
         Self { moves: true, ..self }
     }
 
-    pub fn lower<'g>(&self, mut node: Node<'g>) -> Result<Vec<Item<'g>>> {
+    pub(super) fn lower<'g>(&self, mut node: Node<'g>) -> Result<Vec<Item<'g>>> {
         let known = |name: &str| name.starts_with("__") || self.attributes.split(' ').any(|known| known == name);
         if let Some((name, _)) = node.attributes.iter().find(|(name, _)| !known(name)) {
             refuse!(Unsupported, "attribute {name:?} is not supported");

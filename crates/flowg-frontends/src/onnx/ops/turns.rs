@@ -45,7 +45,7 @@ fn always_holds(condition: Option<Expr<'_>>) -> bool {
 }
 
 impl<'g> Repetition<'g, '_> {
-    pub fn run(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
+    pub(super) fn run(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
         let is_short = self.limit.as_ref().and_then(Dim::as_const).is_some_and(|limit| limit <= FEW_TURNS);
         if !n.draft.is_dynamic() {
             return self.written_out(n);

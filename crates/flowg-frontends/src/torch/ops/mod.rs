@@ -83,7 +83,7 @@ impl Operator {
         Self { sharing: Sharing::Perhaps, ..self }
     }
 
-    pub fn sharing(&self, c: &Call<'_, '_>) -> Sharing {
+    pub(super) fn sharing(&self, c: &Call<'_, '_>) -> Sharing {
         if self.sharing == Sharing::Copies
             || c.name.ends_with("_copy")
             || c.flag("copy", false)
@@ -97,7 +97,7 @@ impl Operator {
         if both { Sharing::Views } else { self.sharing }
     }
 
-    pub fn lower<'g>(&self, call: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
+    pub(super) fn lower<'g>(&self, call: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
         match self.lowering {
             Lowering::One(lower) => Ok(vec![lower(call)?]),
             Lowering::Many(lower) => lower(call),
