@@ -12,6 +12,9 @@ use flowg_runtime::Model;
 use crate::options::{Dimensions, Rounding, short_name};
 use crate::terminal::note;
 
+/// The metadata of a Lux program.
+const EFFECTS: &str = "lux.effects";
+
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     /// The model file
@@ -92,6 +95,11 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
         if let Err(reason) = language.tokenizer() {
             note(format!("the output takes token ids and no text: {reason}"));
         }
+    }
+    let mut outputs = module.functions().iter().flat_map(|function| function.outputs());
+    let is_for_flowg = ["fg", "spirv", "text", "dot"].contains(&emitter.name());
+    if !is_for_flowg && outputs.any(|(name, _)| name.starts_with("host.")) && module.metadata().get(EFFECTS).is_some() {
+        note("what the program prints or checks is in the outputs host.N; outside flowg, a failed check stops nothing");
     }
     match path {
         Some(path) => {

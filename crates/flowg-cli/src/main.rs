@@ -5,6 +5,7 @@ mod chat;
 mod compile;
 mod devices;
 mod energy;
+mod help;
 mod inspect;
 mod options;
 mod placing;
@@ -25,12 +26,12 @@ use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-/// Compiles models to one typed graph, and runs them on Vulkan.
+/// Compiles models and array programs to one typed graph, and runs them on any GPU or the CPU.
 ///
-/// MODEL is a .gguf, .onnx, .pt2, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[/FILE], or a folder
-/// written by `compile --emit spirv`.
+/// MODEL is a .gguf, .onnx, .pt2, .lux, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[/FILE], or a
+/// folder written by `compile --emit spirv`.
 #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for the terminal")]
 #[derive(Parser)]
 #[command(name = "flowg", version)]
@@ -91,6 +92,11 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a script that makes a shell complete commands and flags
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// A mistake in the arguments that shows only once the model is known.
@@ -110,7 +116,8 @@ impl std::error::Error for Usage {}
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let result = match Arguments::parse().command {
+    let matches = help::with_examples(Arguments::command()).get_matches();
+    let result = match Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
         Command::Compile(arguments) => compile::compile(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         #[cfg(feature = "server")]
@@ -125,6 +132,7 @@ fn main() -> ExitCode {
         Command::Sign { model, key } => rights::sign(&model, &key),
         Command::Grant(arguments) => rights::grant(&arguments),
         Command::Devices { json } => devices::devices(json),
+        Command::Completions { shell } => help::completions(shell, Arguments::command()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants.

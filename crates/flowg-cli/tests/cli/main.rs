@@ -4,6 +4,7 @@ mod commands;
 mod emitters;
 mod energy;
 mod gguf;
+mod help;
 mod lux;
 mod onnx;
 mod refusals;

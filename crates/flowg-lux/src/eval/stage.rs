@@ -11,6 +11,9 @@ use crate::host::{METRIC_WORDS, Status};
 use crate::syntax::tree::{Function, Name, Role, Statement};
 use crate::value::{Access, Val, Variable};
 
+/// From so many elements on, reading an outbox a second time costs more than another dispatch.
+const LARGE_OUTBOX: i64 = 1 << 22;
+
 struct Watched {
     /// That of its latest run.
     header: Variable,
@@ -119,13 +122,27 @@ impl Evaluator {
         self.d.one(Op::Clock, &[element]).and_then(|ticks| self.d.cast(ticks, DType::I32))
     }
 
+    /// Pairs of vectors: one that adds up to an array's squares, and one whose maximum is its greatest magnitude.
+    fn sizes(&mut self, array: Id) -> Result<Vec<[Id; 2]>> {
+        let (mut rest, mut pairs) = (self.d.flat(array)?, Vec::new());
+        if self.maps == 0 && self.d.ty(rest).elements().as_const() >= Some(LARGE_OUTBOX) {
+            let function = self.prelude.find("_partial_sizes").expect("it is built in").get();
+            let parts = self.apply(&function, [rest.into()])?.arrays();
+            pairs.push([parts[0], parts[1]]);
+            rest = parts[2];
+        }
+        if self.d.ty(rest).elements().as_const() != Some(0) {
+            let (values, d) = (self.d.cast(rest, DType::F32)?, &mut self.d);
+            pairs.push([d.binary(BinaryOp::Mul, values, values)?, d.one(Op::Unary(UnaryOp::Abs), &[values])?]);
+        }
+        Ok(pairs)
+    }
+
     fn measured_header(&mut self, message: &Val, ticks: Id, status: Id, fill: Option<Id>) -> Result<Val> {
+        let pairs = message.arrays().into_iter().map(|array| self.sizes(array)).collect::<Result<Vec<_>>>()?;
         let (d, mut totals) = (&mut self.d, None);
         let zero = d.literal(0, DType::F32)?;
-        for id in message.arrays() {
-            let values = d.flat(id).and_then(|flat| d.cast(flat, DType::F32))?;
-            let (squares, sizes) =
-                (d.binary(BinaryOp::Mul, values, values)?, d.one(Op::Unary(UnaryOp::Abs), &[values])?);
+        for [squares, sizes] in pairs.concat() {
             let sum = d.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[squares])?;
             let most = d.one(Op::Reduce { op: ReduceOp::Max, axis: 0 }, &[sizes])?;
             let [before, greatest] = totals.unwrap_or([zero; 2]);

@@ -47,6 +47,24 @@ fn a_chain_forks_joins_wakes_and_asks() {
 }
 
 #[test]
+fn the_header_of_a_large_outbox_counts_every_element() {
+    let len = (1 << 22) + 5;
+    for device in devices() {
+        let mut chain = Chain::boot(device).unwrap();
+        chain.write("x", floats(&vec![0.0; len])).unwrap();
+        let mut built = chain.stage("stage pass(x) { -x } regulate {}", &["x"], "y", &[]).unwrap().build().unwrap();
+        for (first, second) in [(0, len - 1), (len - 6, 1 << 17)] {
+            let mut values = vec![0.0; len];
+            (values[first], values[second]) = (3.0, 4.0);
+            built.write("x", &floats(&values)).unwrap();
+            built.execute().unwrap();
+            let header = built.monitor().unwrap().poll("pass").unwrap();
+            assert_eq!((header.norm, header.max_abs), (5.0, 4.0), "{device}");
+        }
+    }
+}
+
+#[test]
 fn a_chain_takes_spirv_with_constants() {
     let source = format!("kernel k(x, c) -> f32[2] from \"\"\"{SHIFT}\"\"\"\nfn main(x: f32[2]) {{ k(x, x) }}");
     let model = Model::from_lux(LuxSource::new("k", &source)).unwrap();
