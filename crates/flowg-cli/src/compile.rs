@@ -37,11 +37,15 @@ pub(crate) struct Arguments {
 }
 
 fn formats() -> String {
+    if cfg!(not(feature = "compile")) {
+        return "none, since this build lacks the feature `compile`".into();
+    }
     format!("{}, or X for a program flowg-emit-X on PATH", Registry::new().names().collect::<Vec<_>>().join(", "))
 }
 
 fn format(name: &str) -> Result<Arc<dyn Emitter>, String> {
-    Registry::new().find(name).ok_or_else(|| format!("the formats are {}", formats()))
+    let found = if cfg!(feature = "compile") { Registry::new().find(name) } else { None };
+    found.ok_or_else(|| format!("the formats are {}", formats()))
 }
 
 /// Refuses an output that is the input or lies in it, a secret key, or a GGUF file, which may be a part of the input.

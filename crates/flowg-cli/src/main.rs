@@ -111,6 +111,10 @@ impl std::fmt::Display for Usage {
 
 impl std::error::Error for Usage {}
 
+fn needs_feature(name: &str) -> anyhow::Error {
+    anyhow::anyhow!("this build lacks that command; build flowg with the feature `{name}`")
+}
+
 /// The compiler makes many small objects, for which the system's allocator is slow.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -118,6 +122,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn main() -> ExitCode {
     let matches = help::with_examples(Arguments::command()).get_matches();
     let result = match Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
+        Command::Compile(_) if cfg!(not(feature = "compile")) => Err(needs_feature("compile")),
+        Command::Repl(_) if cfg!(not(feature = "lux")) => Err(needs_feature("lux")),
         Command::Compile(arguments) => compile::compile(&arguments),
         Command::Run(arguments) => run::run(&arguments),
         #[cfg(feature = "server")]

@@ -71,6 +71,9 @@ impl Pixels {
 }
 
 fn load(file: &[u8]) -> image::ImageResult<DynamicImage> {
+    if cfg!(not(feature = "media")) {
+        return Err(std::io::Error::other(crate::needs_media("images")).into());
+    }
     let mut decoder = ImageReader::new(Cursor::new(file)).with_guessed_format()?.into_decoder()?;
     let mut limits = image::Limits::default();
     limits.max_alloc = Some(MAX_PIXELS * 4);
@@ -153,8 +156,6 @@ pub fn read(path: &Path, ty: Option<Type>, mean: &[f32], deviation: &[f32]) -> R
 pub fn decode(source: &Source) -> Result<Tensor, Error> {
     if !is_image(source.bytes()) {
         return Err(source.error("it is no PNG, JPEG or GIF image"));
-    } else if cfg!(not(feature = "media")) && source.bytes().starts_with(b"GIF") {
-        return Err(source.error(crate::needs_media("GIF")));
     }
     let image = load(source.bytes()).map_err(|cause| source.error(cause))?;
     let (height, width) = (image.height() as usize, image.width() as usize);
@@ -169,7 +170,9 @@ pub fn decode(source: &Source) -> Result<Tensor, Error> {
 /// Writes `[H, W]` or `[H, W, C]` as `.png`, `.jpg` or `.gif`, or `[F, H, W, C]` as a GIF of 25 frames a second; `-` is
 /// PNG on the standard output. Integers run from 0 to 255, and floats and booleans from 0 to 1; others are clamped.
 pub fn write(path: &Path, image: &Tensor) -> Result<(), Error> {
-    if extension(path) == "gif" {
+    if cfg!(not(feature = "media")) {
+        return Err(Error::new(path, crate::needs_media("images")));
+    } else if extension(path) == "gif" {
         return crate::gif::write(path, image, GIF_RATE);
     }
     let pixels = Pixels::of(image).map_err(|cause| Error::new(path, cause))?;

@@ -185,6 +185,7 @@ impl Model {
     }
 
     fn onnx_call(&self, source: &onnx::Source, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
+        require_feature!("onnx", self.name());
         let function = "main";
         let output_names = source.outputs().iter().map(|port| port.name().into()).collect();
         if let Ok(call) = self.general_call(function, given, sizes) {

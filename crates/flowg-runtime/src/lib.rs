@@ -19,6 +19,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+/// Refuses the model of that name unless the build has a feature. The linker then drops what would follow.
+macro_rules! require_feature {
+    ($feature:literal, $name:expr) => {
+        if cfg!(not(feature = $feature)) {
+            let cause = concat!("this build cannot read it; build flowg with the feature `", $feature, "`");
+            return Err(flowg_io::Error::new(std::path::Path::new(&$name), cause).into());
+        }
+    };
+}
+
 mod call;
 mod chain;
 mod cpu;

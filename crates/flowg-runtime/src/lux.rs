@@ -57,6 +57,7 @@ impl Model {
     }
 
     pub(crate) fn from_script(source: Source, sizes: &Bindings) -> Result<Self> {
+        require_feature!("lux", source.name());
         let (form, inputs, program) = match source.compile(sizes) {
             Ok(program) => (Form::Graph(program.module().clone()), program.inputs().to_vec(), Some(program)),
             Err(ref error) if let Some(inputs) = error.needs_sizes_of() => {

@@ -85,11 +85,13 @@ impl Model {
     }
 
     fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
+        require_feature!("onnx", name);
         let form = source.general(sizes)?.into();
         Ok(Self { origin: Origin::Onnx(source), ..Self::new(name, format, form) })
     }
 
     fn from_torch(name: String, source: Arc<torch::Source>, sizes: &Bindings) -> Result<Self> {
+        require_feature!("pytorch", name);
         let form = source.general(sizes)?.into();
         Ok(Self { origin: Origin::Torch(source), ..Self::new(name, "pt2", form) })
     }
@@ -120,10 +122,12 @@ impl Model {
         } else if flowg_ir::is_fg(head) {
             ("fg", Module::open(path)?)
         } else if torch::is_archive(head) {
+            require_feature!("pytorch", name);
             return Self::from_torch(name, torch::Source::from_bytes(path, file)?.into(), &Bindings::new());
         } else if let Some(cause) = impostor(head) {
             return refuse(cause);
         } else if onnx::is_onnx(head) || path.extension().is_some_and(|extension| extension == "onnx") && !is_text {
+            require_feature!("onnx", name);
             return Self::from_onnx(name, "onnx", onnx::Source::open(path)?.into(), &Bindings::new());
         } else if (binary_name && !is_text) || head.contains(&0) {
             return refuse(&format!(
@@ -137,6 +141,7 @@ impl Model {
         };
         match module.metadata().bytes(SOURCE_KEY) {
             Some(file) if module.functions().is_empty() => {
+                require_feature!("onnx", name);
                 let source = onnx::Source::from_bytes(path, file.to_vec().into())?;
                 Self::from_onnx(name, format, source.into(), &Bindings::new())
             }

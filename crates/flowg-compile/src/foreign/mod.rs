@@ -123,6 +123,9 @@ fn translate(custom: &CustomOp) -> Result<Foreign, String> {
 
 impl Foreign {
     pub(crate) fn of(custom: &CustomOp) -> Result<Self, String> {
+        if cfg!(not(feature = "kernels")) {
+            return Err("this build reads no custom kernels; build flowg with the feature `kernels`".into());
+        }
         // naga's reader of SPIR-V takes some of the format's rules for granted.
         let foreign = catch_unwind(AssertUnwindSafe(|| translate(custom)));
         foreign.unwrap_or_else(|_| Err("its kernel is malformed".into())).map_err(|cause| cause.trim_end().into())
