@@ -71,6 +71,7 @@ class Downloads(unittest.TestCase):
             "HF_HUB_CACHE": "",
             "HF_HUB_OFFLINE": "",
             "HF_TOKEN": "made-up",
+            "XDG_CACHE_HOME": self.home,
         }
 
     def refusal(self, name: str, **environment: str) -> str:
@@ -92,6 +93,15 @@ class Downloads(unittest.TestCase):
         self.assertEqual(self.hub.seen, [])
         path = huggingface_hub.try_to_load_from_cache("some/model", "sub/model.fg", cache_dir=f"{self.home}/hub")
         self.assertEqual(Path(str(path)).read_bytes(), MODEL)
+
+    def test_a_damaged_file_is_named_offline_and_else_fetched_again(self) -> None:
+        description = flowg("inspect", "hf:some/model", **self.environment)
+        [blob] = Path(self.home, "hub/models--some--model/blobs").iterdir()
+        for damaged in [MODEL[:100], MODEL[::-1]]:
+            blob.write_bytes(damaged)
+            self.assertIn("sub/model.fg in the cache is damaged", self.refusal("hf:some/model", HF_HUB_OFFLINE="1"))
+            self.assertEqual(flowg("inspect", "hf:some/model", **self.environment), description)
+            self.assertEqual(blob.read_bytes(), MODEL)
 
     def test_a_checkpoint_is_refused_before_its_weights_come(self) -> None:
         snapshot = Path(self.home, "hub/models--some--model/snapshots", COMMIT)

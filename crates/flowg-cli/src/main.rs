@@ -22,7 +22,6 @@ mod text;
 mod tune;
 mod watch;
 
-use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -141,11 +140,7 @@ fn main() -> ExitCode {
         Command::Completions { shell } => help::completions(shell, Arguments::command()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
-    // A reader such as `head` has seen all that it wants.
-    if error
-        .chain()
-        .any(|cause| cause.downcast_ref().is_some_and(|cause: &std::io::Error| cause.kind() == ErrorKind::BrokenPipe))
-    {
+    if terminal::is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     terminal::note(format!("error: {error}"));

@@ -11,7 +11,7 @@ use flowg_runtime::Repl;
 use rustyline::error::ReadlineError;
 use rustyline::validate::{ValidationContext, ValidationResult};
 
-use crate::terminal::print;
+use crate::terminal::{is_closed_pipe, note, print};
 
 const HELP: &str = "Type Lux; a value at the end is printed. Tab completes, and Ctrl-C ends a run.
 :type EXPRESSION   its type, without running it
@@ -70,7 +70,10 @@ fn answer(repl: &mut Repl, text: &str) -> Option<bool> {
         (other, _) if other.starts_with(':') => Err(anyhow::anyhow!("there is no command {other}; try :help")),
         _ => repl.run(text, &mut std::io::stdout()).map_err(Into::into),
     };
-    Some(outcome.inspect_err(|error| eprintln!("error: {error}")).is_ok())
+    if outcome.as_ref().is_err_and(is_closed_pipe) {
+        return None;
+    }
+    Some(outcome.inspect_err(|error| note(format!("error: {error}"))).is_ok())
 }
 
 /// Lines from a pipe run as if they were typed, and any that failed fails the command at the end.
@@ -99,7 +102,7 @@ pub(crate) fn repl(arguments: &Arguments) -> Result<()> {
         catch_interrupts()?;
         return follow(repl);
     }
-    eprintln!("Lux on {} ({}). Type :help for help.", info.id, info.name);
+    note(format!("Lux on {} ({}). Type :help for help.", info.id, info.name));
     let (repl, history) = (Rc::new(RefCell::new(repl)), history_file());
     let config = rustyline::Config::builder().max_history_size(HISTORY_LINES)?.auto_add_history(true);
     let mut editor = rustyline::Editor::<_, rustyline::history::FileHistory>::with_config(

@@ -133,7 +133,10 @@ fn made_up(ty: &Type, bindings: &Bindings, seed: usize) -> Result<Tensor> {
     let shape = ty.eval(bindings)?;
     let count: usize = shape.iter().product();
     ensure!(count <= RANDOM_ELEMENTS, "{count} random elements pass the limit of {RANDOM_ELEMENTS}");
-    let mut bytes = Vec::with_capacity(count * ty.dtype().bytes());
+    let mut bytes = Vec::new();
+    bytes
+        .try_reserve_exact(count * ty.dtype().bytes())
+        .map_err(|_| anyhow!("there is no memory for {count} elements"))?;
     let mut state = seed as u64;
     for _ in 0..count {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);

@@ -37,6 +37,12 @@ pub(crate) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(line));
 }
 
+/// Whether a reader such as `head` has seen all that it wants.
+pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let is_closed = |cause: &io::Error| cause.kind() == io::ErrorKind::BrokenPipe;
+    error.chain().any(|cause| cause.downcast_ref().is_some_and(is_closed))
+}
+
 /// All of standard input, which must be UTF-8.
 pub(crate) fn read_input() -> Result<String> {
     let mut bytes = Vec::new();

@@ -1,6 +1,6 @@
 //! The stages of a Lux program: waking them, and showing their headers while it runs.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
@@ -66,7 +66,7 @@ fn watching<T>(monitor: &Monitor, job: impl FnOnce() -> T) -> T {
                     } else {
                         String::new()
                     };
-                    eprintln!("{back}{}", now.join("\n"));
+                    let _ = writeln!(std::io::stderr(), "{back}{}", now.join("\n"));
                     shown = now;
                 }
             }

@@ -62,6 +62,13 @@ impl From<flowg_ir::Error> for Fault {
     }
 }
 
+/// An empty vector with room for as many bytes as a file asks for.
+pub(crate) fn room_for(bytes: usize) -> Result<Vec<u8>, Fault> {
+    let mut room = Vec::new();
+    room.try_reserve_exact(bytes).map_err(|_| Fault::Unsupported(format!("there is no memory for {bytes} bytes")))?;
+    Ok(room)
+}
+
 /// Returns a [`Fault`] of the given kind with a formatted cause.
 macro_rules! refuse {
     ($kind:ident, $($cause:tt)+) => {

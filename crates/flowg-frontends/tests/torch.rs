@@ -76,6 +76,18 @@ fn what_cannot_be_read_is_refused_by_name() {
         let error = import(replaced(old, new)).unwrap_err();
         assert!(error.starts_with("m.pt2: ") && error.contains(cause), "{new}: {error}");
     }
+    for operator in ["squeeze", "as_strided"] {
+        let file = edited(|name, bytes| {
+            if name.ends_with("models/model.json") {
+                let mut program: serde_json::Value = serde_json::from_slice(bytes).unwrap();
+                let node = &mut program["graph_module"]["graph"]["nodes"][0];
+                (node["target"], node["inputs"]) =
+                    (format!("torch.ops.aten.{operator}.default").into(), serde_json::json!([]));
+                *bytes = program.to_string().into();
+            }
+        });
+        assert!(import(file).unwrap_err().contains("argument \"self\" must be"), "{operator}");
+    }
     assert!(import(SMALL[..SMALL.len() / 2].to_vec()).unwrap_err().contains("damaged or cut short"));
 }
 

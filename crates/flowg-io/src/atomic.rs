@@ -46,7 +46,7 @@ impl PendingFile {
 
     /// Adds what `write` writes.
     pub fn append(&mut self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Error> {
-        write(&mut self.writer).map_err(|cause| Error::new(&self.path, cause))
+        write(&mut self.writer).map_err(|cause| Error::of_writing(&self.path, cause))
     }
 
     /// Gives the file its name, in place of any file that had it.
@@ -85,6 +85,14 @@ pub fn write_folder(
         fs::create_dir(&new)?;
         fill(&new)?;
         if replacing {
+            // With two renames there is a moment at which a kill leaves no output.
+            #[cfg(any(target_os = "linux", target_vendor = "apple"))]
+            {
+                use rustix::fs::{CWD, RenameFlags, renameat_with};
+                if renameat_with(CWD, &new, CWD, &target, RenameFlags::EXCHANGE).is_ok() {
+                    return Ok(());
+                }
+            }
             fs::rename(&target, &old)?;
         }
         fs::rename(new, &target).inspect_err(|_| drop(fs::rename(old, &target)))

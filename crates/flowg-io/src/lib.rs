@@ -64,15 +64,23 @@ fn needs_media(what: &str) -> String {
 pub struct Error {
     place: String,
     cause: String,
+    /// The system's error if a pipe's reader has left, which a program may take for no fault.
+    #[source]
+    closed: Option<std::io::Error>,
 }
 
 impl Error {
     /// An error about the file at `path`.
     pub fn new(path: &Path, cause: impl ToString) -> Self {
-        Self { place: path.display().to_string(), cause: cause.to_string() }
+        Self::at(&path.display().to_string(), cause)
     }
 
     fn at(place: &str, cause: impl ToString) -> Self {
-        Self { place: place.into(), cause: cause.to_string() }
+        Self { place: place.into(), cause: cause.to_string(), closed: None }
+    }
+
+    fn of_writing(path: &Path, cause: std::io::Error) -> Self {
+        let error = Self::new(path, &cause);
+        Self { closed: (cause.kind() == std::io::ErrorKind::BrokenPipe).then_some(cause), ..error }
     }
 }

@@ -128,7 +128,7 @@ pub(crate) fn deliver(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Res
         return write_file(path, write);
     }
     let mut out = BufWriter::new(io::stdout().lock());
-    write(&mut out).and_then(|()| out.flush()).map_err(|cause| Error::at("standard output", cause))
+    write(&mut out).and_then(|()| out.flush()).map_err(|cause| Error::of_writing("standard output".as_ref(), cause))
 }
 
 /// The ending of a file's name, in lower case.

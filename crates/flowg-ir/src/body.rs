@@ -7,8 +7,22 @@ use crate::{Dim, Error, FunctionGraph, Node, Op, Result};
 
 /// The deepest nesting of bodies and custom operations in a body.
 const MAX_NESTING: usize = 32;
-/// The most nodes in a body, with those of the bodies inside it counted at each use.
-const MAX_NODES: usize = 1 << 24;
+/// The most nodes in the bodies that a function's operations own, counted at each use.
+const MAX_NODES: usize = 1 << 22;
+
+/// The nodes of a function with all its bodies written out, as the compiler does.
+pub(crate) fn written_out(graph: &FunctionGraph) -> Result<usize> {
+    let inside = |node: &Node| match node.op() {
+        Op::Custom(custom) => custom.nodes,
+        op => op.bodies().iter().map(|body| body.nodes).sum(),
+    };
+    let inner = graph.nodes().iter().map(inside).fold(0, usize::saturating_add);
+    if inner > MAX_NODES {
+        let cause = format!("its branches, loops and custom ops have more than {MAX_NODES} nodes, counted at each use");
+        return Err(Error::invalid(format!("function {:?}", graph.name()), cause));
+    }
+    Ok(graph.nodes().len() + inner)
+}
 
 /// A branch of [`Op::If`], the turn of [`Op::While`] or an element of [`Op::Map`]. Clones share the function.
 ///
@@ -44,21 +58,17 @@ impl Body {
     /// Takes a function that touches no state.
     pub fn new(graph: FunctionGraph) -> Result<Self> {
         let fail = |cause: String| Err(Error::invalid(format!("function {:?}", graph.name()), cause));
-        let (mut nesting, mut nodes) = (1, graph.nodes().len());
+        let (mut nesting, nodes) = (1, written_out(&graph)?);
         for node in graph.nodes() {
             match node.op() {
                 Op::State(_) => return fail("a branch or a loop cannot use a state slot".into()),
                 Op::Custom(custom) => nesting = nesting.max(custom.nesting + 1),
                 _ => {}
             }
-            for inner in node.op().bodies() {
-                (nesting, nodes) = (nesting.max(inner.nesting + 1), nodes.saturating_add(inner.nodes));
-            }
+            nesting = node.op().bodies().iter().map(|inner| inner.nesting + 1).fold(nesting, usize::max);
         }
         if nesting > MAX_NESTING {
             return fail(format!("branches and loops nest more than {MAX_NESTING} deep"));
-        } else if nodes > MAX_NODES {
-            return fail(format!("with its branches and loops it has more than {MAX_NODES} nodes"));
         }
         let publishes = graph.publishes();
         Ok(Self { graph: Arc::new(graph), nesting, nodes, publishes })

@@ -27,13 +27,15 @@ pub struct CustomOp {
     body: Option<FunctionGraph>,
     kernel: Option<CustomKernel>,
     pub(crate) nesting: usize,
+    /// Of its body, written out.
+    pub(crate) nodes: usize,
 }
 
 impl CustomOp {
     /// An operation with a type rule alone.
     pub fn new(name: impl Into<String>, operands: impl Into<Vec<Type>>, results: impl Into<Vec<Type>>) -> Self {
         let (name, operands, results) = (name.into(), operands.into(), results.into());
-        Self { name, attributes: Metadata::new(), operands, results, body: None, kernel: None, nesting: 1 }
+        Self { name, attributes: Metadata::new(), operands, results, body: None, kernel: None, nesting: 1, nodes: 0 }
     }
 
     /// Sets the attributes.
@@ -63,7 +65,7 @@ impl CustomOp {
         if nesting > MAX_NESTING {
             return fail(format!("custom ops nest more than {MAX_NESTING} deep"));
         }
-        Ok(Self { body: Some(body), nesting, ..self })
+        Ok(Self { nodes: crate::body::written_out(&body)?, body: Some(body), nesting, ..self })
     }
 
     /// Sets the kernel.

@@ -104,6 +104,7 @@ pub(crate) fn states(module: &Module) -> Result<()> {
 }
 
 pub(crate) fn function(module: &Module, graph: &FunctionGraph) -> Result<()> {
+    crate::body::written_out(graph)?;
     let mut unknown = HashSet::default();
     if let Some((symbol, _)) = graph.measured().into_iter().find(|(symbol, _)| !unknown.insert(*symbol)) {
         return Err(Error::invalid(format!("function {:?}", graph.name), format!("symbol {symbol} is measured twice")));

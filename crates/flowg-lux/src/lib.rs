@@ -67,7 +67,7 @@ impl Error {
 
 impl From<flowg_io::Error> for Error {
     fn from(error: flowg_io::Error) -> Self {
-        Self::new(error)
+        Self { text: error.to_string(), inputs: None, cause: Some(error.into()) }
     }
 }
 

@@ -1,10 +1,14 @@
 //! The `flowg` command from end to end, on a small model made here. Needs a Vulkan device.
 
+#[cfg(target_os = "linux")]
+mod accidents;
 mod commands;
 mod emitters;
 mod energy;
 mod gguf;
 mod help;
+#[cfg(target_os = "linux")]
+mod limits;
 mod lux;
 mod onnx;
 mod refusals;
@@ -48,8 +52,17 @@ impl Desk {
 
     /// Runs `flowg` with the words of `line` as its arguments.
     fn feed(&self, line: &str, input: &str) -> Outcome {
-        let mut child = Command::new(env!("CARGO_BIN_EXE_flowg"))
-            .args(line.split_whitespace())
+        self.finish(Command::new(env!("CARGO_BIN_EXE_flowg")).args(line.split_whitespace()), input)
+    }
+
+    /// Runs a script in which `$FLOWG` is the program.
+    #[cfg(target_os = "linux")]
+    fn shell(&self, script: &str) -> Outcome {
+        self.finish(Command::new("bash").args(["-c", script]).env("FLOWG", env!("CARGO_BIN_EXE_flowg")), "")
+    }
+
+    fn finish(&self, command: &mut Command, input: &str) -> Outcome {
+        let mut child = command
             .current_dir(self.folder.path())
             .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"))
             .env("XDG_DATA_HOME", self.path("data"))

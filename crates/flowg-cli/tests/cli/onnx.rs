@@ -6,7 +6,7 @@ use onnx_protobuf::{GraphProto, Message, ModelProto, NodeProto, OperatorSetIdPro
 use crate::Desk;
 
 /// One node, whose inputs are f32 vectors with lengths of their own.
-fn model(operator: &str, inputs: &[&str]) -> Vec<u8> {
+pub(crate) fn model(operator: &str, inputs: &[&str]) -> Vec<u8> {
     let named = |name: &str| ValueInfoProto { name: name.into(), ..Default::default() };
     let vector = |name: &&str| {
         let mut info = named(name);

@@ -1,11 +1,12 @@
 //! Values on demand, from the reference interpreter.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use flowg_ir::{Bindings, Builder, Interpreter, Module, Op, Tensor};
 
 use super::Result;
-use super::{Draft, Expr, Id, Source, static_elements};
+use super::{Draft, Entry, Expr, Id, MAX_COMPUTED, Source, static_elements};
 use crate::error::{Fault, refuse, require};
 
 /// The most numbers in a tensor that gives shapes, axes or sizes.
@@ -54,6 +55,10 @@ impl Draft {
         }
         let mut order: Vec<_> = uses.keys().copied().collect();
         order.sort_unstable();
+        let is_costly = |entry: &Rc<Entry>| entry.stored.is_none() && static_elements(&entry.ty) > Some(MAX_COMPUTED);
+        if let Some(entry) = order.iter().map(|&id| self.entry(id)).find(is_costly).filter(|_| self.is_dynamic) {
+            refuse!(Undetermined, "it depends on {}, which has more than {MAX_COMPUTED} elements", entry.ty);
+        }
         let mut passing = HashMap::<Id, Tensor>::new();
         for id in order {
             let entry = self.entry(id);

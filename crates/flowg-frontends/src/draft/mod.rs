@@ -22,6 +22,8 @@ use crate::error::Fault;
 
 /// The most operations that a model may unroll to.
 const MAX_ENTRIES: usize = 4_000_000;
+/// The most elements that importing computes out of fewer.
+const MAX_COMPUTED: usize = 1 << 20;
 
 pub(crate) type Result<T> = std::result::Result<T, Fault>;
 
@@ -48,7 +50,7 @@ struct Entry {
     source: Source,
     ty: Type,
     origin: Rc<str>,
-    /// If no input and no symbol affects the value: how many stored elements it is made from.
+    /// If no input and no symbol affects the value, and it is cheap to compute: how many stored elements it is made from.
     stored: Option<usize>,
     value: OnceCell<Tensor>,
 }
@@ -226,6 +228,7 @@ impl Draft {
         let result = simpler.unwrap_or_else(|| {
             let join = if matches!(op, Op::Concat { .. }) { usize::saturating_add } else { usize::max };
             let stored = entries.iter().try_fold(1, |total, entry| Some(join(total, entry.stored?)));
+            let stored = stored.filter(|&stored| static_elements(&ty) <= Some(stored.max(MAX_COMPUTED)));
             self.add(Source::Node(op.clone(), key.1.clone()), ty, stored.filter(|_| !symbolic), None)
         });
         self.scopes.borrow_mut().last_mut().into_iter().for_each(|keys| keys.push(key.clone()));

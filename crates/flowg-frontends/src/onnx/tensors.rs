@@ -1,6 +1,6 @@
 //! ONNX's element types and stored tensors.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
@@ -10,9 +10,9 @@ use flowg_ir::{Bytes, DType, Tensor};
 use onnx_protobuf::{SparseTensorProto, TensorProto};
 
 use super::Result;
-use crate::error::{Fault, refuse, require};
+use crate::error::{Fault, refuse, require, room_for};
 
-/// The most bytes that a sparse tensor may take once it is dense.
+/// The most bytes that a model's sparse tensors may take once they are dense.
 const MAX_DENSIFIED: usize = 1 << 31;
 
 /// The type of a tensor's elements.
@@ -94,6 +94,7 @@ pub(super) struct Store {
     /// The model file.
     model: Option<PathBuf>,
     mapped: RefCell<HashMap<String, Bytes>>,
+    densified: Cell<usize>,
 }
 
 fn shape_of(dims: &[i64]) -> Result<(Vec<usize>, usize)> {
@@ -105,7 +106,7 @@ fn shape_of(dims: &[i64]) -> Result<(Vec<usize>, usize)> {
 impl Store {
     /// Without a model file, external data is refused.
     pub(super) fn new(model: Option<PathBuf>) -> Self {
-        Self { model, mapped: RefCell::default() }
+        Self { model, mapped: RefCell::default(), densified: Cell::new(0) }
     }
 
     /// Whether any tensor so far came from another file.
@@ -185,11 +186,14 @@ impl Store {
     pub(super) fn read_sparse(&self, proto: &SparseTensorProto) -> Result<(Element, Tensor)> {
         let ((element, values), (_, indices)) = (self.read(&proto.values)?, self.read(&proto.indices)?);
         let ((shape, count), size) = (shape_of(&proto.dims)?, values.dtype().bytes());
-        require!(count <= MAX_DENSIFIED / size, "a sparse tensor of shape {shape:?} is too large to be made dense");
+        self.densified.update(|bytes| bytes.saturating_add(count.saturating_mul(size)));
+        let fits = self.densified.get() <= MAX_DENSIFIED;
+        require!(fits, "with one of shape {shape:?}, its sparse tensors pass the limit of 2 GiB when made dense");
         let axes = if indices.shape().len() == 1 { vec![count] } else { shape.clone() };
         let matched = !axes.is_empty() && indices.elements() == values.elements() * axes.len();
         require!(matched, "a sparse tensor has {} values, but indices of {}", values.elements(), indices.ty());
-        let mut bytes = vec![0; count * size];
+        let mut bytes = room_for(count * size)?;
+        bytes.resize(count * size, 0);
         for (coordinates, value) in indices.to_i64().chunks(axes.len()).zip(values.bytes().chunks(size)) {
             let inside = coordinates.iter().zip(&axes).all(|(&index, &length)| (index as u64) < length as u64);
             require!(inside, "index {coordinates:?} lies outside a sparse tensor of shape {shape:?}");

@@ -20,7 +20,7 @@ const NEWEST_OPSET: i64 = 29;
 /// The deepest nesting of subgraphs and calls.
 const MAX_NESTING: usize = 32;
 /// The most nodes and subgraphs that are lowered, counting each call and each turn of a loop.
-const MAX_STEPS: usize = 2_000_000;
+pub(super) const MAX_STEPS: usize = 2_000_000;
 /// How many nodes are named for each unsupported operator.
 const NAMED_NODES: usize = 3;
 
@@ -82,7 +82,33 @@ pub(super) fn check_operators(model: &ModelProto) -> Result<()> {
     if !missing.is_empty() {
         refuse!(Unsupported, "unsupported operators: {}", missing.iter().map(describe).collect::<Vec<_>>().join("; "));
     }
+    if certain_steps(&functions, &model.graph.node, &mut HashMap::new(), 0) > MAX_STEPS {
+        return Err(too_many_steps());
+    }
     Ok(())
+}
+
+fn too_many_steps() -> Fault {
+    Fault::Unsupported(format!("its loops and calls unroll to more than {MAX_STEPS} nodes"))
+}
+
+/// How many nodes these are with their calls written out, whatever their branches and loops do.
+fn certain_steps<'g>(
+    functions: &Functions<'g>,
+    nodes: &'g [NodeProto],
+    known: &mut HashMap<*const FunctionProto, usize>,
+    nesting: usize,
+) -> usize {
+    let called = nodes.iter().filter_map(|node| callee(functions, node)).filter(|_| nesting < MAX_NESTING);
+    called.fold(nodes.len(), |steps, function| {
+        let key = &raw const *function;
+        if !known.contains_key(&key) {
+            known.insert(key, 0);
+            let own = certain_steps(functions, &function.node, known, nesting + 1);
+            known.insert(key, own);
+        }
+        steps.saturating_add(known[&key])
+    })
 }
 
 /// What all scopes of one import share.
@@ -143,7 +169,7 @@ impl<'g> Scope<'g> {
     pub(super) fn step(&self) -> Result<usize> {
         let step = self.import.steps.replace(self.import.steps.get() + 1);
         if step >= MAX_STEPS {
-            refuse!(Unsupported, "its loops and calls unroll to more than {MAX_STEPS} nodes");
+            return Err(too_many_steps());
         }
         Ok(step)
     }

@@ -10,7 +10,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::schema::{Payload, Payloads, Program, Size, Versioned};
 use crate::draft::Result;
-use crate::error::{Fault, refuse, require};
+use crate::error::{Fault, refuse, require, room_for};
 
 const SCHEMA_VERSION: u32 = 8;
 /// The most bytes that are unpacked, or copied out of strided storage. What PyTorch stores whole is mapped instead.
@@ -55,7 +55,7 @@ impl Archive {
             return Ok(self.file.slice(start as usize..(start + size) as usize));
         }
         self.spend(size)?;
-        let mut bytes = Vec::new();
+        let mut bytes = room_for(size as usize)?;
         self.zip.by_index(index).map_err(damaged)?.take(size).read_to_end(&mut bytes).map_err(damaged)?;
         Ok(bytes.into())
     }
@@ -91,7 +91,7 @@ impl Archive {
         }
         let total = shape.iter().fold(width, |bytes, &length| bytes.saturating_mul(length));
         self.spend(total as u64)?;
-        let (mut bytes, mut index, mut at) = (Vec::with_capacity(total), vec![0; shape.len()], offset);
+        let (mut bytes, mut index, mut at) = (room_for(total)?, vec![0; shape.len()], offset);
         while bytes.len() < total {
             bytes.extend_from_slice(&storage[at * width..][..width]);
             for axis in (0..shape.len()).rev() {

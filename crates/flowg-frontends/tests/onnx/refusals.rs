@@ -112,3 +112,40 @@ fn external_data_comes_only_from_the_folder_of_the_model() {
         assert!(load("link.bin", "0").unwrap_err().contains("a link out of the model's folder"));
     }
 }
+
+#[test]
+fn calls_that_double_at_each_level_are_counted_before_they_are_written_out() {
+    let mut model = start().nodes("y = F29 x").model();
+    for level in 0..30 {
+        let callee = if level == 0 { "Sin".into() } else { format!("F{}", level - 1) };
+        let node = Graph::default().nodes(&format!("a = {callee} x; y = {callee} a")).0.node;
+        let (name, input, output) = (format!("F{level}"), vec!["x".into()], vec!["y".into()]);
+        model.functions.push(FunctionProto {
+            name,
+            input,
+            output,
+            node,
+            opset_import: opset(21),
+            ..Default::default()
+        });
+    }
+    assert_eq!(
+        open(&model).err().unwrap().to_string(),
+        "test.onnx: its loops and calls unroll to more than 2000000 nodes"
+    );
+}
+
+#[test]
+fn what_is_costly_to_import_is_left_to_the_device() {
+    let nodes = |graph: Graph| general(&graph.model()).functions()[0].nodes().len();
+    let square = || Graph::giving("y").ints("s", &[2], &[40_000; 2]);
+    assert!(nodes(square().nodes("z = ConstantOfShape s; p = MatMul z z; y = ReduceSum p")) > 2);
+    let sized = square().nodes("z = ConstantOfShape s; p = MatMul z z; n = ReduceSum p; y = Range n n n").model();
+    assert!(matches!(open(&sized).unwrap().general(&Bindings::new()), Ok(General::Undetermined(_))));
+
+    let rows = || Graph::giving("y").input("x", FLOAT, "3 40").with("y = Unique x", vec![int("axis", 0)]);
+    let x: Vec<_> = (0..120).map(|at| if at % 40 == 39 { [2.0, 1.0, 2.0][at / 40] } else { 5.0 }).collect();
+    let unique = run(&general(&rows().model()), &[flowg_ir::Tensor::from_f32([3, 40], &x).unwrap()]);
+    assert_eq!(unique[0].to_f32(), x[40..]);
+    assert!(nodes(rows()) < 100);
+}

@@ -44,6 +44,7 @@ pub struct Interpreter {
     bindings: Bindings,
     /// The module's, then those of the map that is running.
     slots: Vec<Slot>,
+    max_turns: u64,
 }
 
 struct Slot {
@@ -71,7 +72,13 @@ impl Interpreter {
             Err(error) => Err(error.within(format_args!("state {:?}", state.name()))),
         };
         let slots = module.states().iter().map(slot).collect::<Result<_>>()?;
-        Ok(Self { module: module.clone(), bindings: bindings.clone(), slots })
+        Ok(Self { module: module.clone(), bindings: bindings.clone(), slots, max_turns: u64::MAX })
+    }
+
+    /// Makes a loop fail after so many turns.
+    #[doc(hidden)]
+    pub fn with_max_turns(self, max_turns: u64) -> Self {
+        Self { max_turns, ..self }
     }
 
     /// Runs a function. Symbols without a fixed value take theirs from the shapes of the inputs.
@@ -235,8 +242,10 @@ impl Interpreter {
                 self.call(branch, operands[1..].to_vec(), bindings).map_err(|error| error.to_string())
             }
             Op::While { body, .. } => {
-                let mut operands = operands;
+                let (mut operands, mut turns) = (operands, 0);
                 while self.integer(&operands[0]) != 0 {
+                    turns += 1;
+                    ensure!(turns <= self.max_turns, "a loop passes the limit of {} turns", self.max_turns);
                     ensure!(!interrupt::is_requested(), "{}", interrupt::MESSAGE);
                     let next = self.call(body, operands[1..].to_vec(), bindings).map_err(|error| error.to_string())?;
                     operands.splice(..next.len(), next);

@@ -11,6 +11,8 @@ use super::{Draft, Id, Node, Source};
 use crate::fault::{Result, fail};
 
 pub(crate) const MAIN: &str = "main";
+/// The most turns of a loop whose result is needed at compile time.
+const MAX_TURNS: u64 = 1 << 20;
 
 /// A slot, by a value that names it, and what it is to hold at the end.
 pub(crate) type Store = (Id, Id);
@@ -135,7 +137,8 @@ impl Draft {
         let mut module = self.module.clone();
         let function = self.write(&mut module, MAIN, &known, [&inputs, &[("value".into(), id)]], &[])?;
         module.add_function(function)?;
-        Ok(Interpreter::new(&module, &Bindings::new())?.run(MAIN, &tensors)?.swap_remove(0))
+        let mut interpreter = Interpreter::new(&module, &Bindings::new())?.with_max_turns(MAX_TURNS);
+        Ok(interpreter.run(MAIN, &tensors)?.swap_remove(0))
     }
 
     /// Whether a later function could have a value without a slot for it.

@@ -4,6 +4,9 @@ use std::path::PathBuf;
 #[cfg(feature = "hub")]
 use std::{fs, io};
 
+#[cfg(feature = "hub")]
+use super::digest;
+
 fn variable(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(std::env::var_os(name).filter(|path| !path.is_empty())?);
     path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest))).or(Some(path))
@@ -69,7 +72,7 @@ impl Cache {
             .map_err(io::Error::other)
     }
 
-    /// Adds a file to a snapshot. Unless its blob is there, `fetch` completes what an earlier try left of it.
+    /// Adds a file to a snapshot. Unless its blob is there and whole, `fetch` completes what an earlier try left of it.
     pub(super) fn store(
         &self,
         hash: &str,
@@ -87,13 +90,14 @@ impl Cache {
         }
         let lock = fs::File::create(locks.join(format!("{hash}.lock")))?;
         lock.lock()?;
-        if link.exists() {
+        if digest::is_whole(&link) {
             return Ok(());
         }
-        if !blob.exists() {
+        if !digest::is_whole(&blob) {
             let partial = blob.with_extension("incomplete");
             fetch(&mut fs::File::options().create(true).truncate(false).read(true).write(true).open(&partial)?)?;
             fs::rename(partial, &blob)?;
+            digest::note_whole(&blob);
         }
         _ = fs::remove_file(&link);
         #[cfg(unix)]

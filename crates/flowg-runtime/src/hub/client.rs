@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::time::Duration;
 
-use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use ureq::http::Response;
 use ureq::{Agent, Body, RequestBuilder};
 
@@ -167,16 +166,7 @@ impl Client {
                 }
             }
         }
-        let (mut digest, mut buffer) =
-            (Context::new(if file.hash.len() == 64 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY }), vec![0; 1 << 18]);
-        if file.hash.len() != 64 {
-            digest.update(format!("blob {}\0", file.bytes).as_bytes());
-        }
-        partial.rewind()?;
-        while let count @ 1.. = partial.read(&mut buffer)? {
-            digest.update(&buffer[..count]);
-        }
-        if digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>() != file.hash {
+        if !super::digest::matches(partial, &file.hash)? {
             partial.set_len(0)?;
             return Err(io::Error::other("what arrived does not have the hash that the Hub gave; try again"));
         }

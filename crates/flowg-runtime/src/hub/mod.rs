@@ -3,6 +3,8 @@
 mod cache;
 #[cfg(feature = "hub")]
 mod client;
+#[cfg(feature = "hub")]
+mod digest;
 
 use std::path::{Path, PathBuf};
 
@@ -15,6 +17,7 @@ const COMPANIONS: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
 #[cfg(feature = "hub")]
 const CONFIG: &str = "config.json";
+const ABSENT: &str = "it is not in the cache";
 
 /// `OWNER/REPO[@REVISION][/FILE]`.
 struct Name<'a> {
@@ -59,6 +62,13 @@ fn stem(file: &str) -> &str {
     parts.filter(|(_, number)| number.len() == 5 && number.parse::<u32>().is_ok()).map_or(file, |(stem, _)| stem)
 }
 
+/// Whether a file is a model, a further part of it, or its external data.
+#[cfg(feature = "hub")]
+fn belongs(file: &str, model: &str) -> bool {
+    let is_data = |rest: &str| ["_data", ".data"].iter().any(|data| rest.starts_with(data));
+    stem(file) == stem(model) || file.strip_prefix(model).is_some_and(is_data)
+}
+
 /// Of a repository's files, the one that is the model, or none for a checkpoint.
 fn choose<'a>(files: &'a [String], named: Option<&'a str>) -> Result<Option<&'a str>, String> {
     let has = |name: &str| files.iter().any(|file| file == name);
@@ -84,7 +94,7 @@ fn choose<'a>(files: &'a [String], named: Option<&'a str>) -> Result<Option<&'a 
 }
 
 fn cached(cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
-    let snapshot = cache.known(name.revision).ok_or("it is not in the cache")?;
+    let snapshot = cache.known(name.revision).ok_or(ABSENT)?;
     let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
     while let Some(folder) = folders.pop() {
         for entry in std::fs::read_dir(snapshot.join(&folder)).into_iter().flatten().flatten() {
@@ -93,6 +103,14 @@ fn cached(cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
         }
     }
     let file = choose(&files, name.file).map_err(|cause| format!("in the cache, {cause}"))?;
+    #[cfg(feature = "hub")]
+    for other in &files {
+        let is_of_checkpoint = || other.ends_with(".safetensors") || other == CONFIG || COMPANIONS.contains(&&**other);
+        if file.map_or_else(is_of_checkpoint, |file| belongs(other, file)) && digest::is_damaged(&snapshot.join(other))
+        {
+            return Err(format!("its file {other} in the cache is damaged, and must be downloaded again"));
+        }
+    }
     Ok(file.map_or(snapshot.clone(), |file| snapshot.join(file)))
 }
 
@@ -101,23 +119,21 @@ fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) 
     let client = client::Client::new(&name.repository)?;
     let (commit, files) = match client.list(name.revision) {
         Ok(listing) => listing,
-        Err(cause) => return cached(cache, name).map_err(|_| cause),
+        Err(cause) => {
+            return cached(cache, name)
+                .map_err(|stale| if stale == ABSENT { cause } else { format!("{cause}; {stale}") });
+        }
     };
     let (model, snapshot) = (choose(&files, name.file)?, cache.snapshot(&commit));
     let is_part = |file: &&str| match model {
-        Some(model) => {
-            stem(file) == stem(model)
-                || file
-                    .strip_prefix(model)
-                    .is_some_and(|rest| ["_data", ".data"].iter().any(|data| rest.starts_with(data)))
-        }
+        Some(model) => belongs(file, model),
         None if files.iter().any(|file| file == "model.safetensors") => *file == "model.safetensors",
         None => {
             file.starts_with("model") && file.ends_with(".safetensors") && file.contains("-of-") && !file.contains('/')
         }
     };
     if model.is_none() {
-        if !snapshot.join(CONFIG).exists() {
+        if !digest::is_whole(&snapshot.join(CONFIG)) {
             let file = client.describe(&commit, CONFIG)?;
             let stored = cache.store(&file.hash, &commit, CONFIG, |partial| client.fetch(&file, partial, &mut |_| ()));
             stored.map_err(|cause| format!("{CONFIG}: {cause}"))?;
@@ -129,7 +145,7 @@ fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) 
     let (first, last) =
         (COMPANIONS.into_iter().filter(is_there), Some("model.safetensors.index.json").filter(is_there));
     let wanted = first.chain(files.iter().map(String::as_str).filter(is_part)).chain(last);
-    let missing = wanted.filter(|file| !snapshot.join(file).exists());
+    let missing = wanted.filter(|file| !digest::is_whole(&snapshot.join(file)));
     let remote = missing.map(|file| client.describe(&commit, file)).collect::<Result<Vec<_>, _>>()?;
 
     let (total, mut done) = (remote.iter().fold(0, |sum: u64, file| sum.saturating_add(file.bytes)), 0);

@@ -4,7 +4,7 @@ use flowg_ir::DType;
 use flowg_ir::ReduceOp::{Max, Sum};
 
 use super::turns::{Repetition, Turn, as_items};
-use super::{Expr, Item, Node, Operator, Result, dims, many, one, unrolled};
+use super::{Expr, Item, Node, Operator, Result, dims, many, one};
 use crate::error::require;
 use crate::formula::reduce::argmax;
 use crate::formula::search::{true_at, unravel};
@@ -58,8 +58,15 @@ fn unique<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (rows, length) = (x.move_axis(axis, 0).merge(1..x.rank()), x.dim(axis));
     let each = n.draft.count(&length, 0, 1);
     // Stable sorts from the last column to the first put the rows in lexical order.
-    let by_column = |order: Expr<'g>, column| order.gather(&[rows.at(1, column).gather(&[order]).argsort(0, false)]);
-    let order = (0..unrolled(n, &rows.dim(1))?).rev().fold(each, by_column);
+    let columns = rows.reverse(1).transpose([1, 0]);
+    let turn = |number: Expr<'g>, order: Vec<Item<'g>>| {
+        let order = order[0].tensor()?;
+        let column = if rows.dim(1) == 1.into() { rows.squeeze(1) } else { columns.gather(&[number]) };
+        let order = order.gather(&[column.gather(&[order]).argsort(0, false)]);
+        Ok(Turn { again: None, carried: as_items([order]), listed: vec![] })
+    };
+    let sorts = Repetition { limit: Some(rows.dim(1)), start: None, carried: as_items([each]), turn: &turn };
+    let order = sorts.run(n)?.0[0].tensor()?;
     let sorted = rows.gather(&[order]);
     let leads = sorted.ne(sorted.gather(&[each - 1])).reduce(Max, 1) | each.eq(0);
     let starts = true_at(leads)?;

@@ -6,6 +6,7 @@ use flowg_ir::{Combiner, DType, Dim, Type};
 
 use super::{Expr, Item, Node, Result, dims, unrolled};
 use crate::error::{Fault, refuse};
+use crate::onnx::walk::MAX_STEPS;
 
 /// Up to this many turns run faster written out.
 const FEW_TURNS: i64 = 32;
@@ -63,13 +64,23 @@ impl<'g> Repetition<'g, '_> {
 
     fn written_out(&self, n: &Node<'g>) -> Result<Outcome<'g>> {
         let limit = self.limit.as_ref().map_or(Ok(i64::MAX), |limit| n.draft.fixed(limit))?;
+        let is_certain = self.start.is_none() && self.limit.is_some();
+        if is_certain {
+            unrolled(n, &limit.max(0).into())?;
+        }
         let (mut again, mut carried, mut lists) = (self.start, self.carried.clone(), Vec::<Vec<_>>::new());
         for number in 0..limit {
             if again.map(Expr::int).transpose()? == Some(0) {
                 break;
             }
             unrolled(n, &(number + 1).into())?;
+            let before = n.scope.step()?;
             let turn = (self.turn)(n.draft.literal(number, DType::I32), carried)?;
+            // One turn tells whether the device must take them all.
+            let steps = (n.scope.step()? - before).saturating_mul(limit as usize);
+            if is_certain && n.draft.is_dynamic() && steps > MAX_STEPS {
+                refuse!(Undetermined, "its {limit} turns unroll to more than {MAX_STEPS} nodes");
+            }
             lists.resize(turn.listed.len(), vec![]);
             lists.iter_mut().zip(turn.listed).for_each(|(list, x)| list.push(x));
             (again, carried) = (turn.again, turn.carried);

@@ -69,7 +69,7 @@ fn unflatten<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
 
 /// A symbolic length was above 1 when the program was traced, so it stays.
 fn squeeze<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
-    let (x, axes, meta) = (c.x(), c.axes("dim", c.x())?, c.arguments[0].meta);
+    let (x, axes, meta) = (c.x(), c.axes("dim", c.x())?, c.arguments.first().and_then(|given| given.meta));
     let is_one = |axis: &usize| meta.and_then(|meta| meta.sizes.get(*axis)?.fixed()) == Some(1);
     Ok(axes.into_iter().rev().filter(is_one).fold(x, Expr::squeeze))
 }
@@ -141,7 +141,7 @@ fn unfold<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
 fn as_strided<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let (x, sizes, strides, offset) =
         (c.x(), c.sizes("size"), c.sizes("stride"), c.maybe_size("storage_offset").unwrap_or_default());
-    let (mut order, meta) = (Vec::from_iter(0..x.rank()), c.arguments[0].meta);
+    let (mut order, meta) = (Vec::from_iter(0..x.rank()), c.arguments.first().and_then(|given| given.meta));
     order.sort_by_key(|&axis| std::cmp::Reverse(meta.and_then(|meta| meta.strides.get(axis)?.example())));
     let last = sizes.iter().zip(&strides).map(|(size, stride)| (size - 1) * stride).sum::<Dim>() + &offset;
     let is_whole =
