@@ -123,7 +123,7 @@ impl Evaluator {
     }
 
     /// Pairs of vectors: one that adds up to an array's squares, and one whose maximum is its greatest magnitude.
-    fn sizes(&mut self, array: Id) -> Result<Vec<[Id; 2]>> {
+    fn magnitudes(&mut self, array: Id) -> Result<Vec<[Id; 2]>> {
         let (mut rest, mut pairs) = (self.d.flat(array)?, Vec::new());
         if self.maps == 0 && self.d.ty(rest).elements().as_const() >= Some(LARGE_OUTBOX) {
             let function = self.prelude.find("_partial_sizes").expect("it is built in").get();
@@ -139,7 +139,7 @@ impl Evaluator {
     }
 
     fn measured_header(&mut self, message: &Val, ticks: Id, status: Id, fill: Option<Id>) -> Result<Val> {
-        let pairs = message.arrays().into_iter().map(|array| self.sizes(array)).collect::<Result<Vec<_>>>()?;
+        let pairs = message.arrays().into_iter().map(|array| self.magnitudes(array)).collect::<Result<Vec<_>>>()?;
         let (d, mut totals) = (&mut self.d, None);
         let zero = d.literal(0, DType::F32)?;
         for [squares, sizes] in pairs.concat() {
