@@ -9,7 +9,7 @@ use flowg_runtime::{Session, Workload};
 
 use crate::compile::protect_input;
 use crate::options::Execution;
-use crate::terminal::note;
+use crate::terminal::{is_closed_pipe, note};
 use crate::{Usage, energy, profile, scoring, tensors, text};
 
 #[derive(clap::Args)]
@@ -57,7 +57,7 @@ impl Arguments {
         let outcome = job(&mut *session).and_then(|()| Ok(session.drain().map(drop)?));
         if outcome.is_err() && session.receipt().submits == 0 {
             return outcome;
-        } else if session.energy().picojoules > 0 {
+        } else if session.energy().picojoules > 0 && !outcome.as_ref().is_err_and(is_closed_pipe) {
             note(format!("took {}", energy::described(session.energy())));
         }
         if self.execution.profile {
