@@ -33,7 +33,9 @@ def described(tensor: Any) -> jax.ShapeDtypeStruct:  # noqa: ANN401
 def as_function(text: str) -> Callable[..., list[jax.Array]]:
     """`@main` as a function that `jax.jit` can trace: an exported function of its type, with this body in its place."""
     with mlir.make_ir_context():
-        main = ir.Module.parse(text).body.operations[0]
+        # An operation does not keep its module alive.
+        module = ir.Module.parse(text)
+        main = module.body.operations[0]
         inputs, results = ([described(tensor) for tensor in side] for side in (main.type.inputs, main.type.results))
     stand_in = jax.jit(lambda *_: [jax.numpy.zeros(x.shape, x.dtype) for x in results], keep_unused=True)
     body = stablehlo.serialize_portable_artifact_str(text, stablehlo.get_current_version())

@@ -27,16 +27,19 @@ def sharding(flowg: Flowg) -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         together = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--processes=2", "--cpu-devices=2"]
+    # glibc then overwrites what is freed, so that a use of MLIR's objects after their end fails every time.
+    strict = os.environ | {"MALLOC_PERTURB_": "165"}
     for flags in [[["--cpu-devices=4"]], [[*together, f"--process={index}"] for index in range(2)]]:
         out = folder / f"out-{len(flags)}"
         started = [
-            subprocess.Popen([*command, *own, f"--output-dir={out}"], stdout=subprocess.PIPE, text=True)
+            subprocess.Popen([*command, *own, f"--output-dir={out}"], stdout=subprocess.PIPE, text=True, env=strict)
             for own in flags
         ]
         try:
             for process in started:
                 said = process.communicate(timeout=180)[0]
-                assert process.returncode == 0 and f"on 4 devices, with {[2] * (4 // len(flags))} rows" in said, said
+                assert process.returncode == 0, f"status {process.returncode}: {said}"
+                assert f"on 4 devices, with {[2] * (4 // len(flags))} rows" in said, said
         finally:
             for process in started:
                 process.kill()
