@@ -192,6 +192,17 @@ def sampling(x: Tensor, y: Tensor) -> Results:
     return results
 
 
+def resizing(x: Tensor, y: Tensor) -> Results:
+    """Lengths at which PyTorch's products in f32 fall just short of a whole index, and scales that change no length."""
+    results = {"kept": F.interpolate(y[..., :9], scale_factor=1.05, mode="linear")}
+    results["many"] = F.interpolate(y[..., :9], scale_factor=41)
+    for mode in ("nearest", "nearest-exact"):
+        for old, new in [(480, 224), (720, 224), (720, 112), (260, 110), (26, 22), (14, 46), (2, 82), (6, 74)]:
+            results[f"{mode}_{old}_{new}"] = F.interpolate(x[..., :old], new, mode=mode)
+            results[f"{mode}_{old}_{new}_rows"] = F.interpolate(x[..., :old, None], (new, 2), mode=mode)
+    return results
+
+
 def images() -> Program:
     model = Layers(
         strided=nn.Sequential(nn.Conv2d(4, 6, (3, 2), 2, (1, 0), bias=False), nn.BatchNorm2d(6), nn.ReLU(inplace=True)),
@@ -267,6 +278,7 @@ PROGRAMS: dict[str, Callable[[], Program]] = {
     "in_place": lambda: pairs(in_place, 5, 4),
     "control": lambda: pairs(control, 5, 4),
     "sampling": lambda: pairs(sampling, 2, 3, 7, 8),
+    "resizing": lambda: pairs(resizing, 2, 2, 720),
     "images": images,
     "sequences": lambda: Program(Sequences(), [{"x": torch.randn(3, 4, 8)}]),
     "stored": stored,

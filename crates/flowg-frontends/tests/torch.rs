@@ -72,6 +72,12 @@ fn what_cannot_be_read_is_refused_by_name() {
             "\"guards_code\": [\"L['x'].size()[1] > 2\"",
             "only for sizes with L['x'].size()[1] > 2",
         ),
+        (
+            "\"guards_code\": [",
+            "\"guards_code\": [\"L['flat_args'][0].size()[1] / 4 > 0.5\"",
+            "exported only for sizes",
+        ),
+        ("\"guards_code\": [", "\"guards_code\": [\"(L['n'] % 3) == 1\"", "which flowg cannot check"),
     ] {
         let error = import(replaced(old, new)).unwrap_err();
         assert!(error.starts_with("m.pt2: ") && error.contains(cause), "{new}: {error}");
@@ -89,6 +95,26 @@ fn what_cannot_be_read_is_refused_by_name() {
         assert!(import(file).unwrap_err().contains("argument \"self\" must be"), "{operator}");
     }
     assert!(import(SMALL[..SMALL.len() / 2].to_vec()).unwrap_err().contains("damaged or cut short"));
+}
+
+#[test]
+fn a_changed_weight_is_found() {
+    let mut archive = zip::ZipArchive::new(Cursor::new(SMALL)).unwrap();
+    let name = archive.file_names().flatten().find(|name| name.contains("weights/weight_")).unwrap().to_string();
+    let mut file = SMALL.to_vec();
+    file[archive.by_name(&name).unwrap().data_start().unwrap() as usize] ^= 1;
+    assert!(import(file).unwrap_err().contains("does not match its checksum"));
+}
+
+#[test]
+fn a_guard_with_a_fraction_is_checked_for_each_size() {
+    let file = replaced("\"guards_code\": [", "\"guards_code\": [\"math.ceil(L['x'].size()[0] / 4) == 2\"");
+    assert!(import(file.clone()).unwrap_err().contains("math.ceil"));
+    let source = torch::Source::from_bytes("m.pt2", file.into()).unwrap();
+    for rows in 1..=8 {
+        let general = source.general(&Bindings::from_iter([("x_0", rows)]));
+        assert_eq!(matches!(general, Ok(General::Graph(_))), rows > 4, "{rows}");
+    }
 }
 
 /// Each round gives one node another operator, and changes a number.

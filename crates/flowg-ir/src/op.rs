@@ -193,6 +193,8 @@ impl AtomicOp {
 }
 
 /// An operation. Nothing broadcasts or casts implicitly.
+///
+/// A variant never gains a field: a wider operation becomes a new variant, here and in `.fg` files.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {

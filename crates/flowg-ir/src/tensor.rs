@@ -41,6 +41,11 @@ impl Tensor {
         Self::from_bytes(DType::I32, shape, values.iter().flat_map(|v| v.to_le_bytes()).collect::<Vec<_>>())
     }
 
+    /// An i64 tensor.
+    pub fn from_i64(shape: impl Into<Vec<usize>>, values: &[i64]) -> Result<Self> {
+        Self::from_bytes(DType::I64, shape, values.iter().flat_map(|v| v.to_le_bytes()).collect::<Vec<_>>())
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype

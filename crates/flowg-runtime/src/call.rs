@@ -60,7 +60,8 @@ impl Call {
         &self.function
     }
 
-    /// What to load. It is made for these inputs, and may give wrong results for others.
+    /// What to load. Its session also runs other inputs of the same shapes, but refuses them if the graph had to be
+    /// made from their values, as where an ONNX model takes a shape as an input.
     pub fn workload(&self) -> &Workload {
         &self.workload
     }
@@ -192,7 +193,8 @@ impl Model {
             return Ok(Call { output_names, ..call });
         }
         let particular = source.particular(given)?;
-        let model = Model::from_module(self.name(), particular.module().clone()).with_precision(self.precision)?;
+        let mut model = Model::from_module(self.name(), particular.module().clone()).with_precision(self.precision)?;
+        model.only_inputs = Some(particular.inputs().to_vec());
         let (workload, inputs) = (Workload::new(model).expect(function, Bindings::new()), particular.inputs().to_vec());
         Ok(Call {
             function: function.into(),

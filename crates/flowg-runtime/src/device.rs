@@ -154,7 +154,7 @@ impl Workload {
 /// assert_eq!(session.receipt().device, "own");
 /// # Ok::<(), Error>(())
 /// ```
-pub trait Device {
+pub trait Device: Send + Sync {
     /// Describes it.
     fn info(&self) -> DeviceInfo;
 
@@ -175,7 +175,7 @@ fn cannot(session: &(impl Session + ?Sized), what: &str) -> Error {
 }
 
 /// A model on a device, with its state. Runs take effect, and are received, in the order of their submission.
-pub trait Session {
+pub trait Session: Send {
     /// Queues a run. Symbols that the workload has not fixed take their values from the shapes of the inputs.
     fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()>;
 

@@ -60,6 +60,8 @@ pub use flowg_frontends::gguf::Quantization;
 #[doc(hidden)]
 pub use flowg_frontends::onnx::write_pb;
 #[doc(inline)]
+pub use flowg_io::Datum;
+#[doc(inline)]
 pub use flowg_lux::{Header, Source as LuxSource, Status};
 #[doc(inline)]
 pub use flowg_vm::Timing;
@@ -87,6 +89,7 @@ pub enum Error {
     File(#[from] flowg_io::Error),
     /// A foreign file was refused.
     #[error(transparent)]
+    #[doc(hidden)]
     Frontend(#[from] flowg_frontends::Error),
     /// A Lux program does not compile, or one of its checks failed.
     #[error(transparent)]
@@ -102,9 +105,11 @@ pub enum Error {
     Compile(#[from] flowg_emit::Error),
     /// Vulkan is missing, or refused the model.
     #[error(transparent)]
+    #[doc(hidden)]
     Vulkan(#[from] flowg_vm::Error),
     /// The CPU device refused the model, or its settings.
     #[error(transparent)]
+    #[doc(hidden)]
     Cpu(#[from] flowg_cpu::Error),
     /// The device does not exist, or cannot do what was asked.
     #[error("{0}")]

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use flowg_emit::Executable;
 use flowg_frontends::{General, checkpoint, onnx, torch};
 use flowg_io::Error as FileError;
-use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Type};
+use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Tensor, Type};
 use flowg_rights::{Grant, Rights};
 
 use crate::lux::Script;
@@ -28,6 +28,8 @@ pub struct Model {
     pub(crate) origin: Origin,
     pub(crate) precision: Precision,
     pub(crate) rights: Rights,
+    /// The inputs that its graph was made for, if it serves no others.
+    pub(crate) only_inputs: Option<Vec<Tensor>>,
 }
 
 /// What can make the graph again, for inputs or sizes that it does not serve.
@@ -81,7 +83,8 @@ fn checkpoint_folder(path: &Path) -> Option<&Path> {
 
 impl Model {
     pub(crate) fn new(name: String, format: &'static str, form: Form) -> Self {
-        Self { name, format, form, origin: Origin::Settled, precision: Precision::Exact, rights: Rights::default() }
+        let (origin, precision, rights) = (Origin::Settled, Precision::Exact, Rights::default());
+        Self { name, format, form, origin, precision, rights, only_inputs: None }
     }
 
     fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
@@ -131,7 +134,7 @@ impl Model {
             return Self::from_onnx(name, "onnx", onnx::Source::open(path)?.into(), &Bindings::new());
         } else if (binary_name && !is_text) || head.contains(&0) {
             return refuse(&format!(
-                "not a GGUF, ONNX, .fg or .fgt file: it starts with \"{}\"",
+                "not a GGUF, ONNX, .pt2, .fg or .fgt file: it starts with \"{}\"",
                 head[..head.len().min(8)].escape_ascii()
             ));
         } else {
@@ -308,6 +311,10 @@ impl Model {
     /// What each of its functions takes and gives. An undetermined model has none yet.
     pub fn signatures(&self) -> Vec<Signature> {
         let assumed = self.assumptions();
+        let signature = |name: &str, inputs, outputs| {
+            let (name, assumed, only_inputs) = (name.into(), assumed.clone(), self.only_inputs.clone());
+            Signature { name, inputs, outputs, assumed, only_inputs }
+        };
         match &self.form {
             Form::Undetermined(_) => Vec::new(),
             Form::Graph(module) => (module.functions().iter())
@@ -316,7 +323,7 @@ impl Model {
                     let [inputs, outputs] = ports.map(|ports| {
                         ports.iter().map(|(name, value)| (name.clone(), function.ty(*value).clone())).collect()
                     });
-                    Signature { name: function.name().into(), inputs, outputs, assumed: assumed.clone() }
+                    signature(function.name(), inputs, outputs)
                 })
                 .collect(),
             Form::Compiled(executable) => (executable.plan().entries.iter())
@@ -325,7 +332,7 @@ impl Model {
                     let [inputs, outputs] = ports.map(|ports| {
                         ports.iter().map(|port| (port.name.clone(), Type::new(port.dtype, &port.shape))).collect()
                     });
-                    Signature { name: entry.name.clone(), inputs, outputs, assumed: assumed.clone() }
+                    signature(&entry.name, inputs, outputs)
                 })
                 .collect(),
         }

@@ -19,6 +19,8 @@ pub struct Signature {
     pub outputs: Vec<(String, Type)>,
     /// Expressions that the graph was built to find zero or more.
     pub(crate) assumed: Vec<Dim>,
+    /// The inputs that the graph was made for, if it serves no others.
+    pub(crate) only_inputs: Option<Vec<Tensor>>,
 }
 
 impl Signature {
@@ -28,7 +30,8 @@ impl Signature {
         given: &[(String, Datum)],
         known: &Bindings,
     ) -> Result<Bindings> {
-        let declared = Self { name: "main".into(), inputs: inputs.into(), outputs: vec![], assumed: vec![] };
+        let declared =
+            Self { name: "main".into(), inputs: inputs.into(), outputs: vec![], assumed: vec![], only_inputs: None };
         declared.bind(&declared.tensors(given)?, known)
     }
 
@@ -67,6 +70,12 @@ impl Signature {
                 let here = if wanted == *ty { String::new() } else { format!(", here {wanted}") };
                 return Err(Error::Input(format!("input {name:?} must be {ty}{here}, but {} was given", tensor.ty())));
             }
+        }
+        let is_same = |(a, b): (&Tensor, &Tensor)| a.bytes().as_ptr() == b.bytes().as_ptr() || a == b;
+        if self.only_inputs.as_ref().is_some_and(|only| !only.iter().zip(inputs).all(is_same)) {
+            return Err(Error::Input(
+                "this model's graph depends on its inputs' values, so others need a new call".into(),
+            ));
         }
         let broken = |dim: &&Dim| {
             dim.symbols().iter().all(|name| bindings.get(name).is_some())

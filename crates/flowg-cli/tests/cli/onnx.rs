@@ -1,5 +1,7 @@
 //! ONNX models from end to end.
 
+use flowg_ir::{Bindings, Tensor};
+use flowg_runtime::{Model, select};
 use onnx_protobuf::tensor_shape_proto::Dimension;
 use onnx_protobuf::{GraphProto, Message, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto};
 
@@ -67,4 +69,21 @@ fn a_model_with_no_general_graph_survives_in_an_fg_file() {
     desk.run("compile range.onnx --emit fg");
     desk.write("x.json", r#"{"a": [1], "b": [6], "c": [2]}"#);
     assert_eq!(desk.run("run range.fg --device vulkan --input x.json").out, "y: f32[3] = 1, 3, 5\n");
+}
+
+#[test]
+fn a_graph_made_from_values_refuses_others_on_any_thread() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("range.onnx");
+    std::fs::write(&path, model("Range", &["a", "b", "c"])).unwrap();
+    let inputs = |end: f32| [1.0, end, 2.0].map(|x| Tensor::from_f32([1], &[x]).unwrap());
+    let given: Vec<_> = ["a", "b", "c"].map(String::from).into_iter().zip(inputs(6.0).map(Into::into)).collect();
+    let call = Model::load(&path).unwrap().call("main", &given, &Bindings::new()).unwrap();
+    for device in ["ref", "cpu", "vulkan", "vulkan,cpu"] {
+        let mut session = select(device).unwrap().load(call.workload(), &mut |_, _| ()).unwrap();
+        let worker = std::thread::spawn(move || [6.0, 9.0].map(|end| session.run("main", &inputs(end))));
+        let [same, other] = worker.join().unwrap();
+        assert_eq!(same.unwrap()[0].to_f32(), [1.0, 3.0, 5.0]);
+        assert!(other.unwrap_err().to_string().contains("need a new call"), "{device}");
+    }
 }

@@ -16,6 +16,8 @@ pub(crate) struct Method {
     pub cubic: f64,
     pub antialias: bool,
     pub exclude_outside: bool,
+    /// Whether the nearest index is the floor of a product in f32, as in PyTorch, and not of an exact quotient.
+    pub single: bool,
 }
 
 /// What is asked of one axis.
@@ -47,7 +49,11 @@ fn cubic(distance: f64, a: f64) -> f64 {
 
 impl Method {
     /// Whether a whole scale simply repeats each element.
-    fn repeats(&self) -> bool {
+    fn repeats(&self, times: i64) -> bool {
+        // In f32, 41 times its own reciprocal is less than 1.
+        if self.single && 1.0 - f64::from(1.0 / times as f32) * times as f64 > f64::from(f32::EPSILON / 4.0) {
+            return false;
+        }
         let centered = self.mapping.contains("half_pixel") && !self.mapping.starts_with("tf");
         let floors = self.mapping == "asymmetric" && matches!(self.rounding, "floor" | "legacy");
         self.filter == "nearest" && (floors || (centered && self.rounding.starts_with("round")))
@@ -56,7 +62,10 @@ impl Method {
     /// The old coordinate of a new index.
     fn source(&self, index: f64, &Stretch { old, new, scale, region: (start, end) }: &Stretch) -> f64 {
         let centered = (index + 0.5) / scale - 0.5;
+        let single = |at: f64| f64::from((at as f32 * (1.0 / scale) as f32).floor());
         match self.mapping {
+            "asymmetric" if self.single => single(index),
+            "tf_half_pixel_for_nn" if self.single => single(index + 0.5),
             "asymmetric" => index / scale,
             "align_corners" | "pytorch_half_pixel" if new == 1.0 => 0.0,
             "align_corners" => index * (old - 1.0) / (new - 1.0),
@@ -138,7 +147,7 @@ impl Method {
             let times = new.floor_div(&old).as_const().filter(|&times| times > 0 && &old * times == new);
             match times.filter(|&times| scale.is_none_or(|scale| scale == times as f64)) {
                 Some(1) if region == (0.0, 1.0) => {}
-                Some(times) if self.repeats() => x = x.repeat(axis, times),
+                Some(times) if self.repeats(times) => x = x.repeat(axis, times),
                 _ => {
                     let (old, new) = (draft.fixed(&old)? as f64, draft.fixed(&new)? as f64);
                     require!(new >= 0.0 && (old > 0.0 || new == 0.0), "an axis of {old} cannot become one of {new}");

@@ -1,6 +1,6 @@
 //! The zip file: the program's JSON, and the storage of each tensor. Nothing pickled is read.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{Cursor, Read};
 
 use flowg_ir::{Bytes, Tensor};
@@ -29,10 +29,20 @@ struct Archive {
     /// The folder that holds everything, with its slash.
     root: String,
     room: u64,
+    /// The mapped members whose checksums have been found right.
+    checked: HashSet<usize>,
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Fault {
     Fault::Malformed(format!("the archive is damaged or cut short: {cause}"))
+}
+
+/// PyTorch writes zero when it is told to leave checksums out.
+fn verify(name: &str, bytes: &[u8], checksum: u32) -> Result<()> {
+    match checksum == 0 || crc32fast::hash(bytes) == checksum {
+        true => Ok(()),
+        false => Err(damaged(format_args!("{name:?} does not match its checksum"))),
+    }
 }
 
 impl Archive {
@@ -49,14 +59,20 @@ impl Archive {
         let member = self.zip.by_index(index).map_err(damaged)?;
         let (size, start) =
             (member.size(), member.data_start().filter(|_| member.compression() == CompressionMethod::Stored));
+        let checksum = member.crc32();
         drop(member);
         if let Some(start) = start {
             require!(start.saturating_add(size) <= self.file.len() as u64, "{name:?} is cut short");
-            return Ok(self.file.slice(start as usize..(start + size) as usize));
+            let bytes = self.file.slice(start as usize..(start + size) as usize);
+            if self.checked.insert(index) {
+                verify(name, &bytes, checksum)?;
+            }
+            return Ok(bytes);
         }
         self.spend(size)?;
         let mut bytes = room_for(size as usize)?;
         self.zip.by_index(index).map_err(damaged)?.take(size).read_to_end(&mut bytes).map_err(damaged)?;
+        verify(name, &bytes, checksum)?;
         Ok(bytes.into())
     }
 
@@ -125,7 +141,7 @@ pub(super) fn read(file: Bytes) -> Result<Contents> {
         ),
         _ => refuse!(Malformed, "this zip file is no archive of torch.export.save"),
     };
-    let mut archive = Archive { file, zip, root: root.into(), room: MAX_COPIED };
+    let mut archive = Archive { file, zip, root: root.into(), room: MAX_COPIED, checked: HashSet::new() };
     if archive.member("byteorder").is_ok_and(|order| order.starts_with(b"big")) {
         refuse!(Unsupported, "its weights are big-endian");
     }

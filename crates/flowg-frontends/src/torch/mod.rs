@@ -110,6 +110,9 @@ impl Source {
         let import =
             Import::new(draft, graph, self.ports.meanings.iter().map(|(name, dim)| (name.clone(), fix(dim))).collect());
         self.ports.guards.iter().try_for_each(|(margin, words)| import.guard(&[fix(margin)], words))?;
+        for guard in &program.guards_code {
+            import.demand(guard, |path| self.ports.axis(program, path).as_ref().map(fix))?;
+        }
 
         let given = |(name, ty): &(String, Type)| {
             Variable::new(draft.input(name, ty.map_dims(fix), None), !graph.tensor_values.contains_key(name))

@@ -15,7 +15,7 @@ pub(super) struct Ports {
     pub symbols: Vec<Symbol>,
     /// What each of PyTorch's symbols stands for.
     pub meanings: HashMap<String, Dim>,
-    /// What must not be negative in a run, each with PyTorch's words for it.
+    /// What derived dimensions need not to be negative, each with words for it.
     pub guards: Vec<(Dim, String)>,
 }
 
@@ -92,15 +92,21 @@ impl Ports {
             let ty = ty().map_err(|fault| fault.within(format_args!("input {name:?}")))?;
             ports.inputs.push((name.into(), ty));
         }
-        for guard in &program.guards_code {
-            let axis = |path: &str| {
-                let (input, axis) = path.rsplit_once('.')?;
-                ports.inputs.iter().find(|(name, _)| name == input)?.1.shape().get(axis.parse::<usize>().ok()?).cloned()
-            };
-            let margins = sizes::condition(guard, axis).into_iter().flatten();
-            ports.guards.extend(margins.map(|margin| (margin, guard.clone())));
-        }
         Ok(ports)
+    }
+
+    /// The length that a guard calls `INPUT.AXIS`. A strict export numbers its arguments, and has no names for them.
+    pub(super) fn axis(&self, program: &Program, path: &str) -> Option<Dim> {
+        let (input, axis) = path.rsplit_once('.')?;
+        let numbered = || {
+            let specs = program.graph_module.graph.inputs.iter().zip(&program.graph_module.signature.input_specs);
+            let mut arguments = specs.filter(|(_, spec)| !matches!(spec, InputSpec::Parameter(_)));
+            arguments.nth(input.strip_prefix("flat_args_")?.parse().ok()?)?.0.name()
+        };
+        // `L['kwargs']['mask']` is the input `mask`.
+        let mut names = [Some(input), numbered(), input.strip_prefix("kwargs_")].into_iter().flatten();
+        let (_, ty) = names.find_map(|name| self.inputs.iter().find(|(own, _)| own == name))?;
+        ty.shape().get(axis.parse::<usize>().ok()?).cloned()
     }
 }
 

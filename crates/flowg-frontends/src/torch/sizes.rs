@@ -7,11 +7,26 @@ const MAX_NESTING: usize = 48;
 /// What a piece of text stands for.
 enum Term {
     Size(Dim),
+    /// A number that is not whole. It combines only with constants.
+    Real(f64),
     /// Holds where none of these is negative.
     Condition(Vec<Dim>),
 }
 
 impl Term {
+    fn of(number: f64) -> Self {
+        let is_whole = number.fract() == 0.0 && number.abs() < (1u64 << f64::MANTISSA_DIGITS) as f64;
+        if is_whole { Self::Size((number as i64).into()) } else { Self::Real(number) }
+    }
+
+    fn number(&self) -> Option<f64> {
+        match self {
+            Self::Size(dim) => dim.as_const().map(|whole| whole as f64),
+            Self::Real(number) => Some(*number),
+            Self::Condition(_) => None,
+        }
+    }
+
     fn size(self) -> Option<Dim> {
         if let Self::Size(dim) = self { Some(dim) } else { None }
     }
@@ -34,9 +49,44 @@ const LEVELS: &[&[(&str, &str)]] = &[
         ("<", "StrictLessThan"),
         (">", "StrictGreaterThan"),
     ],
+    &[("&", "BitwiseFn_bitwise_and")],
     &[("+", "Add"), ("-", "-")],
-    &[("*", "Mul"), ("//", "FloorDiv"), ("%", "Mod")],
+    &[("*", "Mul"), ("//", "FloorDiv"), ("/", "IntTrueDiv"), ("%", "Mod")],
+    &[("**", "Pow")],
 ];
+
+/// Functions that leave a whole number as it is.
+const CONVERSIONS: &[(&[&str], Conversion)] = &[
+    (&["", "Integer", "Identity", "ToFloat", "torch.sym_float"], |x| x),
+    (&["TruncToInt", "math.trunc"], f64::trunc),
+    (&["FloorToInt", "floor", "math.floor"], f64::floor),
+    (&["CeilToInt", "ceiling", "math.ceil"], f64::ceil),
+    (&["RoundToInt", "round"], f64::round_ties_even),
+];
+
+type Conversion = fn(f64) -> f64;
+
+/// A function of constants, in Python's floating point.
+fn compute(function: &str, numbers: &[f64]) -> Option<Term> {
+    let truth = |holds: bool| Some(Term::Condition(vec![(i64::from(holds) - 1).into()]));
+    Some(Term::of(match (function, numbers) {
+        ("Add", _) => numbers.iter().sum(),
+        ("Mul", _) => numbers.iter().product(),
+        ("-", [a, b]) => a - b,
+        ("IntTrueDiv" | "FloatTrueDiv" | "Rational", [a, b]) => a / b,
+        ("Pow" | "PowByNatural" | "FloatPow", [a, b]) => a.powf(*b),
+        ("OpaqueUnaryFn_sqrt" | "math.sqrt" | "torch._sym_sqrt", [a]) => a.sqrt(),
+        ("Abs" | "abs", [a]) => a.abs(),
+        ("BitwiseFn_bitwise_and", [a, b]) => (*a as i64 & *b as i64) as f64,
+        ("Max" | "max", _) => numbers.iter().copied().reduce(f64::max)?,
+        ("Min" | "min", _) => numbers.iter().copied().reduce(f64::min)?,
+        ("Equality", [a, b]) => return truth(a == b),
+        ("Unequality", [a, b]) => return truth(a != b),
+        ("LessThan", [a, b]) | ("GreaterThan", [b, a]) => return truth(a <= b),
+        ("StrictLessThan", [a, b]) | ("StrictGreaterThan", [b, a]) => return truth(a < b),
+        _ => return None,
+    }))
+}
 
 fn apply(function: &str, arguments: Vec<Term>) -> Option<Term> {
     if let "And" | "Or" | "Not" = function {
@@ -47,9 +97,18 @@ fn apply(function: &str, arguments: Vec<Term>) -> Option<Term> {
             _ => vec![margins.first()? * -1 - 1],
         }));
     }
-    let sizes = arguments.into_iter().map(Term::size).collect::<Option<Vec<_>>>()?;
+    if let Some((_, convert)) = CONVERSIONS.iter().find(|(names, _)| names.contains(&function)) {
+        let [only] = <[Term; 1]>::try_from(arguments).ok()?;
+        return Some(if let Term::Real(number) = only { Term::of(convert(number)) } else { only });
+    }
+    let numbers = arguments.iter().map(Term::number).collect::<Option<Vec<_>>>();
+    let sizes = arguments.into_iter().map(Term::size).collect::<Option<Vec<_>>>();
+    sizes.and_then(|sizes| combine(function, sizes)).or_else(|| compute(function, &numbers?))
+}
+
+/// A function of sizes that may be symbolic.
+fn combine(function: &str, sizes: Vec<Dim>) -> Option<Term> {
     Some(match (function, &sizes[..]) {
-        ("Integer" | "Identity" | "", [only]) => Term::Size(only.clone()),
         ("Add", _) => Term::Size(sizes.iter().sum()),
         ("Mul", _) => Term::Size(sizes.iter().product()),
         ("-", [a, b]) => Term::Size(a - b),
@@ -102,7 +161,10 @@ impl<'a> Parser<'a> {
     fn atom(&mut self, depth: usize) -> Option<Term> {
         let depth = Some(depth + 1).filter(|&depth| depth <= MAX_NESTING)?;
         if self.eat("-") {
-            return Some(Term::Size(self.atom(depth)?.size()? * -1));
+            return apply("Mul", vec![Term::of(-1.0), self.term(LEVELS.len() - 1, depth)?]);
+        } else if self.eat("Float('") {
+            let number = self.until("'")?.parse().ok()?;
+            return self.until(")").map(|_| Term::of(number));
         } else if self.eat("Symbol('") {
             let name = self.until("'")?;
             self.until(")")?;
@@ -116,9 +178,16 @@ impl<'a> Parser<'a> {
         }
         let rest = self.rest.trim_start();
         let word;
-        (word, self.rest) = rest.split_at(rest.find(|c: char| !c.is_ascii_alphanumeric()).unwrap_or(rest.len()));
+        let is_number = rest.starts_with(|c: char| c.is_ascii_digit());
+        let is_part = |&(at, c): &(usize, char)| match c {
+            '+' | '-' => is_number && rest[..at].ends_with('e'),
+            _ => c.is_ascii_alphanumeric() || c == '.' || c == '_',
+        };
+        (word, self.rest) = rest.split_at(rest.char_indices().take_while(is_part).count());
         if let Ok(number) = word.parse::<i64>() {
             return Some(Term::Size(number.into()));
+        } else if is_number {
+            return word.parse().ok().map(Term::of);
         }
         self.eat("(").then_some(())?;
         let mut arguments = vec![self.term(0, depth)?];
@@ -126,7 +195,7 @@ impl<'a> Parser<'a> {
             self.eat(",").then_some(())?;
             arguments.push(self.term(0, depth)?);
         }
-        if word.is_empty() && arguments.len() == 1 { arguments.pop() } else { apply(word, arguments) }
+        apply(word, arguments)
     }
 }
 
@@ -135,7 +204,12 @@ fn parse<'a>(text: &'a str, lookup: Lookup<'a>) -> Option<Term> {
     parser.term(0, 0).filter(|_| parser.rest.trim().is_empty())
 }
 
-/// A size, unless it has a part that is no integer or that `lookup` does not know.
+/// The names of SymPy's symbols in a text.
+pub(super) fn symbols(text: &str) -> impl Iterator<Item = &str> {
+    text.split("Symbol('").skip(1).filter_map(|rest| Some(rest.split_once('\'')?.0))
+}
+
+/// A size, unless it joins a symbol with a fraction, or has a name that `lookup` does not know.
 pub(super) fn size(text: &str, mut lookup: impl FnMut(&str) -> Option<Dim>) -> Option<Dim> {
     parse(text, &mut lookup)?.size()
 }
@@ -157,10 +231,15 @@ mod tests {
         assert_eq!(value("Add(FloorDiv(Add(S, Integer(-10)), Integer(2)), Integer(1))"), Some(-1));
         assert_eq!(value("Max(Integer(1), Mod(Pow(S, Integer(2)), Integer(5)))"), Some(4));
         assert_eq!(value("2 - 1 + ((-1) + L['boxes'][0].size()[1]) // 2*3"), Some(10));
-        assert_eq!(value("TruncToInt(S)"), None);
+        assert_eq!(value("TruncToInt(Mul(Float('0.5', precision=53), ToFloat(S)))"), Some(3));
+        assert_eq!(value("math.ceil(S / 4) + round(2.5) + (S & 5) + 2 ** 10 + -2 ** 2"), Some(1029));
+        // The product is 28.999999999999996.
+        assert_eq!(value("math.trunc(0.29*torch.sym_float(100))"), Some(28));
+        assert_eq!(value("S / 2"), None);
         assert_eq!(value(&"(".repeat(100_000)), None);
         let holds = |text: &str| condition(text, seven).unwrap().iter().all(|dim| dim.as_const() >= Some(0));
         assert!(holds("(L['boxes'][0].size()[1] % 2) == 1 and (3 < 2 or 4 != 5)"));
         assert!(!holds("L['boxes'][0].size()[1] > 7"));
+        assert!(holds("(L['boxes'][0].size()[1] / 4) > 1.5 and 1e-05*7 < 1.0") && !holds("(6 / 4) > 1.5"));
     }
 }

@@ -114,6 +114,18 @@ impl<'g> Import<'g> {
         Ok(())
     }
 
+    /// Takes a condition on sizes to hold. One that computes with fractions can be checked only for fixed sizes.
+    pub(super) fn demand(&self, condition: &str, lookup: impl Fn(&str) -> Option<Dim>) -> Result<()> {
+        let mut seen = Vec::new();
+        match sizes::condition(condition, |name| lookup(name).inspect(|dim| seen.push(dim.clone()))) {
+            Some(margins) => self.guard(&margins, condition),
+            None if seen.iter().any(|dim| dim.as_const().is_none()) => {
+                refuse!(Undetermined, "it holds only for sizes with {condition}")
+            }
+            None => refuse!(Unsupported, "it holds only where {condition}, which flowg cannot check; make that static"),
+        }
+    }
+
     /// Lowers a graph for one variable for each of its inputs that has a name, and gives those of its outputs.
     pub(super) fn run(
         self: &Rc<Self>,
@@ -254,10 +266,9 @@ impl<'g> Scope<'g> {
             && let Some(name) = node.inputs.first().and_then(|input| input.arg.name())
             && let Some(expression) =
                 self.graph.sym_bool_values.get(name).and_then(|condition| condition.as_expr.as_ref())
-            && let Some(margins) =
-                sizes::condition(&expression.expr_str, |name| self.import.meanings.get(name).cloned())
+            && sizes::symbols(&expression.expr_str).all(|name| self.import.meanings.contains_key(name))
         {
-            self.import.guard(&margins, &expression.expr_str)?;
+            self.import.demand(&expression.expr_str, |name| self.import.meanings.get(name).cloned())?;
         }
         let names: Vec<_> = node.outputs.iter().flat_map(Argument::names).collect();
         let variables = match WRAPPERS.iter().any(|wrapper| node.target.ends_with(wrapper)) {

@@ -1,7 +1,7 @@
 //! A model on a WebGPU device.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use flowg_compile::{Entry, Region};
 use flowg_emit::WebProgram;
@@ -25,7 +25,7 @@ pub(super) struct Loaded {
     /// Those in Registers are made, and grown, for the runs that need them.
     buffers: Vec<Option<wgpu::Buffer>>,
     pipelines: Vec<Option<wgpu::ComputePipeline>>,
-    chains: VecDeque<(usize, Bindings, Rc<Chain>)>,
+    chains: VecDeque<(usize, Bindings, Arc<Chain>)>,
     /// Runs that have ended come before those that have not.
     finished: VecDeque<Result<Vec<Tensor>>>,
     running: VecDeque<Run>,
@@ -35,7 +35,7 @@ pub(super) struct Loaded {
 struct Run {
     entry: usize,
     bindings: Bindings,
-    chain: Rc<Chain>,
+    chain: Arc<Chain>,
     mapped: wgpu::Buffer,
     submission: Option<wgpu::SubmissionIndex>,
 }
@@ -79,7 +79,7 @@ impl Loaded {
         &self.program.plan().entries[entry]
     }
 
-    fn chain(&mut self, number: usize, bindings: &Bindings) -> Result<Rc<Chain>> {
+    fn chain(&mut self, number: usize, bindings: &Bindings) -> Result<Arc<Chain>> {
         if let Some((.., chain)) = self.chains.iter().find(|(entry, sizes, _)| (*entry, sizes) == (number, bindings)) {
             return Ok(chain.clone());
         }
@@ -104,7 +104,7 @@ impl Loaded {
                 self.pipelines[step.kernel] = Some(self.gpu.pipeline(name, source)?);
             }
         }
-        let chain = Rc::new(Chain::new(&self.gpu, (plan, entry), bindings, &groups, &self.buffers, &self.pipelines)?);
+        let chain = Arc::new(Chain::new(&self.gpu, (plan, entry), bindings, &groups, &self.buffers, &self.pipelines)?);
         self.chains.push_front((number, bindings.clone(), chain.clone()));
         self.chains.truncate(KEPT_CHAINS);
         Ok(chain)

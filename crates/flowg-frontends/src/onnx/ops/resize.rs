@@ -36,6 +36,7 @@ fn method(n: &Node<'_>, legacy: bool) -> Result<Method> {
         cubic: n.float("cubic_coeff_a", -0.75),
         antialias: n.flag("antialias"),
         exclude_outside: n.flag("exclude_outside"),
+        single: false,
     })
 }
 

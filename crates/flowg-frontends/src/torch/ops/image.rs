@@ -149,14 +149,24 @@ fn resize<'g>(c: &Call<'_, 'g>, filter: &'static str, mapping: &'static str) -> 
         let scale = factors.get(index).copied().or(c.optional(names[index])).map(Expr::float).transpose()?;
         let length = match (sizes.get(index), scale) {
             (Some(size), _) => size.clone(),
-            (_, Some(scale)) if scale.fract() == 0.0 => old * scale as i64,
+            (_, Some(scale)) if scale.fract() == 0.0 => &old * scale as i64,
             (_, Some(scale)) => Dim::from((c.draft.fixed(&old)? as f64 * scale) as i64),
             _ => refuse!(Malformed, "it has neither sizes nor scales"),
         };
-        Ok(Target { axis: 2 + index, length, scale: scale.filter(|_| !corners), region: (0.0, 1.0) })
+        let is_fractional = scale.is_some_and(|scale| scale.fract() != 0.0);
+        if is_fractional && mapping == "asymmetric" && [old.clone(), &old * 2].contains(&length) {
+            refuse!(
+                Unsupported,
+                "PyTorch's kernels disagree where such a scale turns {old} into {length}; give a size"
+            );
+        }
+        // A linear filter copies an axis whose length stays.
+        let scale = scale.filter(|_| !(corners || filter == "linear" && length == old));
+        Ok(Target { axis: 2 + index, length, scale, region: (0.0, 1.0) })
     };
     let mapping = if corners { "align_corners" } else { mapping };
-    let method = Method { filter, mapping, rounding: "floor", cubic: -0.75, antialias: false, exclude_outside: false };
+    let (rounding, single) = ("floor", filter == "nearest");
+    let method = Method { filter, mapping, rounding, cubic: -0.75, antialias: false, exclude_outside: false, single };
     method.resize(x, (0..spatial).map(target).collect::<Result<_>>()?, 0.0)
 }
 
