@@ -47,7 +47,7 @@ def check(name: str, program: Program, folder: Path, args: argparse.Namespace) -
     with torch.no_grad():
         expected = [dict(copy.deepcopy(model)(**feed)) for feed in program.feeds]
     exported = torch.export.export(model, (), program.feeds[0], dynamic_shapes=program.dynamic)
-    for form in args.forms:
+    for form in (form for form in args.forms if form == "default" or program.decomposes):
         path = folder / f"{name}-{form}.pt2"
         torch.export.save(exported.run_decompositions() if form == "core" else exported, path)
         for device in args.devices:

@@ -18,6 +18,8 @@ class Program:
     # The first is the example that is traced. All are run.
     feeds: list[dict[str, Tensor]]
     dynamic: dict[str, Any] | None = None
+    # Whether `run_decompositions()` keeps its meaning.
+    decomposes: bool = True
 
 
 class Function(nn.Module):
@@ -193,14 +195,19 @@ def sampling(x: Tensor, y: Tensor) -> Results:
 
 
 def resizing(x: Tensor, y: Tensor) -> Results:
-    """Lengths at which PyTorch's products in f32 fall just short of a whole index, and scales that change no length."""
-    results = {"kept": F.interpolate(y[..., :9], scale_factor=1.05, mode="linear")}
-    results["many"] = F.interpolate(y[..., :9], scale_factor=41)
+    """Lengths at which PyTorch's products in f32 fall just short of a whole index."""
+    results = {"many": F.interpolate(y[..., :9], scale_factor=41)}
     for mode in ("nearest", "nearest-exact"):
         for old, new in [(480, 224), (720, 224), (720, 112), (260, 110), (26, 22), (14, 46), (2, 82), (6, 74)]:
             results[f"{mode}_{old}_{new}"] = F.interpolate(x[..., :old], new, mode=mode)
             results[f"{mode}_{old}_{new}_rows"] = F.interpolate(x[..., :old, None], (new, 2), mode=mode)
     return results
+
+
+def kept_length() -> Program:
+    """PyTorch's kernel copies an axis whose length stays, but its decomposition resamples it."""
+    model = Layers(kept=nn.Upsample(scale_factor=(1.05, 1.5), mode="bilinear"))
+    return Program(model, [{"x": torch.randn(2, 3, 7, 9)}], decomposes=False)
 
 
 def images() -> Program:
@@ -279,6 +286,7 @@ PROGRAMS: dict[str, Callable[[], Program]] = {
     "control": lambda: pairs(control, 5, 4),
     "sampling": lambda: pairs(sampling, 2, 3, 7, 8),
     "resizing": lambda: pairs(resizing, 2, 2, 720),
+    "kept_length": kept_length,
     "images": images,
     "sequences": lambda: Program(Sequences(), [{"x": torch.randn(3, 4, 8)}]),
     "stored": stored,
