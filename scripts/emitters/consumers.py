@@ -168,7 +168,12 @@ class Iree(Mlir):
     """IREE links no library of f64 functions, so it gets no f64."""
 
     kind = "linalg"
-    flags = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
+    flags = [
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        # docs/emitters.md has the reason.
+        "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))",
+    ]
 
     def load(self, path: Path) -> Callable[[list[Array]], list[Array]]:
         import iree.compiler
