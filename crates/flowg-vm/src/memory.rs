@@ -118,6 +118,10 @@ impl Block {
             block.memory = device.allocate_memory(&info, None).to(&action)?;
             device.bind_buffer_memory(buffer, block.memory, 0).to(&action)?;
             block.address = device.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(buffer));
+            // Lavapipe reports success for memory that it could not map, and gives `mmap`'s -1 as its address.
+            if block.address == u64::MAX {
+                return Err(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY).to(&action);
+            }
             if access != Access::Device {
                 let start =
                     device.map_memory(block.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty()).to(&action)?;

@@ -163,3 +163,11 @@ fn of_inputs_and_memory() {
     ];
     jobs.iter().for_each(|(line, cause)| refuses_within_bounds(&desk, line, cause));
 }
+
+#[test]
+fn of_a_device_whose_memory_is_the_hosts() {
+    let desk = Desk::new();
+    desk.write("large.lux", "fn main(x: f32[1]) { sum(cumsum(fill(1.0, [500_000_000]) * x)) }");
+    desk.write("x.json", "[1]");
+    refuses_within_bounds(&desk, "run large.lux --device vulkan --input x.json", "GiB");
+}

@@ -41,6 +41,13 @@ fn faults_name_their_node() {
 }
 
 #[test]
+fn a_lowering_survives_the_placeholders_that_follow_a_fault() {
+    let graph = Graph::giving("y").input("boxes", FLOAT, "N 0 4").input("scores", FLOAT, "N N 0");
+    let graph = graph.ints("most", &[2], &[1, 1]).nodes("y = NonMaxSuppression boxes scores most");
+    assert!(refusal(&graph.model()).starts_with(r#"test.onnx: node "y" (NonMaxSuppression): "#));
+}
+
+#[test]
 fn nesting_and_recursion_are_bounded() {
     let wrap = |inner: Graph, _| Graph::giving("y").with("y = If x", vec![subgraph("then_branch", inner)]);
     assert!(refusal(&(0..40).fold(Graph::giving("x"), wrap).model()).contains("messages nest more than 64 deep"));

@@ -109,6 +109,7 @@ fn non_max_suppression<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (_, mut lists) = Repetition { limit: Some(limit), start, carried: as_items([left]), turn: &turn }.run(n)?;
     let chosen = lists.pop().map_or(n.draft.zeros(DType::I32, dims![images, classes, 0]), |list| list.move_axis(0, 2));
     let flat = true_at(chosen.flatten().ge(0))?;
-    let columns = [&unravel(flat, chosen.with_rank(3))[..2], &[chosen.flatten().gather(&[flat])]].concat();
+    let places = unravel(flat, chosen.with_rank(3)).into_iter().take(2);
+    let columns = Vec::from_iter(places.chain([chosen.flatten().gather(&[flat])]));
     Ok(n.draft.stack(&columns, 1).cast(DType::I64))
 }
