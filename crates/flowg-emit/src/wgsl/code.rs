@@ -375,6 +375,13 @@ fn binary(op: Binary, ty: Ty, a: &str, b: &str) -> String {
         Binary::Shr => return format!("{a} >> {}", reinterpreted(b, ty, words(ty.lanes()))),
         // Some compilers take `!=` for the comparison that no NaN satisfies.
         Binary::Ne if ty.elem() == Elem::F32 => return format!("!({a} == {b})"),
+        // Some take `x - x` for zero, also where `x` is not finite.
+        Binary::Sub if ty.elem() == Elem::F32 && a == b => {
+            let (float, word) = (spelled(ty), spelled(words(ty.lanes())));
+            let (bits, exponent) = (format!("bitcast<{word}>({a})"), format!("{word}(0x7f800000u)"));
+            let nan = format!("bitcast<{float}>({bits} | {word}(0x400000u))");
+            return format!("select({float}(), {nan}, ({bits} & {exponent}) == {exponent})");
+        }
         Binary::Xor if ty.elem() == Elem::Bool => "!=",
         Binary::Add => "+",
         Binary::Sub => "-",
