@@ -2,7 +2,7 @@
 
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, Precision, ReduceOp, Type, UnaryOp};
 
-use crate::case::{EXACT, check};
+use crate::case::{Batch, EXACT, check};
 
 const TYPES: [DType; 12] = {
     use DType::*;
@@ -250,10 +250,19 @@ fn quotients_are_correctly_rounded() {
 
 #[test]
 fn a_number_does_not_cancel_itself_unless_it_is_finite() {
-    check("cancelling", EXACT, |c| {
-        let x = c.given(DType::F32, &[4], [f64::NAN, f64::INFINITY, 0.0, 2.0]);
-        let zero = c.b.literal(0.0, DType::F32)?;
-        Ok(vec![c.b.sub(x, x)?, c.b.div(x, x)?, c.b.mul(x, zero)?])
+    let values = [f64::NAN, f64::INFINITY, 0.0, 2.0];
+    check("subtracting itself", EXACT, |c| {
+        let x = c.given(DType::F32, &[4], values);
+        Ok(vec![c.b.sub(x, x)?])
+    });
+    let mut batch = Batch::default();
+    batch.add("cancelling", |c| {
+        let (x, zero) = (c.given(DType::F32, &[4], values), c.b.literal(0.0, DType::F32)?);
+        Ok(vec![c.b.div(x, x)?, c.b.mul(x, zero)?])
+    });
+    // WGSL lets a device assume that all numbers are finite, as docs/web.md says.
+    batch.check(EXACT, |label, workload| {
+        crate::devices::sessions(label, workload).into_iter().filter(|(device, _)| device != "webgpu").collect()
     });
 }
 
