@@ -20,7 +20,7 @@ const HISTORY_LINES: usize = 1000;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// auto, vulkan[:N], cpu or ref
+    /// auto, vulkan, vulkan:N, cpu or ref
     #[arg(long, default_value = "auto")]
     device: String,
 }

@@ -1,7 +1,7 @@
 //! The Kernel IR: structured GPU code in SSA form, which printers turn into a shader language.
 //!
 //! Registers hold 32-bit numbers, truth values, short vectors and matrix tiles. Buffers are arrays of 32-bit words, so
-//! narrower element types need no device feature: [`View`] packs and unpacks them.
+//! narrower element types need no device feature: `View` packs and unpacks them.
 //!
 //! These types are the interface between this crate and flowg's printers, and change with them.
 

@@ -172,8 +172,9 @@ pub(super) fn compared<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
         std::cmp::Ordering::Less => b,
     };
     let has_f64 = (0..2).any(|index| standing(index).2 && c.nth(index).dtype() == DType::F64);
+    let are_settled_numbers = (0..2).all(|index| !standing(index).2 && c.nth(index).is_constant());
     let dtype = match dtype {
-        DType::F64 if !(has_f64 || c.nth(0).is_constant() && c.nth(1).is_constant()) => DType::F32,
+        DType::F64 if !(has_f64 || are_settled_numbers) => DType::F32,
         DType::Bool => DType::I32,
         dtype => dtype,
     };
