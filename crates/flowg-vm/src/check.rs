@@ -36,8 +36,8 @@ pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
             let buffer = plan.buffers.get(steering.buffer).filter(|buffer| buffer.region == Region::Registers);
             words = buffer.and_then(|buffer| usize::try_from(buffer.bytes.as_const()?).ok()).unwrap_or(0) / 4;
             let ends = steering.repeats.iter().flat_map(|repeat| [repeat.steps.start, repeat.steps.end]);
-            if words <= steering.measured.len() || !ends.is_sorted() {
-                return refuse(format!("entry {:?}: its steering has no buffer, or loops that overlap", entry.name));
+            if words <= steering.measured.len() || !ends.chain([entry.steps.len()]).is_sorted() {
+                return refuse(format!("entry {:?}: its steering has no buffer, or misplaced loops", entry.name));
             }
         }
         for step in &entry.steps {
@@ -128,5 +128,32 @@ mod tests {
             assert!(!accepts(&faulty), "fault {index}");
         }
         assert!(buffer_size(&sound, 0, BUFFER_LIMIT - 1).is_ok() && buffer_size(&sound, 0, BUFFER_LIMIT).is_err());
+    }
+
+    #[test]
+    fn a_loop_lies_within_the_steps() {
+        const COUNT: &str = r#"flowg 1
+            body @0 function "turn" {
+              %left = input "left" : i32[]
+              %one = literal() i32 1
+              %next = sub(%left, %one)
+              %again = lt(%one, %next)
+              output "again" %again
+              output "left" %next
+            }
+            function "f" {
+              %start = input "start" : bool[]
+              %count = input "count" : i32[]
+              %left = while(%start, %count) body=@0 turns=4
+              output "left" %left
+            }"#;
+        let target = Target::portable();
+        let sound = flowg_compile::compile(&Module::from_text(COUNT).unwrap(), &target).unwrap().plan().clone();
+        assert!(plan(&sound, &target).is_ok());
+        for end in [sound.entries[0].steps.len() + 1, 1 << 30] {
+            let mut faulty = sound.clone();
+            faulty.entries[0].steering.as_mut().unwrap().repeats[0].steps.end = end;
+            assert!(plan(&faulty, &target).unwrap_err().to_string().contains("misplaced loops"));
+        }
     }
 }
