@@ -68,6 +68,9 @@ impl<'a> Running<'a> {
 
     /// Takes the first `seen` scores of a block for one row, where the sums lie row by row.
     pub(crate) fn add_to_row(&mut self, level: Level, row: usize, scores: &mut [f32], seen: usize, values: &[f32]) {
+        if seen == 0 {
+            return;
+        }
         let scores = &mut scores[..seen.next_multiple_of(LANES)];
         scores[seen..].fill(f32::NEG_INFINITY);
         let width = self.sums.len() / self.peaks.len();

@@ -72,10 +72,11 @@ impl Attention {
         }
     }
 
-    /// The keys that any of the rows sees.
-    fn seen(&self, rows: &Rows<'_>) -> Range<usize> {
+    /// The keys that any of the rows sees. Blocks end at fixed slots, so a row's bits do not depend on the other rows.
+    fn blocks(&self, rows: &Rows<'_>) -> impl Iterator<Item = Range<usize>> {
         let ends = || rows.visible.iter().copied();
-        self.first(ends().min().unwrap_or(0))..ends().max().unwrap_or(0)
+        let (first, end) = (self.first(ends().min().unwrap_or(0)), ends().max().unwrap_or(0));
+        parts(first / KEYS * KEYS..end, KEYS).map(move |block| block.start.max(first)..block.end)
     }
 
     fn cap(&self, level: Level, scores: &mut [f32]) {
@@ -114,7 +115,7 @@ impl Attention {
             (scratch.take(KEYS * width), scratch.take::<f32>(count * KEYS), scratch.take(KEYS));
         let [peaks, totals] = [(); 2].map(|()| scratch.take(count));
         let mut running = Running::new(peaks, totals, out);
-        for slots in parts(self.seen(rows), KEYS) {
+        for slots in self.blocks(rows) {
             let within = |slot: usize| slot.saturating_sub(slots.start).min(slots.len());
             let passed = |row: usize| within(self.first(rows.visible[row]));
             let seen = |row: usize| within(rows.visible[row]) - passed(row);
@@ -152,7 +153,7 @@ impl Attention {
         let [scores, logits, peaks, totals, sums] =
             [KEYS, KEYS, 1, 1, width].map(|len| scratch.take::<f32>(len * lanes));
         let mut running = Running::new(peaks, totals, sums);
-        for slots in parts(self.seen(rows), KEYS) {
+        for slots in self.blocks(rows) {
             let block = dense::Block {
                 left: cast_slice(self.fetch(&self.keys, rows, &slots, room, cx, scratch.rest())),
                 rows: &key_starts[..slots.len()],

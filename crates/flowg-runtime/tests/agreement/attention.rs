@@ -76,6 +76,20 @@ fn windows_and_caps() {
 }
 
 #[test]
+fn windows_far_apart_at_any_width() {
+    for (tokens, width, window) in [(2, 2, 3), (5, 7, 1), (3, 20, 100), (4, 80, 3), (15, 4, 3), (15, 72, 100)] {
+        check(&format!("attention {tokens} {width} in distant windows of {window}"), EXACT, |c| {
+            let q = c.floats(&[tokens, 2, width]);
+            let [keys, values] = [(); 2].map(|()| c.random(DType::F32, &[1, 300, 1, width]));
+            let sequence = c.given(DType::I32, &[tokens], std::iter::repeat(0.0));
+            let position = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(i * 283 % 300)));
+            let op = Op::CachedAttention { scale: 0.3.into(), precision: Precision::Exact, window, cap: 0.0.into() };
+            c.b.push(op, &[q, keys, values, sequence, position])
+        });
+    }
+}
+
+#[test]
 fn many_tokens_of_several_sequences() {
     for precision in [Precision::Exact, Precision::Reduced] {
         attend(70, [1, 70], [4, 2, 64], precision);
