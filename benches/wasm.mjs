@@ -9,7 +9,7 @@ import { createRequire } from "node:module";
 import { resolve } from "node:path";
 import { pathToFileURL } from "node:url";
 
-const [LENGTH, WARM_UP, TURNS] = [128, 4, 9];
+const [LENGTH, WARM_UP, TURNS] = [128, 8, 61];
 const [onnx, folder] = process.argv.slice(2);
 
 const ort = createRequire(new URL("../target/tools/ort-web/", import.meta.url))("onnxruntime-web");

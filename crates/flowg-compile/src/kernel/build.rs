@@ -111,6 +111,14 @@ impl Builder {
         }
     }
 
+    /// The same values. Where the builder packs, four floats are computed as one vector.
+    pub(crate) fn together<'k>(&'k self, values: Vec<Val<'k>>) -> Vec<Val<'k>> {
+        if self.packs && values.len() == 4 && values[0].ty() == Ty::F32 {
+            return self.vector(&values).lanes().collect();
+        }
+        values
+    }
+
     pub(super) fn ty(&self, id: Id) -> Ty {
         self.draft.borrow().kernel.types[id.0 as usize]
     }

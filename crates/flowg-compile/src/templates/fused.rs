@@ -374,7 +374,9 @@ impl<'k> Fused<'k> {
         let places: Vec<_> = places.iter().map(|at| self.reshape(seen, self.shape(source), at)).collect();
         match *sink {
             Sink::Fill(..) => {
-                view.set(&places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).collect::<Vec<_>>())
+                let (positions, values): (Vec<_>, _) =
+                    places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).unzip();
+                view.set(&positions.into_iter().zip(self.k.together(values)).collect::<Vec<_>>())
             }
             Sink::Scatter(_, Combiner::Replace) => self.scatter(sink, &places, |updates| view.set(updates)),
             _ => self.scatter(sink, &places, |updates| updates.iter().for_each(|&(i, new)| self.combine(sink, i, new))),

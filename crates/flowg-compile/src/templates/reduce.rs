@@ -50,15 +50,21 @@ impl<'k> Line<'_, 'k> {
         self.f.at(self.input, &[&self.outer[..self.axis], &[i], &self.outer[self.axis..]].concat())
     }
 
-    /// Calls `visit` with each run of this thread, moved inside the line if it lies past the end, and whether it did not.
-    fn runs(&self, visit: impl Fn(Index<'k>, Val<'k>)) {
-        let runs = self.len / self.run;
+    /// Calls `visit` with the start and the length of each run of this thread, moved inside the line if it lies past
+    /// the end, and whether it did not.
+    fn runs(&self, visit: impl Fn(Index<'k>, u32, Val<'k>)) {
+        let (k, (runs, left_over)) = (self.f.k, self.len.div_rem(self.run));
+        if left_over.as_constant() != Some(0) {
+            assert!(self.f.target.serial, "threads share only whole runs");
+            k.repeat(runs, |run| visit(run * self.run, self.run, k.constant(Ty::BOOL, 1)));
+            return k.repeat(left_over, |i| visit(runs * self.run + i, 1, k.constant(Ty::BOOL, 1)));
+        }
         let batch = runs.bound().div_ceil(self.lanes).clamp(1, BATCH);
-        let (splits, part) = self.split.as_ref().map_or((1, self.f.k.index(0)), |split| (split.count, split.part));
-        self.f.k.repeat(runs.div_ceil(self.lanes * batch * splits), |round| {
+        let (splits, part) = self.split.as_ref().map_or((1, k.index(0)), |split| (split.count, split.part));
+        k.repeat(runs.div_ceil(self.lanes * batch * splits), |round| {
             let round = round * splits + part;
             for run in (0..batch).map(|i| (round * batch + i) * self.lanes + self.lane) {
-                visit(run.clamp(runs) * self.run, run.lt(runs));
+                visit(run.clamp(runs) * self.run, self.run, run.lt(runs));
             }
         });
     }
@@ -74,7 +80,7 @@ impl<'k> Line<'_, 'k> {
         let is_long = self.lanes == 1 && identity[0].ty() == Ty::F32 && self.len.bound() > PIECE;
         let pieces = is_long.then(|| identity.map(|value| self.f.k.var(value)));
         let with_pieces = |pieces: [Var<'k>; N]| combine(pieces.map(Var::get), totals.map(Var::get));
-        self.runs(|first, inside| {
+        self.runs(|first, run, inside| {
             if let Some(pieces) = pieces {
                 self.f.k.when((first % PIECE).lt(1), || {
                     pieces.iter().zip(with_pieces(pieces)).for_each(|(piece, value)| piece.set(value));
@@ -82,12 +88,9 @@ impl<'k> Line<'_, 'k> {
                 });
             }
             let before = totals.map(|total| total.get());
-            let mut items: Vec<_> = (0..self.run).map(|i| item(first + i)).collect();
-            if self.f.target.serial && self.run == 4 && items[0][0].ty() == Ty::F32 {
-                // As a vector, the four are computed together.
-                let vector = self.f.k.vector(&items.iter().map(|item| item[0]).collect::<Vec<_>>());
-                items.iter_mut().zip(vector.lanes()).for_each(|(item, lane)| item[0] = lane);
-            }
+            let mut items: Vec<_> = (0..run).map(|i| item(first + i)).collect();
+            let firsts = self.f.k.together(items.iter().map(|item| item[0]).collect());
+            items.iter_mut().zip(firsts).for_each(|(item, first)| item[0] = first);
             let after = combine(before, items[1..].iter().copied().fold(items[0], &combine));
             (0..N).for_each(|i| totals[i].set(inside.select(after[i], before[i])));
         });
@@ -131,8 +134,8 @@ impl<'k> Line<'_, 'k> {
             let write = || f.sink(&branch.sink, &full[..self.axis], std::slice::from_ref(&self.outer));
             return f.k.when(exists & self.lane.lt(1), write);
         }
-        self.runs(|first, inside| {
-            let places: Vec<_> = (0..self.run).map(|i| [&self.outer[..], &[first + i]].concat()).collect();
+        self.runs(|first, run, inside| {
+            let places: Vec<_> = (0..run).map(|i| [&self.outer[..], &[first + i]].concat()).collect();
             f.k.when(exists & inside, || f.sink(&branch.sink, full, &places));
         });
     }
@@ -171,7 +174,12 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let spreads = branch.anchors.len() > 1
         || f.graph.ty(branch.sink.source(f.graph)).elements() != f.graph.ty(node.results()[0]).elements();
     let contiguous = axis == others.len();
-    let run = if contiguous { run_length(&len, 4) } else { 1 };
+    let run = match (contiguous, f.target.serial) {
+        (false, _) => 1,
+        (true, false) => run_length(&len, 4),
+        // The one thread takes what is left over one by one.
+        (true, true) => 4,
+    };
     let likely = likely_length(f.shape(input), axis, f.target);
     let is_long =
         likely >= 16 << 10 && !spreads && !f.target.isolated_groups && !matches!(node.op(), Op::RmsNorm { .. });
@@ -214,7 +222,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
         Op::RmsNorm { epsilon } => {
             let [squares] = line.fold([k.f32(0.0)], |i| [line.element(i) * line.element(i)], |[a], [b]| [a + b]);
             let scale = inverse_rms(squares, line.len, epsilon.get());
-            line.runs(|first, inside| {
+            line.runs(|first, run, inside| {
                 let normalised = |i| line.element(first + i) * scale * f.at(node.operands()[1], &[first + i]);
                 k.when(exists & inside, || f.finish(branch, &line.outer, first, &[(0..run).map(normalised).collect()]));
             });

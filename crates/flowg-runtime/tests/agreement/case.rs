@@ -164,7 +164,7 @@ impl Batch {
     }
 }
 
-fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64, least: f64) {
+pub(crate) fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64, least: f64) {
     assert_eq!(wanted.ty(), got.ty(), "{label}");
     if !wanted.dtype().is_float() {
         assert!(wanted.bytes() == got.bytes(), "{label}: {:?}, not {:?}", got.to_f64(), wanted.to_f64());

@@ -1,7 +1,9 @@
 //! Sizes that are known only at a run: all devices give the same result, or all refuse.
 
-use flowg_ir::{Builder, DType, Dim, Module, Op, Result, Symbol, Tensor, Type, Value};
+use flowg_ir::{Builder, DType, Dim, Module, Op, Precision, ReduceOp, Result, Symbol, Tensor, Type, Value};
 use flowg_runtime::{Model, Workload};
+
+use crate::case::{EXACT, compare, tensor};
 
 /// Runs what `build` makes of an `f32[N]` at each length, and gives the lengths that the devices refused.
 fn refused(build: impl Fn(&mut Builder<'_>, Value, Dim) -> Result<Value>) -> Vec<usize> {
@@ -79,4 +81,41 @@ fn large_outputs_outlive_later_runs_and_the_session() {
     kept.extend(std::iter::from_fn(|| session.receive().unwrap()));
     drop(session);
     assert!(kept.iter().map(|outputs| outputs[0].to_f32()).eq((0..16u8).map(|i| vec![f32::from(i); LEN])));
+}
+
+#[test]
+fn rows_need_not_be_whole_vectors() -> Result<()> {
+    let mut module = Module::new();
+    let n = module.add_symbol(Symbol::new("N", 1, None)?)?;
+    let mut b = Builder::new(&mut module, "main");
+    let x = b.input("x", Type::new(DType::F32, [Dim::from(3), n.clone()]));
+    let weight = b.input("weight", Type::new(DType::F32, [n]));
+    let left = b.input("left", Type::new(DType::F32, [5, 3]));
+    let other = b.input("other", Type::new(DType::F32, [1, 3]));
+    let [product, narrowed] = [left, other].map(|left| b.matmul(left, x, false, Precision::Exact));
+    let outputs = [
+        b.softmax(x)?,
+        b.rms_norm(x, weight, 0.01)?,
+        b.reduce(ReduceOp::Sum, x, 1)?,
+        b.reduce(ReduceOp::Max, x, 1)?,
+        b.argmax(x)?,
+        product?,
+        b.cast(narrowed?, DType::I8)?,
+    ];
+    outputs.iter().enumerate().for_each(|(i, &value)| b.output(format!("y{i}"), value));
+    let function = b.finish()?;
+    module.add_function(function)?;
+    let workload = Workload::new(Model::from_module("rows", module)).expect("main", [("N", 8)].into_iter().collect());
+    let (mut sessions, mut rng) = (crate::devices::sessions("rows", &workload), fastrand::Rng::with_seed(1));
+    for len in (1..=11).chain([4097, 8195]) {
+        let random = |shape: &[usize]| tensor(DType::F32, shape, std::iter::repeat_with(|| rng.i8(-4..=4).into()));
+        let inputs = [&[3, len][..], &[len], &[5, 3], &[1, 3]].map(random);
+        let wanted = sessions[0].1.run("main", &inputs).unwrap();
+        for (device, session) in &mut sessions[1..] {
+            for (i, (wanted, got)) in wanted.iter().zip(&session.run("main", &inputs).unwrap()).enumerate() {
+                compare(&format!("output {i} on {device} at length {len}"), wanted, got, EXACT, 0.0);
+            }
+        }
+    }
+    Ok(())
 }
