@@ -330,7 +330,21 @@ impl<'k> Fused<'k> {
     ///
     /// The run starts at `first`, a multiple of its length, which is a power of two. It may pass the axis's end.
     pub(super) fn finish(&self, branch: &Branch, outer: &[Index<'k>], first: Index<'k>, results: &[Vec<Val<'k>>]) {
-        self.prepare(branch, outer, first, results)();
+        let (last, len) = (self.last_axis(branch), results[0].len() as u32);
+        let finish = |piece| self.prepare_pieces(branch, outer, first, results, piece)();
+        let piece = run_length(&last, len);
+        if piece == len || !self.target.serial {
+            return finish(piece);
+        }
+        // A branch costs one thread little, and lets every run but the last stay a vector.
+        let is_whole = (first / len).lt(self.dim(&last) / len);
+        self.k.when(is_whole, || finish(len));
+        self.k.when(!is_whole, || finish(piece));
+    }
+
+    /// The length of the last axis of a branch's anchors.
+    fn last_axis(&self, branch: &Branch) -> Dim {
+        self.shape(result_of(self.node(branch.anchors[0]))).last().cloned().unwrap_or(1.into())
     }
 
     /// [`Self::finish`] up to its stores, which it returns. The loads of several runs can then be under way together.
@@ -341,10 +355,21 @@ impl<'k> Fused<'k> {
         first: Index<'k>,
         results: &[Vec<Val<'k>>],
     ) -> impl Fn() + use<'a, 'k> {
+        self.prepare_pieces(branch, outer, first, results, run_length(&self.last_axis(branch), results[0].len() as u32))
+    }
+
+    /// [`Self::prepare`] in pieces of `len`, each of which lies wholly inside the axis or wholly past its end.
+    fn prepare_pieces<'a>(
+        &'a self,
+        branch: &'a Branch,
+        outer: &[Index<'k>],
+        first: Index<'k>,
+        results: &[Vec<Val<'k>>],
+        len: u32,
+    ) -> impl Fn() + use<'a, 'k> {
         let anchors: Vec<_> = branch.anchors.iter().map(|&anchor| result_of(self.node(anchor))).collect();
         let (shape, source) = (self.shape(anchors[0]), branch.sink.source(self.graph));
-        let last = shape.last().cloned().unwrap_or(1.into());
-        let len = run_length(&last, results[0].len() as u32);
+        let last = self.last_axis(branch);
         let hold = move |runs: &[Vec<Val<'k>>]| {
             anchors.iter().zip(runs).for_each(|(&anchor, run)| self.hold(anchor, run.clone()))
         };

@@ -5,7 +5,7 @@
 
 use flowg_ir::{Dim, Op};
 
-use super::{Fused, Launch, run_length, scalar};
+use super::{Fused, Launch, scalar};
 use crate::Region;
 use crate::fuse::Branch;
 use crate::kernel::{Access, Index, Ty, Val};
@@ -94,28 +94,11 @@ impl<'k> Product<'_, 'k> {
                         self.top + set * self.height + i,
                         products.iter().map(|rows| rows[i as usize].lanes().collect()),
                     );
-                    let finish = || self.finish(branch, &self.row(row), panel, &results.collect::<Vec<_>>());
+                    let finish = || f.finish(branch, &self.row(row), panel * COLUMNS, &results.collect::<Vec<_>>());
                     k.when(row.lt(f.dim(&count(self.rows))), finish);
                 }
             });
         });
-    }
-
-    /// Where the last panel may be short, the others are still finished as vectors.
-    fn finish(&self, branch: &Branch, row: &[Index<'k>], panel: Index<'k>, results: &[Vec<Val<'k>>]) {
-        let (f, first) = (self.f, panel * COLUMNS);
-        let anchors: Vec<_> = branch.anchors.iter().map(|&anchor| f.node(anchor).results()[0]).collect();
-        let shape = f.shape(anchors[0]);
-        let columns = shape.last().expect("a matrix has a last axis");
-        if run_length(columns, COLUMNS) == COLUMNS {
-            return f.finish(branch, row, first, results);
-        }
-        let is_whole = panel.lt(f.dim(columns) / COLUMNS);
-        f.k.when(is_whole, || {
-            anchors.iter().zip(results).for_each(|(&anchor, run)| f.hold(anchor, run.clone()));
-            f.sink(&branch.sink, shape, &(0..COLUMNS).map(|i| [row, &[first + i]].concat()).collect::<Vec<_>>());
-        });
-        f.k.when(!is_whole, || f.finish(branch, row, first, results));
     }
 
     fn copy_column(&self, anchor: usize, product: u32, column: Index<'k>, within: Index<'k>) {
