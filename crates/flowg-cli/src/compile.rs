@@ -1,6 +1,5 @@
 //! `flowg compile`.
 
-use std::fs::canonicalize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,10 +9,13 @@ use flowg_llm::LanguageModel;
 use flowg_runtime::Model;
 
 use crate::options::{Dimensions, Rounding, short_name};
+use crate::outputs::{protect, spare_inputs};
 use crate::terminal::note;
 
 /// The metadata of a Lux program.
 const EFFECTS: &str = "lux.effects";
+/// What emitters add to the output's name for a file of weights.
+const SIDE_FILES: [&str; 2] = ["safetensors", "data"];
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -48,19 +50,6 @@ fn format(name: &str) -> Result<Arc<dyn Emitter>, String> {
     found.ok_or_else(|| format!("the formats are {}", formats()))
 }
 
-/// Refuses an output that is the input or lies in it, a secret key, or a GGUF file, which may be a part of the input.
-pub(crate) fn protect_input(input: &Path, output: &Path) -> Result<()> {
-    match (canonicalize(input), canonicalize(output)) {
-        (Ok(input), Ok(resolved)) if resolved.starts_with(&input) => {
-            bail!("{}: writing there would overwrite the input; name another output", output.display())
-        }
-        _ if output.is_file() && flowg_ir::Bytes::map(output).is_ok_and(|file| file.starts_with(b"GGUF")) => {
-            bail!("{}: writing there would overwrite a GGUF model; name another output", output.display())
-        }
-        _ => crate::rights::protect_key(output),
-    }
-}
-
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
     let emitter = &arguments.emit;
     let mut model = arguments.rounding.load(&arguments.model)?;
@@ -82,7 +71,10 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
         PathBuf::from(name)
     });
     let path = arguments.output.as_ref().or(default.as_ref()).filter(|path| *path != Path::new("-"));
-    path.map(|path| protect_input(&arguments.model, path)).transpose()?;
+    if let Some(path) = path {
+        protect(&arguments.model, path)?;
+        SIDE_FILES.iter().try_for_each(|ending| spare_inputs(&path.with_added_extension(ending)))?;
+    }
 
     let target = match arguments.target.as_str() {
         "portable" => Target::portable(),

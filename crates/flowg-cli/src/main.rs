@@ -8,6 +8,7 @@ mod energy;
 mod help;
 mod inspect;
 mod options;
+mod outputs;
 mod placing;
 mod profile;
 mod repl;
@@ -16,6 +17,7 @@ mod run;
 mod scoring;
 #[cfg(feature = "server")]
 mod serve;
+mod signals;
 mod tensors;
 mod terminal;
 mod text;
@@ -118,9 +120,15 @@ fn needs_feature(name: &str) -> anyhow::Error {
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn main() -> ExitCode {
-    let matches = help::with_examples(Arguments::command()).get_matches();
-    let result = match Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
+fn execute(command: Command) -> anyhow::Result<()> {
+    #[cfg(unix)]
+    signals::clean_up_on(match command {
+        // It lets its answers end first.
+        #[cfg(feature = "server")]
+        Command::Serve(_) => &[signals::SIGHUP, signals::SIGINT],
+        _ => &[signals::SIGHUP, signals::SIGINT, signals::SIGTERM],
+    })?;
+    match command {
         Command::Compile(_) if cfg!(not(feature = "compile")) => Err(needs_feature("compile")),
         Command::Repl(_) if cfg!(not(feature = "lux")) => Err(needs_feature("lux")),
         Command::Compile(arguments) => compile::compile(&arguments),
@@ -138,7 +146,14 @@ fn main() -> ExitCode {
         Command::Grant(arguments) => rights::grant(&arguments),
         Command::Devices { json } => devices::devices(json),
         Command::Completions { shell } => help::completions(shell, Arguments::command()),
-    };
+    }
+}
+
+fn main() -> ExitCode {
+    let matches = help::with_examples(Arguments::command()).get_matches();
+    let command = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    // Outputs are checked against the files that the command has read.
+    let (result, _) = flowg_ir::files::recording_inputs(|| execute(command));
     let Err(error) = result else { return ExitCode::SUCCESS };
     if terminal::is_closed_pipe(&error) {
         return ExitCode::SUCCESS;

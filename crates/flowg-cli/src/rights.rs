@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use flowg_io::{Error as FileError, Source};
-use flowg_rights::{Grant, PublicKey, Rights, SecretKey, Signature, Token};
+use flowg_rights::{Effect, Grant, PublicKey, Rights, SecretKey, Signature, Token};
 use flowg_runtime::Model;
 
-use crate::compile::protect_input;
+use crate::outputs::{spare_inputs, spare_keys};
 use crate::terminal::{note, print};
 
 fn parsed<T: FromStr<Err = flowg_rights::Error>>(path: &Path) -> Result<T> {
@@ -25,17 +25,8 @@ fn suffixed(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-pub(crate) fn protect_key(path: &Path) -> Result<()> {
-    ensure!(
-        !path.is_file() || path.metadata()?.len() > 1 << 10 || parsed::<SecretKey>(path).is_err(),
-        "{}: writing there would overwrite a secret key",
-        path.display()
-    );
-    Ok(())
-}
-
 fn write(path: &Path, text: impl std::fmt::Display) -> Result<()> {
-    protect_key(path)?;
+    spare_keys(path).and_then(|()| spare_inputs(path))?;
     flowg_io::write_file(path, |out| writeln!(out, "{text}"))?;
     note(format!("wrote {}", path.display()));
     Ok(())
@@ -114,6 +105,12 @@ impl Authority {
         }
         let model = load()?.with_rights(self.rights.get_or_init(|| rights).clone());
         model.check_rights()?;
+        // A source has read its data by now, and may rewrite that; its compiler protects what it imports.
+        if model.format() != "lux" {
+            let effects = model.effects()?;
+            let mut written = effects.iter().filter(|effect| matches!(effect, Effect::Write(_)));
+            written.try_for_each(|effect| spare_inputs(effect.object().as_ref()))?;
+        }
         Ok(model)
     }
 
@@ -142,7 +139,7 @@ pub(crate) fn key(name: &Path) -> Result<()> {
     if let Some(path) = [&secret, &public].into_iter().find(|path| path.symlink_metadata().is_ok()) {
         bail!("{}: it exists already, and a key is never replaced; give another name", path.display());
     }
-    key.save(&secret).map_err(|cause| FileError::new(&secret, cause))?;
+    flowg_ir::files::uninterrupted(|| key.save(&secret)).map_err(|cause| FileError::new(&secret, cause))?;
     note(format!("wrote {}; keep it secret", secret.display()));
     write(&public, key.public())?;
     print(key.public().to_string())
@@ -210,6 +207,5 @@ pub(crate) fn grant(arguments: &Granting) -> Result<()> {
         None => Token::issue(&key, holder, grant),
     };
     let Some(path) = &arguments.output else { return print(token.to_string()) };
-    arguments.from.iter().chain([&arguments.to]).try_for_each(|input| protect_input(input, path))?;
     write(path, token)
 }

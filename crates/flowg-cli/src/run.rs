@@ -7,8 +7,8 @@ use flowg_io::PendingFile;
 use flowg_llm::LanguageModel;
 use flowg_runtime::{Session, Workload};
 
-use crate::compile::protect_input;
 use crate::options::Execution;
+use crate::outputs::protect;
 use crate::terminal::{is_closed_pipe, note};
 use crate::{Usage, energy, profile, scoring, tensors, text};
 
@@ -43,7 +43,7 @@ pub(crate) fn parse_joules(text: &str) -> Result<f64, &'static str> {
 impl Arguments {
     /// Starts an output file, so that a bad path is refused before any work.
     pub(crate) fn create(&self, path: &Path) -> Result<PendingFile> {
-        self.inputs.files().chain([&*self.execution.model]).try_for_each(|input| protect_input(input, path))?;
+        protect(&self.execution.model, path)?;
         Ok(PendingFile::create(path)?)
     }
 

@@ -8,6 +8,7 @@ use flowg_ir::{Bindings, DType, Tensor, Type};
 use flowg_runtime::{Call, Input, Model};
 
 use crate::options::Dimensions;
+use crate::outputs::spare_inputs;
 use crate::run::Arguments;
 use crate::terminal::print;
 
@@ -51,15 +52,6 @@ fn open<'a>(inputs: &'a [Input], given: &[(String, Datum)]) -> Vec<&'a Input> {
 impl Inputs {
     pub(crate) fn given(&self) -> bool {
         !self.input.is_empty() || self.random_inputs || !self.dimensions.is_empty() || self.function.is_some()
-    }
-
-    /// The paths that `--input` may mean.
-    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
-        self.input
-            .iter()
-            .map(String::as_str)
-            .flat_map(|text| [text, text.split_once('=').map_or(text, |(_, file)| file)])
-            .map(Path::new)
     }
 
     /// What the files hold: those with a name first, then the others in order.
@@ -175,16 +167,18 @@ fn summary(tensor: &Tensor) -> String {
 
 /// Formats that hold one tensor take a file for each member of a sequence, and none for an empty optional.
 fn write(folder: &Path, index: usize, format: &str, name: &str, datum: &Datum) -> Result<()> {
-    let path = |member: &str| folder.join(format!("output_{index}{member}.{format}"));
-    let one = if format == "csv" { flowg_io::csv::write } else { flowg_io::npy::write };
+    let path = |member: &str| {
+        let path = folder.join(format!("output_{index}{member}.{format}"));
+        spare_inputs(&path).map(|()| path)
+    };
+    let write_tensor = if format == "csv" { flowg_io::csv::write } else { flowg_io::npy::write };
+    let one = |member: &str, tensor: &Tensor| -> Result<()> { Ok(write_tensor(&path(member)?, tensor)?) };
     match (format, datum) {
-        ("pb", _) => flowg_runtime::write_pb(&path(""), name, datum)?,
-        ("json", _) => flowg_io::json::write(&path(""), datum)?,
+        ("pb", _) => flowg_runtime::write_pb(&path("")?, name, datum)?,
+        ("json", _) => flowg_io::json::write(&path("")?, datum)?,
         (_, Datum::Optional(Some(inner))) => write(folder, index, format, name, inner)?,
-        (_, Datum::Sequence(tensors)) => {
-            tensors.iter().zip(0..).try_for_each(|(x, at)| one(&path(&format!("_{at}")), x))?
-        }
-        _ => datum.tensors().iter().try_for_each(|tensor| one(&path(""), tensor))?,
+        (_, Datum::Sequence(tensors)) => tensors.iter().zip(0..).try_for_each(|(x, at)| one(&format!("_{at}"), x))?,
+        _ => datum.tensors().iter().try_for_each(|tensor| one("", tensor))?,
     }
     Ok(())
 }

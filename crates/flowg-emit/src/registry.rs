@@ -106,7 +106,8 @@ impl Emitter for Program {
     }
 
     fn emit(&self, module: &Module, _: &Target, output: Output<'_>) -> Result<(), Error> {
-        let scratch = tempfile::tempdir().map_err(|cause| FileError::new(&std::env::temp_dir(), cause))?;
+        let around = std::env::temp_dir();
+        let scratch = flowg_ir::files::Temporary::folder(&around).map_err(|cause| FileError::new(&around, cause))?;
         let model = scratch.path().join("model.fg");
         module.save(&model)?;
         let failed = |cause: io::Error| FileError::new(&self.path, cause);

@@ -4,44 +4,23 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::TempPath;
+use flowg_ir::files::{Replacement, Temporary, copy_access, destination, folder_of, uninterrupted};
 
 use crate::Error;
-
-/// Where a write to `path` lands, through any link, and the folder around that.
-fn resolve(path: &Path) -> (PathBuf, PathBuf) {
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.components().collect());
-    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")).into();
-    (target, folder)
-}
-
-fn temporary() -> tempfile::Builder<'static, 'static> {
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(".flowg-").suffix(".part");
-    builder
-}
 
 /// A file that takes its name at [`PendingFile::commit`], and vanishes if it is dropped before.
 pub struct PendingFile {
     path: PathBuf,
     writer: BufWriter<File>,
-    /// The temporary and the final name; none for a pipe or device, which is written in place.
-    rename: Option<(TempPath, PathBuf)>,
+    name: Replacement,
 }
 
 impl PendingFile {
     /// Starts a file. This fails at once if the folder cannot be written to.
     pub fn create(path: &Path) -> Result<Self, Error> {
-        let open = || -> io::Result<_> {
-            if fs::metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
-                return Ok((File::options().write(true).open(path)?, None));
-            }
-            let (target, folder) = resolve(path);
-            let (file, name) = temporary().make_in(folder, |name| File::create_new(name))?.into_parts();
-            Ok((file, Some((name, target))))
-        };
-        let (file, rename) = open().map_err(|cause| Error::new(path, format!("cannot be written: {cause}")))?;
-        Ok(Self { path: path.into(), writer: BufWriter::new(file), rename })
+        let started = Replacement::start(path);
+        let (file, name) = started.map_err(|cause| Error::new(path, format!("cannot be written: {cause}")))?;
+        Ok(Self { path: path.into(), writer: BufWriter::new(file), name })
     }
 
     /// Adds what `write` writes.
@@ -49,12 +28,11 @@ impl PendingFile {
         write(&mut self.writer).map_err(|cause| Error::of_writing(&self.path, cause))
     }
 
-    /// Gives the file its name, in place of any file that had it.
+    /// Gives the file its name, in place of any file that had it, and with that one's mode.
     pub fn commit(mut self) -> Result<(), Error> {
         self.append(|out| out.flush())?;
         drop(self.writer);
-        let Some((name, target)) = self.rename else { return Ok(()) };
-        name.persist(target).map_err(|cause| Error::new(&self.path, cause.error))
+        self.name.commit().map_err(|cause| Error::new(&self.path, cause))
     }
 }
 
@@ -68,36 +46,55 @@ pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<
 /// Lets `fill` fill a new folder, then gives that the name `path`.
 ///
 /// A folder of that name is replaced only if `ours` accepts the relative path of every file in it, so that nothing
-/// but an earlier output is ever deleted.
+/// but an earlier output is ever deleted. The new folder and its files take the modes of the old.
 pub fn write_folder(
     path: &Path,
     ours: fn(&Path) -> bool,
     fill: impl FnOnce(&Path) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let (target, around) = resolve(path);
+    let target = destination(path);
     let write = || {
         let replacing = target.try_exists()?;
         if replacing && let Some(other) = foreign_file(&target, Path::new(""), ours)? {
             return Err(io::Error::other(format!("it holds {}, which is no earlier output", other.display())));
         }
-        let scratch = temporary().tempdir_in(around)?;
+        let scratch = Temporary::folder(folder_of(&target))?;
         let (new, old) = (scratch.path().join("new"), scratch.path().join("old"));
         fs::create_dir(&new)?;
         fill(&new)?;
-        if replacing {
-            // With two renames there is a moment at which a kill leaves no output.
-            #[cfg(any(target_os = "linux", target_vendor = "apple"))]
-            {
-                use rustix::fs::{CWD, RenameFlags, renameat_with};
-                if renameat_with(CWD, &new, CWD, &target, RenameFlags::EXCHANGE).is_ok() {
-                    return Ok(());
-                }
-            }
-            fs::rename(&target, &old)?;
+        if !replacing {
+            return fs::rename(new, &target);
         }
-        fs::rename(new, &target).inspect_err(|_| drop(fs::rename(old, &target)))
+        copy_modes(&target, &new)?;
+        uninterrupted(|| exchange(&new, &target, &old))
     };
     write().map_err(|cause| Error::new(path, format!("cannot be written: {cause}")))
+}
+
+/// Puts `new` in the place of `target`, which then lies at `new` or at `spare`.
+fn exchange(new: &Path, target: &Path, spare: &Path) -> io::Result<()> {
+    // With two renames there is a moment at which a kill leaves no output.
+    #[cfg(any(target_os = "linux", target_vendor = "apple"))]
+    {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        if renameat_with(CWD, new, CWD, target, RenameFlags::EXCHANGE).is_ok() {
+            return Ok(());
+        }
+    }
+    fs::rename(target, spare)?;
+    fs::rename(new, target).inspect_err(|_| drop(fs::rename(spare, target)))
+}
+
+/// Gives `new`, and all in it, the mode of what has the same place in `old`.
+fn copy_modes(old: &Path, new: &Path) -> io::Result<()> {
+    let Ok(metadata) = fs::metadata(old) else { return Ok(()) };
+    if new.is_dir() {
+        for entry in fs::read_dir(new)? {
+            let name = entry?.file_name();
+            copy_modes(&old.join(&name), &new.join(&name))?;
+        }
+    }
+    copy_access(&metadata, new)
 }
 
 fn foreign_file(root: &Path, inner: &Path, ours: fn(&Path) -> bool) -> io::Result<Option<PathBuf>> {
@@ -125,6 +122,34 @@ mod tests {
         assert!(write_file(&path, |out| out.write_all(b"new").and(Err(io::Error::other("full")))).is_err());
         assert_eq!(fs::read(&path).unwrap(), b"old");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn what_is_rewritten_keeps_its_mode_and_is_never_more_readable_meanwhile() {
+        use std::os::unix::fs::PermissionsExt;
+        let folder = tempfile::tempdir().unwrap();
+        let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        let set = |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+        let temporaries_are_private = || {
+            let paths = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
+            let temporaries: Vec<_> = paths.filter(|path| path.extension().is_some()).collect();
+            assert!(temporaries.len() == 1 && mode(&temporaries[0]) & 0o077 == 0, "{temporaries:?}");
+            Ok(())
+        };
+        let (file, tree) = (folder.path().join("file"), folder.path().join("tree"));
+        fs::write(&file, "old").unwrap();
+        for wanted in [0o600, 0o640, 0o444, 0o775] {
+            set(&file, wanted);
+            write_file(&file, |_| temporaries_are_private()).unwrap();
+            assert_eq!(mode(&file), wanted);
+        }
+        let fill = |new: &Path| temporaries_are_private().and_then(|()| fs::write(new.join("plan"), ""));
+        write_folder(&tree, |_| true, fill).unwrap();
+        set(&tree, 0o750);
+        set(&tree.join("plan"), 0o600);
+        write_folder(&tree, |_| true, fill).unwrap();
+        assert_eq!([mode(&tree), mode(&tree.join("plan"))], [0o750, 0o600]);
     }
 
     #[test]

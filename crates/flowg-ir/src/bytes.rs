@@ -27,6 +27,7 @@ impl Bytes {
     /// Maps a whole file, read-only. The file must not be rewritten in place while a view lives.
     pub fn map(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        crate::files::note_input(path);
         // Asked before opening, since opening a pipe waits for a writer.
         let metadata = std::fs::metadata(path).map_err(|cause| Error::io(path, cause))?;
         if !metadata.is_file() {

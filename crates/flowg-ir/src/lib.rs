@@ -27,6 +27,8 @@ mod custom;
 mod dim;
 mod error;
 mod fg;
+#[doc(hidden)]
+pub mod files;
 mod graph;
 mod infer;
 mod interpret;

@@ -10,6 +10,7 @@ use blake3::{Hash, Hasher};
 use rayon::prelude::*;
 
 use crate::error::ensure;
+use crate::files::Replacement;
 use crate::{Bytes, Error, ErrorKind, Module, Result};
 
 /// The first byte is not ASCII and the last two are a line ending, so a transfer as text shows.
@@ -69,12 +70,13 @@ impl Module {
 }
 
 fn replace(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Opened by hand, so that the file gets the usual permissions rather than private ones.
-    let mut file = tempfile::Builder::new().prefix(".flowg-").make_in(folder, |path| File::create_new(path))?;
-    write(file.as_file_mut())?;
-    file.as_file().sync_all()?;
-    file.persist(path).map(drop).map_err(|error| error.error)
+    let (mut file, name) = Replacement::start(path)?;
+    write(&mut file)?;
+    if !name.is_in_place() {
+        file.sync_all()?;
+    }
+    drop(file);
+    name.commit()
 }
 
 fn write(module: &Module, file: &mut File) -> io::Result<()> {
