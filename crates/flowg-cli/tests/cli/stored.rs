@@ -23,3 +23,40 @@ fn the_composites_of_version_1_are_those_of_their_text() {
     desk.write("layers.fgt", include_bytes!("../../../../fixtures/emitters/layers.fgt"));
     assert_eq!(desk.run("compile layers.fg --emit text").out, desk.run("compile layers.fgt --emit text").out);
 }
+
+#[test]
+fn a_program_of_version_1_keeps_the_types_of_its_columns() {
+    let (desk, table) = (Desk::new(), include_str!("../../../../fixtures/stored/v1-table.csv"));
+    desk.write("table.fg", include_bytes!("../../../../fixtures/stored/v1-table.fg"));
+    desk.write("v1-table.csv", table);
+    let run = "run table.fg --device cpu --allow-read . --allow-write .";
+    let printed = "7.75 12 1 12636 2 2024-12-31 2024-03-05T12:30:00\noutput.0: f32[3] = 1.5, 2.25, 4\n\
+                   output.1: i32[3] = 3, 4, 5\noutput.2: f32[3] = 1987, NaN, 2004\noutput.3: f32[3] = 1, NaN, 0\n";
+    assert_eq!(desk.run(run).out, printed);
+    let written = "city,price,count,built,is_new,zip,day,at\nOslo,1.5,3,1987.0,1.0,501,2024-03-05,2024-03-05T12:30:00\n\
+                   Rome,2.25,4,,,2134,,2024-06-30T22:15:00\nOslo,4.0,5,2004.0,0.0,10001,2024-12-31,\n";
+    assert_eq!(String::from_utf8(desk.read("out.csv")).unwrap(), written);
+    desk.write("v1-table.csv", table.replace("1.5,3", "0.1,30"));
+    assert!(desk.run(run).out.starts_with("6.35 39 1 "));
+    for (old, new) in [("Rome", "Lima"), ("1.5,3", "1.5,3000000000"), ("1987", "16777217")] {
+        desk.write("v1-table.csv", table.replace(old, new));
+        assert_eq!(desk.feed(run, "").status, Some(1), "{new}");
+    }
+}
+
+#[test]
+fn a_program_of_version_1_asks_the_url_that_it_holds() {
+    use std::io::{BufRead, BufReader, Write};
+    let listener = std::net::TcpListener::bind("127.0.0.1:28613").unwrap();
+    let server = std::thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        let head: Vec<_> = BufReader::new(&stream).lines().map(Result::unwrap).take_while(|x| !x.is_empty()).collect();
+        stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\nsold\n30\n400\n").unwrap();
+        head
+    });
+    let mut desk = Desk::new();
+    desk.environment.push(("NO_PROXY", "127.0.0.1"));
+    desk.write("url.fg", include_bytes!("../../../../fixtures/stored/v1-url.fg"));
+    assert_eq!(desk.run("run url.fg --device cpu --allow-host 127.0.0.1").out, "430\n");
+    assert_eq!(server.join().unwrap()[0], "GET /sales.csv?year=2024 HTTP/1.1");
+}
