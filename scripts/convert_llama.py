@@ -99,8 +99,10 @@ def main() -> None:
     args = parser.parse_args()
     folder = Path(args.checkpoint)
     if not folder.is_dir():
-        wanted = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
-        folder = Path(huggingface_hub.snapshot_download(args.checkpoint, allow_patterns=wanted))
+        # File by file, since not every mirror has the route that `snapshot_download` lists a repository by.
+        for file in huggingface_hub.model_info(args.checkpoint).siblings or []:
+            if re.fullmatch(r"(config|tokenizer|tokenizer_config)\.json|model.*\.safetensors", file.rfilename):
+                folder = Path(huggingface_hub.hf_hub_download(args.checkpoint, file.rfilename)).parent
     config = json.loads((folder / "config.json").read_bytes())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         sys.exit(f"{folder}: not a Llama model without rope scaling")
