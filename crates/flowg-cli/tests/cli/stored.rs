@@ -60,3 +60,30 @@ fn a_program_of_version_1_asks_the_url_that_it_holds() {
     assert_eq!(desk.run("run url.fg --device cpu --allow-host 127.0.0.1").out, "430\n");
     assert_eq!(server.join().unwrap()[0], "GET /sales.csv?year=2024 HTTP/1.1");
 }
+
+/// What release 6714a48 answers on every device. In each greedy step the best logit leads by 4% of the largest.
+#[track_caller]
+fn chats_as_it_did(model: &str, device: &str) {
+    let desk = Desk::new();
+    let run = |flags: &str, input| {
+        let model = format!("{}/../../fixtures/stored/{model}", env!("CARGO_MANIFEST_DIR"));
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_flowg"));
+        let outcome = desk.finish(command.args(flags.split(' ')).arg(model), input);
+        assert_eq!(outcome.status, Some(0), "{}", outcome.err);
+        outcome.out
+    };
+    assert_eq!(run("tokenize", "<|im_start|> the cat"), "[39,35,38]\n");
+    assert_eq!(run(&format!("run --device {device} -n 6"), "tell me"), "lyue cq");
+    assert_eq!(run(&format!("run --device {device} -n 6 --chat"), " who is there? \n"), "yue cue\n");
+    assert_eq!(run(&format!("run --device {device} --temp 0.8 --top-k 5 --seed 7 -n 5"), "the cat?"), "lzxlh");
+}
+
+#[test]
+fn a_chat_model_of_version_1_answers_on_the_processor() {
+    chats_as_it_did("v1-chat.fg", "cpu");
+}
+
+#[test]
+fn a_compiled_chat_model_of_version_1_answers_on_vulkan() {
+    chats_as_it_did("v1-chat.spirv", "vulkan");
+}
