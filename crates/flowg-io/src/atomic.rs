@@ -62,6 +62,7 @@ pub fn write_folder(
         let (new, old) = (scratch.path().join("new"), scratch.path().join("old"));
         fs::create_dir(&new)?;
         fill(&new)?;
+        flowg_ir::Watch::current().check().map_err(io::Error::other)?;
         if !replacing {
             return fs::rename(new, &target);
         }

@@ -1,19 +1,17 @@
 //! Shared immutable bytes, in memory or mapped from a file.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
-
-use crate::{Error, Result};
+use crate::Result;
+use crate::mapping::{self, Contents, Mapping};
 
 enum Storage {
     Owned(Vec<u8>),
     Lent(Arc<dyn AsRef<[u8]> + Send + Sync>),
-    Mapped(Mmap),
+    Mapped(Mapping),
 }
 
 /// A view of a vector or of a mapped file. Cloning and slicing copy nothing.
@@ -24,23 +22,18 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// Maps a whole file, read-only. The file must not be rewritten in place while a view lives.
+    /// Maps a whole file, read-only, or reads a small one. If a mapped file is then rewritten in place or cut short, its
+    /// views stay readable but hold other bytes, and flowg's loaders and sessions fail with its name.
     pub fn map(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        crate::files::note_input(path);
-        // Asked before opening, since opening a pipe waits for a writer.
-        let metadata = std::fs::metadata(path).map_err(|cause| Error::io(path, cause))?;
-        if !metadata.is_file() {
-            return Err(Error::io(path, "not a regular file"));
-        }
-        if metadata.len() == 0 {
-            return Ok(Vec::new().into());
-        }
-        let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
-        // SAFETY: the mapping is read-only and lives as long as its views. That nobody rewrites the
-        // file meanwhile is this function's stated condition; flowg replaces files by renaming.
-        let map = unsafe { Mmap::map(&file) }.map_err(|cause| Error::io(path, cause))?;
-        Ok(Self { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+        crate::files::note_input(path.as_ref());
+        Ok(match mapping::open(path.as_ref())? {
+            Contents::Read(bytes) => bytes.into(),
+            Contents::Mapped(file) => Self { range: 0..file.map.len(), storage: Arc::new(Storage::Mapped(file)) },
+        })
+    }
+
+    pub(crate) fn mapping(&self) -> Option<&Mapping> {
+        if let Storage::Mapped(file) = &*self.storage { Some(file) } else { None }
     }
 
     /// A view of memory that `owner` holds, and does not change while the view lives.
@@ -67,7 +60,7 @@ impl Bytes {
             return;
         }
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &*self.storage {
+        if let Some(Mapping { map, .. }) = self.mapping() {
             let (start, len) = (self.range.start + range.start, end - range.start);
             // SAFETY: the range lies inside a shared read-only file mapping, whose dropped pages are
             // read again from the file, so no borrower sees a change.
@@ -89,7 +82,7 @@ impl Deref for Bytes {
         match &*self.storage {
             Storage::Owned(bytes) => &bytes[self.range.clone()],
             Storage::Lent(owner) => &(**owner).as_ref()[self.range.clone()],
-            Storage::Mapped(map) => &map[self.range.clone()],
+            Storage::Mapped(file) => &file.map[self.range.clone()],
         }
     }
 }

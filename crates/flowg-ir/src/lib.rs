@@ -34,6 +34,9 @@ mod infer;
 mod interpret;
 #[doc(hidden)]
 pub mod interrupt;
+#[doc(hidden)]
+pub mod keys;
+mod mapping;
 mod metadata;
 mod module;
 mod op;
@@ -58,6 +61,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use fg::is_fg;
 pub use graph::{FunctionGraph, Node, Value, Wire};
 pub use interpret::Interpreter;
+#[doc(hidden)]
+pub use mapping::Watch;
 pub use metadata::{Metadata, MetadataValue};
 pub use module::{ConstId, Module, State, StateId};
 pub use op::{AtomicOp, BinaryOp, Combiner, CompareOp, Op, Precision, ReduceOp, UnaryOp};

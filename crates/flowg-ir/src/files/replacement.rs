@@ -43,8 +43,9 @@ impl Replacement {
         self.0.is_none()
     }
 
-    /// Gives the file its name, and the mode of the file that had it.
+    /// Gives the file its name, and the mode of the file that had it, unless a file that it was made from has changed.
     pub fn commit(self) -> io::Result<()> {
+        crate::Watch::current().check().map_err(io::Error::other)?;
         let Some((temporary, target)) = &self.0 else { return Ok(()) };
         if let Ok(old) = fs::metadata(target) {
             copy_access(&old, temporary.path())?;
