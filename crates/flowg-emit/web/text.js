@@ -1,5 +1,7 @@
 // Text generation, on the entries of a language model.
 
+import { trimEnd } from "./tokenizer.js";
+
 /** @import { Elements, Model } from "./model.js" */
 /** @import { Tokenizer } from "./tokenizer.js" */
 /** @import { Metadata } from "./plan.js" */
@@ -7,6 +9,50 @@
 /** The most tokens in one run. It bounds working memory, and how long one submit holds the GPU. */
 const CHUNK = 128;
 const NOT_FINITE = "the logits are not finite: the weights are damaged, or the model overflows 16-bit floats";
+
+/** What Python, and so a chat template, takes for white space. */
+const SPACE = /[\p{White_Space}\x1c-\x1f]/u;
+/** Stands on each side of the format of a date in a chat's frame. */
+const DATE = "\ue002";
+/** Noncharacters, one of which marks the spellings of control tokens in a message. */
+const MARKS = Array.from({ length: 32 }, (_, index) => String.fromCharCode(0xfdd0 + index));
+
+/**
+ * `text` with today's date in the places that the chat template has for it.
+ * @param {string} text
+ * @returns {string}
+ */
+function dated(text) {
+  const now = new Date();
+  const two = (/** @type {number} */ number) => `${number}`.padStart(2, "0");
+  const word = (/** @type {Intl.DateTimeFormatOptions} */ options) => now.toLocaleDateString("en-US", options);
+  /** @type {Record<string, string>} */
+  const fields = {
+    Y: `${now.getFullYear()}`, m: two(now.getMonth() + 1), d: two(now.getDate()),
+    b: word({ month: "short" }), B: word({ month: "long" }), A: word({ weekday: "long" }),
+    H: two(now.getHours()), M: two(now.getMinutes()), S: two(now.getSeconds()),
+  };
+  return text.split(DATE).map((part, place) => (place % 2 ? part.replace(/%(.)/g, (_, field) => fields[field]) : part)).join("");
+}
+
+/**
+ * The tokens of a chat in which the user has said `text`.
+ * @param {Tokenizer} tokenizer
+ * @param {Metadata} metadata
+ * @param {string} text
+ * @returns {number[]}
+ */
+function chatTokens(tokenizer, metadata, text) {
+  const frame = metadata["llm.chat.frame"]?.texts?.map(dated);
+  const mark = MARKS.find((mark) => !text.includes(mark));
+  const trimmed = trimEnd(text, SPACE).replace(new RegExp(`^${SPACE.source}+`, "u"), "");
+  const isRefused = metadata["llm.chat.refused"]?.texts?.some((word) => (word ? text.includes(word) : !trimmed));
+  if (!frame || !mark || isRefused) {
+    throw new Error("the model's chat template does more than to frame this message; write the chat out, and set raw");
+  }
+  const message = tokenizer.mark(metadata["llm.chat.trims"]?.bool ? trimmed : text, mark);
+  return tokenizer.encode(frame[0] + frame[1] + message + frame[2] + frame[3], true, mark);
+}
 
 /**
  * The tokens of a prompt. In a chat, the spelling of a control token in the message stays text.
@@ -17,16 +63,11 @@ const NOT_FINITE = "the logits are not finite: the weights are damaged, or the m
  * @returns {number[]}
  */
 export function promptTokens(tokenizer, metadata, text, raw) {
-  const frame = raw ? undefined : metadata["llm.chat.frame"]?.texts;
-  if (!raw && !frame && metadata["tokenizer.chat_template"]) {
-    throw new Error("the model's chat template does more than to frame a message; write the chat out, and set raw");
-  }
-  const [head, before, after, tail] = frame ?? ["", "", "", ""];
-  const message = frame && metadata["llm.chat.trims"]?.bool ? text.trim() : text;
-  const opening = tokenizer.encode(head, true);
-  const middle = tokenizer.encode(tokenizer.strip(opening.at(-1), before + message + after), raw, !head);
-  const tokens = [...opening, ...middle, ...tokenizer.encode(tail, true, false)];
-  return [...(metadata["llm.tokens.start"]?.ints ?? []).filter((start) => start !== tokens[0]), ...tokens];
+  const isChat = !raw && Boolean(metadata["tokenizer.chat_template"]);
+  const tokens = isChat ? chatTokens(tokenizer, metadata, text) : tokenizer.encode(text, raw);
+  const start = isChat && !metadata["llm.chat.starts"]?.bool ? [] : (metadata["llm.tokens.start"]?.ints ?? []);
+  const finish = isChat ? [] : (metadata["llm.tokens.finish"]?.ints ?? []);
+  return [...(start.every((token, place) => token === tokens[place]) ? [] : start), ...tokens, ...finish];
 }
 
 /**
@@ -60,6 +101,8 @@ export function generator(run, tokenizer, metadata, context) {
     if (!(temperature >= 0 && topK >= 1 && maxTokens >= 0)) throw new RangeError("temperature and maxTokens must be 0 or more, and topK 1 or more");
     const prompt = promptTokens(tokenizer, metadata, text, raw);
     if (!prompt.length) throw new RangeError("the prompt has no tokens");
+    const unknown = prompt.find((token) => token >= (metadata["llm.vocabulary"]?.int ?? Infinity));
+    if (unknown !== undefined) throw new RangeError(`the prompt has token ${unknown}, for which the model has no embedding`);
     if (prompt.length > context) throw new RangeError(`the prompt has ${prompt.length} tokens, more than the context of ${context}`);
     if (busy) throw new Error("the model is still generating another text");
 

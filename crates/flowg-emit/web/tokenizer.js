@@ -3,7 +3,12 @@
 /** @import { Metadata } from "./plan.js" */
 /** @typedef {{ text: string, previous?: Part, next?: Part }} Part */
 /** @typedef {{ rank: number, at: number, left: Part, right: Part, length: number }} Candidate */
+/** @typedef {{ normalize: (text: string) => string, encode: (text: string, isFirst: boolean) => number[] }} Pipeline */
+/** @typedef {{ ids: Map<string, number>, pattern: RegExp }} Finder */
 
+/** A character that makes an added token part of a word. */
+const WORD = "[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\p{Join_Control}]";
+const [ENDS_IN_WORD, STARTS_WITH_WORD] = [new RegExp(`${WORD}$`, "u"), new RegExp(`^${WORD}`, "u")];
 /** How SentencePiece spells a space. */
 const SPACE = "\u2581";
 const utf8 = new TextEncoder();
@@ -80,31 +85,57 @@ function merge(texts, rank) {
   return parts.map(({ text }) => text).filter(Boolean);
 }
 
+/**
+ * `text` without the characters of a class at its end. A pattern would take quadratic time.
+ * @param {string} text
+ * @param {RegExp} character
+ * @returns {string}
+ */
+export function trimEnd(text, character) {
+  let end = text.length;
+  while (end > 0 && character.test(text[end - 1])) end--;
+  return text.slice(0, end);
+}
+
+/**
+ * @param {[string, number][]} tokens
+ * @returns {Finder}
+ */
+function finder(tokens) {
+  const spellings = tokens.map(([text]) => text).filter(Boolean).sort((a, b) => b.length - a.length);
+  const pattern = spellings.map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
+  return { ids: new Map(tokens), pattern: new RegExp(pattern || "(?!)", "g") };
+}
+
 export class Tokenizer {
   #tokens;
   /** A letter for each token: normal, control, added, byte, unknown (`?`) or unused (`-`). */
   #kinds;
   #isByteLevel;
-  /** @type {(text: string, isFirst: boolean) => number[]} */
-  #plain;
-  /** The tokens that swallow the white space after them. */
-  #strips;
-  /** The tokens that are matched whole: without control tokens, and with them. */
-  #whole;
+  /** @type {Pipeline} */
+  #pipeline;
+  /** The tokens that swallow the white space before them or behind them, and those that may not touch a word. */
+  #rules;
+  /** Without control tokens and with them: those that are found in the text as it is, and then in the normalized text. */
+  #finders;
+  /** The spellings of the control tokens. */
+  #controls;
 
   /** @param {Metadata} metadata */
   constructor(metadata) {
+    const listed = (/** @type {string} */ key) => new Set(metadata[`llm.tokens.${key}`]?.ints);
     this.#tokens = metadata["tokenizer.ggml.tokens"]?.texts ?? [];
     this.#kinds = metadata["llm.tokens.kinds"]?.text ?? "";
-    this.#strips = metadata["llm.tokens.strips"]?.ints ?? [];
+    this.#rules = { lstrip: listed("lstrip"), rstrip: listed("strips"), singleWord: listed("single_word") };
     this.#isByteLevel = metadata["tokenizer.ggml.model"]?.text === "gpt2";
-    this.#plain = this.#isByteLevel ? this.#byteLevel(metadata) : this.#sentencePiece(metadata);
-    this.#whole = ["a", "ac?"].map((kinds) => {
-      const ids = this.#ids(kinds);
-      const spellings = [...ids.keys()].filter(Boolean).sort((a, b) => b.length - a.length);
-      const pattern = spellings.map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("|");
-      return { ids, pattern: new RegExp(pattern || "(?!)", "g") };
+    this.#pipeline = this.#isByteLevel ? this.#byteLevel(metadata) : this.#sentencePiece(metadata);
+    const normalized = listed("normalized");
+    this.#finders = ["a", "ac?"].map((kinds) => {
+      const all = [...this.#ids(kinds)];
+      const late = all.filter(([, id]) => normalized.has(id));
+      return [finder(all.filter(([, id]) => !normalized.has(id))), finder(late.map(([text, id]) => [this.#pipeline.normalize(text), id]))];
     });
+    this.#controls = finder([...this.#ids("c?")]).pattern;
   }
 
   /**
@@ -116,45 +147,70 @@ export class Tokenizer {
   }
 
   /**
-   * @param {Metadata} metadata
-   * @returns {(text: string) => number[]}
+   * Those tokens, and the control tokens of a single character, which has no other token.
+   * @param {string} kinds
+   * @returns {Map<string, number>}
    */
-  #byteLevel(metadata) {
-    const ids = this.#ids("nab?-");
-    const unknown = this.#tokens[this.#kinds.indexOf("?")];
-    const passes = (metadata["llm.tokens.splits"]?.texts ?? []).map(compile);
+  #ordinary(kinds) {
+    return new Map([...[...this.#ids("c")].filter(([text]) => [...text].length === 1), ...this.#ids(kinds)]);
+  }
+
+  /**
+   * The rank of joining two spellings by the model's list of merges.
+   * @param {Metadata} metadata
+   * @param {Map<string, number>} ids
+   * @returns {(left: string, right: string) => number | undefined}
+   */
+  #byRank(metadata, ids) {
     const rules = metadata["tokenizer.ggml.merges"]?.texts ?? [];
     const ranks = new Map(rules.map((rule, rank) => /** @type {const} */ ([rule, rank])).reverse());
+    return (left, right) => (ids.has(left) && ids.has(right) && ids.has(left + right) ? ranks.get(`${left} ${right}`) : undefined);
+  }
+
+  /**
+   * @param {Metadata} metadata
+   * @returns {Pipeline}
+   */
+  #byteLevel(metadata) {
+    const ids = this.#ordinary("nab?-");
+    const unknown = this.#tokens[this.#kinds.indexOf("?")];
+    const passes = (metadata["llm.tokens.splits"]?.texts ?? []).map(compile);
+    const rank = this.#byRank(metadata, ids);
     const word = (/** @type {string} */ text) => {
       const characters = Array.from(utf8.encode(text), (byte) => CHARACTERS[byte]);
       const whole = metadata["llm.tokens.whole_words"]?.bool ? ids.get(characters.join("")) : undefined;
       if (whole !== undefined) return [whole];
       const known = characters.flatMap((character) => (ids.has(character) ? character : (unknown ?? [])));
-      const parts = merge(known, (left, right) => (ids.has(left + right) ? ranks.get(`${left} ${right}`) : undefined));
-      return parts.flatMap((part) => ids.get(part) ?? []);
+      return merge(known, rank).flatMap((part) => ids.get(part) ?? []);
     };
-    const compose = (/** @type {string} */ text) => (metadata["llm.tokens.composes"]?.bool ? text.normalize("NFC") : text);
-    return (text) => passes.reduce((pieces, pass) => pieces.flatMap((piece) => cut(piece, pass)).filter(Boolean), [compose(text)]).flatMap(word);
+    return {
+      normalize: (text) => (metadata["llm.tokens.composes"]?.bool ? text.normalize("NFC") : text),
+      encode: (text) => passes.reduce((pieces, pass) => pieces.flatMap((piece) => cut(piece, pass)).filter(Boolean), [text]).flatMap(word),
+    };
   }
 
   /**
    * @param {Metadata} metadata
-   * @returns {(text: string, isFirst: boolean) => number[]}
+   * @returns {Pipeline}
    */
   #sentencePiece(metadata) {
-    const ids = this.#ids("na");
+    const ids = this.#ordinary("na");
     const bytes = new Map([...this.#ids("b").values()].map((id) => [this.bytes(id)[0], id]));
     const declared = metadata["tokenizer.ggml.unknown_token_id"]?.int ?? -1;
     const unknown = declared in this.#tokens ? declared : this.#kinds.indexOf("?");
-    const scores = metadata["tokenizer.ggml.scores"]?.floats ?? [];
-    const prefix = (metadata["tokenizer.ggml.add_space_prefix"]?.bool ?? true) ? SPACE : "";
-    const rank = (/** @type {string} */ left, /** @type {string} */ right) => {
+    const scores = metadata["tokenizer.ggml.scores"]?.floats ?? metadata["tokenizer.ggml.scores"]?.ints ?? [];
+    const hasMerges = metadata["llm.tokens.by_rank"]?.bool ?? false;
+    const prefix = (metadata["tokenizer.ggml.add_space_prefix"]?.bool ?? !hasMerges) ? SPACE : "";
+    const byScore = (/** @type {string} */ left, /** @type {string} */ right) => {
       const id = ids.get(left + right);
       return id === undefined ? id : -Number(`${scores[id] ?? 0}`.replace("inf", "Infinity"));
     };
+    const rank = hasMerges ? this.#byRank(metadata, ids) : byScore;
+    // With a scheme it is the pre-tokenizer that escapes spaces and puts one in front, and otherwise the normalizer.
     const scheme = metadata["tokenizer.ggml.prepend_scheme"]?.text;
-    return (text, isFirst) => {
-      const wantsSpace = !scheme || ((isFirst || scheme !== "first") && !/^[ \u2581]/.test(text));
+    const normalize = (/** @type {string} */ text) => (scheme ? text : prefix + text.replaceAll(" ", SPACE));
+    const encode = (/** @type {string} */ text, /** @type {boolean} */ isFirst) => {
+      const wantsSpace = scheme && (isFirst || scheme !== "first") && !/^[ \u2581]/.test(text);
       /** @type {number[]} */
       const tokens = [];
       for (const part of merge([...((wantsSpace ? prefix : "") + text.replaceAll(" ", SPACE))], rank)) {
@@ -165,31 +221,59 @@ export class Tokenizer {
       }
       return tokens;
     };
+    return { normalize, encode };
+  }
+
+  /**
+   * `text` cut into added tokens, and the texts between them with their places. A spelling that follows `mark` is text.
+   * @param {string} text
+   * @param {Finder} finder
+   * @param {string} mark
+   * @returns {(number | [string, number])[]}
+   */
+  #split(text, { ids, pattern }, mark) {
+    /** @type {(number | [string, number])[]} */
+    const pieces = [];
+    let [done, found] = [0, /** @type {RegExpExecArray | null} */ (null)];
+    for (pattern.lastIndex = 0; (found = pattern.exec(text)); ) {
+      const [id, start, end] = [ids.get(found[0]) ?? -1, found.index, pattern.lastIndex];
+      const touchesWord = () => ENDS_IN_WORD.test(text.slice(Math.max(0, start - 2), start)) || STARTS_WITH_WORD.test(text.slice(end, end + 2));
+      if (mark && text[start - 1] === mark) pattern.lastIndex = start + 1;
+      else if (!this.#rules.singleWord.has(id) || !touchesWord()) {
+        const between = text.slice(done, start);
+        pieces.push([this.#rules.lstrip.has(id) ? trimEnd(between, /\p{White_Space}/u) : between, done], id);
+        done = this.#rules.rstrip.has(id) ? Math.max(done, end) : end;
+        while (this.#rules.rstrip.has(id) && /\p{White_Space}/u.test(text[done] ?? "")) done++;
+      }
+    }
+    pieces.push([text.slice(done), done]);
+    return pieces.filter((piece) => typeof piece === "number" || piece[0]);
   }
 
   /**
    * @param {string} text
    * @param {boolean} [special]
-   * @param {boolean} [isFirst] Whether nothing comes before it.
+   * @param {string} [mark] A character that `mark` has put into the text.
    * @returns {number[]}
    */
-  encode(text, special = false, isFirst = true) {
-    const { ids, pattern } = this.#whole[Number(special)];
-    return cut(text, pattern).flatMap((piece, place, pieces) => {
-      if (place % 2) return ids.get(piece) ?? [];
-      const plain = this.strip(ids.get(pieces[place - 1]), piece);
-      return plain ? this.#plain(plain, isFirst && place === 0) : [];
+  encode(text, special = false, mark = "") {
+    const [raw, normalized] = this.#finders[Number(special)];
+    return this.#split(text, raw, mark).flatMap((outer) => {
+      if (typeof outer === "number") return outer;
+      return this.#split(this.#pipeline.normalize(outer[0]), normalized, mark).flatMap((inner) =>
+        typeof inner === "number" ? inner : this.#pipeline.encode(mark ? inner[0].replaceAll(mark, "") : inner[0], outer[1] + inner[1] === 0),
+      );
     });
   }
 
   /**
-   * `text` without the white space that the token before it swallows.
-   * @param {number | undefined} token
+   * `text` with `mark` in front of each spelling of a control token, which `encode` then takes as text.
    * @param {string} text
+   * @param {string} mark
    * @returns {string}
    */
-  strip(token, text) {
-    return this.#strips.includes(token ?? -1) ? text.replace(/^\p{White_Space}+/u, "") : text;
+  mark(text, mark) {
+    return text.replace(new RegExp(`(?=${this.#controls.source})`, "g"), mark);
   }
 
   /**

@@ -22,23 +22,28 @@
 //! ```
 
 mod benchmark;
+mod chat;
+mod defaults;
 mod engine;
 mod entries;
+mod frame;
 mod generation;
 mod logits;
 mod model;
 mod prompt;
 mod sampling;
+mod template;
 mod tokenizer;
 
 #[doc(hidden)]
 pub use benchmark::{Benchmark, Test};
+pub use chat::{Ending, Message};
 pub use engine::{Engine, Output, Started};
 pub use generation::Generation;
 pub use logits::Logits;
 pub use model::LanguageModel;
-pub use prompt::Message;
 pub use sampling::Sampling;
+pub use template::Json;
 pub use tokenizer::{Decoder, Tokenizer, TokenizerError};
 
 /// Why a language model could not do a job.

@@ -4,7 +4,7 @@ use flowg_ir::{Bindings, DType, Module, Tensor};
 use flowg_runtime::{Model, Session, Workload};
 
 use crate::entries::{self, CONTEXT, FORWARD, LOGITS, PROMPT, SEQUENCES, STEP, TOKENS};
-use crate::{Error, Result};
+use crate::{Error, Json, Result};
 
 /// The most tokens in one run. It bounds working memory, and how long one submit holds a GPU.
 pub(crate) const CHUNK: usize = 512;
@@ -20,7 +20,7 @@ pub struct LanguageModel {
     vocabulary: usize,
     trained_context: usize,
     chosen_context: Option<usize>,
-    pub(crate) template_flags: crate::prompt::Flags,
+    pub(crate) template_variables: crate::chat::Variables,
 }
 
 impl LanguageModel {
@@ -49,7 +49,7 @@ impl LanguageModel {
         if !fits {
             return Err(refuse(format!("it has no function {name:?} that gives rows of {vocabulary} logits")));
         }
-        Ok(Self { model, vocabulary, trained_context, chosen_context: None, template_flags: Default::default() })
+        Ok(Self { model, vocabulary, trained_context, chosen_context: None, template_variables: Default::default() })
     }
 
     /// Sets the length of the context. Otherwise each job takes what it needs, up to what the model was trained for.
@@ -61,8 +61,14 @@ impl LanguageModel {
 
     /// Sets a variable for the chat template, such as `enable_thinking`.
     #[must_use]
-    pub fn with_template_flag(mut self, name: impl Into<String>, value: bool) -> Self {
-        self.template_flags.insert(name.into(), value);
+    pub fn with_template_flag(self, name: impl Into<String>, value: bool) -> Self {
+        self.with_template_variable(name, value.into())
+    }
+
+    /// The same for a variable of any type, such as `tools`. The spelling of a control token in it stays text.
+    #[must_use]
+    pub fn with_template_variable(mut self, name: impl Into<String>, value: Json) -> Self {
+        self.template_variables.insert(name.into(), value);
         self
     }
 
@@ -97,7 +103,7 @@ impl LanguageModel {
         // A model whose tokenizer is missing or unknown still takes token ids.
         if let (Some(module), Ok(tokenizer)) = (&mut module, self.tokenizer()) {
             tokenizer.describe(module.metadata_mut());
-            crate::prompt::describe_chat(&tokenizer, module.metadata_mut());
+            crate::frame::describe(&tokenizer, module.metadata_mut());
         }
         Ok(module)
     }
@@ -127,8 +133,8 @@ impl LanguageModel {
         self.chosen_context.unwrap_or_else(needed)
     }
 
-    /// Refuses tokens that the model does not have, and more of them than `context`.
-    pub(crate) fn check(&self, tokens: &[u32], context: usize) -> Result<()> {
+    /// Refuses a prompt that is empty, has tokens that the model lacks, or is longer than `context`.
+    pub fn check(&self, tokens: &[u32], context: usize) -> Result<()> {
         if tokens.is_empty() {
             return Err(Error::Input("the prompt has no tokens".into()));
         }

@@ -1,18 +1,18 @@
 //! How a token is chosen from logits.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 
 use crate::{Error, Result};
-
-/// The last tokens that the repetition penalty looks at.
-const RECENT: usize = 64;
 
 /// How tokens are chosen. The fields apply in their order, and tokens that tie pass a filter together. The default is greedy.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// Divides the logits of the last 64 tokens, or multiplies those that are negative; 1 changes nothing.
+    /// Divides the logits of the last tokens, or multiplies those that are negative; 1 changes nothing.
     pub repetition_penalty: f32,
+    /// How many of the last tokens that looks at, the prompt's included: 64 by default.
+    pub repetition_window: usize,
     /// Is taken off a token's logit for each time that it has been generated.
     pub frequency_penalty: f32,
     /// Is taken off a token's logit if it has been generated.
@@ -33,6 +33,7 @@ impl Default for Sampling {
     fn default() -> Self {
         Self {
             repetition_penalty: 1.0,
+            repetition_window: 64,
             frequency_penalty: 0.0,
             presence_penalty: 0.0,
             top_k: 0,
@@ -45,6 +46,15 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// The seed that a user means by `number`. Nothing and -1 mean a random one, and so does 2³² - 1, which is how
+    /// llama.cpp spells -1.
+    pub fn seed_of(number: Option<i128>) -> u64 {
+        match number {
+            None | Some(-1 | 0xffff_ffff) => RandomState::new().hash_one(0),
+            Some(number) => number as u64,
+        }
+    }
+
     /// Refuses settings that are out of range.
     pub fn check(&self) -> Result<()> {
         let ranges = [
@@ -79,7 +89,8 @@ impl Sampling {
                 penalties.entry(token).or_insert([1.0, self.presence_penalty])[1] += self.frequency_penalty;
             }
         }
-        for &token in tokens.iter().rev().take(RECENT) {
+        for &token in tokens.iter().rev().take(if self.repetition_penalty == 1.0 { 0 } else { self.repetition_window })
+        {
             penalties.entry(token).or_insert([1.0, 0.0])[0] = self.repetition_penalty;
         }
         penalties

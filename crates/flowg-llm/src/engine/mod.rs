@@ -31,6 +31,8 @@ struct Slot {
     /// How many of them the model has read.
     fed: usize,
     job: Option<Job>,
+    /// Only a prompt with the same salt may start from these tokens.
+    salt: Vec<u8>,
     /// When it was last started.
     turn: u64,
 }
@@ -169,9 +171,15 @@ impl Engine {
 
     /// Checks a prompt and gives it a free slot. At least one token and at most `limit` will follow it.
     pub fn start(&mut self, prompt: &[u32], limit: usize, sampling: Sampling) -> Result<Started> {
+        self.start_salted(prompt, limit, sampling, &[])
+    }
+
+    /// The same for one of several parties. It shares cached prefixes only with prompts that have the same `salt`.
+    pub fn start_salted(&mut self, prompt: &[u32], limit: usize, sampling: Sampling, salt: &[u8]) -> Result<Started> {
         self.model.check(prompt, self.context)?;
         sampling.check()?;
-        let known: Vec<_> = self.slots.iter().map(|slot| self.known(slot, prompt)).collect();
+        let known: Vec<_> =
+            self.slots.iter().map(|slot| if slot.salt == salt { self.known(slot, prompt) } else { 0 }).collect();
         // A slot whose text this continues is taken over. Any other keeps its text for as long as possible.
         let merit = |&(number, slot): &(usize, &Slot)| {
             let continues = match self.entries.contains(&SHARE) {
@@ -192,7 +200,7 @@ impl Engine {
         let limit = limit.clamp(1, self.context - prompt.len() + 1);
         self.turns += 1;
         let job = Some(Job { sampling, prompt: prompt.len(), limit });
-        self.slots[slot] = Slot { tokens: prompt.into(), fed: reused, job, turn: self.turns };
+        self.slots[slot] = Slot { tokens: prompt.into(), fed: reused, job, salt: salt.into(), turn: self.turns };
         Ok(Started { slot, reused, limit })
     }
 

@@ -1,12 +1,14 @@
 //! Byte-level BPE, whose vocabulary spells each byte as one printable character.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use flowg_ir::Metadata;
+use flowg_ir::keys::Reader;
 use regex_automata::meta::Regex;
 use unicode_normalization::UnicodeNormalization;
 
-use super::merge::{Part, merge};
+use super::merge::{self, Merges, Part, merge};
 use super::split::{Family, split};
 use super::vocabulary::{Kind, Vocabulary};
 use super::{Result, TokenizerError, setting};
@@ -38,53 +40,50 @@ pub(super) struct ByteLevel {
     pub composes: bool,
     passes: Vec<Regex>,
     bytes: [Option<u32>; 256],
-    /// The rank and the outcome of joining two tokens.
-    merges: HashMap<(u32, u32), (u32, u32)>,
+    merges: Merges,
     /// Empty unless the family takes whole words.
     words: HashMap<Box<str>, u32>,
 }
 
 impl ByteLevel {
-    pub(super) fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
-        let family = match setting(metadata, "patterns", Metadata::texts)? {
-            Some(patterns) => Family::of_patterns(patterns)?,
-            None => Family::named(setting(metadata, "pre", Metadata::text)?.unwrap_or("default"))?,
-        };
-        let whole_words = setting(metadata, "whole_words", Metadata::bool)?.unwrap_or(family.whole_words);
-        let composes = setting(metadata, "nfc", Metadata::bool)?.unwrap_or(family.composes);
-        let rules = setting(metadata, "merges", Metadata::texts)?;
-        let rules = rules.ok_or_else(|| TokenizerError::new("merges", "it is missing"))?;
-        // Control tokens are left out, so that no text can merge its way into one.
-        let mut ids = HashMap::with_capacity(vocabulary.len());
-        ids.extend(vocabulary.iter().filter(|token| token.2 != Kind::Control).map(|(id, text, _)| (text, id)));
-
-        let mut merges = HashMap::with_capacity(rules.len());
-        let mut joined = String::new();
-        for (rank, rule) in (0..).zip(rules) {
-            let malformed = || TokenizerError::new("merges", format!("merge {rank} is not two tokens and a space"));
-            let (left, right) = rule.split_once(' ').ok_or_else(malformed)?;
-            joined.clear();
-            joined.extend([left, right]);
-            if let (Some(&left), Some(&right), Some(&id)) = (ids.get(left), ids.get(right), ids.get(joined.as_str())) {
-                merges.entry((left, right)).or_insert((rank, id));
+    pub(super) fn new(reader: &Reader, vocabulary: &Vocabulary<'_>, is_checkpoint: bool) -> Result<Self> {
+        let family = match (setting(reader, "patterns", Metadata::texts)?, setting(reader, "pre", Metadata::text)?) {
+            (Some(patterns), _) => Family::of_patterns(patterns)?,
+            // Early files of Llama 3, which Ollama still serves, name none.
+            (None, None | Some("default")) if vocabulary.find("<|start_header_id|>").is_some() => {
+                Family::named("llama-bpe")?
             }
-        }
+            (None, name) => Family::named(name.unwrap_or("default"))?,
+        };
+        let flag = |key| setting(reader, key, Metadata::bool);
+        let whole_words = flag("whole_words")?.unwrap_or(family.whole_words);
+        let composes = flag("nfc")?.or(flag("normalizer.nfc")?).unwrap_or(family.composes);
+        let mut ids = HashMap::with_capacity(vocabulary.len());
+        ids.extend(vocabulary.ordinary().map(|(id, text, _)| (text, id)));
+        let merges = merge::read(reader, |text| ids.get(text).copied())?;
         let unknown = vocabulary.iter().find(|token| token.2 == Kind::Unknown).map(|token| token.0);
-        let bytes =
+        let bytes: [_; 256] =
             std::array::from_fn(|byte| ids.get(character(byte as u8).to_string().as_str()).copied().or(unknown));
+        let lacks_a_byte = (0..=0xbf).chain(0xc2..=0xf4).any(|byte| bytes[byte].is_none());
+        if is_checkpoint && lacks_a_byte && vocabulary.declared(reader, "unknown_token_id")?.is_some() {
+            return Err(TokenizerError(
+                "tokenizer.json: \"model.unk_token\" for bytes that have no token is not supported; \
+                 --ignore-key model.unk_token drops such bytes"
+                    .into(),
+            ));
+        }
         let words =
             if whole_words { ids.into_iter().map(|(text, id)| (text.into(), id)).collect() } else { HashMap::new() };
         Ok(Self { family, whole_words, composes, passes: family.compile(), bytes, merges, words })
     }
 
-    pub(super) fn usually_adds_bos(&self) -> bool {
-        self.family.adds_bos
+    pub(super) fn normalize<'t>(&self, text: &'t str) -> Cow<'t, str> {
+        if self.composes { text.nfc().collect() } else { text.into() }
     }
 
     /// A byte that the vocabulary lacks is dropped, as it was when the model was trained.
     pub(super) fn encode(&self, text: &str, ids: &mut Vec<u32>) {
-        let composed = self.composes.then(|| text.nfc().collect::<String>());
-        split(&self.passes, composed.as_deref().unwrap_or(text), &mut |word| {
+        split(&self.passes, text, &mut |word| {
             if self.whole_words
                 && let Some(&id) = self.words.get(word.bytes().map(character).collect::<String>().as_str())
             {

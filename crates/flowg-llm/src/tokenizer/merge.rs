@@ -1,8 +1,33 @@
 //! The merge loop of byte-pair encoding.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashMap};
 use std::ops::Range;
+
+use flowg_ir::Metadata;
+use flowg_ir::keys::Reader;
+
+use super::{Result, TokenizerError, setting};
+
+/// The rank and the outcome of joining two tokens.
+pub(super) type Merges = HashMap<(u32, u32), (u32, u32)>;
+
+/// The model's list of merges, as far as `id` knows their tokens.
+pub(super) fn read(reader: &Reader, id: impl Fn(&str) -> Option<u32>) -> Result<Merges> {
+    let rules = setting(reader, "merges", Metadata::texts)?;
+    let rules = rules.ok_or_else(|| TokenizerError::new("merges", "it is missing"))?;
+    let (mut merges, mut joined) = (HashMap::with_capacity(rules.len()), String::new());
+    for (rank, rule) in (0..).zip(rules) {
+        let malformed = || TokenizerError::new("merges", format!("merge {rank} is not two tokens and a space"));
+        let (left, right) = rule.split_once(' ').ok_or_else(malformed)?;
+        joined.clear();
+        joined.extend([left, right]);
+        if let (Some(left), Some(right), Some(id)) = (id(left), id(right), id(&joined)) {
+            merges.entry((left, right)).or_insert((rank, id));
+        }
+    }
+    Ok(merges)
+}
 
 /// A stretch of the input, and its token if it has one.
 #[derive(Clone)]

@@ -1,10 +1,12 @@
-//! SentencePiece BPE: characters merge by score, and what has no token falls back to bytes.
+//! SentencePiece BPE: characters merge by score or by a list of merges, and what has no token falls back to bytes.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use flowg_ir::Metadata;
+use flowg_ir::keys::Reader;
 
-use super::merge::{Part, merge};
+use super::merge::{self, Merges, Part, merge};
 use super::vocabulary::{Kind, Vocabulary};
 use super::{Result, TokenizerError, setting};
 
@@ -14,10 +16,13 @@ pub(super) const SPACE: &str = "\u{2581}";
 pub(super) struct SentencePiece {
     /// Each piece's rank, lowest for the best score, and its id.
     pieces: HashMap<Box<str>, (u32, u32)>,
+    /// If there are any, they decide in place of the scores.
+    pub merges: Option<Merges>,
     bytes: Vec<Option<u32>>,
     unknown: Option<u32>,
     prefixes_space: bool,
-    /// In a checkpoint, `first` or `always`: which texts get the space, and then only if they have none.
+    /// If the pre-tokenizer adds the space, and not the normalizer, `first` or `always`: which texts get it, and then only
+    /// if they have none.
     scheme: Option<String>,
 }
 
@@ -29,9 +34,12 @@ fn rank(score: f64) -> u32 {
 }
 
 impl SentencePiece {
-    pub(super) fn new(metadata: &Metadata, vocabulary: &Vocabulary<'_>) -> Result<Self> {
-        let scores = setting(metadata, "scores", Metadata::floats)?;
-        if let Some(scores) = scores.filter(|scores| scores.len() != vocabulary.len()) {
+    pub(super) fn new(reader: &Reader, vocabulary: &Vocabulary<'_>, by_rank: bool) -> Result<Self> {
+        let scores = setting(reader, "scores", |metadata, key| match metadata.ints(key) {
+            Some(whole) => Some(whole.iter().map(|&score| score as f64).collect()),
+            None => metadata.floats(key).map(Cow::Borrowed),
+        })?;
+        if let Some(scores) = scores.as_ref().filter(|scores| scores.len() != vocabulary.len()) {
             return Err(TokenizerError::new(
                 "scores",
                 format!("{} scores for {} tokens", scores.len(), vocabulary.len()),
@@ -39,20 +47,22 @@ impl SentencePiece {
         }
         let mut model = Self {
             pieces: HashMap::with_capacity(vocabulary.len()),
+            merges: None,
             bytes: vec![None; 256],
-            unknown: vocabulary.declared(metadata, "unknown_token_id")?,
-            prefixes_space: setting(metadata, "add_space_prefix", Metadata::bool)?.unwrap_or(true),
-            scheme: setting(metadata, "prepend_scheme", Metadata::text)?.map(String::from),
+            unknown: vocabulary.declared(reader, "unknown_token_id")?,
+            prefixes_space: setting(reader, "add_space_prefix", Metadata::bool)?.unwrap_or(!by_rank),
+            scheme: setting(reader, "prepend_scheme", Metadata::text)?.map(String::from),
         };
-        for (id, text, kind) in vocabulary.iter() {
-            let score = scores.map_or(0.0, |scores| scores[id as usize]);
+        for (id, text, kind) in vocabulary.ordinary() {
+            let score = scores.as_ref().map_or(0.0, |scores| scores[id as usize]);
             match kind {
-                Kind::Normal | Kind::Added => _ = model.pieces.insert(text.into(), (rank(score), id)),
+                Kind::Normal | Kind::Added | Kind::Control => _ = model.pieces.insert(text.into(), (rank(score), id)),
                 Kind::Byte(byte) => model.bytes[usize::from(byte)] = Some(id),
                 Kind::Unknown => model.unknown = model.unknown.or(Some(id)),
-                Kind::Control | Kind::Unused => {}
+                Kind::Unused => {}
             }
         }
+        model.merges = by_rank.then(|| merge::read(reader, |text| Some(model.pieces.get(text)?.1))).transpose()?;
         Ok(model)
     }
 
@@ -60,17 +70,25 @@ impl SentencePiece {
         self.prefixes_space
     }
 
+    fn escaped(&self, text: &str, wants_space: bool) -> String {
+        [if self.prefixes_space && wants_space { SPACE } else { "" }, &text.replace(' ', SPACE)].concat()
+    }
+
+    pub(super) fn normalize<'t>(&self, text: &'t str) -> Cow<'t, str> {
+        if self.scheme.is_none() { self.escaped(text, true).into() } else { text.into() }
+    }
+
+    /// `text` has been normalized.
     pub(super) fn encode(&self, text: &str, is_first: bool, ids: &mut Vec<u32>) {
-        let wants_space = self
-            .scheme
-            .as_ref()
-            .is_none_or(|scheme| (is_first || scheme != "first") && !text.starts_with([' ', '\u{2581}']));
-        let text = [if self.prefixes_space && wants_space { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
+        let is_due = self.scheme.as_ref().is_some_and(|scheme| is_first || scheme != "first");
+        let text = self.escaped(text, is_due && !text.starts_with([' ', '\u{2581}']));
         let characters = text.char_indices().map(|(at, c)| at..at + c.len_utf8());
         let parts = characters.map(|span| Part { id: self.pieces.get(&text[span.clone()]).map(|piece| piece.1), span });
-        for part in
-            merge(parts.collect(), |left, right| self.pieces.get(&text[left.span.start..right.span.end]).copied())
-        {
+        let rule = |left: &Part, right: &Part| match &self.merges {
+            Some(merges) => merges.get(&(left.id?, right.id?)).copied(),
+            None => self.pieces.get(&text[left.span.start..right.span.end]).copied(),
+        };
+        for part in merge(parts.collect(), rule) {
             if let Some(id) = part.id {
                 ids.push(id);
             } else if let Some(bytes) =

@@ -1,8 +1,9 @@
 //! The list of tokens and what kind each is.
 
-use flowg_ir::Metadata;
+use flowg_ir::keys::Reader;
+use flowg_ir::{Metadata, MetadataValue};
 
-use super::{END_SPELLINGS, Result, TokenizerError, setting};
+use super::{Result, TokenizerError, setting};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -16,6 +17,10 @@ pub(super) enum Kind {
 }
 
 impl Kind {
+    pub(super) fn is_matched_whole(self) -> bool {
+        matches!(self, Self::Added | Self::Control | Self::Unknown)
+    }
+
     pub(super) fn letter(self) -> char {
         match self {
             Self::Normal => 'n',
@@ -34,10 +39,10 @@ pub(super) struct Vocabulary<'m> {
 }
 
 impl<'m> Vocabulary<'m> {
-    pub(super) fn read(metadata: &'m Metadata) -> Result<Self> {
-        let texts = setting(metadata, "tokens", Metadata::texts)?.filter(|texts| !texts.is_empty());
+    pub(super) fn read(reader: &'m Reader) -> Result<Self> {
+        let texts = setting(reader, "tokens", Metadata::texts)?.filter(|texts| !texts.is_empty());
         let texts = texts.ok_or_else(|| TokenizerError::new("tokens", "it is missing or empty"))?;
-        let numbers = setting(metadata, "token_type", Metadata::ints)?;
+        let numbers = setting(reader, "token_type", Metadata::ints)?;
         if let Some(numbers) = numbers.filter(|numbers| numbers.len() != texts.len()) {
             return Err(TokenizerError::new(
                 "token_type",
@@ -45,7 +50,6 @@ impl<'m> Vocabulary<'m> {
             ));
         }
         let kind = |(id, text): (usize, &String)| match (numbers.map(|numbers| numbers[id]), spelled_byte(text)) {
-            _ if END_SPELLINGS.contains(&text.as_str()) => Ok(Kind::Control),
             (None | Some(6), Some(byte)) => Ok(Kind::Byte(byte)),
             (None | Some(0 | 1), _) => Ok(Kind::Normal),
             (Some(2), _) => Ok(Kind::Unknown),
@@ -76,12 +80,37 @@ impl<'m> Vocabulary<'m> {
     }
 
     /// The id that a metadata entry gives. Writers use -1, signed or not, for "none".
-    pub(super) fn declared(&self, metadata: &Metadata, key: &'static str) -> Result<Option<u32>> {
-        match setting(metadata, key, Metadata::int)? {
+    pub(super) fn declared(&self, reader: &Reader, key: &str) -> Result<Option<u32>> {
+        match setting(reader, key, Metadata::int)? {
             None | Some(-1 | 0xffff_ffff) => Ok(None),
             Some(id) if (0..self.len() as i64).contains(&id) => Ok(Some(id as u32)),
             Some(id) => Err(TokenizerError::new(key, format!("{id} is out of range for {} tokens", self.len()))),
         }
+    }
+
+    /// The ids that a metadata entry lists, but for those that the vocabulary lacks.
+    pub(super) fn declared_list(&self, reader: &Reader, key: &str) -> Result<Option<Vec<u32>>> {
+        let ids = setting(reader, key, |metadata, key| match metadata.get(key)? {
+            MetadataValue::Bytes(small) => Some(small.iter().copied().map(i64::from).collect()),
+            _ => metadata.ints(key).map(Vec::from),
+        })?;
+        let known =
+            |ids: Vec<i64>| ids.into_iter().filter(|id| (0..self.len() as i64).contains(id)).map(|id| id as u32);
+        Ok(ids.map(|ids| known(ids).collect()))
+    }
+
+    pub(super) fn text(&self, id: u32) -> &'m str {
+        &self.texts[id as usize]
+    }
+
+    pub(super) fn make_control(&mut self, id: u32) {
+        self.kinds[id as usize] = Kind::Control;
+    }
+
+    /// The tokens that text can become, by their spellings. Control tokens are left out, so that no text can merge its way
+    /// into one, but for a single character, which has no other token.
+    pub(super) fn ordinary(&self) -> impl Iterator<Item = (u32, &'m str, Kind)> {
+        self.iter().filter(|&(_, text, kind)| kind != Kind::Control || text.chars().count() == 1)
     }
 
     pub(super) fn into_kinds(self) -> Vec<Kind> {

@@ -1,0 +1,33 @@
+//! The keys of `tokenizer.*` that a tokenizer may leave unread.
+
+use flowg_ir::keys::{self, Reader};
+
+/// Features that are implemented only as being off, where they were not read.
+const OFF: &[&str] = &[
+    "add_space_prefix",
+    "dna_auto_tags",
+    "normalizer.lowercase",
+    "normalizer.nfc",
+    "normalizer.strip_accents",
+    "remove_extra_whitespaces",
+];
+
+/// What belongs to the other kind of BPE, to encoders, or to decoding a whole text at once.
+#[rustfmt::skip]
+const HARMLESS: &[&str] = &[
+    "add_cls_token", "add_mask_token", "add_padding_token", "add_sep_token", "add_seperator_token", "add_unknown_token",
+    "clean_spaces", "merges", "pre", "scores", "token_type_count",
+];
+
+/// Templates have a reader of their own, and the other key holds a copy of the tokenizer.
+const OUTSIDE: &[&str] = &["tokenizer.chat_template", "tokenizer.chat_templates", "tokenizer.huggingface.json"];
+
+pub(super) fn refuse_the_rest(reader: &Reader) -> Result<(), String> {
+    OFF.iter().for_each(|key| reader.allow(&format!("tokenizer.ggml.{key}"), &[0.0]));
+    reader.allow("tokenizer.ggml.suppress_tokens", &[]);
+    reader.finish(|key| match key.strip_prefix("tokenizer.ggml.") {
+        // To name a token, as for filling in code, changes nothing until a prompt asks for it.
+        Some(key) => !HARMLESS.contains(&key) && !key.ends_with("_token_id") && !key.ends_with("_token_ids"),
+        None => key.starts_with("tokenizer.") && !keys::is_named(key, OUTSIDE),
+    })
+}
