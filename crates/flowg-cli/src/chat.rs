@@ -60,7 +60,7 @@ pub(crate) fn chat(arguments: &Arguments, model: &LanguageModel, tokenizer: &Tok
         bail!(Usage(format!("{}: it has no chat template; give a text to continue with -p", model.model().name())));
     }
     let (options, mut engine) = (&arguments.text, Engine::new(model, Some(1))?);
-    let (mut sampling, context, is_live) = (options.sampling(), engine.context(), io::stdin().is_terminal());
+    let (mut sampling, context, is_live) = (options.sampling(model)?, engine.context(), io::stdin().is_terminal());
     sampling.check()?;
     arguments.execute(&engine.workload().clone(), |session| {
         let (mut editor, mut messages) = (editor()?, options.opening());
@@ -82,7 +82,7 @@ pub(crate) fn chat(arguments: &Arguments, model: &LanguageModel, tokenizer: &Tok
                 tokens if tokens > context => Err(Error::Input(format!(
                     "the context is full: the chat has {tokens} tokens, and there is room for {context}; /clear starts afresh, and --ctx makes more room"
                 ))),
-                tokens => Ok((tokens, engine.start(&prompt, options.n.unwrap_or(usize::MAX), sampling)?)),
+                tokens => Ok((tokens, engine.start(&prompt, options.limit(model).unwrap_or(usize::MAX), sampling)?)),
             };
             let (tokens, started) = match model.conversation_prompt(tokenizer, &messages).and_then(start) {
                 Err(cause) if is_live => {
@@ -115,7 +115,7 @@ pub(crate) fn chat(arguments: &Arguments, model: &LanguageModel, tokenizer: &Tok
             }
             engine.stop(started.slot);
             write_text(&(decoder.finish() + "\n"))?;
-            if !ended && options.n.is_none_or(|limit| limit > started.limit) {
+            if !ended && options.limit(model).is_none_or(|limit| limit > started.limit) {
                 note(format!("the context of {context} tokens is full; /clear starts afresh, and --ctx makes more room"));
             }
             note(format!("read {} tokens, reused {}, generated {count}", tokens - started.reused, started.reused));

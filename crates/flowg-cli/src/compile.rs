@@ -51,8 +51,12 @@ fn format(name: &str) -> Result<Arc<dyn Emitter>, String> {
 }
 
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
+    let model = arguments.rounding.load(&arguments.model)?;
+    model.reading(|| write(arguments, model.clone()))
+}
+
+fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
     let emitter = &arguments.emit;
-    let mut model = arguments.rounding.load(&arguments.model)?;
     let sizes = arguments.dimensions.bindings(&model)?;
     if !arguments.dimensions.is_empty() {
         model = model.with_sizes(&sizes)?;

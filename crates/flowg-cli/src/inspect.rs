@@ -10,7 +10,7 @@ use flowg_llm::{Benchmark, LanguageModel};
 use flowg_runtime::{Model, Placement, Workload};
 use serde_json::{Value, json};
 
-use crate::options::Dimensions;
+use crate::options::{Dimensions, Keys, locate};
 use crate::placing::Placing;
 use crate::terminal::{print, print_json, size};
 
@@ -25,6 +25,8 @@ pub(crate) struct Arguments {
     model: PathBuf,
     #[command(flatten)]
     dimensions: Dimensions,
+    #[command(flatten)]
+    keys: Keys,
     /// Say where each part would run, and why
     #[arg(long)]
     placement: bool,
@@ -141,7 +143,8 @@ fn as_json(model: &Model, sizes: &Bindings) -> Value {
 pub(crate) fn inspect(arguments: &Arguments) -> Result<()> {
     let Arguments { model: path, dimensions, placing, json, .. } = arguments;
     // Nothing runs, but a device must be willing to plan it.
-    let model = Model::load(crate::options::locate(path)?)?.with_rights(flowg_rights::Rights::all());
+    let options = arguments.keys.options();
+    let model = Model::load_with(locate(path, &options)?, &options)?.with_rights(flowg_rights::Rights::all());
     let (effects, signer) = (model.effects()?, crate::rights::signer(path));
     let sizes = dimensions.bindings(&model)?;
     let placement = match place(&model, &sizes, placing) {

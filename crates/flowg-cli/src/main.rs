@@ -60,6 +60,8 @@ enum Command {
     Tokenize {
         /// The model whose tokenizer to use
         model: PathBuf,
+        #[command(flatten)]
+        keys: options::Keys,
     },
     /// Describe a model
     Inspect(inspect::Arguments),
@@ -138,7 +140,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Repl(arguments) => repl::repl(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Tune(arguments) => tune::tune(&arguments),
-        Command::Tokenize { model } => text::tokenize(&model),
+        Command::Tokenize { model, keys } => text::tokenize(&model, &keys.options()),
         Command::Inspect(arguments) => inspect::inspect(&arguments),
         Command::Calibrate { device, threads } => energy::calibrate(&device, threads.map(usize::from)),
         Command::Key { name } => rights::key(&name),

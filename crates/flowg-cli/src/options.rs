@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use flowg_ir::{Bindings, Precision};
 use flowg_llm::{Benchmark, LanguageModel};
-use flowg_runtime::{Device, DeviceInfo, Model, Placer, Quantization, Session, Workload};
+use flowg_runtime::{Device, DeviceInfo, LoadOptions, Model, Placer, Quantization, Session, Workload};
 
 use crate::Usage;
 use crate::terminal::{note, with_progress};
 
 /// Where a model lies, after downloading it if need be.
-pub(crate) fn locate(model: &Path) -> Result<PathBuf> {
+pub(crate) fn locate(model: &Path, options: &LoadOptions) -> Result<PathBuf> {
     if !model.as_os_str().as_encoded_bytes().starts_with(b"hf:") {
         let is_bare =
             model.is_relative() && model.iter().count() == 2 && model.parent().is_some_and(|owner| !owner.exists());
@@ -22,7 +22,7 @@ pub(crate) fn locate(model: &Path) -> Result<PathBuf> {
         }
         return Ok(model.into());
     }
-    Ok(crate::terminal::with_download(|progress| flowg_runtime::locate(model, progress))?)
+    Ok(crate::terminal::with_download(|progress| options.locate(model, progress))?)
 }
 
 /// A model's name without its folder, and if it is a file without its ending.
@@ -65,6 +65,19 @@ impl Dimensions {
 }
 
 #[derive(clap::Args)]
+pub(crate) struct Keys {
+    /// Read a language model as if this key of its metadata or JSON files were absent; a final * stands for any ending
+    #[arg(long, value_name = "KEY")]
+    ignore_key: Vec<String>,
+}
+
+impl Keys {
+    pub(crate) fn options(&self) -> LoadOptions {
+        self.ignore_key.iter().fold(LoadOptions::new(), LoadOptions::ignore_key)
+    }
+}
+
+#[derive(clap::Args)]
 pub(crate) struct Rounding {
     /// With f16, matrix products may round their operands, and so use half-precision matrix units
     #[arg(long, value_name = "P", value_parser = ["f32", "f16"], default_value = "f32")]
@@ -72,16 +85,18 @@ pub(crate) struct Rounding {
     /// Pack a language model's dense weights in this encoding as they are loaded
     #[arg(long, value_name = "ENCODING", value_parser = ["q8_0", "q4_0"], ignore_case = true)]
     quantize: Option<String>,
+    #[command(flatten)]
+    keys: Keys,
 }
 
 impl Rounding {
     pub(crate) fn load(&self, model: &Path) -> Result<Model> {
-        let path = locate(model)?;
-        Ok(match &self.quantize {
-            Some(name) if name.eq_ignore_ascii_case("q8_0") => Model::load_quantized(path, Quantization::Q8_0)?,
-            Some(_) => Model::load_quantized(path, Quantization::Q4_0)?,
-            None => Model::load(path)?,
-        })
+        let options = match &self.quantize {
+            Some(name) if name.eq_ignore_ascii_case("q8_0") => self.keys.options().quantize(Quantization::Q8_0),
+            Some(_) => self.keys.options().quantize(Quantization::Q4_0),
+            None => self.keys.options(),
+        };
+        Ok(Model::load_with(locate(model, &options)?, &options)?)
     }
 
     pub(crate) fn apply(&self, model: Model) -> Result<Model> {

@@ -184,7 +184,7 @@ fn write(folder: &Path, index: usize, format: &str, name: &str, datum: &Datum) -
 }
 
 pub(crate) fn run(arguments: &Arguments, model: Model) -> Result<()> {
-    let call = arguments.inputs.call(&model, false)?;
+    let call = model.reading(|| arguments.inputs.call(&model, false))?;
     if let Some(folder) = &arguments.output_dir {
         std::fs::create_dir_all(folder).map_err(|cause| flowg_io::Error::new(folder, cause))?;
     }

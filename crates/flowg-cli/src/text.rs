@@ -1,13 +1,12 @@
 //! `flowg run -p` and `flowg tokenize`.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use flowg_llm::{Error, Generation, LanguageModel, Message, Sampling, Tokenizer};
-use flowg_runtime::Model;
+use flowg_runtime::{LoadOptions, Model};
 
 use crate::Usage;
 use crate::run::Arguments;
@@ -22,9 +21,9 @@ pub(crate) struct Text {
     /// The prompt [default: a chat on a terminal, and otherwise standard input]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// The most tokens to generate [default: 4096, or what --ctx leaves]
+    /// The most tokens to generate [default: the model's own, else 4096 or what --ctx leaves]
     #[arg(short, value_name = "N")]
-    pub(crate) n: Option<usize>,
+    n: Option<usize>,
     /// The system prompt of a chat
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     system: Option<String>,
@@ -37,7 +36,7 @@ pub(crate) struct Text {
     /// Continue the prompt as it is, without the model's chat template
     #[arg(long)]
     raw: bool,
-    /// The temperature; 0 is greedy [default: 0, or 1 with any of the next three flags]
+    /// The temperature; 0 is greedy [default: the model's own, else 0, or 1 with any of the next three flags]
     #[arg(long, value_name = "T")]
     temp: Option<f32>,
     /// Choose among the K likeliest tokens
@@ -49,12 +48,19 @@ pub(crate) struct Text {
     /// Drop tokens less likely than this share of the likeliest
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
-    /// Divide the logits of the last 64 tokens by this [default: 1]
+    /// Divide the logits of the last 64 tokens by this [default: the model's own, else 1]
     #[arg(long, value_name = "R")]
     repeat_penalty: Option<f32>,
-    /// Makes sampling repeatable [default: random]
-    #[arg(long, value_name = "S")]
-    seed: Option<u64>,
+    /// Makes sampling repeatable [default: -1, which is random]
+    #[arg(long, value_name = "S", allow_negative_numbers = true, value_parser = parse_seed)]
+    seed: Option<i128>,
+}
+
+fn parse_seed(text: &str) -> Result<i128, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|seed| (-1..=u64::MAX.into()).contains(seed))
+        .ok_or("expected -1, or a whole number below 2^64")
 }
 
 impl Text {
@@ -80,15 +86,25 @@ impl Text {
         self.system.iter().map(|text| Message::new("system", text)).collect()
     }
 
-    pub(crate) fn sampling(&self) -> Sampling {
-        let mut sampling = Sampling::default();
-        sampling.temperature = self.temp.unwrap_or(if self.filters() { 1.0 } else { 0.0 });
+    /// The most tokens that the user or the model asks for.
+    pub(crate) fn limit(&self, model: &LanguageModel) -> Option<usize> {
+        self.n.or(model.token_limit())
+    }
+
+    /// The flags, over the model's own settings, over greedy decoding.
+    pub(crate) fn sampling(&self, model: &LanguageModel) -> Result<Sampling> {
+        let mut sampling = model.sampling(Sampling::default())?;
+        let usual = if self.filters() && sampling.temperature == 0.0 { 1.0 } else { sampling.temperature };
+        sampling.temperature = self.temp.unwrap_or(usual);
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
         sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
         sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
-        sampling.repetition_penalty = self.repeat_penalty.unwrap_or(sampling.repetition_penalty);
-        sampling.seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
-        sampling
+        if let Some(penalty) = self.repeat_penalty {
+            (sampling.repetition_penalty, sampling.repetition_window) =
+                (penalty, Sampling::default().repetition_window);
+        }
+        sampling.seed = Sampling::seed_of(self.seed);
+        Ok(sampling)
     }
 
     /// A prompt from a file loses what editors add: a byte order mark, carriage returns and final line ends.
@@ -119,8 +135,9 @@ pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<(
     } else {
         model.conversation_prompt(&tokenizer, &[options.opening(), vec![Message::new("user", text)]].concat())?
     };
-    let limit = options.n.unwrap_or(if arguments.execution.ctx.is_some() { usize::MAX } else { DEFAULT_TOKENS });
-    let job = Generation::new(model, &prompt, limit, options.sampling())?;
+    let limit =
+        options.limit(model).unwrap_or(if arguments.execution.ctx.is_some() { usize::MAX } else { DEFAULT_TOKENS });
+    let job = Generation::new(model, &prompt, limit, options.sampling(model)?)?;
     arguments.execute(job.workload(), |session| {
         let mut decoder = tokenizer.decoder();
         let (start, mut times, mut ended) = (Instant::now(), Vec::new(), false);
@@ -163,9 +180,10 @@ pub(crate) fn generate(arguments: &Arguments, model: &LanguageModel) -> Result<(
     })
 }
 
-pub(crate) fn tokenize(path: &Path) -> Result<()> {
-    let tokenizer = Tokenizer::from_metadata(&Model::load_metadata(crate::options::locate(path)?)?)
-        .map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
+pub(crate) fn tokenize(path: &Path, options: &LoadOptions) -> Result<()> {
+    let tokenizer =
+        Tokenizer::from_metadata(&Model::load_metadata_with(crate::options::locate(path, options)?, options)?)
+            .map_err(|cause| anyhow!("{}: {cause}", path.display()))?;
     let tokenizer = tokenizer.ok_or_else(|| anyhow!("{}: it has no tokenizer", path.display()))?;
     print(serde_json::to_string(&tokenizer.encode(&read_input()?, true))?)
 }

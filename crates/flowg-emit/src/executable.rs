@@ -52,6 +52,12 @@ impl Executable {
         &self.metadata
     }
 
+    /// The same, to change.
+    #[doc(hidden)]
+    pub fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
+    }
+
     /// The code of a kernel.
     ///
     /// # Panics

@@ -12,6 +12,7 @@ mod general;
 pub mod gguf;
 #[doc(hidden)]
 pub mod onnx;
+mod provenance;
 #[doc(hidden)]
 pub mod torch;
 

@@ -19,6 +19,8 @@ pub mod gif;
 #[cfg(feature = "http")]
 mod http;
 #[doc(hidden)]
+pub mod hub;
+#[doc(hidden)]
 pub mod image;
 #[doc(hidden)]
 pub mod json;

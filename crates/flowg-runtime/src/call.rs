@@ -166,12 +166,12 @@ impl Model {
             }
         }
         self.check_rights()?;
-        match &self.origin {
+        self.reading(|| match &self.origin {
             Origin::Settled => self.general_call(function, given, sizes),
             Origin::Onnx(source) => self.onnx_call(source, given, sizes),
             Origin::Torch(source) => self.torch_call(source, given, sizes),
             Origin::Lux(script) => script.call(self, given, sizes),
-        }
+        })
     }
 
     fn torch_call(&self, source: &torch::Source, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {

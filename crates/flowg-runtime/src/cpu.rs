@@ -31,7 +31,7 @@ impl Device for Processor {
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
         let chains = Chain::of_outline(machine.outline());
         let session = Loaded { processor: *self, machine, signatures, fixed, finished: VecDeque::new(), submits: 0 };
-        Ok(metered(session, chains, self.info(), workload))
+        metered(session, chains, self.info(), workload)
     }
 }
 

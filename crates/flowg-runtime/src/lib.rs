@@ -35,7 +35,7 @@ mod cpu;
 mod device;
 mod effects;
 mod energy;
-mod hub;
+mod load;
 mod lux;
 mod model;
 mod placement;
@@ -65,7 +65,7 @@ pub use flowg_io::Datum;
 pub use flowg_lux::{Header, Source as LuxSource, Status};
 #[doc(inline)]
 pub use flowg_vm::Timing;
-pub use hub::locate;
+pub use load::{LoadOptions, locate};
 #[doc(hidden)]
 pub use lux::Probe;
 pub use lux::{Monitor, Performance};

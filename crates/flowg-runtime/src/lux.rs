@@ -53,7 +53,7 @@ pub(crate) fn served(source: Source) -> Source {
 impl Model {
     /// Compiles a Lux program. It may import any model, and read and write the files that it names.
     pub fn from_lux(source: Source) -> Result<Self> {
-        Self::from_script(served(source), &Bindings::new())
+        Self::watched(&Default::default(), || Self::from_script(served(source), &Bindings::new()))
     }
 
     pub(crate) fn from_script(source: Source, sizes: &Bindings) -> Result<Self> {

@@ -6,12 +6,12 @@ use std::sync::{Arc, LazyLock};
 use flowg_emit::Executable;
 use flowg_frontends::{General, checkpoint, onnx, torch};
 use flowg_io::Error as FileError;
-use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Tensor, Type};
+use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Tensor, Type, Watch, keys};
 use flowg_rights::{Grant, Rights};
 
 use crate::lux::Script;
 use crate::specialize::{reduce_precision, specialize};
-use crate::{Error, Quantization, Result, Signature, locate};
+use crate::{Error, LoadOptions, Quantization, Result, Signature};
 
 /// How much of a file is looked at to tell what it is.
 const HEAD_BYTES: usize = 512;
@@ -30,6 +30,8 @@ pub struct Model {
     pub(crate) rights: Rights,
     /// The inputs that its graph was made for, if it serves no others.
     pub(crate) only_inputs: Option<Vec<Tensor>>,
+    /// The mapped files that it was read from.
+    pub(crate) files: Watch,
 }
 
 /// What can make the graph again, for inputs or sizes that it does not serve.
@@ -84,7 +86,12 @@ fn checkpoint_folder(path: &Path) -> Option<&Path> {
 impl Model {
     pub(crate) fn new(name: String, format: &'static str, form: Form) -> Self {
         let (origin, precision, rights) = (Origin::Settled, Precision::Exact, Rights::default());
-        Self { name, format, form, origin, precision, rights, only_inputs: None }
+        Self { name, format, form, origin, precision, rights, only_inputs: None, files: Watch::default() }
+    }
+
+    /// What `read` makes of `earlier` and of the files that it maps, unless one of them has changed by then.
+    pub(crate) fn watched(earlier: &Watch, read: impl FnOnce() -> Result<Self>) -> Result<Self> {
+        earlier.during(read).map(|(model, files)| Self { files, ..model })
     }
 
     fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
@@ -100,13 +107,30 @@ impl Model {
     }
 
     /// Loads a GGUF, ONNX, `.pt2`, `.lux`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the
-    /// `spirv` emitter. A name such as `hf:OWNER/REPO` is first [located](locate).
+    /// `spirv` emitter. A name such as `hf:OWNER/REPO` is first [located](crate::locate).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = &*locate(path, &mut |_, _| ())?;
+        Self::load_with(path, &LoadOptions::new())
+    }
+
+    /// The same with options.
+    pub fn load_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        let path = options.locate(path, &mut |_, _| ())?;
+        let mut model = Self::watched(&Watch::default(), || Self::read(&path, options))?;
+        match &mut model.form {
+            Form::Graph(module) => keys::remove(module.metadata_mut(), &options.0.ignored_keys),
+            Form::Compiled(executable) => keys::remove(executable.metadata_mut(), &options.0.ignored_keys),
+            Form::Undetermined(_) => {}
+        }
+        Ok(model)
+    }
+
+    fn read(path: &Path, LoadOptions(options): &LoadOptions) -> Result<Self> {
         let refuse = |cause: &str| Err(FileError::new(path, cause).into());
         let name = path.display().to_string();
         if let Some(folder) = checkpoint_folder(path) {
-            return Ok(Self::new(name, "safetensors", Form::Graph(checkpoint::load(folder, None)?)));
+            return Ok(Self::new(name, "safetensors", Form::Graph(checkpoint::load(folder, options)?)));
+        } else if options.quantization.is_some() && (path.is_dir() || !Bytes::map(path)?.starts_with(GGUF_MAGIC)) {
+            return refuse("only a GGUF file or a checkpoint can be quantized");
         } else if path.is_dir() {
             if !path.join("plan.json").exists() {
                 return refuse("the folder has no plan.json from `--emit spirv`, and no config.json of a checkpoint");
@@ -121,7 +145,7 @@ impl Model {
         let binary_name = path.extension().is_some_and(|extension| extension == "gguf" || extension == "fg");
         let is_text = head.windows(6).any(|word| word == b"flowg ");
         let (format, module) = if head.starts_with(GGUF_MAGIC) {
-            ("gguf", flowg_frontends::gguf::load(path)?)
+            ("gguf", flowg_frontends::gguf::load_with(path, options)?)
         } else if flowg_ir::is_fg(head) {
             ("fg", Module::open(path)?)
         } else if torch::is_archive(head) {
@@ -154,35 +178,41 @@ impl Model {
 
     /// Loads a language model with dense weights, from a GGUF file or a checkpoint, and packs its matrices in memory.
     pub fn load_quantized(path: impl AsRef<Path>, quantization: Quantization) -> Result<Self> {
-        let path = &*locate(path, &mut |_, _| ())?;
-        let (format, module) = match checkpoint_folder(path) {
-            Some(folder) => ("safetensors", checkpoint::load(folder, Some(quantization))?),
-            None if !path.is_dir() && Bytes::map(path)?.starts_with(GGUF_MAGIC) => {
-                ("gguf", flowg_frontends::gguf::load_quantized(path, quantization)?)
-            }
-            None => return Err(FileError::new(path, "only a GGUF file or a checkpoint can be quantized").into()),
-        };
-        Ok(Self::new(path.display().to_string(), format, Form::Graph(module)))
+        Self::load_with(path, &LoadOptions::new().quantize(quantization))
     }
 
     /// Loads only the metadata, which for a GGUF file or a checkpoint works whatever its architecture and encodings.
     pub fn load_metadata(path: impl AsRef<Path>) -> Result<Metadata> {
-        let path = locate(path, &mut |_, _| ())?;
-        if let Some(folder) = checkpoint_folder(&path) {
-            return Ok(checkpoint::read_metadata(folder)?);
-        } else if Bytes::map(&path).is_ok_and(|file| file.starts_with(GGUF_MAGIC)) {
-            return Ok(flowg_frontends::gguf::read_metadata(path)?);
-        }
-        Ok(Self::load(path)?.metadata().clone())
+        Self::load_metadata_with(path, &LoadOptions::new())
+    }
+
+    /// The same with options.
+    pub fn load_metadata_with(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Metadata> {
+        let path = &*options.locate(path, &mut |_, _| ())?;
+        let (mut metadata, _) = Watch::default().during(|| match checkpoint_folder(path) {
+            Some(folder) => Ok(checkpoint::read_metadata(folder, &options.0)?),
+            None if Bytes::map(path).is_ok_and(|file| file.starts_with(GGUF_MAGIC)) => {
+                Ok(flowg_frontends::gguf::read_metadata(path)?)
+            }
+            None => Self::load(path).map(|model| model.metadata().clone()),
+        })?;
+        keys::remove(&mut metadata, &options.0.ignored_keys);
+        Ok(metadata)
     }
 
     /// A model made in memory. Errors call it `name`.
     pub fn from_module(name: impl Into<String>, module: Module) -> Self {
-        Self::new(name.into(), "graph", Form::Graph(module)).with_rights(Rights::new(Grant::new().kernels(true)))
+        let files = Watch::of(module.constants().iter().map(|constant| constant.data()));
+        let model = Self { files, ..Self::new(name.into(), "graph", Form::Graph(module)) };
+        model.with_rights(Rights::new(Grant::new().kernels(true)))
     }
 
     /// The same model with some symbols made constant.
     pub fn with_sizes(self, sizes: &Bindings) -> Result<Self> {
+        Self::watched(&self.files.clone(), || self.specialized(sizes))
+    }
+
+    fn specialized(self, sizes: &Bindings) -> Result<Self> {
         let again = match &self.origin {
             Origin::Settled => return Ok(Self { form: Form::Graph(specialize(self.graph()?, sizes)?), ..self }),
             Origin::Lux(script) => return script.with_sizes(&self, sizes),
@@ -245,6 +275,13 @@ impl Model {
             }
             _ => self.to_stored(),
         }
+    }
+
+    /// Does `work`, which reads the weights itself, and fails if the model's files have changed by its end. No output is
+    /// committed meanwhile once they have.
+    #[doc(hidden)]
+    pub fn reading<T, E: From<flowg_ir::Error>>(&self, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        self.files.during(work).map(|(result, _)| result)
     }
 
     /// Its path, or the name that it was given.

@@ -29,7 +29,7 @@ impl Device for Reference {
             finished: VecDeque::new(),
             receipt,
         };
-        Ok(metered(session, chains, self.info(), workload))
+        metered(session, chains, self.info(), workload)
     }
 }
 

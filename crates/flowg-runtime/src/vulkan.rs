@@ -46,7 +46,7 @@ impl Vulkan {
         let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
         let session = Loaded { device: self.clone(), machine, signatures, fixed, queued: VecDeque::new() };
-        Ok(metered(session, chains, self.info(), workload))
+        metered(session, chains, self.info(), workload)
     }
 }
 

@@ -62,7 +62,7 @@ impl Device for Wasm {
         let receipt = Receipt::new(ID, 0, 0);
         let chains = Chain::of_plan(&plan);
         let session = Loaded { plan, space, kernels, arguments, working, signatures, fixed, finished, receipt };
-        Ok(metered(session, chains, self.info(), workload))
+        metered(session, chains, self.info(), workload)
     }
 }
 

@@ -1,179 +1,213 @@
 //! `config.json`, as GGUF metadata.
 
-use std::f64::consts::TAU;
+use flowg_ir::MetadataValue;
+use serde_json::Value;
 
-use flowg_ir::{Constant, MetadataValue, Tensor};
-use serde_json::{Value, json};
-
+use super::families::{FAMILIES, Family, Sliding};
+use super::json::Object;
+use super::rope;
 use crate::error::{Fault, refuse};
 use crate::gguf::Container;
 
-/// Each `model_type`, and its architecture.
-const FAMILIES: &[(&str, &str)] = &[
-    ("gpt2", "gpt2"),
-    ("llama", "llama"),
-    ("mistral", "llama"),
-    ("mixtral", "llama"),
-    ("qwen2", "qwen2"),
-    ("qwen3", "qwen3"),
-    ("qwen3_moe", "qwen3moe"),
+/// As many layers as a GGUF file may have tensors.
+const MAX_LAYERS: i64 = 1 << 16;
+
+/// Older names of settings, and today's.
+const ALIASES: &[(&str, &str)] = &[
+    ("n_embd", "hidden_size"),
+    ("n_head", "num_attention_heads"),
+    ("n_inner", "intermediate_size"),
+    ("n_layer", "num_hidden_layers"),
+    ("n_positions", "max_position_embeddings"),
+    ("num_experts", "num_local_experts"),
 ];
 
-/// A key of GGUF, and the names that a configuration may have for it.
-const SETTINGS: &[(&str, &[&str])] = &[
-    ("block_count", &["num_hidden_layers", "n_layer"]),
-    ("context_length", &["max_position_embeddings", "n_positions"]),
-    ("embedding_length", &["hidden_size", "n_embd"]),
-    ("feed_forward_length", &["intermediate_size", "n_inner"]),
-    ("attention.head_count", &["num_attention_heads", "n_head"]),
-    ("attention.head_count_kv", &["num_key_value_heads"]),
-    ("attention.key_length", &["head_dim"]),
-    ("attention.layer_norm_epsilon", &["layer_norm_epsilon"]),
-    ("attention.layer_norm_rms_epsilon", &["rms_norm_eps"]),
-    ("expert_count", &["num_local_experts", "num_experts"]),
-    ("expert_used_count", &["num_experts_per_tok"]),
-    ("expert_feed_forward_length", &["moe_intermediate_size"]),
+/// Each size, and its key in GGUF.
+const SIZES: &[(&str, &str)] = &[
+    ("num_hidden_layers", "block_count"),
+    ("max_position_embeddings", "context_length"),
+    ("hidden_size", "embedding_length"),
+    ("intermediate_size", "feed_forward_length"),
+    ("num_attention_heads", "attention.head_count"),
+    ("num_key_value_heads", "attention.head_count_kv"),
+    ("head_dim", "attention.key_length"),
+    ("num_local_experts", "expert_count"),
+    ("num_experts_per_tok", "expert_used_count"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
 ];
 
-/// The widest head, as for GGUF.
-const MAX_HEAD_WIDTH: f64 = 65_536.0;
+const EPSILONS: &[(&str, &str)] =
+    &[("layer_norm_epsilon", "attention.layer_norm_epsilon"), ("rms_norm_eps", "attention.layer_norm_rms_epsilon")];
 
-/// Refuses a setting that has none of the values that are implemented.
-fn expect(object: &Value, key: &str, known: &[Value]) -> Result<(), Fault> {
-    match &object[key] {
-        value
-            if value.is_null()
-                || known
-                    .iter()
-                    .any(|known| known == value || known.as_f64().is_some_and(|n| value.as_f64() == Some(n))) =>
-        {
-            Ok(())
-        }
-        value => refuse!(Unsupported, "{key:?} is {:.80}, which is not supported", value.to_string()),
-    }
+/// Features that are implemented only as being off.
+#[rustfmt::skip]
+const OFF: &[&str] = &[
+    "add_cross_attention", "bias", "is_encoder_decoder", "rope_interleaved", "rope_traditional",
+    "scale_attn_by_inverse_layer_idx", "tie_encoder_decoder", "use_bidirectional_attention", "use_mrope",
+];
+
+/// Settings of training, of other heads, of how `transformers` runs the model, and those that the tensors repeat.
+#[rustfmt::skip]
+const HARMLESS: &[&str] = &[
+    "architectures", "attn_implementation", "chunk_size_feed_forward", "classifier_*", "dtype",
+    "experts_implementation", "finetuning_task", "gradient_checkpointing", "id2label", "init_*", "initializer_*",
+    "is_decoder", "is_llama_config", "label2id", "max_seq_len", "max_seq_length", "max_sequence_length",
+    "model_max_length", "n_ctx", "n_special", "neftune_*", "num_labels", "output_*", "pad_token",
+    "predict_special_tokens", "pretraining_tp", "problem_type", "reorder_and_upcast_attn", "return_dict",
+    "router_aux_loss_coef", "router_jitter_noise", "seq_length", "summary_*", "task_specific_params", "tf_legacy_loss",
+    "tokenizer_*", "torch_dtype", "torchscript", "transformers.js_config", "unpadded_vocab_size", "use_bfloat16",
+    "use_cache", "use_flash_attention*", "use_flash_attn*", "vocab_size",
+];
+
+/// What the tensors must agree with.
+pub(super) struct Layout {
+    /// Whether the output matrix is the embedding, if that is stated.
+    pub(super) is_tied: Option<bool>,
+    /// Settings that deny biases, each with the start of those tensors' names.
+    pub(super) without_biases: Vec<(&'static str, &'static str)>,
 }
 
-fn number(object: &Value, key: &str) -> Result<Option<f64>, Fault> {
-    match &object[key] {
-        Value::Null => Ok(None),
-        value => value.as_f64().map(Some).ok_or_else(|| Fault::Malformed(format!("{key:?} is not a number"))),
-    }
-}
-
-fn required(object: &Value, key: &str) -> Result<f64, Fault> {
-    number(object, key)?.ok_or_else(|| Fault::Malformed(format!("{key:?} is missing")))
-}
-
-struct Settings<'a> {
+/// The metadata under an architecture's prefix.
+pub(super) struct Settings<'a> {
     architecture: &'static str,
-    container: &'a mut Container,
+    pub(super) container: &'a mut Container,
 }
 
 impl Settings<'_> {
-    fn set(&mut self, key: &str, value: impl Into<MetadataValue>) {
+    pub(super) fn set(&mut self, key: &str, value: impl Into<MetadataValue>) {
         self.container.metadata.set(format!("{}.{key}", self.architecture), value);
     }
 
-    fn int(&self, key: &str) -> Option<i64> {
+    pub(super) fn set_some(&mut self, key: &str, value: Option<impl Into<MetadataValue>>) {
+        value.into_iter().for_each(|value| self.set(key, value));
+    }
+
+    pub(super) fn int(&self, key: &str) -> Option<i64> {
         self.container.metadata.int(&format!("{}.{key}", self.architecture))
-    }
-
-    fn copy(&mut self, key: &str, object: &Value, name: &str) -> Result<(), Fault> {
-        match (object[name].as_i64(), number(object, name)?) {
-            (Some(integer), _) => self.set(key, integer),
-            (_, Some(float)) => self.set(key, float),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn rope(&mut self, config: &Value) -> Result<(), Fault> {
-        let rope = [&config["rope_scaling"], &config["rope_parameters"]]
-            .into_iter()
-            .find(|rope| !rope.is_null())
-            .unwrap_or(&Value::Null);
-        let setting = |key| Ok::<_, Fault>(number(rope, key)?.or(number(config, key)?));
-        let base = setting("rope_theta")?.unwrap_or(if config["model_type"] == "mixtral" { 1e6 } else { 1e4 });
-        self.set("rope.freq_base", base);
-        // These families turn whole heads.
-        [config, rope].into_iter().try_for_each(|object| expect(object, "partial_rotary_factor", &[json!(1)]))?;
-        match rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default") {
-            "default" => {}
-            "linear" => self.set("rope.scaling.factor", required(rope, "factor")?),
-            "yarn" => {
-                ["mscale", "mscale_all_dim"].into_iter().try_for_each(|key| expect(rope, key, &[]))?;
-                expect(rope, "truncate", &[json!(true)])?;
-                let factor = required(rope, "factor")?;
-                self.set("rope.scaling.type", "yarn");
-                self.set("rope.scaling.factor", factor);
-                self.copy("rope.scaling.original_context_length", rope, "original_max_position_embeddings")?;
-                self.copy("rope.scaling.yarn_beta_fast", rope, "beta_fast")?;
-                self.copy("rope.scaling.yarn_beta_slow", rope, "beta_slow")?;
-                if let Some(whole) = number(rope, "attention_factor")? {
-                    self.set("rope.scaling.attn_factor", whole / (1.0 + 0.1 * factor.max(1.0).ln()));
-                }
-            }
-            "llama3" => {
-                let usual = required(config, "hidden_size")? / required(config, "num_attention_heads")?;
-                let pairs = (number(config, "head_dim")?.unwrap_or(usual).min(MAX_HEAD_WIDTH) / 2.0) as usize;
-                let (factor, original) =
-                    (required(rope, "factor")?, required(rope, "original_max_position_embeddings")?);
-                let (slow, fast) = (required(rope, "low_freq_factor")?, required(rope, "high_freq_factor")?);
-                // A pair keeps its frequency if it turns often in the original context, and is slowed if seldom.
-                let divisor = |pair: usize| {
-                    let turns = original * base.powf(-(pair as f64) / pairs as f64) / TAU;
-                    let kept = ((turns - slow) / (fast - slow)).clamp(0.0, 1.0);
-                    ((1.0 - kept) / factor + kept).recip() as f32
-                };
-                let (name, divisors) = ("rope_freqs.weight", (0..pairs).map(divisor).collect::<Vec<_>>());
-                self.container.tensors.insert(name.into(), Constant::new(name, Tensor::from_f32([pairs], &divisors)?));
-            }
-            other => refuse!(Unsupported, "rope scaling {other:?} is not supported"),
-        }
-        Ok(())
     }
 }
 
-pub(super) fn translate(config: &Value, container: &mut Container) -> Result<(), Fault> {
-    let Some(kind) = config["model_type"].as_str() else { refuse!(Malformed, "\"model_type\" is missing") };
-    let Some(&(_, architecture)) = FAMILIES.iter().find(|(known, _)| *known == kind) else {
-        let known: Vec<_> = FAMILIES.iter().map(|(known, _)| *known).collect();
-        refuse!(
-            Unsupported,
-            "a checkpoint of type {kind:?} is not supported, only {}; try a GGUF file of it",
-            known.join(", ")
-        );
+fn family(config: &mut Object<'_>) -> Result<&'static Family, Fault> {
+    let kind = config.text("model_type")?.ok_or_else(|| config.missing("model_type"))?;
+    let Some(family) = FAMILIES.iter().find(|family| family.model_type == kind) else {
+        let known = FAMILIES.iter().map(|family| family.model_type).collect::<Vec<_>>().join(", ");
+        refuse!(Unsupported, "a checkpoint of type {kind:?} is not supported, only {known}; try a GGUF file of it");
     };
-    if !config["quantization_config"].is_null() {
+    if !config.peek("quantization_config").is_null() {
         refuse!(
             Unsupported,
-            "a quantized checkpoint is not supported; take the plain one with --quantize, or a GGUF file"
+            "\"quantization_config\" says that it is quantized, which is not supported; take the plain checkpoint with \
+             --quantize, or a GGUF file. If its weights are plain, --ignore-key quantization_config reads them"
         );
     }
-    expect(config, "hidden_act", &[json!("silu"), json!("swish")])?;
-    expect(config, "activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
-    for key in ["use_sliding_window", "scale_attn_by_inverse_layer_idx", "add_cross_attention", "rope_interleaved"] {
-        expect(config, key, &[json!(false)])?;
+    Ok(family)
+}
+
+/// Gives every setting today's name, and the omitted ones their defaults.
+fn complete(config: &mut Object<'_>, family: &Family) {
+    for (old, new) in ALIASES {
+        let value = config.peek(old).clone();
+        if !value.is_null() {
+            config.default_to(new, value);
+            config.allow(old, config.peek(new).clone());
+        }
     }
-    expect(config, "scale_attn_weights", &[json!(true)])?;
-    expect(config, "mlp_only_layers", &[json!([])])?;
-    expect(config, "decoder_sparse_step", &[json!(1)])?;
-    if kind == "qwen3_moe" && config["norm_topk_prob"] != true {
-        refuse!(Unsupported, "\"norm_topk_prob\" is not true, which is not supported");
+    family.defaults.iter().copied().flatten().for_each(|&(key, value)| config.default_to(key, value));
+}
+
+/// A setting that `transformers` does not apply in this family is left, unless it says what happens anyway.
+fn sliding_window(config: &mut Object<'_>, sliding: Sliding, settings: &mut Settings<'_>) -> Result<(), Fault> {
+    let layers = settings.int("block_count").unwrap_or(0).clamp(0, MAX_LAYERS);
+    let is_on_request = matches!(sliding, Sliding::AllOnRequest | Sliding::ListedOnRequest);
+    let is_declined = config.peek("use_sliding_window") == false;
+    let window = match sliding {
+        Sliding::Never if !is_declined && config.peek("sliding_window").as_i64() < settings.int("context_length") => {
+            None
+        }
+        Sliding::Never => config.integer("sliding_window").map(|_| None)?,
+        _ if is_on_request && config.peek("use_sliding_window") != true => {
+            config.integer("sliding_window").map(|_| None)?
+        }
+        _ => config.integer("sliding_window")?,
+    };
+    config.allow("use_sliding_window", window.is_some());
+    if window.is_none() && sliding != Sliding::Never {
+        config.take("use_sliding_window");
     }
 
-    container.metadata.set("general.architecture", architecture);
-    let mut settings = Settings { architecture, container };
-    for (key, names) in SETTINGS {
-        names.iter().rev().try_for_each(|name| settings.copy(key, config, name))?;
+    let first = config.integer("max_window_layers")?.filter(|_| sliding == Sliding::ListedOnRequest).unwrap_or(0);
+    let mut slides: Vec<_> = (0..layers).map(|layer| window.is_some() && layer >= first).collect();
+    let is_sliding = |kind: &Value| match kind.as_str()? {
+        "sliding_attention" => Some(window.is_some()),
+        "full_attention" => Some(false),
+        _ => None,
+    };
+    let listed = config.peek("layer_types").as_array().and_then(|kinds| kinds.iter().map(is_sliding).collect());
+    let follows_list = matches!(sliding, Sliding::Listed | Sliding::ListedOnRequest);
+    if let Some(listed) = listed.filter(|listed: &Vec<_>| *listed == slides || follows_list) {
+        if listed.len() != slides.len() {
+            refuse!(Malformed, "\"layer_types\" has {} entries for {layers} layers", listed.len());
+        }
+        slides = listed;
+        config.take("layer_types");
     }
-    if architecture == "gpt2" {
+    if window.is_some() {
+        settings.set_some("attention.sliding_window", window);
+        settings.set("attention.sliding_window_pattern", slides.into_iter().map(i64::from).collect::<Vec<_>>());
+    }
+    Ok(())
+}
+
+/// Takes the settings that have the one value which is implemented.
+fn allow_the_usual(config: &mut Object<'_>, family: &Family) {
+    let activations: &[&str] = if family.architecture == "gpt2" {
+        &["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
+    } else {
+        &["silu", "swish"]
+    };
+    for key in ["hidden_act", "activation_function"] {
+        activations.iter().for_each(|&name| config.allow(key, name));
+    }
+    OFF.iter().for_each(|key| config.allow(key, false));
+    ["is_causal", "scale_attn_weights"].into_iter().for_each(|key| config.allow(key, true));
+    config.allow("decoder_sparse_step", 1);
+    config.allow("attention_bias", family.model_type == "qwen2");
+    config.allow("mlp_bias", false);
+    config.pass(HARMLESS);
+    let is_harmless =
+        |key: &String| ["dropout", "_pdrop", "_token_id", "_token_index"].iter().any(|word| key.contains(word));
+    config.keys().into_iter().filter(is_harmless).for_each(|key| _ = config.take(&key));
+}
+
+pub(super) fn translate(mut config: Object<'_>, container: &mut Container) -> Result<Layout, Fault> {
+    let family = family(&mut config)?;
+    complete(&mut config, family);
+    container.metadata.set("general.architecture", family.architecture);
+    let mut settings = Settings { architecture: family.architecture, container };
+    for (name, key) in SIZES {
+        settings.set_some(key, config.integer(name)?);
+    }
+    for (name, key) in EPSILONS {
+        settings.set_some(key, config.number(name)?);
+    }
+    sliding_window(&mut config, family.sliding, &mut settings)?;
+    if family.architecture == "gpt2" {
         let usual = settings.int("embedding_length").unwrap_or(0).saturating_mul(4);
         settings.set("feed_forward_length", settings.int("feed_forward_length").unwrap_or(usual));
-        return Ok(());
+        config.default_to("tie_word_embeddings", true);
+    } else {
+        rope::translate(&mut config, &mut settings)?;
     }
-    if matches!(kind, "mistral" | "mixtral") {
-        settings.copy("attention.sliding_window", config, "sliding_window")?;
+    if family.model_type == "qwen3_moe" {
+        settings.set("expert_weights_norm", config.flag("norm_topk_prob")?.unwrap_or(false));
     }
-    settings.rope(config)
+
+    let mut layout = Layout { is_tied: config.flag("tie_word_embeddings")?, without_biases: Vec::new() };
+    for &(key, tensors) in family.biases {
+        if config.flag(key)? == Some(false) {
+            layout.without_biases.push((key, tensors));
+        }
+    }
+    allow_the_usual(&mut config, family);
+    config.finish().map(|()| layout)
 }

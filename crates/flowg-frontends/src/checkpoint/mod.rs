@@ -1,71 +1,98 @@
 //! Hugging Face checkpoints: a folder with `config.json` and safetensors weights, of the Llama, Qwen or GPT-2 families.
 //!
 //! Settings, tensors and the tokenizer take the names that they have in GGUF, and become the same module as
-//! [`gguf`](crate::gguf) describes.
+//! [`gguf`](crate::gguf) describes. They mean what they mean in `transformers` 5.
 
 mod config;
+mod families;
+mod generation;
+mod json;
+mod rope;
 mod tensors;
 mod tokenizer;
 
 use std::path::Path;
 
-use flowg_ir::{Bytes, Metadata, Module};
+use flowg_ir::{Metadata, Module};
 use serde_json::Value;
 
-use crate::error::{Error, Fault, Result};
-use crate::gguf::{self, Container, Quantization};
+use crate::error::{Error, Result};
+use crate::gguf::{self, Container, Options};
+use json::Object;
 
-/// The largest JSON file; the tokenizers of real models have up to 35 MiB.
-const MAX_JSON_BYTES: usize = 256 << 20;
+const CONFIG: &str = "config.json";
+const GENERATION: &str = "generation_config.json";
 
-/// Loads a checkpoint, and packs its matrices if asked to. Otherwise they stay mapped, but for GPT-2's.
+/// The files beside `config.json` and the weights that are read if they are there.
+pub const COMPANIONS: &[&str] = &[
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    GENERATION,
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+];
+
+fn empty_container() -> Container {
+    Container { metadata: Metadata::new(), tensors: Default::default(), is_checkpoint: true }
+}
+
+/// Keeps the refusal of something that only text needs under `key`, since the model still takes token ids.
+fn defer(outcome: Result<()>, key: &str, metadata: &mut Metadata) -> Result<()> {
+    let Err(Error::Unsupported { path, cause }) = outcome else { return outcome };
+    metadata.set(key, format!("{}: {cause}", path.file_name().unwrap_or_default().display()));
+    Ok(())
+}
+
+/// Reads the tokenizer and the defaults of sampling.
+fn read_text_settings(
+    folder: &Path,
+    config: &mut Object<'_>,
+    ignored: &[String],
+    metadata: &mut Metadata,
+) -> Result<()> {
+    let (older, path) = (generation::split_off(config), folder.join(GENERATION));
+    let (generation, path) = if path.symlink_metadata().is_ok() {
+        (Object::read(&path, ignored)?, path)
+    } else {
+        (older, folder.join(CONFIG))
+    };
+    let ends = [&generation, &*config].into_iter().flat_map(|file| match file.peek("eos_token_id") {
+        Value::Array(ids) => ids.as_slice(),
+        id => std::slice::from_ref(id),
+    });
+    let ends = ends.filter_map(Value::as_i64).collect();
+    defer(tokenizer::read(folder, config, ends, ignored, metadata), "tokenizer.ggml.refusal", metadata)?;
+    let outcome = generation::translate(generation, metadata).map_err(|fault| fault.in_file(&path));
+    defer(outcome, "general.sampling.refusal", metadata)
+}
+
+/// Loads a checkpoint. Its matrices stay mapped, unless they are GPT-2's or are to be packed.
 ///
 /// ```
-/// let error = flowg_frontends::checkpoint::load("src", None).unwrap_err();
+/// let error = flowg_frontends::checkpoint::load("src", &Default::default()).unwrap_err();
 /// assert!(error.to_string().contains("config.json"));
 /// ```
-pub fn load(folder: impl AsRef<Path>, quantization: Option<Quantization>) -> Result<Module> {
-    let (folder, path) = (folder.as_ref(), folder.as_ref().join("config.json"));
-    let config = read_json(&path)?;
-    let mut container = Container { metadata: Metadata::new(), tensors: Default::default(), is_checkpoint: true };
-    config::translate(&config, &mut container).map_err(|fault| fault.in_file(&path))?;
-    tensors::read(folder, &config, &mut container)?;
-    match tokenizer::read(folder, &config, &mut container.metadata) {
-        // The model still takes token ids.
-        Err(Error::Unsupported { path, cause }) => {
-            container.metadata.set("tokenizer.ggml.refusal", format!("{}: {cause}", path.display()))
-        }
-        other => other?,
-    }
-    gguf::build(container, quantization).map_err(|fault| fault.in_file(folder))
+pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Module> {
+    let (folder, path) = (folder.as_ref(), folder.as_ref().join(CONFIG));
+    let (mut config, mut container) = (Object::read(&path, &options.ignored_keys)?, empty_container());
+    read_text_settings(folder, &mut config, &options.ignored_keys, &mut container.metadata)?;
+    let layout = config::translate(config, &mut container).map_err(|fault| fault.in_file(&path))?;
+    tensors::read(folder, &layout, &mut container)?;
+    gguf::build(container, options).map_err(|fault| fault.in_file(folder))
 }
 
 /// Refuses a checkpoint by its `config.json` alone, before its weights are there.
-#[doc(hidden)]
-pub fn check_config(path: &Path) -> Result<()> {
-    let mut container = Container { metadata: Metadata::new(), tensors: Default::default(), is_checkpoint: true };
-    config::translate(&read_json(path)?, &mut container).map_err(|fault| fault.in_file(path))
+pub fn check_config(path: &Path, options: &Options) -> Result<()> {
+    let mut config = Object::read(path, &options.ignored_keys)?;
+    generation::split_off(&mut config);
+    config::translate(config, &mut empty_container()).map(drop).map_err(|fault| fault.in_file(path))
 }
 
-/// Reads only the tokenizer, whatever the architecture.
-pub fn read_metadata(folder: impl AsRef<Path>) -> Result<Metadata> {
-    let (folder, mut metadata) = (folder.as_ref(), Metadata::new());
-    tokenizer::read(folder, &read_json(&folder.join("config.json"))?, &mut metadata).map(|()| metadata)
-}
-
-fn read_json(path: &Path) -> Result<Value> {
-    let file = Bytes::map(path).map_err(Error::Unreadable)?;
-    let text = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-    let cause = match (text.len() <= MAX_JSON_BYTES).then(|| serde_json::from_slice(text)) {
-        Some(Ok(object @ Value::Object(_))) => return Ok(object),
-        Some(Ok(_)) => "it is not a JSON object".into(),
-        Some(Err(cause)) => format!("it is not JSON: {cause}"),
-        None => format!("it is larger than the limit of {} MiB", MAX_JSON_BYTES >> 20),
-    };
-    Err(Fault::Malformed(cause).in_file(path))
-}
-
-/// Null if the file is not there.
-fn optional_json(path: &Path) -> Result<Value> {
-    if path.exists() { read_json(path) } else { Ok(Value::Null) }
+/// Reads only the tokenizer and the defaults of sampling, whatever the architecture.
+pub fn read_metadata(folder: impl AsRef<Path>, options: &Options) -> Result<Metadata> {
+    let (folder, ignored, mut metadata) = (folder.as_ref(), &options.ignored_keys, Metadata::new());
+    let mut config = Object::read(&folder.join(CONFIG), ignored)?;
+    read_text_settings(folder, &mut config, ignored, &mut metadata).map(|()| metadata)
 }

@@ -8,9 +8,13 @@ use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use super::read_json;
-use crate::error::{Error, Fault, Result, refuse};
+use super::config::Layout;
+use super::json::Object;
+use crate::error::{Error, Fault, Result, refuse, require};
 use crate::gguf::Container;
+
+/// Each expert's gate, and then what it gates.
+const FUSED_EXPERTS: &str = "ffn_gate_up_exps";
 
 /// Modules by their names in a checkpoint and in GGUF. Those of a layer lose its prefix.
 const NAMES: &[(&str, &str)] = &[
@@ -32,6 +36,7 @@ const NAMES: &[(&str, &str)] = &[
     ("mlp.experts.gate_proj", "ffn_gate_exps"),
     ("mlp.experts.up_proj", "ffn_up_exps"),
     ("mlp.experts.down_proj", "ffn_down_exps"),
+    ("mlp.experts.gate_up_proj", FUSED_EXPERTS),
     ("block_sparse_moe.gate", "ffn_gate_inp"),
     ("block_sparse_moe.experts.w1", "ffn_gate_exps"),
     ("block_sparse_moe.experts.w3", "ffn_up_exps"),
@@ -53,7 +58,11 @@ const DERIVED: &[&str] = &[".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_f
 /// A tensor's name in GGUF, and the number of its expert if it belongs to one.
 fn translate(name: &str) -> Option<(String, Option<usize>)> {
     let name = ["model.", "transformer."].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
-    let (numbers, words): (Vec<_>, Vec<_>) = name.split('.').partition(|part| part.parse::<usize>().is_ok());
+    let (numbers, mut words): (Vec<_>, Vec<_>) = name.split('.').partition(|part| part.parse::<usize>().is_ok());
+    // A tensor that holds all experts is a parameter, and no module's weight.
+    if matches!(words[..], [.., "experts", _]) {
+        words.push("weight");
+    }
     let (kind, path) = words.split_last()?;
     let (layer, path) = match (numbers.first(), path) {
         (Some(number), ["layers" | "h", rest @ ..]) => (format!("blk.{number}."), rest.join(".")),
@@ -73,14 +82,14 @@ fn files(folder: &Path) -> Result<Vec<PathBuf>> {
             Fault::Unsupported("the folder has no model.safetensors, nor an index of its parts".into()).in_file(folder)
         );
     }
-    let listing = read_json(&index)?;
+    let listing = Object::read(&index, &[])?;
     let beside = |name: &'_ Value| {
         name.as_str()
             .filter(|name| Path::new(name).file_name().is_some_and(|last| last == *name))
             .map(|name| folder.join(name))
     };
     let parts: Option<BTreeSet<_>> =
-        listing["weight_map"].as_object().and_then(|map| map.values().map(beside).collect());
+        listing.peek("weight_map").as_object().and_then(|map| map.values().map(beside).collect());
     parts
         .map(Vec::from_iter)
         .ok_or_else(|| Fault::Malformed("\"weight_map\" must name files in the same folder".into()).in_file(&index))
@@ -149,17 +158,64 @@ fn stacked(name: &str, parts: BTreeMap<Option<usize>, Tensor>) -> Result<Tensor,
     Ok(Tensor::from_bytes(first.dtype(), [&[parts.len()], first.shape()].concat(), bytes)?)
 }
 
-pub(super) fn read(folder: &Path, config: &Value, container: &mut Container) -> Result<()> {
+/// The gates of all experts, and what they gate.
+fn unfused(name: &str, fused: &Tensor) -> Result<[Tensor; 2], Fault> {
+    let (&[experts @ (1..), rows @ (1..), columns @ (1..)], bytes) = (fused.shape(), fused.bytes()) else {
+        refuse!(Malformed, "tensor {name:?} has shape {:?}, but it must have a matrix for each expert", fused.shape());
+    };
+    require!(rows.is_multiple_of(2), "tensor {name:?} has an odd number of rows for each expert");
+    let half = |which: usize| {
+        let halves = bytes.chunks(bytes.len() / experts / 2).skip(which).step_by(2);
+        Tensor::from_bytes(fused.dtype(), [experts, rows / 2, columns], halves.collect::<Vec<_>>().concat())
+    };
+    let halves = [half(0)?, half(1)?];
+    bytes.release(0..bytes.len());
+    Ok(halves)
+}
+
+/// Holds the tensors against what the configuration says of them.
+fn reconcile(found: &mut Found, layout: &Layout) -> Result<(), Fault> {
+    match layout.is_tied {
+        Some(false) => require!(found.contains_key("output.weight"), "tensor \"lm_head.weight\" is missing"),
+        // Of two tied matrices, either may be the one that is stored.
+        Some(true) if !found.contains_key("token_embd.weight") => {
+            found.remove("output.weight").and_then(|head| found.insert("token_embd.weight".into(), head));
+        }
+        _ => {}
+    }
+    for (key, start) in &layout.without_biases {
+        require!(
+            !found.keys().any(|name| name.contains(&format!(".{start}")) && name.ends_with(".bias")),
+            "config.json says that {key:?} is false, but the weights have such biases; --ignore-key {key} uses them"
+        );
+    }
+    Ok(())
+}
+
+fn gather(mut found: Found, layout: &Layout, container: &mut Container) -> Result<(), Fault> {
+    reconcile(&mut found, layout)?;
+    let mut add = |name: String, tensor| {
+        let earlier = container.tensors.insert(name.clone(), Constant::new(&name, tensor));
+        require!(earlier.is_none(), "tensor {name:?} appears twice");
+        Ok(())
+    };
+    for (name, parts) in found {
+        let tensor = stacked(&name, parts)?;
+        if name.contains(FUSED_EXPERTS) {
+            let [gate, up] = unfused(&name, &tensor)?;
+            add(name.replace(FUSED_EXPERTS, "ffn_gate_exps"), gate)?;
+            add(name.replace(FUSED_EXPERTS, "ffn_up_exps"), up)?;
+        } else {
+            add(name, tensor)?;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn read(folder: &Path, layout: &Layout, container: &mut Container) -> Result<()> {
     let mut found = Found::new();
     for path in files(folder)? {
         read_file(&Bytes::map(&path).map_err(Error::Unreadable)?, &mut found).map_err(|fault| fault.in_file(&path))?;
     }
-    if config["tie_word_embeddings"] == false && !found.contains_key("output.weight") {
-        return Err(Fault::Malformed("tensor \"lm_head.weight\" is missing".into()).in_file(folder));
-    }
-    for (name, parts) in found {
-        let tensor = stacked(&name, parts).map_err(|fault| fault.in_file(folder))?;
-        container.tensors.insert(name.clone(), Constant::new(name, tensor));
-    }
-    Ok(())
+    gather(found, layout, container).map_err(|fault| fault.in_file(folder))
 }

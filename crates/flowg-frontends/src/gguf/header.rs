@@ -57,9 +57,7 @@ pub(super) fn parse(file: &[u8]) -> Result<Header, Fault> {
         if metadata.get(&key).is_some() {
             refuse!(Malformed, "metadata {} appears twice", quoted(&key));
         }
-        if let Some(value) = value {
-            metadata.set(key, value);
-        }
+        metadata.set(key, value);
     }
     let tensors = (0..tensor_count)
         .map(|index| reader.tensor().map_err(|fault| fault.within(format_args!("tensor {index}"))))
@@ -172,31 +170,31 @@ impl<'a> Reader<'a> {
         Ok(if kind == F32 { f32::from_bits(self.u32()?).into() } else { f64::from_bits(self.unsigned(8)?) })
     }
 
-    fn value(&mut self, kind: u32) -> Result<Option<MetadataValue>, Fault> {
-        Ok(Some(match kind {
+    fn value(&mut self, kind: u32) -> Result<MetadataValue, Fault> {
+        Ok(match kind {
             F32 | F64 => self.float(kind)?.into(),
             BOOL => (self.integer(kind)? != 0).into(),
             TEXT => self.text(MAX_HEADER_BYTES as u64)?.into(),
             LIST => return self.list(1),
             _ => self.integer(kind)?.into(),
-        }))
+        })
     }
 
-    /// A list of lists is stepped over and gives `None`: no architecture or tokenizer reads one.
-    fn list(&mut self, nesting: usize) -> Result<Option<MetadataValue>, Fault> {
+    /// A list of lists is stepped over, since nothing reads one. Its key stays, to be refused if it could matter.
+    fn list(&mut self, nesting: usize) -> Result<MetadataValue, Fault> {
         if nesting > MAX_LIST_NESTING {
             refuse!(Malformed, "lists nest more than {MAX_LIST_NESTING} deep");
         }
         let kind = self.u32()?;
         let count = self.count("list items", least_size(kind)?, MAX_LIST)?;
         let items = 0..count;
-        Ok(Some(match kind {
+        Ok(match kind {
             U8 => self.take(count)?.to_vec().into(),
             F32 | F64 => items.map(|_| self.float(kind)).collect::<Result<Vec<_>, _>>()?.into(),
             TEXT => items.map(|_| self.text(MAX_HEADER_BYTES as u64)).collect::<Result<Vec<_>, _>>()?.into(),
-            LIST => return items.into_iter().try_for_each(|_| self.list(nesting + 1).map(drop)).map(|()| None),
+            LIST => items.into_iter().try_for_each(|_| self.list(nesting + 1).map(drop)).map(|()| "[[...]]".into())?,
             _ => items.map(|_| self.integer(kind)).collect::<Result<Vec<_>, _>>()?.into(),
-        }))
+        })
     }
 
     fn tensor(&mut self) -> Result<TensorInfo, Fault> {

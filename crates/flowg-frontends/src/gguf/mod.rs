@@ -7,12 +7,12 @@
 //! ```
 //!
 //! which writes each token's key and value to slot `positions[t]` of sequence `sequences[t]` in the
-//! cache, and gives the logits of the tokens that `wanted` indexes. The cache holds `S` sequences of
+//! KV cache, and gives the logits of the tokens that `wanted` indexes. The cache holds `S` sequences of
 //! `C` slots. The metadata keeps the file's `general.*` and `tokenizer.*` entries, and adds
 //! `llm.context_length`, `llm.vocabulary` and `llm.layers`.
 //!
 //! Learned positions bound `C`. A model with `llm.recurrent` has a
-//! state in place of the cache: the tokens of a sequence must be neighbours in a run and follow on from its last, or start
+//! state in place of the KV cache: the tokens of a sequence must be neighbours in a run and follow on from its last, or start
 //! at position 0. In every model, a token whose sequence is out of range changes nothing.
 
 mod architectures;
@@ -20,13 +20,15 @@ mod blocks;
 mod container;
 mod encodings;
 mod header;
+mod ollama;
 mod quantize;
 mod source;
+mod unread;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use flowg_ir::{Codec, Metadata, Module};
+use flowg_ir::{Codec, Metadata, Module, keys};
 
 use crate::error::{Fault, Result, refuse};
 use architectures::ARCHITECTURES;
@@ -35,6 +37,15 @@ pub(crate) use container::Container;
 pub use quantize::Quantization;
 use source::Source;
 
+/// How a language model is read.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The encoding to pack dense matrices in.
+    pub quantization: Option<Quantization>,
+    /// Patterns for the keys that are taken to be absent.
+    pub ignored_keys: Vec<String>,
+}
+
 /// Loads a model, or the first file of a split one. Weights stay mapped, and none is read.
 ///
 /// ```
@@ -42,14 +53,13 @@ use source::Source;
 /// assert!(error.to_string().starts_with("Cargo.toml: not a GGUF file"));
 /// ```
 pub fn load(path: impl AsRef<Path>) -> Result<Module> {
-    let path = path.as_ref();
-    build(Container::open(path)?, None).map_err(|fault| fault.in_file(path))
+    load_with(path, &Options::default())
 }
 
-/// Loads a model with dense weights, and packs its matrices in memory.
-pub fn load_quantized(path: impl AsRef<Path>, quantization: Quantization) -> Result<Module> {
+/// The same with options.
+pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<Module> {
     let path = path.as_ref();
-    build(Container::open(path)?, Some(quantization)).map_err(|fault| fault.in_file(path))
+    build(Container::open(path)?, options).map_err(|fault| fault.in_file(path))
 }
 
 /// Reads all of a file's metadata, whatever its architecture and encodings.
@@ -67,7 +77,8 @@ pub fn codecs() -> impl Iterator<Item = Arc<Codec>> {
     encodings::codecs()
 }
 
-pub(crate) fn build(mut container: Container, quantization: Option<Quantization>) -> Result<Module, Fault> {
+pub(crate) fn build(mut container: Container, options: &Options) -> Result<Module, Fault> {
+    keys::remove(&mut container.metadata, &options.ignored_keys);
     let Some(name) = container.metadata.text("general.architecture").map(str::to_owned) else {
         refuse!(Malformed, "metadata \"general.architecture\" is missing");
     };
@@ -75,19 +86,15 @@ pub(crate) fn build(mut container: Container, quantization: Option<Quantization>
         let known: Vec<_> = ARCHITECTURES.iter().map(|(known, ..)| *known).collect();
         refuse!(Unsupported, "unknown architecture {}; supported: {}", header::quoted(&name), known.join(", "));
     };
-    quantization.map(|quantization| quantization.apply(&mut container)).transpose()?;
+    ollama::normalize(&mut container, &name);
+    options.quantization.map(|quantization| quantization.apply(&mut container)).transpose()?;
     let mut module = Module::new();
     let mut source = Source::new(container, name);
     let mut model = Decoder::new(&mut source, &mut module, norm)?;
     let logits = forward(&mut model)?;
     let function = model.finish(logits)?;
     module.add_function(function)?;
-    let mut metadata = source.finish()?;
-    let kept = |key: &&str| key.starts_with("general.") || key.starts_with("tokenizer.");
-    for key in metadata.iter().map(|(key, _)| key).filter(kept).map(str::to_owned).collect::<Vec<_>>() {
-        if let Some(value) = metadata.remove(&key) {
-            module.metadata_mut().set(key, value);
-        }
-    }
+    let own = std::mem::replace(module.metadata_mut(), source.finish()?);
+    own.iter().for_each(|(key, value)| module.metadata_mut().set(key, value.clone()));
     Ok(module)
 }

@@ -1,65 +1,30 @@
 //! An architecture's view of a file: checked hyperparameters, and tensors that must all be used.
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
+use flowg_ir::keys::{self, Reader};
 use flowg_ir::{Constant, Metadata, MetadataValue, Tensor};
 
 use super::container::Container;
 use super::header::quoted;
+use super::unread;
 use crate::error::{Fault, refuse};
-
-/// Settings that change the result, each with the values that mean "off". Unless the architecture has read one, any other
-/// value is refused.
-const NEUTRAL: &[(&str, &[f64])] = &[
-    ("attention.causal", &[1.0]),
-    ("attention.clamp_kqv", &[0.0]),
-    ("attention.key_length_swa", &[]),
-    ("attention.max_alibi_bias", &[0.0]),
-    ("attention.output_scale", &[0.0, 1.0]),
-    ("attention.scale", &[0.0]),
-    ("attention.shared_kv_layers", &[0.0]),
-    ("attention.sliding_window", &[0.0]),
-    ("attention.sliding_window_pattern", &[]),
-    ("attention.temperature_scale", &[0.0]),
-    ("attn_logit_softcapping", &[0.0]),
-    ("embedding_scale", &[0.0, 1.0]),
-    ("expert_count", &[0.0]),
-    ("expert_gating_func", &[0.0, 1.0]),
-    ("expert_group_count", &[0.0, 1.0]),
-    ("expert_shared_count", &[0.0]),
-    ("expert_weights_norm", &[1.0]),
-    ("expert_weights_scale", &[0.0, 1.0]),
-    ("final_logit_softcapping", &[0.0]),
-    ("logit_scale", &[0.0, 1.0]),
-    ("residual_scale", &[0.0, 1.0]),
-    ("rope.dimension_count_swa", &[]),
-    ("rope.dimension_sections", &[]),
-    ("rope.scaling.alpha", &[0.0]),
-    ("rope.scaling.yarn_attn_factor", &[1.0]),
-    ("rope.scaling.yarn_ext_factor", &[1.0]),
-    ("rope.scaling.yarn_log_multiplier", &[0.0]),
-    ("router_logit_softcapping", &[0.0]),
-    ("ssm.dt_b_c_rms", &[0.0]),
-    ("swin_norm", &[0.0]),
-    ("use_parallel_residual", &[0.0]),
-];
 
 /// Keys are given without the architecture's prefix.
 pub(super) struct Source {
-    container: Container,
+    reader: Reader,
+    tensors: BTreeMap<String, Constant>,
+    is_checkpoint: bool,
     architecture: String,
-    /// The keys that have been asked for.
-    read: RefCell<BTreeSet<String>>,
 }
 
 impl Source {
-    pub(super) fn new(container: Container, architecture: String) -> Self {
-        Self { container, architecture, read: RefCell::default() }
+    pub(super) fn new(Container { metadata, tensors, is_checkpoint }: Container, architecture: String) -> Self {
+        Self { reader: Reader::new(metadata), tensors, is_checkpoint, architecture }
     }
 
     pub(super) fn is_checkpoint(&self) -> bool {
-        self.container.is_checkpoint
+        self.is_checkpoint
     }
 
     /// A key as messages spell it.
@@ -68,13 +33,16 @@ impl Source {
     }
 
     pub(super) fn get(&self, key: &str) -> Option<&MetadataValue> {
-        self.read.borrow_mut().insert(key.into());
-        self.container.metadata.get(&format!("{}.{key}", self.architecture))
+        self.reader.get(&format!("{}.{key}", self.architecture))
     }
 
-    /// The number of tokens in the tokenizer, if there is one.
-    pub(super) fn token_count(&self) -> Option<usize> {
-        self.container.metadata.texts("tokenizer.ggml.tokens").map(<[_]>::len)
+    pub(super) fn optional_flag(&self, key: &str) -> Result<Option<bool>, Fault> {
+        match self.get(key) {
+            None => Ok(None),
+            Some(&MetadataValue::Bool(flag)) => Ok(Some(flag)),
+            Some(&MetadataValue::Int(flag @ (0 | 1))) => Ok(Some(flag == 1)),
+            Some(_) => refuse!(Malformed, "{} is not true or false", self.name(key)),
+        }
     }
 
     /// A positive size that fits an i32. A list with one value for each layer must not vary.
@@ -121,26 +89,9 @@ impl Source {
         Fault::Malformed(format!("{} is missing", self.name(key)))
     }
 
-    /// Refuses a setting that the architecture does not implement, unless it has a value that does nothing.
-    fn require_neutral(&self, key: &str, neutral: &[f64]) -> Result<(), Fault> {
-        let value = match self.get(key) {
-            Some(&MetadataValue::Bool(flag)) => Some(f64::from(flag)),
-            Some(MetadataValue::Ints(_) | MetadataValue::Floats(_)) => {
-                refuse!(Unsupported, "{} is not supported for this architecture", self.name(key))
-            }
-            _ => self.optional_number(key)?,
-        };
-        match value {
-            Some(value) if !neutral.contains(&value) => {
-                refuse!(Unsupported, "{} is {value}, which is not supported for this architecture", self.name(key))
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// The length of a tensor's outermost axis.
     pub(super) fn rows(&self, name: &str) -> Result<usize, Fault> {
-        match self.container.tensors.get(name).map(|tensor| tensor.shape().first().copied().unwrap_or(0)) {
+        match self.tensors.get(name).map(|tensor| tensor.shape().first().copied().unwrap_or(0)) {
             Some(0) => refuse!(Malformed, "tensor {name:?} has no rows"),
             Some(rows) => Ok(rows),
             None => refuse!(Malformed, "tensor {name:?} is missing"),
@@ -148,12 +99,12 @@ impl Source {
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
-        self.container.tensors.contains_key(name)
+        self.tensors.contains_key(name)
     }
 
     /// Takes a tensor of floats that must have this shape.
     pub(super) fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Constant, Fault> {
-        match self.container.tensors.remove(name) {
+        match self.tensors.remove(name) {
             None => refuse!(Malformed, "tensor {name:?} is missing"),
             Some(tensor) if tensor.shape() != shape => {
                 refuse!(Malformed, "tensor {name:?} has shape {:?}, but the metadata implies {shape:?}", tensor.shape())
@@ -174,7 +125,7 @@ impl Source {
     pub(super) fn split(&mut self, layer: &str, whole: &str, parts: &[(&str, usize)]) -> Result<(), Fault> {
         for kind in ["weight", "bias"] {
             let name = format!("{layer}.{whole}.{kind}");
-            let Some(mut shape) = self.container.tensors.get(&name).map(Constant::shape) else { continue };
+            let Some(mut shape) = self.tensors.get(&name).map(Constant::shape) else { continue };
             let total = parts.iter().map(|(_, rows)| rows).sum();
             shape.splice(..shape.len().min(1), [total]);
             let (tensor, mut start) = (self.tensor(&name, &shape)?, 0);
@@ -186,7 +137,7 @@ impl Source {
                     Some(codec) => Constant::encoded(&name, &shape, codec.clone(), data)?,
                     None => Constant::new(&name, Tensor::from_bytes(tensor.ty().dtype(), shape.clone(), data)?),
                 };
-                if self.container.tensors.insert(name.clone(), part).is_some() {
+                if self.tensors.insert(name.clone(), part).is_some() {
                     refuse!(Malformed, "tensor {name:?} appears both alone and as a part of {whole:?}");
                 }
             }
@@ -194,15 +145,18 @@ impl Source {
         Ok(())
     }
 
-    /// Gives up the metadata. A tensor that is left would have had a part in the result.
+    /// Gives up the metadata that passes into the module. A key or a tensor that is left would have had a part in the
+    /// result.
     pub(super) fn finish(self) -> Result<Metadata, Fault> {
-        let unread: Vec<_> = NEUTRAL.iter().filter(|(key, _)| !self.read.borrow().contains(*key)).collect();
-        unread.into_iter().try_for_each(|(key, neutral)| self.require_neutral(key, neutral))?;
-        match self.container.tensors.keys().next() {
-            Some(name) => {
-                refuse!(Unsupported, "tensor {} has no place in the {} architecture", quoted(name), self.architecture)
-            }
-            None => Ok(self.container.metadata),
+        unread::refuse_the_rest(&self.reader, &self.architecture).map_err(Fault::Unsupported)?;
+        if let Some(name) = self.tensors.keys().next() {
+            refuse!(Unsupported, "tensor {} has no place in the {} architecture", quoted(name), self.architecture);
         }
+        let mut metadata = self.reader.into_metadata();
+        let others = metadata.iter().map(|(key, _)| key).filter(|key| !keys::is_named(key, unread::KEPT));
+        for key in others.map(String::from).collect::<Vec<_>>() {
+            metadata.remove(&key);
+        }
+        Ok(metadata)
     }
 }

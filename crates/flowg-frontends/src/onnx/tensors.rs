@@ -103,6 +103,17 @@ fn shape_of(dims: &[i64]) -> Result<(Vec<usize>, usize)> {
     shape.zip(count).ok_or_else(|| Fault::Malformed(format!("no tensor has the shape {dims:?}")))
 }
 
+/// For a folder in a snapshot of the Hugging Face cache, where its files may lie: among the repository's blobs, or among
+/// those that all repositories share.
+fn hub_stores(folder: &Path) -> Vec<PathBuf> {
+    let is_repository =
+        |path: &&Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"));
+    let snapshots = folder.ancestors().filter(|path| path.ends_with("snapshots"));
+    let owners =
+        snapshots.filter_map(Path::parent).filter(is_repository).flat_map(|repository| repository.ancestors().take(2));
+    owners.filter_map(|owner| owner.join("blobs").canonicalize().ok()).collect()
+}
+
 impl Store {
     /// Without a model file, external data is refused.
     pub(super) fn new(model: Option<PathBuf>) -> Self {
@@ -128,7 +139,8 @@ impl Store {
         let path = resolve(&model.with_file_name(location))?;
         // Download caches make the model and its data links into one other folder.
         let folders = [resolve(&model.with_file_name("."))?, resolve(model)?.with_file_name("")];
-        let inside = folders.iter().any(|folder| path.starts_with(folder));
+        let stores = hub_stores(&folders[0]);
+        let inside = folders.into_iter().chain(stores).any(|folder| path.starts_with(folder));
         require!(inside, "its external data {location:?} is a link out of the model's folder; copy the file there");
         let file = Bytes::map(path)?;
         self.mapped.borrow_mut().insert(location.into(), file.clone());

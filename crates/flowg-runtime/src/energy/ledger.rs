@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use flowg_ir::{Bindings, DType, Tensor};
+use flowg_ir::{Bindings, DType, Tensor, Watch};
 
 use super::chain::{Amount, number};
 use super::{Chain, Cost, Costs, EnergyEstimate, Receipt, StepReceipt};
 use crate::placement::Sketch;
-use crate::{DeviceInfo, Probe, Result, Session, Signature, Timing, Workload};
+use crate::{DeviceInfo, DeviceKind, Probe, Result, Session, Signature, Timing, Workload};
 
 /// Runs of one function at the same sizes.
 #[derive(Default)]
@@ -73,6 +73,8 @@ struct Metered {
     device: DeviceInfo,
     costs: Costs,
     fixed: Bindings,
+    /// The files that its runs still read weights from.
+    files: Watch,
     accounts: Vec<Account>,
     /// The keys that the last token saw. A function that keeps its positions in state is taken to go on from there.
     keys: f64,
@@ -98,15 +100,24 @@ fn accounts(chains: Vec<Chain>, workload: &Workload) -> Vec<Account> {
     chains.into_iter().filter_map(account).collect()
 }
 
-/// `session` with energy on its receipts. `chains` are the dispatches of its functions.
+/// Checks the files that a device has just loaded. The processor goes on reading them; any other device has a copy.
+fn still_read(device: &DeviceInfo, workload: &Workload) -> Result<Watch> {
+    workload.model.files.check()?;
+    let reads_files = matches!(device.kind, DeviceKind::Cpu | DeviceKind::Reference);
+    Ok(if reads_files { workload.model.files.clone() } else { Watch::default() })
+}
+
+/// `session` with energy on its receipts, and with no result from a file that has changed.
+/// `chains` are the dispatches of its functions.
 pub(crate) fn metered(
     session: impl Session + 'static,
     chains: Vec<Chain>,
     device: DeviceInfo,
     workload: &Workload,
-) -> Box<dyn Session> {
-    Box::new(Metered {
+) -> Result<Box<dyn Session>> {
+    Ok(Box::new(Metered {
         inner: Box::new(session),
+        files: still_read(&device, workload)?,
         costs: Costs::of(&device),
         device,
         fixed: workload.fixed.clone(),
@@ -116,7 +127,7 @@ pub(crate) fn metered(
         busy: Duration::ZERO,
         since: Instant::now(),
         queued: 0,
-    })
+    }))
 }
 
 impl Metered {
@@ -150,7 +161,13 @@ impl Session for Metered {
         let account = self.accounts.iter_mut().find(|account| account.chain.function == function);
         let is_steered = account.as_ref().is_some_and(|account| account.chain.is_steered);
         let (before, start) = (is_steered.then(|| self.inner.receipt().dispatches), Instant::now());
-        self.inner.submit(function, inputs)?;
+        let submitted = self.inner.submit(function, inputs);
+        // The processor has done the run by now, and any other device has copied the inputs.
+        if let Err(changed) = self.files.check().and_then(|()| Watch::of(inputs.iter().map(Tensor::bytes)).check()) {
+            (_, self.queued) = (self.inner.drain(), 0);
+            return Err(changed.into());
+        }
+        submitted?;
         self.since = if self.queued == 0 { start } else { self.since };
         (self.queued, self.submits) = (self.queued + 1, self.submits + 1.0);
 
@@ -223,6 +240,7 @@ impl Session for Metered {
     /// The ledger goes on, with the outline's steps standing for the new dispatches.
     fn reload(&mut self, workload: &Workload) -> Result<()> {
         self.inner.reload(workload)?;
+        self.files = still_read(&self.device, workload)?;
         let chains = Sketch::of(workload, &self.device).map_or_else(|_| vec![], |sketch| sketch.chains);
         self.accounts.retain(|account| account.open.is_some());
         self.accounts.splice(..0, accounts(chains, workload));

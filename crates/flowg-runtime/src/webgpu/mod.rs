@@ -47,6 +47,6 @@ impl Device for WebGpu {
         let program = WebProgram::compile(&workload.graph()?, &target)?;
         let chains = Chain::of_plan(program.plan());
         let session = session::Loaded::new(gpu::Gpu::open(&self.adapter)?, program, workload, progress)?;
-        Ok(metered(session, chains, self.info(), workload))
+        metered(session, chains, self.info(), workload)
     }
 }

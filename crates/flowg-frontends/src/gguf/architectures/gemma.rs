@@ -1,11 +1,6 @@
 //! Gemma 2 and 3: most layers see a sliding window, and each block has a norm after it as well as before.
 
-use flowg_ir::MetadataValue;
-
-use crate::error::refuse;
 use crate::gguf::blocks::{Activation, Attention, Built, Decoder, Pairs};
-
-const PATTERN: &str = "attention.sliding_window_pattern";
 
 /// The model of 27 billion weights scales its scores by another width than its heads have. Files do not say so, and it
 /// is known by its number of layers.
@@ -17,23 +12,12 @@ fn attention(model: &Decoder<'_>, layers_of_27b: usize) -> Built<Attention> {
     Ok(attention)
 }
 
-/// Whether a layer has the window. Usually all do but the last of each `period`.
-fn is_local(model: &Decoder<'_>, layer: usize, period: usize) -> Built<bool> {
-    Ok(match model.source.get(PATTERN) {
-        Some(MetadataValue::Ints(flags)) if flags.len() == model.layers => flags[layer] != 0,
-        Some(MetadataValue::Ints(_)) => {
-            refuse!(Malformed, "{} does not have one flag for each layer", model.source.name(PATTERN))
-        }
-        _ => !(layer + 1).is_multiple_of(model.source.optional_count(PATTERN)?.unwrap_or(period)),
-    })
-}
-
 fn forward(model: &mut Decoder<'_>, [local, global]: [Attention; 2], period: usize, usual_cap: f64) -> Built {
     let x = model.embed()?;
     let mut x = model.scale(x, (model.width as f64).sqrt())?;
     for index in 0..model.layers {
         let (layer, attention) =
-            (format!("blk.{index}"), if is_local(model, index, period)? { &local } else { &global });
+            (format!("blk.{index}"), if model.is_sliding(index, period)? { &local } else { &global });
         let normed = model.norm(&format!("{layer}.attn_norm"), x)?;
         let attended = model.attend(&layer, normed, attention)?;
         let [attended, residual] = model.wanted(index, [attended, x])?;
@@ -63,11 +47,12 @@ pub(super) fn gemma2(model: &mut Decoder<'_>) -> Built {
 
 pub(super) fn gemma3(model: &mut Decoder<'_>) -> Built {
     let mut global = attention(model, 62)?;
-    (global.rope, global.norms) = (Some(model.rope(&global, Pairs::Halves)?), true);
+    let base = model.source.optional_number("rope.freq_base")?.unwrap_or(1e6);
+    (global.rope, global.norms) = (Some(model.scaled_rope(&global, Pairs::Halves, base)?), true);
+    let local_base = model.source.optional_number("rope.freq_base_swa")?.unwrap_or(1e4);
     let mut local = global;
     if model.source.optional_count("attention.sliding_window")? > Some(0) {
-        let base = model.source.optional_number("rope.freq_base_swa")?.unwrap_or(10_000.0);
-        (local.rope, local.window) = (Some(model.plain_rope(&local, Pairs::Halves, base)?), model.window(0)?);
+        (local.rope, local.window) = (Some(model.plain_rope(&local, Pairs::Halves, local_base)?), model.window(0)?);
     }
     forward(model, [local, global], 6, 0.0)
 }

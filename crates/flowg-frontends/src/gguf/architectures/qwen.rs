@@ -2,7 +2,7 @@
 
 use flowg_ir::Value;
 
-use crate::gguf::blocks::{Activation, Built, Decoder, Pairs};
+use crate::gguf::blocks::{Activation, Built, Decoder, Pairs, SLIDING_PATTERN};
 
 fn forward(
     model: &mut Decoder<'_>,
@@ -11,6 +11,10 @@ fn forward(
 ) -> Built {
     let mut attention = model.attention()?;
     (attention.rope, attention.norms) = (Some(model.rope(&attention, Pairs::Halves)?), norms);
+    // Only some of Qwen's layers ever slide, so a window alone does not say enough.
+    if model.source.get(SLIDING_PATTERN).is_some() {
+        attention.window = model.window(0)?;
+    }
     let x = model.embed()?;
     let x = model.transformer(x, &attention, feed_forward)?;
     model.logits(x)

@@ -1,6 +1,6 @@
-//! Grouped-query attention over a cache.
+//! Grouped-query attention over a KV cache.
 
-use flowg_ir::{Combiner, DType, Dim, Op, Precision, Type, Value};
+use flowg_ir::{Combiner, DType, Dim, MetadataValue, Op, Precision, Type, Value};
 
 use super::rope::Rope;
 use super::{Built, Decoder};
@@ -8,6 +8,9 @@ use crate::error::refuse;
 
 /// The widest head. It bounds the table of rope frequencies, which is made before any weight is checked.
 const MAX_HEAD_WIDTH: usize = 1 << 16;
+
+/// A flag for each layer that slides, or a period in which all but the last do.
+pub(in crate::gguf) const SLIDING_PATTERN: &str = "attention.sliding_window_pattern";
 
 /// How a layer attends.
 #[derive(Clone, Copy)]
@@ -50,7 +53,23 @@ impl Decoder<'_> {
         Ok(if window < self.context { window as u32 } else { 0 })
     }
 
-    /// Attention over this layer's cache, up to but without the output projection.
+    /// Whether a layer has the window. Unless the file says, all do but the last of each `period`, or for 0 all.
+    pub(crate) fn is_sliding(&self, layer: usize, period: usize) -> Built<bool> {
+        Ok(match self.source.get(SLIDING_PATTERN) {
+            Some(MetadataValue::Ints(flags)) if flags.len() == self.layers => flags[layer] != 0,
+            Some(MetadataValue::Ints(_)) => {
+                refuse!(Malformed, "{} does not have one flag for each layer", self.source.name(SLIDING_PATTERN))
+            }
+            _ => !(layer + 1).is_multiple_of(self.source.optional_count(SLIDING_PATTERN)?.unwrap_or(period)),
+        })
+    }
+
+    /// `attention`, without its window if the file denies that to this layer.
+    pub(super) fn attention_of(&self, layer: usize, attention: &Attention) -> Built<Attention> {
+        Ok(Attention { window: if self.is_sliding(layer, 0)? { attention.window } else { 0 }, ..*attention })
+    }
+
+    /// Attention over this layer's KV cache, up to but without the output projection.
     pub(crate) fn attend(&mut self, layer: &str, x: Value, attention: &Attention) -> Built {
         let &Attention { heads, kv_heads, head_width, .. } = attention;
         let (tokens, parts) = (self.rows(x), [("attn_q", heads), ("attn_k", kv_heads), ("attn_v", kv_heads)]);
@@ -92,7 +111,7 @@ impl Decoder<'_> {
         Ok(placed)
     }
 
-    /// Writes each token's entry to a new cache, and gives the whole cache.
+    /// Writes each token's entry to a new KV cache, and gives all of that.
     fn remember(&mut self, name: String, x: Value) -> Built {
         self.b.set_origin(&name);
         let shape = [&["S", "C"].map(Dim::symbol), &self.b.ty(x).shape()[1..]].concat();

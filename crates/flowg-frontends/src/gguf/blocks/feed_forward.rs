@@ -48,7 +48,8 @@ impl Decoder<'_> {
         self.linear(&format!("{layer}.ffn_down"), active, [self.width, hidden])
     }
 
-    /// The gated perceptrons that a router scores highest for each token, weighted by the softmax of their scores.
+    /// The gated perceptrons that a router scores highest for each token, weighted by the softmax of their scores, or
+    /// by their part in the softmax of all.
     pub(crate) fn experts(&mut self, layer: &str, x: Value, hidden: usize) -> Built {
         let (count, used) = (self.source.size("expert_count")?, self.source.size("expert_used_count")?);
         if used > count {
@@ -63,8 +64,13 @@ impl Decoder<'_> {
         let (_, order) = self.b.sort(scores, 1, true)?;
         let chosen = self.b.slice(order, 1, 0, &used)?;
         let token = self.b.iota(Type::new(DType::I32, [&tokens, &used]), 0)?;
-        let best = self.b.gather(scores, &[token, chosen])?;
-        let shares = self.b.softmax(best)?;
+        let shares = if self.source.optional_flag("expert_weights_norm")?.unwrap_or(true) {
+            let best = self.b.gather(scores, &[token, chosen])?;
+            self.b.softmax(best)?
+        } else {
+            let all = self.b.softmax(scores)?;
+            self.b.gather(all, &[token, chosen])?
+        };
         let shares = self.b.reshape(shares, [&tokens, &used, &one])?;
 
         let x = self.b.reshape(x, [&tokens, &one, &width])?;

@@ -8,8 +8,8 @@ mod state_space;
 use flowg_ir::{Builder, Constant, DType, Dim, Module, Precision, ReduceOp, Symbol, Type, UnaryOp, Value};
 
 use super::source::Source;
-use crate::error::{Fault, refuse};
-pub(super) use attention::Attention;
+use crate::error::Fault;
+pub(super) use attention::{Attention, SLIDING_PATTERN};
 pub(super) use feed_forward::Activation;
 pub(super) use rope::Pairs;
 
@@ -48,9 +48,6 @@ fn precision(weight: &Constant) -> Precision {
 impl<'a> Decoder<'a> {
     pub(super) fn new(source: &'a mut Source, module: &'a mut Module, norm: Norm) -> Built<Self> {
         let (width, vocabulary) = (source.size("embedding_length")?, source.rows("token_embd.weight")?);
-        if let Some(tokens) = source.token_count().filter(|&tokens| tokens > vocabulary) {
-            refuse!(Malformed, "the tokenizer has {tokens} tokens, but the embedding only {vocabulary} rows");
-        }
         let (layers, context, centres) =
             (source.size("block_count")?, source.size("context_length")?, norm == Norm::Layer);
         let epsilon =
@@ -194,7 +191,7 @@ impl<'a> Decoder<'a> {
         feed_forward: impl Fn(&mut Self, &str, Value) -> Built,
     ) -> Built {
         for index in 0..self.layers {
-            let layer = format!("blk.{index}");
+            let (layer, attention) = (format!("blk.{index}"), &self.attention_of(index, attention)?);
             let normed = self.norm(&format!("{layer}.attn_norm"), x)?;
             let attended = self.attend(&layer, normed, attention)?;
             let [attended, residual] = self.wanted(index, [attended, x])?;

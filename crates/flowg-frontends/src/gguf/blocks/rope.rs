@@ -43,7 +43,8 @@ impl Decoder<'_> {
             Some(MetadataValue::Text(kind)) if kind == "yarn" => {
                 let turns = |key, usual| Built::Ok(source.optional_number(key)?.unwrap_or(usual));
                 let turns = [turns("rope.scaling.yarn_beta_fast", 32.0)?, turns("rope.scaling.yarn_beta_slow", 1.0)?];
-                yarn(&mut frequencies, base, factor, turns.map(|turns| original as f64 / turns));
+                let truncates = source.optional_flag("rope.scaling.yarn_truncate")?.unwrap_or(true);
+                yarn(&mut frequencies, base, factor, turns.map(|turns| original as f64 / turns), truncates);
                 magnitude *= 1.0 + 0.1 * factor.max(1.0).ln();
             }
             Some(MetadataValue::Text(kind)) if kind != "linear" && kind != "longrope" => {
@@ -55,7 +56,7 @@ impl Decoder<'_> {
 
         self.b.set_origin("rope");
         let frequencies = if self.source.has("rope_factors_long.weight") {
-            // Keys in the cache cannot be turned again, so the size of the cache decides, and not the position.
+            // Keys in the KV cache cannot be turned again, so its size decides, and not the position.
             let long = self.divided(&frequencies, Some("rope_factors_long.weight"))?;
             let short = self.divided(&frequencies, Some("rope_factors_short.weight"))?;
             let (context, original) =
@@ -108,11 +109,12 @@ impl Decoder<'_> {
 }
 
 /// Keeps the pairs whose wavelength is below the first of `wavelengths`, slows those above the second by `factor`, and
-/// blends in between.
-fn yarn(frequencies: &mut [f64], base: f64, factor: f64, wavelengths: [f64; 2]) {
+/// blends in between. `truncates` widens the blend to whole pairs.
+fn yarn(frequencies: &mut [f64], base: f64, factor: f64, wavelengths: [f64; 2], truncates: bool) {
     let pairs = frequencies.len() as f64;
     let [fast, slow] = wavelengths.map(|wavelength| pairs * (wavelength / TAU).ln() / base.ln());
-    let (fast, slow) = (fast.floor().max(0.0), slow.ceil().min(2.0 * pairs - 1.0));
+    let (fast, slow) = if truncates { (fast.floor(), slow.ceil()) } else { (fast, slow) };
+    let (fast, slow) = (fast.max(0.0), slow.min(2.0 * pairs - 1.0));
     for (frequency, pair) in frequencies.iter_mut().zip(0..) {
         let slowed = ((f64::from(pair) - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0);
         *frequency *= 1.0 - slowed + slowed / factor;

@@ -8,16 +8,22 @@ mod digest;
 
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::Error;
 use cache::Cache;
 
-/// What a checkpoint needs beside its weights.
-#[cfg(feature = "hub")]
-const COMPANIONS: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
 #[cfg(feature = "hub")]
 const CONFIG: &str = "config.json";
 const ABSENT: &str = "it is not in the cache";
+
+/// What the Hub's client must know of flowg's other parts.
+pub struct Hub<'a> {
+    /// The files that a checkpoint may have beside its configuration and its weights.
+    pub companions: &'a [&'a str],
+    /// Refuses a checkpoint by its configuration, before its weights are downloaded.
+    pub check_config: &'a dyn Fn(&Path) -> Result<(), String>,
+    /// The folder for notes of which files were found whole.
+    pub receipts: Option<PathBuf>,
+}
 
 /// `OWNER/REPO[@REVISION][/FILE]`.
 struct Name<'a> {
@@ -93,7 +99,8 @@ fn choose<'a>(files: &'a [String], named: Option<&'a str>) -> Result<Option<&'a 
     }
 }
 
-fn cached(cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+fn cached(hub: &Hub<'_>, cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
     let snapshot = cache.known(name.revision).ok_or(ABSENT)?;
     let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
     while let Some(folder) = folders.pop() {
@@ -105,9 +112,9 @@ fn cached(cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
     let file = choose(&files, name.file).map_err(|cause| format!("in the cache, {cause}"))?;
     #[cfg(feature = "hub")]
     for other in &files {
-        let is_of_checkpoint = || other.ends_with(".safetensors") || other == CONFIG || COMPANIONS.contains(&&**other);
-        if file.map_or_else(is_of_checkpoint, |file| belongs(other, file)) && digest::is_damaged(&snapshot.join(other))
-        {
+        let is_of_checkpoint =
+            || other.ends_with(".safetensors") || other == CONFIG || hub.companions.contains(&&**other);
+        if file.map_or_else(is_of_checkpoint, |file| belongs(other, file)) && hub.is_damaged(&snapshot.join(other)) {
             return Err(format!("its file {other} in the cache is damaged, and must be downloaded again"));
         }
     }
@@ -115,12 +122,17 @@ fn cached(cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
 }
 
 #[cfg(feature = "hub")]
-fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, String> {
+fn download(
+    hub: &Hub<'_>,
+    cache: &Cache,
+    name: &Name<'_>,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<PathBuf, String> {
     let client = client::Client::new(&name.repository)?;
     let (commit, files) = match client.list(name.revision) {
         Ok(listing) => listing,
         Err(cause) => {
-            return cached(cache, name)
+            return cached(hub, cache, name)
                 .map_err(|stale| if stale == ABSENT { cause } else { format!("{cause}; {stale}") });
         }
     };
@@ -133,19 +145,20 @@ fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) 
         }
     };
     if model.is_none() {
-        if !digest::is_whole(&snapshot.join(CONFIG)) {
+        if !hub.is_whole(&snapshot.join(CONFIG)) {
             let file = client.describe(&commit, CONFIG)?;
-            let stored = cache.store(&file.hash, &commit, CONFIG, |partial| client.fetch(&file, partial, &mut |_| ()));
+            let stored =
+                cache.store(hub, &file.hash, &commit, CONFIG, |partial| client.fetch(&file, partial, &mut |_| ()));
             stored.map_err(|cause| format!("{CONFIG}: {cause}"))?;
         }
-        flowg_frontends::checkpoint::check_config(&snapshot.join(CONFIG)).map_err(|cause| cause.to_string())?;
+        (hub.check_config)(&snapshot.join(CONFIG))?;
     }
     // The one file of weights, or else their index, comes last, so that a folder which has it is complete.
     let is_there = |name: &&str| model.is_none() && files.iter().any(|file| file == name);
     let (first, last) =
-        (COMPANIONS.into_iter().filter(is_there), Some("model.safetensors.index.json").filter(is_there));
+        (hub.companions.iter().copied().filter(is_there), Some("model.safetensors.index.json").filter(is_there));
     let wanted = first.chain(files.iter().map(String::as_str).filter(is_part)).chain(last);
-    let missing = wanted.filter(|file| !digest::is_whole(&snapshot.join(file)));
+    let missing = wanted.filter(|file| !hub.is_whole(&snapshot.join(file)));
     let remote = missing.map(|file| client.describe(&commit, file)).collect::<Result<Vec<_>, _>>()?;
 
     let (total, mut done) = (remote.iter().fold(0, |sum: u64, file| sum.saturating_add(file.bytes)), 0);
@@ -156,7 +169,7 @@ fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) 
     };
     for file in &remote {
         let fetch = |partial: &mut std::fs::File| client.fetch(file, partial, &mut |bytes| progress(done + bytes));
-        cache.store(&file.hash, &commit, &file.name, fetch).map_err(|cause| format!("{}: {cause}", file.name))?;
+        cache.store(hub, &file.hash, &commit, &file.name, fetch).map_err(|cause| format!("{}: {cause}", file.name))?;
         done += file.bytes;
     }
     cache.remember(name.revision, &commit).map_err(|cause| cause.to_string())?;
@@ -164,28 +177,24 @@ fn download(cache: &Cache, name: &Name<'_>, progress: &mut dyn FnMut(u64, u64)) 
 }
 
 #[cfg(not(feature = "hub"))]
-fn download(cache: &Cache, name: &Name<'_>, _: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, String> {
-    cached(cache, name).map_err(|cause| format!("{cause}; to download it, build flowg with the feature `hub`"))
+fn download(hub: &Hub<'_>, cache: &Cache, name: &Name<'_>, _: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, String> {
+    cached(hub, cache, name).map_err(|cause| format!("{cause}; to download it, build flowg with the feature `hub`"))
 }
 
-/// Where a model lies on this machine. `hf:OWNER/REPO[@REVISION][/FILE]` is downloaded unless the cache has it, while
-/// `progress` is told the bytes done and their total. Any other path is given back as it is.
-///
-/// ```
-/// let path = flowg_runtime::locate("model.gguf", &mut |_, _| ())?;
-/// assert_eq!(path.to_str(), Some("model.gguf"));
-/// # Ok::<(), flowg_runtime::Error>(())
-/// ```
-pub fn locate(model: impl AsRef<Path>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
-    let model = model.as_ref();
-    let Some(text) = model.to_str().and_then(|text| text.strip_prefix("hf:")) else { return Ok(model.into()) };
-    let mut find = || {
-        let name = Name::parse(text).ok_or("expected hf:OWNER/REPO or hf:OWNER/REPO/FILE")?;
-        let cache = Cache::of(&name.repository)?;
-        match flag("HF_HUB_OFFLINE") {
-            true => cached(&cache, &name).map_err(|cause| format!("{cause}, and HF_HUB_OFFLINE is set")),
-            false => download(&cache, &name, progress),
-        }
-    };
-    find().map_err(|cause| Error::File(flowg_io::Error::new(model, cause)))
+impl Hub<'_> {
+    /// Where the model `OWNER/REPO[@REVISION][/FILE]` lies on this machine. It is downloaded unless the cache has it, while
+    /// `progress` is told the bytes done and their total.
+    pub fn locate(&self, model: &str, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, Error> {
+        let mut find = || {
+            let name = Name::parse(model).ok_or("expected hf:OWNER/REPO or hf:OWNER/REPO/FILE")?;
+            let cache = Cache::of(&name.repository)?;
+            match flag("HF_HUB_OFFLINE") {
+                true => cached(self, &cache, &name).map_err(|cause| format!("{cause}, and HF_HUB_OFFLINE is set")),
+                false => download(self, &cache, &name, progress),
+            }
+        };
+        // What follows a mistyped name may be a URL's password or query.
+        let shown = model.split('?').next().filter(|_| !model.contains("://")).unwrap_or("URL");
+        find().map_err(|cause: String| Error::new(Path::new(&format!("hf:{shown}")), cause))
+    }
 }

@@ -42,6 +42,17 @@ fn escaped(path: &str) -> String {
     path.bytes().map(byte).collect()
 }
 
+/// Why a request failed. The client's own words may quote a URL with its password or signature, or a header with the token.
+fn without_secrets(cause: ureq::Error) -> String {
+    use ureq::Error::{ConnectionFailed, HostNotFound, Io, Rustls, Timeout, Tls, TooManyRedirects};
+    match cause {
+        ConnectionFailed | HostNotFound | Io(_) | Rustls(_) | Timeout(_) | Tls(_) | TooManyRedirects => {
+            cause.to_string()
+        }
+        _ => "the request or its answer is not valid HTTP; check HF_ENDPOINT, HF_TOKEN and the proxy".into(),
+    }
+}
+
 impl Client {
     pub(super) fn new(repository: &str) -> Result<Self, String> {
         // This bounds one try, and the next goes on from where it ended.
@@ -50,7 +61,7 @@ impl Client {
             .and_then(|text| text.parse().ok())
             .unwrap_or(30)
             .clamp(1, 3600);
-        let config = flowg_io::http_agent_config().map_err(|cause| cause.to_string())?;
+        let config = crate::http_agent_config().map_err(|cause| cause.to_string())?;
         let config = config.http_status_as_error(false).timeout_recv_body(Some(Duration::from_secs(seconds)));
         let endpoint =
             std::env::var("HF_ENDPOINT").ok().filter(|url| !url.is_empty()).unwrap_or("https://huggingface.co".into());
@@ -71,9 +82,10 @@ impl Client {
     ) -> Result<(String, Response<Body>), String> {
         for _ in 0..MAX_REDIRECTS {
             let response = send(self.signed(request(&url)).config().max_redirects(0).build())
-                .map_err(|cause| format!("cannot reach the Hub: {cause}"))?;
+                .map_err(|cause| format!("cannot reach the Hub: {}", without_secrets(cause)))?;
             match (response.status().as_u16(), header(&response, "location")) {
-                (300..=399, Some(path)) if path.starts_with('/') => {
+                (300..=399, Some(target)) if target.starts_with(&format!("{}/", self.endpoint)) => url = target.into(),
+                (300..=399, Some(path)) if path.starts_with('/') && !path.starts_with("//") => {
                     let origin = self
                         .endpoint
                         .match_indices('/')
@@ -137,7 +149,7 @@ impl Client {
         let request = self.signed(self.agent.get(&file.url));
         let response = if done > 0 { request.header("range", format!("bytes={done}-")) } else { request }
             .call()
-            .map_err(io::Error::other)?;
+            .map_err(|cause| io::Error::other(without_secrets(cause)))?;
         match response.status().as_u16() {
             206 => {}
             200 => done = partial.set_len(0).and_then(|()| partial.seek(io::SeekFrom::Start(0)))?,

@@ -1,11 +1,12 @@
 //! The Hub's cache: for each repository, `blobs` named by their hashes, `snapshots` of links to them, and `refs`.
+//! A blob may itself be a link into a store that all repositories share, where files are named by another hash.
 
 use std::path::PathBuf;
 #[cfg(feature = "hub")]
 use std::{fs, io};
 
 #[cfg(feature = "hub")]
-use super::digest;
+use super::Hub;
 
 fn variable(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(std::env::var_os(name).filter(|path| !path.is_empty())?);
@@ -68,13 +69,14 @@ impl Cache {
             return Ok(());
         }
         fs::create_dir_all(self.folder("refs"))?;
-        flowg_io::write_file(&self.folder("refs").join(revision), |out| out.write_all(commit.as_bytes()))
+        crate::write_file(&self.folder("refs").join(revision), |out| out.write_all(commit.as_bytes()))
             .map_err(io::Error::other)
     }
 
     /// Adds a file to a snapshot. Unless its blob is there and whole, `fetch` completes what an earlier try left of it.
     pub(super) fn store(
         &self,
+        hub: &Hub<'_>,
         hash: &str,
         commit: &str,
         file: &str,
@@ -90,14 +92,14 @@ impl Cache {
         }
         let lock = fs::File::create(locks.join(format!("{hash}.lock")))?;
         lock.lock()?;
-        if digest::is_whole(&link) {
+        if hub.is_whole(&link) {
             return Ok(());
         }
-        if !digest::is_whole(&blob) {
+        if !hub.is_whole(&blob) {
             let partial = blob.with_extension("incomplete");
             fetch(&mut fs::File::options().create(true).truncate(false).read(true).write(true).open(&partial)?)?;
             fs::rename(partial, &blob)?;
-            digest::note_whole(&blob);
+            hub.note_whole(&blob);
         }
         _ = fs::remove_file(&link);
         #[cfg(unix)]

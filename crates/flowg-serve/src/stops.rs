@@ -1,25 +1,27 @@
 //! Cuts a stream of text at the first of some strings.
 
 /// Holds back whatever may turn out to begin a stop string.
-pub(super) struct Stops {
+pub(crate) struct Stops {
     strings: Vec<String>,
+    /// Whether the text goes on to the end of the string that stops it.
+    keeps_string: bool,
     held: String,
 }
 
 impl Stops {
-    pub(super) fn new(mut strings: Vec<String>) -> Self {
+    pub(crate) fn new(mut strings: Vec<String>, keeps_string: bool) -> Self {
         strings.retain(|string| !string.is_empty());
-        Self { strings, held: String::new() }
+        Self { strings, keeps_string, held: String::new() }
     }
 
     /// The text that is now certain, and whether a stop string follows it.
-    pub(super) fn push(&mut self, piece: &str) -> (String, bool) {
+    pub(crate) fn push(&mut self, piece: &str) -> (String, bool) {
         self.held += piece;
         // The one that ends first counts, so that it does not matter where the pieces are cut.
         let found =
             self.strings.iter().filter_map(|string| self.held.find(string).map(|start| (start + string.len(), start)));
-        if let Some((_, start)) = found.min() {
-            return (std::mem::take(&mut self.held)[..start].into(), true);
+        if let Some((end, start)) = found.min() {
+            return (std::mem::take(&mut self.held)[..if self.keeps_string { end } else { start }].into(), true);
         }
         let may_begin = |&start: &usize| self.strings.iter().any(|string| string.starts_with(&self.held[start..]));
         let certain = self.held.char_indices().map(|(start, _)| start).find(may_begin).unwrap_or(self.held.len());
@@ -27,8 +29,8 @@ impl Stops {
     }
 
     /// What is still held back, at the end of the text.
-    pub(super) fn finish(self) -> String {
-        self.held
+    pub(crate) fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held)
     }
 }
 
@@ -47,7 +49,7 @@ mod tests {
         for (text, kept, is_stopped) in cases {
             for size in 1..5 {
                 let (mut stops, mut out, mut stopped) =
-                    (Stops::new(["été", "", "aab", "ended"].map(String::from).into()), String::new(), false);
+                    (Stops::new(["été", "", "aab", "ended"].map(String::from).into(), false), String::new(), false);
                 for piece in text.chars().collect::<Vec<_>>().chunks(size).map(String::from_iter) {
                     if !stopped {
                         let (certain, found) = stops.push(&piece);

@@ -1,0 +1,65 @@
+//! Finding a model, and the choices about how it is read.
+
+use std::path::{Path, PathBuf};
+
+use flowg_frontends::{checkpoint, gguf};
+use flowg_io::hub::Hub;
+
+use crate::{Quantization, Result};
+
+/// How a model is read, by [`Model::load_with`](crate::Model::load_with).
+///
+/// ```no_run
+/// use flowg_runtime::{LoadOptions, Model};
+///
+/// let model = Model::load_with("model.gguf", &LoadOptions::new().ignore_key("general.sampling"))?;
+/// # Ok::<(), flowg_runtime::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions(pub(crate) gguf::Options);
+
+impl LoadOptions {
+    /// The options of [`Model::load`](crate::Model::load).
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Packs the dense matrices of a GGUF file or a checkpoint in memory.
+    #[must_use]
+    pub fn quantize(mut self, quantization: Quantization) -> Self {
+        self.0.quantization = Some(quantization);
+        self
+    }
+
+    /// Reads a language model as if a key of its GGUF metadata or its JSON files were absent, as `--ignore-key` does. The
+    /// keys under `key` and a dot go too, and a final `*` stands for any ending.
+    #[must_use]
+    pub fn ignore_key(mut self, key: impl Into<String>) -> Self {
+        self.0.ignored_keys.push(key.into());
+        self
+    }
+
+    /// [`locate`], where a checkpoint that these options cannot read is refused before its weights are downloaded.
+    pub fn locate(&self, model: impl AsRef<Path>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
+        let model = model.as_ref();
+        let Some(name) = model.to_str().and_then(|text| text.strip_prefix("hf:")) else { return Ok(model.into()) };
+        let hub = Hub {
+            companions: checkpoint::COMPANIONS,
+            check_config: &|path| checkpoint::check_config(path, &self.0).map_err(|cause| cause.to_string()),
+            receipts: flowg_vm::cache_folder().map(|folder| folder.join("downloads")),
+        };
+        Ok(hub.locate(name, progress)?)
+    }
+}
+
+/// Where a model lies on this machine. `hf:OWNER/REPO[@REVISION][/FILE]` is downloaded unless the cache has it, while
+/// `progress` is told the bytes done and their total. Any other path is given back as it is.
+///
+/// ```
+/// let path = flowg_runtime::locate("model.gguf", &mut |_, _| ())?;
+/// assert_eq!(path.to_str(), Some("model.gguf"));
+/// # Ok::<(), flowg_runtime::Error>(())
+/// ```
+pub fn locate(model: impl AsRef<Path>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
+    LoadOptions::new().locate(model, progress)
+}
