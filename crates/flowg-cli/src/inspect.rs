@@ -81,7 +81,7 @@ fn operations(module: &Module) -> BTreeMap<&str, usize> {
 fn memory(model: &Model, sizes: &Bindings) -> Option<[(&'static str, Dim); 3]> {
     let buffers = match model.executable() {
         Some(executable) => executable.plan().buffers.clone(),
-        None => flowg_compile::outline::outline(model.module()?, &Target::portable()).ok()?.buffers,
+        None => flowg_compile::schedule::schedule(model.module()?, &Target::minimal()).ok()?.buffers,
     };
     Some([("weights", Region::Heap), ("state", Region::Globals), ("working", Region::Registers)].map(
         |(name, region)| {

@@ -1,7 +1,7 @@
 //! The flowg compiler: a module in, a plan of dispatches and their kernels out.
 //!
-//! Each function is simplified, cut into fused groups, and scheduled. Each distinct group becomes one kernel.
-//! Programs use it through `flowg-runtime` and `flowg-emit`: only [`Target`] and [`Error`] are promised.
+//! Each function goes through the passes, is cut into fused groups, and is scheduled. Each distinct group becomes one
+//! [`Kernel`]. An emitter of your own can print the [`Plan`] and its kernels; see `examples/opencl`.
 //!
 //! ```
 //! use flowg_compile::{Target, compile};
@@ -21,45 +21,45 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod conditions;
-#[doc(hidden)]
-pub mod element;
+// Each module uses only those of the paragraphs before its own.
 mod error;
-mod foreign;
-mod fuse;
-#[doc(hidden)]
-pub mod kernel;
-mod lower;
-#[doc(hidden)]
-pub mod outline;
 mod plan;
-mod program;
-mod signature;
-mod simplify;
-mod steer;
-mod support;
 mod target;
-mod templates;
 #[doc(hidden)]
 pub mod tuning;
 mod weights;
 
+mod claims;
+#[doc(hidden)]
+pub mod element;
+
+#[doc(hidden)]
+pub mod passes;
+
+mod fuse;
+
+#[doc(hidden)]
+pub mod schedule;
+
+mod foreign;
+pub mod kernel;
+
+mod templates;
+
+mod lower;
+
 pub use error::Error;
 #[doc(hidden)]
 pub use foreign::check_kernel;
-#[doc(hidden)]
 pub use kernel::Kernel;
+pub use lower::{Program, compile};
 #[doc(hidden)]
+pub use lower::{checked_schedule, node_refusal};
+#[doc(hidden)]
+pub use plan::PerKey;
 pub use plan::{
-    BUFFER_ALIGNMENT, Buffer, Condition, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Repeat, Steering,
-    Step,
+    BUFFER_ALIGNMENT, Buffer, Condition, Effects, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Repeat,
+    Steering, Step,
 };
-#[doc(hidden)]
-pub use program::checked_outline;
-#[doc(hidden)]
-pub use program::{Program, compile};
-#[doc(hidden)]
-pub use support::node_refusal;
 pub use target::Target;
-#[doc(hidden)]
 pub use weights::Contents;

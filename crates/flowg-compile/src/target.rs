@@ -22,25 +22,40 @@ pub struct Target {
     pub compute_units: u32,
     /// Whether there is a dot product of packed signed 8-bit integers.
     pub integer_dot: bool,
-    /// `[m, n, k]` of a subgroup's cooperative matrix product with f16 operands and an f32 accumulator. It implies
+    /// `[m, n, k]` of a subgroup's cooperative matmul with f16 operands and an f32 accumulator. It implies
     /// f16 arithmetic and the Vulkan memory model.
     pub matrix: Option<[u32; 3]>,
     /// Whether kernels can read a clock that the whole device shares.
     #[serde(default)]
     #[doc(hidden)]
     pub clock: bool,
-    /// Whether the workgroups of a dispatch have no way to pass data to one another.
+    /// Whether there is f64 arithmetic. In a compiled plan: whether a kernel uses it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub float64: bool,
+    /// Whether 64-bit words can be compared and exchanged atomically. In a compiled plan: whether a kernel does so.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub atomics64: bool,
+    /// Whether the threads of a workgroup can wait for one another. If not, they may run one after another.
+    #[serde(skip, default = "yes")]
+    pub workgroup_barriers: bool,
+    /// Whether the workgroups of a dispatch can pass data to one another through memory.
+    #[serde(skip, default = "yes")]
+    pub coherent_workgroups: bool,
+    /// Whether one thread computes on vectors of four as fast as on scalars.
     #[serde(skip)]
-    pub(crate) isolated_groups: bool,
-    /// Whether threads run one after another, each with vectors of four, so that none can wait for another.
-    #[serde(skip)]
-    pub(crate) serial: bool,
-    /// Whether a group may take several dispatches, or be a custom operation's own kernel.
-    #[serde(skip)]
-    pub(crate) has_passes: bool,
+    pub vector_unit: bool,
+    /// Whether a fused group may take several dispatches, as a long scan or a radix sort does.
+    #[serde(skip, default = "yes")]
+    pub multi_dispatch: bool,
     /// Whether a long sort is cheaper without its indices.
-    #[serde(skip)]
-    pub(crate) sorts_values: bool,
+    #[serde(skip, default = "yes")]
+    pub value_sorts: bool,
+    /// Whether a custom operation runs as its WGSL or SPIR-V kernel. If not, it needs a body.
+    #[serde(skip, default = "yes")]
+    pub custom_kernels: bool,
+    /// Whether the host can reach state in Metrics and Control while a run goes on.
+    #[serde(skip, default = "yes")]
+    pub mapped_state: bool,
     /// Overrides of template parameters, by name.
     #[serde(default)]
     #[doc(hidden)]
@@ -55,8 +70,12 @@ pub struct Target {
     pub winners: BTreeMap<String, Settings>,
 }
 
+fn yes() -> bool {
+    true
+}
+
 impl Target {
-    /// What every Vulkan 1.2 device with buffer device addresses runs.
+    /// What every Vulkan 1.2 device with buffer device addresses runs. A model in f64 needs a device that has that too.
     pub fn portable() -> Self {
         Self {
             subgroup: 1,
@@ -66,32 +85,33 @@ impl Target {
             integer_dot: false,
             matrix: None,
             clock: false,
-            isolated_groups: false,
-            serial: false,
-            has_passes: false,
-            sorts_values: false,
+            float64: true,
+            atomics64: true,
+            workgroup_barriers: true,
+            coherent_workgroups: true,
+            vector_unit: false,
+            multi_dispatch: true,
+            value_sorts: true,
+            custom_kernels: true,
+            mapped_state: true,
             tuning: BTreeMap::new(),
             usual: Bindings::new(),
             winners: BTreeMap::new(),
         }
     }
 
-    /// What every WebGPU device runs.
-    #[doc(hidden)]
-    pub fn webgpu() -> Self {
-        Self { max_threads: 256, isolated_groups: true, ..Self::portable() }
-    }
-
-    /// What the CPU's outline is made for.
-    #[doc(hidden)]
-    pub fn cpu() -> Self {
-        Self { sorts_values: true, clock: true, ..Self::portable() }
-    }
-
-    /// WebAssembly on one thread.
-    #[doc(hidden)]
-    pub fn wasm() -> Self {
-        Self { serial: true, isolated_groups: true, ..Self::portable() }
+    /// One dispatch for each fused group, and no optional capability: where a new back end starts from.
+    pub fn minimal() -> Self {
+        Self {
+            float64: false,
+            atomics64: false,
+            coherent_workgroups: false,
+            multi_dispatch: false,
+            value_sorts: false,
+            custom_kernels: false,
+            mapped_state: false,
+            ..Self::portable()
+        }
     }
 
     /// The template parameter `name`: its override, or else `default`.

@@ -1,9 +1,9 @@
-//! Gives an outline its first memory: constants stay in their files, and those that products read are repacked.
+//! Gives a schedule its first memory: constants stay in their files, and those that products read are repacked.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use flowg_compile::outline::Outline;
+use flowg_compile::schedule::Schedule;
 use flowg_ir::Op;
 
 use crate::Error;
@@ -16,9 +16,9 @@ use crate::weights::{Packing, Panels};
 const REPORTED: usize = 16 << 20;
 
 /// The matrices to repack into the buffer `packed`, with the buffers of their constants.
-pub(crate) fn plan_weights(outline: &Outline, level: Level, packed: usize) -> Vec<(usize, Packing)> {
-    let (mut plans, mut seen, mut end) = (Vec::new(), vec![false; outline.buffers.len()], 0);
-    for block in outline.routines.iter().flat_map(|routine| &routine.blocks) {
+pub(crate) fn plan_weights(schedule: &Schedule, level: Level, packed: usize) -> Vec<(usize, Packing)> {
+    let (mut plans, mut seen, mut end) = (Vec::new(), vec![false; schedule.buffers.len()], 0);
+    for block in schedule.routines.iter().flat_map(|routine| &routine.blocks) {
         for node in block
             .graph
             .nodes()
@@ -27,9 +27,9 @@ pub(crate) fn plan_weights(outline: &Outline, level: Level, packed: usize) -> Ve
         {
             if let Some(buffer) = block.buffers[node.operands()[1].index()]
                 && (block.graph.ty(node.operands()[1]).rank() == 2 || matches!(node.op(), Op::ExpertMatMul { .. }))
-                && let Some(&id) = outline.constants.get(&buffer)
+                && let Some(&id) = schedule.constants.get(&buffer)
                 && !std::mem::replace(&mut seen[buffer], true)
-                && let Some(packing) = Packing::new(outline.module.constant(id), level, packed, end)
+                && let Some(packing) = Packing::new(schedule.module.constant(id), level, packed, end)
             {
                 end += packing.panels.place.len.next_multiple_of(LINE);
                 plans.push((buffer, packing));
@@ -43,11 +43,11 @@ pub(crate) fn packed_bytes(plans: &[(usize, Packing)]) -> usize {
     plans.last().map_or(0, |(_, last)| last.panels.place.start + last.panels.place.len)
 }
 
-/// The outline's buffers, with all but the constants still empty.
-pub(crate) fn buffers(outline: &Outline, empty: &Arc<Buffer>) -> Vec<Arc<Buffer>> {
-    let constant = |&id| Arc::new(Buffer::Constant(outline.module.constant(id).data().clone()));
-    (0..outline.buffers.len())
-        .map(|index| outline.constants.get(&index).map_or_else(|| empty.clone(), constant))
+/// The schedule's buffers, with all but the constants still empty.
+pub(crate) fn buffers(schedule: &Schedule, empty: &Arc<Buffer>) -> Vec<Arc<Buffer>> {
+    let constant = |&id| Arc::new(Buffer::Constant(schedule.module.constant(id).data().clone()));
+    (0..schedule.buffers.len())
+        .map(|index| schedule.constants.get(&index).map_or_else(|| empty.clone(), constant))
         .collect()
 }
 

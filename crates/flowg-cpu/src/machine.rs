@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Instant;
 
-use flowg_compile::outline::{Block, Exit, Outline, outline};
-use flowg_compile::{Condition, Port, Region, Target};
+use flowg_compile::schedule::{Block, Exit, Schedule, schedule};
+use flowg_compile::{Condition, Port, Region};
 use flowg_ir::{Bindings, Dim, Module, Tensor, Type, interrupt};
 
 use crate::memory::{Buffer, Memory};
 use crate::pool::{FIXED_SCRATCH, Pool};
-use crate::prepare::{Schedule, Setting, prepare};
+use crate::prepare::{Prepared, Setting, prepare};
 use crate::{Error, Processor, load};
 
 /// For how many sets of sizes a block keeps its phases.
@@ -38,10 +38,10 @@ pub struct Timing {
     pub bytes: u64,
 }
 
-/// The schedules of a block, by the values of the symbols that it names.
+/// The phases of a block, by the values of the symbols that it names.
 struct Remembered {
     symbols: Vec<String>,
-    schedules: VecDeque<(Vec<Option<i64>>, Arc<Schedule>)>,
+    kept: VecDeque<(Vec<Option<i64>>, Arc<Prepared>)>,
 }
 
 impl Remembered {
@@ -55,13 +55,13 @@ impl Remembered {
             graph.inputs().iter().map(|(_, input)| input).chain(graph.nodes().iter().flat_map(|node| node.results()));
         values.for_each(|&value| _ = graph.ty(value).map_dims(&mut note));
         graph.nodes().iter().for_each(|node| _ = node.op().map_dims(&mut note));
-        Self { symbols: symbols.into_iter().collect(), schedules: VecDeque::new() }
+        Self { symbols: symbols.into_iter().collect(), kept: VecDeque::new() }
     }
 }
 
 /// A module with its weights repacked, its state, and threads to run it. See the [crate's example](crate).
 pub struct Machine {
-    outline: Arc<Outline>,
+    schedule: Arc<Schedule>,
     setting: Setting,
     pool: Pool,
     memory: Arc<Memory>,
@@ -103,29 +103,29 @@ impl Machine {
         expected: &[(String, Bindings)],
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Self, Error> {
-        let (Processor { level, threads }, outline) = (processor, Arc::new(outline(module, &Target::cpu())?));
+        let (Processor { level, threads }, schedule) = (processor, Arc::new(schedule(module, &Processor::target())?));
         let (temporary, packed, empty) =
-            (outline.buffers.len(), outline.buffers.len() + 1, Buffer::zeroed("", 0, false)?);
-        let mut buffers = load::buffers(&outline, &empty);
+            (schedule.buffers.len(), schedule.buffers.len() + 1, Buffer::zeroed("", 0, false)?);
+        let mut buffers = load::buffers(&schedule, &empty);
         buffers.extend([empty.clone(), empty]);
         let scratch =
             (0..threads).map(|_| Buffer::zeroed("a thread", FIXED_SCRATCH, false)).collect::<Result<_, _>>()?;
         let remembered = |blocks: &[Block]| (None, blocks.iter().map(Remembered::new).collect());
         let mut machine = Self {
-            setting: Setting { module: outline.module.clone(), level, threads, packed: Default::default(), temporary },
+            setting: Setting { module: schedule.module.clone(), level, threads, packed: Default::default(), temporary },
             pool: Pool::new(level, threads)?,
             memory: Arc::new(Memory { buffers, scratch }),
             limit: Processor::memory_bytes().unwrap_or(u64::MAX),
-            routines: outline.routines.iter().map(|routine| remembered(&routine.blocks)).collect(),
-            outline: outline.clone(),
+            routines: schedule.routines.iter().map(|routine| remembered(&routine.blocks)).collect(),
+            schedule: schedule.clone(),
             last: None,
             watched: Vec::new(),
             dispatches: 0,
             profile: None,
         };
-        let plans = load::plan_weights(&outline, level, packed);
+        let plans = load::plan_weights(&schedule, level, packed);
         machine.grow(packed, "the weights", load::packed_bytes(&plans), true)?;
-        for (index, state) in outline.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Globals)
+        for (index, state) in schedule.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Globals)
         {
             machine.grow(index, &format!("state {:?}", state.name), state.bytes.eval(fixed)? as usize, false)?;
         }
@@ -141,7 +141,7 @@ impl Machine {
     }
 
     fn find(&self, function: &str) -> Result<usize, Error> {
-        let found = self.outline.routines.iter().position(|routine| routine.name == function);
+        let found = self.schedule.routines.iter().position(|routine| routine.name == function);
         found.ok_or_else(|| Error::Input(format!("no function {function:?} was loaded")))
     }
 
@@ -159,18 +159,18 @@ impl Machine {
 
     /// Makes room for a run of a routine.
     fn reserve(&mut self, number: usize, bindings: &Bindings) -> Result<(), Error> {
-        let outline = self.outline.clone();
-        let routine = &outline.routines[number];
+        let schedule = self.schedule.clone();
+        let routine = &schedule.routines[number];
         let ports = routine.inputs.iter().chain(&routine.outputs).map(|port| port.buffer);
         let used: BTreeSet<_> =
             routine.blocks.iter().flat_map(|block| block.buffers.iter().flatten().copied()).chain(ports).collect();
         let name = format!("the working memory of function {:?}", routine.name);
-        for buffer in used.into_iter().filter(|&buffer| outline.buffers[buffer].region == Region::Registers) {
-            let len = outline.buffers[buffer].bytes.eval(bindings)?.max(0) as usize;
+        for buffer in used.into_iter().filter(|&buffer| schedule.buffers[buffer].region == Region::Registers) {
+            let len = schedule.buffers[buffer].bytes.eval(bindings)?.max(0) as usize;
             self.grow(buffer, &name, len, routine.measured.is_empty())?;
         }
         // The caller gets copies.
-        let size = |port: &Port| outline.buffers[port.buffer].bytes.eval(bindings).map(|n| n.max(0) as u64);
+        let size = |port: &Port| schedule.buffers[port.buffer].bytes.eval(bindings).map(|n| n.max(0) as u64);
         let bytes = routine.outputs.iter().try_fold(0u64, |sum, port| size(port).map(|n| sum.saturating_add(n)))?;
         if self.bytes().saturating_add(bytes) > self.limit {
             return Err(Error::Memory { name: format!("the outputs of function {:?}", routine.name), bytes });
@@ -178,45 +178,45 @@ impl Machine {
         Ok(())
     }
 
-    fn schedule(
+    fn prepared(
         &mut self,
         routine: usize,
         number: usize,
         block: &Block,
         bindings: &Bindings,
-    ) -> Result<Arc<Schedule>, Error> {
-        let Remembered { symbols, schedules } = &mut self.routines[routine].1[number];
+    ) -> Result<Arc<Prepared>, Error> {
+        let Remembered { symbols, kept } = &mut self.routines[routine].1[number];
         let key = || symbols.iter().map(|symbol| bindings.get(symbol));
-        if let Some((_, schedule)) = schedules.iter().find(|(values, _)| key().eq(values.iter().copied())) {
-            return Ok(schedule.clone());
+        if let Some((_, prepared)) = kept.iter().find(|(values, _)| key().eq(values.iter().copied())) {
+            return Ok(prepared.clone());
         }
-        let (key, schedule) = (key().collect(), Arc::new(prepare(&self.setting, block, bindings)?));
-        self.grow(self.setting.temporary, "the operands of a kernel", schedule.temporary_bytes, true)?;
+        let (key, prepared) = (key().collect(), Arc::new(prepare(&self.setting, block, bindings)?));
+        self.grow(self.setting.temporary, "the operands of a kernel", prepared.temporary_bytes, true)?;
         let scratch =
-            schedule.phases.iter().map(|phase| phase.scratch()).max().unwrap_or(0).saturating_add(FIXED_SCRATCH);
+            prepared.phases.iter().map(|phase| phase.scratch()).max().unwrap_or(0).saturating_add(FIXED_SCRATCH);
         if scratch > self.memory.scratch[0].len() {
             let larger = (0..self.setting.threads).map(|_| Buffer::zeroed("a thread", scratch, false));
             Arc::make_mut(&mut self.memory).scratch = larger.collect::<Result<_, _>>()?;
         }
-        let schedules = &mut self.routines[routine].1[number].schedules;
-        schedules.truncate(REMEMBERED - 1);
-        schedules.push_front((key, schedule.clone()));
-        Ok(schedule)
+        let kept = &mut self.routines[routine].1[number].kept;
+        kept.truncate(REMEMBERED - 1);
+        kept.push_front((key, prepared.clone()));
+        Ok(prepared)
     }
 
     fn run_block(&mut self, routine: usize, number: usize, bindings: &Bindings) -> Result<(), Error> {
-        let outline = self.outline.clone();
-        let (blocks, name) = (&outline.routines[routine].blocks, &outline.routines[routine].name);
+        let schedule = self.schedule.clone();
+        let (blocks, name) = (&schedule.routines[routine].blocks, &schedule.routines[routine].name);
         check(&blocks[number].conditions, bindings, ", for a size that the data gave")?;
-        let schedule = self.schedule(routine, number, &blocks[number], bindings)?;
-        self.dispatches += schedule.steps.len() as u64;
+        let prepared = self.prepared(routine, number, &blocks[number], bindings)?;
+        self.dispatches += prepared.steps.len() as u64;
         let Some(profile) = &mut self.profile else {
-            return self.pool.run(&schedule.phases, 0..schedule.phases.len(), &self.memory);
+            return self.pool.run(&prepared.phases, 0..prepared.phases.len(), &self.memory);
         };
         let first = blocks[..number].iter().map(|block| block.tasks.len()).sum();
-        for (((phases, bytes), task), index) in schedule.steps.iter().zip(&blocks[number].tasks).zip(first..) {
+        for (((phases, bytes), task), index) in prepared.steps.iter().zip(&blocks[number].tasks).zip(first..) {
             let start = Instant::now();
-            self.pool.run(&schedule.phases, phases.clone(), &self.memory)?;
+            self.pool.run(&prepared.phases, phases.clone(), &self.memory)?;
             let (nanoseconds, kind) = (start.elapsed().as_nanos() as f64, task.group.template.name());
             let new = || Timing { function: name.clone(), index, task: task.name.clone(), kind, ..Timing::default() };
             let timing = profile.entry((routine, index)).or_insert_with(new);
@@ -229,17 +229,18 @@ impl Machine {
 
     /// Runs a function, with values for all its symbols. This allocates only for sizes that it has not met lately.
     pub fn run(&mut self, function: &str, inputs: &[Tensor], bindings: &Bindings) -> Result<(), Error> {
-        let (outline, number) = (self.outline.clone(), self.find(function)?);
-        let routine = &outline.routines[number];
+        let (schedule, number) = (self.schedule.clone(), self.find(function)?);
+        let routine = &schedule.routines[number];
         self.last = None;
         if self.routines[number].0.as_ref() != Some(bindings) {
-            for symbol in outline.module.symbols() {
+            for symbol in schedule.module.symbols() {
                 bindings.get(symbol.name()).map_or(Ok(()), |value| symbol.check(value))?;
             }
             check(&routine.conditions, bindings, "")?;
             self.reserve(number, bindings)?;
             self.routines[number].0 = Some(bindings.clone());
         }
+        let inputs = &*routine.effects.inputs(inputs);
         if inputs.len() != routine.inputs.len()
             || !routine.inputs.iter().zip(inputs).all(|(port, x)| fits(port, x, bindings))
         {
@@ -272,6 +273,12 @@ impl Machine {
                 }
             };
         }
+        let failed = routine.outputs.last().filter(|_| !routine.effects.assertions.is_empty());
+        let failure =
+            failed.and_then(|port| routine.effects.failure(self.memory.buffers[port.buffer].span().read(0, 4)));
+        if let Some(failure) = failure {
+            return Err(Error::Input(failure.into()));
+        }
         self.last = Some((number, measured));
         Ok(())
     }
@@ -288,11 +295,12 @@ impl Machine {
             bytes.extend_from_slice(self.memory.buffers[port.buffer].span().read(0, len));
             Ok(Tensor::from_bytes(port.dtype, shape, bytes)?)
         };
-        self.outline.routines[*routine].outputs.iter().map(output).collect()
+        let routine = &self.schedule.routines[*routine];
+        routine.effects.own_ports(&routine.inputs, &routine.outputs)[1].iter().map(output).collect()
     }
 
     fn state_buffer(&self, name: &str) -> Option<usize> {
-        self.outline.buffers.iter().position(|buffer| buffer.region == Region::Globals && buffer.name == name)
+        self.schedule.buffers.iter().position(|buffer| buffer.region == Region::Globals && buffer.name == name)
     }
 
     /// The bytes of the state slot of this name, if it has memory.
@@ -301,7 +309,7 @@ impl Machine {
         Some(buffer.span().write(0, buffer.len()))
     }
 
-    /// A copy of a state slot's words, which a run keeps up to date between its branches and turns.
+    /// A copy of a state slot's words, which a run keeps up to date between its branches and iterations.
     pub fn watch(&mut self, name: &str) -> Option<Arc<[AtomicU32]>> {
         let buffer = self.state_buffer(name)?;
         let words = self.state(name)?.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word).into()).collect();
@@ -311,7 +319,7 @@ impl Machine {
 
     /// Takes over each state slot of another machine that has the name and the size of one of its own.
     pub fn inherit(&mut self, other: &Self) {
-        for (old, buffer) in other.outline.buffers.iter().zip(&other.memory.buffers) {
+        for (old, buffer) in other.schedule.buffers.iter().zip(&other.memory.buffers) {
             if let Some(own) = self.state_buffer(&old.name).filter(|_| old.region == Region::Globals)
                 && self.memory.buffers[own].len() == buffer.len()
             {
@@ -322,7 +330,7 @@ impl Machine {
 
     /// Makes all state zero again.
     pub fn reset(&mut self) {
-        let all = self.outline.buffers.iter().zip(&self.memory.buffers);
+        let all = self.schedule.buffers.iter().zip(&self.memory.buffers);
         for (_, state) in all.filter(|(buffer, _)| buffer.region == Region::Globals) {
             // Pages that were never written still take no memory afterwards.
             let pages = state.span().write(0, state.len()).chunks_mut(PAGE);
@@ -332,8 +340,8 @@ impl Machine {
 
     /// The fused groups that it runs.
     #[doc(hidden)]
-    pub fn outline(&self) -> &Outline {
-        &self.outline
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
     }
 
     /// How many fused groups have run.

@@ -33,6 +33,13 @@ fn allowed_cores() -> Option<usize> {
 }
 
 impl Processor {
+    /// What its schedules are made for.
+    pub fn target() -> flowg_compile::Target {
+        let mut target = flowg_compile::Target::minimal();
+        (target.value_sorts, target.clock) = (true, true);
+        target
+    }
+
     /// The best instruction set, or the one that `FLOWG_SIMD` names, with a thread for each physical core that the
     /// process may use.
     pub fn detect() -> Result<Self, Error> {

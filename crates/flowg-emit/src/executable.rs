@@ -25,8 +25,12 @@ pub(crate) enum Code {
 impl Executable {
     /// Compiles every function of `module`.
     pub fn compile(module: &Module, target: &Target) -> Result<Self, Error> {
-        let code = Arc::new(Code::Compiled(flowg_compile::compile(module, target)?));
-        Ok(Self { target: target.clone(), metadata: module.metadata().clone(), code })
+        let program = flowg_compile::compile(module, target)?;
+        Ok(Self {
+            target: program.needs(target),
+            metadata: module.metadata().clone(),
+            code: Code::Compiled(program).into(),
+        })
     }
 
     /// Reads a folder that the `spirv` emitter wrote, checking every file against its checksum.

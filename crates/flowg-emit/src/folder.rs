@@ -17,8 +17,8 @@ use crate::executable::Code;
 use crate::{Emitter, Error, Executable, Output};
 
 const FORMAT: &str = "flowg-plan";
-/// Version 2 adds kernels with descriptors. A plan that has none is written as version 1.
-const VERSION: u32 = 2;
+/// The latest. A plan is written in the first [version](version_of) that can hold it.
+const VERSION: u32 = 3;
 pub(crate) const PLAN: &str = "plan.json";
 pub(crate) const WEIGHTS: &str = "weights.bin";
 pub(crate) const KERNELS: &str = "kernels";
@@ -102,6 +102,15 @@ fn checksum(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_string()
 }
 
+/// Version 2 adds kernels with descriptors, and version 3 effects and 64-bit capabilities.
+fn version_of(plan: &Plan, target: &Target) -> u32 {
+    if plan.entries.iter().any(|entry| !entry.effects.is_empty()) || target.float64 || target.atomics64 {
+        3
+    } else {
+        1 + u32::from(plan.kernels.iter().any(|kernel| kernel.descriptors))
+    }
+}
+
 fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
     let plan = executable.plan();
     fs::create_dir(folder.join(KERNELS))?;
@@ -116,7 +125,7 @@ fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
         weights: write_weights(executable, &folder.join(WEIGHTS))?,
         metadata: executable.metadata.clone(),
     })?;
-    let version = if plan.kernels.iter().any(|kernel| kernel.descriptors) { VERSION } else { 1 };
+    let version = version_of(plan, &executable.target);
     let envelope = Envelope { format: FORMAT.into(), version, checksum: checksum(body.get().as_bytes()), body: &body };
     fs::write(folder.join(PLAN), serde_json::to_string_pretty(&envelope)? + "\n")
 }

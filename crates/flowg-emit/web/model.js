@@ -7,7 +7,7 @@ import * as wasm from "./wasm.js";
 import * as webgpu from "./webgpu.js";
 
 /** @import { Elements, Input, LoadOptions, Model, Tensor } from "./model.js" */
-/** @import { Manifest, Port } from "./plan.js" */
+/** @import { Entry, Manifest, Port } from "./plan.js" */
 
 /** The context of a language model, unless it was trained for less or the caller names one. */
 const USUAL_CONTEXT = 2048;
@@ -19,6 +19,16 @@ const ARRAYS = {
 
 /** @type {(shape: number[]) => number} */
 const count = (shape) => shape.reduce((product, length) => product * length, 1);
+
+/**
+ * An entry without the ports that the host serves itself.
+ * @type {(entry: Entry) => Entry}
+ */
+const ownPorts = (entry) => ({
+  ...entry,
+  inputs: entry.entropy ? entry.inputs.slice(0, -1) : entry.inputs,
+  outputs: entry.assertions ? entry.outputs.slice(0, -1) : entry.outputs,
+});
 
 /**
  * A copy of an input's bytes, since its run may have to wait for others.
@@ -94,17 +104,22 @@ export async function load({ url, device: wanted, sizes = {}, onProgress = () =>
   async function run(inputs, name) {
     const entry = plan.entries.find((entry) => entry.name === (name ?? "main")) ?? (name === undefined && plan.entries[0]);
     if (!entry) throw new RangeError(`there is no function ${JSON.stringify(name)}`);
-    const extra = Object.keys(inputs).find((key) => entry.inputs.every((port) => port.name !== key));
+    const own = ownPorts(entry);
+    const extra = Object.keys(inputs).find((key) => own.inputs.every((port) => port.name !== key));
     if (extra !== undefined) throw new RangeError(`there is no input ${JSON.stringify(extra)}`);
+    const entropy = entry.inputs.slice(own.inputs.length).map(({ name }) => [name, { shape: [], data: [Math.floor(Math.random() * 2 ** 32)] }]);
+    inputs = { ...inputs, ...Object.fromEntries(entropy) };
     const bytes = entry.inputs.map((port) => bytesOf(port, inputs[port.name]));
     const sizes = bind(manifest, entry, entry.inputs.map((port) => inputs[port.name].shape), fixed);
     const results = await inTurn(() => device.run(entry, bytes, sizes));
+    const failure = entry.assertions?.[new Uint32Array(results[own.outputs.length], 0, 1)[0]];
+    if (failure !== undefined) throw new RangeError(failure);
     /** @type {(port: Port, index: number) => [string, Tensor]} */
     const output = ({ name, dtype, shape: dims }, index) => {
       const shape = dims.map((dim) => evaluate(dim, sizes));
       return [name, { dtype, shape, data: new ARRAYS[dtype](results[index], 0, count(shape)) }];
     };
-    return Object.fromEntries(entry.outputs.map(output));
+    return Object.fromEntries(own.outputs.map(output));
   }
 
   const tokenizer = metadata["llm.tokens.kinds"] && new Tokenizer(metadata);
@@ -112,7 +127,7 @@ export async function load({ url, device: wanted, sizes = {}, onProgress = () =>
   return {
     name: metadata["general.name"]?.text ?? decodeURIComponent(folder.pathname.split("/").at(-2) || "model"),
     device: device.name,
-    functions: plan.entries.map(({ name, inputs, outputs }) => ({ name, inputs: described(inputs), outputs: described(outputs) })),
+    functions: plan.entries.map(ownPorts).map(({ name, inputs, outputs }) => ({ name, inputs: described(inputs), outputs: described(outputs) })),
     tokenizer,
     run,
     generate: generator(run, tokenizer, metadata, fixed.get("C") ?? 0),

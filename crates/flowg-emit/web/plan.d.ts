@@ -34,6 +34,10 @@ export interface Entry {
   name: string;
   inputs: Port[];
   outputs: Port[];
+  /** Whether the last input is a u32 of random bits. */
+  entropy?: boolean;
+  /** If given, a run has failed when its last output is an index into these. */
+  assertions?: string[];
   steps: Step[];
   conditions: { value: Dim; fault: string }[];
   steering?: Steering;

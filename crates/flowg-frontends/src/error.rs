@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use flowg_ir::trace::Fault;
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -30,35 +32,17 @@ pub enum Error {
     },
 }
 
-/// An [`Error`] that has yet to be given its file.
-#[derive(Debug)]
-pub(crate) enum Fault {
-    Malformed(String),
-    Unsupported(String),
-    /// The graph depends on something that only the inputs can tell.
-    Undetermined(String),
+/// Makes an [`Error`] of a fault, which has yet to be given its file.
+pub(crate) trait InFile {
+    fn in_file(self, path: &Path) -> Error;
 }
 
-impl Fault {
-    pub(crate) fn in_file(self, path: &Path) -> Error {
+impl InFile for Fault {
+    fn in_file(self, path: &Path) -> Error {
         match self {
             Self::Malformed(cause) => Error::Malformed { path: path.into(), cause },
             Self::Unsupported(cause) | Self::Undetermined(cause) => Error::Unsupported { path: path.into(), cause },
         }
-    }
-
-    pub(crate) fn within(self, place: impl std::fmt::Display) -> Self {
-        match self {
-            Self::Malformed(cause) => Self::Malformed(format!("{place}: {cause}")),
-            Self::Unsupported(cause) => Self::Unsupported(format!("{place}: {cause}")),
-            Self::Undetermined(cause) => Self::Undetermined(format!("{place}: {cause}")),
-        }
-    }
-}
-
-impl From<flowg_ir::Error> for Fault {
-    fn from(error: flowg_ir::Error) -> Self {
-        Self::Malformed(error.to_string())
     }
 }
 

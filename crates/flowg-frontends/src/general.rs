@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use flowg_ir::Module;
+use flowg_ir::{Bindings, Bytes, Module, Symbol, Tensor};
 
-use crate::error::Fault;
+use crate::error::{Fault, InFile};
 
 /// What a model is before its inputs are known.
 pub enum General {
@@ -22,4 +22,21 @@ impl General {
             Err(fault) => Err(fault.in_file(path)),
         }
     }
+}
+
+/// A model with its weights apart from the rest, as an `.fg` file keeps it for inputs that its graph does not serve.
+pub struct Parts {
+    /// All but the weights, in the importer's own format.
+    pub skeleton: Bytes,
+    /// In the skeleton's order.
+    pub weights: Vec<Tensor>,
+}
+
+/// The symbols, with both bounds at the value of those that are fixed.
+pub(crate) fn pinned(symbols: &[Symbol], fixed: &Bindings) -> flowg_ir::Result<Vec<Symbol>> {
+    let pinned = |symbol: &Symbol| match fixed.get(symbol.name()) {
+        Some(value) => symbol.check(value).and_then(|()| Symbol::new(symbol.name(), value, Some(value))),
+        None => Ok(symbol.clone()),
+    };
+    symbols.iter().map(pinned).collect()
 }

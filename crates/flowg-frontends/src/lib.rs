@@ -4,7 +4,6 @@
 
 #[doc(hidden)]
 pub mod checkpoint;
-mod draft;
 mod error;
 mod formula;
 mod general;
@@ -19,4 +18,4 @@ pub mod torch;
 #[doc(hidden)]
 pub use error::{Error, Result};
 #[doc(hidden)]
-pub use general::General;
+pub use general::{General, Parts};

@@ -3,7 +3,8 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::{Dim, Error, FunctionGraph, Node, Op, Result};
+use crate::graph::Effects;
+use crate::{ConstId, Dim, Error, FunctionGraph, Node, Op, Result};
 
 /// The deepest nesting of bodies and custom operations in a body.
 const MAX_NESTING: usize = 32;
@@ -24,7 +25,7 @@ pub(crate) fn written_out(graph: &FunctionGraph) -> Result<usize> {
     Ok(graph.nodes().len() + inner)
 }
 
-/// A branch of [`Op::If`], the turn of [`Op::While`] or an element of [`Op::Map`]. Clones share the function.
+/// A branch of [`Op::If`], an iteration of [`Op::While`] or an element of [`Op::Map`]. Clones share the function.
 ///
 /// It sees its arguments and the module's symbols and constants, and no other value of the function around it.
 ///
@@ -51,7 +52,7 @@ pub struct Body {
     graph: Arc<FunctionGraph>,
     pub(crate) nesting: usize,
     nodes: usize,
-    pub(crate) publishes: bool,
+    pub(crate) effects: Effects,
 }
 
 impl Body {
@@ -70,8 +71,12 @@ impl Body {
         if nesting > MAX_NESTING {
             return fail(format!("branches and loops nest more than {MAX_NESTING} deep"));
         }
-        let publishes = graph.publishes();
-        Ok(Self { graph: Arc::new(graph), nesting, nodes, publishes })
+        let effects = graph.effects();
+        Ok(Self { graph: Arc::new(graph), nesting, nodes, effects })
+    }
+
+    pub(crate) fn with_constants(&self, ids: &[ConstId]) -> Self {
+        Self { graph: Arc::new(self.graph.with_constants(ids)), ..*self }
     }
 
     pub(crate) fn map_dims(&self, f: &mut dyn FnMut(&Dim) -> Dim) -> Self {

@@ -42,6 +42,14 @@ impl Bytes {
         Self { range: 0..(*owner).as_ref().len(), storage: Arc::new(Storage::Lent(owner)) }
     }
 
+    /// The bytes, which are copied unless this is the only view of a whole vector.
+    pub(crate) fn into_vec(mut self) -> Vec<u8> {
+        match Arc::get_mut(&mut self.storage) {
+            Some(Storage::Owned(bytes)) if bytes.len() == self.range.len() => std::mem::take(bytes),
+            _ => self.to_vec(),
+        }
+    }
+
     /// A part of this view.
     ///
     /// # Panics

@@ -62,10 +62,17 @@ impl CustomOp {
         if !body.measured().is_empty() {
             return fail("its body measures a symbol".into());
         }
+        if body.effects().asserts || body.effects().draws {
+            return fail("its body asserts, or draws entropy".into());
+        }
         if nesting > MAX_NESTING {
             return fail(format!("custom ops nest more than {MAX_NESTING} deep"));
         }
         Ok(Self { nodes: crate::body::written_out(&body)?, body: Some(body), nesting, ..self })
+    }
+
+    pub(crate) fn with_constants(&self, ids: &[crate::ConstId]) -> Self {
+        Self { body: self.body.as_ref().map(|body| body.with_constants(ids)), ..self.clone() }
     }
 
     /// Sets the kernel.

@@ -22,6 +22,11 @@ pub(crate) fn infer(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Vec
             vec![x.clone(), x.with_dtype(DType::I32)]
         }
         Op::SelectiveScan => layers::selective_scan(exactly(operands)?)?,
+        Op::Fft(_) => {
+            let [real, imaginary] = exactly(operands)?;
+            same(real, imaginary).and(last(real))?;
+            vec![accepts(matches!(real.dtype(), DType::F32 | DType::F64), real)?; 2]
+        }
         Op::Map { shape, targets, body } => map::map(shape, *targets, body, operands)?,
         Op::Atomic(op) => map::atomic(*op, operands)?,
         Op::Custom(custom) => {
@@ -144,6 +149,8 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             ensure!(slot.name().starts_with(State::METRICS), "only slots of metrics are published to");
             same(slot.ty(), x).map(|()| x.clone())
         }
+        Op::Assert(_) => conditioned(operands).and_then(exactly::<0>).map(|[]| Type::scalar(DType::Bool)),
+        Op::Entropy => exactly(operands).map(|[]| Type::scalar(DType::U32)),
         Op::Clock => {
             let [x] = exactly(operands)?;
             ensure!(x.rank() == 0, "it waits for a value of rank 0, not {x}");
@@ -308,6 +315,7 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
         }
         Op::Sort { .. }
         | Op::SelectiveScan
+        | Op::Fft(_)
         | Op::Custom(_)
         | Op::If(_)
         | Op::While { .. }

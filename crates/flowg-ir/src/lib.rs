@@ -18,6 +18,7 @@
 //! # Ok::<(), flowg_ir::Error>(())
 //! ```
 
+mod attributes;
 mod body;
 mod builder;
 mod bytes;
@@ -40,13 +41,19 @@ mod mapping;
 mod metadata;
 mod module;
 mod op;
+pub mod passes;
+mod pattern;
+mod rewrite;
 mod scalar;
 mod tables;
 mod tensor;
 mod text;
+pub mod trace;
 mod types;
+mod uses;
 mod verify;
 
+pub use attributes::Fft;
 pub use body::Body;
 pub use builder::Builder;
 pub use bytes::Bytes;
@@ -66,6 +73,14 @@ pub use mapping::Watch;
 pub use metadata::{Metadata, MetadataValue};
 pub use module::{ConstId, Module, State, StateId};
 pub use op::{AtomicOp, BinaryOp, Combiner, CompareOp, Op, Precision, ReduceOp, UnaryOp};
+pub use pattern::{Pattern, Rule};
+pub use rewrite::{Replacement, Rewriter, rewrite, rewrite_outputs, with_bodies};
 pub use scalar::{Real, Scalar};
 pub use tensor::Tensor;
 pub use types::{DType, Type};
+pub use uses::Uses;
+
+/// Random bits for a run whose function has [`Op::Entropy`]. They are not fit for keys.
+pub fn entropy() -> u32 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0) as u32
+}

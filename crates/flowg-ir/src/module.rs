@@ -174,6 +174,22 @@ impl Module {
         self.function_index = Arc::new(self.functions.iter().map(|function| function.name().into()).zip(0..).collect());
     }
 
+    /// Its symbols and constants, for a function that is run and dropped.
+    pub(crate) fn without_functions(&self) -> Self {
+        Self { constants: self.constants.clone(), ..self.only_symbols() }
+    }
+
+    pub(crate) fn only_symbols(&self) -> Self {
+        Self { symbols: self.symbols.clone(), symbol_index: self.symbol_index.clone(), ..Self::default() }
+    }
+
+    /// Keeps the constants that `kept` marks. `ids` has their new places.
+    pub(crate) fn renumber_constants(&mut self, kept: &[bool], ids: &[ConstId]) {
+        let mut kept = kept.iter();
+        Arc::make_mut(&mut self.constants).retain(|_| kept.next() == Some(&true));
+        self.functions = Arc::new(self.functions.iter().map(|function| function.with_constants(ids)).collect());
+    }
+
     /// Facts that travel with the module.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::{Body, ConstId, CustomOp, DType, Dim, Real, Scalar, StateId, Type};
+use crate::graph::Effects;
+use crate::{Body, ConstId, CustomOp, DType, Dim, Fft, Real, Scalar, StateId, Type};
 
 /// Declares an enum whose variants each have one spelling, used in messages and stored formats.
 macro_rules! keywords {
@@ -181,6 +182,42 @@ keywords! {
         Swap = "swap",
         /// The first value if it equals the second, and else itself.
         CompareSwap = "compare_swap",
+    }
+}
+
+impl ReduceOp {
+    /// The operation that it repeats.
+    pub fn step(self) -> BinaryOp {
+        match self {
+            Self::Sum => BinaryOp::Add,
+            Self::Product => BinaryOp::Mul,
+            Self::Min => BinaryOp::Min,
+            Self::Max => BinaryOp::Max,
+        }
+    }
+
+    /// What it gives for no elements. A `u64` is held as its bits.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        let (float, integer) = match self {
+            Self::Sum => (0.0, 0),
+            Self::Product => (1.0, 1),
+            Self::Min => (f64::INFINITY, *dtype.range().end()),
+            Self::Max => (f64::NEG_INFINITY, *dtype.range().start()),
+        };
+        if dtype.is_float() { Scalar::Float(float) } else { Scalar::Int(integer as i64) }
+    }
+}
+
+impl Combiner {
+    /// The operation that merges an update into its target, unless the update replaces it.
+    pub fn step(self) -> Option<BinaryOp> {
+        match self {
+            Self::Replace => None,
+            Self::Add => Some(BinaryOp::Add),
+            Self::Mul => Some(BinaryOp::Mul),
+            Self::Min => Some(BinaryOp::Min),
+            Self::Max => Some(BinaryOp::Max),
+        }
     }
 }
 
@@ -376,6 +413,12 @@ pub enum Op {
     Clock,
     /// Gives its operand, and shows it to the host in a slot of [metrics](crate::State::METRICS) while the run goes on.
     Publish(StateId),
+    /// Gives its operand, a `bool[]`. If that is false, the run fails with this message.
+    Assert(Arc<str>),
+    /// A `u32[]` of random bits. It is one value throughout a run, and another in the next.
+    Entropy,
+    /// `(real, imaginary)`: the discrete Fourier transform along the last axis, as two such parts. They are f32 or f64.
+    Fft(Fft),
     /// An operation defined outside this crate.
     Custom(Arc<CustomOp>),
 }
@@ -424,6 +467,9 @@ impl Op {
             Self::Atomic(_) => "atomic",
             Self::Clock => "clock",
             Self::Publish(_) => "publish",
+            Self::Assert(_) => "assert",
+            Self::Entropy => "entropy",
+            Self::Fft(_) => "fft",
             Self::Custom(_) => "custom",
         }
     }
@@ -433,11 +479,22 @@ impl Op {
         use Op::*;
         !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
             && !matches!(self, ExpertMatMul { .. } | SelectiveScan | Sorted { .. } | Atomic(_) | Clock | Publish(_))
+            && !matches!(self, Fft(_))
     }
 
     /// Whether it must run even if nothing uses its results.
     pub fn has_effect(&self) -> bool {
-        matches!(self, Self::Measure { .. } | Self::Publish(_)) || self.bodies().iter().any(|body| body.publishes)
+        let Effects { publishes, asserts, .. } = self.effects();
+        publishes || asserts || matches!(self, Self::Measure { .. })
+    }
+
+    pub(crate) fn effects(&self) -> Effects {
+        let own = Effects {
+            publishes: matches!(self, Self::Publish(_)),
+            asserts: matches!(self, Self::Assert(_)),
+            draws: matches!(self, Self::Entropy),
+        };
+        self.bodies().iter().map(|body| body.effects).fold(own, Effects::and)
     }
 
     /// The functions that it owns, if it is a branch, a loop or a map.

@@ -71,6 +71,10 @@ impl Tensor {
         &self.bytes
     }
 
+    pub(crate) fn into_bytes(self) -> Bytes {
+        self.bytes
+    }
+
     /// The elements, converted to f32.
     pub fn to_f32(&self) -> Vec<f32> {
         self.values().map(|value| value as f32).collect()

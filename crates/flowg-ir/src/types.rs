@@ -64,6 +64,12 @@ impl DType {
     pub fn is_signed(self) -> bool {
         self.is_float() || matches!(self, Self::I8 | Self::I16 | Self::I32 | Self::I64)
     }
+
+    /// The numbers that an integer type holds, or 0 and 1 for `bool`.
+    pub fn range(self) -> std::ops::RangeInclusive<i128> {
+        let bits = if self == Self::Bool { 1 } else { 8 * self.bytes() as u32 };
+        if self.is_signed() { -1 << (bits - 1)..=(1 << (bits - 1)) - 1 } else { 0..=(1 << bits) - 1 }
+    }
 }
 
 impl Serialize for DType {
@@ -114,6 +120,16 @@ impl Type {
     /// The number of elements.
     pub fn elements(&self) -> Dim {
         self.shape.iter().product()
+    }
+
+    /// The number of elements, if the shape names no symbol.
+    pub fn static_elements(&self) -> Option<usize> {
+        self.static_shape()?.into_iter().try_fold(1, usize::checked_mul)
+    }
+
+    /// The lengths, if they name no symbol.
+    pub fn static_shape(&self) -> Option<Vec<usize>> {
+        self.shape().iter().map(|dim| usize::try_from(dim.as_const()?).ok()).collect()
     }
 
     /// The same shape with another element type.

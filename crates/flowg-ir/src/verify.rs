@@ -111,7 +111,9 @@ pub(crate) fn function(module: &Module, graph: &FunctionGraph) -> Result<()> {
     }
     let is_metrics =
         |slot: StateId| module.states().get(slot.index()).is_some_and(|x| x.name().starts_with(State::METRICS));
-    if graph.publishes() && graph.nodes.iter().any(|node| matches!(node.op, Op::State(slot) if is_metrics(slot))) {
+    if graph.effects().publishes
+        && graph.nodes.iter().any(|node| matches!(node.op, Op::State(slot) if is_metrics(slot)))
+    {
         return Err(Error::invalid(
             format!("function {:?}", graph.name),
             "it publishes metrics, so it cannot read any",

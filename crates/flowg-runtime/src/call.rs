@@ -120,6 +120,11 @@ impl Model {
         };
         Ok(match (&self.origin, function) {
             (Origin::Onnx(source), "main") => source.inputs().iter().map(of_port).collect(),
+            (Origin::Embedded(embedded), "main") if let Some(source) = &embedded.ports => {
+                let mut inputs: Vec<_> = self.signature(function)?.inputs.into_iter().map(plain).collect();
+                inputs.extend(source.inputs().iter().filter(|port| port.has_default()).map(of_port));
+                inputs
+            }
             (Origin::Torch(source), "main") if self.undetermined().is_some() => {
                 source.inputs().iter().cloned().map(plain).collect()
             }
@@ -133,7 +138,7 @@ impl Model {
         let inputs = self.inputs(function)?;
         let find = |name: &str| inputs.iter().find(|input| input.name == name);
         let datum = match flowg_io::read(path, &|key| key.and_then(find).or(name.and_then(find))?.ty.clone())? {
-            None if let Origin::Onnx(source) = &self.origin => {
+            None if let Some(source) = self.onnx_ports() => {
                 onnx::read_pb(path, source.inputs().iter().find(|port| Some(port.name()) == name))?
             }
             None => onnx::read_pb(path, None)?,
@@ -171,6 +176,9 @@ impl Model {
             Origin::Onnx(source) => self.onnx_call(source, given, sizes),
             Origin::Torch(source) => self.torch_call(source, given, sizes),
             Origin::Lux(script) => script.call(self, given, sizes),
+            Origin::Embedded(embedded) => {
+                self.general_call(function, given, sizes).or_else(|refusal| embedded.call(self, given, sizes, refusal))
+            }
         })
     }
 

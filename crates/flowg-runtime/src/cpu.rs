@@ -29,7 +29,7 @@ impl Device for Processor {
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let machine = Machine::load(*self, &workload.graph()?, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
-        let chains = Chain::of_outline(machine.outline());
+        let chains = Chain::of_schedule(machine.schedule());
         let session = Loaded { processor: *self, machine, signatures, fixed, finished: VecDeque::new(), submits: 0 };
         metered(session, chains, self.info(), workload)
     }

@@ -34,6 +34,7 @@ mod chain;
 mod cpu;
 mod device;
 mod effects;
+mod embedded;
 mod energy;
 mod load;
 mod lux;

@@ -9,6 +9,7 @@ use flowg_io::Error as FileError;
 use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Tensor, Type, Watch, keys};
 use flowg_rights::{Grant, Rights};
 
+use crate::embedded::Embedded;
 use crate::lux::Script;
 use crate::specialize::{reduce_precision, specialize};
 use crate::{Error, LoadOptions, Quantization, Result, Signature};
@@ -16,8 +17,6 @@ use crate::{Error, LoadOptions, Quantization, Result, Signature};
 /// How much of a file is looked at to tell what it is.
 const HEAD_BYTES: usize = 512;
 const GGUF_MAGIC: &[u8] = b"GGUF";
-/// The metadata key under which a module with no functions holds an ONNX model that has no general graph.
-const SOURCE_KEY: &str = "onnx.model";
 
 /// A graph, or kernels compiled from one. Weights stay mapped, and clones share them.
 #[derive(Clone)]
@@ -41,6 +40,7 @@ pub(crate) enum Origin {
     Onnx(Arc<onnx::Source>),
     Torch(Arc<torch::Source>),
     Lux(Arc<Script>),
+    Embedded(Arc<Embedded>),
 }
 
 #[derive(Clone)]
@@ -94,16 +94,14 @@ impl Model {
         earlier.during(read).map(|(model, files)| Self { files, ..model })
     }
 
-    fn from_onnx(name: String, format: &'static str, source: Arc<onnx::Source>, sizes: &Bindings) -> Result<Self> {
-        require_feature!("onnx", name);
-        let form = source.general(sizes)?.into();
-        Ok(Self { origin: Origin::Onnx(source), ..Self::new(name, format, form) })
-    }
-
-    fn from_torch(name: String, source: Arc<torch::Source>, sizes: &Bindings) -> Result<Self> {
-        require_feature!("pytorch", name);
-        let form = source.general(sizes)?.into();
-        Ok(Self { origin: Origin::Torch(source), ..Self::new(name, "pt2", form) })
+    /// Imports an ONNX or PyTorch model, with some sizes fixed.
+    pub(crate) fn from_origin(name: String, format: &'static str, origin: Origin, sizes: &Bindings) -> Result<Self> {
+        let general = match &origin {
+            Origin::Onnx(source) if cfg!(feature = "onnx") => source.general(sizes)?,
+            Origin::Torch(source) if cfg!(feature = "pytorch") => source.general(sizes)?,
+            _ => unreachable!("only the importers of this build make sources"),
+        };
+        Ok(Self { origin, ..Self::new(name, format, general.into()) })
     }
 
     /// Loads a GGUF, ONNX, `.pt2`, `.lux`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the
@@ -150,12 +148,13 @@ impl Model {
             ("fg", Module::open(path)?)
         } else if torch::is_archive(head) {
             require_feature!("pytorch", name);
-            return Self::from_torch(name, torch::Source::from_bytes(path, file)?.into(), &Bindings::new());
+            let origin = Origin::Torch(torch::Source::from_bytes(path, file)?.into());
+            return Self::from_origin(name, "pt2", origin, &Bindings::new());
         } else if let Some(cause) = impostor(head) {
             return refuse(cause);
         } else if onnx::is_onnx(head) || path.extension().is_some_and(|extension| extension == "onnx") && !is_text {
             require_feature!("onnx", name);
-            return Self::from_onnx(name, "onnx", onnx::Source::open(path)?.into(), &Bindings::new());
+            return Self::from_origin(name, "onnx", Origin::Onnx(onnx::Source::open(path)?.into()), &Bindings::new());
         } else if (binary_name && !is_text) || head.contains(&0) {
             return refuse(&format!(
                 "not a GGUF, ONNX, .pt2, .fg or .fgt file: it starts with \"{}\"",
@@ -166,14 +165,7 @@ impl Model {
                 .map_err(|cause| FileError::new(path, format!("not a model, nor text: {cause}")))?;
             ("fgt", Module::from_text(text).map_err(|cause| FileError::new(path, cause))?)
         };
-        match module.metadata().bytes(SOURCE_KEY) {
-            Some(file) if module.functions().is_empty() => {
-                require_feature!("onnx", name);
-                let source = onnx::Source::from_bytes(path, file.to_vec().into())?;
-                Self::from_onnx(name, format, source.into(), &Bindings::new())
-            }
-            _ => Ok(Self::new(name, format, Form::Graph(module))),
-        }
+        Self::from_stored(name, format, module)
     }
 
     /// Loads a language model with dense weights, from a GGUF file or a checkpoint, and packs its matrices in memory.
@@ -213,16 +205,16 @@ impl Model {
     }
 
     fn specialized(self, sizes: &Bindings) -> Result<Self> {
-        let again = match &self.origin {
-            Origin::Settled => return Ok(Self { form: Form::Graph(specialize(self.graph()?, sizes)?), ..self }),
-            Origin::Lux(script) => return script.with_sizes(&self, sizes),
-            Origin::Onnx(source) => Self::from_onnx(self.name, self.format, source.clone(), sizes)?,
-            Origin::Torch(source) => Self::from_torch(self.name, source.clone(), sizes)?,
-        };
-        again.with_precision(self.precision)
+        match &self.origin {
+            Origin::Settled | Origin::Embedded(_) => {
+                Ok(Self { form: Form::Graph(specialize(self.graph()?, sizes)?), ..self })
+            }
+            Origin::Lux(script) => script.with_sizes(&self, sizes),
+            _ => Self::from_origin(self.name, self.format, self.origin, sizes)?.with_precision(self.precision),
+        }
     }
 
-    /// With [`Precision::Reduced`], the same model with every matrix product allowed to round its operands.
+    /// With [`Precision::Reduced`], the same model with every matmul allowed to round its operands.
     pub fn with_precision(self, precision: Precision) -> Result<Self> {
         match &self.form {
             _ if precision == Precision::Exact => Ok(self),
@@ -252,28 +244,29 @@ impl Model {
         self.module().ok_or_else(|| self.no_graph())
     }
 
-    /// What an `.fg` file holds: the graph or, for an undetermined model, the ONNX file to import at each run.
-    #[doc(hidden)]
-    pub fn to_stored(&self) -> Result<Module> {
-        let (Form::Undetermined(_), Origin::Onnx(source)) = (&self.form, &self.origin) else {
-            return self.graph().cloned();
-        };
-        let refusal = || Error::Input(format!("{}; a model with external data cannot be stored so", self.no_graph()));
-        let mut module = Module::new();
-        module.metadata_mut().set(SOURCE_KEY, source.self_contained().ok_or_else(refusal)?.to_vec());
-        Ok(module)
-    }
-
     /// What to hand the emitter of `format`. `sizes` are those that [`Model::with_sizes`] was given.
     ///
     /// Other runtimes cannot import an undetermined model again, so they get a graph that computes more for itself.
     pub fn to_emitted(&self, format: &str, sizes: &Bindings) -> Result<Module> {
-        match (&self.form, &self.origin) {
-            (Form::Undetermined(_), Origin::Onnx(source)) if format != "fg" => {
-                let form = source.exported(sizes, format == "onnx")?.into();
-                Self { form, ..self.clone() }.with_precision(self.precision)?.graph().cloned()
-            }
-            _ => self.to_stored(),
+        if format == "fg" {
+            return self.to_stored();
+        }
+        let keeps_defaults = format == "onnx" && self.onnx_ports().is_some_and(onnx::Source::has_defaults);
+        if !keeps_defaults && self.undetermined().is_none() {
+            return self.graph().cloned();
+        }
+        let Origin::Onnx(source) = self.imported()? else { return Err(self.no_graph()) };
+        let stored = if let Origin::Embedded(embedded) = &self.origin { embedded.fixed() } else { Bindings::new() };
+        let form = source.exported(&stored.iter().chain(sizes.iter()).collect(), format == "onnx")?.into();
+        Self { form, ..self.clone() }.with_precision(self.precision)?.graph().cloned()
+    }
+
+    /// The ONNX model that it comes from, which may lack its weights.
+    pub(crate) fn onnx_ports(&self) -> Option<&onnx::Source> {
+        match &self.origin {
+            Origin::Onnx(source) => Some(source),
+            Origin::Embedded(embedded) => embedded.ports.as_ref(),
+            _ => None,
         }
     }
 
@@ -327,7 +320,7 @@ impl Model {
             Form::Graph(module) => module.symbols(),
             Form::Compiled(executable) => &executable.plan().symbols,
             Form::Undetermined(_) => match &self.origin {
-                Origin::Settled => &[],
+                Origin::Settled | Origin::Embedded(_) => &[],
                 Origin::Onnx(source) => source.symbols(),
                 Origin::Torch(source) => source.symbols(),
                 Origin::Lux(script) => &script.symbols,
@@ -341,7 +334,7 @@ impl Model {
             let symbol = self.symbols().iter().find(|symbol| symbol.name() == name)?;
             symbol.max().filter(|&max| max == symbol.min()).map(Dim::from)
         };
-        let texts = self.metadata().texts(onnx::ASSUMPTIONS_KEY).unwrap_or_default();
+        let texts = self.metadata().texts(flowg_ir::trace::ASSUMPTIONS_KEY).unwrap_or_default();
         texts.iter().map(|text| text.parse().unwrap_or(Dim::from(-1)).substitute(pinned)).collect()
     }
 
@@ -365,7 +358,7 @@ impl Model {
                 .collect(),
             Form::Compiled(executable) => (executable.plan().entries.iter())
                 .map(|entry| {
-                    let ports = [&entry.inputs, &entry.outputs];
+                    let ports = entry.effects.own_ports(&entry.inputs, &entry.outputs);
                     let [inputs, outputs] = ports.map(|ports| {
                         ports.iter().map(|port| (port.name.clone(), Type::new(port.dtype, &port.shape))).collect()
                     });

@@ -127,7 +127,7 @@ impl Session for Loaded {
         let used: BTreeSet<_> =
             entry.buffers().filter(|&buffer| plan.buffers[buffer].region == Region::Registers).collect();
         space.place(plan, used.into_iter(), &bindings, self.working)?;
-        for (port, input) in entry.inputs.iter().zip(inputs) {
+        for (port, input) in entry.inputs.iter().zip(&*entry.effects.inputs(inputs)) {
             space.bytes(port.buffer)[..input.bytes().len()].copy_from_slice(input.bytes());
         }
         entry.steering.iter().for_each(|steering| space.bytes(steering.buffer).fill(0));
@@ -167,7 +167,7 @@ impl Session for Loaded {
         }
         self.receipt.submits += 1;
         let outputs = entry.outputs.iter().map(|port| Ok(port.tensor(space.bytes(port.buffer), &bindings)?));
-        self.finished.push_back(outputs.collect::<Result<_>>()?);
+        self.finished.push_back(entry.effects.outputs(outputs.collect::<Result<_>>()?).map_err(Error::Input)?);
         Ok(())
     }
 

@@ -95,6 +95,8 @@ impl Adapter {
             // Lavapipe emulates them, and takes many seconds to compile each kernel that uses them.
             prefers_matrices: properties.device_type != vk::PhysicalDeviceType::CPU,
             clock: false,
+            float64: false,
+            atomics64: false,
             tuning: Default::default(),
         };
         let mut adapter = Self {
@@ -151,6 +153,9 @@ impl Adapter {
         let v12: vk::PhysicalDeviceVulkan12Properties = self.properties(true);
         self.driver = format!("{} {}", text(v12.driver_name_as_c_str()), text(v12.driver_info_as_c_str()));
         self.keeps_nan = v12.shader_signed_zero_inf_nan_preserve_float32 != 0;
+        self.capabilities.float64 = core.shader_float64 & v12.shader_signed_zero_inf_nan_preserve_float64 != 0;
+        let atomics = self.features.v12.shader_buffer_int64_atomics & self.features.v12.shader_shared_int64_atomics;
+        self.capabilities.atomics64 = core.shader_int64 & atomics != 0;
         self.max_allocation = v11.max_memory_allocation_size;
         if v13 {
             let buffers: vk::PhysicalDeviceMaintenance4Properties = self.properties(true);

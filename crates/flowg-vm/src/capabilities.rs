@@ -25,6 +25,8 @@ pub(crate) struct Capabilities {
     /// Whether they are worth choosing unasked.
     pub(crate) prefers_matrices: bool,
     pub(crate) clock: bool,
+    pub(crate) float64: bool,
+    pub(crate) atomics64: bool,
     pub(crate) tuning: BTreeMap<String, u32>,
 }
 
@@ -51,7 +53,9 @@ impl Capabilities {
                 ("integer_dot", 1) if self.integer_dot => self.prefers_integer_dot = true,
                 ("matrix", 0) => self.matrices.clear(),
                 ("matrix", 1) if !self.matrices.is_empty() => self.prefers_matrices = true,
-                ("subgroup" | "integer_dot" | "matrix", _) => {
+                ("float64", 0) => self.float64 = false,
+                ("atomics64", 0) => self.atomics64 = false,
+                ("subgroup" | "integer_dot" | "matrix" | "float64" | "atomics64", _) => {
                     return Err(refuse(format!("the device does not offer {name}={value}")));
                 }
                 _ => drop(self.tuning.insert(name.into(), value)),
@@ -83,7 +87,7 @@ impl Capabilities {
         if target.subgroup > 1 && self.prefers_matrices {
             target.matrix = self.matrices.iter().copied().max_by_key(|&[m, n, k]| ([m, n, k] == [16; 3], m * n * k));
         }
-        target.clock = self.clock;
+        (target.clock, target.float64, target.atomics64) = (self.clock, self.float64, self.atomics64);
         target.tuning = self.tuning.clone();
         target
     }
@@ -105,6 +109,12 @@ impl Capabilities {
         }
         if target.clock && !self.clock {
             lacks.push("a clock".into());
+        }
+        if target.float64 && !self.float64 {
+            lacks.push("f64".into());
+        }
+        if target.atomics64 && !self.atomics64 {
+            lacks.push("64-bit atomics".into());
         }
         if let Some([m, n, k]) = target.matrix.filter(|shape| !self.matrices.contains(shape)) {
             lacks.push(format!("{m}x{n}x{k} cooperative matrices"));
@@ -129,6 +139,8 @@ mod tests {
             matrices: vec![[16, 8, 16], [16, 16, 16], [32, 32, 16]],
             prefers_matrices: true,
             clock: false,
+            float64: true,
+            atomics64: true,
             tuning: BTreeMap::new(),
         };
         card.apply(overrides).map(|()| card)

@@ -42,6 +42,8 @@ impl Device {
         let mut v12 = vk::PhysicalDeviceVulkan12Features {
             buffer_device_address: vk::TRUE,
             scalar_block_layout: v12.scalar_block_layout,
+            shader_buffer_int64_atomics: v12.shader_buffer_int64_atomics,
+            shader_shared_int64_atomics: v12.shader_shared_int64_atomics,
             shader_float16: v12.shader_float16,
             shader_int8: v12.shader_int8,
             shader_subgroup_extended_types: v12.shader_subgroup_extended_types,

@@ -221,6 +221,7 @@ impl Machine {
         static TICKETS: AtomicU64 = AtomicU64::new(0);
 
         let chain = self.evaluator.chain(entry, bindings)?;
+        let inputs = &*self.evaluator.executable.plan().entries[chain.entry].effects.inputs(inputs);
         let takes = chain.inputs.iter().map(|input| (input.dtype, &input.shape[..]));
         if !takes.clone().eq(inputs.iter().map(|input| (input.dtype(), input.shape()))) {
             let takes: Vec<_> = takes.map(|(dtype, shape)| Type::new(dtype, shape.iter().copied())).collect();

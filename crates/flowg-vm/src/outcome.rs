@@ -30,5 +30,6 @@ pub(crate) fn outcome(plan: &Plan, chain: &Chain, mapped: &Bytes, may_lend: bool
         let bytes = if may_lend && len >= LENT_BYTES { view } else { view.to_vec().into() };
         Tensor::from_bytes(port.dtype, shape, bytes).map_err(|error| refuse(error.to_string()))
     };
-    entry.outputs.iter().zip(&chain.outputs).map(output).collect::<Result<_>>().map(Some)
+    let outputs = entry.outputs.iter().zip(&chain.outputs).map(output).collect::<Result<_>>()?;
+    entry.effects.outputs(outputs).map(Some).map_err(Error::Input)
 }

@@ -104,7 +104,7 @@ fn run(rng: &mut Rng, module: &Module) -> Option<()> {
 /// Compiles for the CPU and for some GPU, down to SPIR-V, and now and then to another format.
 pub(crate) fn compile(rng: &mut Rng, module: &Module) -> Reached {
     module.verify().expect("what a parser accepts is verified");
-    let for_cpu = flowg_compile::outline::outline(module, &Target::cpu());
+    let for_cpu = flowg_compile::schedule::schedule(module, &Target::minimal());
     let mut target = Target::portable();
     let format = *pick(rng, &["onnx", "stablehlo", "linalg", "triton", "wgsl", "wasm", "dot", "text"]);
     if rng.u8(..4) == 0 {

@@ -4,7 +4,6 @@ use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, ReduceOp, Scalar, 
 
 use super::trace::{Array, Held, Traced, Tracer};
 use super::{Register, Step, Term};
-use crate::templates::{fold_identity, fold_step, merge_step};
 
 fn moved(at: &[Register], axis: usize, to: Register) -> Vec<Register> {
     [&at[..axis], &[to], &at[axis + 1..]].concat()
@@ -133,14 +132,14 @@ impl Tracer {
         len: &Dim,
         term: &mut dyn FnMut(&mut Self, Register) -> Traced<Register>,
     ) -> Traced<Register> {
-        let identity = fold_identity(op, dtype);
+        let identity = op.identity(dtype);
         let identity = if dtype.is_float() { Scalar::Float(identity.as_f64()) } else { identity };
         let first = self.w.define(Term::Literal(identity), wide(dtype));
         let total = self.w.variable(first);
         self.count(len, &mut |t, index| {
             let (new, old) = (term(t, index)?, t.w.get(total));
             let new = t.w.cast(new, wide(dtype));
-            let next = t.w.binary(fold_step(op), old, new);
+            let next = t.w.binary(op.step(), old, new);
             t.w.push(Step::Set(total, next));
             Ok(())
         })?;
@@ -157,7 +156,7 @@ impl Tracer {
                 let number = self.w.size(number);
                 let is_it = self.w.compare(CompareOp::Eq, position, number);
                 let is_it = self.w.binary(BinaryOp::And, is_inside, is_it);
-                let new = merge_step(how).map_or(value, |op| self.w.binary(op, *element, value));
+                let new = how.step().map_or(value, |op| self.w.binary(op, *element, value));
                 *element = self.w.select(is_it, new, *element);
             }
         }
@@ -175,7 +174,7 @@ impl Tracer {
         for at in 0..totals.len() {
             totals[at] = self.w.cast(totals[at], wide(dtype));
             if at / stride % len > 0 {
-                totals[at] = self.w.binary(fold_step(op), totals[at - stride], totals[at]);
+                totals[at] = self.w.binary(op.step(), totals[at - stride], totals[at]);
             }
         }
         Ok(Array::of(x.ty.clone(), totals.into_iter().map(|total| self.w.cast(total, dtype)).collect()))

@@ -8,7 +8,6 @@ use foldhash::HashMap;
 use super::prune::prune;
 use super::writer::Writer;
 use super::{Code, Register, Step, Term};
-use crate::simplify::live_nodes;
 
 /// The most elements of an array that is computed where it stands, and of one that must be.
 const EAGER: i64 = 16;
@@ -148,7 +147,7 @@ impl Tracer {
 
     fn call(&mut self, graph: &FunctionGraph, arguments: Vec<Array>) -> Traced<Vec<Array>> {
         let mut arrays: HashMap<_, _> = graph.inputs().iter().map(|(_, input)| *input).zip(arguments).collect();
-        for (node, _) in graph.nodes().iter().zip(live_nodes(graph)).filter(|(_, is_live)| *is_live) {
+        for (node, _) in graph.nodes().iter().zip(graph.live_nodes()).filter(|(_, is_live)| *is_live) {
             let operands = node.operands().iter().map(|operand| arrays[operand].clone()).collect();
             let types = node.results().iter().map(|&result| graph.ty(result).clone()).collect();
             arrays.extend(node.results().iter().copied().zip(self.node(node.op(), operands, types)?));

@@ -2,27 +2,25 @@
 //!
 //! A value is either *stored* in a buffer or recomputed, as an expression, inside each group that reads it. A group is
 //! built around *anchors*, the nodes that need a template's loops. What follows an anchor element by element joins it as
-//! its epilogue. Products of one input with several weights then merge, and a norm of that input may join them too.
+//! its epilogue. Matmuls of one input with several weights then merge, and a norm of that input may join them too.
 
-mod attention;
-mod recurrence;
+mod compact;
+mod signature;
 mod storage;
-mod uses;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
 
-pub use attention::PlainAttention;
-pub(crate) use attention::plain_attention;
-pub(crate) use recurrence::is_in_place;
-pub(crate) use uses::Uses;
+pub(crate) use compact::compact_values;
+pub(crate) use signature::{Form, Signature, Survey};
 
 use crate::Target;
+use crate::claims::{
+    PlainAttention, Template, Views, is_elementwise, is_linear, is_routed, plain_attention, result_of,
+};
 use crate::element::Code;
-use crate::simplify::{names_state, updates_state};
-use crate::templates::{Template, is_linear, is_routed};
 
 /// The most nodes in an epilogue, and the most in an expression that is recomputed.
 const MAX_NODES: usize = 48;
@@ -30,11 +28,6 @@ const MAX_NODES: usize = 48;
 const LONGEST_ROW: i64 = 1 << 16;
 /// The most branches in a group.
 const MAX_BRANCHES: usize = 4;
-
-/// The one result of a node that a kernel computes. Of a sort that is the order: its values are gathered by it.
-pub fn result_of(node: &Node) -> Value {
-    *node.results().last().expect("a node has a result")
-}
 
 /// One dispatch. Nodes are named by their positions in the function.
 #[derive(Clone, Debug)]
@@ -126,17 +119,17 @@ pub(crate) fn fuse(graph: &FunctionGraph, target: &Target) -> (Vec<Group>, Vec<b
     storage::store_the_rest(&fusion)
 }
 
-/// A product's input, its operation and, of an expert product, the choices and the number of experts.
+/// A matmul's input, its operation and, of an expert matmul, the choices and the number of experts.
 type Kinship<'a> = (Value, &'a Op, Option<(Value, &'a Dim)>);
 
 /// A group being formed.
-struct Draft {
+struct Candidate {
     group: Group,
     /// It runs in the place of its last node, which must come before this one.
     deadline: usize,
 }
 
-impl Draft {
+impl Candidate {
     fn position(&self) -> usize {
         self.group.branches.iter().map(|branch| branch.sink.node()).max().expect("a group has a branch")
     }
@@ -145,28 +138,24 @@ impl Draft {
 struct Fusion<'a> {
     graph: &'a FunctionGraph,
     target: &'a Target,
-    uses: Uses,
+    uses: Views,
     /// For each node that reads a state version, the node that replaces that version.
     deadlines: Vec<usize>,
-    /// For each node, the draft that computes it.
+    /// For each node, the candidate that computes it.
     owner: Vec<Option<usize>>,
-    drafts: Vec<Option<Draft>>,
-}
-
-pub(crate) fn is_elementwise(op: &Op) -> bool {
-    matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Bitcast(_) | Op::Silu)
+    candidates: Vec<Option<Candidate>>,
 }
 
 impl<'a> Fusion<'a> {
     fn new(graph: &'a FunctionGraph, target: &'a Target) -> Self {
-        let uses = Uses::of(graph);
+        let uses = Views::of(graph);
         let mut deadlines = vec![usize::MAX; graph.nodes().len()];
-        for (number, node) in graph.nodes().iter().enumerate().filter(|(_, node)| updates_state(node)) {
+        for (number, node) in graph.nodes().iter().enumerate().filter(|(_, node)| node.updates_state()) {
             for &reader in uses.users(node.operands()[0]).iter().filter(|&&reader| reader != number) {
                 deadlines[reader] = deadlines[reader].min(number);
             }
         }
-        Self { graph, target, uses, deadlines, owner: vec![None; graph.nodes().len()], drafts: vec![] }
+        Self { graph, target, uses, deadlines, owner: vec![None; graph.nodes().len()], candidates: vec![] }
     }
 
     fn node(&self, number: usize) -> &'a Node {
@@ -189,7 +178,7 @@ impl<'a> Fusion<'a> {
         };
         match node.op() {
             Op::Reshape(_) => true,
-            Op::Scatter(_) | Op::Assign => updates_state(node) && only(1),
+            Op::Scatter(_) | Op::Assign => node.updates_state() && only(1),
             Op::Rope { interleaved: true } => {
                 matches!(anchor.op(), Op::MatMul { .. })
                     && even(result_of(anchor))
@@ -200,14 +189,14 @@ impl<'a> Fusion<'a> {
         }
     }
 
-    /// The longest epilogue from which a single value leaves, with the anchor first. It may lead into another draft,
+    /// The longest epilogue from which a single value leaves, with the anchor first. It may lead into another candidate,
     /// and through the nodes that `also` accepts.
     fn epilogue(&self, anchor: usize, may_enter: impl Fn(usize) -> bool, also: impl Fn(&Node) -> bool) -> Vec<usize> {
         let (mut members, mut closed) = (vec![anchor], 1);
         let (mut waiting, mut deadline) = (BTreeSet::new(), usize::MAX);
         loop {
             let last = members[members.len() - 1];
-            if self.uses.is_output(self.result(last)) || names_state(self.node(last)) || members.len() == MAX_NODES {
+            if self.uses.is_output(self.result(last)) || self.node(last).names_state() || members.len() == MAX_NODES {
                 break;
             }
             waiting.extend(self.users_of(last));
@@ -229,7 +218,7 @@ impl<'a> Fusion<'a> {
         members
     }
 
-    /// The input of a product with weights, and what else must agree for two of them to share a kernel.
+    /// The input of a matmul with weights, and what else must agree for two of them to share a kernel.
     fn kinship(&self, anchor: usize) -> Option<Kinship<'a>> {
         let node = self.node(anchor);
         let experts = || Some((*node.operands().get(2)?, &self.graph.ty(node.operands()[1]).shape()[0]));
@@ -240,19 +229,19 @@ impl<'a> Fusion<'a> {
         members.iter().map(|&member| self.deadlines[member]).min().unwrap_or(usize::MAX)
     }
 
-    /// Starts a draft of `members`, the last of which it writes.
-    fn draft(&mut self, template: Template, anchors: Vec<usize>, members: &[usize]) -> &mut Group {
+    /// Starts a candidate of `members`, the last of which it writes.
+    fn propose(&mut self, template: Template, anchors: Vec<usize>, members: &[usize]) -> &mut Group {
         let group = Group::new(template, anchors, Sink::of(self.graph, members[members.len() - 1]));
-        let draft = Draft { group, deadline: self.deadline(members) };
-        members.iter().for_each(|&member| self.owner[member] = Some(self.drafts.len()));
-        &mut self.drafts.push_mut(None).insert(draft).group
+        let candidate = Candidate { group, deadline: self.deadline(members) };
+        members.iter().for_each(|&member| self.owner[member] = Some(self.candidates.len()));
+        &mut self.candidates.push_mut(None).insert(candidate).group
     }
 
     /// The first branch writes `y`, and the second is the state that the scan updates in place.
     fn recurrence(&mut self, scan: usize) {
         if *self.node(scan).op() == Op::SelectiveScan {
             let state = Branch { anchors: vec![], sink: Sink::Fill(scan + 1, self.node(scan).operands()[0]) };
-            self.draft(Template::Recurrence, vec![scan], &[scan + 1, scan]).branches.push(state);
+            self.propose(Template::Recurrence, vec![scan], &[scan + 1, scan]).branches.push(state);
         }
     }
 
@@ -263,7 +252,7 @@ impl<'a> Fusion<'a> {
         let members =
             [&[plain.scores, plain.softmax], &plain.steps[..], &self.epilogue(last, is_cast, |_| false)].concat();
         let template = Template::for_plain_attention(self.graph, self.node(last), self.target);
-        self.draft(template, vec![last], &members).attention = Some(plain);
+        self.propose(template, vec![last], &members).attention = Some(plain);
     }
 
     /// Joins reductions along the last axis whose results spread back over their rows, as in a softmax or a layer norm.
@@ -283,7 +272,7 @@ impl<'a> Fusion<'a> {
         let members = self.epilogue(first, |node| self.owner[node].is_none(), |node| spreads(node) || folds(node));
         if members.iter().any(|&member| spreads(self.node(member))) {
             let anchors = members.iter().copied().filter(|&member| folds(self.node(member))).collect();
-            self.draft(Template::Reduce, anchors, &members);
+            self.propose(Template::Reduce, anchors, &members);
         }
     }
 
@@ -291,13 +280,14 @@ impl<'a> Fusion<'a> {
         let template = Template::anchored_by(self.graph, self.node(anchor), self.target);
         let Some(template) = template.filter(|_| self.owner[anchor].is_none()) else { return };
         if template.writes_all_results() {
-            self.draft(template, vec![anchor], &[anchor]);
+            self.propose(template, vec![anchor], &[anchor]);
             return;
         }
 
-        // Two products whose results meet element by element, as a gate and what it gates, become one branch.
-        let is_twin = |draft: usize| {
-            let anchors = self.drafts[draft].as_ref().map_or(&[][..], |draft| &draft.group.branches[0].anchors);
+        // Two matmuls whose results meet element by element, as a gate and what it gates, become one branch.
+        let is_twin = |candidate: usize| {
+            let anchors =
+                self.candidates[candidate].as_ref().map_or(&[][..], |candidate| &candidate.group.branches[0].anchors);
             matches!(*anchors, [other] if self.kinship(other).is_some() && self.kinship(other) == self.kinship(anchor)
                 && self.graph.ty(self.result(other)) == self.graph.ty(self.result(anchor)))
         };
@@ -305,16 +295,16 @@ impl<'a> Fusion<'a> {
         let last = shared[shared.len() - 1];
         if let Some(twin) = self.owner[last]
             && shared.iter().all(|&member| self.owner[member].is_none_or(|owner| owner == twin))
-            && self.drafts[twin].as_ref().is_some_and(|draft| draft.position() == last)
+            && self.candidates[twin].as_ref().is_some_and(|candidate| candidate.position() == last)
         {
             let deadline = self.deadline(&shared);
-            let draft = self.drafts[twin].as_mut().expect("checked above");
-            draft.group.branches[0].anchors.insert(0, anchor);
-            draft.deadline = draft.deadline.min(deadline);
+            let candidate = self.candidates[twin].as_mut().expect("checked above");
+            candidate.group.branches[0].anchors.insert(0, anchor);
+            candidate.deadline = candidate.deadline.min(deadline);
             return shared.iter().for_each(|&member| self.owner[member] = Some(twin));
         }
 
-        self.draft(template, vec![anchor], &self.epilogue(anchor, |node| self.owner[node].is_none(), |_| false));
+        self.propose(template, vec![anchor], &self.epilogue(anchor, |node| self.owner[node].is_none(), |_| false));
     }
 
     /// Whether no group that reads `value` runs until after the node `position`. Views do not read, but pass it on.
@@ -326,7 +316,10 @@ impl<'a> Fusion<'a> {
                     None if self.uses.is_view(self.node(user)) && self.deadlines[user] == usize::MAX => {
                         values.push(self.result(user))
                     }
-                    Some(draft) if self.drafts[draft].as_ref().is_some_and(|draft| draft.position() > position) => {}
+                    Some(candidate)
+                        if self.candidates[candidate]
+                            .as_ref()
+                            .is_some_and(|candidate| candidate.position() > position) => {}
                     _ => return false,
                 }
             }
@@ -334,17 +327,17 @@ impl<'a> Fusion<'a> {
         true
     }
 
-    /// Merges products of one input, as those for queries, keys and values, if nothing needs one before the last.
+    /// Merges matmuls of one input, as those for queries, keys and values, if nothing needs one before the last.
     fn merge_siblings(&mut self) {
-        let mut order: Vec<_> = (0..self.drafts.len()).collect();
-        order.sort_by_key(|&draft| self.drafts[draft].as_ref().map(Draft::position));
+        let mut order: Vec<_> = (0..self.candidates.len()).collect();
+        order.sort_by_key(|&candidate| self.candidates[candidate].as_ref().map(Candidate::position));
         let mut latest = HashMap::new();
         for number in order {
-            let Some(draft) = &self.drafts[number] else { continue };
-            let (anchors, position) = (&draft.group.branches[0].anchors, draft.position());
+            let Some(candidate) = &self.candidates[number] else { continue };
+            let (anchors, position) = (&candidate.group.branches[0].anchors, candidate.position());
             let Some(kinship) = self.kinship(anchors[0]) else { continue };
             let Some(earlier) = latest.insert((kinship, anchors.len()), number) else { continue };
-            let can_wait = |Draft { group, deadline }: &Draft| {
+            let can_wait = |Candidate { group, deadline }: &Candidate| {
                 group.branches.len() < MAX_BRANCHES
                     && position < *deadline
                     && group
@@ -352,20 +345,20 @@ impl<'a> Fusion<'a> {
                         .iter()
                         .all(|branch| self.unread_until(branch.sink.destination(self.graph), position))
             };
-            if !self.drafts[earlier].as_ref().is_some_and(can_wait) {
+            if !self.candidates[earlier].as_ref().is_some_and(can_wait) {
                 continue;
             }
-            let mut merged = self.drafts[earlier].take().expect("checked above");
-            let draft = self.drafts[number].take().expect("checked above");
-            merged.group.branches.extend(draft.group.branches);
-            merged.deadline = merged.deadline.min(draft.deadline);
-            self.drafts[number] = Some(merged);
+            let mut merged = self.candidates[earlier].take().expect("checked above");
+            let candidate = self.candidates[number].take().expect("checked above");
+            merged.group.branches.extend(candidate.group.branches);
+            merged.deadline = merged.deadline.min(candidate.deadline);
+            self.candidates[number] = Some(merged);
         }
     }
 
     fn fold_norms(&mut self) {
-        for number in 0..self.drafts.len() {
-            let Some(Draft { group, .. }) = &self.drafts[number] else { continue };
+        for number in 0..self.candidates.len() {
+            let Some(Candidate { group, .. }) = &self.candidates[number] else { continue };
             let anchors: Vec<_> = group.branches.iter().flat_map(|branch| branch.anchors.clone()).collect();
             let Some(&input) = self.node(anchors[0]).operands().first() else { continue };
             let Some(norm) = self.graph.producer_index(input).filter(|_| group.template == Template::Matvec) else {
@@ -378,8 +371,8 @@ impl<'a> Fusion<'a> {
                 && !self.uses.is_output(input)
                 && self.users_of(norm).iter().all(|user| anchors.contains(user))
             {
-                self.drafts[self.owner[norm].expect("a norm is an anchor")] = None;
-                self.drafts[number].as_mut().expect("checked above").group.norm = Some(norm);
+                self.candidates[self.owner[norm].expect("a norm is an anchor")] = None;
+                self.candidates[number].as_mut().expect("checked above").group.norm = Some(norm);
             }
         }
     }

@@ -2,9 +2,8 @@
 
 use flowg_ir::{Dim, FunctionGraph, Node, Op, Value};
 
-use super::{Fusion, Group, MAX_NODES, Sink, is_elementwise};
-use crate::simplify::updates_state;
-use crate::templates::{Template, unrolled_length};
+use super::{Fusion, Group, MAX_NODES, Sink};
+use crate::claims::{MOST_PARTS, Template, is_elementwise, unrolled_length};
 
 /// The most nodes in an integer expression that is computed again by each of its readers.
 const MAX_INDEX_NODES: usize = 16;
@@ -62,7 +61,9 @@ fn reads(fusion: &Fusion<'_>) -> Vec<usize> {
 /// Whether a node is a view that only groups which run before the node `deadline` read, perhaps through further views.
 fn is_read_before(fusion: &Fusion<'_>, number: usize, deadline: usize) -> bool {
     let is_early = |&user: &usize| match fusion.owner[user] {
-        Some(draft) => fusion.drafts[draft].as_ref().is_some_and(|draft| draft.position() < deadline),
+        Some(candidate) => {
+            fusion.candidates[candidate].as_ref().is_some_and(|candidate| candidate.position() < deadline)
+        }
         None => fusion.node(user).operands().len() == 1 && user < deadline && is_read_before(fusion, user, deadline),
     };
     fusion.uses.is_view(fusion.node(number)) && fusion.users_of(number).iter().all(is_early)
@@ -75,7 +76,7 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
     let (mut sizes, mut ready) =
         (vec![Vec::<(usize, usize)>::new(); graph.value_count()], vec![0; graph.value_count()]);
     let mut groups: Vec<_> =
-        fusion.drafts.iter().flatten().map(|draft| (draft.position(), draft.group.clone())).collect();
+        fusion.candidates.iter().flatten().map(|candidate| (candidate.position(), candidate.group.clone())).collect();
     for (position, group) in &groups {
         group.destinations(graph).iter().for_each(|destination| ready[destination.index()] = *position);
     }
@@ -102,9 +103,9 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
         let is_table = |value| graph.producer(value).is_some_and(|node| matches!(node.op(), Op::Constant(_)));
         let only_spread =
             || fusion.users_of(number).iter().all(|&user| matches!(fusion.node(user).op(), Op::Broadcast(_)));
-        let is_product = |&&user: &&usize| matches!(fusion.node(user).op(), Op::MatMul { .. });
+        let is_matmul = |&&user: &&usize| matches!(fusion.node(user).op(), Op::MatMul { .. });
         let is_index = size <= MAX_INDEX_NODES
-            && fusion.users_of(number).iter().filter(is_product).count() <= 1
+            && fusion.users_of(number).iter().filter(is_matmul).count() <= 1
             && (node.operands().iter().all(|&operand| !graph.ty(operand).dtype().is_float())
                 || *node.op() == Op::Gather && is_table(node.operands()[0]) && only_spread());
         let is_scalar = |&number: &usize| graph.ty(fusion.result(number)).elements().as_const() == Some(1);
@@ -115,6 +116,7 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
             || matches!(node.op(), Op::Scatter(_) | Op::Assign | Op::Clock)
             || fusion.deadlines[number] != usize::MAX && !is_read_before(fusion, number, fusion.deadlines[number])
             || fusion.users_of(number).iter().any(|&user| needs_memory(fusion.node(user), fusion.result(number)))
+            || matches!(node.op(), Op::Concat { .. }) && node.operands().len() == MOST_PARTS
             || size > MAX_NODES
             || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index && !is_among_scalars;
         if !stored[result] {
@@ -122,7 +124,7 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
             continue;
         }
         let mut map = |sink| groups.push((ready[result], Group::new(Template::Map, vec![], sink)));
-        if matches!(node.op(), Op::Scatter(_)) && !updates_state(node) {
+        if matches!(node.op(), Op::Scatter(_)) && !node.updates_state() {
             map(Sink::Fill(number, node.operands()[0]));
         }
         map(Sink::of(graph, number));

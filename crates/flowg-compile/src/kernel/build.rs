@@ -5,11 +5,11 @@ use std::cell::RefCell;
 use foldhash::HashMap;
 
 use super::index::{Forms, IntoIndex};
-use super::{Access, Atomic, Builtin, Expr, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty, Val, prune};
+use super::{Access, Atomic, Builtin, Elem, Expr, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty, Val, prune};
 
 /// A kernel being written. Handles borrow it, so that arithmetic on them reads as arithmetic.
 pub(crate) struct Builder {
-    draft: RefCell<Draft>,
+    state: RefCell<Unfinished>,
     pub(super) forms: RefCell<Forms>,
     /// The target's subgroup size.
     pub(super) subgroup: u32,
@@ -18,7 +18,7 @@ pub(crate) struct Builder {
 }
 
 #[derive(Default)]
-struct Draft {
+struct Unfinished {
     kernel: Kernel,
     definitions: Vec<Expr>,
     /// The open blocks, outermost first.
@@ -35,12 +35,12 @@ struct Block {
 impl Builder {
     pub(crate) fn new(buffers: Vec<Access>, subgroup: u32) -> Self {
         let kernel = Kernel { buffers, ..Kernel::default() };
-        let draft = Draft { kernel, blocks: vec![Block::default()], ..Draft::default() };
-        Self { draft: RefCell::new(draft), forms: RefCell::default(), subgroup, packs: false }
+        let state = Unfinished { kernel, blocks: vec![Block::default()], ..Unfinished::default() };
+        Self { state: RefCell::new(state), forms: RefCell::default(), subgroup, packs: false }
     }
 
     pub(crate) fn finish(self) -> Kernel {
-        let Draft { mut kernel, mut blocks, .. } = self.draft.into_inner();
+        let Unfinished { mut kernel, mut blocks, .. } = self.state.into_inner();
         kernel.body = blocks.swap_remove(0).stmts;
         prune::prune(&mut kernel);
         kernel
@@ -48,12 +48,12 @@ impl Builder {
 
     /// Sets the workgroup's size and gives this invocation's number in it.
     pub(crate) fn threads(&self, count: u32) -> Index<'_> {
-        self.draft.borrow_mut().kernel.threads = count;
+        self.state.borrow_mut().kernel.threads = count;
         self.builtin(Builtin::Thread).below(count)
     }
 
     pub(super) fn thread_count(&self) -> u32 {
-        self.draft.borrow().kernel.threads
+        self.state.borrow().kernel.threads
     }
 
     pub(crate) fn builtin(&self, builtin: Builtin) -> Val<'_> {
@@ -70,14 +70,14 @@ impl Builder {
     }
 
     pub(crate) fn argument(&self, number: usize) -> Val<'_> {
-        let scalars = self.draft.borrow().kernel.scalars;
-        self.draft.borrow_mut().kernel.scalars = scalars.max(number + 1);
+        let scalars = self.state.borrow().kernel.scalars;
+        self.state.borrow_mut().kernel.scalars = scalars.max(number + 1);
         self.pure(Ty::U32, Expr::Argument(number))
     }
 
     /// Adds a buffer argument after those that the builder was made with.
     pub(crate) fn buffer(&self, access: Access) -> usize {
-        let buffers = &mut self.draft.borrow_mut().kernel.buffers;
+        let buffers = &mut self.state.borrow_mut().kernel.buffers;
         buffers.push(access);
         buffers.len() - 1
     }
@@ -92,6 +92,16 @@ impl Builder {
 
     pub(crate) fn f32(&self, value: f32) -> Val<'_> {
         self.constant(Ty::F32, value.to_bits())
+    }
+
+    /// A number, rounded to a type of floats.
+    pub(crate) fn float(&self, ty: Ty, number: f64) -> Val<'_> {
+        match ty.elem() {
+            Elem::F64 => self.integer(Ty::U64, number.to_bits() as i64).bits(ty),
+            Elem::F16 => self.constant(ty, half::f16::from_f64(number).to_bits().into()),
+            Elem::F32 => self.constant(ty, (number as f32).to_bits()),
+            elem => unreachable!("{elem:?} is no float"),
+        }
     }
 
     pub(crate) fn vector<'k>(&'k self, parts: &[Val<'k>]) -> Val<'k> {
@@ -120,15 +130,15 @@ impl Builder {
     }
 
     pub(super) fn ty(&self, id: Id) -> Ty {
-        self.draft.borrow().kernel.types[id.0 as usize]
+        self.state.borrow().kernel.types[id.0 as usize]
     }
 
     pub(super) fn definition(&self, id: Id) -> Expr {
-        self.draft.borrow().definitions[id.0 as usize].clone()
+        self.state.borrow().definitions[id.0 as usize].clone()
     }
 
     fn in_block<T>(&self, change: impl FnOnce(&mut Block) -> T) -> T {
-        change(self.draft.borrow_mut().blocks.last_mut().expect("the outermost block stays open"))
+        change(self.state.borrow_mut().blocks.last_mut().expect("the outermost block stays open"))
     }
 
     fn push(&self, stmt: Stmt) {
@@ -138,10 +148,10 @@ impl Builder {
     /// Evaluates `expr` here, whatever was evaluated before.
     pub(super) fn fresh(&self, ty: Ty, expr: Expr) -> Val<'_> {
         let id = {
-            let mut draft = self.draft.borrow_mut();
-            draft.kernel.types.push(ty);
-            draft.definitions.push(expr.clone());
-            Id(draft.definitions.len() as u32 - 1)
+            let mut state = self.state.borrow_mut();
+            state.kernel.types.push(ty);
+            state.definitions.push(expr.clone());
+            Id(state.definitions.len() as u32 - 1)
         };
         self.push(Stmt::Let(id, expr));
         Val::new(self, id)
@@ -149,7 +159,7 @@ impl Builder {
 
     pub(super) fn pure(&self, ty: Ty, expr: Expr) -> Val<'_> {
         let key = (expr, ty);
-        if let Some(&id) = self.draft.borrow().blocks.iter().rev().find_map(|block| block.pure.get(&key)) {
+        if let Some(&id) = self.state.borrow().blocks.iter().rev().find_map(|block| block.pure.get(&key)) {
             return Val::new(self, id);
         }
         let value = self.fresh(ty, key.0.clone());
@@ -159,7 +169,7 @@ impl Builder {
 
     /// The value that `compute` gave for `key` in an open block, or else its value now.
     pub(crate) fn remember<'k>(&'k self, key: Vec<usize>, compute: impl FnOnce() -> Val<'k>) -> Val<'k> {
-        if let Some(&id) = self.draft.borrow().blocks.iter().rev().find_map(|block| block.remembered.get(&key)) {
+        if let Some(&id) = self.state.borrow().blocks.iter().rev().find_map(|block| block.remembered.get(&key)) {
             return Val::new(self, id);
         }
         let value = compute();
@@ -168,9 +178,9 @@ impl Builder {
     }
 
     fn block<T>(&self, write: impl FnOnce() -> T) -> (Vec<Stmt>, T) {
-        self.draft.borrow_mut().blocks.push(Block::default());
+        self.state.borrow_mut().blocks.push(Block::default());
         let result = write();
-        (self.draft.borrow_mut().blocks.pop().expect("pushed above").stmts, result)
+        (self.state.borrow_mut().blocks.pop().expect("pushed above").stmts, result)
     }
 
     /// `if condition { body }`.
@@ -227,14 +237,14 @@ impl Builder {
 
     pub(crate) fn var<'k>(&'k self, initial: Val<'k>) -> Var<'k> {
         let ty = initial.ty();
-        self.draft.borrow_mut().kernel.variables.push(ty);
-        let var = Var { k: self, number: self.draft.borrow().kernel.variables.len() - 1, ty };
+        self.state.borrow_mut().kernel.variables.push(ty);
+        let var = Var { k: self, number: self.state.borrow().kernel.variables.len() - 1, ty };
         var.set(initial);
         var
     }
 
     pub(crate) fn shared(&self, ty: Ty, len: u32) -> Shared<'_> {
-        let shared = &mut self.draft.borrow_mut().kernel.shared;
+        let shared = &mut self.state.borrow_mut().kernel.shared;
         shared.push((ty, len));
         Shared { k: self, number: shared.len() - 1, ty }
     }
@@ -243,7 +253,7 @@ impl Builder {
     pub(crate) fn look_up<'k>(&'k self, table: &[f32], index: Val<'k>) -> Val<'k> {
         let bits: Vec<u32> = table.iter().map(|value| value.to_bits()).collect();
         let number = {
-            let tables = &mut self.draft.borrow_mut().kernel.tables;
+            let tables = &mut self.state.borrow_mut().kernel.tables;
             tables.iter().position(|known| *known == bits).unwrap_or_else(|| {
                 tables.push(bits);
                 tables.len() - 1
@@ -254,8 +264,8 @@ impl Builder {
 
     /// Loads the `index`-th run of `words` words.
     pub(crate) fn load<'k>(&'k self, buffer: usize, words: u32, index: Index<'k>) -> Val<'k> {
-        let (ty, expr) = (Ty::Vector(super::Elem::U32, words), Expr::Load(Memory::Buffer(buffer), index.val().id));
-        let access = self.draft.borrow().kernel.buffers[buffer];
+        let (ty, expr) = (Ty::Vector(Elem::U32, words), Expr::Load(Memory::Buffer(buffer), index.val().id));
+        let access = self.state.borrow().kernel.buffers[buffer];
         if access == Access::Read { self.pure(ty, expr) } else { self.fresh(ty, expr) }
     }
 
@@ -265,7 +275,28 @@ impl Builder {
     }
 
     pub(crate) fn atomic<'k>(&'k self, op: Atomic, buffer: usize, index: Index<'k>, value: Val<'k>) -> Val<'k> {
-        self.fresh(Ty::U32, Expr::Atomic(op, buffer, index.val().id, value.id))
+        self.fresh(value.ty(), Expr::Atomic(op, buffer, index.val().id, value.id))
+    }
+}
+
+impl Builder {
+    /// Replaces the word or the long that `atomic` works on by `change` of it, and gives what it was.
+    pub(super) fn exchange<'k>(
+        &'k self,
+        ty: Ty,
+        atomic: impl Fn(Atomic, Val<'k>) -> Val<'k>,
+        change: impl FnOnce(Val<'k>) -> Val<'k>,
+    ) -> Val<'k> {
+        let words = Ty::Vector(Elem::U32, ty.bytes() / 4);
+        let seen = self.var(atomic(Atomic::Add, self.integer(words, 0).bits(ty)));
+        let lost_the_race = || {
+            let old = seen.get();
+            let found = atomic(Atomic::ReplaceIf(old.id), change(old).bits(ty));
+            seen.set(found);
+            found.bits(words).ne(old.bits(words))
+        };
+        self.repeat_while(lost_the_race, || {});
+        seen.get()
     }
 }
 
@@ -311,18 +342,12 @@ impl<'k> Shared<'k> {
     }
 
     pub(crate) fn atomic(self, op: Atomic, index: Index<'k>, value: Val<'k>) -> Val<'k> {
-        self.k.fresh(Ty::U32, Expr::SharedAtomic(op, self.number, index.val().id, value.bits(Ty::U32).id))
+        self.k.fresh(self.ty, Expr::SharedAtomic(op, self.number, index.val().id, value.bits(self.ty).id))
     }
 
-    /// Replaces a word by `change` of it, atomically.
+    /// Replaces a word, or a long, by `change` of it, atomically.
     pub(crate) fn update(self, index: Index<'k>, change: impl FnOnce(Val<'k>) -> Val<'k>) {
-        let seen = self.k.var(self.atomic(Atomic::Add, index, self.k.u32(0)));
-        let lost_the_race = || {
-            let old = seen.get();
-            seen.set(self.atomic(Atomic::ReplaceIf(old.id), index, change(old)));
-            seen.get().ne(old)
-        };
-        self.k.repeat_while(lost_the_race, || {});
+        self.k.exchange(self.ty, |op, value| self.atomic(op, index, value), change);
     }
 
     fn tile(self, index: Index<'k>, stride: u32, column_major: bool) -> Tile {

@@ -1,16 +1,20 @@
 //! The Kernel IR: structured GPU code in SSA form, which printers turn into a shader language.
 //!
-//! Registers hold 32-bit numbers, truth values, short vectors and matrix tiles. Buffers are arrays of 32-bit words, so
-//! narrower element types need no device feature: `View` packs and unpacks them.
+//! Registers hold 32-bit numbers, f64, truth values, short vectors and matrix tiles. Buffers are arrays of 32-bit words,
+//! so narrower element types and 64-bit integers need no device feature: kernels pack and unpack them.
 //!
-//! These types are the interface between this crate and flowg's printers, and change with them.
+//! A [`Kernel`] prints as text, and [`Kernel::verify`] checks its rules. The enums here gain variants as templates
+//! need them; a kernel uses none that its [`Target`](crate::Target) does not list.
 
 mod build;
+mod fold;
 mod index;
 mod lanes;
 mod pack;
 mod prune;
+mod text;
 mod value;
+mod verify;
 mod view;
 mod wide;
 
@@ -19,6 +23,9 @@ pub(crate) use index::Index;
 pub(crate) use value::Val;
 pub(crate) use view::{View, register};
 
+pub use verify::Invalid;
+
+#[doc(hidden)]
 pub use crate::foreign::Foreign;
 
 /// One compute shader.
@@ -68,6 +75,9 @@ pub enum Elem {
     I32,
     F32,
     F16,
+    F64,
+    /// 64 bits that are only moved, cast to other bits, and updated atomically.
+    Long,
 }
 
 /// The place of a matrix tile in `a × b + sum`.
@@ -99,6 +109,10 @@ impl Ty {
     pub const I32: Self = Self::Vector(Elem::I32, 1);
     /// A float.
     pub const F32: Self = Self::Vector(Elem::F32, 1);
+    /// A double.
+    pub const F64: Self = Self::Vector(Elem::F64, 1);
+    /// What a 64-bit atomic works on.
+    pub const LONG: Self = Self::Vector(Elem::Long, 1);
     pub(crate) const U32X4: Self = Self::Vector(Elem::U32, 4);
     pub(crate) const F32X2: Self = Self::Vector(Elem::F32, 2);
     pub(crate) const F32X4: Self = Self::Vector(Elem::F32, 4);
@@ -120,12 +134,27 @@ impl Ty {
             Self::Matrix(..) => 1,
         }
     }
+
+    /// The bytes that a scalar or a vector takes in memory.
+    pub fn bytes(self) -> u32 {
+        self.lanes()
+            * match self.elem() {
+                Elem::F16 => 2,
+                Elem::F64 | Elem::Long => 8,
+                Elem::Bool | Elem::U32 | Elem::I32 | Elem::F32 => 4,
+            }
+    }
+
+    /// Whether its components are floats of any width.
+    pub fn is_float(self) -> bool {
+        matches!(self.elem(), Elem::F16 | Elem::F32 | Elem::F64)
+    }
 }
 
 /// An array. An index into a buffer counts in the type that is loaded or stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Memory {
-    /// A buffer argument, accessed as one, two or four words.
+    /// A buffer argument, accessed as one, two or four words, or as a [`Ty::LONG`].
     Buffer(usize),
     /// A workgroup array.
     Shared(usize),
@@ -158,8 +187,6 @@ pub enum Unary {
     Log,
     Sqrt,
     Rsqrt,
-    Sin,
-    Cos,
     Tanh,
     Floor,
     Ceil,
@@ -286,18 +313,36 @@ pub enum Stmt {
 }
 
 impl Kernel {
-    /// Whether the code relies on the target's subgroup size.
-    pub(crate) fn uses_subgroups(&self) -> bool {
-        fn any(block: &[Stmt]) -> bool {
+    /// Whether any statement, however deep, is such.
+    pub fn any(&self, is_such: impl Fn(&Stmt) -> bool) -> bool {
+        fn any(block: &[Stmt], is_such: &dyn Fn(&Stmt) -> bool) -> bool {
             block.iter().any(|stmt| match stmt {
-                Stmt::Let(_, expr) => matches!(expr, Expr::ShuffleXor(..) | Expr::LoadTile(_)),
-                Stmt::Barrier(scope) => *scope == Scope::Subgroup,
-                Stmt::If(_, body) => any(body),
-                Stmt::While { head, body, .. } => any(head) || any(body),
+                _ if is_such(stmt) => true,
+                Stmt::If(_, body) => any(body, is_such),
+                Stmt::While { head, body, .. } => any(head, is_such) || any(body, is_such),
                 _ => false,
             })
         }
-        any(&self.body)
+        any(&self.body, &is_such)
+    }
+
+    /// Whether the code relies on the target's subgroup size.
+    pub(crate) fn uses_subgroups(&self) -> bool {
+        self.any(|stmt| {
+            matches!(stmt, Stmt::Let(_, Expr::ShuffleXor(..) | Expr::LoadTile(_)) | Stmt::Barrier(Scope::Subgroup))
+        })
+    }
+
+    fn defines(&self, ty: Ty) -> bool {
+        self.any(|stmt| matches!(stmt, Stmt::Let(id, _) if self.types[id.0 as usize] == ty))
+    }
+
+    pub(crate) fn uses_float64(&self) -> bool {
+        self.defines(Ty::F64)
+    }
+
+    pub(crate) fn uses_atomics64(&self) -> bool {
+        self.defines(Ty::LONG)
     }
 
     /// Makes it read its scalars from a further buffer, from the word on that is now its only scalar.
@@ -327,6 +372,6 @@ impl Kernel {
 
     /// The bytes of workgroup memory that it declares.
     pub(crate) fn shared_bytes(&self) -> u32 {
-        self.shared.iter().map(|(ty, len)| 4 * ty.lanes() * len).sum()
+        self.shared.iter().map(|(ty, len)| ty.bytes() * len).sum()
     }
 }

@@ -36,7 +36,7 @@ impl Builder {
     fn shape_of(&self, expr: &Expr) -> Option<((Expr, Ty), Vec<Id>)> {
         let none = Id(0);
         let (blank, operands) = match *expr {
-            Expr::Unary(Unary::Log | Unary::Sin | Unary::Cos | Unary::PackHalves | Unary::UnpackHalves, _) => {
+            Expr::Unary(Unary::Log | Unary::PackHalves | Unary::UnpackHalves, _) => {
                 return None;
             }
             Expr::Binary(Binary::Pow | Binary::Rem | Binary::DotBytes, ..) => return None,
@@ -48,6 +48,7 @@ impl Builder {
             _ => return None,
         };
         let ty = self.ty(operands[0]);
-        (ty.lanes() == 1).then_some(((blank, ty), operands))
+        let is_word = |id: &Id| self.ty(*id).lanes() == 1 && self.ty(*id).bytes() == 4;
+        operands.iter().all(is_word).then_some(((blank, ty), operands))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use super::{Binary, Builder, Elem, Expr, Id, Index, Ty, Unary};
+use super::{Binary, Builder, Expr, Id, Index, Ty, Unary};
 
 /// A value in the kernel being written.
 #[derive(Clone, Copy)]
@@ -25,15 +25,19 @@ impl<'k> Operand<'k> for Val<'k> {
 impl<'k> Operand<'k> for u32 {
     fn like(self, other: Val<'k>) -> Val<'k> {
         debug_assert!(!other.is_float() || self == 0);
-        other.k.integer(other.ty(), self.into())
+        if other.is_float() { other.k.float(other.ty(), 0.0) } else { other.k.integer(other.ty(), self.into()) }
+    }
+}
+
+impl<'k> Operand<'k> for f64 {
+    fn like(self, other: Val<'k>) -> Val<'k> {
+        other.k.float(other.ty(), self)
     }
 }
 
 impl<'k> Operand<'k> for f32 {
     fn like(self, other: Val<'k>) -> Val<'k> {
-        debug_assert!(other.is_float());
-        let half = other.ty().elem() == Elem::F16;
-        other.k.constant(other.ty(), if half { half::f16::from_f32(self).to_bits().into() } else { self.to_bits() })
+        other.k.float(other.ty(), self.into())
     }
 }
 
@@ -47,7 +51,7 @@ impl<'k> Val<'k> {
     }
 
     pub(crate) fn is_float(self) -> bool {
-        matches!(self.ty().elem(), Elem::F32 | Elem::F16)
+        self.ty().is_float()
     }
 
     pub(super) fn definition(self) -> Expr {
@@ -70,7 +74,8 @@ impl<'k> Val<'k> {
         if self.ty().is_wide() {
             return self.wide_unary(op);
         }
-        self.k.pure(if op == Unary::IsNan { Ty::BOOL } else { self.ty() }, Expr::Unary(op, self.id))
+        let ty = if op == Unary::IsNan { Ty::BOOL } else { self.ty() };
+        self.folded_unary(op, ty).unwrap_or_else(|| self.k.pure(ty, Expr::Unary(op, self.id)))
     }
 
     pub(crate) fn binary(self, op: Binary, other: impl Operand<'k>) -> Self {
@@ -80,15 +85,8 @@ impl<'k> Val<'k> {
         if self.ty().is_wide() {
             return self.wide_binary(op, other);
         }
-        if !self.is_float() {
-            let all = if self.ty() == Ty::BOOL { 1 } else { u32::MAX };
-            match (op, self.as_constant(), other.as_constant()) {
-                (Add | Sub | Or | Xor | Shl | Shr, _, Some(0)) | (Mul | Div, _, Some(1)) => return self,
-                (Add | Or | Xor, Some(0), _) => return other,
-                (And, _, Some(bits)) if bits == all => return self,
-                (And, Some(bits), _) if bits == all => return other,
-                _ => {}
-            }
+        if let Some(folded) = self.folded_binary(op, other) {
+            return folded;
         }
         let ty = match op {
             Eq | Ne | Lt | Le => Ty::BOOL,
@@ -138,7 +136,7 @@ impl<'k> Val<'k> {
         self.unary(Unary::IsNan)
     }
 
-    /// `self × factor + addend`; for tiles, the matrix product.
+    /// `self × factor + addend`; for tiles, the matmul.
     pub(crate) fn mul_add(self, factor: impl Operand<'k>, addend: impl Operand<'k>) -> Self {
         let (factor, addend) = (factor.like(self), addend.like(self));
         if !self.is_float() {
@@ -163,6 +161,7 @@ impl<'k> Val<'k> {
         match self.ty() {
             from if from == ty => self,
             from if from.is_wide() || ty.is_wide() => self.wide_convert(ty),
+            _ if let Some(folded) = self.folded_unary(Unary::Convert, ty) => folded,
             _ => self.k.pure(ty, Expr::Unary(Unary::Convert, self.id)),
         }
     }
@@ -171,6 +170,9 @@ impl<'k> Val<'k> {
     pub(crate) fn bits(self, ty: Ty) -> Self {
         match self.definition() {
             _ if self.ty() == ty => self,
+            Expr::Constant(bits) if [self.ty(), ty].iter().all(|ty| matches!(*ty, Ty::U32 | Ty::I32 | Ty::F32)) => {
+                self.k.constant(ty, bits)
+            }
             Expr::Unary(Unary::Bitcast, source) => Self::new(self.k, source).bits(ty),
             _ => self.k.pure(ty, Expr::Unary(Unary::Bitcast, self.id)),
         }
@@ -179,6 +181,7 @@ impl<'k> Val<'k> {
     pub(crate) fn lane(self, lane: u32) -> Self {
         match self.definition() {
             _ if self.ty().lanes() == 1 => self,
+            Expr::Constant(bits) => self.k.constant(Ty::Vector(self.ty().elem(), 1), bits),
             Expr::Compose(parts) => Self::new(self.k, parts[lane as usize]),
             _ => self.k.pure(Ty::Vector(self.ty().elem(), 1), Expr::Extract(self.id, lane)),
         }

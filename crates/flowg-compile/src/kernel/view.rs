@@ -4,16 +4,16 @@ use flowg_ir::DType;
 
 use super::{Atomic, Builder, Index, Ty, Val};
 
-/// The register type that holds elements of `dtype`, if there is one.
-pub(crate) fn register(dtype: DType) -> Option<Ty> {
+/// The register type that holds elements of `dtype`.
+pub(crate) fn register(dtype: DType) -> Ty {
     match dtype {
-        DType::Bool => Some(Ty::BOOL),
-        DType::I8 | DType::I16 | DType::I32 => Some(Ty::I32),
-        DType::U8 | DType::U16 | DType::U32 => Some(Ty::U32),
-        DType::F16 | DType::BF16 | DType::F32 => Some(Ty::F32),
-        DType::I64 => Some(Ty::I64),
-        DType::U64 => Some(Ty::U64),
-        _ => None,
+        DType::Bool => Ty::BOOL,
+        DType::I64 => Ty::I64,
+        DType::U64 => Ty::U64,
+        DType::F64 => Ty::F64,
+        _ if dtype.is_float() => Ty::F32,
+        _ if dtype.is_signed() => Ty::I32,
+        _ => Ty::U32,
     }
 }
 
@@ -75,8 +75,8 @@ impl<'k> View<'k> {
 
     /// Reads an element with the widest load that is known to be aligned, which its neighbours then share.
     pub(crate) fn get(self, index: Index<'k>) -> Val<'k> {
-        if let Some(ty) = register(self.dtype).filter(|ty| ty.is_wide()) {
-            return self.k.load(self.buffer, 2, index).bits(ty);
+        if self.dtype.bytes() == 8 {
+            return self.k.load(self.buffer, 2, index).bits(register(self.dtype));
         }
         let (word, shift) = self.place(index);
         let words = word.alignment(4);
@@ -123,26 +123,32 @@ impl<'k> View<'k> {
         self.k.atomic(Atomic::Add, self.buffer, index, value.bits(Ty::U32))
     }
 
-    /// Replaces such an element if it is as expected, and gives what it was.
+    /// Adds to a 64-bit integer word by word. The sum is right once all additions have ended.
+    pub(crate) fn add_wide(self, index: Index<'k>, value: Val<'k>) {
+        let [low, high] = value.words();
+        let has_carry = (self.add(index * 2, low) + low).lt(low);
+        let high = has_carry.select(high + 1, high);
+        self.k.when(high.ne(0), || _ = self.add(index * 2 + 1, high));
+    }
+
+    /// Replaces an element of a whole word if it is as expected, and gives what it was.
     pub(crate) fn replace_if(self, index: Index<'k>, expected: Val<'k>, new: Val<'k>) -> Val<'k> {
         self.k
             .atomic(Atomic::ReplaceIf(expected.bits(Ty::U32).id), self.buffer, index, new.bits(Ty::U32))
             .bits(new.ty())
     }
 
-    /// Replaces an element of at most a word by `change` of it, atomically, and gives what it was.
+    /// Replaces an element by `change` of it, atomically, and gives what it was.
     pub(crate) fn update(self, index: Index<'k>, change: impl FnOnce(Val<'k>) -> Val<'k>) -> Val<'k> {
-        let (k, (word, shift)) = (self.k, self.place(index));
+        let (k, ty) = (self.k, register(self.dtype));
+        if self.dtype.bytes() == 8 {
+            let atomic = |op, value| k.atomic(op, self.buffer, index, value);
+            return k.exchange(Ty::LONG, atomic, |old| change(old.bits(ty))).bits(ty);
+        }
+        let (word, shift) = self.place(index);
         let others = !(k.u32(u32::MAX >> (32 - 32 / self.per_word())) << shift.val());
-        let seen = k.var(k.atomic(Atomic::Add, self.buffer, word, k.u32(0)));
-        let lost_the_race = || {
-            let old = seen.get();
-            let new = old & others | change(old.decode(self.dtype, shift)).encode(self.dtype) << shift.val();
-            let found = k.atomic(Atomic::ReplaceIf(old.id), self.buffer, word, new);
-            seen.set(found);
-            found.ne(old)
-        };
-        k.repeat_while(lost_the_race, || {});
-        seen.get().decode(self.dtype, shift)
+        let change =
+            |old: Val<'k>| old & others | change(old.decode(self.dtype, shift)).encode(self.dtype) << shift.val();
+        k.exchange(Ty::U32, |op, value| k.atomic(op, self.buffer, word, value), change).decode(self.dtype, shift)
     }
 }

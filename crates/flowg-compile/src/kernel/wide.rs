@@ -2,7 +2,7 @@
 
 use super::{Binary, Builder, Elem, Ty, Unary, Val};
 
-const WORD: f32 = 4_294_967_296.0;
+const WORD: f64 = 4_294_967_296.0;
 
 impl Ty {
     pub(crate) const I64: Self = Self::Vector(Elem::I32, 2);
@@ -71,6 +71,12 @@ impl<'k> Val<'k> {
             Binary::Eq => a.eq(b) & a_high.eq(b_high),
             Binary::Ne => !self.eq(other),
             Binary::Lt | Binary::Le => self.lane(1).lt(other.lane(1)) | a_high.eq(b_high) & a.binary(op, b),
+            Binary::Shl if let Some(count @ 1..32) = b.as_constant() => {
+                join(a << count, a_high << count | a >> (32 - count))
+            }
+            Binary::Shr if let Some(count @ 1..32) = b.as_constant() => {
+                join(a >> count | a_high << (32 - count), self.lane(1) >> count)
+            }
             Binary::Shl => far.select(join(a.splat(0), a << count), join(a << count, a_high << count | a >> 1 >> back)),
             Binary::Shr => {
                 let high = self.lane(1) >> count.bits(self.lane(1).ty());
@@ -102,11 +108,11 @@ impl<'k> Val<'k> {
     /// To or from a 64-bit integer. A float must be within the range of the result.
     pub(super) fn wide_convert(self, to: Ty) -> Self {
         let from = self.ty();
-        if to == Ty::F32 {
+        if to.is_float() {
             let [low, high] = if from.is_unsigned() { self.words() } else { self.abs().words() };
             let magnitude = high.convert(to).mul_add(WORD, low.convert(to));
             self.lt(0).select(-magnitude, magnitude)
-        } else if from == Ty::F32 {
+        } else if from.is_float() {
             let high = (self.abs() * (1.0 / WORD)).unary(Unary::Floor);
             let magnitude = Self::join(to, high.mul_add(-WORD, self.abs()).convert(Ty::U32), high.convert(Ty::U32));
             self.lt(0.0).select(-magnitude, magnitude)

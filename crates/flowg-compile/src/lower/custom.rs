@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use flowg_ir::{CustomOp, Dim, MetadataValue, Op};
 
-use super::{Chain, Lowering};
+use super::{EntryWriter, Lowering};
+use crate::error::place;
 use crate::foreign::{Foreign, symbols, threads};
 use crate::kernel::{Access, Builder, Kernel};
-use crate::outline::{Block, Task, bytes, natural};
-use crate::support::place;
+use crate::schedule::{Block, Task, bytes, natural};
 use crate::templates::Launch;
 use crate::tuning::Tunable;
 use crate::{Error, Step};
@@ -62,7 +62,7 @@ impl Lowering<'_> {
     }
 
     /// The steps that clear its results, and then its own.
-    pub(super) fn custom(&mut self, chain: &Chain<'_>, block: &Block, task: &Task) -> Result<Vec<Step>, Error> {
+    pub(super) fn custom(&mut self, writer: &EntryWriter<'_>, block: &Block, task: &Task) -> Result<Vec<Step>, Error> {
         let (graph, number) = (&block.graph, task.group.branches[0].sink.node());
         let (node, refuse) =
             (&graph.nodes()[number], |cause| Error::Unsupported(vec![format!("{}: {cause}", place(graph, number))]));
@@ -72,7 +72,7 @@ impl Lowering<'_> {
         let values = [node.operands(), node.results()].concat();
         let buffer = |at: usize| block.buffers[values[at].index()].expect("a kernel's operands and results are stored");
         let length = |at: usize| natural(bytes(graph.ty(values[at])));
-        if (0..values.len()).any(|at| chain.routine.is_measured(&length(at))) {
+        if (0..values.len()).any(|at| writer.routine.is_measured(&length(at))) {
             return Err(refuse("a kernel cannot take a size that the data gives".into()));
         }
         let given = |(name, [operand, axis]): (_, [usize; 2])| (name, graph.ty(values[operand]).shape()[axis].clone());

@@ -11,9 +11,6 @@ use super::{Fused, Launch, few, is_batch, known, run_length, threads};
 use crate::Region;
 use crate::kernel::{Access, Builder, Index, Scope, Ty, Val, Var, View};
 
-/// The most features in a head.
-pub(super) const MAX_WIDTH: i64 = 512;
-
 /// The most subgroups in a workgroup. Their merge is written out, and drivers take minutes to compile hundreds of parts.
 const MAX_PARTS: u32 = 32;
 
@@ -108,7 +105,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let wanted_groups = target.compute_units * target.tuned("attention.resident", 1024) / threads;
     // The counters outlive a run, so their number must be fixed.
     let splits = match p.heads.as_const() {
-        Some(all_heads) if decodes && !target.isolated_groups => {
+        Some(all_heads) if decodes && target.coherent_workgroups => {
             (wanted_groups / (all_heads as u32 / heads) / known(tokens).div_ceil(4).max(1)).clamp(1, 32)
         }
         _ => 1,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use flowg_ir::{AtomicOp, Combiner, DType, Dim, Node, Op};
 
-use super::{Fused, Launch, scalar, threads};
+use super::{Fused, Launch, independent_threads, scalar};
 use crate::element::{Code, Register, Step, Term};
 use crate::kernel::{Index, Scope, Shared, Ty, Val, Var, View};
 
@@ -34,12 +34,13 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (Op::Map { shape, targets, .. }, Some(code)) = (node.op(), &f.group.code) else {
         unreachable!("the anchor is a map")
     };
-    let threads = if f.target.serial { 128 } else { threads(f.target, "map.threads", 128) };
+    let threads = independent_threads(f.target);
     let (count, thread) = (shape.iter().product::<Dim>(), k.threads(threads));
     let (launch, group) = Launch::line(k, count.ceil_div(&threads.into()));
 
     // A thread's own long row lies far from its neighbours', so rows go through workgroup memory.
-    let (mut rows, mut room) = (BTreeMap::new(), if f.target.serial { 0 } else { f.target.shared_bytes / 4 });
+    let (mut rows, mut room) =
+        (BTreeMap::new(), if f.target.workgroup_barriers { f.target.shared_bytes / 4 } else { 0 });
     for (number, &result) in node.results().iter().enumerate().skip(*targets) {
         let (ty, len) = (f.graph.ty(result), f.shape(result)[shape.len()..].iter().product::<Dim>().as_const());
         if let Some(len @ 8..=64) = len.map(|len| len.min(u32::MAX.into()) as u32).filter(|_| ty.dtype().bytes() == 4)

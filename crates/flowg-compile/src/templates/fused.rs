@@ -1,15 +1,18 @@
 //! The graph around a template: any operand's elements as expressions of buffers, and what becomes of results.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use flowg_ir::{Combiner, DType, Dim, FunctionGraph, Node, Op, Value};
 use foldhash::HashMap;
 
+use super::compact::Compact;
+use super::packed::{LEVEL_PAIRS, Packed};
 use super::{known, run_length, scalar};
 use crate::Target;
-use crate::fuse::{Branch, Group, Sink, result_of};
+use crate::claims::result_of;
+use crate::fuse::{Branch, Group, Sink};
 use crate::kernel::{Builder, Index, Scope, Shared, Ty, Val, View};
-use crate::weights::{LEVEL_PAIRS, Layout, Packed};
+use crate::weights::Layout;
 
 /// How many numbers a scalar argument holds.
 const WORD: i64 = 1 << 32;
@@ -19,6 +22,7 @@ const WORD: i64 = 1 << 32;
 pub(crate) struct Leaf<'a> {
     pub(crate) buffer: usize,
     pub(crate) layout: Option<&'a Layout>,
+    pub(crate) is_compact: bool,
 }
 
 /// One group on its way to becoming a kernel.
@@ -31,13 +35,15 @@ pub(crate) struct Fused<'k> {
     pub(crate) pass: usize,
     reads: HashMap<Value, Leaf<'k>>,
     /// The buffer that each sink writes.
-    writes: HashMap<Value, usize>,
+    writes: HashMap<Value, Leaf<'k>>,
     /// The dimensions that became scalar arguments.
     scalars: RefCell<Vec<Dim>>,
     /// For each anchor, the aligned run of its last axis that this thread has just computed.
     resident: RefCell<HashMap<Value, Vec<Val<'k>>>>,
     /// The tables of codes that are in workgroup memory.
     levels: RefCell<Vec<([u8; 16], Shared<'k>)>>,
+    /// Whether elements are being read to be rounded to f16.
+    is_rounding: Cell<bool>,
 }
 
 impl<'k> Fused<'k> {
@@ -47,7 +53,7 @@ impl<'k> Fused<'k> {
         graph: &'k FunctionGraph,
         group: &'k Group,
         reads: HashMap<Value, Leaf<'k>>,
-        writes: HashMap<Value, usize>,
+        writes: HashMap<Value, Leaf<'k>>,
     ) -> Self {
         Self {
             k,
@@ -60,6 +66,7 @@ impl<'k> Fused<'k> {
             scalars: RefCell::default(),
             resident: RefCell::default(),
             levels: RefCell::default(),
+            is_rounding: Cell::new(false),
         }
     }
 
@@ -86,11 +93,11 @@ impl<'k> Fused<'k> {
         self.reads.contains_key(&value)
     }
 
-    /// The packed weights of each of a branch's products.
+    /// The packed weights of each of a branch's matmuls.
     pub(super) fn weights(&self, branch: &Branch) -> Vec<Packed<'k>> {
         let packed = |&anchor| {
             let leaf = self.reads[&self.node(anchor).operands()[1]];
-            let layout = leaf.layout.expect("the weights of a linear product are packed");
+            let layout = leaf.layout.expect("the weights of a linear matmul are packed");
             let own = layout.levels();
             let levels = self.levels.borrow().iter().find(|(known, _)| Some(*known) == own).map(|&(_, staged)| staged);
             Packed { k: self.k, layout, buffer: leaf.buffer, levels }
@@ -118,14 +125,14 @@ impl<'k> Fused<'k> {
         }
     }
 
-    /// The columns of each of a branch's products.
+    /// The columns of each of a branch's matmuls.
     pub(super) fn columns(&self, branch: &Branch) -> u32 {
         known(self.shape(result_of(self.node(branch.anchors[0]))).last().expect("a matrix has a last axis"))
     }
 
     /// The buffer that a branch writes.
     pub(super) fn written(&self, branch: &Branch) -> usize {
-        self.writes[&branch.sink.destination(self.graph)]
+        self.writes[&branch.sink.destination(self.graph)].buffer
     }
 
     pub(super) fn dim(&self, dim: &Dim) -> Index<'k> {
@@ -166,15 +173,35 @@ impl<'k> Fused<'k> {
         if let Some(run) = self.resident.borrow().get(&value) {
             return at.last().map_or(run[0], |&last| Val::pick(run, last % run.len() as u32));
         }
-        let key = at.iter().map(|index| index.key()).chain([value.index()]).collect();
+        let key = at
+            .iter()
+            .map(|index| index.key())
+            .chain([2 * value.index() + usize::from(self.is_rounding.get())])
+            .collect();
         self.k.remember(key, || match self.reads.get(&value) {
-            Some(&Leaf { buffer, layout: Some(layout) }) => {
+            Some(&Leaf { buffer, layout: Some(layout), .. }) => {
                 let (&column, row) = at.split_last().expect("a packed constant has a last axis");
                 Packed { k: self.k, layout, buffer, levels: None }.element(self.flatten(self.shape(value), row), column)
+            }
+            Some(leaf) if leaf.is_compact => {
+                let (planes, position) = (self.compact(leaf, value), self.flatten(self.shape(value), at));
+                if self.is_rounding.get() { planes.rounded(position) } else { planes.get(position) }
             }
             Some(leaf) => self.view(leaf.buffer, value).get(self.flatten(self.shape(value), at)),
             None => self.compute(self.graph.producer(value).expect("inputs lie in buffers"), at),
         })
+    }
+
+    /// What `read` gives, for a caller that rounds it to f16. An element that is too large for that may be infinite.
+    pub(super) fn rounding<T>(&self, read: impl FnOnce() -> T) -> T {
+        self.is_rounding.set(true);
+        let elements = read();
+        self.is_rounding.set(false);
+        elements
+    }
+
+    fn compact(&self, leaf: &Leaf<'k>, value: Value) -> Compact<'k> {
+        Compact::new(self.k, leaf.buffer, self.dim(&self.graph.ty(value).elements()))
     }
 
     /// `at` for `outer` followed by `last`.
@@ -217,7 +244,7 @@ impl<'k> Fused<'k> {
 
     /// The buffer of a value that the group writes.
     pub(super) fn result(&self, value: Value) -> View<'k> {
-        self.view(self.writes[&value], value)
+        self.view(self.writes[&value].buffer, value)
     }
 
     pub(super) fn dim_value(&self, dim: &Dim, dtype: DType) -> Val<'k> {
@@ -333,7 +360,7 @@ impl<'k> Fused<'k> {
         let (last, len) = (self.last_axis(branch), results[0].len() as u32);
         let finish = |piece| self.prepare_pieces(branch, outer, first, results, piece)();
         let piece = run_length(&last, len);
-        if piece == len || !self.target.serial {
+        if piece == len || !self.target.vector_unit {
             return finish(piece);
         }
         // A branch costs one thread little, and lets every run but the last stay a vector.
@@ -401,7 +428,11 @@ impl<'k> Fused<'k> {
             Sink::Fill(..) => {
                 let (positions, values): (Vec<_>, _) =
                     places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).unzip();
-                view.set(&positions.into_iter().zip(self.k.together(values)).collect::<Vec<_>>())
+                let elements: Vec<_> = positions.into_iter().zip(self.k.together(values)).collect();
+                match &self.writes[&destination] {
+                    leaf if leaf.is_compact => self.compact(leaf, destination).set(&elements),
+                    _ => view.set(&elements),
+                }
             }
             Sink::Scatter(_, Combiner::Replace) => self.scatter(sink, &places, |updates| view.set(updates)),
             _ => self.scatter(sink, &places, |updates| updates.iter().for_each(|&(i, new)| self.combine(sink, i, new))),

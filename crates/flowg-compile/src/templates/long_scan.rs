@@ -1,23 +1,15 @@
 //! A scan in two passes: each workgroup totals its stretch, and then runs over it from the total of those before.
 
-use flowg_ir::{Dim, Op};
+use flowg_ir::Op;
 
-use super::stretch::{Stretch, Stretches, likely_length, lines_of};
+use super::stretch::{Stretch, Stretches};
 use super::{Fused, Launch, run_length, scalar, threads};
+use crate::Region;
 use crate::kernel::{Access, Elem, Index, Ty, Val};
-use crate::{Region, Target};
 
 pub(super) const PASSES: usize = 2;
 /// Neighbours that a thread takes together.
 const RUN: u32 = 4;
-/// The longest line that one workgroup scans sooner than two passes do.
-const SHORT: u32 = 1 << 13;
-
-/// Along any axis but the last, many lines are better scanned side by side.
-pub(super) fn applies(shape: &[Dim], axis: usize, target: &Target) -> bool {
-    let side_by_side = axis + 1 < shape.len() && target.guess(&lines_of(shape, axis).1) >= target.compute_units;
-    target.has_passes && !side_by_side && likely_length(shape, axis, target) > SHORT
-}
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (k, node) = (f.k, f.anchor().1);
@@ -50,12 +42,13 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
                 let runs = (0..rows).map(|row| running(&stretch, start(tile, row))[RUN as usize - 1]);
                 total.set(combine(total.get(), runs.reduce(combine).expect("a tile has a row")));
             });
-            let words = of_workgroup().bits(Ty::Vector(Elem::U32, ty.lanes()));
+            let words = of_workgroup().bits(Ty::Vector(Elem::U32, ty.bytes() / 4));
             return k.when(thread.lt(1), || k.store(totals, slot(&stretch, stretch.number), words));
         }
         k.repeat(stretch.number.div_ceil(threads), |round| {
             let earlier = round * threads + thread;
-            let add = || total.update(|sum| combine(sum, k.load(totals, ty.lanes(), slot(&stretch, earlier)).bits(ty)));
+            let add =
+                || total.update(|sum| combine(sum, k.load(totals, ty.bytes() / 4, slot(&stretch, earlier)).bits(ty)));
             k.when(earlier.lt(stretch.number), add);
         });
         total.set(of_workgroup());
@@ -69,6 +62,6 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             }
         });
     });
-    launch.scratch.push((Region::Registers, &all.lines * &all.count * i64::from(4 * ty.lanes())));
+    launch.scratch.push((Region::Registers, &all.lines * &all.count * i64::from(ty.bytes())));
     launch
 }

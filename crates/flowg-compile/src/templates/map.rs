@@ -1,16 +1,16 @@
 //! Every thread computes a few neighbouring elements.
 
-use super::{Fused, Launch, run_length, threads};
+use super::{Fused, Launch, independent_threads, run_length};
 use crate::fuse::Sink;
 
 pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (k, sink) = (f.k, &f.group.branches[0].sink);
     let ty = f.graph.ty(sink.source(f.graph));
     let run = match sink {
-        Sink::Fill(..) if !f.target.serial => run_length(&ty.elements(), 4),
+        Sink::Fill(..) if !f.target.vector_unit => run_length(&ty.elements(), 4),
         _ => ty.shape().last().map_or(1, |last| run_length(last, 4)),
     };
-    let threads = if f.target.serial { 128 } else { threads(f.target, "map.threads", 128) };
+    let threads = independent_threads(f.target);
     let (launch, group) = Launch::line(k, ty.elements().ceil_div(&(threads * run).into()));
 
     let first = (group * threads + k.threads(threads)) * run;

@@ -9,11 +9,12 @@
 
 use flowg_ir::{Dim, Op, Precision, Value};
 
+use super::packed::{LEVEL_PAIRS, Packed, Unit};
 use super::reduce::inverse_rms;
 use super::{Fused, Launch, routing, run_length, threads};
 use crate::fuse::Branch;
 use crate::kernel::{Binary, Index, Scope, Shared, Ty, Val, Var};
-use crate::weights::{LEVEL_PAIRS, Packed, QUAD_ORDER, TILE, UNIT, Unit};
+use crate::weights::{QUAD_ORDER, TILE, UNIT};
 
 /// Elements of the vector that share a scale when staged as bytes.
 const BLOCK: u32 = 16;

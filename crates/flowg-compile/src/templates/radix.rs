@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
-use flowg_ir::{DType, Dim, Node, Op};
+use flowg_ir::{DType, Node, Op};
 
-use super::stretch::{Stretch, Stretches, likely_length};
+use super::stretch::{Stretch, Stretches};
 use super::{Fused, Launch};
+use crate::Region;
 use crate::kernel::{Access, Atomic, Index, Scope, Ty, Unary, Val, register};
-use crate::{Region, Target};
 
 const VALUES: u32 = 256;
 /// The threads that rank their elements together, with a bit each in a word.
@@ -16,12 +16,6 @@ const TEAM: u32 = 32;
 /// Copies of each count, so that equal bytes seldom meet.
 const COPIES: u32 = 8;
 const SIGN: u32 = 1 << 31;
-/// The longest line that one workgroup sorts sooner than all these passes do.
-const SHORT: u32 = 1 << 12;
-
-pub(crate) fn applies(shape: &[Dim], axis: usize, target: &Target) -> bool {
-    likely_length(shape, axis, target) > SHORT
-}
 
 /// The bytes of a register in which elements of a type can differ.
 fn bytes(dtype: DType) -> Range<u32> {
@@ -78,7 +72,7 @@ impl<'k> Pass<'_, 'k> {
             return (0..self.words()).map(|word| k.load(self.from, 1, self.slot(stretch, word, i))).collect();
         }
         let mut words = match stretch.element(i) {
-            key if key.ty().is_wide() => key.words().into(),
+            key if key.ty().bytes() == 8 => key.bits(Ty::U64).words().into(),
             key if key.ty() == Ty::BOOL => vec![key.encode(DType::Bool)],
             key => vec![key.bits(Ty::U32)],
         };
@@ -93,10 +87,10 @@ impl<'k> Pass<'_, 'k> {
                 .zip(0..)
                 .for_each(|(&x, word)| self.f.k.store(self.to, self.slot(stretch, word, i), x));
         }
-        let result = match register(self.dtype).expect("other types are refused") {
+        let result = match register(self.dtype) {
             _ if self.is_order => words[words.len() - 1].bits(Ty::I32),
             Ty::BOOL => words[0].ne(0),
-            ty if ty.is_wide() => Val::join(ty, words[0], words[1]),
+            ty if ty.bytes() == 8 => Val::join(Ty::U64, words[0], words[1]).bits(ty),
             ty => words[0].bits(ty),
         };
         stretch.finish(i, vec![result]);
@@ -105,7 +99,12 @@ impl<'k> Pass<'_, 'k> {
     /// This pass's byte of a number that orders as the key does, with NaN above all and both zeros the same.
     fn value(&self, words: &[Val<'k>]) -> Val<'k> {
         let (k, word, is_highest) = (self.f.k, words[self.byte as usize / 4], self.byte + 1 == bytes(self.dtype).end);
-        let rank = if self.dtype.is_float() {
+        let rank = if self.dtype == DType::F64 {
+            let size = Val::join(Ty::U64, words[0], words[1] & !SIGN);
+            let signed = words[1].lt(SIGN).select(size, -size) ^ k.integer(Ty::U64, i64::MIN);
+            let is_nan = size.gt(k.integer(Ty::U64, f64::INFINITY.to_bits() as i64));
+            is_nan.select(k.u32(u32::MAX), signed.words()[self.byte as usize / 4])
+        } else if self.dtype.is_float() {
             let size = word & !SIGN;
             size.gt(f32::INFINITY.to_bits()).select(k.u32(u32::MAX), word.eq(size).select(size, k.u32(0) - size) ^ SIGN)
         } else {

@@ -6,8 +6,6 @@ use flowg_ir::{Dim, Value};
 use super::{Fused, Launch, known, run_length, threads};
 use crate::kernel::{Index, Ty, Val};
 
-/// The longest line of the state.
-pub(super) const MAX_DEPTH: i64 = 256;
 /// Elements of a line that a lane holds, if there are enough lanes.
 const OWN: u32 = 16;
 

@@ -4,9 +4,9 @@
 
 use flowg_ir::{DType, Dim, Op, ReduceOp, Value};
 
-use super::stretch::likely_length;
 use super::{Fused, Launch, run_length, scalar, threads};
 use crate::Region;
+use crate::claims::likely_length;
 use crate::fuse::Branch;
 use crate::kernel::{Access, Elem, Index, Ty, Unary, Val, Var};
 
@@ -55,7 +55,7 @@ impl<'k> Line<'_, 'k> {
     fn runs(&self, visit: impl Fn(Index<'k>, u32, Val<'k>)) {
         let (k, (runs, left_over)) = (self.f.k, self.len.div_rem(self.run));
         if left_over.as_constant() != Some(0) {
-            assert!(self.f.target.serial, "threads share only whole runs");
+            assert!(!self.f.target.workgroup_barriers, "threads share only whole runs");
             k.repeat(runs, |run| visit(run * self.run, self.run, k.constant(Ty::BOOL, 1)));
             return k.repeat(left_over, |i| visit(runs * self.run + i, 1, k.constant(Ty::BOOL, 1)));
         }
@@ -97,7 +97,7 @@ impl<'k> Line<'_, 'k> {
         let k = self.f.k;
         let own = k.across(self.lanes, pieces.map_or_else(|| totals.map(Var::get), with_pieces), &combine);
         let Some(split) = &self.split else { return own };
-        let words = identity[0].ty().lanes();
+        let words = identity[0].ty().bytes() / 4;
         let place = |part: Index<'k>, i: usize| (split.line * split.count + part) * (PART_WORDS / words) + i as u32;
         k.when(self.lane.lt(1), || {
             (0..N).for_each(|i| k.store(split.parts, place(split.part, i), own[i].bits(Ty::Vector(Elem::U32, words))))
@@ -174,15 +174,15 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let spreads = branch.anchors.len() > 1
         || f.graph.ty(branch.sink.source(f.graph)).elements() != f.graph.ty(node.results()[0]).elements();
     let contiguous = axis == others.len();
-    let run = match (contiguous, f.target.serial) {
+    let run = match (contiguous, f.target.workgroup_barriers) {
         (false, _) => 1,
-        (true, false) => run_length(&len, 4),
+        (true, true) => run_length(&len, 4),
         // The one thread takes what is left over one by one.
-        (true, true) => 4,
+        (true, false) => 4,
     };
     let likely = likely_length(f.shape(input), axis, f.target);
     let is_long =
-        likely >= 16 << 10 && !spreads && !f.target.isolated_groups && !matches!(node.op(), Op::RmsNorm { .. });
+        likely >= 16 << 10 && !spreads && f.target.coherent_workgroups && !matches!(node.op(), Op::RmsNorm { .. });
     let lines = count
         .as_const()
         .filter(|&lines| is_long && (1..f.target.compute_units.into()).contains(&lines))

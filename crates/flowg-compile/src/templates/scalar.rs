@@ -2,14 +2,11 @@
 
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, ReduceOp, Scalar, UnaryOp};
 
+use super::{double, trig};
 use crate::kernel::{Binary, Builder, Elem, Index, Ty, Unary, Val, View, register};
 
-fn register_of(dtype: DType) -> Ty {
-    register(dtype).expect("types without a register are refused before any kernel is written")
-}
-
 pub(super) fn zero(k: &Builder, dtype: DType) -> Val<'_> {
-    k.constant(register_of(dtype), 0)
+    if dtype.is_float() { k.float(register(dtype), 0.0) } else { k.constant(register(dtype), 0) }
 }
 
 pub(super) fn literal(k: &Builder, number: Scalar, dtype: DType) -> Val<'_> {
@@ -17,8 +14,8 @@ pub(super) fn literal(k: &Builder, number: Scalar, dtype: DType) -> Val<'_> {
         DType::Bool => k.constant(Ty::BOOL, (number.as_f64() != 0.0).into()),
         DType::F16 => k.f32(half::f16::from_f64(number.as_f64()).into()),
         DType::BF16 => k.f32(half::bf16::from_f64(number.as_f64()).into()),
-        DType::F32 => k.f32(number.as_f64() as f32),
-        _ => narrow(k.integer(register_of(dtype), number.as_i64()), dtype),
+        DType::F32 | DType::F64 => k.float(register(dtype), number.as_f64()),
+        _ => narrow(k.integer(register(dtype), number.as_i64()), dtype),
     }
 }
 
@@ -31,57 +28,21 @@ pub(super) fn narrow(value: Val<'_>, dtype: DType) -> Val<'_> {
     }
 }
 
-/// The least and the greatest number of an integer type.
-fn range(dtype: DType) -> (i128, i128) {
-    let bits = if dtype == DType::Bool { 1 } else { 8 * dtype.bytes() as u32 };
-    if dtype.is_signed() { (-1 << (bits - 1), (1 << (bits - 1)) - 1) } else { (0, (1 << bits) - 1) }
-}
-
 pub(super) fn cast(value: Val<'_>, to: DType) -> Val<'_> {
-    let (k, ty) = (value.k, register_of(to));
+    let (k, ty) = (value.k, register(to));
     if value.ty() == Ty::BOOL {
         value.select(literal(k, Scalar::Int(1), to), zero(k, to))
     } else if to == DType::Bool {
         value.ne(0)
     } else if value.is_float() && !to.is_float() {
-        let (least, greatest) = range(to);
-        let inside = value.max(least as f32).min(((greatest + 1) as f32).next_down()).convert(ty);
-        let saturated = value.lt((greatest + 1) as f32).select(inside, k.integer(ty, greatest as i64));
+        let (least, greatest) = to.range().into_inner();
+        let end = (greatest + 1) as f64;
+        let last = if value.ty() == Ty::F64 { end.next_down() } else { (end as f32).next_down().into() };
+        let inside = value.max(least as f64).min(last).convert(ty);
+        let saturated = value.lt(end).select(inside, k.integer(ty, greatest as i64));
         value.is_nan().select(zero(k, to), saturated)
     } else {
         narrow(value.convert(ty), to)
-    }
-}
-
-/// The operation that a fold repeats.
-pub fn fold_step(op: ReduceOp) -> BinaryOp {
-    match op {
-        ReduceOp::Min => BinaryOp::Min,
-        ReduceOp::Max => BinaryOp::Max,
-        ReduceOp::Product => BinaryOp::Mul,
-        _ => BinaryOp::Add,
-    }
-}
-
-/// What a fold of no elements gives. A `u64` is held as its bits.
-pub fn fold_identity(op: ReduceOp, dtype: DType) -> Scalar {
-    let (float, integer) = match op {
-        ReduceOp::Min => (f64::INFINITY, range(dtype).1),
-        ReduceOp::Max => (f64::NEG_INFINITY, range(dtype).0),
-        ReduceOp::Product => (1.0, 1),
-        _ => (0.0, 0),
-    };
-    if dtype.is_float() { Scalar::Float(float) } else { Scalar::Int(integer as i64) }
-}
-
-/// The operation that merges an update into its target, unless it replaces it.
-pub fn merge_step(combiner: Combiner) -> Option<BinaryOp> {
-    match combiner {
-        Combiner::Add => Some(BinaryOp::Add),
-        Combiner::Mul => Some(BinaryOp::Mul),
-        Combiner::Min => Some(BinaryOp::Min),
-        Combiner::Max => Some(BinaryOp::Max),
-        _ => None,
     }
 }
 
@@ -94,7 +55,7 @@ pub(super) struct Fold<'k> {
 
 impl<'k> Fold<'k> {
     pub(super) fn new(k: &'k Builder, op: ReduceOp, dtype: DType) -> Self {
-        let (op, identity) = (fold_step(op), fold_identity(op, dtype));
+        let (op, identity) = (op.step(), op.identity(dtype));
         Self { op, dtype, identity: literal(k, identity, if dtype == DType::Bool { DType::U32 } else { dtype }) }
     }
 
@@ -119,7 +80,7 @@ pub(super) fn apply<'k>(op: &Op, x: &[Val<'k>], from: DType, to: DType) -> Val<'
         Op::Compare(op) => compare(*op, x[0], x[1]),
         Op::Select => x[0].select(x[1], x[2]),
         Op::Cast(_) => cast(x[0], to),
-        Op::Bitcast(_) if to.bytes() == 8 => x[0].bits(register_of(to)),
+        Op::Bitcast(_) if to.bytes() == 8 => x[0].bits(register(to)),
         Op::Bitcast(_) => x[0].encode(from).decode(to, x[0].k.index(0)),
         Op::Silu => narrow(x[0] * sigmoid(x[0]), to),
         _ => unreachable!("{op:?} is refused or claimed before any kernel is written"),
@@ -127,7 +88,7 @@ pub(super) fn apply<'k>(op: &Op, x: &[Val<'k>], from: DType, to: DType) -> Val<'
 }
 
 pub(super) fn combine<'k>(combiner: Combiner, old: Val<'k>, new: Val<'k>) -> Val<'k> {
-    merge_step(combiner).map_or(new, |op| binary(op, old, new, 32))
+    combiner.step().map_or(new, |op| binary(op, old, new, 32))
 }
 
 /// Merges an update into an element of a buffer, indivisibly.
@@ -135,22 +96,13 @@ pub(super) fn merge<'k>(view: View<'k>, combiner: Combiner, position: Index<'k>,
     match (combiner, view.dtype) {
         (Combiner::Replace, _) => view.set(&[(position, new)]),
         (Combiner::Add, DType::I32 | DType::U32) => _ = view.add(position, new),
+        (Combiner::Add, DType::I64 | DType::U64) => view.add_wide(position, new),
         _ => _ = view.update(position, |old| combine(combiner, old, new)),
     }
 }
 
 fn sigmoid(x: Val<'_>) -> Val<'_> {
-    x.splat(1.0) / ((-x).unary(Unary::Exp) + 1.0)
-}
-
-/// `x` less a multiple of 2π. Devices promise an accurate sine only within ±π.
-fn within_a_turn(x: Val<'_>) -> Val<'_> {
-    // 2π in parts so short that their products with up to 2¹⁶ turns are exact.
-    const TURN: [f32; 3] = [6.28125, 0.001_937_866_2, -2.559_031_4e-6];
-    let turns = (x * (1.0 / std::f32::consts::TAU)).unary(Unary::RoundEven);
-    let rest = TURN.into_iter().fold(x, |rest, part| turns.mul_add(-part, rest));
-    // Floats this large are radians apart, and no number is better than a wrong one.
-    x.abs().lt(16_777_216.0).select(rest, f32::NAN)
+    x.splat(1.0) / (unary(UnaryOp::Exp, -x) + 1.0)
 }
 
 /// From a minimax fit of `log2(1 - erf(t)) / t` up to 4, good to 7e-8 before rounding.
@@ -176,6 +128,7 @@ pub(super) fn tanh(x: Val<'_>) -> Val<'_> {
 }
 
 fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
+    let is_double = x.ty() == Ty::F64;
     match op {
         UnaryOp::Neg => -x,
         UnaryOp::Abs if x.ty().is_unsigned() => x,
@@ -185,12 +138,18 @@ fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
         UnaryOp::Floor => x.unary(Unary::Floor),
         UnaryOp::Ceil => x.unary(Unary::Ceil),
         UnaryOp::Round => x.unary(Unary::RoundEven),
+        UnaryOp::Exp if is_double => double::exp(x),
+        UnaryOp::Log if is_double => double::log(x),
+        UnaryOp::Sqrt if is_double => double::sqrt(x),
+        UnaryOp::Rsqrt if is_double => float_quotient(x.splat(1.0), double::sqrt(x)),
+        UnaryOp::Tanh if is_double => double::tanh(x),
+        UnaryOp::Erf if is_double => double::erf(x),
         UnaryOp::Exp => x.unary(Unary::Exp),
         UnaryOp::Log => x.unary(Unary::Log),
         UnaryOp::Sqrt => x.unary(Unary::Sqrt),
         UnaryOp::Rsqrt => x.unary(Unary::Rsqrt),
-        UnaryOp::Sin => within_a_turn(x).unary(Unary::Sin),
-        UnaryOp::Cos => within_a_turn(x).unary(Unary::Cos),
+        UnaryOp::Sin => trig::sin(x),
+        UnaryOp::Cos => trig::cos(x),
         UnaryOp::Tanh => tanh(x),
         UnaryOp::Erf => erf(x),
         UnaryOp::Sigmoid => sigmoid(x),
@@ -213,15 +172,12 @@ fn divide<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
 
 /// The quotient, rounded as IEEE 754 says. A device's own may be a few units off, which moves a tie when it is quantized.
 fn float_quotient<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
-    // Products of rounded halves of mantissas are exact, so the remainder is, with or without a fused multiply-add.
-    let halves = |x: Val<'k>| {
-        let high = ((x.bits(Ty::U32) + 0x800) & 0xFFFF_F000).bits(Ty::F32);
-        [high, x - high]
-    };
     let rough = a / b;
-    let rest =
-        halves(rough).into_iter().fold(a, |rest, q| halves(b).into_iter().fold(rest, |rest, b| (-q).mul_add(b, rest)));
-    (rest.abs().gt(0.0) & rest.abs().lt(f32::INFINITY)).select((rest / b).mul_add(1.0, rough), rough)
+    let rest = double::remainder(a, rough, b);
+    // The remainder of a tiny dividend may have been flushed in part.
+    let least = if a.ty() == Ty::F64 { 1e-280 } else { 1e-28 };
+    let is_exact = a.abs().gt(least) & rest.abs().gt(0.0) & rest.abs().lt(f32::INFINITY);
+    is_exact.select((rest / b).mul_add(1.0, rough), rough)
 }
 
 fn float_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
@@ -234,11 +190,11 @@ fn float_power<'k>(base: Val<'k>, exponent: Val<'k>) -> Val<'k> {
     };
     let by_squaring = (0..6).fold((one, exponent.lt(0.0).select(one / size, size)), square_in).0;
     let extreme = size.lt(1.0).eq(exponent.lt(0.0)).select(base.splat(f32::INFINITY), 0.0);
-    let general = (size.eq(0.0) | size.eq(f32::INFINITY) | exponent.abs().eq(f32::INFINITY))
-        .select(extreme, size.binary(Binary::Pow, exponent));
+    let power = if size.ty() == Ty::F64 { double::pow(size, exponent) } else { size.binary(Binary::Pow, exponent) };
+    let general = (size.eq(0.0) | size.eq(f32::INFINITY) | exponent.abs().eq(f32::INFINITY)).select(extreme, power);
     let magnitude =
         size.eq(1.0).select(one, (is_whole(exponent) & exponent.abs().lt(64.0)).select(by_squaring, general));
-    let flips = base.bits(Ty::I32).lt(0) & is_whole(exponent) & !is_whole(exponent * 0.5);
+    let flips = base.has_sign() & is_whole(exponent) & !is_whole(exponent * 0.5);
     let undefined = base.is_nan() | exponent.is_nan() | base.lt(0.0) & size.lt(f32::INFINITY) & !is_whole(exponent);
     (exponent.eq(0.0) | base.eq(1.0))
         .select(one, undefined.select(base.splat(f32::NAN), flips.select(-magnitude, magnitude)))
@@ -290,11 +246,12 @@ fn float_remainder<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
     let (k, divisor) = (a.k, b.abs());
     let defined = a.abs().lt(f32::INFINITY) & divisor.gt(0.0);
     let rest = k.var(defined.select(a.abs(), f32::NAN));
-    let exponent = |x: Val<'k>| x.bits(Ty::U32) & 0x7F80_0000;
+    let (bits, stored) = if a.ty() == Ty::F64 { (Ty::U64, 52) } else { (Ty::U32, 23) };
+    let exponent = |x: Val<'k>| x.bits(bits) >> stored << stored;
     k.repeat_while(
         || divisor.le(rest.get()) & exponent(divisor).ne(0),
         || {
-            let aligned = (divisor.bits(Ty::U32) - exponent(divisor) + exponent(rest.get())).bits(Ty::F32);
+            let aligned = (divisor.bits(bits) - exponent(divisor) + exponent(rest.get())).bits(a.ty());
             rest.update(|rest| rest - aligned.le(rest).select(aligned, aligned * 0.5));
         },
     );

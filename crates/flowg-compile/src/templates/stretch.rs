@@ -3,24 +3,11 @@
 use flowg_ir::Dim;
 
 use super::{Fused, Launch};
-use crate::Target;
+use crate::claims::lines_of;
 use crate::kernel::{Index, Val};
 
 /// Workgroups for each compute unit: enough that the last few, which leave it partly idle, do not matter.
 const GROUPS_PER_UNIT: u32 = 32;
-/// The most lines that are taken for long when nothing is known of their length.
-const FEW_LINES: i64 = 64;
-
-/// The length of an axis, and the number of lines along it.
-pub(super) fn lines_of(shape: &[Dim], axis: usize) -> (Dim, Dim) {
-    (shape[axis].clone(), shape[..axis].iter().chain(&shape[axis + 1..]).product())
-}
-
-/// What to take the length of an axis for. That of a few lines, if the data decides it, may be anything.
-pub(super) fn likely_length(shape: &[Dim], axis: usize, target: &Target) -> u32 {
-    let (len, lines) = lines_of(shape, axis);
-    if lines.as_const().is_some_and(|lines| lines <= FEW_LINES) { target.guess_large(&len) } else { target.guess(&len) }
-}
 
 /// How the lines of the anchor's operand are cut.
 pub(super) struct Stretches<'f, 'k> {

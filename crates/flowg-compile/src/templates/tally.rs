@@ -4,14 +4,14 @@ use flowg_ir::{Combiner, ReduceOp};
 
 use super::{Fused, Launch, run_length, scalar, threads};
 use crate::fuse::Sink;
-use crate::kernel::{Atomic, Scope, Ty};
+use crate::kernel::{Atomic, Elem, Scope, Ty};
 
 /// The fewest updates, in all and for each element of the target, that repay the workgroups' merging.
 const LEAST_UPDATES: u32 = 1 << 14;
 const LEAST_EACH: u32 = 16;
 /// As many copies as workgroup memory has banks keep any two neighbouring threads apart.
 const MOST_COPIES: u32 = 32;
-const MOST_WORDS: u32 = 8 << 10;
+const MOST_BYTES: u32 = 32 << 10;
 
 /// The launch, unless the group is no such scatter.
 pub(super) fn write(f: &Fused<'_>) -> Option<Launch> {
@@ -25,16 +25,21 @@ pub(super) fn write(f: &Fused<'_>) -> Option<Launch> {
         _ => return None,
     };
     let (updates, target) = (f.graph.ty(sink.source(f.graph)), f.graph.ty(sink.destination(f.graph)));
-    let (dtype, words) = (target.dtype(), MOST_WORDS.min(f.target.shared_bytes / 4));
+    let (dtype, cell) = match target.dtype() {
+        dtype if dtype.bytes() == 4 => (dtype, Ty::U32),
+        dtype if dtype.bytes() == 8 && f.target.atomics64 => (dtype, Ty::LONG),
+        _ => return None,
+    };
+    let (cells, bits) = (MOST_BYTES.min(f.target.shared_bytes) / cell.bytes(), Ty::Vector(Elem::U32, cell.bytes() / 4));
     let (bins, count) = (f.target.guess(&target.elements()).max(1), f.target.guess_large(&updates.elements()));
-    if f.target.serial || dtype.bytes() != 4 || bins > words || count < LEAST_UPDATES.max(LEAST_EACH * bins) {
+    if !f.target.workgroup_barriers || bins > cells || count < LEAST_UPDATES.max(LEAST_EACH * bins) {
         return None;
     }
-    let copies = 1 << (words / bins).min(MOST_COPIES).ilog2();
+    let copies = 1 << (cells / bins).min(MOST_COPIES).ilog2();
     // A target that is larger than expected gets the rest of its updates directly.
-    let bins = if target.elements().as_const().is_some() { bins } else { words / copies };
+    let bins = if target.elements().as_const().is_some() { bins } else { cells / copies };
     let (threads, fold) = (threads(f.target, "map.threads", 1024), scalar::Fold::new(k, op, dtype));
-    let (thread, own, empty) = (k.threads(threads), k.shared(Ty::U32, bins * copies), fold.identity.bits(Ty::U32));
+    let (thread, own, empty) = (k.threads(threads), k.shared(cell, bins * copies), fold.identity.bits(cell));
     k.share(bins * copies, |slot| own.set(slot, empty));
     k.barrier(Scope::Workgroup);
 
@@ -67,7 +72,9 @@ pub(super) fn write(f: &Fused<'_>) -> Option<Launch> {
     k.share(bins, |bin| {
         let parts = (0..copies).map(|copy| own.get(bin * copies + (bin + copy) % copies).bits(ty));
         let total = parts.reduce(|a, b| fold.combine(a, b)).expect("there is a copy");
-        k.when(bin.lt(f.dim(&target.elements())) & total.bits(Ty::U32).ne(empty), || f.combine(sink, bin, total));
+        k.when(bin.lt(f.dim(&target.elements())) & total.bits(bits).ne(empty.bits(bits)), || {
+            f.combine(sink, bin, total)
+        });
     });
     Some(Launch::of(groups, 1, 1))
 }

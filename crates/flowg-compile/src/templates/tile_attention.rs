@@ -10,70 +10,13 @@
 use super::attention::NO_SCORE;
 use super::problem::Problem;
 use super::{Fused, Launch};
-use crate::Target;
+use crate::claims::AttentionTiles;
 use crate::kernel::{Builtin, Index, Role, Scope, Shared, Ty, Val, Var};
-
-#[derive(Clone, Copy)]
-pub(super) struct Shape {
-    /// The sides of one cooperative product.
-    sides: [u32; 3],
-    subgroups: u32,
-    /// Keys that one step takes.
-    block: u32,
-    /// Features in a head.
-    width: u32,
-}
-
-impl Shape {
-    /// `work` is the tokens of all heads together.
-    pub(super) fn choose(width: u32, work: u32, target: &Target) -> Option<Self> {
-        let sides @ [m, n, k] = target.matrix?;
-
-        let suits = sides.iter().all(|side| [8, 16].contains(side))
-            && [m, 2 * m, 4 * m].contains(&target.subgroup)
-            && 4 * target.subgroup <= m * n
-            && width.is_multiple_of(n.max(k));
-        // The rest is for reductions across subgroups.
-        let fits = |shape: &Self| {
-            16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes
-                && shape.subgroups * target.subgroup <= target.max_threads
-        };
-        let usual = Some(Self { sides, subgroups: 4, block: 2 * n, width }).filter(|usual| suits && fits(usual))?;
-        // Too few workgroups to fill the device wait for their loads, so smaller ones take longer steps.
-        let is_small = work.div_ceil(usual.tokens()) <= target.compute_units / 2 && width <= 4 * n && n == 16;
-        let (subgroups, block) = if is_small { (2, 4 * n) } else { (usual.subgroups, usual.block) };
-        let subgroups = target.tuned("tile_attention.subgroups", subgroups);
-        let tuned = Self { subgroups, block: target.tuned("tile_attention.block", block), ..usual };
-        Some(if fits(&tuned) { tuned } else { usual })
-    }
-
-    fn tokens(self) -> u32 {
-        self.subgroups * self.sides[0]
-    }
-
-    /// Vectors from one staged key to the next; the odd one spreads them over the banks.
-    fn stride(self) -> u32 {
-        self.width / 8 + 1
-    }
-
-    fn staged_len(self) -> u32 {
-        self.tokens().max(2 * self.block) * self.stride()
-    }
-
-    /// Vectors from one token's scores to the next one's.
-    fn strip_stride(self) -> u32 {
-        self.block / 4 + 1
-    }
-
-    fn strips_len(self) -> u32 {
-        self.tokens() * self.strip_stride()
-    }
-}
 
 struct TileAttention<'f, 'k> {
     f: &'f Fused<'k>,
     p: &'f Problem<'f, 'k>,
-    shape: Shape,
+    shape: AttentionTiles,
     /// Keys, then values; before that, the queries.
     staged: Shared<'k>,
     /// For each token its scores. Its weights then replace them, followed by the factor that rescales its sums.
@@ -95,7 +38,8 @@ struct TileAttention<'f, 'k> {
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (k, p) = (f.k, &Problem::of(f));
     let work = f.target.guess(&(&p.tokens * &p.heads));
-    let (tokens, shape) = (&p.tokens, Shape::choose(p.width, work, f.target).expect("chosen only where a shape suits"));
+    let (tokens, shape) =
+        (&p.tokens, AttentionTiles::choose(p.width, work, f.target).expect("chosen only where a shape suits"));
     let ([m, n, side], threads) = (shape.sides, shape.subgroups * f.target.subgroup);
     k.threads(threads);
 
@@ -205,7 +149,7 @@ impl<'f, 'k> TileAttention<'f, 'k> {
         let threads = shape.subgroups * self.f.target.subgroup;
         let fetch = |round: u32| {
             let (line, piece) = (k.threads(threads) + round * threads).div_rem(shape.width / 8);
-            let floats: [_; 8] = std::array::from_fn(|i| element(line, piece * 8 + i as u32));
+            let floats: [_; 8] = self.f.rounding(|| std::array::from_fn(|i| element(line, piece * 8 + i as u32)));
             (line.lt(count), (line + first_line) * shape.stride() + piece, floats)
         };
         let fetched: Vec<_> = (0..(count * shape.width / 8).div_ceil(threads)).map(fetch).collect();

@@ -5,22 +5,31 @@
 //!
 //! There is one copy of the tile. Two would save a barrier a step, but halve its depth, and ran at half the speed on an
 //! H100.
+//!
+//! An element of the left operand may be too large for an f16, which shows as sums that are not finite. The workgroup
+//! then starts again, and takes the elements in two [`Band`]s.
 
-use flowg_ir::{Dim, Op, UnaryOp, Value};
+use flowg_ir::{DType, Dim, Op, UnaryOp, Value};
 
+use super::packed::{LEVEL_PAIRS, Packed};
 use super::routing::{self, Routed};
 use super::{Fused, Launch, known};
 use crate::Target;
 use crate::fuse::Branch;
 use crate::kernel::{Builtin, Index, Role, Scope, Shared, Ty, Val, Var};
-use crate::weights::{LEVEL_PAIRS, Packed, UNIT};
+use crate::weights::UNIT;
 
-pub(super) fn applies(target: &Target) -> bool {
-    let fits = |[m, n, k]: [u32; 3]| {
-        [m, n, k].iter().all(|side| [8, 16].contains(side)) && 4 * target.subgroup <= target.max_threads
-    };
-    target.subgroup >= 8 && target.matrix.is_some_and(fits)
+/// Which elements of the left operand a pass over the depth takes.
+enum Band {
+    All,
+    /// Those from [`LARGE`] up, divided by [`SCALE`]. An f16 then holds all up to 3.5e13 with its full precision.
+    Large,
+    Small,
+    None,
 }
+
+const LARGE: f32 = 32_768.0;
+const SCALE: f32 = (1 << 29) as f32;
 
 /// How a workgroup's tile is cut.
 #[derive(Clone, Copy)]
@@ -127,7 +136,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
     let sides = f.target.matrix.expect("chosen only for targets with matrices");
     let experts = matches!(node.op(), Op::ExpertMatMul { .. }).then(|| known(&f.shape(node.operands()[1])[0]));
-    let reserved = 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
+    let reserved = 64 + 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
     let shape = Shape::choose(
         [f.target.guess(&row_count).div_ceil(experts.unwrap_or(1)), columns, known(depth).next_multiple_of(UNIT)],
         first.anchors.len() as u32,
@@ -197,20 +206,83 @@ impl<'k> TileMatmul<'_, 'k> {
         (self.f.unflatten(self.rows, row), exists)
     }
 
+    /// Eight elements of the left operand, where in the tile they go, and whether there is such a task.
+    fn left_task(&self, step: Index<'k>, round: Index<'k>) -> (Vec<Val<'k>>, Index<'k>, Val<'k>) {
+        let (f, shape) = (self.f, self.shape);
+        let task = f.k.threads(self.threads) + round * self.threads;
+        let (line, piece) = task.div_rem(shape.depth / 8);
+        let (outer, _) = self.row(line);
+        let depth = f.shape(self.left).last().expect("a matrix has a last axis");
+        let floats = f.padded(depth, step * shape.depth + piece * 8, 8, |i| f.along(self.left, &outer, i));
+        (floats, line * shape.stride() + piece, task.lt(shape.height * shape.depth / 8))
+    }
+
+    fn left_rounds(&self) -> u32 {
+        (self.shape.height * self.shape.depth / 8).div_ceil(self.threads)
+    }
+
     fn fetch_left(&self, step: Index<'k>) -> Vec<Stage<'_>> {
-        let (f, k, shape) = (self.f, self.f.k, self.shape);
-        let tasks = shape.height * shape.depth / 8;
+        let (f, k) = (self.f, self.f.k);
         let fetch = |round: u32| -> Stage<'_> {
-            let task = k.threads(self.threads) + round * self.threads;
-            let (line, piece) = task.div_rem(shape.depth / 8);
-            let (outer, _) = self.row(line);
-            let depth = f.shape(self.left).last().expect("a matrix has a last axis");
-            let floats = f.padded(depth, step * shape.depth + piece * 8, 8, |i| f.along(self.left, &outer, i));
-            Box::new(move || {
-                k.when(task.lt(tasks), || self.tile.set(line * shape.stride() + piece, Val::halves(&floats)))
-            })
+            let (floats, place, exists) = f.rounding(|| self.left_task(step, k.index(round)));
+            Box::new(move || k.when(exists, || self.tile.set(place, Val::halves(&floats))))
         };
-        (0..tasks.div_ceil(self.threads)).map(fetch).collect()
+        (0..self.left_rounds()).map(fetch).collect()
+    }
+
+    /// Replaces what this thread has staged of the left operand by its part in a band.
+    fn stage_band(&self, step: Index<'k>, band: Val<'k>) {
+        let (k, takes_large) = (self.f.k, band.eq(Band::Large as u32));
+        k.when(band.ne(Band::All as u32), || {
+            k.repeat(self.left_rounds(), |round| {
+                let (floats, place, exists) = self.left_task(step, round);
+                let part = |&x: &Val<'k>| {
+                    x.abs().lt(LARGE).ne(takes_large).select(takes_large.select(x * (1.0 / SCALE), x), 0.0)
+                };
+                k.when(exists, || self.tile.set(place, Val::halves(&floats.iter().map(part).collect::<Vec<_>>())));
+            });
+        });
+    }
+
+    /// Whether any row of the workgroup has sums that are not finite. Such an element spoils its whole row.
+    fn has_overflowed(&self, subgroup: Index<'k>, sums: &[Vec<Var<'k>>]) -> Val<'k> {
+        let (k, [m, n, _]) = (self.f.k, self.sides);
+        let (origin, stride) = (subgroup * (m * self.outgoing_stride(&sums[0])), n / 4 + 1);
+        self.tile.set_rows(origin, stride, Val::sum(sums.iter().map(|strip| strip[0].get())));
+        k.barrier(Scope::Subgroup);
+        let lanes = self.f.target.subgroup;
+        let row = |i: u32| (k.builtin(Builtin::Lane).below(lanes) + i * lanes) % m;
+        let is_finite = |i| self.tile.get(origin + row(i) * stride).lane(0).bits(Ty::F32).is_finite();
+        let are_finite = (0..m.div_ceil(lanes)).map(is_finite).reduce(|a, b| a & b).expect("a tile has a row");
+        k.max_across(self.threads, are_finite.select(k.u32(0), 1)).ne(0)
+    }
+
+    /// Runs `multiply` on all elements and, if that overflows, on each band in turn.
+    fn in_bands(&self, subgroup: Index<'k>, sums: &[Vec<Var<'k>>], multiply: impl Fn(Val<'k>)) {
+        let k = self.f.k;
+        if self.f.graph.ty(self.left).dtype() == DType::F16 {
+            return multiply(k.u32(Band::All as u32));
+        }
+        let band = k.var(k.u32(Band::All as u32));
+        let pass = || {
+            let done = band.get();
+            multiply(done);
+            band.set(done + 1);
+            k.when(done.eq(Band::All as u32), || {
+                let has_overflowed = self.has_overflowed(subgroup, sums);
+                band.set(has_overflowed.select(k.u32(Band::Large as u32), Band::None as u32));
+            });
+            let next = band.get();
+            k.when(next.eq(Band::Large as u32), || sums.concat().iter().for_each(|sum| sum.update(|s| s.splat(0.0))));
+            k.when(next.eq(Band::Small as u32), || sums.concat().iter().for_each(|sum| sum.update(|s| s * SCALE)));
+            next.ne(Band::None as u32)
+        };
+        k.repeat_while(pass, || {});
+    }
+
+    /// Vectors from one row of a strip of sums to the next, on their way out.
+    fn outgoing_stride(&self, strip: &[Var<'k>]) -> u32 {
+        strip.len() as u32 * self.sides[1] / 4 + 1
     }
 
     /// A thread takes one unit of one line. The products of a branch start at different threads, to share the work.
@@ -259,10 +331,7 @@ impl<'k> TileMatmul<'_, 'k> {
         let first_row = group * width + self.routed.map_or(k.index(0), |routed| routed.expert * f.columns(branch));
         let fetch = |step| [self.fetch_left(step), self.fetch_weights(&weights, first_row, step)].into_iter().flatten();
         let steps = weights[0].layout.columns.div_ceil(shape.depth);
-        fetch(k.index(0)).for_each(|stage| stage());
-        k.barrier(Scope::Workgroup);
-        k.repeat(steps, |step| {
-            let next = fetch((step + 1).clamp(steps));
+        let multiply_staged = || {
             for piece in (0..shape.depth / 8).step_by(side as usize / 8) {
                 let at = |line: Index<'k>| line * shape.stride() + piece;
                 let b =
@@ -273,9 +342,19 @@ impl<'k> TileMatmul<'_, 'k> {
                     sums.iter().zip(&b).for_each(|(sum, &b)| sum.update(|sum| a.mul_add(b, sum)));
                 }
             }
+        };
+        self.in_bands(subgroup, &sums, |band| {
+            fetch(k.index(0)).for_each(|stage| stage());
+            self.stage_band(k.index(0), band);
             k.barrier(Scope::Workgroup);
-            next.for_each(|stage| stage());
-            k.barrier(Scope::Workgroup);
+            k.repeat(steps, |step| {
+                let next = fetch((step + 1).clamp(steps));
+                multiply_staged();
+                k.barrier(Scope::Workgroup);
+                next.for_each(|stage| stage());
+                self.stage_band((step + 1).clamp(steps), band);
+                k.barrier(Scope::Workgroup);
+            });
         });
 
         for (sums, i) in sums.iter().zip(0u32..) {
@@ -288,7 +367,7 @@ impl<'k> TileMatmul<'_, 'k> {
     fn finish(&self, branch: &Branch, subgroup: Index<'k>, sums: &[Var<'k>], top: Index<'k>, left: Index<'k>) {
         let (f, k, [m, n, _]) = (self.f, self.f.k, self.sides);
         let (products, lanes) = (branch.anchors.len() as u32, f.target.subgroup);
-        let (vectors, stride) = (sums.len() as u32 * n / 4 / products, sums.len() as u32 * n / 4 + 1);
+        let (vectors, stride) = (sums.len() as u32 * n / 4 / products, self.outgoing_stride(sums));
         let origin = subgroup * (m * stride);
         sums.iter().zip(0u32..).for_each(|(sum, j)| self.tile.set_rows(origin + j * n / 4, stride, sum.get()));
         k.barrier(Scope::Subgroup);

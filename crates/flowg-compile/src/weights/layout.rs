@@ -19,61 +19,65 @@ pub(crate) const UNIT: u32 = 32;
 /// Rows in a tile.
 pub(crate) const TILE: u32 = 16;
 
+/// The element of its quad that each byte of a word of codes stands for. Alternate bytes are then neighbours, which one
+/// mask turns into a pair of halves.
+pub(crate) const QUAD_ORDER: [u32; 4] = [0, 2, 1, 3];
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub(crate) rows: u32,
     pub(crate) columns: u32,
-    pub(super) format: Format,
+    pub(crate) format: Format,
     /// The code's planes, then one for each record.
-    pub(super) planes: Vec<Plane>,
-    pub(super) tile_bytes: u32,
+    pub(crate) planes: Vec<Plane>,
+    pub(crate) tile_bytes: u32,
     /// Whether the file has f32 where the device has f16.
-    pub(super) halved: bool,
+    pub(crate) halved: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Format {
+pub(crate) enum Format {
     Dense(DType),
     Coded(Coded),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Coded {
-    pub(super) codec: Arc<Codec>,
-    pub(super) slices: Vec<Slice>,
-    pub(super) records: Vec<Vec<Slot>>,
+pub(crate) struct Coded {
+    pub(crate) codec: Arc<Codec>,
+    pub(crate) slices: Vec<Slice>,
+    pub(crate) records: Vec<Vec<Slot>>,
 }
 
 /// Some bits of every code in a unit. It fills as many words as it is wide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Slice {
-    pub(super) low: u32,
-    pub(super) width: u32,
+pub(crate) struct Slice {
+    pub(crate) low: u32,
+    pub(crate) width: u32,
 }
 
 /// The place of one field's value in a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Slot {
+pub(crate) struct Slot {
     /// Index into [`Coded::fields`].
-    pub(super) field: usize,
+    pub(crate) field: usize,
     /// The halves of the unit, `first..=last`, that it applies to.
-    pub(super) halves: [u32; 2],
-    pub(super) bit: u32,
+    pub(crate) halves: [u32; 2],
+    pub(crate) bit: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Plane {
+pub(crate) struct Plane {
     /// Bytes from the tile's start.
-    pub(super) start: u32,
+    pub(crate) start: u32,
     /// Bytes in an entry: 2, 4, 8 or 16.
-    pub(super) bytes: u32,
+    pub(crate) bytes: u32,
     /// Units that share an entry.
-    pub(super) span: u32,
+    pub(crate) span: u32,
 }
 
 impl Coded {
     /// The scale's factors, then the offset's.
-    pub(super) fn fields(&self) -> Vec<&Field> {
+    pub(crate) fn fields(&self) -> Vec<&Field> {
         self.codec.scale().iter().chain(self.codec.offset()).collect()
     }
 

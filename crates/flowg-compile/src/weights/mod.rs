@@ -1,10 +1,8 @@
-//! Weights as the device holds them: their layout, the host's repacking into it, and the code that decodes it.
+//! Weights as the device holds them: their layout, and the host's repacking into it.
 
 mod contents;
 mod layout;
 mod repack;
-mod unit;
 
 pub use contents::Contents;
-pub(crate) use layout::{Layout, TILE, UNIT};
-pub(crate) use unit::{LEVEL_PAIRS, Packed, QUAD_ORDER, Unit};
+pub(crate) use layout::{Coded, Format, Layout, QUAD_ORDER, TILE, UNIT};

@@ -5,8 +5,7 @@
 
 use flowg_ir::Field;
 
-use super::QUAD_ORDER;
-use super::layout::{Coded, Format, Layout, Plane, TILE, UNIT};
+use super::layout::{Coded, Format, Layout, Plane, QUAD_ORDER, TILE, UNIT};
 
 const ROWS: usize = TILE as usize;
 

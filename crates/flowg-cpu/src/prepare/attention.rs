@@ -1,6 +1,6 @@
 //! Attention, over a cache or spelled out in the graph.
 
-use flowg_compile::outline::{Branch, PlainAttention, result_of};
+use flowg_compile::schedule::{Branch, PlainAttention, result_of};
 use flowg_ir::{BinaryOp, DType, Op, Value};
 
 use super::Preparer;

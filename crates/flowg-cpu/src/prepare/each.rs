@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use flowg_compile::element::{Code, Register, Step, Term};
-use flowg_compile::outline::merge_step;
 use flowg_ir::{Combiner, DType, Node, Op, Scalar};
 
 use super::Preparer;
@@ -162,7 +161,7 @@ impl Assembler<'_, '_> {
                 Step::Update { result, at, value, how } => Some(Instruction::Update {
                     to: self.result(*result, at),
                     value: self.slots[value],
-                    combine: merge_step(*how),
+                    combine: how.step(),
                 }),
                 Step::Atomic { former, op, result, at, values } => {
                     let (to, values) = (self.result(*result, at), self.all(values));

@@ -1,7 +1,6 @@
 //! Groups that work along one axis: reductions, norms and short sorts.
 
-pub(super) use flowg_compile::outline::fold_step as step;
-use flowg_compile::outline::{Branch, fold_identity, result_of};
+use flowg_compile::schedule::{Branch, result_of};
 use flowg_ir::{BinaryOp, DType, Node, Op, ReduceOp, UnaryOp};
 
 use super::Preparer;
@@ -18,7 +17,7 @@ const LINE_PIECE: usize = 4096;
 const COLUMN_PIECE: usize = 256;
 
 pub(super) fn identity(op: ReduceOp, dtype: DType, len: usize) -> Expr {
-    Expr::constant(dtype, len, fold_identity(op, dtype))
+    Expr::constant(dtype, len, op.identity(dtype))
 }
 
 impl Preparer<'_> {
@@ -26,7 +25,7 @@ impl Preparer<'_> {
     fn fold(&mut self, op: ReduceOp, x: &Expr, len: usize) -> (Fold, Expr) {
         let dtype = register(x.dtype);
         let place = self.temporary(x.len / len, dtype.bytes());
-        (Fold { source: Source::new(&x.cast(dtype)), op: step(op), dtype, len, place }, Expr::memory(dtype, place))
+        (Fold { source: Source::new(&x.cast(dtype)), op: op.step(), dtype, len, place }, Expr::memory(dtype, place))
     }
 
     /// Adds a fold along the last axis to the chain that is being made, and gives its results.

@@ -11,7 +11,7 @@ mod values;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use flowg_compile::outline::{Block, Branch, Group, Sink, Task, result_of};
+use flowg_compile::schedule::{Block, Branch, Group, Sink, Task, result_of};
 use flowg_ir::{BinaryOp, Bindings, Combiner, CompareOp, DType, Module, Node, Op, ReduceOp, Value};
 
 use crate::Error;
@@ -37,7 +37,7 @@ pub(crate) struct Setting {
 }
 
 /// A block, ready to run.
-pub(crate) struct Schedule {
+pub(crate) struct Prepared {
     pub(crate) phases: Phases,
     /// For each of the block's tasks, its phases and the bytes that it moves.
     pub(crate) steps: Vec<(Range<usize>, u64)>,
@@ -60,7 +60,7 @@ struct Preparer<'a> {
 }
 
 /// The block's conditions must hold.
-pub(crate) fn prepare(setting: &Setting, block: &Block, bindings: &Bindings) -> Result<Schedule, Error> {
+pub(crate) fn prepare(setting: &Setting, block: &Block, bindings: &Bindings) -> Result<Prepared, Error> {
     let (graph, mut shapes) = (&block.graph, vec![vec![]; block.graph.value_count()]);
     for &value in graph.inputs().iter().map(|(_, input)| input).chain(graph.nodes().iter().flat_map(Node::results)) {
         shapes[value.index()] = graph.ty(value).eval(bindings)?;
@@ -89,7 +89,7 @@ pub(crate) fn prepare(setting: &Setting, block: &Block, bindings: &Bindings) -> 
         temporary_bytes = temporary_bytes.max(std::mem::take(&mut p.temporary_bytes));
         steps.push((first..p.phases.len(), p.traffic(task)));
     }
-    Ok(Schedule { phases: p.phases.into(), steps, temporary_bytes })
+    Ok(Prepared { phases: p.phases.into(), steps, temporary_bytes })
 }
 
 impl<'a> Preparer<'a> {
@@ -249,7 +249,7 @@ impl<'a> Preparer<'a> {
             count,
             width: updates.len / count,
             tasks: Scatter::tasks_for(count, updates.len / count, self.setting.threads),
-            combine: op.map(lines::step),
+            combine: op.map(flowg_ir::ReduceOp::step),
             dtype: updates.dtype,
             place,
         }));

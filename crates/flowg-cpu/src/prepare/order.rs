@@ -1,10 +1,10 @@
 //! Work in which each element depends on those before it, cut so that threads can share it: scans, long sorts and tallies.
 
-use flowg_compile::outline::{Branch, Sink, result_of};
+use flowg_compile::schedule::{Branch, Sink, result_of};
 use flowg_ir::{DType, Op, ReduceOp};
 
 use super::Preparer;
-use super::lines::{identity, step};
+use super::lines::identity;
 use crate::expr::{Affine, Expr, Kind, Source, register};
 use crate::memory::{LINE, Place};
 use crate::phases::radix::{DIGIT_BITS, DIGITS, Radix};
@@ -26,7 +26,7 @@ impl Preparer<'_> {
         let totals = self.temporary(if is_split { pieces.count() } else { 0 }, 8);
         let tasks = Cut::new(pieces.count(), len.min(LEAST_PIECE), self.setting.threads);
         for place in is_split.then_some(None).into_iter().chain([Some(place)]) {
-            self.push(Scan { op: step(op), source: Source::new(x), dtype: x.dtype, pieces, tasks, totals, place });
+            self.push(Scan { op: op.step(), source: Source::new(x), dtype: x.dtype, pieces, tasks, totals, place });
         }
     }
 
@@ -99,7 +99,7 @@ impl Preparer<'_> {
         let pieces = Pieces::new(1, updates.len, LEAST_PIECE.max(len.saturating_mul(32)), MOST_PIECES);
         let tally = |updates, bins, pieces, tables| {
             Box::new(Tally {
-                op: step(op),
+                op: op.step(),
                 dtype,
                 updates: Source::new(updates),
                 bins: Source::new(bins),

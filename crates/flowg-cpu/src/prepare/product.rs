@@ -1,6 +1,6 @@
 //! Groups of matrix products: their operands are brought into the forms that the kernels read.
 
-use flowg_compile::outline::{Group, result_of};
+use flowg_compile::schedule::{Group, result_of};
 use flowg_ir::{DType, Node, Op, Precision};
 
 use super::Preparer;

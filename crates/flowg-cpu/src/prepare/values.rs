@@ -3,7 +3,7 @@
 use flowg_ir::{BinaryOp, DType, Dim, Node, Op, UnaryOp, Value};
 
 use super::Preparer;
-use super::lines::{identity, step};
+use super::lines::identity;
 use crate::expr::{Affine, Expr, Function, Kind, Rotation, register, strides};
 use crate::memory::Place;
 use crate::simd::LANES;
@@ -115,7 +115,7 @@ impl Preparer<'_> {
                 let ([outer, count, inner], wide) = (self.around(operands[0], axis), x[0].cast(register(dtype)));
                 let term =
                     |i| wide.view(&Affine::new((i * inner) as isize, &[outer, inner], &[(count * inner) as isize, 1]));
-                let total = (0..count).map(term).reduce(|total, term| total.binary(step(op), &term));
+                let total = (0..count).map(term).reduce(|total, term| total.binary(op.step(), &term));
                 total.unwrap_or_else(|| identity(op, dtype, len)).cast(dtype)
             }
             Op::Rope { interleaved } => self.rope(node, &x, interleaved),

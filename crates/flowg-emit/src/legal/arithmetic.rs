@@ -1,12 +1,12 @@
 //! Elementwise operations where formats leave open what the IR defines, and those that a format lacks.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, TAU};
+use std::f64::consts::FRAC_2_SQRT_PI;
 
 use flowg_ir::BinaryOp::{And, Div, Min, Mul, Or, Pow, Rem, Shl, Shr, Sub, Xor};
 use flowg_ir::CompareOp::{Eq, Ge, Lt, Ne};
 use flowg_ir::{BinaryOp, Builder, CompareOp, DType, Op, Result, Scalar, UnaryOp, Value};
 
-use super::{Dialect, number, range};
+use super::{Dialect, angles, number, range};
 
 pub(super) fn rule(b: &mut Builder<'_>, dialect: &Dialect, op: &Op, x: &[Value]) -> Result<Option<Vec<Value>>> {
     let Some(dtype) = x.first().map(|&x| b.ty(x).dtype()) else { return Ok(None) };
@@ -20,13 +20,13 @@ pub(super) fn rule(b: &mut Builder<'_>, dialect: &Dialect, op: &Op, x: &[Value])
             let result = if function == UnaryOp::Erf { erf(b, wide)? } else { reciprocal_of(b, function, wide)? };
             b.cast(result, dtype)?
         }
-        Op::Unary(function @ (UnaryOp::Sin | UnaryOp::Cos)) if dialect.rough_functions && computed == DType::F32 => {
+        Op::Unary(function @ (UnaryOp::Sin | UnaryOp::Cos)) if dialect.rough_sines && computed == DType::F32 => {
             let wide = b.cast(x[0], computed)?;
-            let angle = within_a_turn(b, wide)?;
+            let angle = b.traced(&[wide], |x| vec![angles::within_half_a_turn(x[0])])?[0];
             let result = b.unary(function, angle)?;
             b.cast(result, dtype)?
         }
-        Op::Binary(Pow) if dtype.is_float() && dialect.rough_functions => float_power(b, x[0], x[1])?,
+        Op::Binary(Pow) if dtype.is_float() && dialect.rough_powers => float_power(b, x[0], x[1])?,
         Op::Binary(op @ (Div | Rem)) if dtype.is_integer() => divide(b, op, x[0], x[1])?,
         Op::Binary(Pow) if dtype.is_integer() => power(b, x[0], x[1])?,
         Op::Binary(shift @ (Shl | Shr)) => {
@@ -144,20 +144,6 @@ fn float_power(b: &mut Builder<'_>, x: Value, y: Value) -> Result<Value> {
     let undefined = [is_nan, base_is_nan].into_iter().try_fold(undefined, |any, case| b.binary(Or, any, case))?;
     let result = except(b, result, undefined, f64::NAN)?;
     except(b, result, is_zeroth, 1)
-}
-
-/// An f32 less a multiple of 2π, which is taken in parts so short that their products with 2¹⁶ turns are exact.
-fn within_a_turn(b: &mut Builder<'_>, x: Value) -> Result<Value> {
-    let turns = with(b, Mul, x, 1.0 / TAU)?;
-    let turns = b.unary(UnaryOp::Round, turns)?;
-    let [first, second] = [201.0 / 32.0, 254.0 / 131_072.0];
-    let rest = [first, second, TAU - first - second].into_iter().try_fold(x, |rest, part| {
-        let whole = with(b, Mul, turns, part)?;
-        b.sub(rest, whole)
-    })?;
-    let count = b.unary(UnaryOp::Abs, turns)?;
-    let is_exact = is(b, count, Lt, 65_536)?;
-    b.select(is_exact, rest, x)
 }
 
 /// Through the unsigned type. An arithmetic shift of a negative number is the complement of that of its complement.

@@ -6,23 +6,24 @@
 //!   is cast to an integer fits it. There is no integer `Rem` or `Pow`.
 //! - `Gather` and `Scatter` have one index operand, of i32 or i64 and in range; that of a scatter has rank 1.
 //! - `Iota` has rank 1 and is i32 or i64. A `Slice` has a positive step, or else reverses its whole axis.
+//! - There is no `Assert` and no `Entropy`: [`Legal`] says which ports stand for them.
 //! - Among static shapes, only `Broadcast`, branches and loops give or take an empty tensor.
 
+mod angles;
 mod arithmetic;
 mod codec;
+mod effects;
 mod indexing;
 mod maps;
 mod order;
 mod ports;
 mod types;
 
-use std::collections::HashSet;
-
-use flowg_ir::{Body, Builder, Combiner, DType, FunctionGraph, Module, Node, Op, Result, Scalar, Value, Wire};
+use flowg_ir::passes::{Exposed, dce, expose_effects};
+use flowg_ir::{Builder, Combiner, DType, FunctionGraph, Module, Op, Result, Scalar, Value, with_bodies};
 
 use crate::Error;
 
-pub(crate) use flowg_compile::outline::{fold_identity as identity, fold_step, merge_step};
 pub(crate) use ports::{assumptions, place, unique_names};
 
 /// What a format offers.
@@ -36,14 +37,22 @@ pub(crate) struct Dialect {
     pub(crate) orders_nan: bool,
     /// Whether its scatter drops an update whose index is one past the end.
     pub(crate) drops_updates: bool,
-    /// Whether consumers approximate powers and sines in ways that fail at special values and large angles.
-    pub(crate) rough_functions: bool,
+    /// Whether consumers approximate powers in ways that fail at special values.
+    pub(crate) rough_powers: bool,
+    /// Whether their sines fail at large angles.
+    pub(crate) rough_sines: bool,
+    /// Whether a run can be made to fail.
+    pub(crate) fails: bool,
 }
 
 /// A function in a dialect, and the module that holds its constants and symbols.
 pub(crate) struct Legal {
     pub(crate) module: Module,
     pub(crate) graph: FunctionGraph,
+    /// Whether the last input is random bits.
+    pub(crate) takes_entropy: bool,
+    /// If there are any, the last output says which failed, as that of an [`Exposed`] function does.
+    pub(crate) assertions: Vec<String>,
 }
 
 /// Adds what stands for a node, given its operands; `None` keeps the node.
@@ -58,15 +67,19 @@ fn chosen(module: &Module) -> Result<&FunctionGraph, Error> {
 /// A module's function in `dialect`. Each pass leaves only what later ones take.
 pub(crate) fn legalize(module: &Module, dialect: &Dialect) -> Result<Legal, Error> {
     let (function, mut module) = (chosen(module)?, module.clone());
-    let mut graph = ports::without_state(&mut module, function)?;
-    graph = decompose(&mut module, graph, dialect)?;
+    let graph = ports::without_state(&mut module, function)?;
+    let graph = decompose(&mut module, graph, dialect)?;
     ports::check_sizes(&module, &graph, dialect)?;
+    let Exposed { function: mut graph, takes_entropy, mut assertions, .. } = expose_effects(&mut module, &graph)?;
+    if !dialect.fails && !std::mem::take(&mut assertions).is_empty() {
+        graph = effects::poisoning(&mut module, &graph)?;
+    }
     graph = rewrite(&mut module, &graph, &mut codec::rule())?;
     for rule in [types::empties, order::rule, indexing::rule, arithmetic::rule, types::empties, types::widen] {
         graph = rewrite(&mut module, &graph, &mut |b, op, operands| rule(b, dialect, op, operands))?;
     }
-    graph = rewrite(&mut module, &graph, &mut |_, _, _| Ok(None))?;
-    Ok(Legal { module, graph })
+    graph = with_bodies(&mut module, &graph, &mut dce)?;
+    Ok(Legal { module, graph, takes_entropy, assertions })
 }
 
 /// A module of one function, for a format of kernels. Those keep state, decode weights and index for themselves, so of
@@ -99,69 +112,19 @@ fn decompose(module: &mut Module, mut graph: FunctionGraph, dialect: &Dialect) -
     ports::check_nodes(module, &graph, dialect).map(|()| graph)
 }
 
-fn updates_state(node: &Node) -> bool {
-    node.wires().first() == Some(&Wire::BorrowMut)
-}
-
-/// Adds an update of state. One that merges goes through a copy, so that no kernel need merge in its epilogue.
-fn update(b: &mut Builder<'_>, op: Op, operands: &[Value]) -> Result<Vec<Value>> {
-    if matches!(op, Op::Scatter(combiner) if combiner != Combiner::Replace) {
-        let merged = b.push(op, operands)?[0];
-        return b.push(Op::Assign, &[operands[0], merged]);
-    }
-    let wires: Vec<_> =
-        (0..operands.len()).map(|index| if index == 0 { Wire::BorrowMut } else { Wire::Read }).collect();
-    b.push_wired(op, operands, &wires)
-}
-
-/// Rebuilds the nodes that an output or the state depends on, those in bodies too, through a rule. Moves become reads.
+/// Applies a rule to each live node, those in branches and loops too.
 fn rewrite(module: &mut Module, graph: &FunctionGraph, rule: &mut Rule<'_>) -> Result<FunctionGraph> {
-    let mut needed: HashSet<_> = graph.outputs().iter().map(|(_, value)| *value).collect();
-    let is_live = |node: &&Node| {
-        let live = updates_state(node)
-            || matches!(node.op(), Op::Measure { .. })
-            || node.results().iter().any(|value| needed.contains(value));
-        needed.extend(node.operands().iter().filter(|_| live));
-        live
-    };
-    let live: Vec<_> = graph.nodes().iter().rev().filter(is_live).collect();
-
-    let mut b = Builder::new(module, graph.name());
-    let mut copies = vec![None; graph.value_count()];
-    for (name, input) in graph.inputs() {
-        copies[input.index()] = Some(b.input(name, graph.ty(*input).clone()));
-    }
-    let copy = |copies: &[Option<Value>], value: &Value| copies[value.index()].expect("uses follow definitions");
-    for node in live.into_iter().rev() {
-        b.set_origin(node.origin());
-        let operands: Vec<_> = node.operands().iter().map(|operand| copy(&copies, operand)).collect();
-        let op = match node.op() {
-            map @ Op::Map { .. } => map.clone(),
-            op => op.map_bodies(|body| Body::new(rewrite(b.module_mut(), body, rule)?))?,
-        };
-        let results = match rule(&mut b, &op, &operands)? {
-            // A version of state goes stale, so it cannot stand for a value that was computed from it.
-            Some(results)
-                if results.len() == 1 && operands.contains(&results[0]) && !b.module().states().is_empty() =>
-            {
-                b.push(Op::Reshape(b.ty(results[0]).shape().to_vec()), &results)?
+    with_bodies(module, graph, &mut |module, graph| {
+        flowg_ir::rewrite(module, graph, |r| match (r.op(), &r.operands().to_vec()) {
+            (op, operands) if let Some(results) = rule(r, op, operands)? => Ok(Some(results)),
+            // An update that merges goes through a copy, so that no kernel need merge in its epilogue.
+            (op @ Op::Scatter(combiner), operands) if *combiner != Combiner::Replace && r.node().updates_state() => {
+                let merged = r.push(op.clone(), operands)?[0];
+                r.push(Op::Assign, &[operands[0], merged]).map(Some)
             }
-            Some(results) => results,
-            None if updates_state(node) => update(&mut b, op, &operands)?,
-            None => b.push(op, &operands)?,
-        };
-        node.results().iter().zip(results).for_each(|(value, result)| copies[value.index()] = Some(result));
-    }
-    graph.outputs().iter().for_each(|(name, value)| b.output(name, copy(&copies, value)));
-    b.finish()
-}
-
-/// Calls `visit` with each node and its graph, those in bodies too.
-pub(crate) fn each_node<'g>(graph: &'g FunctionGraph, visit: &mut impl FnMut(&'g FunctionGraph, &'g Node)) {
-    for node in graph.nodes() {
-        visit(graph, node);
-        node.op().bodies().iter().for_each(|body| each_node(body, visit));
-    }
+            _ => Ok(None),
+        })
+    })
 }
 
 /// A number in the element type of `like`.

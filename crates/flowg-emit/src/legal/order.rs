@@ -4,7 +4,7 @@ use flowg_ir::BinaryOp::{And, Or, Shl, Shr, Xor};
 use flowg_ir::CompareOp::{Eq, Gt, Lt, Ne};
 use flowg_ir::{Body, Builder, DType, Dim, Op, ReduceOp, Result, Type, UnaryOp, Value};
 
-use super::{Dialect, fold_step, identity, number};
+use super::{Dialect, number};
 
 /// No tensor in memory has an axis of 2^40 elements.
 const MOST_DOUBLINGS: u32 = 40;
@@ -15,7 +15,7 @@ pub(super) fn rule(b: &mut Builder<'_>, dialect: &Dialect, op: &Op, x: &[Value])
             vec![extremum(b, dialect, fold, x[0], axis)?]
         }
         Op::Reduce { op: fold, axis } if b.ty(x[0]).dtype().is_integer() && !(dialect.has)(op, DType::I64) => {
-            let (mut shape, fill) = (b.ty(x[0]).shape().to_vec(), number(b, x[0], identity(fold, DType::I64))?);
+            let (mut shape, fill) = (b.ty(x[0]).shape().to_vec(), number(b, x[0], fold.identity(DType::I64))?);
             let padded = b.pad(x[0], fill, axis, 1, 0)?;
             let running = scan(b, dialect, fold, padded, axis)?;
             let last = b.slice(running, axis, shape.remove(axis), 1)?;
@@ -49,7 +49,7 @@ fn extremum(b: &mut Builder<'_>, dialect: &Dialect, op: ReduceOp, mut x: Value, 
     let dtype = b.ty(x).dtype();
     if b.ty(x).shape()[axis].as_const().is_none() {
         // The axis may be empty, and a wider type has another identity.
-        let fill = b.literal(identity(op, dtype), dtype)?;
+        let fill = b.literal(op.identity(dtype), dtype)?;
         x = b.pad(x, fill, axis, 0, 1)?;
     }
     if dtype == DType::U64 && !(dialect.has)(&Op::Reduce { op, axis }, dtype) {
@@ -73,13 +73,13 @@ fn scan(b: &mut Builder<'_>, dialect: &Dialect, op: ReduceOp, x: Value, axis: us
     }
     let (dtype, length) = (b.ty(x).dtype(), b.ty(x).shape()[axis].clone());
     let wide = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
-    let (mut folded, fill) = (b.cast(x, wide)?, b.literal(identity(op, wide), wide)?);
+    let (mut folded, fill) = (b.cast(x, wide)?, b.literal(op.identity(wide), wide)?);
     let most = length.as_const().or_else(|| b.module().symbol(length.as_symbol()?)?.max()).unwrap_or(i64::MAX);
     for run in (0..MOST_DOUBLINGS).map(|doubling| 1i64 << doubling).take_while(|&run| run < most) {
         let run = length.minimum(&run.into());
         let kept = b.slice(folded, axis, 0, &length - &run)?;
         let earlier = b.pad(kept, fill, axis, run, 0)?;
-        folded = b.binary(fold_step(op), earlier, folded)?;
+        folded = b.binary(op.step(), earlier, folded)?;
     }
     b.cast(folded, dtype)
 }

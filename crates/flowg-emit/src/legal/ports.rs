@@ -2,13 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
+use flowg_ir::trace::ASSUMPTIONS_KEY;
 use flowg_ir::{Builder, Dim, FunctionGraph, Module, Node, Op, Result};
 
-use super::{Dialect, each_node, updates_state};
+use super::Dialect;
 use crate::Error;
-
-/// The metadata key of the dimensions that must not be negative for a graph to hold.
-const ASSUMPTIONS_KEY: &str = "sizes.assumed";
 
 /// Each slot that `graph` names becomes an input after the others, and its last version the output `NAME.next`.
 pub(super) fn without_state(module: &mut Module, graph: &FunctionGraph) -> Result<FunctionGraph> {
@@ -29,7 +27,7 @@ pub(super) fn without_state(module: &mut Module, graph: &FunctionGraph) -> Resul
         let (results, slot) = match node.op() {
             Op::State(id) => (vec![slots[id].1], Some(*id)),
             op => {
-                let updated = updates_state(node).then(|| slot_of[&node.operands()[0]]);
+                let updated = node.updates_state().then(|| slot_of[&node.operands()[0]]);
                 (if *op == Op::Assign { vec![operands[1]] } else { b.push(op.clone(), &operands)? }, updated)
             }
         };
@@ -80,7 +78,7 @@ pub(crate) fn place(graph: &FunctionGraph, node: &Node) -> String {
 /// Names all the nodes that no pass can rewrite.
 pub(super) fn check_nodes(module: &Module, graph: &FunctionGraph, dialect: &Dialect) -> Result<(), Error> {
     let (format, mut refused) = (dialect.name, Vec::new());
-    each_node(graph, &mut |graph, node| {
+    graph.walk(&mut |graph, node| {
         let cause = match node.op() {
             Op::Custom(_) => format!("it has no body, and {format} cannot hold its kernel"),
             map @ Op::Map { .. } => {
@@ -103,7 +101,7 @@ pub(super) fn check_sizes(module: &Module, graph: &FunctionGraph, dialect: &Dial
     let mut known: BTreeSet<String> = axes.clone().filter_map(Dim::as_symbol).map(Into::into).collect();
     known.retain(|_| dialect.symbolic);
     let mut used: BTreeSet<String> = axes.flat_map(Dim::symbols).map(Into::into).collect();
-    each_node(graph, &mut |_, node| {
+    graph.walk(&mut |_, node| {
         known.extend(if let Op::Measure { symbol, .. } = node.op() { Some(symbol.to_string()) } else { None });
         node.op().map_dims(|dim| {
             used.extend(dim.symbols().into_iter().map(Into::into));

@@ -2,7 +2,7 @@
 
 use flowg_ir::{Builder, DType, Op, ReduceOp, Result, Value};
 
-use super::{Dialect, identity};
+use super::Dialect;
 
 /// Consumers disagree on empty tensors, so none is computed with.
 pub(super) fn empties(b: &mut Builder<'_>, _: &Dialect, op: &Op, x: &[Value]) -> Result<Option<Vec<Value>>> {
@@ -24,7 +24,7 @@ pub(super) fn empties(b: &mut Builder<'_>, _: &Dialect, op: &Op, x: &[Value]) ->
         _ => return Ok(None),
     };
     let filled = results.iter().map(|ty| {
-        let value = b.literal(identity(fold, ty.dtype()), ty.dtype())?;
+        let value = b.literal(fold.identity(ty.dtype()), ty.dtype())?;
         b.broadcast(value, ty.shape())
     });
     filled.collect::<Result<_>>().map(Some)

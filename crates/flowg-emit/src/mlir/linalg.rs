@@ -5,7 +5,7 @@ use flowg_ir::{BinaryOp, DType, Dim, FunctionGraph, Node, Op, ReduceOp, Type, Un
 use super::text::{Text, Typed, lengths, list, types};
 use super::{Mlir, Printer};
 use crate::Error;
-use crate::legal::{Dialect, fold_step, identity, merge_step};
+use crate::legal::Dialect;
 
 pub(crate) const LINALG: Mlir = Mlir {
     dialect: Dialect {
@@ -14,7 +14,9 @@ pub(crate) const LINALG: Mlir = Mlir {
         has,
         orders_nan: true,
         drops_updates: false,
-        rough_functions: true,
+        rough_powers: true,
+        rough_sines: true,
+        fails: true,
     },
     suffix: ".linalg.mlir",
     unsigned_types: false,
@@ -44,7 +46,7 @@ impl Text {
 
     /// What a fold starts from.
     fn filled(&mut self, op: ReduceOp, ty: &Type) -> Typed {
-        let (value, empty) = (self.scalar_constant(identity(op, ty.dtype()), ty.dtype()), self.empty(ty));
+        let (value, empty) = (self.scalar_constant(op.identity(ty.dtype()), ty.dtype()), self.empty(ty));
         self.assign(ty, |result| {
             format!("linalg.fill ins({value} : {}) outs({empty} : {1}) -> {1}", value.text, result.text)
         })
@@ -209,12 +211,10 @@ impl Printer<'_> {
                 let at = [vec![text.index_of(&row[0])], text.indices(x[1].ty.rank()..rank)].concat();
                 text.extract(&x[0], &at)
             }),
-            Op::Scatter(combiner) => text.scatter(merge_step(combiner), [&x[0], &x[1], &x[2]]),
+            Op::Scatter(combiner) => text.scatter(combiner.step(), [&x[0], &x[1], &x[2]]),
             Op::Reduce { op, axis } => {
                 let (start, kept) = (text.filled(op, ty), map((0..=rank).filter(|&i| i != axis)));
-                text.generic(rank + 1, &[(&x[0], map(0..=rank)), (&start, kept)], |text, x| {
-                    text.binary(fold_step(op), x)
-                })
+                text.generic(rank + 1, &[(&x[0], map(0..=rank)), (&start, kept)], |text, x| text.binary(op.step(), x))
             }
             Op::MatMul { transpose_b, .. } => text.matmul(x, transpose_b, ty),
             Op::If(ref branches) => return self.branch(branches, x),

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use flowg_compile::Target;
 use flowg_ir::{ConstId, FunctionGraph, Module, Node, Op};
 
-use crate::legal::{Dialect, Legal, each_node, legalize, literal_bytes, unique_names};
+use crate::legal::{Dialect, Legal, legalize, literal_bytes, unique_names};
 use crate::weights::Weights;
 use crate::{Emitter, Error, Output};
 use text::{Text, Typed, quoted};
@@ -57,7 +57,7 @@ impl Emitter for Mlir {
 }
 
 impl Mlir {
-    fn print(&self, Legal { module, graph }: &Legal, weights: &mut Weights) -> Result<String, Error> {
+    fn print(&self, Legal { module, graph, assertions, .. }: &Legal, weights: &mut Weights) -> Result<String, Error> {
         let mut p = Printer { format: self, text: Text::new(self.unsigned_types), constants: BTreeMap::new() };
         let [input_names, output_names] = unique_names(graph);
         let inputs: Vec<_> = graph.inputs().iter().map(|(_, input)| p.text.value(graph.ty(*input))).collect();
@@ -66,7 +66,7 @@ impl Mlir {
             inputs.iter().zip(&input_names).map(|(x, name)| declared(x, "name", name)).collect();
 
         let mut used = BTreeSet::new();
-        each_node(graph, &mut |_, node| used.extend(if let Op::Constant(id) = node.op() { Some(*id) } else { None }));
+        graph.walk(&mut |_, node| used.extend(if let Op::Constant(id) = node.op() { Some(*id) } else { None }));
         for id in used {
             let (constant, tensor) = (module.constant(id), module.constant(id).to_tensor());
             let value = if let Some(key) = weights.take(constant.name(), &tensor) {
@@ -80,7 +80,10 @@ impl Mlir {
             p.constants.insert(id, value);
         }
 
-        let results = p.nodes(graph, &inputs)?;
+        let mut results = p.nodes(graph, &inputs)?;
+        if let Some(failed) = results.pop_if(|_| !assertions.is_empty()) {
+            p.assert(&failed, assertions);
+        }
         p.text.end("return", &results);
         let result = |(x, name): (&Typed, &String)| format!("{} {{flowg.name = {}}}", x.text, quoted(name));
         let results: Vec<_> = results.iter().zip(&output_names).map(result).collect();
@@ -97,6 +100,16 @@ impl Printer<'_> {
     fn constant(&mut self, ty: &flowg_ir::Type, bytes: &[u8]) -> Typed {
         let elements = text::dense(ty, bytes);
         self.text.assign(ty, |result| format!("{} {elements} : {}", self.format.constant, result.text))
+    }
+
+    /// Fails with the message that `failed` is the index of, if it is one.
+    fn assert(&mut self, failed: &Typed, messages: &[String]) {
+        let failed = self.text.extract(failed, &[]);
+        for (index, message) in messages.iter().enumerate() {
+            let index = self.text.let_be(&format!("arith.constant {index} : i32"));
+            let holds = self.text.let_be(&format!("arith.cmpi ne, {failed}, {index} : i32"));
+            self.text.line(&format!("cf.assert {holds}, {}", quoted(message)));
+        }
     }
 
     fn nodes(&mut self, graph: &FunctionGraph, arguments: &[Typed]) -> Result<Vec<Typed>, Error> {

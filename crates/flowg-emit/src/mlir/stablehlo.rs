@@ -5,7 +5,7 @@ use flowg_ir::{BinaryOp, DType, FunctionGraph, Node, Op, Precision, Type, UnaryO
 use super::text::{Typed, lengths, list, types};
 use super::{Mlir, Printer};
 use crate::Error;
-use crate::legal::{Dialect, fold_step, identity, literal_bytes, merge_step};
+use crate::legal::{Dialect, literal_bytes};
 
 pub(crate) const STABLEHLO: Mlir = Mlir {
     dialect: Dialect {
@@ -14,7 +14,9 @@ pub(crate) const STABLEHLO: Mlir = Mlir {
         has,
         orders_nan: true,
         drops_updates: true,
-        rough_functions: false,
+        rough_powers: false,
+        rough_sines: false,
+        fails: false,
     },
     suffix: ".stablehlo.mlir",
     unsigned_types: true,
@@ -157,14 +159,13 @@ impl Printer<'_> {
                     list(1..ty.rank())
                 );
                 let x = [0, 2, 1].map(|index| x[index].clone());
-                return self.with_regions(("scatter", &x, &numbers), &results, 1, |p, _| {
-                    p.merging(merge_step(combiner), dtype)
-                });
+                return self
+                    .with_regions(("scatter", &x, &numbers), &results, 1, |p, _| p.merging(combiner.step(), dtype));
             }
             Op::Reduce { op, axis } => {
-                let x = [x[0].clone(), self.constant(&Type::scalar(dtype), &literal_bytes(identity(op, dtype), dtype))];
+                let x = [x[0].clone(), self.constant(&Type::scalar(dtype), &literal_bytes(op.identity(dtype), dtype))];
                 let operation = ("reduce", &x[..], &*array("dimensions", [axis]));
-                return self.with_regions(operation, &results, 1, |p, _| p.merging(Some(fold_step(op)), dtype));
+                return self.with_regions(operation, &results, 1, |p, _| p.merging(Some(op.step()), dtype));
             }
             Op::Sort { axis, descending } => {
                 let x = [x[0].clone(), self.hlo("iota", &[], &format!("iota_dimension = {axis} : i64"), results[1])];

@@ -8,23 +8,12 @@ use onnx_protobuf::{AttributeProto, GraphProto, NodeProto};
 
 use super::proto::{self, int};
 use crate::Error;
-use crate::legal::{Legal, assumptions, unique_names};
+use crate::legal::assumptions;
 
 /// The operator set, unless a node needs a later one.
 pub(super) const OPSET: i64 = 21;
-/// The operator set for `BitCast`, and for the element types after [`LAST_TYPE`].
+/// The operator set for `BitCast`, and for the latest element types.
 pub(super) const LATER_OPSET: i64 = 26;
-const LAST_TYPE: i64 = 22;
-const FLOAT8_TYPES: [i64; 5] = [17, 18, 19, 20, 24];
-/// The metadata key of a list of the narrow type that each input and output has in ONNX, or 0. The graph has f32 there.
-const PORT_TYPES_KEY: &str = "onnx.port_types";
-
-pub(super) struct Printed {
-    /// Without its initializers.
-    pub(super) graph: GraphProto,
-    pub(super) tensors: Vec<(String, Tensor)>,
-    pub(super) opset: i64,
-}
 
 /// What a subgraph adds to, and must leave as it found it.
 #[derive(Default)]
@@ -40,48 +29,21 @@ pub(super) struct Printer<'a> {
     prefix: String,
     count: usize,
     scope: Scope,
-    tensors: Vec<(String, Tensor)>,
+    pub(super) tensors: Vec<(String, Tensor)>,
     constants: HashMap<ConstId, String>,
     literals: HashMap<(DType, Vec<usize>, Vec<u8>), String>,
     pub(super) origin: String,
     pub(super) opset: i64,
 }
 
-pub(super) fn print(Legal { module, graph }: &Legal) -> Result<Printed, Error> {
-    let [inputs, outputs] = unique_names(graph);
-    let underscores = inputs.iter().chain(&outputs).map(|name| name.len() - name.trim_start_matches('_').len()).max();
-    let (scope, tensors, constants, literals, origin) = Default::default();
-    let prefix = "_".repeat(underscores.unwrap_or(0) + 1);
-    let mut p = Printer { module, prefix, count: 0, scope, tensors, constants, literals, origin, opset: OPSET };
-
-    let declared = module.metadata().ints(PORT_TYPES_KEY).filter(|codes| codes.len() == inputs.len() + outputs.len());
-    let narrow = |port: usize| declared.map(|codes| codes[port]).filter(|&code| code != 0);
-    let widened = |(port, name): (usize, &String)| narrow(port).map_or(name.clone(), |_| p.cast(name, DType::F32));
-    let arguments: Vec<_> = inputs.iter().enumerate().map(widened).collect();
-
-    let checks = p.bind_symbols(graph, &arguments);
-    let mut results = p.nodes(graph, &arguments)?;
-    if let Some((first, fault)) = results.first_mut().zip(p.fault(checks)) {
-        let shape = p.node("Shape", &[first], []);
-        let shape = p.node("Add", &[&shape, &fault], []);
-        *first = p.node("Reshape", &[first, &shape], [int("allowzero", 1)]);
+impl<'a> Printer<'a> {
+    /// A printer whose own names differ from all of `ports`.
+    pub(super) fn new<'n>(module: &'a Module, ports: impl Iterator<Item = &'n String>) -> Self {
+        let underscores = ports.map(|name| name.len() - name.trim_start_matches('_').len()).max();
+        let (scope, tensors, constants, literals, origin) = Default::default();
+        let prefix = "_".repeat(underscores.unwrap_or(0) + 1);
+        Self { module, prefix, count: 0, scope, tensors, constants, literals, origin, opset: OPSET }
     }
-    let input =
-        inputs.iter().zip(graph.inputs()).map(|(name, (_, value))| proto::port(name, graph.ty(*value))).collect();
-    let mut graph = GraphProto { input, ..p.close(graph, &results, outputs) };
-    // The last nodes name the outputs.
-    let first_naming = graph.node.len() - graph.output.len();
-    for (port, info) in graph.input.iter_mut().chain(&mut graph.output).enumerate() {
-        let Some(code) = narrow(port) else { continue };
-        info.type_.mut_or_insert_default().mut_tensor_type().elem_type = code as i32;
-        p.opset = p.opset.max(if code > LAST_TYPE { LATER_OPSET } else { OPSET });
-        if let Some(output) = port.checked_sub(inputs.len()) {
-            let node = &mut graph.node[first_naming + output];
-            (node.op_type, node.attribute) = ("Cast".into(), vec![int("to", code)]);
-            node.attribute.extend(FLOAT8_TYPES.contains(&code).then(|| int("saturate", 0)));
-        }
-    }
-    Ok(Printed { graph, tensors: p.tensors, opset: p.opset })
 }
 
 impl Printer<'_> {
@@ -111,6 +73,12 @@ impl Printer<'_> {
 
     pub(super) fn node(&mut self, op: &str, inputs: &[&str], attributes: impl Into<Vec<AttributeProto>>) -> String {
         self.node_with(op, inputs, attributes, 1).remove(0)
+    }
+
+    /// A node of one input whose result has this name.
+    pub(super) fn named(&mut self, name: String, op: &str, x: &str, attributes: Vec<AttributeProto>) {
+        self.node(op, &[x], attributes);
+        self.scope.nodes.last_mut().expect("a node was just added").output = vec![name];
     }
 
     pub(super) fn cast(&mut self, x: &str, dtype: DType) -> String {
@@ -205,7 +173,7 @@ impl Printer<'_> {
     }
 
     /// Takes each symbol from the first axis that it is. Gives what must not be negative for the other axes to agree.
-    fn bind_symbols(&mut self, graph: &FunctionGraph, inputs: &[String]) -> Vec<String> {
+    pub(super) fn bind_symbols(&mut self, graph: &FunctionGraph, inputs: &[String]) -> Vec<String> {
         let mut others = Vec::new();
         for (name, (_, value)) in inputs.iter().zip(graph.inputs()) {
             for (dim, axis) in graph.ty(*value).shape().iter().zip(0..).filter(|(dim, _)| dim.as_const().is_none()) {
@@ -226,7 +194,7 @@ impl Printer<'_> {
 
     /// A zero that cannot be computed at sizes for which the graph does not hold. ONNX has no assertion, but a gather
     /// out of range is an error.
-    fn fault(&mut self, mut checks: Vec<String>) -> Option<String> {
+    pub(super) fn fault(&mut self, mut checks: Vec<String>) -> Option<String> {
         let bounds = self.module.symbols().iter().filter_map(|symbol| Some(Dim::from(symbol.max()?) - symbol.dim()));
         let mut assumed: Vec<_> = bounds.chain(assumptions(self.module)).collect();
         assumed.retain(|dim| dim.symbols().iter().all(|name| self.scope.sizes.contains_key(&Dim::symbol(name))));
@@ -243,14 +211,15 @@ impl Printer<'_> {
         Some(self.node("Gather", &[&zero, &index], []))
     }
 
-    /// The scope's nodes as a graph whose outputs, typed as those of `graph`, are `results` under new names.
-    fn close(&mut self, graph: &FunctionGraph, results: &[String], outputs: Vec<String>) -> GraphProto {
+    /// The scope's nodes as a graph whose outputs, typed as those of `graph`, are `results` under these names.
+    pub(super) fn close(&mut self, graph: &FunctionGraph, results: &[String], outputs: Vec<String>) -> GraphProto {
         self.origin.clear();
         let mut output = Vec::new();
         for ((result, name), (_, value)) in results.iter().zip(outputs).zip(graph.outputs()) {
-            self.node("Identity", &[result], []);
             output.push(proto::port(&name, graph.ty(*value)));
-            self.scope.nodes.last_mut().expect("a node was just added").output = vec![name];
+            if *result != name {
+                self.named(name, "Identity", result, vec![]);
+            }
         }
         let name = if graph.name().is_empty() { "main" } else { graph.name() }.into();
         GraphProto { name, node: std::mem::take(&mut self.scope.nodes), output, ..Default::default() }

@@ -2,6 +2,7 @@
 
 mod graph;
 mod nodes;
+mod ports;
 mod proto;
 
 use std::io::{self, Write};
@@ -22,8 +23,16 @@ const SMALLEST_EXTERNAL: usize = 1024;
 /// Each external tensor starts where any system can map it.
 const EXTERNAL_ALIGNMENT: usize = 1 << 16;
 
-const DIALECT: Dialect =
-    Dialect { name: "onnx", symbolic: true, has, orders_nan: false, drops_updates: false, rough_functions: false };
+const DIALECT: Dialect = Dialect {
+    name: "onnx",
+    symbolic: true,
+    has,
+    orders_nan: false,
+    drops_updates: false,
+    rough_powers: false,
+    rough_sines: false,
+    fails: true,
+};
 
 /// The types that both the standard and ONNX Runtime's CPU kernels take.
 fn has(op: &Op, dtype: DType) -> bool {
@@ -62,7 +71,7 @@ impl Emitter for Onnx {
 }
 
 fn write(module: &Module, output: Output<'_>, most_bytes: u64) -> Result<(), Error> {
-    let printed = graph::print(&legalize(module, &DIALECT)?)?;
+    let printed = ports::print(&legalize(module, &DIALECT)?)?;
     let mut model = ModelProto {
         ir_version: if printed.opset > graph::OPSET { 13 } else { 10 },
         opset_import: vec![OperatorSetIdProto { version: printed.opset, ..Default::default() }],

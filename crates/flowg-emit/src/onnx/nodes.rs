@@ -5,7 +5,7 @@ use flowg_ir::{BinaryOp, CompareOp, DType, Dim, FunctionGraph, Node, Op, ReduceO
 use super::graph::{LATER_OPSET, Printer, names};
 use super::proto::{self, int, ints, text};
 use crate::Error;
-use crate::legal::{literal_bytes, merge_step};
+use crate::legal::literal_bytes;
 
 /// A value's tensor. A broadcast is left to its readers for as long as they do it themselves.
 #[derive(Clone, Default)]
@@ -104,7 +104,7 @@ impl Printer<'_> {
             }
             Op::Concat { axis } => self.node("Concat", x, [int("axis", axis as i64)]),
             Op::Gather => self.node("Gather", x, []),
-            Op::Scatter(combiner) => self.scatter(merge_step(combiner), x, operand(1)),
+            Op::Scatter(combiner) => self.scatter(combiner.step(), x, operand(1)),
             Op::Reduce { op, axis } => {
                 let name = if op == ReduceOp::Product { "Prod".into() } else { capitalized(op.name()) };
                 let axes = self.numbers(&[axis as i64]);

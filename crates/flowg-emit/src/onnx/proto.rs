@@ -67,6 +67,10 @@ pub(super) fn int(name: &str, i: i64) -> AttributeProto {
     attribute
 }
 
+pub(super) fn float(name: &str, f: f32) -> AttributeProto {
+    AttributeProto { f, ..attribute(name, AttributeType::FLOAT) }
+}
+
 pub(super) fn ints(name: &str, values: impl IntoIterator<Item = usize>) -> AttributeProto {
     AttributeProto {
         ints: values.into_iter().map(|value| value as i64).collect(),

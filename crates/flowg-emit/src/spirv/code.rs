@@ -120,7 +120,7 @@ impl Printer<'_> {
     fn member(&mut self, base: Word, class: StorageClass, member: u32, ty: Ty) -> Word {
         let member = self.d.u32(member);
         let pointer = self.chain(class, ty, &[base, member]);
-        let access = if class == StorageClass::PushConstant { vec![] } else { aligned(4 * ty.lanes()) };
+        let access = if class == StorageClass::PushConstant { vec![] } else { aligned(ty.bytes()) };
         self.with(Op::Load, ty, &[pointer], access)
     }
 
@@ -129,10 +129,10 @@ impl Printer<'_> {
         let index = self.word(index);
         match memory {
             Memory::Buffer(buffer) => {
-                let pointer = self.d.buffer_pointer(ty.lanes(), self.kernel.buffers[buffer]);
+                let pointer = self.d.buffer_pointer(ty, self.kernel.buffers[buffer]);
                 let base = self.instruction(Op::Bitcast, pointer, ids(&[self.arguments[buffer]]));
                 let array = self.d.u32(0);
-                (self.chain(StorageClass::PhysicalStorageBuffer, ty, &[base, array, index]), aligned(4 * ty.lanes()))
+                (self.chain(StorageClass::PhysicalStorageBuffer, ty, &[base, array, index]), aligned(ty.bytes()))
             }
             Memory::Shared(array) => {
                 let access = self.vulkan_model.then_some(Operand::MemoryAccess(MemoryAccess::NON_PRIVATE_POINTER));
@@ -269,6 +269,7 @@ impl Printer<'_> {
                     Expr::Atomic(..) => (Memory::Buffer(array), self.device_scope()),
                     _ => (Memory::Shared(array), spirv::Scope::Workgroup),
                 };
+                self.d.require(if ty == Ty::LONG { &[Capability::Int64Atomics] } else { &[] });
                 let (pointer, _) = self.element(memory, index, ty);
                 let (scope, relaxed, value) = (self.d.u32(scope as u32), self.d.u32(0), self.word(value));
                 match op {
@@ -303,27 +304,25 @@ impl Printer<'_> {
     fn unary(&mut self, op: Unary, ty: Ty, from: Elem, a: Word) -> Word {
         use Elem::*;
         let core = match (op, from, ty.elem()) {
-            (Unary::Neg, F32 | F16, _) => Ok(Op::FNegate),
+            (Unary::Neg, F16 | F32 | F64, _) => Ok(Op::FNegate),
             (Unary::Neg, ..) => Ok(Op::SNegate),
             (Unary::Not, Bool, _) => Ok(Op::LogicalNot),
             (Unary::Not, ..) => Ok(Op::Not),
             (Unary::IsNan, ..) => Ok(Op::IsNan),
             (Unary::CountOnes, ..) => Ok(Op::BitCount),
-            (Unary::Convert, F32 | F16, F32 | F16) => Ok(Op::FConvert),
-            (Unary::Convert, F32 | F16, I32) => Ok(Op::ConvertFToS),
-            (Unary::Convert, F32 | F16, _) => Ok(Op::ConvertFToU),
-            (Unary::Convert, I32, F32 | F16) => Ok(Op::ConvertSToF),
-            (Unary::Convert, _, F32 | F16) => Ok(Op::ConvertUToF),
+            (Unary::Convert, F16 | F32 | F64, F16 | F32 | F64) => Ok(Op::FConvert),
+            (Unary::Convert, F16 | F32 | F64, I32) => Ok(Op::ConvertFToS),
+            (Unary::Convert, F16 | F32 | F64, _) => Ok(Op::ConvertFToU),
+            (Unary::Convert, I32, F16 | F32 | F64) => Ok(Op::ConvertSToF),
+            (Unary::Convert, _, F16 | F32 | F64) => Ok(Op::ConvertUToF),
             (Unary::Convert | Unary::Bitcast, ..) => Ok(Op::Bitcast),
-            (Unary::Abs, F32 | F16, _) => Err(Glsl::FAbs),
+            (Unary::Abs, F16 | F32 | F64, _) => Err(Glsl::FAbs),
             (Unary::Abs, ..) => Err(Glsl::SAbs),
             (Unary::Exp, ..) => Err(Glsl::Exp),
             (Unary::Exp2, ..) => Err(Glsl::Exp2),
             (Unary::Log, ..) => Err(Glsl::Log),
             (Unary::Sqrt, ..) => Err(Glsl::Sqrt),
             (Unary::Rsqrt, ..) => Err(Glsl::InverseSqrt),
-            (Unary::Sin, ..) => Err(Glsl::Sin),
-            (Unary::Cos, ..) => Err(Glsl::Cos),
             (Unary::Tanh, ..) => Err(Glsl::Tanh),
             (Unary::Floor, ..) => Err(Glsl::Floor),
             (Unary::Ceil, ..) => Err(Glsl::Ceil),
@@ -341,9 +340,9 @@ impl Printer<'_> {
     fn binary(&mut self, op: Binary, ty: Ty, from: Elem, words: [Word; 2]) -> Word {
         fn by_type<T>(from: Elem, float: T, signed: T, unsigned: T) -> T {
             match from {
-                Elem::F32 | Elem::F16 => float,
+                Elem::F16 | Elem::F32 | Elem::F64 => float,
                 Elem::I32 => signed,
-                Elem::U32 | Elem::Bool => unsigned,
+                Elem::U32 | Elem::Long | Elem::Bool => unsigned,
             }
         }
         let op = match op {
@@ -375,8 +374,8 @@ impl Printer<'_> {
             }
         };
         let result = self.op(op, ty, &words);
-        // Drivers otherwise take x - x and 0 × x for 0, and x / x for 1, even when told to keep NaN.
-        if matches!(op, Op::FSub | Op::FDiv) || op == Op::FMul && words.contains(&self.d.constant(Ty::F32, 0)) {
+        // Drivers would reassociate the steps of exact remainders.
+        if matches!(op, Op::FSub | Op::FDiv) || from == Elem::F64 && matches!(op, Op::FAdd | Op::FMul) {
             self.d.b.decorate(result, Decoration::NoContraction, []);
         }
         result

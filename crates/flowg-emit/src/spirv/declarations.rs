@@ -16,7 +16,7 @@ pub(super) struct Declarations {
     capabilities: BTreeSet<Capability>,
     types: HashMap<Ty, Word>,
     constants: HashMap<(Ty, u32), Word>,
-    buffers: HashMap<(u32, u8), Word>,
+    buffers: HashMap<(Ty, u8), Word>,
     builtins: HashMap<BuiltIn, Word>,
     interface: Vec<Word>,
 }
@@ -57,6 +57,14 @@ impl Declarations {
             Ty::Vector(Elem::F16, 1) => {
                 self.require(&[Capability::Float16]);
                 self.b.type_float(16, None)
+            }
+            Ty::F64 => {
+                self.require(&[Capability::Float64]);
+                self.b.type_float(64, None)
+            }
+            Ty::LONG => {
+                self.require(&[Capability::Int64]);
+                self.b.type_int(64, 0)
             }
             Ty::Vector(elem, lanes) => {
                 let component = self.ty(Ty::Vector(elem, 1));
@@ -118,14 +126,14 @@ impl Declarations {
         id
     }
 
-    /// The type of a pointer to a buffer, seen as an array of vectors of `words` words.
-    pub(super) fn buffer_pointer(&mut self, words: u32, access: Access) -> Word {
-        if let Some(&known) = self.buffers.get(&(words, access as u8)) {
+    /// The type of a pointer to a buffer, seen as an array of `ty`.
+    pub(super) fn buffer_pointer(&mut self, ty: Ty, access: Access) -> Word {
+        if let Some(&known) = self.buffers.get(&(ty, access as u8)) {
             return known;
         }
-        let (element, array, block) = (self.ty(Ty::Vector(Elem::U32, words)), self.b.id(), self.b.id());
+        let (element, array, block) = (self.ty(ty), self.b.id(), self.b.id());
         self.b.type_runtime_array_id(Some(array), element);
-        self.b.decorate(array, Decoration::ArrayStride, [Operand::LiteralBit32(4 * words)]);
+        self.b.decorate(array, Decoration::ArrayStride, [Operand::LiteralBit32(ty.bytes())]);
         self.b.type_struct_id(Some(block), [array]);
         self.b.decorate(block, Decoration::Block, []);
         self.b.member_decorate(block, 0, Decoration::Offset, [Operand::LiteralBit32(0)]);
@@ -135,7 +143,7 @@ impl Declarations {
             Access::Write => {}
         }
         let pointer = self.b.type_pointer(None, StorageClass::PhysicalStorageBuffer, block);
-        self.buffers.insert((words, access as u8), pointer);
+        self.buffers.insert((ty, access as u8), pointer);
         pointer
     }
 
@@ -187,6 +195,9 @@ impl Declarations {
         self.b.entry_point(ExecutionModel::GLCompute, main, "main", &self.interface);
         self.b.execution_mode(main, ExecutionMode::LocalSize, [threads, 1, 1]);
         self.b.execution_mode(main, ExecutionMode::SignedZeroInfNanPreserve, [32]);
+        if self.capabilities.contains(&Capability::Float64) {
+            self.b.execution_mode(main, ExecutionMode::SignedZeroInfNanPreserve, [64]);
+        }
         self.b.module().assemble()
     }
 }

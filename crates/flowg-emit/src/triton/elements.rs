@@ -1,12 +1,11 @@
 //! Any value's elements at given indices, read or computed in place, and the writing of a group's results.
 
-use flowg_compile::outline::{Branch, Sink};
+use flowg_compile::schedule::{Branch, Sink};
 use flowg_ir::{BinaryOp, Codec, Constant, DType, Dim, Field, FieldKind, Node, Op, Piece, Value};
 
 use super::kernel::{Kernel, Pointer};
 use super::scalar::{register, stored};
 use crate::Error;
-use crate::legal::{fold_step, identity, merge_step};
 
 fn with(index: &[String], axis: usize, i: String) -> Vec<String> {
     [&index[..axis], &[i], &index[axis + 1..]].concat()
@@ -152,10 +151,10 @@ impl Kernel<'_> {
             }
             // One that is short enough to be written out.
             Op::Reduce { op, axis } => {
-                let start = self.literal(identity(op, dtype), dtype);
+                let start = self.literal(op.identity(dtype), dtype);
                 let total = (0..self.shape(x[0])[axis].as_const().unwrap_or(0)).fold(start, |total, i| {
                     let element = self.at(x[0], &[&index[..axis], &[i.to_string()], &index[axis..]].concat());
-                    self.val(Self::binary(fold_step(op), &total, &element, dtype))
+                    self.val(Self::binary(op.step(), &total, &element, dtype))
                 });
                 return self.narrow(&total, dtype);
             }
@@ -216,7 +215,7 @@ impl Kernel<'_> {
                 .map(|(&operand, length)| self.clamped(operand, &index, length))
                 .collect();
             mask = self.val(places.iter().fold(mask, |mask, [_, inside]| format!("{mask} & {inside}")));
-            (index, merge) = (places.into_iter().map(|[row, _]| row).chain(inner).collect(), merge_step(combiner));
+            (index, merge) = (places.into_iter().map(|[row, _]| row).chain(inner).collect(), combiner.step());
         }
         self.count(self.shape(destination));
         let (pointer, flat) = (self.buffer(destination, &stored(dtype)), self.flatten(self.shape(destination), &index));

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use flowg_compile::outline::{Block, Task};
+use flowg_compile::schedule::{Block, Task};
 use flowg_ir::{Dim, FunctionGraph, Module, Value};
 
 use crate::Error;

@@ -56,11 +56,16 @@ class Program:
         working: dict[int, Size],
         inputs: list[Port],
         outputs: list[Port],
+        entropy: bool,
+        assertions: list[str],
         conditions: list[Condition],
         blocks: list[Block],
     ) -> None:
         self.bounds, self.constants, self.states, self.working = bounds, constants, states, working
         self.inputs, self.outputs, self.conditions, self.blocks = inputs, outputs, conditions, blocks
+        # The last input may be random bits, and the last output the index of an assertion that failed.
+        self.entropy = self.inputs.pop() if entropy else None
+        self.failed, self.assertions = self.outputs.pop() if assertions else None, assertions
         self.device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
         self.lasting: dict[int, torch.Tensor] = {}
         self.state_sizes: list[int] | None = None
@@ -119,6 +124,8 @@ class Program:
         buffers = self.buffers(sizes)
         for port, tensor in zip(self.inputs, inputs, strict=True):
             view(port.buffer, port.dtype, port.shape(sizes)).copy_(tensor.detach())
+        if self.entropy:
+            view(self.entropy.buffer, torch.uint8, [4]).copy_(torch.tensor(list(os.urandom(4)), dtype=torch.uint8))
         number: int | None = 0
         while number is not None:
             block = self.blocks[number]
@@ -128,6 +135,8 @@ class Program:
                 if programs > 0:
                     launch.kernel[(programs,)](*(buffers[index] for index in launch.buffers), *scalars)
             number = block.after(lambda buffer, dtype: int(view(buffer, dtype, []).item()), sizes)
+        if self.failed and (index := int(view(self.failed.buffer, torch.int32, []).item())) < len(self.assertions):
+            raise ValueError(self.assertions[index])
         return tuple(view(port.buffer, port.dtype, port.shape(sizes)) for port in self.outputs)
 
     def reset(self) -> None:

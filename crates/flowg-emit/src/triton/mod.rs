@@ -7,7 +7,7 @@ mod templates;
 
 use std::collections::HashMap;
 
-use flowg_compile::outline::{Block, Exit, Outline, outline};
+use flowg_compile::schedule::{Block, Exit, Schedule, schedule};
 use flowg_compile::{Condition, Port, Region, Target};
 use flowg_ir::{DType, Dim, DimOp, Module, Op, ReduceOp, Tensor, UnaryOp};
 
@@ -18,8 +18,16 @@ use kernel::{Kernel, Pointer, list};
 
 const LAUNCHER: &str = include_str!("launcher.py");
 
-const DIALECT: Dialect =
-    Dialect { name: "triton", symbolic: true, has, orders_nan: true, drops_updates: true, rough_functions: true };
+const DIALECT: Dialect = Dialect {
+    name: "triton",
+    symbolic: true,
+    has,
+    orders_nan: true,
+    drops_updates: true,
+    rough_powers: true,
+    rough_sines: false,
+    fails: true,
+};
 
 fn has(op: &Op, _: DType) -> bool {
     match op {
@@ -42,9 +50,9 @@ impl Emitter for Triton {
     }
 
     fn emit(&self, module: &Module, _: &Target, output: Output<'_>) -> Result<(), Error> {
-        let outline = outline(&for_kernels(module, &DIALECT)?, &Target::portable())?;
-        let mut weights = Weights::beside(&output, outline.constants.len());
-        let text = File { outline: &outline, kernels: HashMap::new(), text: LAUNCHER.into(), tables: vec![] }
+        let schedule = schedule(&for_kernels(module, &DIALECT)?, &Target::minimal())?;
+        let mut weights = Weights::beside(&output, schedule.constants.len());
+        let text = File { schedule: &schedule, kernels: HashMap::new(), text: LAUNCHER.into(), tables: vec![] }
             .print(&mut weights)?;
         weights.write_with(&text, output)
     }
@@ -101,20 +109,20 @@ fn port(port: &Port) -> String {
 }
 
 struct File<'a> {
-    outline: &'a Outline,
+    schedule: &'a Schedule,
     /// The name of each distinct kernel, by its parameters and its body.
     kernels: HashMap<String, String>,
     text: String,
-    /// What the codecs look up. Their buffers follow the outline's.
+    /// What the codecs look up. Their buffers follow the schedule's.
     tables: Vec<Vec<u8>>,
 }
 
 impl File<'_> {
     fn print(mut self, weights: &mut Weights) -> Result<String, Error> {
-        let (outline, module, routine) = (self.outline, &self.outline.module, &self.outline.routines[0]);
+        let (schedule, module, routine) = (self.schedule, &self.schedule.module, &self.schedule.routines[0]);
         let blocks = routine.blocks.iter().map(|block| self.block(block)).collect::<Result<Vec<_>, _>>()?;
         let mut constants = Vec::new();
-        for (buffer, constant) in outline.constants.iter().map(|(buffer, id)| (buffer, module.constant(*id))) {
+        for (buffer, constant) in schedule.constants.iter().map(|(buffer, id)| (buffer, module.constant(*id))) {
             let data = constant.data();
             let tensor = if constant.codec().is_some() {
                 Tensor::from_bytes(DType::U8, [data.len()], data.clone())?
@@ -129,11 +137,11 @@ impl File<'_> {
         constants.extend(
             self.tables
                 .iter()
-                .zip(outline.buffers.len()..)
+                .zip(schedule.buffers.len()..)
                 .map(|(table, buffer)| format!("{buffer}: {}", bytes(table))),
         );
         let sizes = |region: Region| {
-            let buffers = outline.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == region);
+            let buffers = schedule.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == region);
             lines(1, buffers.map(|(index, buffer)| format!("{index}: lambda s: {}", size(&buffer.bytes))))
         };
         let bounds = module.symbols().iter().map(|symbol| {
@@ -153,6 +161,8 @@ impl File<'_> {
             format!("working={{{}}}", sizes(Region::Registers)),
             format!("inputs=[{}]", lines(1, routine.inputs.iter().map(port))),
             format!("outputs=[{}]", lines(1, routine.outputs.iter().map(port))),
+            format!("entropy={}", if routine.effects.entropy { "True" } else { "False" }),
+            format!("assertions=[{}]", lines(1, routine.effects.assertions.iter().map(|text| quoted(text)))),
             format!("conditions=[{}]", conditions(1, &routine.conditions, assumed)),
             format!("blocks=[{}]", lines(1, blocks)),
         ];
@@ -166,7 +176,7 @@ impl File<'_> {
     fn block(&mut self, block: &Block) -> Result<String, Error> {
         let (mut launches, mut limits) = (Vec::new(), Vec::new());
         for task in &block.tasks {
-            let mut kernel = Kernel::new(&self.outline.module, block, task);
+            let mut kernel = Kernel::new(&self.schedule.module, block, task);
             let programs = kernel.write_group();
             let written = kernel.finish()?;
             for count in written.counts {
@@ -190,7 +200,7 @@ impl File<'_> {
                 Pointer::Table(table) => {
                     let known = self.tables.iter().position(|known| *known == table).unwrap_or(self.tables.len());
                     self.tables.extend((known == self.tables.len()).then_some(table));
-                    self.outline.buffers.len() + known
+                    self.schedule.buffers.len() + known
                 }
             });
             let sizes = list([&programs].into_iter().chain(&written.sizes).map(size));

@@ -1,12 +1,11 @@
 //! The loops of each kind of group. Each template gives the number of programs to launch.
 
-use flowg_compile::outline::{Branch, Sink, Template};
+use flowg_compile::schedule::{Branch, Sink, Template};
 use flowg_ir::{Combiner, DType, Dim, Node, Op, Precision, ReduceOp};
 
 use super::elements::adds_atomically;
 use super::kernel::Kernel;
 use super::scalar::register;
-use crate::legal::{fold_step, identity};
 
 /// The elements in a tile of a map or a reduction.
 const TILE: i64 = 1024;
@@ -121,12 +120,12 @@ impl<'a> Kernel<'a> {
                 unreachable!("only reductions share a line")
             };
             let (start, all) =
-                (self.literal(identity(op, dtype), dtype), format!("tl.zeros([{height}, {width}], tl.int32) == 0"));
+                (self.literal(op.identity(dtype), dtype), format!("tl.zeros([{height}, {width}], tl.int32) == 0"));
             let totals = self.variable(&format!("tl.where({all}, {start}, {start})"));
             self.repeat(&length, width, |k, first| {
                 let columns = k.span(1, first, width, &length);
                 let element = k.at(node.operands()[0], &inserted(&outer, axis, &columns.index));
-                let merged = Self::binary(fold_step(op), &totals, &element, dtype);
+                let merged = Self::binary(op.step(), &totals, &element, dtype);
                 k.line(&format!("{totals} = tl.where({}, {merged}, {totals})", columns.exists));
             });
             let total = self.fold_columns(op, &totals, dtype);

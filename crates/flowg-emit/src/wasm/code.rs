@@ -20,11 +20,13 @@ fn local_type(ty: Ty) -> &'static str {
 
 /// What starts the names of the instructions for a type.
 fn family(ty: Ty) -> &'static str {
-    match (ty.elem() == Elem::F32, ty.lanes() > 1) {
-        (true, true) => "f32x4",
-        (true, false) => "f32",
-        (false, true) => "i32x4",
-        (false, false) => "i32",
+    match (ty.elem(), ty.lanes() > 1) {
+        (Elem::F64, _) => "f64",
+        (Elem::Long, _) => "i64",
+        (Elem::F32, true) => "f32x4",
+        (Elem::F32, false) => "f32",
+        (_, true) => "i32x4",
+        (_, false) => "i32",
     }
 }
 
@@ -127,7 +129,7 @@ impl<'a> Printer<'a> {
 
     /// What pushes an element's address, and the offset that goes with it. Neighbours then share the former.
     fn address(&self, memory: Memory, index: Id, ty: Ty) -> (String, String) {
-        let shift = (4 * ty.lanes()).ilog2();
+        let shift = ty.bytes().ilog2();
         let scaled = |index: Id| format!("{} i32.const {shift} i32.shl", get(index));
         let start = match memory {
             Memory::Buffer(buffer) => {
@@ -143,7 +145,7 @@ impl<'a> Printer<'a> {
                     format!("offset={}", added << shift),
                 );
             }
-            Memory::Shared(array) => self.kernel.shared[..array].iter().map(|(ty, len)| 4 * ty.lanes() * len).sum(),
+            Memory::Shared(array) => self.kernel.shared[..array].iter().map(|(ty, len)| ty.bytes() * len).sum(),
             Memory::Table(table) => {
                 self.tables
                     .iter()
@@ -182,14 +184,14 @@ impl<'a> Printer<'a> {
             }
             Expr::Atomic(op, buffer, index, value) => {
                 let (address, offset) = self.address(Memory::Buffer(buffer), index, ty);
-                let old = format!("{address} i32.load {offset}");
+                let (kind, old) = (family(ty), format!("{address} {}.load {offset}", family(ty)));
                 let new = match op {
-                    Atomic::Add => format!("{old} {} i32.add", get(value)),
+                    Atomic::Add => format!("{old} {} {kind}.add", get(value)),
                     Atomic::ReplaceIf(expected) => {
-                        format!("{} {old} {old} {} i32.eq select", get(value), get(expected))
+                        format!("{} {old} {old} {} {kind}.eq select", get(value), get(expected))
                     }
                 };
-                format!("{old} {address} {new} i32.store {offset}")
+                format!("{old} {address} {new} {kind}.store {offset}")
             }
             Expr::ShuffleXor(..) | Expr::LoadTile(_) | Expr::SharedAtomic(..) => unreachable!("{NOT_FOR_THIS_TARGET}"),
         }
@@ -225,9 +227,9 @@ impl<'a> Printer<'a> {
 
 fn sign(elem: Elem) -> &'static str {
     match elem {
-        Elem::F32 | Elem::F16 => "",
+        Elem::F16 | Elem::F32 | Elem::F64 => "",
         Elem::I32 => "_s",
-        Elem::U32 | Elem::Bool => "_u",
+        Elem::U32 | Elem::Long | Elem::Bool => "_u",
     }
 }
 
@@ -246,17 +248,19 @@ fn unary(op: Unary, from: Ty, to: Ty, a: &str) -> String {
         Unary::CountOnes => "i32.popcnt".into(),
         Unary::IsNan => format!("{a} {source}.ne"),
         Unary::Convert | Unary::Bitcast if source == result => String::new(),
-        Unary::Convert if to.elem() == Elem::F32 => format!("{result}.convert_{source}{}", sign(from.elem())),
+        Unary::Convert if (from, to) == (Ty::F32, Ty::F64) => "f64.promote_f32".into(),
+        Unary::Convert if (from, to) == (Ty::F64, Ty::F32) => "f32.demote_f64".into(),
+        Unary::Convert if to.is_float() => format!("{result}.convert_{source}{}", sign(from.elem())),
         Unary::Convert => format!("{result}.trunc_sat_{source}{}", sign(to.elem())),
+        Unary::Bitcast if is_vector && to.lanes() == 1 => format!("{result}x2.extract_lane 0"),
         Unary::Bitcast if is_vector => String::new(),
+        Unary::Bitcast if to.lanes() > 1 => format!("{source}x2.splat"),
         Unary::Bitcast => format!("{result}.reinterpret_{source}"),
         Unary::Exp => of_vectors("exp"),
         Unary::Exp2 => of_vectors("exp2"),
         Unary::Tanh => of_vectors("tanh"),
         Unary::Rsqrt => of_vectors("rsqrt"),
         Unary::Log => "call $log".into(),
-        Unary::Sin => "call $sin".into(),
-        Unary::Cos => "call $cos".into(),
         Unary::PackHalves => "call $pack_halves".into(),
         Unary::UnpackHalves => "call $unpack_halves".into(),
         Unary::RoundEven => format!("{source}.nearest"),
@@ -279,7 +283,7 @@ fn binary(op: Binary, ty: Ty, a: &str, b: &str, known: Option<u32>) -> String {
             match kind {
                 "f32x4" => format!("f32x4.p{name}"),
                 "i32x4" => format!("i32x4.{name}{sign}"),
-                "f32" => format!("f32.{name}"),
+                "f32" | "f64" => format!("{kind}.{name}"),
                 _ => format!("{a} {b} i32.{order}{sign} select"),
             }
         }

@@ -53,23 +53,6 @@
   local.get $t f64.const 1.4426950408889634 f64.mul f64.nearest local.tee $n f64.const 0.6931471805599453 f64.mul f64.sub
   f32.demote_f64 f32x4.splat local.get $n f32.demote_f64 f32x4.splat call $scaled f32x4.extract_lane 0)
 
-;; The series of the cosine if $last is 20, and of the sine over x if it is 21. Kernels bring x within half a turn.
-(func $wave (param $x f32) (param $last f64) (result f32) (local $square f64) (local $sum f64)
-  local.get $x f64.promote_f32 local.tee $square local.get $square f64.mul local.set $square
-  f64.const 1 local.set $sum
-  loop
-    f64.const 1 local.get $sum local.get $square f64.mul local.get $last local.get $last f64.const 1 f64.sub f64.mul
-    f64.div f64.sub local.set $sum
-    local.get $last f64.const 2 f64.sub local.tee $last f64.const 1 f64.gt br_if 0
-  end
-  local.get $sum f32.demote_f64)
-
-(func $sin (param $x f32) (result f32)
-  local.get $x f64.const 21 call $wave local.get $x f32.mul)
-
-(func $cos (param $x f32) (result f32)
-  local.get $x f64.const 20 call $wave)
-
 ;; The two halves of a word, as the first two floats.
 (func $unpack_halves (param $word i32) (result v128) (local $halves v128) (local $size v128)
   local.get $word i32x4.splat i32x4.extend_low_i16x8_u local.tee $halves

@@ -39,9 +39,17 @@ pub struct WasmProgram {
 }
 
 impl WasmProgram {
+    /// What one thread of WebAssembly has.
+    pub fn target() -> Target {
+        let mut target = Target::minimal();
+        (target.workgroup_barriers, target.vector_unit) = (false, true);
+        (target.float64, target.atomics64) = (true, true);
+        target
+    }
+
     /// Compiles every function of `module`.
     pub fn compile(module: &Module) -> Result<Self, Error> {
-        let program = flowg_compile::compile(module, &Target::wasm())?;
+        let program = flowg_compile::compile(module, &Self::target())?;
         let (mut tables, mut free) = (Vec::<(&[u32], u32)>::new(), RESERVED_BYTES);
         let mut text = String::new();
         for table in program.kernels().iter().flat_map(|kernel| &kernel.tables) {

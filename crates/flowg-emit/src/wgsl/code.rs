@@ -9,7 +9,7 @@ use super::bindings::PART_BYTES;
 
 pub(super) const PACKING_THREADS: u32 = 64;
 
-const NOT_FOR_THIS_TARGET: &str = "the target has no subgroups, matrix tiles or integer dot products";
+const NOT_FOR_THIS_TARGET: &str = "the target has no subgroups, matrix tiles, integer dot products or 64-bit types";
 
 /// What stands in for operations that WGSL leaves undefined or inexact. Blank lines separate them, and none calls another.
 const FUNCTIONS: &str = include_str!("functions.wgsl");
@@ -82,7 +82,7 @@ fn spelled(ty: Ty) -> String {
         Elem::U32 => "u32",
         Elem::I32 => "i32",
         Elem::F32 => "f32",
-        Elem::F16 => unreachable!("{NOT_FOR_THIS_TARGET}"),
+        Elem::F16 | Elem::F64 | Elem::Long => unreachable!("{NOT_FOR_THIS_TARGET}"),
     };
     if ty.lanes() == 1 { elem.into() } else { format!("vec{}<{elem}>", ty.lanes()) }
 }
@@ -340,7 +340,6 @@ impl Printer<'_> {
             Unary::Exp => return self.call("exp_of", &a),
             Unary::Exp2 => return self.call("exp2_of", &a),
             Unary::Log => return self.call("log_of", &a),
-            Unary::Sin | Unary::Cos => return self.call("wave", &format!("{a}, {}", op == Unary::Cos)),
             Unary::Convert => &spelled(ty),
             Unary::Bitcast => return reinterpreted(&a, from, ty),
             Unary::PackHalves => {
@@ -375,13 +374,6 @@ fn binary(op: Binary, ty: Ty, a: &str, b: &str) -> String {
         Binary::Shr => return format!("{a} >> {}", reinterpreted(b, ty, words(ty.lanes()))),
         // Some compilers take `!=` for the comparison that no NaN satisfies.
         Binary::Ne if ty.elem() == Elem::F32 => return format!("!({a} == {b})"),
-        // Some take `x - x` for zero, also where `x` is not finite.
-        Binary::Sub if ty.elem() == Elem::F32 && a == b => {
-            let (float, word) = (spelled(ty), spelled(words(ty.lanes())));
-            let (bits, exponent) = (format!("bitcast<{word}>({a})"), format!("{word}(0x7f800000u)"));
-            let nan = format!("bitcast<{float}>({bits} | {word}(0x400000u))");
-            return format!("select({float}(), {nan}, ({bits} & {exponent}) == {exponent})");
-        }
         Binary::Xor if ty.elem() == Elem::Bool => "!=",
         Binary::Add => "+",
         Binary::Sub => "-",

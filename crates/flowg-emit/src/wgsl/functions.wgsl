@@ -25,12 +25,3 @@ fn log_of(x: f32) -> f32 {
   let special = select(select(0x7fc00000u, bits, bits == 0x7f800000u), 0xff800000u, (bits << 1u) == 0u);
   return select(bitcast<f32>(special), log(x), bits - 1u < 0x7f7fffffu);
 }
-
-// The sine of x, or its cosine, for x within about half a turn of zero. sin and cos may be off by 2^-11.
-fn wave(x: f32, is_cosine: bool) -> f32 {
-  let mirrored = sign(x) * ((3.1415927410125732 - abs(x)) - 8.742278e-8);
-  let y = select(select(x, mirrored, abs(x) > 1.5707964), (1.5707963705062866 - abs(x)) - 4.371139e-8, is_cosine);
-  let s = y * y;
-  let tail = 1.0 / 362880.0 + s * (-1.0 / 39916800.0 + s * (1.0 / 6227020800.0));
-  return y + y * s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s * tail)));
-}

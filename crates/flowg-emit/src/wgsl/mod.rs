@@ -25,9 +25,17 @@ pub struct WebProgram {
 }
 
 impl WebProgram {
+    /// What every WebGPU device has.
+    pub fn target() -> Target {
+        let mut target = Target::portable();
+        (target.max_threads, target.coherent_workgroups) = (256, false);
+        (target.float64, target.atomics64) = (false, false);
+        target
+    }
+
     /// Compiles every function of `module`. Of `target`, only the usual sizes count.
     pub fn compile(module: &Module, target: &Target) -> Result<Self, Error> {
-        let mut web = Target::webgpu();
+        let mut web = Self::target();
         web.usual = target.usual.clone();
         let program = flowg_compile::compile(module, &web)?;
         let bindings::Fitted { plan, sources, parts } = bindings::fit(&program)?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use flowg_ir::{Bytes, keys};
 use serde_json::{Map, Value};
 
-use crate::error::{Error, Fault, Result, refuse};
+use crate::error::{Error, Fault, InFile, Result, refuse};
 use crate::provenance::is_provenance;
 
 /// The largest JSON file; the tokenizers of real models have up to 35 MiB.

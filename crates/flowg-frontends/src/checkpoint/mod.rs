@@ -16,7 +16,7 @@ use std::path::Path;
 use flowg_ir::{Metadata, Module};
 use serde_json::Value;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, InFile, Result};
 use crate::gguf::{self, Container, Options};
 use json::Object;
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::config::Layout;
 use super::json::Object;
-use crate::error::{Error, Fault, Result, refuse, require};
+use crate::error::{Error, Fault, InFile, Result, refuse, require};
 use crate::gguf::Container;
 
 /// Each expert's gate, and then what it gates.

@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use flowg_ir::Op;
 
 use super::transcendental::{expm1, log1p};
-use crate::draft::Expr;
+use flowg_ir::trace::Expr;
 
 pub(crate) fn sign(x: Expr<'_>) -> Expr<'_> {
     x.gt(0).select(x.like(1), if x.dtype().is_signed() { below_zero(x, x.like(-1)) } else { x })

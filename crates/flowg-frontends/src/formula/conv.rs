@@ -4,8 +4,9 @@ use flowg_ir::Dim;
 
 use super::plus;
 use super::window::{Slide, overlapped, padded, windows};
-use crate::draft::{Expr, Result, dims};
 use crate::error::require;
+use flowg_ir::dims;
+use flowg_ir::trace::{Expr, Result};
 
 /// `[N, C, spatial..]` under weights `[M, C / groups, kernel..]`.
 #[derive(Clone)]
@@ -20,7 +21,7 @@ pub(crate) struct Convolution<'g> {
 impl<'g> Convolution<'g> {
     pub(crate) fn lower(&self) -> Result<Expr<'g>> {
         let (zero, channels) = (self.x.like(0), self.weights.dim(1) * self.groups);
-        let agree = self.x.draft.assume_equal(&self.x.dim(1), &channels);
+        let agree = self.x.tracer.assume_equal(&self.x.dim(1), &channels);
         require!(agree, "input has {} channels, weights expect {channels}", self.x.dim(1));
         let x = self.x.channels_last().slice(self.x.last(), 0, channels);
         Ok(self.weigh(windows(padded(x, &self.slides, zero), &self.slides, zero)))
@@ -54,7 +55,7 @@ impl<'g> Convolution<'g> {
     /// The transposed convolution onto axes of `lengths`. Its weights are `[C, M / groups, kernel..]`.
     pub(crate) fn transposed(&self, lengths: &[Dim]) -> Result<Expr<'g>> {
         let Self { x, weights, groups, .. } = *self;
-        let agree = x.rank() == weights.rank() && x.draft.assume_equal(&x.dim(1), &weights.dim(0));
+        let agree = x.rank() == weights.rank() && x.tracer.assume_equal(&x.dim(1), &weights.dim(0));
         require!(agree, "input {} does not suit the weights {}", x.ty(), weights.ty());
         let (places, kernel) = (x.split_shape(2).1, weights.split_shape(2).1);
         // Each place gives a whole window of each filter: [G, kernel.. * M / G, C / G].

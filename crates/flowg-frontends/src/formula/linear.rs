@@ -2,13 +2,13 @@
 
 use flowg_ir::Dim;
 
-use crate::draft::{Expr, Result};
 use crate::error::require;
+use flowg_ir::trace::{Expr, Result};
 
 /// NumPy's product, in which either operand may be a vector.
 pub(crate) fn matmul<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<Expr<'g>> {
     let agree =
-        a.rank() > 0 && b.rank() > 0 && a.draft.assume_equal(&a.dim(a.last()), &b.dim(b.rank().saturating_sub(2)));
+        a.rank() > 0 && b.rank() > 0 && a.tracer.assume_equal(&a.dim(a.last()), &b.dim(b.rank().saturating_sub(2)));
     require!(agree, "it cannot multiply {} by {}", a.ty(), b.ty());
     let product = a.with_rank(2).matmul(b.along(0, 2));
     let product = if a.rank() == 1 { product.squeeze(product.last().saturating_sub(1)) } else { product };
@@ -56,11 +56,11 @@ impl<'g> Term<'g> {
         for (axis, label) in self.labels.iter().enumerate() {
             let length = self.x.dim(self.axis(label).unwrap_or(axis));
             require!(
-                self.x.draft.assume_equal(&length, &self.x.dim(axis)),
+                self.x.tracer.assume_equal(&length, &self.x.dim(axis)),
                 "a diagonal of {} is not square",
                 self.x.ty()
             );
-            indices.push(self.x.draft.count(length, distinct.partition_point(|other| other < label), distinct.len()));
+            indices.push(self.x.tracer.count(length, distinct.partition_point(|other| other < label), distinct.len()));
         }
         Ok(Self { x: self.x.gather(&indices), labels: distinct })
     }
@@ -89,7 +89,7 @@ impl<'g> Term<'g> {
         let (shared, rows): (Vec<_>, Vec<_>) = own.labels.iter().partition(|label| other.labels.contains(label));
         let (batch, inner): (Vec<_>, Vec<_>) = shared.into_iter().partition(|label| needed.contains(label));
         let columns: Vec<_> = other.labels.iter().copied().filter(|label| !own.labels.contains(label)).collect();
-        let depth = own.x.draft.common_shape(&[own.lengths(&inner), other.lengths(&inner)]);
+        let depth = own.x.tracer.common_shape(&[own.lengths(&inner), other.lengths(&inner)]);
         let matrix = |term: &Self, free: &[Label]| {
             let (x, outer) = (term.arranged(&[&batch, free, &inner].concat()), batch.len() + free.len());
             x.broadcast([x.split_shape(outer).0, depth.clone()].concat())

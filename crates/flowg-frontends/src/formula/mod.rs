@@ -1,7 +1,8 @@
-//! What ONNX's operators and PyTorch's have in common, as functions of a draft's tensors.
+//! What ONNX's operators and PyTorch's have in common, as functions of a tracer's tensors.
 
 pub(crate) mod activation;
 pub(crate) mod conv;
+pub(crate) mod index;
 pub(crate) mod linear;
 pub(crate) mod norm;
 pub(crate) mod pool;
@@ -9,12 +10,13 @@ pub(crate) mod reduce;
 pub(crate) mod resize;
 pub(crate) mod sample;
 pub(crate) mod search;
+pub(crate) mod signal;
 pub(crate) mod slice;
 pub(crate) mod transcendental;
 pub(crate) mod window;
 
-use crate::draft::{Expr, Result};
 use crate::error::require;
+use flowg_ir::trace::{Expr, Result};
 
 /// An axis that may count from the end.
 pub(crate) fn axis_of(axis: i64, rank: usize) -> Result<usize> {

@@ -2,14 +2,14 @@
 
 use flowg_ir::{Dim, Op};
 
-use crate::draft::Expr;
+use flowg_ir::trace::Expr;
 
 /// `x / sqrt(mean(x²) + epsilon) * scale` over the axes from `axis` on.
 pub(crate) fn root_mean_scaled<'g>(x: Expr<'g>, axis: usize, epsilon: f64, scale: Expr<'g>) -> Expr<'g> {
     let (row, scale) = (x.split_shape(axis).1, scale.cast(x.dtype()));
     let normalize = |weight: Expr<'g>| {
         let operands = [x.merge(axis..x.rank()), weight.broadcast(&row).flatten()];
-        x.draft.push(Op::RmsNorm { epsilon: (epsilon as f32).into() }, &operands).reshape(x.shape())
+        x.tracer.push(Op::RmsNorm { epsilon: (epsilon as f32).into() }, &operands).reshape(x.shape())
     };
     if scale.rank() <= row.len() { normalize(scale) } else { normalize(x.like(1)) * scale }
 }

@@ -3,7 +3,8 @@
 use flowg_ir::ReduceOp::{Max, Min};
 
 use super::window::{Slide, padded, windows};
-use crate::draft::{Expr, dims};
+use flowg_ir::dims;
+use flowg_ir::trace::Expr;
 
 /// The windows of `[N, C, spatial..]`. Their elements lie along the axis that is that tensor's last.
 fn patches<'g>(x: Expr<'g>, slides: &[Slide], fill: Expr<'g>) -> Expr<'g> {

@@ -3,7 +3,7 @@
 use flowg_ir::ReduceOp::{self, Max, Sum};
 use flowg_ir::{Dim, Op};
 
-use crate::draft::Expr;
+use flowg_ir::trace::Expr;
 
 /// The axes that a reduction folds, each to length 1.
 pub(crate) trait Axes<'g> {

@@ -2,8 +2,8 @@
 
 use flowg_ir::{DType, Dim};
 
-use crate::draft::{Expr, Result};
 use crate::error::{refuse, require};
+use flowg_ir::trace::{Expr, Result};
 
 /// The most entries in the table of one axis.
 const MAX_TABLE: f64 = (1 << 24) as f64;
@@ -102,12 +102,12 @@ impl Method {
                 "aligning corners at a fractional length has no agreed meaning; give sizes, not scales"
             );
         }
-        let (draft, top, count) = (x.draft, stretch.old - 1.0, stretch.new as usize);
+        let (tracer, top, count) = (x.tracer, stretch.old - 1.0, stretch.new as usize);
         let sources: Vec<_> = (0..count).map(|index| self.source(index as f64, stretch)).collect();
         let y = if self.filter == "nearest" {
             x.take(
                 axis,
-                draft.ints(sources.iter().map(|&at| self.nearest(at, stretch.scale) as i32 as i64), DType::I32),
+                tracer.ints(sources.iter().map(|&at| self.nearest(at, stretch.scale) as i32 as i64), DType::I32),
             )
         } else {
             let (mut indices, mut weights, taps) = (Vec::new(), Vec::new(), 2 * radius as usize);
@@ -122,19 +122,19 @@ impl Method {
                 weights.extend(near.clone().map(|index| weight(index) / total));
                 indices.extend(near.map(|index| index.min(top).max(0.0) as i64));
             }
-            let weights = draft.floats(weights, x.dtype()).reshape([count, taps]).along(axis, x.rank() + 1);
-            (x.take(axis, draft.ints(indices, DType::I32).reshape([count, taps])) * weights).sum(axis + 1)
+            let weights = tracer.floats(weights, x.dtype()).reshape([count, taps]).along(axis, x.rank() + 1);
+            (x.take(axis, tracer.ints(indices, DType::I32).reshape([count, taps])) * weights).sum(axis + 1)
         };
         if self.mapping != "tf_crop_and_resize" {
             return Ok(y);
         }
-        let inside = draft.ints(sources.iter().map(|at| (0.0..=top).contains(at).into()), DType::Bool);
+        let inside = tracer.ints(sources.iter().map(|at| (0.0..=top).contains(at).into()), DType::Bool);
         Ok(inside.along(axis, x.rank()).select(y, outside))
     }
 
     /// Resizes the axes that `targets` name. What lies outside the tensor, in a target's region, becomes `outside`.
     pub(crate) fn resize<'g>(&self, input: Expr<'g>, targets: Vec<Target>, outside: f64) -> Result<Expr<'g>> {
-        let (draft, channels_last) = (input.draft, input.lies_channels_last());
+        let (tracer, channels_last) = (input.tracer, input.lies_channels_last());
         let x = if channels_last { input.channels_last() } else { input };
         let mut x = if self.filter == "nearest" { x } else { x.wide() };
         for Target { axis, length: new, scale, region } in targets {
@@ -149,7 +149,7 @@ impl Method {
                 Some(1) if region == (0.0, 1.0) => {}
                 Some(times) if self.repeats(times) => x = x.repeat(axis, times),
                 _ => {
-                    let (old, new) = (draft.fixed(&old)? as f64, draft.fixed(&new)? as f64);
+                    let (old, new) = (tracer.fixed(&old)? as f64, tracer.fixed(&new)? as f64);
                     require!(new >= 0.0 && (old > 0.0 || new == 0.0), "an axis of {old} cannot become one of {new}");
                     let stretch = Stretch { old, new, scale: scale.unwrap_or(new / old), region };
                     x = if new == 0.0 { x.slice(axis, 0, 0) } else { self.apply(x, axis, &stretch, outside)? };

@@ -3,8 +3,8 @@
 use flowg_ir::ReduceOp::{self, Sum};
 use flowg_ir::{DType, Dim};
 
-use crate::draft::{Expr, Result};
 use crate::error::require;
+use flowg_ir::trace::{Expr, Result};
 
 /// The whole coordinates around some points on one axis, and their weights. The last axis runs over the taps.
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ impl<'g> Taps<'g> {
     pub(crate) fn around(points: Expr<'g>, filter: &str) -> Self {
         let points = points.unsqueeze(points.rank());
         let near =
-            |count: i32| points.floor() + (points.draft.count(count, 0, 1) - (count / 2 - 1)).cast(points.dtype());
+            |count: i32| points.floor() + (points.tracer.count(count, 0, 1) - (count / 2 - 1)).cast(points.dtype());
         match filter {
             "nearest" => Self { at: points.round(), weights: points.like(1) },
             "cubic" | "bicubic" => {
@@ -55,9 +55,15 @@ pub(crate) fn grid_sample<'g>(
     padding: &str,
     corners: bool,
 ) -> Result<Expr<'g>> {
-    let suits =
-        x.rank() > 2 && grid.rank() == x.rank() && x.draft.assume_equal(&grid.dim(grid.last()), &(x.rank() - 2).into());
-    require!(suits && x.draft.assume_equal(&x.dim(0), &grid.dim(0)), "the grid {} does not suit {}", grid.ty(), x.ty());
+    let suits = x.rank() > 2
+        && grid.rank() == x.rank()
+        && x.tracer.assume_equal(&grid.dim(grid.last()), &(x.rank() - 2).into());
+    require!(
+        suits && x.tracer.assume_equal(&x.dim(0), &grid.dim(0)),
+        "the grid {} does not suit {}",
+        grid.ty(),
+        x.ty()
+    );
     let taps = (2..x.rank()).map(|axis| {
         let (unit, length) = (grid.at(grid.last(), x.last() - axis) + 1, grid.like(x.dim(axis)));
         let (low, span) = if corners { (0.0, length - 1) } else { (-0.5, length) };
@@ -73,6 +79,6 @@ pub(crate) fn grid_sample<'g>(
             _ => Taps { at: reflect(taps.at), ..taps },
         }
     });
-    let y = interpolate(x.channels_last(), x.draft.count(grid.dim(0), 0, grid.last()), &taps.collect::<Vec<_>>(), Sum);
+    let y = interpolate(x.channels_last(), x.tracer.count(grid.dim(0), 0, grid.last()), &taps.collect::<Vec<_>>(), Sum);
     Ok(y.channels_first())
 }

@@ -3,14 +3,14 @@
 use flowg_ir::ReduceOp::Sum;
 use flowg_ir::{Combiner, DType};
 
-use crate::draft::{Expr, Result};
+use flowg_ir::trace::{Expr, Result};
 
 /// The i32 indices at which a vector of booleans holds.
 pub(crate) fn true_at(mask: Expr<'_>) -> Result<Expr<'_>> {
     let ones = mask.cast(DType::I32);
     let slot = mask.select(ones.scan(Sum, 0) - 1, -1);
-    let count = mask.draft.measure(ones.sum(0), &mask.dim(0))?;
-    Ok(mask.draft.zeros(DType::I32, [count]).scatter(Combiner::Replace, mask.positions(0), &[slot]))
+    let count = mask.tracer.measure(ones.sum(0), &mask.dim(0))?;
+    Ok(mask.tracer.zeros(DType::I32, [count]).scatter(Combiner::Replace, mask.positions(0), &[slot]))
 }
 
 /// The coordinates of flat indices into `x`.

@@ -1,9 +1,9 @@
 //! Cutting and extending an axis.
 
-use flowg_ir::{DType, Dim};
+use flowg_ir::Dim;
 
-use crate::draft::{Draft, Expr, Result};
 use crate::error::require;
+use flowg_ir::trace::{Expr, Result, Tracer};
 
 /// An index this small is taken to lie inside an axis of unknown length.
 const NEAR: u64 = 2;
@@ -17,23 +17,24 @@ fn is_usual(index: &Dim) -> bool {
 }
 
 /// An index that may count from the end of `length`, brought into `low..=high`.
-fn clamped(draft: &Draft, index: &Dim, length: &Dim, low: &Dim, high: &Dim) -> Dim {
+fn clamped(tracer: &Tracer, index: &Dim, length: &Dim, low: &Dim, high: &Dim) -> Dim {
     let from_end = match index.as_const() {
-        Some(value) if value >= FAR && draft.prefers(&(Dim::from(FAR) - length)) => return high.clone(),
-        Some(value) if value <= -FAR && draft.prefers(&(Dim::from(FAR - 1) - length)) => return low.clone(),
+        Some(value) if value >= FAR && tracer.prefers(&(Dim::from(FAR) - length)) => return high.clone(),
+        Some(value) if value <= -FAR && tracer.prefers(&(Dim::from(FAR - 1) - length)) => return low.clone(),
         Some(value) => value < 0,
-        None => draft.proves(&(index * -1)) && draft.assume(&(index * -1 - 1)) || !draft.assume(index),
+        None => tracer.proves(&(index * -1)) && tracer.assume(&(index * -1 - 1)) || !tracer.assume(index),
     };
     let at = if from_end { index + length } else { index.clone() };
     let usual = is_usual(index);
-    let raised = if usual && draft.prefers(&(&at - low)) { at } else { draft.larger(&at, low) };
-    let inside = if usual { draft.prefers(&(high - &raised)) } else { draft.proves(&(high - &raised)) };
+    let raised = if usual && tracer.prefers(&(&at - low)) { at } else { tracer.larger(&at, low) };
+    let inside = if usual { tracer.prefers(&(high - &raised)) } else { tracer.proves(&(high - &raised)) };
     if inside { raised } else { raised.minimum(high) }
 }
 
 /// Consecutive parts of an axis.
 pub(crate) fn parts<'g>(x: Expr<'g>, axis: usize, lengths: &[Dim]) -> Result<Vec<Expr<'g>>> {
-    let whole = x.draft.assume_equal(&lengths.iter().sum(), &x.dim(axis)) && lengths.iter().all(|l| x.draft.assume(l));
+    let whole =
+        x.tracer.assume_equal(&lengths.iter().sum(), &x.dim(axis)) && lengths.iter().all(|l| x.tracer.assume(l));
     require!(whole, "parts of {lengths:?} do not make up axis {axis} of {}", x.ty());
     let mut end = Dim::from(0);
     let part = |length: &Dim| {
@@ -51,20 +52,20 @@ pub(crate) fn pad_or_crop<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Di
 
 /// Carries out the negative part of a padding, and gives the rest.
 fn crop<'g>(x: Expr<'g>, axis: usize, before: &Dim, after: &Dim) -> (Dim, Dim, Expr<'g>) {
-    let [front, back] = [before, after].map(|amount| if x.draft.assume(amount) { 0.into() } else { amount * -1 });
+    let [front, back] = [before, after].map(|amount| if x.tracer.assume(amount) { 0.into() } else { amount * -1 });
     (before + &front, after + &back, x.slice(axis, &front, x.dim(axis) - &front - &back))
 }
 
 /// Python's `start:end:step` along an axis.
 pub(crate) fn sliced<'g>(x: Expr<'g>, axis: usize, start: &Dim, end: &Dim, step: i64) -> Result<Expr<'g>> {
-    let (draft, length, step, zero) = (x.draft, x.dim(axis), step.max(-i64::MAX), Dim::from(0));
+    let (tracer, length, step, zero) = (x.tracer, x.dim(axis), step.max(-i64::MAX), Dim::from(0));
     require!(step != 0, "a step is zero");
     let (floor, top) = if step > 0 { (0.into(), length.clone()) } else { ((-1).into(), &length - 1) };
-    let first = clamped(draft, start, &length, &zero, &top);
-    let span = (clamped(draft, end, &length, &floor, &top) - &first) * step.signum();
+    let first = clamped(tracer, start, &length, &zero, &top);
+    let span = (clamped(tracer, end, &length, &floor, &top) - &first) * step.signum();
     let far = |index: &Dim| index.as_const().is_some_and(|value| !(1 - FAR..FAR).contains(&value));
     let usual = [start, end].into_iter().all(|index| is_usual(index) || far(index));
-    let span = if usual && draft.prefers(&span) { span } else { draft.larger(&span, &zero) };
+    let span = if usual && tracer.prefers(&span) { span } else { tracer.larger(&span, &zero) };
     Ok(x.strided(axis, first, (span - 1).floor_div(&step.abs().into()) + 1, step))
 }
 
@@ -90,9 +91,9 @@ pub(crate) fn bordered<'g>(
     match border {
         Border::Constant(fill) => return Ok(x.pad(axis, before, after, fill)),
         _ if &before + &after == 0.into() => return Ok(x),
-        _ => require!(x.draft.assume(&(&length - 1)), "an empty axis has nothing to repeat"),
+        _ => require!(x.tracer.assume(&(&length - 1)), "an empty axis has nothing to repeat"),
     }
-    let at = x.draft.count(&length + &before + after, 0, 1) - before;
+    let at = x.tracer.count(&length + &before + after, 0, 1) - before;
     let source = match border {
         Border::Wrap => at.modulo(length),
         Border::Reflect => {
@@ -117,32 +118,15 @@ pub(crate) fn reshaped<'g>(x: Expr<'g>, asked: &[Dim]) -> Result<Expr<'g>> {
     for (axis, length) in shape.iter_mut().enumerate() {
         match length.as_const() {
             Some(-1) if free.replace(axis).is_none() => *length = 1.into(),
-            _ => require!(x.draft.assume(length), "{asked:?} is no shape"),
+            _ => require!(x.tracer.assume(length), "{asked:?} is no shape"),
         }
     }
     if let Some(axis) = free {
         let rest: Dim = shape.iter().product();
-        require!(x.draft.assume(&(&rest - 1)), "the -1 in {asked:?} could be any length");
+        require!(x.tracer.assume(&(&rest - 1)), "the -1 in {asked:?} could be any length");
         shape[axis] = x.elements().floor_div(&rest);
     }
     let count: Dim = shape.iter().product();
-    require!(x.draft.assume_equal(&count, &x.elements()), "{} cannot take the shape {asked:?}", x.ty());
+    require!(x.tracer.assume_equal(&count, &x.elements()), "{} cannot take the shape {asked:?}", x.ty());
     Ok(x.flatten().fit(&[count]).reshape(shape))
-}
-
-/// Indices that may count from the end, as i32 indices from the start. Constant ones are checked.
-pub(crate) fn resolved<'g>(indices: Expr<'g>, length: Dim) -> Result<Expr<'g>> {
-    require!(indices.dtype().is_integer(), "indices must be integers, not {}", indices.ty());
-    if indices.is_constant() && indices.elements().as_const().is_some_and(|count| count <= 1 << 16) {
-        let values = indices.ints()?;
-        if let Some(&furthest) = values.iter().max_by_key(|&&index| index.max(!index)) {
-            let inside = indices.draft.assume(&(&length - 1 - furthest.max(!furthest)));
-            require!(inside, "index {furthest} lies outside an axis of length {length}");
-        }
-        if values.iter().all(|&index| index >= 0) {
-            return Ok(indices.cast(DType::I32));
-        }
-    }
-    let indices = indices.index();
-    Ok(indices.lt(0).select(indices + length, indices))
 }

@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_PI_2, LN_2};
 
 use flowg_ir::DType;
 
-use crate::draft::Expr;
+use flowg_ir::trace::Expr;
 
 /// From here on, `x² ± 1` rounds to `x²` in any float type.
 const LARGE: f64 = 1e9;

@@ -2,8 +2,8 @@
 
 use flowg_ir::Dim;
 
-use crate::draft::{Draft, Expr, Result};
 use crate::error::require;
+use flowg_ir::trace::{Expr, Result, Tracer};
 
 /// How a window slides along one axis.
 #[derive(Clone)]
@@ -45,14 +45,14 @@ impl Slide {
     }
 
     /// Counts the places on an axis. With `ceil`, a last window may hang over the padding, if it starts before that.
-    pub(crate) fn place(&mut self, draft: &Draft, length: &Dim, ceil: bool) -> Result<()> {
+    pub(crate) fn place(&mut self, tracer: &Tracer, length: &Dim, ceil: bool) -> Result<()> {
         let (room, stride) = (length + &self.before + &self.after - self.reach(), Dim::from(self.stride));
         self.places = room.floor_div(&stride) + 1;
         if ceil && self.stride > 1 {
             let last = (&room + (self.stride - 1)).minimum(&(length + &self.before - 1));
             (self.places, self.overhang) = (last.floor_div(&stride) + 1, self.stride - 1);
         }
-        require!(draft.assume(&(&self.places - 1)), "a window of {} does not fit an axis of {length}", self.reach());
+        require!(tracer.assume(&(&self.places - 1)), "a window of {} does not fit an axis of {length}", self.reach());
         Ok(())
     }
 
@@ -74,12 +74,12 @@ pub(crate) fn padded<'g>(x: Expr<'g>, slides: &[Slide], fill: Expr<'g>) -> Expr<
 
 /// From `[N, spatial.., C]`, already padded, to `[N, places.., elements of a window, C]`. An overhang reads `fill`.
 pub(crate) fn windows<'g>(x: Expr<'g>, slides: &[Slide], fill: Expr<'g>) -> Expr<'g> {
-    let (draft, rank, axes) = (x.draft, slides.len(), || slides.iter().zip(1..));
+    let (tracer, rank, axes) = (x.tracer, slides.len(), || slides.iter().zip(1..));
     let x = axes().fold(x, |x, (slide, axis)| x.pad(axis, 0, slide.overhang, fill));
     if slides.iter().all(|slide| slide.kernel == 1) {
         return axes().fold(x, |x, (slide, axis)| x.strided(axis, 0, &slide.places, slide.stride)).unsqueeze(rank + 1);
     }
-    let count = |length: Dim, axis| draft.count(length, axis, 1 + 2 * rank);
+    let count = |length: Dim, axis| tracer.count(length, axis, 1 + 2 * rank);
     let spatial = axes().map(|(slide, axis)| {
         count(slide.places.clone(), axis) * slide.stride + count(slide.kernel.into(), rank + axis) * slide.dilation
     });
@@ -89,11 +89,11 @@ pub(crate) fn windows<'g>(x: Expr<'g>, slides: &[Slide], fill: Expr<'g>) -> Expr
 
 /// The converse of [`windows`]: from `[N, places.., kernel.., C]` to `[N, lengths.., C]`, adding where windows overlap.
 pub(crate) fn overlapped<'g>(mut x: Expr<'g>, slides: &[Slide], lengths: &[Dim]) -> Expr<'g> {
-    let (draft, rank) = (x.draft, slides.len());
+    let (tracer, rank) = (x.tracer, slides.len());
     for ((slide, length), axis) in slides.iter().zip(lengths).zip(1..) {
         // Without dilation, only every stride-th element of the kernel can meet a given position.
         let taps = if slide.dilation == 1 { (slide.kernel - 1) / slide.stride + 1 } else { slide.kernel };
-        let (position, tap) = (draft.count(length, 0, 2) + slide.before.clone(), draft.count(taps, 1, 2));
+        let (position, tap) = (tracer.count(length, 0, 2) + slide.before.clone(), tracer.count(taps, 1, 2));
         let element = if slide.dilation == 1 { position % slide.stride + tap * slide.stride } else { tap };
         let start = position - element * slide.dilation;
         let place = start / slide.stride;

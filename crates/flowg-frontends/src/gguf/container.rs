@@ -8,7 +8,7 @@ use flowg_ir::{Bytes, Constant, Metadata, Tensor};
 
 use super::encodings::{self, Encoding};
 use super::header::{self, Header, TensorInfo, quoted};
-use crate::error::{Error, Fault, Result, refuse};
+use crate::error::{Error, Fault, InFile, Result, refuse};
 
 pub(crate) struct Container {
     pub metadata: Metadata,

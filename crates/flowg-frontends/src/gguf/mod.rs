@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use flowg_ir::{Codec, Metadata, Module, keys};
 
-use crate::error::{Fault, Result, refuse};
+use crate::error::{Fault, InFile, Result, refuse};
 use architectures::ARCHITECTURES;
 use blocks::Decoder;
 pub(crate) use container::Container;

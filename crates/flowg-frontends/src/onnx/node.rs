@@ -1,6 +1,6 @@
 //! One ONNX node as its lowering sees it: inputs, attributes and version.
 //!
-//! A missing input or an attribute of the wrong type is a fault that the draft keeps, like any other.
+//! A missing input or an attribute of the wrong type is a fault that the tracer keeps, like any other.
 
 use std::rc::Rc;
 
@@ -12,9 +12,9 @@ use onnx_protobuf::{AttributeProto, GraphProto, NodeProto};
 use super::Result;
 use super::tensors::Element;
 use super::walk::Scope;
-use crate::draft::{Draft, Expr};
 use crate::error::{Fault, refuse, require};
 use crate::formula::axis_of;
+use flowg_ir::trace::{Expr, Tracer};
 
 /// What a name in a graph stands for.
 #[derive(Clone)]
@@ -32,8 +32,8 @@ impl<'g> Item<'g> {
         if let Element::Narrow(narrow) = element { Self::Narrow(narrow, x) } else { Self::Tensor(x) }
     }
 
-    pub(super) fn constant(draft: &'g Draft, name: &str, (element, tensor): (Element, Tensor)) -> Self {
-        Self::new(element, draft.constant(name, tensor))
+    pub(super) fn constant(tracer: &'g Tracer, name: &str, (element, tensor): (Element, Tensor)) -> Self {
+        Self::new(element, tracer.constant(name, tensor))
     }
 
     /// The element type and the storage of a tensor of any type.
@@ -55,7 +55,7 @@ impl<'g> Item<'g> {
 }
 
 pub(super) struct Node<'g> {
-    pub draft: &'g Draft,
+    pub tracer: &'g Tracer,
     pub scope: Rc<Scope<'g>>,
     pub proto: &'g NodeProto,
     /// The version of the operator set that the node's domain is imported at.
@@ -69,14 +69,28 @@ impl<'g> Node<'g> {
         self.items.get(index).cloned().unwrap_or(Item::Absent)
     }
 
+    /// `x` as `dtype`. The nodes that follow can still have an f16 value as it was before.
+    pub(super) fn rounded(&self, x: Expr<'g>, dtype: DType) -> Expr<'g> {
+        let rounded = x.cast(dtype);
+        if (x.dtype(), dtype) == (DType::F32, DType::F16) && !x.is_constant() {
+            self.scope.import.unrounded.borrow_mut().insert(rounded.id(), x);
+        }
+        rounded
+    }
+
+    /// What `x` was [rounded](Self::rounded) from, or else `x`.
+    pub(super) fn unrounded(&self, x: Expr<'g>) -> Expr<'g> {
+        self.scope.import.unrounded.borrow().get(&x.id()).copied().unwrap_or(x)
+    }
+
     pub(super) fn has(&self, index: usize) -> bool {
         !matches!(self.item(index), Item::Absent)
     }
 
     pub(super) fn input(&self, index: usize) -> Expr<'g> {
         self.item(index).tensor().unwrap_or_else(|fault| {
-            self.draft.fail(fault.within(format_args!("input {index}")));
-            self.draft.placeholder()
+            self.tracer.fail(fault.within(format_args!("input {index}")));
+            self.tracer.placeholder()
         })
     }
 
@@ -116,7 +130,7 @@ impl<'g> Node<'g> {
         let (_, attribute) = self.attributes.iter().find(|(known, _)| *known == name)?;
         let found = attribute.type_.enum_value_or_default();
         if found != kind && found != AttributeType::UNDEFINED {
-            self.draft.fail(Fault::Malformed(format!("attribute {name:?} must be {kind:?}, not {found:?}")));
+            self.tracer.fail(Fault::Malformed(format!("attribute {name:?} must be {kind:?}, not {found:?}")));
         }
         Some(attribute)
     }
@@ -205,9 +219,9 @@ impl<'g> Node<'g> {
 
     /// Lowers a subgraph, which sees the names around this node.
     pub(super) fn run(&self, graph: &'g GraphProto, arguments: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
-        self.draft.check()?;
+        self.tracer.check()?;
         let results = self.scope.subgraph(graph, arguments);
-        self.draft.set_origin(super::walk::name_of(self.proto));
+        self.tracer.set_origin(super::walk::name_of(self.proto));
         results
     }
 }

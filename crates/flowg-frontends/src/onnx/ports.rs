@@ -13,8 +13,8 @@ use super::Result;
 use super::node::Item;
 use super::ops::{decode, exact_codes};
 use super::tensors::Element;
-use crate::draft::{Draft, Expr};
 use crate::error::{Fault, refuse, require};
+use flowg_ir::trace::{Expr, Tracer};
 
 /// An input or an output, as the model declares it.
 #[derive(Clone, Debug)]
@@ -60,9 +60,9 @@ impl Port {
     }
 
     /// The input for any value, with the symbols in `fixed` replaced. If `widened`, narrow values come as f32.
-    pub(super) fn general<'g>(&self, draft: &'g Draft, fixed: &Bindings, widened: bool) -> Result<Item<'g>> {
+    pub(super) fn general<'g>(&self, tracer: &'g Tracer, fixed: &Bindings, widened: bool) -> Result<Item<'g>> {
         let input = |ty: Type| {
-            draft.input(&self.name, ty.map_dims(|dim| dim.substitute(|symbol| fixed.get(symbol).map(Dim::from))), None)
+            tracer.input(&self.name, ty.map_dims(|dim| dim.substitute(|symbol| fixed.get(symbol).map(Dim::from))), None)
         };
         match (self.element(), &self.shape) {
             (Some(Element::Plain(dtype)), Some(shape)) => Ok(Item::Tensor(input(Type::new(dtype, shape)))),
@@ -73,10 +73,24 @@ impl Port {
         }
     }
 
+    /// The input for any value of the declared shape or, if it `is_fixed`, of its default's.
+    pub(super) fn with_default<'g>(
+        &self,
+        tracer: &'g Tracer,
+        fixed: &Bindings,
+        default: &Tensor,
+        is_fixed: bool,
+    ) -> Item<'g> {
+        let declared = self.ty().map(|ty| ty.map_dims(|dim| dim.substitute(|symbol| fixed.get(symbol).map(Dim::from))));
+        let ty = declared.filter(|_| !is_fixed).unwrap_or_else(|| default.ty());
+        let value = (ty == default.ty()).then(|| default.clone());
+        Item::Tensor(tracer.input(&self.name, ty, value))
+    }
+
     /// The input for one value, whose tensors are added to `tensors`.
     pub(super) fn particular<'g>(
         &self,
-        draft: &'g Draft,
+        tracer: &'g Tracer,
         datum: &Datum,
         tensors: &mut Vec<Tensor>,
     ) -> Result<Item<'g>> {
@@ -88,7 +102,7 @@ impl Port {
         );
         let mut input = |name: &str, tensor: &Tensor| {
             tensors.push(tensor.clone());
-            draft.input(name, tensor.ty(), Some(tensor.clone()))
+            tracer.input(name, tensor.ty(), Some(tensor.clone()))
         };
         Ok(match contents(datum) {
             Some(Datum::Tensor(tensor)) => Item::Tensor(input(&self.name, tensor)),

@@ -120,11 +120,6 @@ impl Store {
         Self { model, mapped: RefCell::default(), densified: Cell::new(0) }
     }
 
-    /// Whether any tensor so far came from another file.
-    pub(super) fn used_files(&self) -> bool {
-        !self.mapped.borrow().is_empty()
-    }
-
     fn file(&self, location: &str) -> Result<Bytes> {
         if let Some(file) = self.mapped.borrow().get(location) {
             return Ok(file.clone());

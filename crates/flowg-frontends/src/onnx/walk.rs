@@ -11,15 +11,15 @@ use super::node::{Item, Node};
 use super::ops;
 use super::order::{sorted, subgraphs};
 use super::tensors::Store;
-use crate::draft::{Draft, Expr};
 use crate::error::{Fault, refuse, require};
 use crate::formula::conv::Convolution;
+use flowg_ir::trace::{Expr, Tracer};
 
 /// The newest version of the standard's operator set whose meaning is known here.
 const NEWEST_OPSET: i64 = 29;
 /// The deepest nesting of subgraphs and calls.
 const MAX_NESTING: usize = 32;
-/// The most nodes and subgraphs that are lowered, counting each call and each turn of a loop.
+/// The most nodes and subgraphs that are lowered, counting each call and each iteration of a loop.
 pub(super) const MAX_STEPS: usize = 2_000_000;
 /// How many nodes are named for each unsupported operator.
 const NAMED_NODES: usize = 3;
@@ -88,6 +88,40 @@ pub(super) fn check_operators(model: &ModelProto) -> Result<()> {
     Ok(())
 }
 
+/// Whether any node may draw random numbers.
+pub(super) fn draws_entropy(model: &ModelProto) -> bool {
+    let mut pending: Vec<_> =
+        model.functions.iter().map(|function| &function.node).chain([&model.graph.node]).collect();
+    let mut draws = false;
+    while let Some(nodes) = pending.pop() {
+        pending.extend(nodes.iter().flat_map(subgraphs).map(|graph| &graph.node));
+        draws |= nodes
+            .iter()
+            .any(|node| ops::find(domain(&node.domain), &node.op_type).is_some_and(|op| op.has_attribute("seed")));
+    }
+    draws
+}
+
+/// Reads the tensors of nodes and subgraphs that lie in other files into the model.
+pub(super) fn inline_external_data(model: &mut ModelProto, store: &Store) -> Result<()> {
+    let mut pending: Vec<_> = model.functions.iter_mut().map(|function| &mut function.node).collect();
+    pending.push(&mut model.graph.mut_or_insert_default().node);
+    while let Some(nodes) = pending.pop() {
+        for attribute in nodes.iter_mut().flat_map(|node| &mut node.attribute) {
+            let mut tensors: Vec<_> = attribute.t.as_mut().into_iter().collect();
+            if let Some(graph) = attribute.g.as_mut() {
+                tensors.extend(&mut graph.initializer);
+                pending.push(&mut graph.node);
+            }
+            for proto in tensors.into_iter().filter(|proto| !proto.external_data.is_empty()) {
+                let (element, tensor) = store.read(proto)?;
+                *proto = super::tensors::to_proto(&proto.name, element, &tensor);
+            }
+        }
+    }
+    Ok(())
+}
+
 fn too_many_steps() -> Fault {
     Fault::Unsupported(format!("its loops and calls unroll to more than {MAX_STEPS} nodes"))
 }
@@ -113,16 +147,20 @@ fn certain_steps<'g>(
 
 /// What all scopes of one import share.
 pub(super) struct Import<'g> {
-    pub draft: &'g Draft,
-    pub store: &'g Store,
+    pub tracer: &'g Tracer,
+    pub store: Store,
+    /// The random bits that operators with no seed start from.
+    pub entropy: Expr<'g>,
+    /// For f16 values, the f32 ones that they were rounded from.
+    pub unrounded: RefCell<HashMap<flowg_ir::trace::Id, Expr<'g>>>,
     /// The convolution behind a value, so that a batch norm can fold into its weights.
-    pub convolutions: RefCell<HashMap<usize, Convolution<'g>>>,
-    /// The turn of each loop on the device that is being lowered, outermost first.
-    pub turns: RefCell<Vec<Expr<'g>>>,
+    pub convolutions: RefCell<HashMap<flowg_ir::trace::Id, Convolution<'g>>>,
+    /// The iteration of each loop on the device that is being lowered, outermost first.
+    pub iterations: RefCell<Vec<Expr<'g>>>,
     /// Whether axes and lengths that the inputs' values give are left to the device.
     pub computes_axes: bool,
     functions: Functions<'g>,
-    /// The initializers of subgraphs, so that the turns of a loop share them.
+    /// The initializers of subgraphs, so that the iterations of a loop share them.
     initializers: RefCell<HashMap<*const GraphProto, Vec<(&'g str, Item<'g>)>>>,
     steps: Cell<usize>,
 }
@@ -139,13 +177,15 @@ pub(super) struct Scope<'g> {
 }
 
 impl<'g> Scope<'g> {
-    pub(super) fn root(draft: &'g Draft, store: &'g Store, model: &'g ModelProto, computes_axes: bool) -> Rc<Self> {
-        let (convolutions, turns, initializers, steps) = Default::default();
+    pub(super) fn root(entropy: Expr<'g>, store: Store, model: &'g ModelProto, computes_axes: bool) -> Rc<Self> {
+        let (convolutions, unrounded, iterations, initializers, steps) = Default::default();
         let import = Rc::new(Import {
-            draft,
+            tracer: entropy.tracer,
             store,
+            entropy,
+            unrounded,
             convolutions,
-            turns,
+            iterations,
             computes_axes,
             functions: functions(model),
             initializers,
@@ -183,13 +223,13 @@ impl<'g> Scope<'g> {
     }
 
     fn initializers(&self, graph: &'g GraphProto) -> Result<Vec<(&'g str, Item<'g>)>> {
-        let Import { draft, store, initializers, .. } = &*self.import;
+        let Import { tracer, store, initializers, .. } = &*self.import;
         if let Some(items) = initializers.borrow().get(&(&raw const *graph)) {
             return Ok(items.clone());
         }
         let dense = graph.initializer.iter().map(|proto| (&*proto.name, store.read(proto)));
         let sparse = graph.sparse_initializer.iter().map(|proto| (&*proto.values.name, store.read_sparse(proto)));
-        let items = dense.chain(sparse).map(|(name, stored)| Ok((name, Item::constant(draft, name, stored?))));
+        let items = dense.chain(sparse).map(|(name, stored)| Ok((name, Item::constant(tracer, name, stored?))));
         let items = items.collect::<Result<Vec<_>>>()?;
         initializers.borrow_mut().insert(graph, items.clone());
         Ok(items)
@@ -219,14 +259,14 @@ impl<'g> Scope<'g> {
         sorted(nodes)?.into_iter().try_for_each(|node| {
             let outcome = self.lower(node);
             // What a lowering says after a kept fault is about placeholders.
-            self.import.draft.check().and(outcome).map_err(|fault| fault.within(place(node)))
+            self.import.tracer.check().and(outcome).map_err(|fault| fault.within(place(node)))
         })
     }
 
     fn lower(self: &Rc<Self>, proto: &'g NodeProto) -> Result<()> {
         self.step()?;
-        let (draft, own_domain) = (self.import.draft, domain(&proto.domain));
-        draft.set_origin(name_of(proto));
+        let (tracer, own_domain) = (self.import.tracer, domain(&proto.domain));
+        tracer.set_origin(name_of(proto));
         let input = |name: &String| if name.is_empty() { Ok(Item::Absent) } else { self.lookup(name) };
         let resolve = |attribute: &'g AttributeProto| match &*attribute.ref_attr_name {
             "" => Some((&*attribute.name, attribute)),
@@ -236,7 +276,7 @@ impl<'g> Scope<'g> {
         };
         let opset = self.opsets.iter().find(|opset| domain(&opset.domain) == own_domain);
         let node = Node {
-            draft,
+            tracer,
             scope: self.clone(),
             proto,
             version: opset.map_or(0, |opset| opset.version),

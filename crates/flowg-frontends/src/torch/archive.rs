@@ -1,6 +1,6 @@
 //! The zip file: the program's JSON, and the storage of each tensor. Nothing pickled is read.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{Cursor, Read};
 
 use flowg_ir::{Bytes, Tensor};
@@ -9,8 +9,9 @@ use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::schema::{Payload, Payloads, Program, Size, Versioned};
-use crate::draft::Result;
+use crate::Parts;
 use crate::error::{Fault, refuse, require, room_for};
+use flowg_ir::trace::Result;
 
 const SCHEMA_VERSION: u32 = 8;
 /// The most bytes that are unpacked, or copied out of strided storage. What PyTorch stores whole is mapped instead.
@@ -21,6 +22,38 @@ pub(super) struct Contents {
     /// Parameters, buffers and constants. Those that are one tensor under several names share their place in `tensors`.
     pub places: HashMap<String, usize>,
     pub tensors: Vec<Tensor>,
+    /// What `program` was read from.
+    json: Bytes,
+}
+
+/// Removes the notes on nodes, which hold the exporter's source lines and paths.
+fn without_notes(json: &mut serde_json::Value) {
+    match json {
+        serde_json::Value::Object(fields) => {
+            fields.retain(|key, value| key != "metadata" || !value.is_object());
+            fields.values_mut().for_each(without_notes);
+        }
+        serde_json::Value::Array(items) => items.iter_mut().for_each(without_notes),
+        _ => {}
+    }
+}
+
+impl Contents {
+    /// The skeleton is a line of JSON with the places, and then the program.
+    pub(super) fn to_parts(&self) -> Result<Parts> {
+        let mut program = serde_json::from_slice(&self.json).map_err(damaged)?;
+        without_notes(&mut program);
+        let places = serde_json::to_string(&BTreeMap::from_iter(&self.places)).map_err(damaged)?;
+        Ok(Parts { skeleton: format!("{places}\n{program}").into_bytes().into(), weights: self.tensors.clone() })
+    }
+
+    pub(super) fn from_parts(Parts { skeleton, weights }: Parts) -> Result<Self> {
+        let end = skeleton.iter().position(|&byte| byte == b'\n').unwrap_or(0);
+        let places: HashMap<String, usize> = serde_json::from_slice(&skeleton[..end]).map_err(damaged)?;
+        require!(places.values().all(|&place| place < weights.len()), "its weights are not those of its program");
+        let json = skeleton.slice(end..skeleton.len());
+        Ok(Self { program: serde_json::from_slice(&json).map_err(damaged)?, places, tensors: weights, json })
+    }
 }
 
 struct Archive {
@@ -150,7 +183,8 @@ pub(super) fn read(file: Bytes) -> Result<Contents> {
     if version != SCHEMA_VERSION {
         refuse!(Unsupported, "it has version {version} of PyTorch's schema, and flowg reads version {SCHEMA_VERSION}");
     }
-    let mut contents = Contents { program: archive.json(&json)?, places: HashMap::new(), tensors: Vec::new() };
+    let (program, json) = (archive.json(&json)?, archive.member(&json)?);
+    let mut contents = Contents { program, places: HashMap::new(), tensors: Vec::new(), json };
     for kind in ["weights", "constants"] {
         let payloads: Payloads = archive.json(&format!("data/{kind}/{model}_{kind}_config.json"))?;
         let (mut payloads, mut known) = (Vec::from_iter(&payloads.config), HashMap::new());

@@ -1,6 +1,6 @@
 //! One call of an operator as its lowering sees it: arguments by name, and the types that PyTorch found for its results.
 //!
-//! The JSON leaves out an argument that has its default. A missing or ill-typed one is a fault that the draft keeps.
+//! The JSON leaves out an argument that has its default. A missing or ill-typed one is a fault that the tracer keeps.
 
 use std::cell::Cell;
 
@@ -8,9 +8,9 @@ use flowg_ir::{DType, Dim};
 
 use super::schema::{Graph, TensorMeta};
 use super::walk::Scope;
-use crate::draft::{Draft, Expr, Result};
 use crate::error::{Fault, require};
 use crate::formula::{axes_of, axis_of};
+use flowg_ir::trace::{Expr, Result, Tracer};
 
 #[derive(Clone)]
 pub(super) enum Item<'g> {
@@ -38,7 +38,7 @@ pub(super) struct Given<'g> {
 }
 
 pub(super) struct Call<'a, 'g> {
-    pub draft: &'g Draft,
+    pub tracer: &'g Tracer,
     pub scope: &'a Scope<'g>,
     /// The operator's name, without its overload.
     pub name: &'g str,
@@ -53,7 +53,7 @@ pub(super) fn wide(dtype: DType) -> DType {
 
 impl<'g> Call<'_, 'g> {
     fn fault(&self, name: &str, wanted: &str) {
-        self.draft.fail(Fault::Malformed(format!("argument {name:?} must be {wanted}")));
+        self.tracer.fail(Fault::Malformed(format!("argument {name:?} must be {wanted}")));
     }
 
     pub(super) fn item(&self, name: &str) -> Item<'g> {
@@ -74,7 +74,7 @@ impl<'g> Call<'_, 'g> {
     fn value(&self, name: &str, item: &Item<'g>) -> Expr<'g> {
         item.value().unwrap_or_else(|| {
             self.fault(name, "a tensor or a number");
-            self.draft.placeholder()
+            self.tracer.placeholder()
         })
     }
 
@@ -111,7 +111,7 @@ impl<'g> Call<'_, 'g> {
     /// The element type of the first result, which settles PyTorch's promotions.
     pub(super) fn dtype(&self) -> DType {
         let dtype = self.results.first().copied().flatten().map_or_else(|| Ok(self.x().dtype()), TensorMeta::dtype);
-        dtype.map_err(|fault| self.draft.fail(fault)).unwrap_or(DType::F32)
+        dtype.map_err(|fault| self.tracer.fail(fault)).unwrap_or(DType::F32)
     }
 
     /// A value in the type that the first result is computed in, which for a half-precision float is f32.
@@ -133,7 +133,7 @@ impl<'g> Call<'_, 'g> {
     }
 
     fn known<T: Default>(&self, name: &str, value: Result<T>) -> T {
-        value.map_err(|fault| self.draft.fail(fault.within(format_args!("argument {name:?}")))).unwrap_or_default()
+        value.map_err(|fault| self.tracer.fail(fault.within(format_args!("argument {name:?}")))).unwrap_or_default()
     }
 
     /// An integer that the program must give.

@@ -29,9 +29,10 @@ use schema::{InputSpec, OutputSpec};
 use variable::Variable;
 use walk::Import;
 
-use crate::draft::{Draft, Expr, Result};
-use crate::error::{Fault, refuse, require};
-use crate::{Error, General};
+use crate::error::{Fault, InFile, refuse, require};
+use crate::general::pinned;
+use crate::{Error, General, Parts};
+use flowg_ir::trace::{Expr, Result, Tracer};
 
 /// Whether a file starts as a zip archive does.
 pub fn is_archive(head: &[u8]) -> bool {
@@ -62,12 +63,25 @@ impl Source {
 
     /// Reads an archive. Errors call it `path`.
     pub fn from_bytes(path: impl AsRef<Path>, file: Bytes) -> crate::Result<Self> {
-        let read = || {
-            let contents = archive::read(file)?;
+        Self::of(path.as_ref(), archive::read(file))
+    }
+
+    /// Reads what [`Self::to_parts`] gave.
+    pub fn from_parts(path: impl AsRef<Path>, parts: Parts) -> crate::Result<Self> {
+        Self::of(path.as_ref(), Contents::from_parts(parts))
+    }
+
+    /// The stored tensors, and the program without its notes.
+    pub fn to_parts(&self) -> crate::Result<Parts> {
+        self.contents.to_parts().map_err(|fault| fault.in_file(&self.path))
+    }
+
+    fn of(path: &Path, contents: Result<Contents>) -> crate::Result<Self> {
+        let read = |contents: Contents| {
             walk::check_operators(&contents.program.graph_module.graph)?;
-            Ok(Self { path: path.as_ref().into(), ports: Ports::of(&contents.program)?, contents })
+            Ok(Self { path: path.into(), ports: Ports::of(&contents.program)?, contents })
         };
-        read().map_err(|fault: Fault| fault.in_file(path.as_ref()))
+        contents.and_then(read).map_err(|fault| fault.in_file(path))
     }
 
     /// The name and the type of each input.
@@ -86,42 +100,45 @@ impl Source {
     }
 
     fn import(&self, fixed: &Bindings, changing: Changing<'_>) -> Result<Module> {
-        let (draft, symbols) = (Draft::dynamic(), Draft::pinned(self.symbols(), fixed)?);
-        let Lowered { mut outputs, changed } = self.lower(&draft, fixed, &changing)?;
+        let tracer = Tracer::new(&pinned(self.symbols(), fixed)?)?;
+        let Lowered { mut outputs, changed } = self.lower(&tracer, fixed, &changing)?;
         if changing.is_empty() && !changed.is_empty() {
             return self.import(fixed, changed.iter().map(|(&place, (name, _))| (place, *name)).collect());
         }
         let results = outputs.len();
         outputs.extend(changed.values().map(|(name, value)| (format!("{name}#next"), *value)));
-        let module = draft.finish(&symbols, &outputs)?;
+        let module = tracer.finish(&outputs)?;
         Ok(if changing.is_empty() { module } else { with_state(module, self.inputs().len(), results)? })
     }
 
     /// Tensors in `changing` become inputs after the caller's, behind a flag that tells whether a run has set them.
     fn lower<'a: 'g, 'g>(
         &'a self,
-        draft: &'g Draft,
+        tracer: &'g Tracer,
         fixed: &Bindings,
         changing: &Changing<'_>,
     ) -> Result<Lowered<'a, 'g>> {
-        let Contents { program, places, tensors } = &self.contents;
+        let Contents { program, places, tensors, .. } = &self.contents;
         let (graph, signature) = (&program.graph_module.graph, &program.graph_module.signature);
         let fix = |dim: &Dim| dim.substitute(|symbol| fixed.get(symbol).map(Dim::from));
-        let import =
-            Import::new(draft, graph, self.ports.meanings.iter().map(|(name, dim)| (name.clone(), fix(dim))).collect());
+        let import = Import::new(
+            tracer,
+            graph,
+            self.ports.meanings.iter().map(|(name, dim)| (name.clone(), fix(dim))).collect(),
+        );
         self.ports.guards.iter().try_for_each(|(margin, words)| import.guard(&[fix(margin)], words))?;
         for guard in &program.guards_code {
             import.demand(guard, |path| self.ports.axis(program, path).as_ref().map(fix))?;
         }
 
         let given = |(name, ty): &(String, Type)| {
-            Variable::new(draft.input(name, ty.map_dims(fix), None), !graph.tensor_values.contains_key(name))
+            Variable::new(tracer.input(name, ty.map_dims(fix), None), !graph.tensor_values.contains_key(name))
         };
         let mut given = Vec::from_iter(self.inputs().iter().map(given)).into_iter();
-        let started = (!changing.is_empty()).then(|| draft.input("#started", Type::scalar(DType::Bool), None));
+        let started = (!changing.is_empty()).then(|| tracer.input("#started", Type::scalar(DType::Bool), None));
         let kept: HashMap<_, _> = changing
             .iter()
-            .map(|(&place, name)| (place, draft.input(&format!("{name}#kept"), tensors[place].ty(), None)))
+            .map(|(&place, name)| (place, tracer.input(&format!("{name}#kept"), tensors[place].ty(), None)))
             .collect();
         let place = |key: &str| {
             places.get(key).copied().ok_or_else(|| Fault::Malformed(format!("the archive has no tensor {key:?}")))
@@ -132,7 +149,7 @@ impl Source {
                 InputSpec::Parameter(tensor) => {
                     let place = place(&tensor.key)?;
                     let first = || {
-                        let first = draft.constant(&tensor.key, tensors[place].clone());
+                        let first = tracer.constant(&tensor.key, tensors[place].clone());
                         let value =
                             started.zip(kept.get(&place)).map_or(first, |(started, &kept)| started.select(kept, first));
                         (&*tensor.key, Variable::new(value, false))

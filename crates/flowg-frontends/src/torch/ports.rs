@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::schema::{Argument, InputSpec, Program, Size};
 use super::sizes;
-use crate::draft::Result;
 use crate::error::{refuse, require};
+use flowg_ir::trace::Result;
 
 pub(super) struct Ports {
     pub inputs: Vec<(String, Type)>,

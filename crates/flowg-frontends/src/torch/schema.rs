@@ -6,8 +6,8 @@ use flowg_ir::DType;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::draft::Result;
 use crate::error::refuse;
+use flowg_ir::trace::Result;
 
 #[derive(Deserialize)]
 pub(super) struct Program {

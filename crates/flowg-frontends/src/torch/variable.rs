@@ -8,8 +8,8 @@ use std::rc::Rc;
 
 use flowg_ir::Combiner;
 
-use crate::draft::{Expr, Result};
 use crate::error::refuse;
+use flowg_ir::trace::{Expr, Result};
 
 struct Storage<'g> {
     value: Cell<Expr<'g>>,
@@ -39,7 +39,7 @@ impl<'g> Variable<'g> {
     /// The position in the storage of each element.
     pub(super) fn positions(&self) -> Expr<'g> {
         let whole = self.storage.value.get();
-        self.positions.unwrap_or_else(|| whole.draft.count(whole.elements(), 0, 1).reshape(whole.shape()))
+        self.positions.unwrap_or_else(|| whole.tracer.count(whole.elements(), 0, 1).reshape(whole.shape()))
     }
 
     pub(super) fn view(&self, value: Expr<'g>, positions: Expr<'g>, is_doubtful: bool) -> Rc<Self> {

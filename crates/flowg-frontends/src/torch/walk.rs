@@ -11,9 +11,9 @@ use super::ops::{self, Sharing};
 use super::schema::{Argument, Graph, Node, TensorMeta};
 use super::sizes;
 use super::variable::Variable;
-use crate::draft::{Draft, Expr, Result};
 use crate::error::{Fault, refuse, require};
 use crate::formula::conv::Convolution;
+use flowg_ir::trace::{Expr, Result, Tracer};
 
 /// Arguments that change no value, or whose effect shows in the result's type.
 const IDLE: &[&str] = &[
@@ -88,11 +88,11 @@ const WRAPPERS: [&str; 2] = ["higher_order.wrap_with_set_grad_enabled", "higher_
 
 /// What all scopes of one import share.
 pub(super) struct Import<'g> {
-    pub draft: &'g Draft,
+    pub tracer: &'g Tracer,
     /// What each of PyTorch's symbols stands for.
     meanings: HashMap<String, Dim>,
     /// The convolution behind a value, so that a batch norm can fold into its weights.
-    pub convolutions: RefCell<HashMap<usize, Convolution<'g>>>,
+    pub convolutions: RefCell<HashMap<flowg_ir::trace::Id, Convolution<'g>>>,
     /// Whether any node writes in place. If none does, no view need know its storage.
     writes: bool,
     /// Whether it has an LSTM, whose last states PyTorch may record with one axis too many.
@@ -100,17 +100,20 @@ pub(super) struct Import<'g> {
 }
 
 impl<'g> Import<'g> {
-    pub(super) fn new(draft: &'g Draft, graph: &Graph, meanings: HashMap<String, Dim>) -> Rc<Self> {
+    pub(super) fn new(tracer: &'g Tracer, graph: &Graph, meanings: HashMap<String, Dim>) -> Rc<Self> {
         let (mut writes, mut has_lstm) = (false, false);
         each_node(graph, &mut |node| {
             (writes, has_lstm) = (writes || operator(node).1, has_lstm || operator(node).0 == "lstm")
         });
-        Rc::new(Self { draft, meanings, convolutions: RefCell::default(), writes, has_lstm })
+        Rc::new(Self { tracer, meanings, convolutions: RefCell::default(), writes, has_lstm })
     }
 
     /// Takes margins not to be negative, as PyTorch's `words` demand.
     pub(super) fn guard(&self, margins: &[Dim], words: &str) -> Result<()> {
-        require!(margins.iter().all(|margin| self.draft.assume(margin)), "it was exported only for sizes with {words}");
+        require!(
+            margins.iter().all(|margin| self.tracer.assume(margin)),
+            "it was exported only for sizes with {words}"
+        );
         Ok(())
     }
 
@@ -136,7 +139,7 @@ impl<'g> Import<'g> {
         require!(names.len() == inputs.len(), "a graph of {} inputs is given {}", names.len(), inputs.len());
         let mut scope = Scope { import: self.clone(), graph, names: names.into_iter().zip(inputs).collect() };
         for node in &graph.nodes {
-            self.draft.set_origin(name_of(node));
+            self.tracer.set_origin(name_of(node));
             let outcome = scope.lower(node);
             let place = format_args!(
                 "node {:?} ({})",
@@ -144,7 +147,7 @@ impl<'g> Import<'g> {
                 node.target.trim_start_matches("torch.ops.").escape_debug()
             );
             // What a lowering says after a kept fault is about placeholders.
-            self.draft.check().and(outcome).map_err(|fault| fault.within(place))?;
+            self.tracer.check().and(outcome).map_err(|fault| fault.within(place))?;
         }
         graph.outputs.iter().map(|output| scope.variable(output)).collect()
     }
@@ -170,20 +173,20 @@ impl<'g> Scope<'g> {
     }
 
     fn item(&self, argument: &'g Argument) -> Result<Item<'g>> {
-        let draft = self.import.draft;
+        let tracer = self.import.tracer;
         let named = |name: &str| {
             let variable = self.lookup(name)?;
             variable.read().map(if variable.is_number { Item::Number } else { Item::Tensor })
         };
-        let int = |value: &i64| Item::Number(draft.literal(*value, DType::I64));
-        let float = |value: &super::schema::Float| Ok(Item::Number(draft.literal(value.value()?, DType::F64)));
+        let int = |value: &i64| Item::Number(tracer.literal(*value, DType::I64));
+        let float = |value: &super::schema::Float| Ok(Item::Number(tracer.literal(value.value()?, DType::F64)));
         Ok(match argument {
             Argument::None(_) => Item::None,
             Argument::Tensor(tensor) => named(&tensor.name)?,
             Argument::Name(name) => named(name)?,
             Argument::Int(value) => int(value),
             Argument::Float(value) => float(value)?,
-            Argument::Bool(value) => Item::Number(draft.literal(*value, DType::Bool)),
+            Argument::Bool(value) => Item::Number(tracer.literal(*value, DType::Bool)),
             Argument::Text(text) => Item::Text(text),
             Argument::Graph(inner) => Item::Graph(&inner.graph),
             Argument::One(inner) => self.item(inner)?,
@@ -217,7 +220,7 @@ impl<'g> Scope<'g> {
         };
         let inputs = arguments.filter_map(|argument| self.variable(argument).transpose()).collect::<Result<_>>()?;
         let or_nothing =
-            |output: Option<_>| output.unwrap_or_else(|| Variable::new(self.import.draft.placeholder(), true));
+            |output: Option<_>| output.unwrap_or_else(|| Variable::new(self.import.tracer.placeholder(), true));
         Ok(self.import.run(&inner.graph, inputs)?.into_iter().map(or_nothing).collect())
     }
 
@@ -229,9 +232,9 @@ impl<'g> Scope<'g> {
             Ok(Given { name, item: self.item(&input.arg)?, meta: self.meta(input.arg.name()), was_read })
         };
         let arguments = node.inputs.iter().map(given).collect::<Result<_>>()?;
-        let mut call = Call { draft: self.import.draft, scope: self, name, arguments, results };
+        let mut call = Call { tracer: self.import.tracer, scope: self, name, arguments, results };
         let values = operator.lower(&call)?;
-        call.draft.check()?;
+        call.tracer.check()?;
         if let Some(given) =
             call.arguments.iter().find(|given| !given.was_read.get() && !matches!(given.item, Item::None))
         {

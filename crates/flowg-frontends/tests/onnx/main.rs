@@ -3,7 +3,7 @@
 mod model;
 mod refusals;
 
-use flowg_frontends::onnx::ASSUMPTIONS_KEY;
+use flowg_ir::trace::ASSUMPTIONS_KEY;
 use flowg_ir::{DType, Module, Tensor};
 use model::*;
 use onnx_protobuf::attribute_proto::AttributeType;

@@ -1,8 +1,9 @@
 //! The one decomposition of each composite.
 
 use super::Builder;
+use crate::trace::{Expr, Tracer};
 use crate::{
-    AtomicOp, BinaryOp, Combiner, CompareOp, DType, Dim, Op, Precision, ReduceOp, Result, Type, UnaryOp, Value,
+    AtomicOp, BinaryOp, Combiner, CompareOp, DType, Dim, Error, Op, Precision, ReduceOp, Result, Type, UnaryOp, Value,
 };
 
 impl Builder<'_> {
@@ -39,6 +40,7 @@ impl Builder<'_> {
                 return self.expand_selective_scan([state, x, decay, b, c, sequences]);
             }
             (&Op::Atomic(op), [target, rest @ ..]) => return self.expand_atomic(op, *target, rest),
+            (Op::Fft(fft), _) => return self.traced(operands, |x| super::fft::transform([x[0], x[1]], fft).into()),
             (Op::Clock, _) => self.literal(0, DType::U32)?,
             (Op::Publish(_), _) => self.push(Op::Reshape(types[0].shape().into()), operands)?[0],
             (Op::Custom(custom), _) => {
@@ -48,6 +50,20 @@ impl Builder<'_> {
             _ => return self.push(op.clone(), operands),
         };
         Ok(vec![self.cast(result, types[0].dtype())?])
+    }
+
+    /// Adds what `formula` makes of the operands, which it gets as [expressions](crate::trace) with operators.
+    pub fn traced(
+        &mut self,
+        operands: &[Value],
+        formula: impl for<'t> FnOnce(&[Expr<'t>]) -> Vec<Expr<'t>>,
+    ) -> Result<Vec<Value>> {
+        let (origin, tracer) = (self.origin.clone(), Tracer::on(self.module.only_symbols()));
+        tracer.set_origin(&origin);
+        let parameters: Vec<_> = operands.iter().map(|&operand| tracer.parameter(self.ty(operand).clone())).collect();
+        let results =
+            tracer.splice(self, parameters.iter().copied().zip(operands.iter().copied()), &formula(&parameters));
+        results.map_err(|fault| Error::invalid(format!("function {:?}: node {origin:?}", self.graph.name), fault))
     }
 
     fn expand_atomic(&mut self, op: AtomicOp, target: Value, operands: &[Value]) -> Result<Vec<Value>> {

@@ -1,6 +1,7 @@
 //! Building functions.
 
 mod decompose;
+mod fft;
 mod ops;
 mod recurrence;
 
@@ -59,6 +60,10 @@ impl<'m> Builder<'m> {
     /// The function as far as it is built.
     pub fn graph(&self) -> &FunctionGraph {
         &self.graph
+    }
+
+    pub(crate) fn graph_mut(&mut self) -> &mut FunctionGraph {
+        &mut self.graph
     }
 
     /// The type of one of this function's values.

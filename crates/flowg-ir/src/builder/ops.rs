@@ -130,6 +130,22 @@ impl Builder<'_> {
         self.convert(Op::Reshape(dims(shape)), x)
     }
 
+    /// A value of its own with the same elements. It stays as it is when state changes.
+    pub fn copy(&mut self, x: Value) -> Result<Value> {
+        let shape = self.types(&[x]).map_err(|cause| self.error(&Op::Reshape(vec![]), cause))?[0].shape().to_vec();
+        self.one(Op::Reshape(shape), &[x])
+    }
+
+    /// Makes a run fail with `message` unless every element of `condition` holds.
+    pub fn assert(&mut self, condition: Value, message: &str) -> Result<()> {
+        let mut holds = condition;
+        if self.ty(condition).rank() > 0 {
+            let flat = self.reshape(condition, [self.ty(condition).elements()])?;
+            holds = self.reduce(ReduceOp::Min, flat, 0)?;
+        }
+        self.one(Op::Assert(message.into()), &[holds]).map(drop)
+    }
+
     /// Reorders axes.
     pub fn transpose(&mut self, x: Value, permutation: &[usize]) -> Result<Value> {
         let op = Op::Transpose(permutation.to_vec());

@@ -39,7 +39,7 @@ fn follow(graph: &FunctionGraph, inputs: &[Option<usize>]) -> Checked<Vec<Option
         let given = given.collect::<Result<Vec<_>, _>>()?;
         let only_first = given.iter().skip(1).all(Option::is_none);
         let results = match node.op() {
-            Op::Constant(_) | Op::Measure { .. } | Op::Publish(_) | Op::Map { .. } => {
+            Op::Constant(_) | Op::Measure { .. } | Op::Publish(_) | Op::Map { .. } | Op::Assert(_) | Op::Entropy => {
                 return Err(format!("a map cannot hold a {}", node.op().name()));
             }
             Op::Custom(custom) => {

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 pub(crate) mod element;
+pub(crate) mod fourier;
 mod indexing;
 mod map;
 mod products;
@@ -44,7 +45,9 @@ pub struct Interpreter {
     bindings: Bindings,
     /// The module's, then those of the map that is running.
     slots: Vec<Slot>,
-    max_turns: u64,
+    max_iterations: u64,
+    /// What [`Op::Entropy`] gives in the run at hand.
+    entropy: u32,
 }
 
 struct Slot {
@@ -72,13 +75,13 @@ impl Interpreter {
             Err(error) => Err(error.within(format_args!("state {:?}", state.name()))),
         };
         let slots = module.states().iter().map(slot).collect::<Result<_>>()?;
-        Ok(Self { module: module.clone(), bindings: bindings.clone(), slots, max_turns: u64::MAX })
+        Ok(Self { module: module.clone(), bindings: bindings.clone(), slots, max_iterations: u64::MAX, entropy: 0 })
     }
 
-    /// Makes a loop fail after so many turns.
+    /// Makes a loop fail after so many iterations.
     #[doc(hidden)]
-    pub fn with_max_turns(self, max_turns: u64) -> Self {
-        Self { max_turns, ..self }
+    pub fn with_max_iterations(self, max_iterations: u64) -> Self {
+        Self { max_iterations, ..self }
     }
 
     /// Runs a function. Symbols without a fixed value take theirs from the shapes of the inputs.
@@ -103,6 +106,7 @@ impl Interpreter {
                 return Err(fail(format!("input {name:?} is {}, expected {expected}", tensor.ty())));
             }
         }
+        self.entropy = crate::entropy();
         let outputs = self.call(graph, inputs.iter().cloned().map(Held::Dense).collect(), &bindings)?;
         outputs.into_iter().map(|held| self.tensor(held)).collect()
     }
@@ -149,6 +153,13 @@ impl Interpreter {
             |values: &[Option<Held>], value: Value| values[value.index()].clone().expect("the graph is verified");
         for (index, node) in graph.nodes().iter().enumerate() {
             let operands = node.operands().iter().map(|&operand| fetch(&values, operand)).collect();
+            // With no other holder left, a scatter can update its target where it lies.
+            let forget = |values: &mut [Option<Held>], done: &[Value]| {
+                done.iter()
+                    .filter(|value| last_use[value.index()] == index)
+                    .for_each(|value| values[value.index()] = None)
+            };
+            forget(&mut values, node.operands());
             let results = self
                 .step(graph, node, operands, &bindings)
                 .map_err(|cause| Error::new(ErrorKind::Run, place(graph.name(), node.origin(), node.op()), cause))?;
@@ -158,9 +169,7 @@ impl Interpreter {
             for (value, held) in node.results().iter().zip(results) {
                 values[value.index()] = Some(held);
             }
-            for value in node.operands().iter().chain(node.results()).filter(|value| last_use[value.index()] == index) {
-                values[value.index()] = None;
-            }
+            forget(&mut values, node.results());
         }
         graph.outputs().iter().map(|(_, value)| self.lasting(fetch(&values, *value))).collect()
     }
@@ -203,12 +212,13 @@ impl Interpreter {
         &mut self,
         graph: &FunctionGraph,
         node: &Node,
-        operands: Vec<Held>,
+        mut operands: Vec<Held>,
         bindings: &Bindings,
     ) -> Result<Vec<Held>, String> {
         let shape_of = |value: &Value| graph.ty(*value).eval(bindings).map_err(|error| error.to_string());
         let shapes = node.results().iter().map(shape_of).collect::<Result<Vec<_>, _>>()?;
         let dense = |tensors: Vec<Tensor>| tensors.into_iter().map(Held::Dense).collect::<Vec<_>>();
+        let one = |tensor: Result<Tensor>| Ok(vec![Held::Dense(tensor.map_err(|error| error.to_string())?)]);
         match node.op() {
             Op::Constant(id) => Ok(vec![match self.module.constant(*id) {
                 constant if constant.codec().is_some() => Held::Encoded(constant.clone()),
@@ -229,6 +239,22 @@ impl Interpreter {
                 self.atomic(*op, operands).map_err(|error| error.cause().into())
             }
             op if node.wires().first() == Some(&Wire::BorrowMut) => Ok(vec![self.update(op, &operands)]),
+            Op::Scatter(combiner) if let Held::Dense(_) = operands[0] => {
+                let target = self.tensor(operands.remove(0)).map_err(|error| error.to_string())?;
+                let (dtype, mut bytes) = (target.dtype(), target.into_bytes().into_vec());
+                let rest: Vec<_> = operands.into_iter().map(decoded).collect();
+                let views: Vec<_> = rest.iter().map(|held| self.view(held)).collect();
+                if !bytes.is_empty() {
+                    indexing::scatter(*combiner, &shapes[0], &views[0], &views[1..], &mut bytes);
+                }
+                one(Tensor::from_bytes(dtype, shapes[0].clone(), bytes))
+            }
+            Op::Reshape(_) if let Held::Dense(x) = &operands[0] => {
+                one(Tensor::from_bytes(x.dtype(), shapes[0].clone(), x.bytes().clone()))
+            }
+            Op::Assert(message) if self.integer(&operands[0]) == 0 => Err(message.to_string()),
+            Op::Assert(_) => one(self.tensor(operands.remove(0))),
+            Op::Entropy => one(Tensor::from_bytes(DType::U32, [0; 0], self.entropy.to_le_bytes().to_vec())),
             Op::Custom(custom) => {
                 let body = custom.body().ok_or("this custom op has no body, so the interpreter cannot run it")?;
                 let mut inner = bindings.clone();
@@ -239,30 +265,38 @@ impl Interpreter {
             }
             Op::If(branches) => {
                 let branch = &branches[usize::from(self.integer(&operands[0]) == 0)];
-                self.call(branch, operands[1..].to_vec(), bindings).map_err(|error| error.to_string())
+                self.call(branch, operands.split_off(1), bindings).map_err(|error| error.to_string())
             }
             Op::While { body, .. } => {
-                let (mut operands, mut turns) = (operands, 0);
+                let (fixed, mut iterations) = (operands.split_off(1 + shapes.len()), 0);
                 while self.integer(&operands[0]) != 0 {
-                    turns += 1;
-                    ensure!(turns <= self.max_turns, "a loop passes the limit of {} turns", self.max_turns);
+                    iterations += 1;
+                    ensure!(
+                        iterations <= self.max_iterations,
+                        "a loop passes the limit of {} iterations",
+                        self.max_iterations
+                    );
                     ensure!(!interrupt::is_requested(), "{}", interrupt::MESSAGE);
-                    let next = self.call(body, operands[1..].to_vec(), bindings).map_err(|error| error.to_string())?;
-                    operands.splice(..next.len(), next);
+                    let arguments = operands.drain(1..).chain(fixed.iter().cloned()).collect();
+                    operands = self.call(body, arguments, bindings).map_err(|error| error.to_string())?;
                 }
-                // A value that no turn has replaced may be a version of state, which the results must outlive.
-                let results = operands[1..=shapes.len()].iter().map(|held| self.lasting(held.clone()));
+                // A value that no iteration has replaced may be a version of state, which the results must outlive.
+                let results = operands.drain(1..).map(|held| self.lasting(held));
                 results.collect::<Result<_>>().map_err(|error| error.to_string())
             }
             Op::Measure { bound, .. } => {
                 let bound = bound.eval(bindings).map_err(|error| error.to_string())?;
                 let count = i32::try_from(self.integer(&operands[0]).min(bound.into()).max(0));
                 let count = count.map_err(|_| "a measured size must stay below 2^31")?;
-                Ok(dense(vec![Tensor::from_i32([0; 0], &[count]).map_err(|error| error.to_string())?]))
+                one(Tensor::from_i32([0; 0], &[count]))
             }
-            // The decompositions of these copy a cache, a matrix or a state for each token, so they are not used.
+            // The decompositions of these copy a cache, a matrix or a state for each token, so they are not used. That of
+            // the Fourier transform would round in every pass.
             op if !op.is_primitive()
-                && !matches!(op, Op::CachedAttention { .. } | Op::ExpertMatMul { .. } | Op::SelectiveScan) =>
+                && !matches!(
+                    op,
+                    Op::CachedAttention { .. } | Op::ExpertMatMul { .. } | Op::SelectiveScan | Op::Fft(_)
+                ) =>
             {
                 self.composite(op, operands).map_err(|error| error.cause().into())
             }
@@ -392,6 +426,7 @@ fn evaluate(
         (Op::SelectiveScan, [state, x, decay, b, c, sequences]) => {
             recurrence::selective_scan([state, x, decay, b, c, sequences], out, &mut more[0])
         }
+        (Op::Fft(fft), [real, imaginary]) => fourier::transform([real, imaginary], fft.inverse, [out, &mut more[0]]),
         _ => unreachable!("the graph is verified"),
     }
     Ok(())

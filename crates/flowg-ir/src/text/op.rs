@@ -2,10 +2,10 @@
 
 use super::scan::Scanner;
 use crate::tables::{Declared, Tables};
-use crate::{ConstId, DType, Module, Op, Result, Scalar, StateId};
+use crate::{ConstId, DType, Fft, Module, Op, Result, Scalar, StateId};
 
 /// The shortest spelling that reads back to the same bits; a NaN is spelled as its bits.
-pub(super) fn spell_f32(value: f32) -> String {
+pub(crate) fn spell_f32(value: f32) -> String {
     if value.is_nan() { format!("{:#x}", value.to_bits()) } else { format!("{value:?}") }
 }
 
@@ -49,8 +49,10 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
             format!("scale={} precision={precision}{window}{cap}", spell_f32(scale.get()))
         }
         Op::ExpertMatMul { precision } => format!("precision={precision}"),
+        Op::Assert(message) => format!("{message:?}"),
+        Op::Fft(fft) => fft.spell(),
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gather | Op::Assign => String::new(),
-        Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan | Op::Clock => String::new(),
+        Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan | Op::Clock | Op::Entropy => String::new(),
     }
 }
 
@@ -70,6 +72,9 @@ pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: 
         }
         "atomic" => Op::Atomic(s.keyword()?),
         "clock" => Op::Clock,
+        "assert" => Op::Assert(s.string()?.into()),
+        "entropy" => Op::Entropy,
+        "fft" => Op::Fft(Fft::read(s)?),
         "publish" => Op::Publish(StateId(s.reference("state", module.states().len())? as u32)),
         "measure" => Op::Measure { symbol: s.word("a symbol")?.into(), bound: s.key("bound")?.dim()? },
         "literal" => match s.keyword()? {

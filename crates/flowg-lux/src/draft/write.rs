@@ -137,7 +137,7 @@ impl Draft {
         let mut module = self.module.clone();
         let function = self.write(&mut module, MAIN, &known, [&inputs, &[("value".into(), id)]], &[])?;
         module.add_function(function)?;
-        let mut interpreter = Interpreter::new(&module, &Bindings::new())?.with_max_turns(MAX_TURNS);
+        let mut interpreter = Interpreter::new(&module, &Bindings::new())?.with_max_iterations(MAX_TURNS);
         Ok(interpreter.run(MAIN, &tensors)?.swap_remove(0))
     }
 

@@ -1,6 +1,6 @@
 //! A function's dispatches as the cost model sees them, whichever device runs them.
 
-use flowg_compile::outline::{Outline, PerKey, Work, operations};
+use flowg_compile::schedule::{PerKey, Schedule, Work, operations};
 use flowg_compile::{Plan, Port};
 use flowg_ir::{Bindings, Dim, Module, Op, Type};
 
@@ -82,13 +82,13 @@ fn transfer(ports: [&[Port]; 2]) -> impl Iterator<Item = Dim> {
 }
 
 impl Chain {
-    pub(crate) fn of_outline(outline: &Outline) -> Vec<Self> {
-        let chains = outline.routines.iter().map(|routine| {
+    pub(crate) fn of_schedule(schedule: &Schedule) -> Vec<Self> {
+        let chains = schedule.routines.iter().map(|routine| {
             let mut steps = Vec::new();
             for (number, block) in routine.blocks.iter().enumerate() {
                 let turns = routine.loops.iter().find(|(blocks, _)| blocks.contains(&number)).map(|(_, turns)| turns);
                 let stored = |value| match block.graph.producer(value)?.op() {
-                    Op::Constant(id) => Some(outline.module.constant(*id).data().len() as u64),
+                    Op::Constant(id) => Some(schedule.module.constant(*id).data().len() as u64),
                     _ => None,
                 };
                 for task in &block.tasks {

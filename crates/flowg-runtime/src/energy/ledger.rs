@@ -237,7 +237,7 @@ impl Session for Metered {
         self.inner.probe(slot)
     }
 
-    /// The ledger goes on, with the outline's steps standing for the new dispatches.
+    /// The ledger goes on, with the schedule's steps standing for the new dispatches.
     fn reload(&mut self, workload: &Workload) -> Result<()> {
         self.inner.reload(workload)?;
         self.files = still_read(&self.device, workload)?;

@@ -63,7 +63,7 @@ impl Choice<'_> {
     /// As much as the first device can run and hold, then the same for the next.
     fn filled(&self, surveys: &[Survey<'_>]) -> Option<Layout> {
         let supports = |device: usize, survey: &Survey<'_>, node: &flowg_ir::Node| match node.op() {
-            _ if self.devices[device].target.is_some() => node_refusal(survey.graph, node).is_none(),
+            _ if let Some(target) = &self.devices[device].target => node_refusal(survey.graph, node, target).is_none(),
             Op::Custom(custom) => custom.body().is_some(),
             _ => true,
         };

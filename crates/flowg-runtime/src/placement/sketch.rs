@@ -1,7 +1,7 @@
 //! What a workload would ask of a device, found without compiling kernels or reading weights.
 
-use flowg_compile::outline::{Outline, outline};
-use flowg_compile::{Region, Target};
+use flowg_compile::Region;
+use flowg_compile::schedule::{Schedule, schedule};
 use flowg_ir::Bindings;
 
 use crate::energy::{Chain, Cost, Costs};
@@ -21,18 +21,18 @@ pub(super) fn sizes(workload: &Workload, function: &str) -> Bindings {
     least.chain(announced).chain(workload.fixed.iter()).collect()
 }
 
-fn memory(outline: &Outline, workload: &Workload) -> u64 {
+fn memory(schedule: &Schedule, workload: &Workload) -> u64 {
     let total = |buffers: &mut dyn Iterator<Item = usize>, sizes: &Bindings| {
         let bytes =
-            buffers.map(|buffer| outline.buffers[buffer].bytes.eval(sizes).map_or(u64::MAX, |n| n.max(0) as u64));
+            buffers.map(|buffer| schedule.buffers[buffer].bytes.eval(sizes).map_or(u64::MAX, |n| n.max(0) as u64));
         bytes.fold(0, u64::saturating_add)
     };
-    let is_working = |&buffer: &usize| outline.buffers[buffer].region == Region::Registers;
-    let working = outline.routines.iter().map(|routine| {
+    let is_working = |&buffer: &usize| schedule.buffers[buffer].region == Region::Registers;
+    let working = schedule.routines.iter().map(|routine| {
         let used = routine.blocks.iter().flat_map(|block| block.buffers.iter().flatten().copied()).filter(is_working);
         total(&mut std::collections::BTreeSet::from_iter(used).into_iter(), &sizes(workload, &routine.name))
     });
-    let lasting = total(&mut (0..outline.buffers.len()).filter(|buffer| !is_working(buffer)), &sizes(workload, ""));
+    let lasting = total(&mut (0..schedule.buffers.len()).filter(|buffer| !is_working(buffer)), &sizes(workload, ""));
     // Repacked weights take up to 3% more.
     lasting.saturating_add(lasting / 32).saturating_add(working.max().unwrap_or(0))
 }
@@ -47,15 +47,15 @@ impl Sketch {
             return Ok(Self { chains: Chain::of_plan(plan), costs, bytes: bytes.fold(0, u64::saturating_add) });
         }
         let module = workload.graph()?;
-        let outline = match device.target.clone() {
+        let schedule = match device.target.clone() {
             Some(mut target) => {
                 target.usual = workload.usual();
-                flowg_compile::checked_outline(&module, &target)
+                flowg_compile::checked_schedule(&module, &target)
             }
-            None => outline(&module, &Target::cpu()),
+            None => schedule(&module, &flowg_cpu::Processor::target()),
         };
-        let outline = outline.map_err(|cause| Error::Compile(cause.into()))?;
-        Ok(Self { chains: Chain::of_outline(&outline), costs, bytes: memory(&outline, workload) })
+        let schedule = schedule.map_err(|cause| Error::Compile(cause.into()))?;
+        Ok(Self { chains: Chain::of_schedule(&schedule), costs, bytes: memory(&schedule, workload) })
     }
 
     /// One run of a function, and its dispatches.

@@ -134,12 +134,8 @@ impl Loaded {
                 self.start(&mut run, first);
                 continue;
             }
-            return entry
-                .outputs
-                .iter()
-                .zip(results)
-                .map(|(port, bytes)| Ok(port.tensor(bytes, &run.bindings)?))
-                .collect();
+            let outputs = entry.outputs.iter().zip(results).map(|(port, bytes)| Ok(port.tensor(bytes, &run.bindings)?));
+            return entry.effects.outputs(outputs.collect::<Result<_>>()?).map_err(Error::Input);
         }
     }
 }
@@ -151,7 +147,8 @@ impl Session for Loaded {
         let signature = Signature::find(&self.signatures, function)?;
         let bindings = signature.bind(inputs, &self.fixed)?;
         let chain = self.chain(entry, &bindings)?;
-        let Entry { inputs: ports, steering, .. } = self.entry(entry);
+        let Entry { inputs: ports, steering, effects, .. } = self.entry(entry);
+        let inputs = effects.inputs(inputs);
         let given = ports.iter().map(|port| port.buffer).zip(inputs.iter().map(|input| &input.bytes()[..]));
         for (buffer, bytes) in given.chain(steering.as_ref().map(|steering| (steering.buffer, &[0; 4][..]))) {
             self.buffers[buffer].iter().for_each(|buffer| self.gpu.write(buffer, 0, bytes));

@@ -172,6 +172,7 @@ pub(crate) fn compare(label: &str, wanted: &Tensor, got: &Tensor, tolerance: f64
     // A narrow float may round the other way.
     let tolerance = match wanted.dtype() {
         DType::F32 => tolerance,
+        DType::F64 => tolerance.min(1e-13),
         DType::F16 => tolerance + f64::from(half::f16::EPSILON),
         DType::BF16 => tolerance + f64::from(half::bf16::EPSILON),
         _ => 0.0,

@@ -32,7 +32,13 @@ pub(crate) fn host_sessions(label: &str, workload: &Workload) -> Sessions {
 pub(crate) fn sessions(label: &str, workload: &Workload) -> Sessions {
     let mut sessions = host_sessions(label, workload);
     for name in std::env::var("FLOWG_TEST_DEVICES").unwrap_or_default().split_whitespace() {
-        sessions.push(load(label, name.into(), &*select(name).unwrap(), workload));
+        match select(name).unwrap().load(workload, &mut |_, _| ()) {
+            // WGSL has no such types.
+            Err(error)
+                if name == "webgpu"
+                    && ["no f64", "no 64-bit atomics"].iter().any(|s| error.to_string().contains(s)) => {}
+            loaded => sessions.push((name.into(), loaded.unwrap_or_else(|error| panic!("{label} on {name}: {error}")))),
+        }
     }
     if std::env::var_os("FLOWG_TEST_CPU_ONLY").is_none() {
         sessions.push(load(label, "vulkan".into(), &*select("vulkan").unwrap(), workload));

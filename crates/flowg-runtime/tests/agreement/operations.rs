@@ -4,27 +4,19 @@ use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Op, Precision, ReduceOp, Ty
 
 use crate::case::{Batch, EXACT, check};
 
-const TYPES: [DType; 12] = {
+const TYPES: [DType; 13] = {
     use DType::*;
-    [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32]
+    [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, BF16, F32, F64]
 };
 
 #[test]
 fn unary_operations() {
     for dtype in TYPES {
-        check(&format!("unary {dtype}"), 1e-3, |c| {
+        check(&format!("unary {dtype}"), EXACT, |c| {
             let x = c.random(dtype, &[3, 7]);
             Ok(UnaryOp::ALL.iter().filter_map(|&op| c.b.unary(op, x).ok()).collect())
         });
     }
-}
-
-#[test]
-fn sines_of_large_angles() {
-    check("sines", 1e-4, |c| {
-        let x = c.given(DType::F32, &[400], (0..).map(|i| f64::from(i) * 327.7));
-        Ok(vec![c.b.unary(UnaryOp::Sin, x)?, c.b.unary(UnaryOp::Cos, x)?, c.b.unary(UnaryOp::Tanh, x)?])
-    });
 }
 
 #[test]

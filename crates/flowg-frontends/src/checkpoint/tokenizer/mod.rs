@@ -9,7 +9,7 @@ use std::path::Path;
 use flowg_ir::{Metadata, MetadataValue};
 
 use super::json::Object;
-use crate::error::{Fault, Result, refuse};
+use crate::error::{Fault, InFile, Result, refuse};
 use settings::Settings;
 use vocabulary::Vocabulary;
 

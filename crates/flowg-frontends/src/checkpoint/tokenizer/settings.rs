@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::vocabulary::{AddedToken, Vocabulary};
 use crate::checkpoint::json::Object;
-use crate::error::{Error, Fault, Result, refuse};
+use crate::error::{Error, Fault, InFile, Result, refuse};
 
 /// The special tokens that every tokenizer may have, in the order in which new ones get their ids.
 const NAMES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];

@@ -4,6 +4,7 @@ use flowg_ir::{DType, Dim};
 
 use super::{Expr, Item, Node, Operator, Result, dims, many, one, unrolled};
 use crate::error::{refuse, require};
+use crate::formula::index::{checked, counts};
 use crate::formula::reduce::blind;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -50,7 +51,7 @@ pub(super) fn soft_capped(scores: Expr<'_>, cap: f64) -> Expr<'_> {
 
 /// A cache with the new keys or values behind it.
 pub(super) fn extended<'g>(past: Option<Expr<'g>>, new: Expr<'g>) -> Expr<'g> {
-    past.map_or(new, |past| new.draft.concat(&[past, new], 2))
+    past.map_or(new, |past| new.tracer.concat(&[past, new], 2))
 }
 
 /// What the masks add to the scores, if there is any mask.
@@ -62,9 +63,9 @@ fn bias<'g>(n: &Node<'g>, scores: Expr<'g>) -> Option<Expr<'g>> {
         let missing = scores.dim(3) - mask.dim(mask.last());
         // From version 24 a short mask hides the keys past its end. Before that it could only broadcast.
         let broadcasts = n.version < 24 && mask.dim(mask.last()).as_const().is_none_or(|length| length == 1);
-        if broadcasts || !n.draft.assume(&missing) { mask } else { mask.pad(mask.last(), 0, missing, hidden) }
+        if broadcasts || !n.tracer.assume(&missing) { mask } else { mask.pad(mask.last(), 0, missing, hidden) }
     });
-    let filled = n.optional(6).map(|lengths| lengths.index().along(0, 4));
+    let filled = n.optional(6).map(|lengths| counts(lengths, scores.dim(3), "a number of keys").along(0, 4));
     let past = n.optional(4).map_or(0.into(), |past| past.dim(2));
     let behind = scores.positions(2) + filled.map_or_else(|| key.like(past), |filled| filled - scores.dim(2)) - key;
     let window = |name| n.maybe_int(name).filter(|&size| size >= 0).map(|size| size.min(i32::MAX.into()));
@@ -120,19 +121,19 @@ fn flex_attention<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 pub(super) fn rotate<'g>(x: Expr<'g>, cos: Expr<'g>, sin: Expr<'g>, interleaved: bool) -> Expr<'g> {
     let (pairs, by_token) = (cos.dim(2), x.transpose([0, 2, 1, 3]));
     let [cos, sin] = [cos, sin].map(|table| table.broadcast(dims![x.dim(0), x.dim(2), pairs]).merge(0..2));
-    let rotated = x.draft.push(flowg_ir::Op::Rope { interleaved }, &[by_token.merge(0..2), cos, sin]);
+    let rotated = x.tracer.push(flowg_ir::Op::Rope { interleaved }, &[by_token.merge(0..2), cos, sin]);
     rotated.reshape(by_token.shape()).transpose([0, 2, 1, 3])
 }
 
 fn rotary_embedding<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let packed = n.input(0).rank() == 3;
     let x = if packed { split_heads(n.input(0), n.positive("num_heads", None)?) } else { n.input(0) };
-    let [cos, sin] =
-        [1, 2].map(|index| n.optional(3).map_or(n.input(index), |at| n.input(index).gather(&[at.index()])));
+    let rows = n.optional(3).map(|at| checked(at, n.input(1).dim(0))).transpose()?;
+    let [cos, sin] = [1, 2].map(|index| rows.map_or(n.input(index), |rows| n.input(index).gather(&[rows])));
     let rotated =
         Some(n.int("rotary_embedding_dim", 0)).filter(|&width| width != 0).map_or_else(|| x.dim(3), Dim::from);
     require!(
-        n.draft.assume_equal(&(cos.dim(2) * 2), &rotated),
+        n.tracer.assume_equal(&(cos.dim(2) * 2), &rotated),
         "{} does not rotate {rotated} elements",
         n.input(1).ty()
     );
@@ -153,8 +154,8 @@ fn linear_attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let decay = n.optional(4).map(|decay| split_heads(decay.wide().exp(), heads));
     let rate = n.optional(5).map(|rate| rate.wide().swap_last().unsqueeze(3));
     let shape = dims![k.dim(0), heads, k.dim(3), v.dim(3)];
-    let mut state = n.optional(3).map_or_else(|| n.draft.zeros(q.dtype(), &shape), |past| past.wide().fit(&shape));
-    let mut outputs = vec![n.draft.zeros(q.dtype(), dims![q.dim(0), q.dim(1), 0, v.dim(3)])];
+    let mut state = n.optional(3).map_or_else(|| n.tracer.zeros(q.dtype(), &shape), |past| past.wide().fit(&shape));
+    let mut outputs = vec![n.tracer.zeros(q.dtype(), dims![q.dim(0), q.dim(1), 0, v.dim(3)])];
     for step in 0..unrolled(n, &q.dim(2))? {
         let now = |x: Expr<'g>| x.slice(2, step, 1);
         state = decay.map_or(state, |decay| state * now(decay).swap_last());
@@ -164,6 +165,6 @@ fn linear_attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     }
     let scale =
         n.maybe_float("scale").filter(|&scale| scale != 0.0).map_or_else(|| q.like(q.dim(3)).rsqrt(), |s| q.like(s));
-    let y = join_heads(n.draft.concat(&outputs, 2) * scale);
+    let y = join_heads(n.tracer.concat(&outputs, 2) * scale);
     Ok(vec![y.cast(n.input(0).dtype()), state.cast(n.optional(3).unwrap_or(n.input(0)).dtype())])
 }

@@ -14,7 +14,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn cast<'g>(n: &Node<'g>, to: Element) -> Result<Vec<Item<'g>>> {
-    Ok(vec![if n.item(0).stored()?.0 == to { n.item(0) } else { encode(n, decode(&n.item(0))?, to)? }])
+    Ok(vec![if n.item(0).stored()?.0 == to { n.item(0) } else { encode(n, n.unrounded(decode(&n.item(0))?), to)? }])
 }
 
 fn bit_cast<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
@@ -45,7 +45,7 @@ pub(super) fn integer_range(element: Element) -> Option<(f64, f64)> {
 pub(in crate::onnx) fn decode<'g>(item: &Item<'g>) -> Result<Expr<'g>> {
     let Item::Narrow(narrow, codes) = item else { return item.tensor() };
     let values = (0..1u32 << narrow.bits()).map(|code| narrow.value(code as u8).into());
-    Ok(codes.draft.floats(values, DType::F32).gather(&[*codes]))
+    Ok(codes.tracer.floats(values, DType::F32).gather(&[*codes]))
 }
 
 /// Converts values, as the node's `saturate` and `round_mode` say.

@@ -3,7 +3,7 @@
 use flowg_ir::DType;
 use onnx_protobuf::GraphProto;
 
-use super::turns::{Repetition, Turn, as_items, tensors};
+use super::iteration::{Iteration, Repetition, as_items, tensors};
 use super::{Expr, Item, Node, Operator, Result, items, unrolled};
 use crate::error::{Fault, refuse, require};
 use crate::formula::axis_of;
@@ -22,25 +22,25 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn branch<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
     let run = |holds: bool| n.run(n.graph(if holds { "then_branch" } else { "else_branch" })?, vec![]);
     match n.input(0).int() {
-        Err(Fault::Undetermined(_)) if n.draft.is_dynamic() => {
-            n.draft.branch(n.input(0).scalar().cast(DType::Bool), |holds| tensors(&run(holds)?)).map(as_items)
+        Err(Fault::Undetermined(_)) => {
+            n.tracer.branch(n.input(0).scalar().cast(DType::Bool), |holds| tensors(&run(holds)?)).map(as_items)
         }
         holds => run(holds? != 0),
     }
 }
 
-/// The values that the turns gave for output `index` of the body, with their axis in its place.
+/// The values that the iterations gave for output `index` of the body, with their axis in its place.
 fn listed<'g>(n: &Node<'g>, body: &GraphProto, index: usize, list: Option<Expr<'g>>, axis: i64) -> Result<Item<'g>> {
     if let Some(list) = list {
         return Ok(Item::Tensor(list.move_axis(0, axis_of(axis, list.rank())?)));
     }
     let declared = body.output[index].type_.tensor_type();
     let Ok(element) = Element::from_code(declared.elem_type.into()) else {
-        refuse!(Unsupported, "it takes no turn, and output {index} of its body declares no type");
+        refuse!(Unsupported, "it takes no iteration, and output {index} of its body declares no type");
     };
     let mut shape: Vec<_> = declared.shape.dim.iter().map(|dim| dim.dim_value()).collect();
     shape.insert(axis_of(axis, shape.len() + 1)?, 0);
-    Ok(Item::new(element, n.draft.zeros(element.storage(), shape)))
+    Ok(Item::new(element, n.tracer.zeros(element.storage(), shape)))
 }
 
 fn repeat<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
@@ -49,23 +49,23 @@ fn repeat<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
     require!(body.output.len() >= first_list, "its body must give a condition and {} values", carried.len());
     // A count that only a run can tell becomes a part of the condition.
     let (limit, count) = match n.optional(0).map(Expr::size).transpose() {
-        Err(Fault::Undetermined(_)) if n.draft.is_dynamic() => (None, Some(n.input(0).scalar().index())),
+        Err(Fault::Undetermined(_)) => (None, Some(n.input(0).scalar().index())),
         limit => (limit?, None),
     };
     let allows = |number: Expr<'g>, wish: Option<Expr<'g>>| {
         count.map(|count| number.lt(count)).into_iter().chain(wish.map(Expr::scalar)).reduce(|a, b| a & b)
     };
-    let turn = |number: Expr<'g>, carried: Vec<Item<'g>>| {
-        let holds = n.draft.literal(1, DType::Bool).with_rank(n.optional(1).map_or(0, Expr::rank));
+    let iteration = |number: Expr<'g>, carried: Vec<Item<'g>>| {
+        let holds = n.tracer.literal(1, DType::Bool).with_rank(n.optional(1).map_or(0, Expr::rank));
         let mut carried =
             n.run(body, as_items([number.cast(DType::I64), holds]).into_iter().chain(carried).collect())?;
         let listed = tensors(&carried.split_off(first_list))?;
         // With a count and no condition, the standard ignores the body's.
         let wish = Some(carried.remove(0).tensor()?).filter(|_| n.has(1) || !n.has(0));
-        Ok(Turn { again: allows(number + 1, wish), carried, listed })
+        Ok(Iteration { again: allows(number + 1, wish), carried, listed })
     };
-    let start = allows(n.draft.literal(0, DType::I32), n.optional(1));
-    let (mut results, lists) = Repetition { limit, start, carried, turn: &turn }.run(n)?;
+    let start = allows(n.tracer.literal(0, DType::I32), n.optional(1));
+    let (mut results, lists) = Repetition { limit, start, carried, iteration: &iteration }.run(n)?;
     for index in first_list..body.output.len() {
         results.push(listed(n, body, index, lists.get(index - first_list).copied(), 0)?);
     }
@@ -85,13 +85,14 @@ fn scan<'g>(n: &Node<'g>, inputs: &[Item<'g>], directions: &str) -> Result<Vec<I
         sources.push(if setting(directions, index) != 0 { x.reverse(0) } else { x });
     }
     let length = sources[0].dim(0);
-    require!(sources.iter().all(|x| n.draft.assume_equal(&x.dim(0), &length)), "its inputs differ in length");
-    let turn = |number: Expr<'g>, mut carried: Vec<Item<'g>>| {
+    require!(sources.iter().all(|x| n.tracer.assume_equal(&x.dim(0), &length)), "its inputs differ in length");
+    let iteration = |number: Expr<'g>, mut carried: Vec<Item<'g>>| {
         carried.extend(as_items(sources.iter().map(|x| x.gather(&[number]))));
         let mut carried = n.run(body, carried)?;
-        Ok(Turn { again: None, listed: tensors(&carried.split_off(states))?, carried })
+        Ok(Iteration { again: None, listed: tensors(&carried.split_off(states))?, carried })
     };
-    let (mut results, lists) = Repetition { limit: Some(length), start: None, carried, turn: &turn }.run(n)?;
+    let (mut results, lists) =
+        Repetition { limit: Some(length), start: None, carried, iteration: &iteration }.run(n)?;
     for index in 0..body.output.len() - states {
         let reverses = setting("scan_output_directions", index) != 0;
         let list = lists.get(index).map(|list| if reverses { list.reverse(0) } else { *list });
@@ -110,5 +111,5 @@ fn scan_batches<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
         let inputs: Vec<_> = (1..n.items.len()).map(|index| Item::Tensor(n.input(index).at(0, batch))).collect();
         lists.iter_mut().zip(tensors(&scan(n, &inputs, "directions")?)?).for_each(|(list, x)| list.push(x));
     }
-    Ok(lists.iter().map(|batches| Item::Tensor(n.draft.stack(batches, 0))).collect())
+    Ok(lists.iter().map(|batches| Item::Tensor(n.tracer.stack(batches, 0))).collect())
 }

@@ -20,7 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn kernel(n: &Node<'_>, weights: Expr<'_>) -> Result<Vec<i64>> {
-    let kernel = weights.split_shape(2).1.iter().map(|length| n.draft.fixed(length)).collect::<Result<Vec<_>>>()?;
+    let kernel = weights.split_shape(2).1.iter().map(|length| n.tracer.fixed(length)).collect::<Result<Vec<_>>>()?;
     let stated = n.ints("kernel_shape").unwrap_or_else(|| kernel.clone());
     require!(stated == kernel, "attribute \"kernel_shape\" is {stated:?}, but the weights are {}", weights.ty());
     Ok(kernel)
@@ -56,7 +56,7 @@ fn transposed<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         let wanted = (!stated.is_empty()).then(|| Dim::from(stated[stated.len() - kernel.len() + axis]));
         let wanted = wanted.or_else(|| mode.starts_with("SAME").then(|| &places[axis] * slide.stride));
         if let Some(wanted) = &wanted {
-            slide.share(&n.draft.larger(&(&whole - wanted), &0.into()), mode == "SAME_UPPER");
+            slide.share(&n.tracer.larger(&(&whole - wanted), &0.into()), mode == "SAME_UPPER");
         }
         lengths.push(wanted.unwrap_or_else(|| whole - &slide.before - &slide.after));
     }
@@ -81,10 +81,10 @@ fn causal_conv<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     require!(slides.len() == 1, "the weights must have rank 3, not {}", weights.ty());
     let history = dims![batch, channels, slides[0].reach() - 1];
     let joined = n
-        .draft
-        .concat(&[n.optional(3).map_or_else(|| n.draft.zeros(x.dtype(), &history), |past| past.fit(&history)), x], 2);
+        .tracer
+        .concat(&[n.optional(3).map_or_else(|| n.tracer.zeros(x.dtype(), &history), |past| past.fit(&history)), x], 2);
     let y =
-        Convolution { x: joined, weights, bias: n.optional(2), slides, groups: n.draft.fixed(&channels)? }.lower()?;
+        Convolution { x: joined, weights, bias: n.optional(2), slides, groups: n.tracer.fixed(&channels)? }.lower()?;
     let y = if n.choice("activation", &["none", "silu", "swish"])? == "none" { y } else { swish(y, 1.0) };
     Ok(vec![y, joined.slice(2, length, &history[2])])
 }

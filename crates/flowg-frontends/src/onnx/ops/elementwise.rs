@@ -6,19 +6,22 @@ use super::{Expr, Node, Operator, Result, one};
 use crate::formula::activation::{
     below_zero, celu, elu, gelu, hard_sigmoid, sign, small_power, softplus, swish, tanh_gelu,
 };
+use crate::formula::index::divisor;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Add", "", |n| Ok(n.input(0) + n.input(1))),
-    one("Sub", "", |n| Ok(n.input(0) - n.input(1))),
-    one("Mul", "", |n| Ok(n.input(0) * n.input(1))),
-    one("Div", "", |n| Ok(n.input(0) / n.input(1))),
-    one("Mod", "fmod", |n| Ok(if n.flag("fmod") { n.input(0) % n.input(1) } else { n.input(0).modulo(n.input(1)) })),
+    one("Add", "", |n| Ok(n.input(0) + n.input(1))).wide(),
+    one("Sub", "", |n| Ok(n.input(0) - n.input(1))).wide(),
+    one("Mul", "", |n| Ok(n.input(0) * n.input(1))).wide(),
+    one("Div", "", |n| Ok(n.input(0) / divisor(n.input(1)))).wide(),
+    one("Mod", "fmod", |n| {
+        Ok(if n.flag("fmod") { n.input(0) % divisor(n.input(1)) } else { n.input(0).modulo(divisor(n.input(1))) })
+    }),
     one("Pow", "", pow).wide(),
     one("Neg", "", |n| Ok(-n.input(0))),
     one("Abs", "", |n| Ok(n.input(0).abs())),
     one("Sign", "", |n| Ok(sign(n.input(0)))),
-    one("Reciprocal", "", |n| Ok(1.0 / n.input(0))),
-    one("Sqrt", "", |n| Ok(n.input(0).sqrt())),
+    one("Reciprocal", "", |n| Ok(1.0 / n.input(0))).wide(),
+    one("Sqrt", "", |n| Ok(n.input(0).sqrt())).wide(),
     one("Floor", "", |n| Ok(n.input(0).floor())),
     one("Ceil", "", |n| Ok(n.input(0).ceil())),
     one("Round", "", |n| Ok(n.input(0).round())),
@@ -46,13 +49,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("IsInf", "detect_negative detect_positive", is_inf),
     one("Relu", "", |n| Ok(n.input(0).max(0))),
     one("LeakyRelu", "alpha", |n| Ok(below_zero(n.input(0), n.input(0) * n.float("alpha", 0.01)))).wide(),
-    one("PRelu", "", |n| Ok(below_zero(n.input(0), n.input(0) * n.input(1)))),
+    one("PRelu", "", |n| Ok(below_zero(n.input(0), n.input(0) * n.input(1)))).wide(),
     one("ThresholdedRelu", "alpha", |n| Ok(n.input(0).gt(n.float("alpha", 1.0)).select(n.input(0), 0))).wide(),
     one("Elu", "alpha", |n| Ok(elu(n.input(0), n.float("alpha", 1.0)))).wide(),
     one("Selu", "alpha gamma", |n| Ok(elu(n.input(0), n.float("alpha", 1.673_263_2)) * n.float("gamma", 1.050_701)))
         .wide(),
     one("Celu", "alpha", |n| Ok(celu(n.input(0), n.float("alpha", 1.0)))).wide(),
-    one("Sigmoid", "", |n| Ok(n.input(0).sigmoid())),
+    one("Sigmoid", "", |n| Ok(n.input(0).sigmoid())).wide(),
     one("HardSigmoid", "alpha beta", |n| Ok(hard_sigmoid(n.input(0), n.float("alpha", 0.2), n.float("beta", 0.5))))
         .wide(),
     one("HardSwish", "", |n| Ok(n.input(0) * hard_sigmoid(n.input(0), 1.0 / 6.0, 0.5))).wide(),

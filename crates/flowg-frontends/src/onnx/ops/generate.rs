@@ -23,24 +23,24 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn stored<'g>(n: &Node<'g>) -> Result<Option<Item<'g>>> {
-    let store = n.scope.import.store;
+    let store = &n.scope.import.store;
     let dense = n.attribute("value", TENSOR).map(|attribute| store.read(&attribute.t));
     let sparse =
         || n.attribute("sparse_value", SPARSE_TENSOR).map(|attribute| store.read_sparse(&attribute.sparse_tensor));
-    Ok(dense.or_else(sparse).transpose()?.map(|stored| Item::constant(n.draft, name_of(n.proto), stored)))
+    Ok(dense.or_else(sparse).transpose()?.map(|stored| Item::constant(n.tracer, name_of(n.proto), stored)))
 }
 
 fn constant<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
-    let listed = (n.maybe_float("value_float").map(|value| n.draft.literal(value, DType::F32)))
-        .or_else(|| n.maybe_int("value_int").map(|value| n.draft.literal(value, DType::I64)))
-        .or_else(|| n.floats("value_floats").map(|values| n.draft.floats(values, DType::F32)))
-        .or_else(|| n.ints("value_ints").map(|values| n.draft.ints(values, DType::I64)));
+    let listed = (n.maybe_float("value_float").map(|value| n.tracer.literal(value, DType::F32)))
+        .or_else(|| n.maybe_int("value_int").map(|value| n.tracer.literal(value, DType::I64)))
+        .or_else(|| n.floats("value_floats").map(|values| n.tracer.floats(values, DType::F32)))
+        .or_else(|| n.ints("value_ints").map(|values| n.tracer.ints(values, DType::I64)));
     let Some(item) = stored(n)?.or(listed.map(Item::Tensor)) else { refuse!(Malformed, "it has no value") };
     Ok(vec![item])
 }
 
 fn constant_of_shape<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
-    let (element, value) = stored(n)?.unwrap_or_else(|| Item::Tensor(n.draft.literal(0, DType::F32))).stored()?;
+    let (element, value) = stored(n)?.unwrap_or_else(|| Item::Tensor(n.tracer.literal(0, DType::F32))).stored()?;
     Ok(vec![Item::new(element, value.scalar().broadcast(n.input(0).sizes()?))])
 }
 
@@ -53,14 +53,14 @@ fn range<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         let step = delta.int()?;
         ((limit.size()? - start.size()?) * step.signum() - 1).floor_div(&step.saturating_abs().into()) + 1
     };
-    let steps = n.draft.count(if n.draft.assume(&count) { count } else { 0.into() }, 0, 1);
+    let steps = n.tracer.count(if n.tracer.assume(&count) { count } else { 0.into() }, 0, 1);
     Ok(steps.cast(start.dtype()) * delta + start)
 }
 
 fn eye_like<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, [rows, columns]) = (n.input(0), n.input(0).dims()?);
-    let above = n.draft.count(columns, 1, 2) - n.draft.count(rows, 0, 2);
-    Ok(above.eq(n.draft.literal(n.int("k", 0), DType::I64).index()).cast(n.dtype("dtype", x.dtype())?))
+    let above = n.tracer.count(columns, 1, 2) - n.tracer.count(rows, 0, 2);
+    Ok(above.eq(n.tracer.literal(n.int("k", 0), DType::I64).index()).cast(n.dtype("dtype", x.dtype())?))
 }
 
 fn listed_shape(n: &Node<'_>) -> Result<Vec<Dim>> {
@@ -68,20 +68,25 @@ fn listed_shape(n: &Node<'_>) -> Result<Vec<Dim>> {
     Ok(shape.into_iter().map(Dim::from).collect())
 }
 
-/// Numbers strictly between 0 and 1: a hash of each position, turn and seed, so that every run and device agrees.
+/// Numbers strictly between 0 and 1: a hash of the node, each position and iteration, and the seed or the run's entropy.
 fn uniform<'g>(n: &Node<'g>, shape: &[Dim]) -> Result<Expr<'g>> {
     let attribute = n.attributes.iter().find(|(name, _)| *name == "seed");
-    let seed = attribute.map_or(0, |(_, seed)| seed.f.to_bits() ^ seed.i as u32);
-    let stream = (n.scope.step()? as u32).wrapping_mul(0x9e37_79b9) ^ seed;
+    let seed = attribute.map(|(_, seed)| n.tracer.literal(seed.f.to_bits() ^ seed.i as u32, DType::U32));
+    let stream = seed.unwrap_or(n.scope.import.entropy) ^ i64::from((n.scope.step()? as u32).wrapping_mul(0x9e37_79b9));
     let stir = |x: Expr<'g>| {
         [(16, 0x85eb_ca6b_i64), (13, 0xc2b2_ae35), (16, 1)]
             .into_iter()
             .fold(x, |x, (shift, odd)| (x ^ (x >> shift)) * odd)
     };
-    let position = n.draft.count(shape.iter().product::<Dim>(), 0, 1).cast(DType::U32);
-    let bits = stir(stir(position + 1) ^ i64::from(stream));
-    let bits =
-        n.scope.import.turns.borrow().iter().fold(bits, |bits, turn| stir(bits ^ stir(turn.cast(DType::U32) + 1)));
+    let position = n.tracer.count(shape.iter().product::<Dim>(), 0, 1).cast(DType::U32);
+    let bits = stir(stir(position + 1) ^ stream);
+    let bits = n
+        .scope
+        .import
+        .iterations
+        .borrow()
+        .iter()
+        .fold(bits, |bits, iteration| stir(bits ^ stir(iteration.cast(DType::U32) + 1)));
     Ok((((bits >> 9).cast(DType::F32) + 0.5) * 0.5f64.powi(23)).reshape(shape))
 }
 
@@ -108,7 +113,7 @@ fn dropout<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
         _ => {
             return Ok(vec![
                 x,
-                n.draft.literal(1, if n.version < 10 { x.dtype() } else { DType::Bool }).broadcast(x.shape()),
+                n.tracer.literal(1, if n.version < 10 { x.dtype() } else { DType::Bool }).broadcast(x.shape()),
             ]);
         }
     };

@@ -4,7 +4,7 @@ use flowg_ir::{Combiner, DType};
 
 use super::{Expr, Node, Operator, Result, one, unrolled};
 use crate::error::require;
-use crate::formula::slice::resolved;
+use crate::formula::index::{checked, resolved};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Gather", "axis", gather).moves(),
@@ -30,7 +30,7 @@ fn gather<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 fn element_indices<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, indices) = (n.input(0), n.input(1));
     let axis = n.axis(0, x.rank())?;
-    let inside = |other| other == axis || n.draft.assume(&(x.dim(other) - indices.dim(other)));
+    let inside = |other| other == axis || n.tracer.assume(&(x.dim(other) - indices.dim(other)));
     require!(indices.rank() == x.rank() && (0..x.rank()).all(inside), "{} cannot index {}", indices.ty(), x.ty());
     Ok(resolved(indices, x.dim(axis))?.coordinates(axis))
 }
@@ -41,7 +41,7 @@ fn row_indices<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let width = unrolled(n, &indices.dim(indices.last()))?;
     require!(batch < indices.rank() && batch + width <= x.rank(), "{} cannot index {}", indices.ty(), x.ty());
     let indices = indices.fit(&[x.split_shape(batch).0, indices.split_shape(batch).1].concat());
-    let leading = (0..batch).map(|axis| Ok(n.draft.count(x.dim(axis), axis, indices.last())));
+    let leading = (0..batch).map(|axis| Ok(n.tracer.count(x.dim(axis), axis, indices.last())));
     leading.chain((0..width).map(|i| resolved(indices.at(indices.last(), i), x.dim(batch + i)))).collect()
 }
 
@@ -68,10 +68,12 @@ fn tensor_scatter<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (cache, update) = (n.input(0), n.input(1));
     let axis = n.axis(-2, cache.rank())?;
     require!(axis > 0, "it cannot write along the batch axis");
-    let mut indices: Vec<_> = (0..=axis).map(|other| n.draft.count(update.dim(other), other, axis + 1)).collect();
+    let mut indices: Vec<_> = (0..=axis).map(|other| n.tracer.count(update.dim(other), other, axis + 1)).collect();
     indices[axis] = super::plus(indices[axis], n.optional(2).map(|start| start.index().along(0, axis + 1)));
     if n.choice("mode", &["linear", "circular"])? == "circular" {
         indices[axis] = indices[axis].modulo(cache.dim(axis));
+    } else {
+        indices[axis] = checked(indices[axis], cache.dim(axis))?;
     }
     Ok(cache.scatter(Combiner::Replace, update, &indices))
 }
@@ -80,6 +82,6 @@ fn one_hot<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (indices, depth, values) = (n.input(0).index(), n.input(1).size()?, n.input(2).flatten().fit(&[2.into()]));
     let axis = n.axis(-1, indices.rank() + 1)?;
     let indices = if n.version >= 11 { indices.lt(0).select(indices + depth.clone(), indices) } else { indices };
-    let hit = indices.unsqueeze(axis).eq(n.draft.count(depth, axis, indices.rank() + 1));
+    let hit = indices.unsqueeze(axis).eq(n.tracer.count(depth, axis, indices.rank() + 1));
     Ok(hit.select(values.at(0, 1), values.at(0, 0)))
 }

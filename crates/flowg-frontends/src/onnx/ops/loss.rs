@@ -2,6 +2,7 @@
 
 use super::{Expr, Node, Operator, Result, many, one};
 use crate::error::require;
+use crate::formula::index::checked;
 use crate::formula::reduce::log_softmax;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -16,7 +17,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn negative_likelihood<'g>(n: &Node<'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     require!(x.rank() >= 2, "{} has no axis of classes", x.ty());
     let target = n.input(1).fit(&[x.split_shape(1).0, x.split_shape(2).1].concat());
-    let class = target.index();
+    let counted = n.maybe_int("ignore_index").map_or(target, |ignored| target.ne(ignored).select(target, 0));
+    let class = checked(counted, x.dim(1))?;
     let mut weight =
         n.optional(2).map_or_else(|| x.like(1).broadcast(class.shape()), |weights| weights.gather(&[class]));
     let mut loss = -x.gather(&class.unsqueeze(1).coordinates(1)).squeeze(1) * weight;

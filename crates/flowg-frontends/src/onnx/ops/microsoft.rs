@@ -9,6 +9,7 @@ use super::quantize::{DEQUANTIZE, QUANTIZE, integer_matmul, quantize_dynamically
 use super::{Expr, Node, Operator, Result, many, one, plus};
 use crate::error::{refuse, require};
 use crate::formula::activation::{gelu, swish, tanh_gelu};
+use crate::formula::index::checked;
 use crate::formula::linear::{matmul, scaled};
 use crate::formula::norm::{centered, root_mean_scaled};
 
@@ -54,12 +55,14 @@ fn skip_norm<'g>(n: &Node<'g>, full: bool) -> Result<Vec<Expr<'g>>> {
 
 fn embed_and_norm<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (ids, [batch, _]) = (n.input(0), n.input(0).dims()?);
-    let rows = |table, indices: Expr<'g>| n.input(table).gather(&[indices.index()]).wide();
-    let placed = rows(2, ids) + rows(3, n.optional(8).unwrap_or_else(|| ids.positions(1)));
-    let sum = plus(placed, n.optional(1).map(|segments| rows(4, segments)));
+    let rows = |table, indices: Expr<'g>| {
+        Result::Ok(n.input(table).gather(&[checked(indices, n.input(table).dim(0))?]).wide())
+    };
+    let placed = rows(2, ids)? + rows(3, n.optional(8).unwrap_or_else(|| ids.positions(1)))?;
+    let sum = plus(placed, n.optional(1).map(|segments| rows(4, segments)).transpose()?);
     let y = root_mean_scaled(centered(sum, 2), 2, n.float("epsilon", 1e-12), n.input(5)) + n.input(6).wide();
     let lengths =
-        n.optional(7).map_or_else(|| n.draft.zeros(DType::I32, [batch]), |mask| mask.eq(1).cast(DType::I32).sum(1));
+        n.optional(7).map_or_else(|| n.tracer.zeros(DType::I32, [batch]), |mask| mask.eq(1).cast(DType::I32).sum(1));
     Ok(vec![y.cast(n.input(2).dtype()), lengths, sum.cast(n.input(2).dtype())])
 }
 
@@ -99,7 +102,7 @@ fn block_matmul<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let codes = stored(n.input(1), block_bytes)?;
     require!(codes.dtype() == DType::U8, "the weights must be u8, not {}", codes.dtype());
     let unpacked = |zeros: Expr<'g>| {
-        let shifts = n.draft.count(8 / bits, 0, 1) * bits as i64;
+        let shifts = n.tracer.count(8 / bits, 0, 1) * bits as i64;
         let fields =
             (zeros.cast(DType::I32).reshape([rows, (per_row * bits).div_ceil(8), 1]) >> shifts) & ((1 << bits) - 1);
         fields.merge(1..3).slice(1, 0, per_row)
@@ -115,7 +118,7 @@ fn block_matmul<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         floats.iter().for_each(|values| data.extend_from_slice(&values.bytes()[4 * joined * index..][..4 * joined]));
     }
     let codec = Arc::new(block_codec(bits as u32, block as u32, joined as u32, zeros.is_some())?);
-    let weights = n.draft.encoded(Constant::encoded(&n.proto.input[1], &[rows, padded * block], codec, data)?);
+    let weights = n.tracer.opaque(Constant::encoded(&n.proto.input[1], &[rows, padded * block], codec, data)?);
     let x = n.input(0).with_rank(2);
     let x = x.fit(&[x.split_shape(x.last()).0, vec![inner.into()]].concat());
     let y = plus(x.pad(x.last(), 0, padded * block - inner, x.like(0)).times_transposed(weights), n.optional(5));

@@ -5,6 +5,7 @@ use flowg_ir::Dim;
 use super::attention::{extended, join_heads, mix, rotate, scores, soft_capped, split_heads};
 use super::{Expr, Node, Operator, Result, dims, many, one, plus};
 use crate::error::{refuse, require};
+use crate::formula::index::checked;
 use crate::formula::linear::matmul;
 use crate::formula::slice::parts;
 
@@ -53,7 +54,7 @@ fn attend<'g>(
     if let Some(mask) = mask.map(Expr::index) {
         let bound = |first: Dim| mask.slice(0, first, &batch).along(0, 4);
         let visible = match mask.rank() {
-            1 if n.draft.assume_equal(&mask.dim(0), &batch) => key.lt(bound(0.into())),
+            1 if n.tracer.assume_equal(&mask.dim(0), &batch) => key.lt(bound(0.into())),
             1 if mask.dim(0) == &batch * 2 => key.lt(bound(0.into())) & key.ge(bound(batch.clone())),
             2 => mask.gt(0).unsqueeze(1).unsqueeze(1),
             3 => mask.gt(0).unsqueeze(1),
@@ -78,7 +79,7 @@ fn projected_attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let [k, v] =
         [(k, 0), (v, 1)].map(|(x, i)| extended(n.optional(4).map(|past| past.at(0, i)), split_heads(x, heads)));
     let y = attend(n, [split_heads(q, heads), k, v], n.optional(3), n.optional(5))?;
-    Ok(if n.wants(1) { vec![y, n.draft.stack(&[k, v], 0)] } else { vec![y] })
+    Ok(if n.wants(1) { vec![y, n.tracer.stack(&[k, v], 0)] } else { vec![y] })
 }
 
 fn multi_head_attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
@@ -108,16 +109,18 @@ fn group_query_attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     };
     // Input 5 holds the last position of each sequence. A first prompt may be padded behind, and still starts at 0.
     let start = (n.input(5).index().flatten() + 1 - new.clone()).max(0);
-    let position = start.unsqueeze(1) + n.draft.count(&new, 1, 2);
+    let position = start.unsqueeze(1) + n.tracer.count(&new, 1, 2);
     if n.flag("do_rotary") {
-        let [cos, sin] = [7, 8].map(|table| n.input(table).gather(&[n.optional(9).map_or(position, Expr::index)]));
+        let rows = checked(n.optional(9).unwrap_or(position), n.input(7).dim(0))?;
+        let [cos, sin] = [7, 8].map(|table| n.input(table).gather(&[rows]));
         [q, k] = [q, k].map(|x| rotate(x, cos, sin, n.flag("rotary_interleaved")));
     }
     let (total, kept) = (n.input(6).size()?, n.optional(3).map_or(0.into(), |past| past.dim(2)));
-    let length = if n.draft.assume(&(&total - &kept)) { total } else { kept };
-    let slot = n.draft.count(&length, 2, 3) - start.along(0, 3);
+    let length = if n.tracer.assume(&(&total - &kept)) { total } else { kept };
+    checked(n.input(5), length.clone())?;
+    let slot = n.tracer.count(&length, 2, 3) - start.along(0, 3);
     let [k, v] = [(k, 3), (v, 4)].map(|(x, past)| {
-        let fresh = x.gather(&[n.draft.count(x.dim(0), 0, 3), n.draft.count(x.dim(1), 1, 3), slot]);
+        let fresh = x.gather(&[n.tracer.count(x.dim(0), 0, 3), n.tracer.count(x.dim(1), 1, 3), slot]);
         let old = n.optional(past).map_or(x.like(0), |past| past.pad(2, 0, &length - past.dim(2), x.like(0)));
         slot.lt(0).unsqueeze(3).select(old, slot.lt(new.clone()).unsqueeze(3).select(fresh, 0))
     });
@@ -134,11 +137,12 @@ fn rotary_embedding<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, ids, rotated) = (n.input(0), n.input(1).index(), n.input(2).dim(1) * 2);
     let by_head = match n.int("num_heads", 0) {
         _ if x.rank() != 3 => x,
-        0 => split_heads(x, n.draft.fixed(&x.dim(2).floor_div(&rotated))?),
+        0 => split_heads(x, n.tracer.fixed(&x.dim(2).floor_div(&rotated))?),
         heads => split_heads(x, heads),
     };
     // A single id is the position of the first token.
-    let positions = if ids.rank() < 2 { ids.scalar() + n.draft.count(by_head.dim(2), 1, 2) } else { ids };
+    let positions = if ids.rank() < 2 { ids.scalar() + n.tracer.count(by_head.dim(2), 1, 2) } else { ids };
+    let positions = checked(positions, n.input(2).dim(0))?;
     let [cos, sin] =
         [2, 3].map(|table| n.input(table).gather(&[positions.fit(&dims![positions.dim(0), by_head.dim(2)])]));
     let y = rotate(by_head, cos, sin, n.flag("interleaved"));

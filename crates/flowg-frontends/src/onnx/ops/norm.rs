@@ -89,7 +89,7 @@ fn lp_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 fn local_response_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, size) = (n.input(0), n.positive("size", None)?);
     require!(x.rank() >= 2, "{} has no channels", x.ty());
-    let neighbours = n.draft.count(x.dim(1), 0, 2) + n.draft.count(size, 1, 2);
+    let neighbours = n.tracer.count(x.dim(1), 0, 2) + n.tracer.count(size, 1, 2);
     let energy = (x * x).pad(1, (size - 1) / 2, size / 2, x.like(0)).take(1, neighbours).sum(2);
     Ok(x / (energy * (n.float("alpha", 1e-4) / size as f64) + n.float("bias", 1.0)).pow(n.float("beta", 0.75)))
 }

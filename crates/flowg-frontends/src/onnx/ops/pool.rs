@@ -6,6 +6,7 @@ use flowg_ir::{Combiner, DType, Dim};
 use super::window::{slides_over, stated_slides};
 use super::{Expr, Node, Operator, Result, many, one};
 use crate::error::{refuse, require};
+use crate::formula::index::checked;
 use crate::formula::pool::{average_pool, max_pool, max_pool_labels, sum_pool};
 use crate::formula::window::Slide;
 
@@ -40,7 +41,7 @@ fn max_pools<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     if !n.wants(1) {
         return Ok(vec![max_pool(x, &slides)]);
     }
-    let flat = n.draft.count(x.elements(), 0, 1).reshape(x.shape());
+    let flat = n.tracer.count(x.elements(), 0, 1).reshape(x.shape());
     let mut index = max_pool_labels(x, &slides, flat);
     if n.flag("storage_order") {
         let order = || (0..2).chain((2..x.rank()).rev());
@@ -66,9 +67,9 @@ fn max_unpool<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let implied = [x.split_shape(2).0, slides.iter().zip(2..).map(length).collect()].concat();
     let shape = n.optional(2).map_or_else(|| Ok(implied.clone()), Expr::sizes)?;
     // Releases of the standard disagree on which of the two shapes the indices then count in.
-    if shape.len() != implied.len() || !shape.iter().zip(&implied).all(|(a, b)| n.draft.assume_equal(a, b)) {
+    if shape.len() != implied.len() || !shape.iter().zip(&implied).all(|(a, b)| n.tracer.assume_equal(a, b)) {
         refuse!(Unsupported, "an output shape {shape:?} other than the implied {implied:?} has no agreed meaning");
     }
-    let zeros = n.draft.zeros(x.dtype(), [shape.iter().product::<Dim>()]);
-    Ok(zeros.scatter(Combiner::Replace, x, &[n.input(1).index()]).reshape(shape))
+    let zeros = n.tracer.zeros(x.dtype(), [shape.iter().product::<Dim>()]);
+    Ok(zeros.scatter(Combiner::Replace, x, &[checked(n.input(1), zeros.dim(0))?]).reshape(shape))
 }

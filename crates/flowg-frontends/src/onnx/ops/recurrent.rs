@@ -3,11 +3,12 @@
 use flowg_ir::Dim;
 use onnx_protobuf::attribute_proto::AttributeType::STRINGS;
 
+use super::iteration::{Iteration, Repetition, as_items, tensors};
 use super::slice::reverse_each;
-use super::turns::{Repetition, Turn, as_items, tensors};
 use super::{Expr, Item, Node, Operator, Result, dims, many};
 use crate::error::{refuse, require};
 use crate::formula::activation::{below_zero, elu, hard_sigmoid, softplus};
+use crate::formula::index::counts;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("RNN", "activation_alpha activation_beta activations clip direction hidden_size layout", |n| {
@@ -130,9 +131,9 @@ fn recur<'g>(n: &Node<'g>, kind: &Kind) -> Result<Vec<Expr<'g>>> {
     let ([steps, batch, width], [_, _, hidden]) = (x.dims()?, n.input(2).dims()?);
     let (directions, rows) = (1 + usize::from(direction == "bidirectional"), &hidden * kind.gates);
     let given =
-        |index, shape: Vec<Dim>| n.optional(index).map_or_else(|| n.draft.zeros(x.dtype(), &shape), |x| x.fit(&shape));
+        |index, shape: Vec<Dim>| n.optional(index).map_or_else(|| n.tracer.zeros(x.dtype(), &shape), |x| x.fit(&shape));
     let (weights, biases) = (n.input(1).fit(&dims![directions, rows, width]), given(3, dims![directions, &rows * 2]));
-    let lengths = n.optional(4).map(|lengths| lengths.index().fit(&dims![batch]));
+    let lengths = n.optional(4).map(|lengths| counts(lengths, x.dim(0), "a sequence's length").fit(&dims![batch]));
     let mut activations = activations(n, kind.activations, directions)?.into_iter();
     let mut outputs = vec![Vec::new(); 1 + kind.states];
     for index in 0..directions {
@@ -150,28 +151,28 @@ fn recur<'g>(n: &Node<'g>, kind: &Kind) -> Result<Vec<Expr<'g>>> {
             activations: activations.by_ref().take(kind.activations.len()).collect(),
         };
         let projected = oriented(x).times_transposed(weights.at(0, index)) + biases.at(0, index).slice(0, 0, &rows);
-        let zeros = n.draft.zeros(x.dtype(), [&batch, &hidden]);
+        let zeros = n.tracer.zeros(x.dtype(), [&batch, &hidden]);
         let initial =
             |input| n.optional(input).map_or(zeros, |x| swapped(x).fit(&dims![directions, batch, hidden]).at(0, index));
-        let turn = |step: Expr<'g>, states: Vec<Item<'g>>| {
+        let iteration = |step: Expr<'g>, states: Vec<Item<'g>>| {
             let states = tensors(&states)?;
             let next = (kind.step)(n, &cell, projected.gather(&[step]), &states);
             let running = |new, old| lengths.map_or(new, |lengths| lengths.gt(step).unsqueeze(1).select(new, old));
             let carried = as_items(next.iter().zip(states).map(|(&new, old)| running(new, old)));
-            Ok(Turn { again: None, carried, listed: vec![running(next[0], zeros)] })
+            Ok(Iteration { again: None, carried, listed: vec![running(next[0], zeros)] })
         };
         let carried = as_items((5..5 + kind.states).map(initial));
         let (states, mut lists) =
-            Repetition { limit: Some(steps.clone()), start: None, carried, turn: &turn }.run(n)?;
+            Repetition { limit: Some(steps.clone()), start: None, carried, iteration: &iteration }.run(n)?;
         // As in ONNX Runtime, an empty sequence leaves zeros.
         let last = |state| lengths.map_or(state, |lengths| lengths.gt(0).unsqueeze(1).select(state, 0));
-        let history = lists.pop().unwrap_or_else(|| n.draft.zeros(x.dtype(), dims![0, batch, hidden]));
+        let history = lists.pop().unwrap_or_else(|| n.tracer.zeros(x.dtype(), dims![0, batch, hidden]));
         let results = [oriented(history.fit(&dims![steps, batch, hidden]))]
             .into_iter()
             .chain(tensors(&states)?.into_iter().map(last));
         outputs.iter_mut().zip(results).for_each(|(list, result)| list.push(result));
     }
-    let history = n.draft.stack(&outputs[0], 1);
+    let history = n.tracer.stack(&outputs[0], 1);
     let history = if n.flag("layout") { history.move_axis(2, 0) } else { history };
-    Ok([history].into_iter().chain(outputs[1..].iter().map(|states| swapped(n.draft.stack(states, 0)))).collect())
+    Ok([history].into_iter().chain(outputs[1..].iter().map(|states| swapped(n.tracer.stack(states, 0)))).collect())
 }

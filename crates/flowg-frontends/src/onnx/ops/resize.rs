@@ -42,7 +42,7 @@ fn method(n: &Node<'_>, legacy: bool) -> Result<Method> {
 
 /// The new length and the scale of each axis. A scale of `None` follows from the lengths.
 fn targets(n: &Node<'_>, old: &[Dim], legacy: bool) -> Result<Vec<(Dim, Option<f64>)>> {
-    let fixed = |length: &Dim| n.draft.fixed(length).map(|length| length as f64);
+    let fixed = |length: &Dim| n.tracer.fixed(length).map(|length| length as f64);
     let scales = n.filled(if legacy { 1 } else { 2 }).map(Expr::floats).transpose()?.or_else(|| n.floats("scales"));
     if let Some(scales) = scales {
         let sound = scales.len() == old.len() && scales.iter().all(|&scale| scale > 0.0);

@@ -6,6 +6,7 @@ use flowg_ir::ReduceOp::{Max, Sum};
 use super::conv::convolution;
 use super::{Expr, Node, Operator, Result, dims, one};
 use crate::error::require;
+use crate::formula::index::checked;
 use crate::formula::sample::{Taps, grid_sample, interpolate};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -32,7 +33,7 @@ fn affine_grid<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     require!((4..=5).contains(&size.len()), "{size:?} is not the shape of images or volumes");
     let lengths = &size[2..];
     let coordinate = |(axis, length): (usize, &Dim)| {
-        let index = n.draft.count(length, axis, lengths.len()).cast(theta.dtype());
+        let index = n.tracer.count(length, axis, lengths.len()).cast(theta.dtype());
         if n.flag("align_corners") {
             index * 2 / index.like(length - 1).max(1) - 1
         } else {
@@ -40,7 +41,7 @@ fn affine_grid<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         }
     };
     let rows: Vec<_> = lengths.iter().enumerate().rev().map(coordinate).chain([theta.like(1)]).collect();
-    let points = n.draft.stack(&n.draft.broadcast_together(&rows), lengths.len()).merge(0..lengths.len());
+    let points = n.tracer.stack(&n.tracer.broadcast_together(&rows), lengths.len()).merge(0..lengths.len());
     let theta = theta.fit(&dims![size[0], lengths.len(), lengths.len() + 1]);
     Ok(points.times_transposed(theta).regroup(1..2, lengths.to_vec()))
 }
@@ -55,12 +56,12 @@ fn deform_conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     // The points are [N * groups, kernel.., places..].
     let offsets = n.input(2).reshape([dims![images], kernel.clone(), dims![rank], places.clone()].concat());
     let taps = slides.iter().enumerate().map(|(axis, slide)| {
-        let count = |length: &Dim, first| n.draft.count(length, first + axis, 1 + 2 * rank);
+        let count = |length: &Dim, first| n.tracer.count(length, first + axis, 1 + 2 * rank);
         let regular = count(&kernel[axis], 1) * slide.dilation + count(&slide.places, 1 + rank) * slide.stride
             - slide.before.clone();
         Taps::around(regular.cast(x.dtype()) + offsets.at(1 + rank, axis), "linear").within(x.dim(2 + axis))
     });
-    let image = n.draft.count(&images, 0, 1 + 2 * rank);
+    let image = n.tracer.count(&images, 0, 1 + 2 * rank);
     let read = interpolate(x.unmerge(1, groups).merge(0..2).channels_last(), image, &taps.collect::<Vec<_>>(), Sum);
     let read =
         n.optional(4).map_or(read, |mask| read * mask.reshape([dims![images], kernel, places, dims![1]].concat()));
@@ -84,7 +85,7 @@ fn roi_align<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
             if n.int("sampling_ratio", 0) > 0 { x.like(n.int("sampling_ratio", 0)) } else { bin.ceil().max(0) };
         let most = per_bin.flatten().reduce(Max, 0).max(1).int()?;
         let [place, sample] =
-            [(bins, 1), (most, 3)].map(|(length, first)| n.draft.count(length, first + axis, 5).cast(x.dtype()));
+            [(bins, 1), (most, 3)].map(|(length, first)| n.tracer.count(length, first + axis, 5).cast(x.dtype()));
         let at = start + place * bin + (sample + 0.5) * bin / per_bin.max(1);
         let counted = (sample.lt(per_bin) & at.ge(-1) & at.le(length)).unsqueeze(5);
         let linear = Taps::around(at.clamp(0, length - 1), "linear");
@@ -92,7 +93,7 @@ fn roi_align<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         samples = samples * per_bin;
     }
     let fold = if n.choice("mode", &["avg", "max"])? == "avg" { Sum } else { Max };
-    let image = n.input(2).fit(&[count]).index().along(0, 5);
+    let image = checked(n.input(2).fit(&[count]), n.input(0).dim(0))?.along(0, 5);
     let pooled = interpolate(x.channels_last(), image, &taps, fold).merge(3..5).reduce(fold, 3);
     Ok(if fold == Sum { pooled / samples.squeeze(4).max(1) } else { pooled }.channels_first())
 }

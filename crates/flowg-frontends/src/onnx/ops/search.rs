@@ -3,9 +3,10 @@
 use flowg_ir::DType;
 use flowg_ir::ReduceOp::{Max, Sum};
 
-use super::turns::{Repetition, Turn, as_items};
+use super::iteration::{Iteration, Repetition, as_items};
 use super::{Expr, Item, Node, Operator, Result, dims, many, one};
 use crate::error::require;
+use crate::formula::index::counts;
 use crate::formula::reduce::argmax;
 use crate::formula::search::{true_at, unravel};
 
@@ -20,12 +21,12 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn top_k<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, axis) = (n.input(0), n.axis(-1, n.input(0).rank())?);
     let k = match n.computed(1) {
-        Some(k) => n.draft.measure(k.scalar().index(), &x.dim(axis))?,
+        Some(k) => n.tracer.measure(counts(k.scalar(), x.dim(axis), "k"), &x.dim(axis))?,
         None if n.has(1) => n.input(1).size()?,
         None => n.required_int("k")?.into(),
     };
     require!(
-        n.computed(1).is_some() || n.draft.assume(&(x.dim(axis) - &k)),
+        n.computed(1).is_some() || n.tracer.assume(&(x.dim(axis) - &k)),
         "axis {axis} of {} has fewer than {k} elements",
         x.ty()
     );
@@ -35,7 +36,7 @@ fn top_k<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 
 fn non_zero<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let x = n.input(0).with_rank(1);
-    let coordinates = n.draft.stack(&unravel(true_at(x.flatten().cast(DType::Bool))?, x), 0);
+    let coordinates = n.tracer.stack(&unravel(true_at(x.flatten().cast(DType::Bool))?, x), 0);
     Ok(coordinates.slice(0, 0, n.input(0).rank()).cast(DType::I64))
 }
 
@@ -56,16 +57,16 @@ fn compress<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 fn unique<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, axis) = flat_or_along(n)?;
     let (rows, length) = (x.move_axis(axis, 0).merge(1..x.rank()), x.dim(axis));
-    let each = n.draft.count(&length, 0, 1);
+    let each = n.tracer.count(&length, 0, 1);
     // Stable sorts from the last column to the first put the rows in lexical order.
     let columns = rows.reverse(1).transpose([1, 0]);
-    let turn = |number: Expr<'g>, order: Vec<Item<'g>>| {
+    let iteration = |number: Expr<'g>, order: Vec<Item<'g>>| {
         let order = order[0].tensor()?;
         let column = if rows.dim(1) == 1.into() { rows.squeeze(1) } else { columns.gather(&[number]) };
         let order = order.gather(&[column.gather(&[order]).argsort(0, false)]);
-        Ok(Turn { again: None, carried: as_items([order]), listed: vec![] })
+        Ok(Iteration { again: None, carried: as_items([order]), listed: vec![] })
     };
-    let sorts = Repetition { limit: Some(rows.dim(1)), start: None, carried: as_items([each]), turn: &turn };
+    let sorts = Repetition { limit: Some(rows.dim(1)), start: None, carried: as_items([each]), iteration: &iteration };
     let order = sorts.run(n)?.0[0].tensor()?;
     let sorted = rows.gather(&[order]);
     let leads = sorted.ne(sorted.gather(&[each - 1])).reduce(Max, 1) | each.eq(0);
@@ -81,7 +82,7 @@ fn unique<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     Ok(vec![x.take(axis, first), first.cast(DType::I64), inverse.cast(DType::I64), counts.cast(DType::I64)])
 }
 
-/// Each turn takes the best box that is left in every class of every image, and strikes out those that overlap it.
+/// Each iteration takes the best box that is left in every class of every image, and strikes out those that overlap it.
 fn non_max_suppression<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (scores, [images, classes, count]) = (n.input(1), n.input(1).dims()?);
     let boxes = n.input(0).fit(&dims![images, count, 4]);
@@ -91,9 +92,9 @@ fn non_max_suppression<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let threshold = n.filled(3).map_or_else(|| scores.like(0), Expr::scalar);
     let left = n.filled(4).map_or_else(|| scores.eq(scores), |least| scores.gt(least.scalar()));
     let (image, wanted) =
-        (n.draft.count(&images, 0, 3), n.filled(2).map_or(n.draft.literal(0, DType::I64), Expr::scalar));
+        (n.tracer.count(&images, 0, 3), n.filled(2).map_or(n.tracer.literal(0, DType::I64), Expr::scalar));
     let goes_on = |number: Expr<'g>, left: Expr<'g>| Some(number.lt(wanted.index()) & left.flatten().reduce(Max, 0));
-    let turn = |number: Expr<'g>, left: Vec<Item<'g>>| {
+    let iteration = |number: Expr<'g>, left: Vec<Item<'g>>| {
         let left = left[0].tensor()?;
         let peak = left.select(scores, scores.lowest()).fold(Max, &[2]);
         let best = argmax((left & scores.eq(peak)).cast(DType::I32), 2).unsqueeze(2);
@@ -102,14 +103,15 @@ fn non_max_suppression<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         let shared = area((best_high.min(high.unsqueeze(1)) - best_low.max(low.unsqueeze(1))).max(0));
         let union = area(best_high - best_low) + area((high - low).unsqueeze(1)) - shared;
         let left = left & !(shared.gt(0) & (shared / union).gt(threshold)) & best.ne(scores.positions(2));
-        Ok(Turn { again: goes_on(number + 1, left), carried: as_items([left]), listed })
+        Ok(Iteration { again: goes_on(number + 1, left), carried: as_items([left]), listed })
     };
     let limit = if wanted.is_constant() { count.minimum(&wanted.size()?) } else { count.clone() };
-    let start = goes_on(n.draft.literal(0, DType::I32), left);
-    let (_, mut lists) = Repetition { limit: Some(limit), start, carried: as_items([left]), turn: &turn }.run(n)?;
-    let chosen = lists.pop().map_or(n.draft.zeros(DType::I32, dims![images, classes, 0]), |list| list.move_axis(0, 2));
+    let start = goes_on(n.tracer.literal(0, DType::I32), left);
+    let (_, mut lists) =
+        Repetition { limit: Some(limit), start, carried: as_items([left]), iteration: &iteration }.run(n)?;
+    let chosen = lists.pop().map_or(n.tracer.zeros(DType::I32, dims![images, classes, 0]), |list| list.move_axis(0, 2));
     let flat = true_at(chosen.flatten().ge(0))?;
     let places = unravel(flat, chosen.with_rank(3)).into_iter().take(2);
     let columns = Vec::from_iter(places.chain([chosen.flatten().gather(&[flat])]));
-    Ok(n.draft.stack(&columns, 1).cast(DType::I64))
+    Ok(n.tracer.stack(&columns, 1).cast(DType::I64))
 }

@@ -12,7 +12,7 @@ use crate::formula::slice::parts;
 pub(super) const OPERATORS: &[Operator] = &[
     items("SequenceEmpty", "dtype", |_| sequence(vec![])),
     items("SequenceConstruct", "", |n| sequence(n.inputs())),
-    one("SequenceLength", "", |n| Ok(n.draft.size(&n.sequence(0)?.len().into(), DType::I64))),
+    one("SequenceLength", "", |n| Ok(n.tracer.size(&n.sequence(0)?.len().into(), DType::I64))),
     one("SequenceAt", "", |n| Ok(n.sequence(0)?[position(n, 1, 0)?])),
     items("SequenceInsert", "", |n| edit(n, position(n, 2, 1)?, |tensors, at| tensors.insert(at, n.input(1)))),
     items("SequenceErase", "", |n| edit(n, position(n, 1, 0)?, |tensors, at| _ = tensors.remove(at))),
@@ -20,7 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ConcatFromSequence", "axis new_axis", concat),
     items("SequenceMap", "body", map),
     items("Optional", "type", |n| Ok(vec![n.item(0)])),
-    one("OptionalHasElement", "", |n| Ok(n.draft.literal(n.has(0), DType::Bool))),
+    one("OptionalHasElement", "", |n| Ok(n.tracer.literal(n.has(0), DType::Bool))),
     items("OptionalGetElement", "", |n| {
         require!(n.has(0), "the optional is empty");
         Ok(vec![n.item(0)])
@@ -65,7 +65,7 @@ fn concat<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (tensors, new_axis) = (n.sequence(0)?, n.flag("new_axis"));
     require!(!tensors.is_empty(), "the sequence is empty");
     let axis = axis_of(n.required_int("axis")?, tensors[0].rank() + usize::from(new_axis))?;
-    Ok(if new_axis { n.draft.stack(&tensors, axis) } else { n.draft.concat(&tensors, axis) })
+    Ok(if new_axis { n.tracer.stack(&tensors, axis) } else { n.tracer.concat(&tensors, axis) })
 }
 
 fn map<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {

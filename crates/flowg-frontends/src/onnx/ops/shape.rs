@@ -10,7 +10,7 @@ use crate::formula::{axes_of, axis_of};
 pub(super) const OPERATORS: &[Operator] = &[
     items("Identity", "", |n| Ok(vec![n.item(0)])),
     one("Shape", "start end", shape),
-    one("Size", "", |n| Ok(n.draft.size(&n.item(0).stored()?.1.elements(), DType::I64))),
+    one("Size", "", |n| Ok(n.tracer.size(&n.item(0).stored()?.1.elements(), DType::I64))),
     one("Reshape", "allowzero", reshape).moves(),
     one("Flatten", "axis", flatten).moves(),
     one("Squeeze", "axes", squeeze).moves(),
@@ -18,7 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Transpose", "perm", transpose).moves(),
     one("Expand", "", expand).moves(),
     one("Tile", "", tile).moves(),
-    one("Concat", "axis", |n| Ok(n.draft.concat(&n.inputs(), axis_of(n.required_int("axis")?, n.input(0).rank())?))),
+    one("Concat", "axis", |n| Ok(n.tracer.concat(&n.inputs(), axis_of(n.required_int("axis")?, n.input(0).rank())?))),
     one("DepthToSpace", "blocksize mode", depth_to_space),
     one("SpaceToDepth", "blocksize mode", space_to_depth),
 ];
@@ -29,8 +29,8 @@ fn shape<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let [start, end] =
         [n.int("start", 0), n.int("end", rank)].map(|i| if i < 0 { i + rank } else { i }.clamp(0, rank) as usize);
     let lengths = &shape[start..end.max(start)];
-    require!(lengths.iter().all(|length| n.draft.assume(length)), "the shape {shape:?} has a negative length");
-    Ok(n.draft.sizes(lengths.to_vec(), Type::new(DType::I64, [lengths.len()])))
+    require!(lengths.iter().all(|length| n.tracer.assume(length)), "the shape {shape:?} has a negative length");
+    Ok(n.tracer.sizes(lengths.to_vec(), Type::new(DType::I64, [lengths.len()])))
 }
 
 fn reshape<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
@@ -89,7 +89,7 @@ fn transpose<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 fn expand<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    Ok(n.input(0).broadcast(n.draft.common_shape(&[n.input(1).sizes()?, n.input(0).shape()])))
+    Ok(n.input(0).broadcast(n.tracer.common_shape(&[n.input(1).sizes()?, n.input(0).shape()])))
 }
 
 fn tile<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

@@ -1,13 +1,13 @@
-//! Fourier transforms, as products with a table of roots of unity, and the windows and filters that go with them.
+//! Fourier transforms, and the windows and filters that go with them.
 
 use std::f64::consts::TAU;
 
+use flowg_ir::trace::Tracer;
 use flowg_ir::{DType, Dim};
 
 use super::{Expr, Node, Operator, Result, dims, one};
-use crate::error::{refuse, require};
-use crate::formula::axis_of;
-use crate::formula::slice::pad_or_crop;
+use crate::error::require;
+use crate::formula::{axis_of, signal};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("DFT", "axis inverse onesided", dft).wide(),
@@ -18,36 +18,24 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("MelWeightMatrix", "output_datatype", mel_weights),
 ];
 
-/// A transform takes time in the square of its length.
-const MAX_LENGTH: i64 = 1 << 14;
+/// The most points of a window, and the most filters and bins of a mel matrix.
+const MAX_TABULATED: i64 = 1 << 24;
 
-fn bounded(length: i64) -> Result<i64> {
-    require!(length > 0, "the length must be positive, not {length}");
-    if length > MAX_LENGTH {
-        refuse!(Unsupported, "a length of {length} is past the limit of {MAX_LENGTH}");
-    }
+fn positive(tracer: &Tracer, length: Dim) -> Result<Dim> {
+    require!(tracer.assume(&(&length - 1)), "the length must be positive, not {length}");
     Ok(length)
 }
 
-/// The first `bins` sums of `[.., samples, 1 or 2]` against the roots of unity of order `length`: `[.., bins, 2]`.
-fn transform<'g>(x: Expr<'g>, length: i64, bins: i64, inverse: bool) -> Result<Expr<'g>> {
-    let (draft, parts) = (x.draft, x.draft.fixed(&x.dim(x.last()))?);
-    require!(x.rank() >= 2 && (1..=2).contains(&parts), "{} is neither a real nor a complex signal", x.ty());
-    let (axis, turn) = (x.rank() - 2, if inverse { TAU } else { -TAU } / length as f64);
-    let powers = draft.count(bins, 0, 2) * draft.count(x.dim(axis), 1, 2) % length;
-    let table =
-        |part: fn(f64) -> f64| draft.floats((0..length).map(|k| part(turn * k as f64)), x.dtype()).gather(&[powers]);
-    // A signal's mean belongs to bin 0 alone. Taken out first, it adds no rounding error to the other bins.
-    let whole = x.dim(axis) == length.into();
-    let mean = if whole { x.mean(&[axis]) } else { draft.zeros(x.dtype(), [1, parts]) };
-    let sums = |part, root| (x - mean).at(axis + 1, part).with_rank(2).times_transposed(table(root));
-    let (mut real, mut imaginary) = (sums(0, f64::cos), sums(0, f64::sin));
-    if parts == 2 {
-        (real, imaginary) = (real - sums(1, f64::sin), imaginary + sums(1, f64::cos));
-    }
-    let rest = draft.stack(&[real, imaginary], real.rank()).reshape([x.split_shape(axis).0, dims![bins, 2]].concat());
-    let constant = (mean * length).pad(mean.last(), 0, 2 - parts, x.like(0));
-    Ok(rest.positions(axis).eq(0).select(rest + constant, rest))
+/// The parts of `[.., samples, 1 or 2]`.
+fn parts(x: Expr<'_>) -> Result<[Expr<'_>; 2]> {
+    let count = x.tracer.fixed(&x.dim(x.last()))?;
+    require!(x.rank() >= 2 && (1..=2).contains(&count), "{} is neither a real nor a complex signal", x.ty());
+    let real = x.at(x.last(), 0);
+    Ok([real, if count == 2 { x.at(x.last(), 1) } else { x.tracer.zeros(x.dtype(), real.shape()) }])
+}
+
+fn joined<'g>(parts: [Expr<'g>; 2]) -> Expr<'g> {
+    parts[0].tracer.stack(&parts, parts[0].rank())
 }
 
 fn dft<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
@@ -56,42 +44,33 @@ fn dft<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let axis = axis_of(n.optional(2).map_or(Ok(default), Expr::int)?, x.rank())?;
     require!(axis < x.last(), "the last axis holds the parts of complex numbers");
     let implied = if inverse && one_sided { x.dim(axis) * 2 - 2 } else { x.dim(axis) };
-    let length = bounded(n.optional(1).map_or_else(|| n.draft.fixed(&implied), Expr::int)?)?;
-    let (samples, half) = (x.last() - 1, length / 2 + 1);
-    let sized = |count: i64| {
-        let growth = Dim::from(count - n.draft.fixed(&x.dim(axis))?);
-        Result::Ok(pad_or_crop(x.move_axis(axis, samples), samples, &0.into(), &growth, x.like(0)))
+    let length = positive(n.tracer, n.optional(1).map_or(Ok(implied), Expr::size)?)?;
+    let z = parts(x.move_axis(axis, x.last() - 1))?;
+    let y = match (inverse, one_sided) {
+        (true, true) => (signal::real_inverse(z, &length) / length).unsqueeze(x.last()),
+        (true, false) => joined(signal::transform(z, &length, true)) / length,
+        (false, true) => joined(signal::one_sided(signal::transform(z, &length, false))),
+        (false, false) => joined(signal::transform(z, &length, false)),
     };
-    let y = if inverse && one_sided {
-        // Each bin but the first and the middle one also stands for its mirror image.
-        let counts = n.draft.floats((0..half).map(|bin| if 2 * bin % length == 0 { 1.0 } else { 2.0 }), x.dtype());
-        transform(sized(half)? * counts.unsqueeze(1), length, length, true)?.slice(x.last(), 0, 1)
-    } else {
-        transform(sized(length)?, length, if one_sided { half } else { length }, inverse)?
-    };
-    Ok(if inverse { y / length } else { y }.move_axis(samples, axis))
+    Ok(y.move_axis(x.last() - 1, axis))
 }
 
 fn stft<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, step, window) = (n.input(0).along(0, 3), n.input(1).int()?, n.optional(2));
     let implied = window.map_or_else(|| x.dim(1), |window| window.dim(0));
-    let length = bounded(n.optional(3).map_or_else(|| n.draft.fixed(&implied), Expr::int)?)?;
-    require!(
-        step > 0 && n.draft.assume(&(x.dim(1) - length)),
-        "frames of {length}, {step} apart, do not suit {}",
-        x.ty()
-    );
-    let count = (x.dim(1) - length).floor_div(&step.into()) + 1;
-    let frames = x.take(1, n.draft.count(count, 0, 2) * step + n.draft.count(length, 1, 2));
-    let frames = window.map_or(frames, |window| frames * window.fit(&dims![length]).unsqueeze(1));
-    transform(frames, length, if n.int("onesided", 1) != 0 { length / 2 + 1 } else { length }, false)
+    let length = positive(n.tracer, n.optional(3).map_or(Ok(implied), Expr::size)?)?;
+    let [real, imaginary] = parts(x)?.map(|part| signal::frames(part, &length, step));
+    let windowed = |frames: Expr<'g>| window.map_or(frames, |window| frames * window.fit(&dims![length]));
+    let spectra = signal::transform([windowed(real?), windowed(imaginary?)], &length, false);
+    Ok(joined(if n.int("onesided", 1) != 0 { signal::one_sided(spectra) } else { spectra }))
 }
 
 fn window<'g>(n: &Node<'g>, [a, b, c]: [f64; 3]) -> Result<Expr<'g>> {
-    let size = super::unrolled(n, &n.input(0).int()?.into())?;
+    let size = n.input(0).int()?;
+    require!((0..=MAX_TABULATED).contains(&size), "a window of {size} points is not between 0 and {MAX_TABULATED}");
     let period = size as f64 - if n.int("periodic", 1) != 0 { 0.0 } else { 1.0 };
     let values = (0..size).map(|i| TAU * i as f64 / period).map(|angle| a - b * angle.cos() + c * (2.0 * angle).cos());
-    Ok(n.draft.floats(values, n.dtype("output_datatype", DType::F32)?))
+    Ok(n.tracer.floats(values, n.dtype("output_datatype", DType::F32)?))
 }
 
 fn hamming_window<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
@@ -101,14 +80,18 @@ fn hamming_window<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 fn mel_weights<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    let (filters, length, rate) = (bounded(n.input(0).int()?)?, bounded(n.input(1).int()?)?, n.input(2).float()?);
+    let (filters, length, rate) = (n.input(0).int()?, n.input(1).int()?, n.input(2).float()?);
+    require!(
+        [filters, length].iter().all(|count| (1..=MAX_TABULATED).contains(count)),
+        "{filters} filters over {length} points are not between 1 and {MAX_TABULATED}"
+    );
     let mel = |index| n.input(index).float().map(|hertz| (hertz / 700.0).ln_1p());
     let (low, high) = (mel(3)?, mel(4)?);
     let hertz = |edge: i64| 700.0 * (low + (high - low) * edge as f64 / (filters + 2) as f64).exp_m1();
     let edges =
-        n.draft.floats((0..filters + 2).map(|edge| ((length + 1) as f64 * hertz(edge) / rate).floor()), DType::F32);
+        n.tracer.floats((0..filters + 2).map(|edge| ((length + 1) as f64 * hertz(edge) / rate).floor()), DType::F32);
     let [left, peak, right] = [0, 1, 2].map(|first| edges.slice(0, first, filters));
-    let bin = n.draft.count(length / 2 + 1, 0, 2).cast(DType::F32);
+    let bin = n.tracer.count(length / 2 + 1, 0, 2).cast(DType::F32);
     let slope = bin.lt(peak).select((bin - left) / (peak - left).max(1), (right - bin) / (right - peak).max(1));
     Ok(bin.eq(peak).select(bin.like(1), slope.max(0)).cast(n.dtype("output_datatype", DType::F32)?))
 }

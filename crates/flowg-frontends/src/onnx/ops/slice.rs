@@ -4,6 +4,7 @@ use flowg_ir::{DType, Dim};
 
 use super::{Expr, Node, Operator, Result, computed, many, one, unrolled};
 use crate::error::{refuse, require};
+use crate::formula::index::counts;
 use crate::formula::slice::{Border, bordered, pad_or_crop, parts, sliced};
 use crate::formula::{axes_of, axis_of};
 
@@ -73,7 +74,7 @@ fn center_crop_pad<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let axes = chosen_axes(n.ints("axes"), x.rank(), x.rank())?;
     require!(lengths.len() == axes.len(), "{} axes need as many lengths, not {lengths:?}", axes.len());
     for (axis, length) in axes.into_iter().zip(lengths) {
-        let growth = length.saturating_sub(n.draft.fixed(&x.dim(axis))?);
+        let growth = length.saturating_sub(n.tracer.fixed(&x.dim(axis))?);
         x = pad_or_crop(x, axis, &(growth / 2).into(), &(growth - growth / 2).into(), x.like(0));
     }
     Ok(x)
@@ -88,11 +89,12 @@ fn trilu<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 
 /// Reverses the first `lengths[b]` steps of each sequence `b` of `[T, B, ...]`.
 pub(super) fn reverse_each<'g>(x: Expr<'g>, lengths: Expr<'g>) -> Expr<'g> {
-    let (time, lengths) = (x.draft.count(x.dim(0), 0, 2), lengths.cast(DType::I32).fit(&[x.dim(1)]));
-    x.gather(&[time.lt(lengths).select(lengths - 1 - time, time), x.draft.count(x.dim(1), 1, 2)])
+    let (time, lengths) = (x.tracer.count(x.dim(0), 0, 2), lengths.cast(DType::I32).fit(&[x.dim(1)]));
+    x.gather(&[time.lt(lengths).select(lengths - 1 - time, time), x.tracer.count(x.dim(1), 1, 2)])
 }
 
 fn reverse_sequence<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let time = axes_of(&[n.int("time_axis", 0), n.int("batch_axis", 1)], 2)?[0];
-    Ok(reverse_each(n.input(0).move_axis(time, 0), n.input(1)).move_axis(0, time))
+    Ok(reverse_each(n.input(0).move_axis(time, 0), counts(n.input(1), n.input(0).dim(time), "a sequence's length"))
+        .move_axis(0, time))
 }

@@ -32,10 +32,10 @@ pub(super) fn slides_over(n: &Node<'_>, kernel: &[i64], lengths: &[Dim]) -> Resu
     for (slide, length) in slides.iter_mut().zip(lengths) {
         if mode.starts_with("SAME") {
             slide.places = length.ceil_div(&slide.stride.into());
-            let total = n.draft.larger(&((&slide.places - 1) * slide.stride + slide.reach() - length), &0.into());
+            let total = n.tracer.larger(&((&slide.places - 1) * slide.stride + slide.reach() - length), &0.into());
             slide.share(&total, mode == "SAME_UPPER");
         } else {
-            slide.place(n.draft, length, n.flag("ceil_mode"))?;
+            slide.place(n.tracer, length, n.flag("ceil_mode"))?;
         }
     }
     Ok(slides)

@@ -11,18 +11,18 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("copy", |c| Ok(c.tensor("src").broadcast(c.x().shape()))),
     one("scalar_tensor", |c| Ok(c.x())),
     one("zeros empty empty_strided empty_permuted new_zeros new_empty new_empty_strided", |c| {
-        Ok(filled(c, c.draft.literal(0, DType::I32)))
+        Ok(filled(c, c.tracer.literal(0, DType::I32)))
     }),
-    one("ones new_ones", |c| Ok(filled(c, c.draft.literal(1, DType::I32)))),
+    one("ones new_ones", |c| Ok(filled(c, c.tracer.literal(1, DType::I32)))),
     one("full new_full", |c| Ok(filled(c, c.tensor("fill_value")))),
-    one("zeros_like empty_like zero", |c| Ok(c.draft.zeros(c.dtype(), c.x().shape()))),
-    one("ones_like", |c| Ok(c.draft.literal(1, c.dtype()).broadcast(c.x().shape()))),
+    one("zeros_like empty_like zero", |c| Ok(c.tracer.zeros(c.dtype(), c.x().shape()))),
+    one("ones_like", |c| Ok(c.tracer.literal(1, c.dtype()).broadcast(c.x().shape()))),
     one("full_like fill", |c| Ok(c.nth(1).cast(c.dtype()).broadcast(c.x().shape()))),
     one("arange", range),
     one("linspace", evenly_spaced),
     one("eye", |c| {
         let rows = c.size("n");
-        Ok(c.draft.count(c.maybe_size("m").unwrap_or(rows.clone()), 1, 2).eq(c.draft.count(rows, 0, 2)))
+        Ok(c.tracer.count(c.maybe_size("m").unwrap_or(rows.clone()), 1, 2).eq(c.tracer.count(rows, 0, 2)))
     }),
 ];
 
@@ -32,7 +32,7 @@ fn filled<'g>(c: &Call<'_, 'g>, value: Expr<'g>) -> Expr<'g> {
 }
 
 fn range<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
-    let or = |name, default: i32| c.optional(name).unwrap_or_else(|| c.draft.literal(default, DType::I64));
+    let or = |name, default: i32| c.optional(name).unwrap_or_else(|| c.tracer.literal(default, DType::I64));
     let (start, end, step) = (or("start", 0), c.tensor("end"), or("step", 1));
     require!(step.float()? != 0.0, "the step is zero");
     let count = if [start, end, step].iter().any(|x| x.dtype().is_float()) {
@@ -44,8 +44,8 @@ fn range<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
         let step = step.int()?;
         ((end.size()? - start.size()?) * step.signum() - 1).floor_div(&step.saturating_abs().into()) + 1
     };
-    require!(c.draft.assume(&count), "its step leads away from its end");
-    let each = c.promote(c.draft.count(count, 0, 1));
+    require!(c.tracer.assume(&count), "its step leads away from its end");
+    let each = c.promote(c.tracer.count(count, 0, 1));
     let each = if c.has("step") { each * c.promote(step) } else { each };
     Ok(if c.has("start") { each + c.promote(start) } else { each })
 }
@@ -53,7 +53,7 @@ fn range<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
 fn evenly_spaced<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let (steps, dtype) = (c.size("steps"), if c.dtype() == DType::F64 { DType::F64 } else { DType::F32 });
     let (start, end, each) =
-        (c.tensor("start").cast(dtype), c.tensor("end").cast(dtype), c.draft.count(&steps, 0, 1).cast(dtype));
+        (c.tensor("start").cast(dtype), c.tensor("end").cast(dtype), c.tracer.count(&steps, 0, 1).cast(dtype));
     let last = each.like(steps - 1);
     let step = (end - start) / last.max(1);
     // Each half counts from its own end, so that both ends are exact.

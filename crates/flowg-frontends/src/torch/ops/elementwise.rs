@@ -7,6 +7,7 @@ use flowg_ir::DType;
 use super::{Call, Expr, Item, Operator, Result, many, one};
 use crate::error::refuse;
 use crate::formula::activation::{below_zero, celu, gelu, hard_sigmoid, sign, small_power, softplus, swish, tanh_gelu};
+use crate::formula::index::divisor;
 use crate::formula::linear::scaled;
 use crate::formula::transcendental::{acos, acosh, asin, asinh, atan, atanh, cosh, expm1, log1p, sinh};
 use crate::torch::call::wide;
@@ -17,9 +18,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("rsub", |c| Ok(number(c, 1) - times_alpha(c, 0))),
     one("mul multiply", |c| Ok(number(c, 0) * number(c, 1))),
     one("div divide true_divide", divide),
-    one("floor_divide", |c| Ok(floor_divided(number(c, 0), number(c, 1)))),
-    one("remainder", |c| Ok(number(c, 0).modulo(number(c, 1)))),
-    one("fmod", |c| Ok(number(c, 0) % number(c, 1))),
+    one("floor_divide", |c| Ok(floor_divided(number(c, 0), divisor(number(c, 1))))),
+    one("remainder", |c| Ok(number(c, 0).modulo(divisor(number(c, 1))))),
+    one("fmod", |c| Ok(number(c, 0) % divisor(number(c, 1)))),
     one("pow", power),
     one("square", |c| Ok(c.input() * c.input())),
     one("addcmul", |c| Ok(c.input() + scaled(number(c, 1) * number(c, 2), c.float("value", 1.0)))),
@@ -98,7 +99,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("gelu", |c| Ok(if c.text("approximate", "none") == "tanh" { tanh_gelu(c.input()) } else { gelu(c.input()) })),
     one("glu", glu),
     one("dropout feature_dropout alpha_dropout feature_alpha_dropout", dropout).views(),
-    many("native_dropout", |c| Ok(vec![dropout(c)?, c.draft.literal(1, DType::Bool).broadcast(c.x().shape())])),
+    many("native_dropout", |c| Ok(vec![dropout(c)?, c.tracer.literal(1, DType::Bool).broadcast(c.x().shape())])),
 ];
 
 /// An argument in the type that the result is computed in. Booleans count as 0 and 1.
@@ -130,7 +131,7 @@ pub(super) fn floor_divided<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
 }
 
 fn divide<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
-    let (a, b) = (number(c, 0), number(c, 1));
+    let (a, b) = (number(c, 0), divisor(number(c, 1)));
     match c.text("rounding_mode", "") {
         "" => Ok(a / b),
         "trunc" => Ok(truncated(a / b)),

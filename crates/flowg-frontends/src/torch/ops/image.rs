@@ -57,14 +57,14 @@ fn slides(c: &Call<'_, '_>, kernel: &[i64], strides: &[i64]) -> Result<Vec<Slide
 
 fn placed(c: &Call<'_, '_>, mut slides: Vec<Slide>, lengths: &[Dim]) -> Result<Vec<Slide>> {
     let ceil = c.flag("ceil_mode", false);
-    slides.iter_mut().zip(lengths).try_for_each(|(slide, length)| slide.place(c.draft, length, ceil))?;
+    slides.iter_mut().zip(lengths).try_for_each(|(slide, length)| slide.place(c.tracer, length, ceil))?;
     Ok(slides)
 }
 
 fn convolution<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let (weights, bias, groups) = (c.operand("weight"), c.maybe_operand("bias"), c.int("groups", 1));
     require!((1..=i32::MAX.into()).contains(&groups), "it cannot have {groups} groups");
-    let kernel = weights.split_shape(2).1.iter().map(|length| c.draft.fixed(length)).collect::<Result<Vec<_>>>()?;
+    let kernel = weights.split_shape(2).1.iter().map(|length| c.tracer.fixed(length)).collect::<Result<Vec<_>>>()?;
     let (slides, extra) =
         (slides(c, &kernel, &c.per_axis("stride", kernel.len(), 1))?, c.per_axis("output_padding", kernel.len(), 0));
     batched(c.input(), kernel.len(), |x| {
@@ -95,7 +95,7 @@ fn pool_slides<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Result<Vec<Slide>> {
 fn maxima<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let places = |x: Expr<'g>| {
         let plane = x.split_shape(2).1;
-        let labels = c.draft.count(plane.iter().product::<Dim>(), 0, 1).reshape(plane).broadcast(x.shape());
+        let labels = c.tracer.count(plane.iter().product::<Dim>(), 0, 1).reshape(plane).broadcast(x.shape());
         Ok(max_pool_labels(x, &pool_slides(c, x)?, labels))
     };
     let peaks = batched(c.x(), spatial_axes(c), |x| Ok(max_pool(x, &pool_slides(c, x)?)))?;
@@ -122,8 +122,8 @@ fn adaptive<'g>(c: &Call<'_, 'g>, takes_maximum: bool) -> Result<Expr<'g>> {
         }
         let pooled = axes.into_iter().zip(&sizes).try_fold(x, |x, (axis, parts)| {
             let length = x.dim(axis);
-            require!(c.draft.assume(&(parts - 1)), "it cannot give an axis of {parts}");
-            let (part, taps) = (c.draft.count(parts, 0, 2), c.draft.count(length.ceil_div(parts) + 1, 1, 2));
+            require!(c.tracer.assume(&(parts - 1)), "it cannot give an axis of {parts}");
+            let (part, taps) = (c.tracer.count(parts, 0, 2), c.tracer.count(length.ceil_div(parts) + 1, 1, 2));
             let (start, end) =
                 (part * length.clone() / parts.clone(), ((part + 1) * length + (parts - 1)) / parts.clone());
             let (inside, values) = ((start + taps).lt(end).along(axis, x.rank() + 1), x.take(axis, start + taps));
@@ -150,7 +150,7 @@ fn resize<'g>(c: &Call<'_, 'g>, filter: &'static str, mapping: &'static str) -> 
         let length = match (sizes.get(index), scale) {
             (Some(size), _) => size.clone(),
             (_, Some(scale)) if scale.fract() == 0.0 => &old * scale as i64,
-            (_, Some(scale)) => Dim::from((c.draft.fixed(&old)? as f64 * scale) as i64),
+            (_, Some(scale)) => Dim::from((c.tracer.fixed(&old)? as f64 * scale) as i64),
             _ => refuse!(Malformed, "it has neither sizes nor scales"),
         };
         let is_fractional = scale.is_some_and(|scale| scale.fract() != 0.0);

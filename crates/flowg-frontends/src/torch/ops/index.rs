@@ -5,15 +5,15 @@ use flowg_ir::{Combiner, DType};
 
 use super::{Call, Expr, Operator, Result, many, one, view};
 use crate::error::{refuse, require};
+use crate::formula::index::{checked, counts, resolved};
 use crate::formula::search::{true_at, unravel};
-use crate::formula::slice::resolved;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("embedding", |c| Ok(c.x().gather(&[resolved(c.tensor("indices"), c.x().dim(0))?]))),
+    one("embedding", |c| Ok(c.x().gather(&[checked(c.tensor("indices"), c.x().dim(0))?]))),
     many("embedding_bag _embedding_bag _embedding_bag_forward_only", embedding_bag),
     one("index_select", |c| {
         let axis = c.axis("dim", 0, c.x())?;
-        Ok(c.x().take(axis, resolved(c.tensor("index").flatten(), c.x().dim(axis))?))
+        Ok(c.x().take(axis, checked(c.tensor("index").flatten(), c.x().dim(axis))?))
     }),
     one("gather", |c| Ok(c.x().gather(&element_indices(c)?))),
     one("index _unsafe_index", |c| Ok(Indexed::of(c)?.read())),
@@ -28,11 +28,14 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("diagonal_scatter", |c| through(c, view::diagonal)),
     one("masked_scatter", masked_scatter),
     one("masked_select", |c| {
-        let both = c.draft.broadcast_together(&[c.x(), c.nth(1)]);
+        let both = c.tracer.broadcast_together(&[c.x(), c.nth(1)]);
         Ok(both[0].flatten().gather(&[true_at(both[1].flatten())?]))
     }),
-    one("nonzero", |c| Ok(c.draft.stack(&coordinates(c.x().with_rank(1))?, 1).slice(1, 0, c.x().rank()))),
-    one("one_hot", |c| Ok(c.x().index().unsqueeze(c.x().rank()).eq(c.draft.count(c.size("num_classes"), 0, 1)))),
+    one("nonzero", |c| Ok(c.tracer.stack(&coordinates(c.x().with_rank(1))?, 1).slice(1, 0, c.x().rank()))),
+    one("one_hot", |c| {
+        let classes = c.size("num_classes");
+        Ok(checked(c.x(), classes.clone())?.unsqueeze(c.x().rank()).eq(c.tracer.count(classes, 0, 1)))
+    }),
 ];
 
 /// The coordinates of the elements that are not zero.
@@ -42,9 +45,9 @@ fn coordinates(mask: Expr<'_>) -> Result<Vec<Expr<'_>>> {
 
 fn element_indices<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let (x, indices, axis) = (c.x(), c.tensor("index"), c.axis("dim", 0, c.x())?);
-    let inside = |other| other == axis || c.draft.assume(&(x.dim(other) - indices.dim(other)));
+    let inside = |other| other == axis || c.tracer.assume(&(x.dim(other) - indices.dim(other)));
     require!(indices.rank() == x.rank() && (0..x.rank()).all(inside), "{} cannot index {}", indices.ty(), x.ty());
-    Ok(resolved(indices, x.dim(axis))?.coordinates(axis))
+    Ok(checked(indices, x.dim(axis))?.coordinates(axis))
 }
 
 /// NumPy's indexing by tensors, with the indexed axes moved to the front.
@@ -72,7 +75,7 @@ impl<'g> Indexed<'g> {
         require!(each.len() <= x.rank() && !order.is_empty(), "its indices do not suit {}", x.ty());
         let place = if order[order.len() - 1] - order[0] < order.len() { order[0] } else { 0 };
         order.extend((0..x.rank()).filter(|&axis| each.get(axis).is_none_or(Option::is_none)));
-        let indices = c.draft.broadcast_together(&Vec::from_iter(each.into_iter().flatten()));
+        let indices = c.tracer.broadcast_together(&Vec::from_iter(each.into_iter().flatten()));
         Ok(Self { x: x.transpose(order.iter().copied()), order, indices, place })
     }
 
@@ -144,7 +147,8 @@ fn scatter<'g>(c: &Call<'_, 'g>, reduction: &str, indices: &[Expr<'g>]) -> Resul
 /// Merges whole slices of an axis.
 fn rows<'g>(c: &Call<'_, 'g>, combiner: Combiner) -> Result<Expr<'g>> {
     let (x, axis) = (c.input(), c.axis("dim", 0, c.x())?);
-    let index = resolved(c.tensor("index").flatten(), x.dim(axis))?;
+    let guard = if c.name == "index_fill" { resolved } else { checked };
+    let index = guard(c.tensor("index").flatten(), x.dim(axis))?;
     let updates = c.promote(c.nth(3)).broadcast(x.take(axis, index).shape());
     let updates = c.maybe_operand("alpha").map_or(updates, |alpha| updates * alpha);
     Ok(x.move_axis(axis, 0).scatter(combiner, updates.move_axis(axis, 0), &[index]).move_axis(0, axis))
@@ -153,7 +157,7 @@ fn rows<'g>(c: &Call<'_, 'g>, combiner: Combiner) -> Result<Expr<'g>> {
 /// Replaces what a view holds.
 fn through<'g>(c: &Call<'_, 'g>, view: fn(&Call<'_, 'g>, Expr<'g>) -> Result<Expr<'g>>) -> Result<Expr<'g>> {
     let x = c.x();
-    let at = view(c, c.draft.count(x.elements(), 0, 1).reshape(x.shape()))?;
+    let at = view(c, c.tracer.count(x.elements(), 0, 1).reshape(x.shape()))?;
     let source = c.tensor("src").cast(x.dtype()).broadcast(at.shape());
     Ok(if at.ty().shape() == x.shape() {
         source
@@ -163,15 +167,20 @@ fn through<'g>(c: &Call<'_, 'g>, view: fn(&Call<'_, 'g>, Expr<'g>) -> Result<Exp
 }
 
 fn masked_scatter<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
-    let both = c.draft.broadcast_together(&[c.x(), c.nth(1)]);
+    let both = c.tracer.broadcast_together(&[c.x(), c.nth(1)]);
     let at = (both[1].flatten().cast(DType::I32).scan(Sum, 0) - 1).reshape(both[0].shape());
+    c.tracer.require(at.lt(c.tensor("source").elements()), "the source has fewer elements than the mask takes");
     Ok(both[1].select(c.tensor("source").flatten().gather(&[at]), both[0]))
 }
 
 fn embedding_bag<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
-    let (table, indices, offsets) = (c.input(), c.tensor("indices").index(), c.tensor("offsets").index());
+    let (table, indices, offsets) = (
+        c.input(),
+        checked(c.tensor("indices"), c.x().dim(0))?,
+        counts(c.tensor("offsets"), c.tensor("indices").dim(0), "an offset"),
+    );
     let bags = offsets.dim(0) - c.int("include_last_offset", 0);
-    let starts = c.draft.zeros(DType::I32, indices.shape()).scatter(
+    let starts = c.tracer.zeros(DType::I32, indices.shape()).scatter(
         Combiner::Add,
         offsets.like(1).broadcast(offsets.shape()),
         &[offsets],

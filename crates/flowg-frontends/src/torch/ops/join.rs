@@ -11,7 +11,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("cat concat concatenate", concatenate),
     one("stack", |c| {
         let parts = promoted(c);
-        Ok(c.draft.stack(&parts, axis_of(c.int("dim", 0), parts.first().map_or(0, |x| x.rank() + 1))?))
+        Ok(c.tracer.stack(&parts, axis_of(c.int("dim", 0), parts.first().map_or(0, |x| x.rank() + 1))?))
     }),
     one("repeat", |c| Ok(repeated(c.x(), c.sizes("repeats")))),
     one("tile", |c| Ok(repeated(c.x(), c.sizes("dims")))),
@@ -26,7 +26,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("diff", difference),
     one("pixel_shuffle", pixel_shuffle),
     one("pixel_unshuffle", pixel_unshuffle),
-    many("broadcast_tensors", |c| Ok(c.draft.broadcast_together(&c.tensors("tensors")))),
+    many("broadcast_tensors", |c| Ok(c.tracer.broadcast_together(&c.tensors("tensors")))),
     many("meshgrid", mesh),
 ];
 
@@ -39,7 +39,7 @@ fn concatenate<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let (all, dim) = (promoted(c), c.int("dim", 0));
     let parts: Vec<_> = all.iter().copied().filter(|x| x.shape() != dims![0]).collect();
     match (parts.first(), all.first()) {
-        (Some(first), _) => Ok(c.draft.concat(&parts, axis_of(dim, first.rank())?)),
+        (Some(first), _) => Ok(c.tracer.concat(&parts, axis_of(dim, first.rank())?)),
         (_, Some(&empty)) => Ok(empty),
         _ => refuse!(Malformed, "it joins no tensors"),
     }
@@ -67,7 +67,7 @@ fn roll<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let (x, listed) = if listed.is_empty() { (c.x().flatten(), vec![0]) } else { (c.x(), listed) };
     let rolled = listed.into_iter().zip(c.sizes("shifts")).try_fold(x, |x, (dim, shift)| {
         let axis = axis_of(dim, x.rank())?;
-        Result::Ok(x.take(axis, (c.draft.count(x.dim(axis), 0, 1) - shift).modulo(x.dim(axis))))
+        Result::Ok(x.take(axis, (c.tracer.count(x.dim(axis), 0, 1) - shift).modulo(x.dim(axis))))
     })?;
     Ok(rolled.reshape(c.x().shape()))
 }
@@ -104,8 +104,8 @@ fn difference<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     require!((0..=64).contains(&times), "it takes from 0 to 64 differences, not {times}");
     let parts: Vec<_> =
         [c.maybe_operand("prepend"), Some(c.input()), c.maybe_operand("append")].into_iter().flatten().collect();
-    Ok((0..times).fold(c.draft.concat(&parts, axis), |x, _| {
-        let count = c.draft.larger(&(x.dim(axis) - 1), &0.into());
+    Ok((0..times).fold(c.tracer.concat(&parts, axis), |x, _| {
+        let count = c.tracer.larger(&(x.dim(axis) - 1), &0.into());
         let [earlier, later] = [0.into(), x.dim(axis) - &count].map(|start: Dim| x.slice(axis, start, &count));
         if x.dtype() == flowg_ir::DType::Bool { later ^ earlier } else { later - earlier }
     }))
@@ -138,5 +138,5 @@ fn mesh<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let (lines, swaps) = (c.tensors("tensors"), c.text("indexing", "ij") == "xy");
     let axis = |index: usize| if swaps && index < 2 && lines.len() > 1 { 1 - index } else { index };
     let laid: Vec<_> = lines.iter().enumerate().map(|(index, x)| x.flatten().along(axis(index), lines.len())).collect();
-    Ok(c.draft.broadcast_together(&laid))
+    Ok(c.tracer.broadcast_together(&laid))
 }

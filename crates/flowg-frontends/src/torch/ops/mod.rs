@@ -20,7 +20,8 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use super::call::{Call, Item};
-use crate::draft::{Expr, Result, dims};
+use flowg_ir::dims;
+use flowg_ir::trace::{Expr, Result};
 
 const TABLES: &[&[Operator]] = &[
     control::OPERATORS,

@@ -80,7 +80,7 @@ fn group_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
 }
 
 fn cosine_similarity<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
-    let both = c.draft.broadcast_together(&[c.input(), c.promote(c.nth(1))]);
+    let both = c.tracer.broadcast_together(&[c.input(), c.promote(c.nth(1))]);
     let (axis, least) = (c.axis("dim", 1, both[0])?, c.float("eps", 1e-8));
     let unit = |x: Expr<'g>| x / super::reduce::norm(x, 2.0, &[axis]).max(least);
     Ok((unit(both[0]) * unit(both[1])).sum(axis))

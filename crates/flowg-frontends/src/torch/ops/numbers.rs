@@ -6,8 +6,8 @@ use super::elementwise::{compared, floor_divided, truncated};
 use super::{Call, Expr, Operator, Result, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("sym_size", |c| Ok(c.draft.size(&c.x().dim(c.axis("dim", 0, c.x())?), DType::I64))),
-    one("sym_numel", |c| Ok(c.draft.size(&c.x().elements(), DType::I64))),
+    one("sym_size", |c| Ok(c.tracer.size(&c.x().dim(c.axis("dim", 0, c.x())?), DType::I64))),
+    one("sym_numel", |c| Ok(c.tracer.size(&c.x().elements(), DType::I64))),
     one("item _local_scalar_dense", |c| {
         Ok(if c.x().dtype().is_integer() { c.x().cast(DType::I64) } else { c.x() }.scalar())
     }),
@@ -50,7 +50,7 @@ fn arithmetic<'g>(
     if a.is_undetermined() || b.is_undetermined() {
         return Ok(on_values(a, b));
     }
-    Ok(c.draft.size(&on_sizes(&a.size()?, &b.size()?), DType::I64))
+    Ok(c.tracer.size(&on_sizes(&a.size()?, &b.size()?), DType::I64))
 }
 
 fn power<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {

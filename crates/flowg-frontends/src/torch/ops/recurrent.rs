@@ -40,7 +40,7 @@ fn layers<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     }
     let time = usize::from(c.flag("batch_first", false));
     let mut x = c.input().move_axis(time, 0);
-    let steps = c.draft.fixed(&x.dim(0))?;
+    let steps = c.tracer.fixed(&x.dim(0))?;
     require!((1..=MAX_STEPS).contains(&steps), "it takes from 1 to {MAX_STEPS} steps, not {steps}");
     let mut last = vec![Vec::new(); first.len()];
     for (layer, parameters) in parameters.chunks(directions * each).enumerate() {
@@ -54,10 +54,10 @@ fn layers<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
                 state = cell(c.name, &state, fed.at(0, step), linear(state[0], weights[1], weights.get(3).copied())?);
                 hidden.push(state[0]);
             }
-            outputs.push(oriented(c.draft.stack(&hidden, 0)));
+            outputs.push(oriented(c.tracer.stack(&hidden, 0)));
             last.iter_mut().zip(state).for_each(|(list, value)| list.push(value));
         }
-        x = c.draft.concat(&outputs, 2);
+        x = c.tracer.concat(&outputs, 2);
     }
-    Ok([x.move_axis(0, time)].into_iter().chain(last.iter().map(|list| c.draft.stack(list, 0))).collect())
+    Ok([x.move_axis(0, time)].into_iter().chain(last.iter().map(|list| c.tracer.stack(list, 0))).collect())
 }

@@ -95,7 +95,7 @@ fn extreme<'g>(c: &Call<'_, 'g>, op: ReduceOp) -> Result<Vec<Expr<'g>>> {
 fn ranked<'g>(c: &Call<'_, 'g>, descending: bool) -> Result<Vec<Expr<'g>>> {
     let (x, axis) = (c.x(), c.axis("dim", -1, c.x())?);
     let count = c.maybe_size("k").unwrap_or_else(|| x.dim(axis));
-    require!(c.draft.assume(&(x.dim(axis) - &count)), "axis {axis} of {} has fewer than {count} elements", x.ty());
+    require!(c.tracer.assume(&(x.dim(axis) - &count)), "axis {axis} of {} has fewer than {count} elements", x.ty());
     let indices = x.argsort(axis, descending).slice(axis, 0, count);
     Ok(vec![x.gather(&indices.coordinates(axis)), indices])
 }

@@ -99,8 +99,8 @@ pub(super) fn slice<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
 
 /// An index that may count from the end, of `len` elements that must lie inside the axis.
 fn part<'g>(x: Expr<'g>, axis: usize, start: Dim, len: Dim) -> Result<Expr<'g>> {
-    let first = if x.draft.proves(&(&start * -1 - 1)) { &start + x.dim(axis) } else { start.clone() };
-    let inside = x.draft.assume(&first) && x.draft.assume(&(x.dim(axis) - &first - &len));
+    let first = if x.tracer.proves(&(&start * -1 - 1)) { &start + x.dim(axis) } else { start.clone() };
+    let inside = x.tracer.assume(&first) && x.tracer.assume(&(x.dim(axis) - &first - &len));
     require!(inside, "{len} elements from {start} do not lie inside axis {axis} of {}", x.ty());
     Ok(x.slice(axis, first, len))
 }
@@ -108,7 +108,7 @@ fn part<'g>(x: Expr<'g>, axis: usize, start: Dim, len: Dim) -> Result<Expr<'g>> 
 pub(super) fn select<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let (axis, index) = (c.axis("dim", 0, x)?, c.tensor("index"));
     if index.is_undetermined() {
-        return Ok(x.take(axis, crate::formula::slice::resolved(index, x.dim(axis))?));
+        return Ok(x.take(axis, crate::formula::index::resolved(index, x.dim(axis))?));
     }
     Ok(part(x, axis, index.size()?, 1.into())?.squeeze(axis))
 }
@@ -124,17 +124,17 @@ pub(super) fn diagonal<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     );
     let (row, column) = ((-offset).max(0), offset.max(0));
     let each =
-        c.draft.count(c.draft.larger(&(x.dim(axes[0]) - row).minimum(&(x.dim(axes[1]) - column)), &0.into()), 0, 1);
+        c.tracer.count(c.tracer.larger(&(x.dim(axes[0]) - row).minimum(&(x.dim(axes[1]) - column)), &0.into()), 0, 1);
     let square = x.transpose(axes.iter().copied().chain((0..x.rank()).filter(|axis| !axes.contains(axis))));
     Ok(square.gather(&[each + row, each + column]).move_axis(0, x.rank() - 2))
 }
 
 fn unfold<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let (x, axis, size, step) = (c.x(), c.axis("dimension", 0, c.x())?, c.count("size"), c.count("step"));
-    let fits = (1..=i32::MAX.into()).contains(&step) && c.draft.assume(&(x.dim(axis) - size));
+    let fits = (1..=i32::MAX.into()).contains(&step) && c.tracer.assume(&(x.dim(axis) - size));
     require!(fits, "windows of {size} in steps of {step} do not suit axis {axis} of {}", x.ty());
-    let starts = c.draft.count((x.dim(axis) - size).floor_div(&step.into()) + 1, 0, 2) * step;
-    Ok(x.take(axis, starts + c.draft.count(size, 1, 2)).move_axis(axis + 1, x.rank()))
+    let starts = c.tracer.count((x.dim(axis) - size).floor_div(&step.into()) + 1, 0, 2) * step;
+    Ok(x.take(axis, starts + c.tracer.count(size, 1, 2)).move_axis(axis + 1, x.rank()))
 }
 
 /// The strides count in the argument's storage, so that must hold its elements and no others.
@@ -146,15 +146,15 @@ fn as_strided<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let last = sizes.iter().zip(&strides).map(|(size, stride)| (size - 1) * stride).sum::<Dim>() + &offset;
     let is_whole =
         meta.is_some_and(|meta| meta.storage_offset.fixed() == Some(0) && meta.is_dense_in(order.iter().copied()));
-    if !is_whole || sizes.len() != strides.len() || !c.draft.assume(&(x.elements() - 1 - last)) {
+    if !is_whole || sizes.len() != strides.len() || !c.tracer.assume(&(x.elements() - 1 - last)) {
         refuse!(Unsupported, "it may read storage outside its argument");
     }
     let steps = sizes
         .iter()
         .zip(strides)
         .enumerate()
-        .map(|(axis, (size, stride))| c.draft.count(size, axis, sizes.len()) * stride);
-    let at = steps.fold(c.draft.size(&offset, flowg_ir::DType::I32), |at, step| at + step);
+        .map(|(axis, (size, stride))| c.tracer.count(size, axis, sizes.len()) * stride);
+    let at = steps.fold(c.tracer.size(&offset, flowg_ir::DType::I32), |at, step| at + step);
     Ok(x.transpose(order).flatten().gather(&[at]))
 }
 
@@ -170,6 +170,6 @@ fn even_parts<'g>(c: &Call<'_, 'g>, each: Dim) -> Result<Vec<Expr<'g>>> {
     let (axis, count) = (c.axis("dim", 0, c.x())?, c.results.len().min(MAX_PARTS));
     let Some(whole) = count.checked_sub(1) else { return Ok(vec![]) };
     let rest = c.x().dim(axis) - &each * whole as i64;
-    require!(c.draft.assume(&(&each - &rest)), "axis {axis} of {} has more than {count} parts of {each}", c.x().ty());
+    require!(c.tracer.assume(&(&each - &rest)), "axis {axis} of {} has more than {count} parts of {each}", c.x().ty());
     parts(c.x(), axis, &[vec![each; whole], vec![rest]].concat())
 }

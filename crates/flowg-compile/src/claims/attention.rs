@@ -1,0 +1,130 @@
+//! The attentions that templates take: over a cache, or spelled out as a matmul, elementwise steps, a softmax and
+//! another matmul.
+
+use flowg_ir::{DType, Dim, FunctionGraph, Node, Op, Uses, Value};
+
+use super::is_elementwise;
+use crate::Target;
+
+/// The most features in a head.
+const MAX_WIDTH: i64 = 512;
+/// The most steps between the scores and the softmax.
+const MAX_STEPS: usize = 8;
+
+/// The nodes before the last matmul. Scales, masks, biases and caps are all among the steps.
+#[derive(Clone, Debug)]
+pub struct PlainAttention {
+    /// The first matmul.
+    pub scores: usize,
+    /// The elementwise nodes after it, last first.
+    pub steps: Vec<usize>,
+    /// The softmax of the last step.
+    pub softmax: usize,
+}
+
+/// The attention that ends in the node `last`, if one does.
+pub(crate) fn plain_attention(graph: &FunctionGraph, uses: &Uses, last: usize) -> Option<PlainAttention> {
+    let (nodes, node) = (graph.nodes(), &graph.nodes()[last]);
+    let (Op::MatMul { transpose_b: false, .. }, &[weights, values]) = (node.op(), node.operands()) else { return None };
+    // The node that computes a value for one user alone, and that can wait for the last.
+    let private = |value: Value| {
+        let reads_state =
+            |&node: &usize| nodes[node].operands().iter().any(|&x| graph.producer(x).is_some_and(Node::names_state));
+        graph.producer_index(value).filter(|node| uses.has_one_user(value) && !reads_state(node))
+    };
+    let softmax = private(weights).filter(|&node| *nodes[node].op() == Op::Softmax && weights != values)?;
+
+    let suits = |scores: &Node| {
+        let [query, keys] = [0, 1].map(|operand| scores.operands()[operand]);
+        let shape = graph.ty(query).shape();
+        graph.ty(weights).dtype() == DType::F32
+            && graph.ty(weights).elements().as_const() != Some(0)
+            && graph.ty(scores.results()[0]).dtype() == DType::F32
+            && [keys, values].iter().all(|&x| graph.ty(x).rank() == shape.len())
+            && shape.last() == graph.ty(values).shape().last()
+            && shape.last().is_some_and(takes_width)
+            // A matmul that may end one attention does not begin another.
+            && graph.producer(query).is_none_or(|source| *source.op() != Op::Softmax)
+    };
+    let mut paths = vec![(private(nodes[softmax].operands()[0])?, vec![])];
+    loop {
+        let (node, mut steps) = paths.pop()?;
+        match nodes[node].op() {
+            Op::MatMul { .. } if suits(&nodes[node]) => return Some(PlainAttention { scores: node, steps, softmax }),
+            op if is_elementwise(op) && steps.len() < MAX_STEPS => {
+                steps.push(node);
+                paths.extend(
+                    nodes[node].operands().iter().filter_map(|&operand| Some((private(operand)?, steps.clone()))),
+                );
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Whether the attention templates take a query and keys of these shapes.
+pub(super) fn takes_cache(query: &[Dim], keys: &[Dim]) -> bool {
+    [&query[1], &query[2], &keys[2]].iter().all(|dim| dim.as_const() > Some(0)) && takes_width(&query[2])
+}
+
+fn takes_width(width: &Dim) -> bool {
+    width.as_const().is_some_and(|width| (1..=MAX_WIDTH).contains(&width))
+}
+
+/// How `tile_attention` cuts its work.
+#[derive(Clone, Copy)]
+pub(crate) struct AttentionTiles {
+    /// The sides of one cooperative product.
+    pub(crate) sides: [u32; 3],
+    pub(crate) subgroups: u32,
+    /// Keys that one step takes.
+    pub(crate) block: u32,
+    /// Features in a head.
+    pub(crate) width: u32,
+}
+
+impl AttentionTiles {
+    /// `work` is the tokens of all heads together.
+    pub(crate) fn choose(width: u32, work: u32, target: &Target) -> Option<Self> {
+        let sides @ [m, n, k] = target.matrix?;
+
+        let suits = sides.iter().all(|side| [8, 16].contains(side))
+            && [m, 2 * m, 4 * m].contains(&target.subgroup)
+            && 4 * target.subgroup <= m * n
+            && width.is_multiple_of(n.max(k));
+        // The rest is for reductions across subgroups.
+        let fits = |shape: &Self| {
+            16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes
+                && shape.subgroups * target.subgroup <= target.max_threads
+        };
+        let usual = Some(Self { sides, subgroups: 4, block: 2 * n, width }).filter(|usual| suits && fits(usual))?;
+        // Too few workgroups to fill the device wait for their loads, so smaller ones take longer steps.
+        let is_small = work.div_ceil(usual.tokens()) <= target.compute_units / 2 && width <= 4 * n && n == 16;
+        let (subgroups, block) = if is_small { (2, 4 * n) } else { (usual.subgroups, usual.block) };
+        let subgroups = target.tuned("tile_attention.subgroups", subgroups);
+        let tuned = Self { subgroups, block: target.tuned("tile_attention.block", block), ..usual };
+        Some(if fits(&tuned) { tuned } else { usual })
+    }
+
+    pub(crate) fn tokens(self) -> u32 {
+        self.subgroups * self.sides[0]
+    }
+
+    /// Vectors from one staged key to the next; the odd one spreads them over the banks.
+    pub(crate) fn stride(self) -> u32 {
+        self.width / 8 + 1
+    }
+
+    pub(crate) fn staged_len(self) -> u32 {
+        self.tokens().max(2 * self.block) * self.stride()
+    }
+
+    /// Vectors from one token's scores to the next one's.
+    pub(crate) fn strip_stride(self) -> u32 {
+        self.block / 4 + 1
+    }
+
+    pub(crate) fn strips_len(self) -> u32 {
+        self.tokens() * self.strip_stride()
+    }
+}
