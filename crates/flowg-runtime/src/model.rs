@@ -21,8 +21,8 @@ const GGUF_MAGIC: &[u8] = b"GGUF";
 /// A graph, or kernels compiled from one. Weights stay mapped, and clones share them.
 #[derive(Clone)]
 pub struct Model {
-    name: String,
-    format: &'static str,
+    pub(crate) name: String,
+    pub(crate) format: &'static str,
     pub(crate) form: Form,
     pub(crate) origin: Origin,
     pub(crate) precision: Precision,

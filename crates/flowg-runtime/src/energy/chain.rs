@@ -1,6 +1,7 @@
 //! A function's dispatches as the cost model sees them, whichever device runs them.
 
-use flowg_compile::schedule::{PerKey, Schedule, Work, operations};
+use flowg_compile::PerKey;
+use flowg_compile::schedule::{Schedule, Work, operations};
 use flowg_compile::{Plan, Port};
 use flowg_ir::{Bindings, Dim, Module, Op, Type};
 
