@@ -147,6 +147,31 @@ fn replace(state: &mut State, value: &Value, given: Given) -> Result<Value, Erro
     )
 }
 
+/// The number that `value` is or spells.
+fn number(value: &Value) -> Option<f64> {
+    match value.as_str() {
+        Some(text) => text.trim_matches(is_space).replace('_', "").parse().ok(),
+        None if value.kind() == ValueKind::Bool => Some(value.is_true().into()),
+        None => f64::try_from(value.clone()).ok(),
+    }
+}
+
+fn int(value: &Value, given: Given) -> Result<Value, Error> {
+    let [fallback, base] = arguments(&plain(given), ["default", "base"])?;
+    let base = integer(&base)?.unwrap_or(10).clamp(2, 36) as u32;
+    let prefix = [(2, "0b"), (8, "0o"), (16, "0x")].into_iter().find(|&(known, _)| known == base).map_or("", |known| known.1);
+    let spelled = value.as_str().map(|text| text.trim_matches(is_space).replace('_', "").replacen(prefix, "", 1));
+    let whole = spelled.and_then(|digits| i128::from_str_radix(&digits, base).ok());
+    let cut = || number(value).filter(|number| number.is_finite()).map(|number| number as i128);
+    let exact = || i128::try_from(value.clone()).ok().filter(|_| value.is_integer());
+    Ok(whole.or_else(exact).or_else(cut).map(Value::from).or(fallback).unwrap_or(0.into()))
+}
+
+fn float(value: &Value, given: Given) -> Result<Value, Error> {
+    let [fallback] = arguments(&plain(given), ["default"])?;
+    Ok(number(value).map(Value::from).or(fallback).unwrap_or(0.0.into()))
+}
+
 fn joiner(separator: Option<String>) -> Value {
     let (separator, is_used) = (separator.unwrap_or(", ".into()), AtomicBool::new(false));
     Value::from_function(move || if is_used.swap(true, Ordering::Relaxed) { separator.clone() } else { String::new() })
@@ -194,6 +219,8 @@ pub(super) fn add_to(jinja: &mut Environment<'static>) {
         let is_apart = |c: char| !c.is_alphanumeric() && c != '_';
         python::str(value).map(|text| text.split(is_apart).filter(|word| !word.is_empty()).count())
     });
+    jinja.add_filter("int", int);
+    jinja.add_filter("float", float);
     jinja.add_filter("join", join);
     jinja.add_filter("indent", indent);
     jinja.add_filter("truncate", truncate);

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-FLOWG = os.environ.get("FLOWG", "flowg")
+ROOT = Path(__file__).parents[2]
+FLOWG = os.environ.get("FLOWG", str(ROOT / "target/debug/flowg"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -24,6 +25,12 @@ def flowg(*words: object, text: str = "", **environment: str) -> str:
     done = attempt(*words, text=text, **environment)
     assert done.returncode == 0, f"flowg {words}: {done.stderr.decode()}"
     return done.stdout.decode()
+
+
+def refusal(*words: object, text: str = "", **environment: str) -> str:
+    done = attempt(*words, text=text, **environment)
+    assert done.returncode == 1, f"flowg {words} ended with {done.returncode}: {done.stderr.decode()}"
+    return done.stderr.decode()
 
 
 def logits(model: object, tokens: Sequence[int], *flags: object) -> NDArray[np.float32]:

@@ -1,109 +1,22 @@
-"""`flowg serve` against OpenAI's client. The models are the logit oracles, given one token for each character."""
+"""`flowg serve` against OpenAI's client."""
 
 import http.client
 import json
-import os
 import random
-import subprocess
 import tempfile
-import time
 import unittest
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import gguf
 import openai
-from command import FLOWG, SMOLLM2, logits
+from command import SMOLLM2, logits
+from server import KEY, Server, serving
+from tiny import CHARACTERS, END, write_gguf
 
-ORACLES = Path(os.environ.get("ORACLES", "../shared/oracles/gguf"))
-CHARACTERS = "".join(map(chr, range(32, 127)))
-END = len(CHARACTERS)
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant: "
-KEY = "sesame"
 # Logits this close, as a share of the largest, may change places with the size of the batch.
 NEAR_TIE = 5e-3
-
-
-def with_tokenizer(name: str, folder: Path) -> Path:
-    reader, path = gguf.GGUFReader(ORACLES / f"{name}.gguf"), folder / f"{name}.gguf"
-    architecture = reader.fields["general.architecture"].contents()
-    writer = gguf.GGUFWriter(path, architecture)
-    for key, field in reader.fields.items():
-        if key.startswith(f"{architecture}."):
-            writer.add_key_value(key, field.contents(), field.types[0])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*CHARACTERS.replace(" ", "Ġ"), "<|im_end|>"])
-    writer.add_token_types([1] * END + [3])
-    writer.add_token_merges(["a a"])
-    writer.add_chat_template(TEMPLATE)
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-@dataclass
-class Server:
-    model: object
-    port: int
-    pid: int
-    client: openai.OpenAI
-
-    def send(self, path: str, body: bytes | None) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
-        connection.request("GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {KEY}"})
-        return connection
-
-    def ask(self, path: str, body: bytes | None = None) -> tuple[int, Any]:
-        with closing(self.send(path, body)) as connection:
-            response = connection.getresponse()
-            return response.status, json.load(response)
-
-    def complete(self, prompt: str, tokens: int = 24, **options: Any) -> openai.types.Completion:  # noqa: ANN401
-        options = {"temperature": 0} | options
-        answer = self.client.completions.create(model="any", prompt=prompt, max_tokens=tokens, **options)
-        assert isinstance(answer, openai.types.Completion)
-        return answer
-
-    def text(self, prompt: str, tokens: int = 24, **options: Any) -> str:  # noqa: ANN401
-        return self.complete(prompt, tokens, **options).choices[0].text
-
-    def await_requests(self, count: int) -> None:
-        deadline = time.monotonic() + 120
-        while self.ask("/health")[1]["requests"] != count:
-            assert time.monotonic() < deadline, f"the server never had {count} requests"
-            time.sleep(0.02)
-
-    def resident_bytes(self) -> int:
-        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-@contextmanager
-def serving(model: object, *flags: str) -> Iterator[Server]:
-    command = [FLOWG, "serve", str(model), "--port", "0", "--api-key", KEY, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            log = ""
-            while "listening on" not in log:
-                line = process.stderr.readline()
-                assert line, log
-                log += line
-            address = log.split()[-1]
-            assert address.startswith("http://127.0.0.1:")
-            with openai.OpenAI(base_url=f"{address}/v1", api_key=KEY, max_retries=0) as client:
-                yield Server(model, int(address.rpartition(":")[2]), process.pid, client)
-            assert process.poll() is None, process.stderr.read()
-        finally:
-            process.kill()
 
 
 class Serving(unittest.TestCase):
@@ -111,7 +24,7 @@ class Serving(unittest.TestCase):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def serve(self, name: str, *flags: str, device: str = "cpu") -> Server:
-        return self.enterContext(serving(with_tokenizer(name, self.folder), "--device", device, *flags))
+        return self.enterContext(serving(write_gguf(self.folder / f"{name}.gguf", name), "--device", device, *flags))
 
     def assert_greedy(self, server: Server, prompt: str, answer: openai.types.Completion) -> None:
         """Each token must be the best after those before it, for the interpreter and with no other sequence."""

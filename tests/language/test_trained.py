@@ -9,7 +9,7 @@ import select
 import unittest
 from pathlib import Path
 
-from command import FLOWG, SMOLLM2, attempt, flowg
+from command import FLOWG, ROOT, SMOLLM2, attempt, flowg
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -25,14 +25,14 @@ def sample() -> str:
     """Prose, code, the odd lines, and scraps of those in random order."""
     rng, odd = random.Random(1), "".join(ODD)
     scraps = (odd[start : start + rng.randint(1, 5)] for start in rng.choices(range(len(odd)), k=20_000))
-    files = [Path(name).read_text() for name in ("ARCHITECTURE.md", "crates/flowg-llm/src/tokenizer.rs", __file__)]
+    files = [(ROOT / name).read_text() for name in ("ARCHITECTURE.md", "crates/flowg-llm/src/tokenizer/mod.rs", __file__)]
     return "".join([*files, *ODD, *scraps])
 
 
 class Text(unittest.TestCase):
     def test_ids_are_those_of_the_library(self) -> None:
         for name in [SMOLLM2, "openai-community/gpt2"]:
-            library = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
+            library = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
             folder = Path(hf_hub_download(name, "config.json")).parent
             for text in [sample(), *ODD]:
                 got = json.loads(flowg("tokenize", folder, text=text))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import tempfile
 import threading
 import unittest
@@ -9,10 +10,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import huggingface_hub
-from command import attempt, flowg
+import numpy as np
+import onnx
+import pytest
+from command import ROOT, attempt, flowg, logits, refusal
+from tiny import write_checkpoint
 
 COMMIT = "c" * 40
-MODEL = Path("fixtures/ir/v1.fg").read_bytes()
+MODEL = (ROOT / "fixtures/ir/v1.fg").read_bytes()
 
 
 class Hub(ThreadingHTTPServer):
@@ -119,3 +124,57 @@ class Downloads(unittest.TestCase):
         self.hub.body = MODEL[::-1]
         self.assertIn("hash", self.refusal("hf:some/model"))
         self.assertEqual(list(Path(self.home).rglob("*.fg")), [])
+
+    def test_no_message_holds_a_secret(self) -> None:
+        place = f"127.0.0.1:{self.hub.server_port}"
+        endpoints = [f"http://me:hush@{place}", f"http://me:hu sh@{place}", f"ftp://me:hush@{place}", f"me:hush@{place}"]
+        for environment in [*({"HF_ENDPOINT": url} for url in endpoints), {"HF_TOKEN": "hu\nsh"}, {"HF_TOKEN": "hush"}]:
+            self.assertNotRegex(self.refusal("hf:some/other", **environment), r"hu\W*n?sh")
+        self.assertNotIn("hush", self.refusal(f"hf:http://me:hush@{place}/some/model"))
+        self.assertNotIn("hush", self.refusal("hf:some/other?token=hush"))
+
+
+def shared_cache(root, folder):
+    """The files of `folder` in a cache as `huggingface_hub` lays it out, with large files in the store that all share."""
+    repository = root / "models--some--model"
+    for source in folder.iterdir():
+        data, is_small = source.read_bytes(), source.suffix == ".json"
+        digest = hashlib.sha1(b"blob %d\0" % len(data) + data) if is_small else hashlib.sha256(data)
+        blob, link = repository / "blobs" / digest.hexdigest(), repository / "snapshots" / COMMIT / source.name
+        other = hashlib.sha3_256(data).hexdigest()
+        stored = blob if is_small else root / "blobs" / other[:2] / other
+        for path in (blob, link, stored, repository / "refs/main"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        stored.write_bytes(data)
+        for path, target in [(link, blob), (blob, stored)][: 1 if is_small else 2]:
+            path.symlink_to(os.path.relpath(target, path.parent))
+    (repository / "refs/main").write_text(COMMIT)
+    return repository / "snapshots" / COMMIT
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    for name, value in {"HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_OFFLINE": 1, "XDG_CACHE_HOME": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    return tmp_path / "hub"
+
+
+def test_shared_blobs_are_read_and_checked(tmp_path, cache):
+    snapshot = shared_cache(cache, folder := write_checkpoint(tmp_path / "model"))
+    assert np.array_equal(*(logits(model, [1, 2], "--device", "cpu") for model in ("hf:some/model", folder)))
+    (snapshot / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-4] + bytes(4))
+    assert "model.safetensors in the cache is damaged" in refusal("inspect", "hf:some/model")
+
+
+def test_external_data_may_lie_among_the_shared_blobs_and_nowhere_else(tmp_path, cache):
+    weights, folder = np.arange(600, dtype=np.float32), tmp_path / "model"
+    model = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 17]> g () => (float[600] y) { y = Neg(w) }')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    folder.mkdir()
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="m.onnx_data")
+    data = shared_cache(cache, folder) / "m.onnx_data"
+    flowg("run", "hf:some/model", "--device", "cpu", "--output-dir", tmp_path / "out")
+    assert np.array_equal(np.load(tmp_path / "out/output_0.npy"), -weights)
+    data.unlink()
+    data.symlink_to(folder / "m.onnx_data")
+    assert "a link out of the model's folder" in refusal("inspect", "hf:some/model")

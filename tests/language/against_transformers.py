@@ -22,6 +22,7 @@ SIZES = {
     "max_position_embeddings": 256,
     "rms_norm_eps": 1e-3,
 }
+GPT2_SIZES = ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"]
 STRETCH = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 RANDOM: list[tuple[str, dict[str, Any]]] = [
     ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -31,7 +32,12 @@ RANDOM: list[tuple[str, dict[str, Any]]] = [
     ("mixtral", {"num_local_experts": 4}),
     ("qwen2", {"tie_word_embeddings": True}),
     ("qwen2", {"rope_parameters": STRETCH | {"rope_type": "yarn"}}),
+    ("qwen2", {"rope_parameters": STRETCH | {"rope_type": "yarn", "truncate": False, "mscale": 2, "mscale_all_dim": 1}}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    ("ministral", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9, "head_dim": 16}),
     ("qwen3", {"head_dim": 32}),
+    ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 9, "num_experts": 8, "moe_intermediate_size": 32, "num_experts_per_tok": 2}),
+    ("gpt2", {"n_inner": 80}),
     ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}),
 ]
 # Of the largest logit. The cache is f16, and products with bf16 weights may round their operands.
@@ -61,14 +67,15 @@ def main() -> int:
         tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT)["input_ids"]
         compare(name, f"hf:{name}", tokens, expected(name, tokens))
     torch.manual_seed(1)
-    for kind, settings in RANDOM:
+    for number, (kind, settings) in enumerate(RANDOM):
+        sizes = {key: size for key, size in SIZES.items() if kind != "gpt2" or key in GPT2_SIZES}
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **SIZES, **settings)
+            transformers.AutoConfig.for_model(kind, **sizes, **settings)
         )
         for name, weights in model.named_parameters():
             weights.data.normal_(float("norm" in name), 0.15)
         with tempfile.TemporaryDirectory() as folder:
-            model.save_pretrained(folder, max_shard_size="200KB")
+            model.save_pretrained(folder, max_shard_size="200KB", save_original_format=number % 2 == 0)
             tokens = torch.randint(200, [40]).tolist()
             compare(f"{kind}, {next(iter(settings))}", folder, tokens, expected(folder, tokens))
     return 1 if failures else 0
