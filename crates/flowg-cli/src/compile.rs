@@ -101,6 +101,9 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
     if !is_for_flowg && outputs.any(|(name, _)| name.starts_with("host.")) && module.metadata().get(EFFECTS).is_some() {
         note("what the program prints or checks is in the outputs host.N; outside flowg, a failed check stops nothing");
     }
+    for source in model.withheld_sources()?.iter().filter(|_| is_for_flowg) {
+        note(format!("it holds neither the password nor the query of {source}; give a run the whole URL with --source"));
+    }
     match path {
         Some(path) => {
             emitter.emit(&module, &target, Output::Path(path))?;

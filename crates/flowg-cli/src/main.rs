@@ -160,6 +160,6 @@ fn main() -> ExitCode {
     if terminal::is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
-    terminal::note(format!("error: {error}"));
+    terminal::note(flowg_io::url::masked(&format!("error: {error}")));
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }

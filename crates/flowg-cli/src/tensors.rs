@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use flowg_io::Datum;
+use flowg_io::{Datum, Source};
 use flowg_ir::{Bindings, DType, Tensor, Type};
-use flowg_runtime::{Call, Input, Model};
+use flowg_runtime::{Call, Input, Model, Sources};
 
 use crate::options::Dimensions;
 use crate::outputs::spare_inputs;
@@ -15,12 +15,20 @@ use crate::terminal::print;
 /// The most elements of a random input.
 const RANDOM_ELEMENTS: usize = 1 << 30;
 const SHOWN_ELEMENTS: usize = 8;
+const PIECE_ELEMENTS: usize = 1 << 16;
 
 #[derive(clap::Args)]
 pub(crate) struct Inputs {
     /// A .npy, .npz, .safetensors, .pb, JSON, CSV, PNG or JPEG file; without NAME, for the next input that no other file names
     #[arg(long, value_name = "[NAME=]FILE")]
     input: Vec<String>,
+    /// The encoding of text files that have no byte order mark, as windows-1252 or shift_jis [default: utf-8]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// A path or URL for a compiled Lux program to read in place of NAME; or a URL with its password and query, which
+    /// such a program does not hold
+    #[arg(long, value_name = "[NAME=]SOURCE")]
+    source: Vec<String>,
     /// What to take off an image's levels, which run from 0 to 1: one number, or one for each channel
     #[arg(long, value_name = "R,G,B", value_delimiter = ',', default_value = "0", allow_hyphen_values = true)]
     image_mean: Vec<f32>,
@@ -61,7 +69,10 @@ impl Inputs {
                 |input: &Input| flowg_io::image::read(file, input.ty.clone(), &self.image_mean, &self.image_std);
             Ok(match input.zip(input.map(image).transpose()?.flatten()) {
                 Some((input, image)) => vec![(input.name.clone(), image.into())],
-                None => model.read_inputs(function, file, input.map(|input| input.name.as_str()))?,
+                None => {
+                    let file = self.encoding.iter().try_fold(Source::map(file)?, |x, label| x.with_encoding(label))?;
+                    model.parse_inputs(function, &file, input.map(|input| input.name.as_str()))?
+                }
             })
         };
         let (mut given, mut unnamed) = (Vec::new(), Vec::new());
@@ -92,8 +103,9 @@ impl Inputs {
         let function = self.function.as_ref().or(usual).map_or("main", String::as_str);
         let (inputs, fixed) = (model.inputs(function)?, self.dimensions.bindings(model)?);
         let mut given = self.read(model, function, &inputs)?;
-        if !random && !self.random_inputs {
-            given.extend(model.read_sources(&given)?);
+        if !random && !self.random_inputs || !self.source.is_empty() {
+            let sources = self.source.iter().fold(Sources::new(), Sources::with);
+            given.extend(model.read_sources_with(&given, &self.encoding.iter().fold(sources, Sources::encoding))?);
         }
 
         let mut sizes = fixed.clone();
@@ -105,6 +117,9 @@ impl Inputs {
             {
                 sizes.set(symbol, sizes.get(symbol).unwrap_or(length as i64));
             }
+        }
+        for (symbol, usual) in model.usual_sizes()?.iter() {
+            sizes.set(symbol, sizes.get(symbol).unwrap_or(usual));
         }
         for input in open(&inputs, &given) {
             let (name, seed) = (&input.name, inputs.iter().take_while(|other| other.name != input.name).count());
@@ -139,27 +154,34 @@ fn made_up(ty: &Type, bindings: &Bindings, seed: usize) -> Result<Tensor> {
     Ok(Tensor::from_bytes(ty.dtype(), shape, bytes)?)
 }
 
+/// The first elements and, if there are more, the least, the mean and the greatest.
 fn summary(tensor: &Tensor) -> String {
+    let (bytes, dtype) = (tensor.bytes(), tensor.dtype());
+    let part = |range: std::ops::Range<usize>| {
+        let part = bytes.slice(range.start * dtype.bytes()..tensor.elements().min(range.end) * dtype.bytes());
+        Tensor::from_bytes(dtype, [part.len() / dtype.bytes()], part).expect("the shape comes from the length")
+    };
     // Piece by piece, since f64 takes up to eight times the tensor's memory.
-    let (bytes, width) = (tensor.bytes(), tensor.dtype().bytes());
-    let piece = |start: usize| {
-        let part = bytes.slice(start..bytes.len().min(start + (1 << 16)));
-        Tensor::from_bytes(tensor.dtype(), [part.len() / width], part)
-            .expect("the shape comes from the length")
-            .to_f64()
+    let pieces = || (0..tensor.elements()).step_by(PIECE_ELEMENTS).map(|start| part(start..start + PIECE_ELEMENTS));
+    let floats = || pieces().flat_map(|piece| piece.to_f64());
+    let integers = || {
+        pieces().flat_map(|piece| match dtype {
+            DType::U64 => piece.bytes().as_chunks().0.iter().map(|x| i128::from(u64::from_le_bytes(*x))).collect(),
+            _ => piece.to_i64().into_iter().map(i128::from).collect::<Vec<_>>(),
+        })
     };
-    let values = || (0..bytes.len()).step_by(1 << 16).flat_map(piece);
-    let spell = |value: f64| {
-        if tensor.dtype().is_float() && tensor.dtype() != DType::F64 {
-            (value as f32).to_string()
-        } else {
-            value.to_string()
-        }
+    let is_single = dtype.is_float() && dtype != DType::F64;
+    let spell = |value: f64| if is_single { (value as f32).to_string() } else { value.to_string() };
+    let (first, [min, max]): (Vec<_>, _) = if dtype.is_float() {
+        let ends = [f64::min, f64::max].map(|pick| spell(floats().fold(f64::NAN, pick)));
+        (floats().take(SHOWN_ELEMENTS).map(spell).collect(), ends)
+    } else {
+        let ends = [integers().min(), integers().max()].map(|end| end.unwrap_or(0).to_string());
+        (integers().take(SHOWN_ELEMENTS).map(|whole| whole.to_string()).collect(), ends)
     };
-    let mut text = values().take(SHOWN_ELEMENTS).map(spell).collect::<Vec<_>>().join(", ");
+    let mut text = first.join(", ");
     if tensor.elements() > SHOWN_ELEMENTS {
-        let [min, max] = [f64::min, f64::max].map(|pick| spell(values().fold(f64::NAN, pick)));
-        let mean = (values().sum::<f64>() / tensor.elements() as f64) as f32;
+        let mean = spell(floats().sum::<f64>() / tensor.elements() as f64);
         text += &format!(", ... (min {min}, mean {mean}, max {max})");
     }
     format!("{} = {text}", tensor.ty())

@@ -29,6 +29,9 @@ fn parse_control(text: &str) -> Result<(String, f64), std::num::ParseFloatError>
 
 impl Steering {
     pub(crate) fn perform(&self, call: &Call, session: &mut dyn Session) -> Result<Performance> {
+        if self.runs.get() > 1 {
+            call.check_repeatable()?;
+        }
         self.wake.iter().try_for_each(|(name, value)| call.control(session, name, *value))?;
         let monitor = self.watch.then(|| call.monitor(session)).transpose()?;
         ensure!(monitor.as_ref().is_none_or(|x| x.stages().next().is_some()), "no stage has a regulator to watch");

@@ -29,10 +29,15 @@ impl PendingFile {
     }
 
     /// Gives the file its name, in place of any file that had it, and with that one's mode.
-    pub fn commit(mut self) -> Result<(), Error> {
+    pub fn commit(self) -> Result<(), Error> {
+        self.commit_open().map(drop)
+    }
+
+    /// The same, for a file that is to grow further.
+    pub(crate) fn commit_open(mut self) -> Result<File, Error> {
         self.append(|out| out.flush())?;
-        drop(self.writer);
-        self.name.commit().map_err(|cause| Error::new(&self.path, cause))
+        self.name.commit().map_err(|cause| Error::new(&self.path, cause))?;
+        Ok(self.writer.into_parts().0)
     }
 }
 

@@ -12,6 +12,8 @@ use crate::{Error, Source};
 
 /// The most pixels in an image, before and after it is resized.
 const MAX_PIXELS: u64 = 1 << 26;
+/// What takes the greatest level of 8 bits to that of 16.
+const WIDENING: u16 = 257;
 const JPEG_QUALITY: u8 = 90;
 /// The frames in a second of a GIF that is given no rate.
 const GIF_RATE: f64 = 25.0;
@@ -41,7 +43,11 @@ impl Pixels {
             _ => return Err(format!("an image is [H, W], or [H, W, C] with 1 to 4 channels, not {}", tensor.ty())),
         };
         check_size(height, width)?;
-        let scale = if tensor.dtype().is_integer() { 1.0 } else { 255.0 };
+        let scale = match tensor.dtype() {
+            DType::U16 => 1.0 / WIDENING as f32,
+            dtype if dtype.is_integer() => 1.0,
+            _ => 255.0,
+        };
         let levels = match tensor.dtype() {
             DType::U8 => tensor.bytes().clone(),
             _ => tensor.to_f32().into_iter().map(|level| (level * scale + 0.5) as u8).collect::<Vec<_>>().into(),
@@ -70,13 +76,17 @@ impl Pixels {
     }
 }
 
+fn is_deep(colour: image::ColorType) -> bool {
+    colour.bytes_per_pixel() > colour.channel_count()
+}
+
 fn load(file: &[u8]) -> image::ImageResult<DynamicImage> {
     if cfg!(not(feature = "media")) {
         return Err(std::io::Error::other(crate::needs_media("images")).into());
     }
     let mut decoder = ImageReader::new(Cursor::new(file)).with_guessed_format()?.into_decoder()?;
     let mut limits = image::Limits::default();
-    limits.max_alloc = Some(MAX_PIXELS * 4);
+    limits.max_alloc = Some(MAX_PIXELS * if is_deep(decoder.color_type()) { 8 } else { 4 });
     limits.reserve(decoder.total_bytes())?;
     let orientation = decoder.orientation()?;
     let mut image = DynamicImage::from_decoder(decoder)?;
@@ -108,6 +118,7 @@ pub(crate) fn parse(file: &[u8], ty: Option<Type>, mean: &[f32], deviation: &[f3
     if (width, height) != (image.width().into(), image.height().into()) {
         image = image.resize_exact(width as u32, height as u32, FilterType::Triangle);
     }
+    let most = if is_deep(image.color()) { u16::MAX } else { u8::MAX.into() };
     let (channels, levels) = match channels {
         Some(1) => (1, image.to_luma32f().into_raw()),
         Some(4) => (4, image.into_rgba32f().into_raw()),
@@ -126,11 +137,16 @@ pub(crate) fn parse(file: &[u8], ty: Option<Type>, mean: &[f32], deviation: &[f3
         let (pixel, channel) =
             if planar { (index % pixels, index / pixels) } else { (index / channels, index % channels) };
         let level = levels[pixel * channels + channel];
-        let value = (level - mean[channel % mean.len()]) / deviation[channel % deviation.len()];
+        let (mean, deviation) = (mean[channel % mean.len()], deviation[channel % deviation.len()]);
+        let whole = (level * f32::from(most)).round();
         let bits = match ty.dtype() {
-            dtype if let Some(bits) = crate::float_bits(dtype, value.into()) => bits,
+            DType::F64 => ((f64::from(whole) / f64::from(most) - f64::from(mean)) / f64::from(deviation)).to_bits(),
+            dtype if let Some(bits) = crate::float_bits(dtype, ((level - mean) / deviation).into()) => bits,
+            dtype @ (DType::U8 | DType::I16) if most > 255 => {
+                return Err(format!("{dtype} cannot hold the levels of this 16-bit image"));
+            }
             DType::Bool | DType::I8 => return Err(format!("{} cannot hold levels from 0 to 255", ty.dtype())),
-            _ => (level * 255.0).round() as u64,
+            _ => whole as u64,
         };
         bytes.extend_from_slice(&bits.to_le_bytes()[..ty.dtype().bytes()]);
     }
@@ -141,7 +157,7 @@ pub(crate) fn parse(file: &[u8], ty: Option<Type>, mean: &[f32], deviation: &[f3
 
 /// Reads an image as a tensor of type `ty`, stretched to the lengths that it fixes. Any other file gives `None`.
 ///
-/// Integers run from 0 to 255. Floats run from 0 to 1 before each channel's `mean` is taken off and the rest divided by
+/// Integers run from 0 to 255, or to 65,535 in an image of 16 bits. Floats run from 0 to 1 before each channel's `mean` is taken off and the rest divided by
 /// its `deviation`; one number stands for all channels.
 pub fn read(path: &Path, ty: Option<Type>, mean: &[f32], deviation: &[f32]) -> Result<Option<Tensor>, Error> {
     let source = Source::map(path)?;
@@ -151,7 +167,7 @@ pub fn read(path: &Path, ty: Option<Type>, mean: &[f32], deviation: &[f32]) -> R
         .map_err(|c| source.error(c))
 }
 
-/// An image as it is stored, as `u8[H, W, C]`: grey has one channel, colour three, and either with opacity four.
+/// An image as it is stored, as `u8[H, W, C]` or `u16[H, W, C]`: grey has one channel, colour three, and either with opacity four.
 /// A GIF gives its first frame.
 pub fn decode(source: &Source) -> Result<Tensor, Error> {
     if !is_image(source.bytes()) {
@@ -159,16 +175,22 @@ pub fn decode(source: &Source) -> Result<Tensor, Error> {
     }
     let image = load(source.bytes()).map_err(|cause| source.error(cause))?;
     let (height, width) = (image.height() as usize, image.width() as usize);
-    let (channels, levels) = match image.color().channel_count() {
-        1 => (1, image.into_luma8().into_raw()),
-        3 => (3, image.into_rgb8().into_raw()),
-        _ => (4, image.into_rgba8().into_raw()),
+    let dtype = if is_deep(image.color()) { DType::U16 } else { DType::U8 };
+    let bytes = |levels: Vec<u16>| levels.into_iter().flat_map(u16::to_le_bytes).collect();
+    let (channels, levels) = match (image.color().channel_count(), dtype) {
+        (1, DType::U8) => (1, image.into_luma8().into_raw()),
+        (3, DType::U8) => (3, image.into_rgb8().into_raw()),
+        (_, DType::U8) => (4, image.into_rgba8().into_raw()),
+        (1, _) => (1, bytes(image.into_luma16().into_raw())),
+        (3, _) => (3, bytes(image.into_rgb16().into_raw())),
+        _ => (4, bytes(image.into_rgba16().into_raw())),
     };
-    Tensor::from_bytes(DType::U8, [height, width, channels], levels).map_err(|cause| source.error(cause))
+    Tensor::from_bytes(dtype, [height, width, channels], levels).map_err(|cause| source.error(cause))
 }
 
 /// Writes `[H, W]` or `[H, W, C]` as `.png`, `.jpg` or `.gif`, or `[F, H, W, C]` as a GIF of 25 frames a second; `-` is
-/// PNG on the standard output. Integers run from 0 to 255, and floats and booleans from 0 to 1; others are clamped.
+/// PNG on the standard output. `u16` runs from 0 to 65,535 and gives a PNG of 16 bits, other integers run to 255, and
+/// floats and booleans to 1. Levels outside that are clamped.
 pub fn write(path: &Path, image: &Tensor) -> Result<(), Error> {
     if cfg!(not(feature = "media")) {
         return Err(Error::new(path, crate::needs_media("images")));
@@ -182,6 +204,13 @@ pub fn write(path: &Path, image: &Tensor) -> Result<(), Error> {
         let jpeg = |out| image::codecs::jpeg::JpegEncoder::new_with_quality(out, JPEG_QUALITY);
         let colour = colour[pixels.channels - 1];
         match &*extension(path) {
+            "png" | "" if image.dtype() == DType::U16 => {
+                use ExtendedColorType::{L16, La16, Rgb16, Rgba16};
+                let native = |level: &[u8; 2]| u16::from_le_bytes(*level).to_ne_bytes();
+                let levels: Vec<_> = image.bytes().as_chunks().0.iter().flat_map(native).collect();
+                let colour = [L16, La16, Rgb16, Rgba16][pixels.channels - 1];
+                image::codecs::png::PngEncoder::new(out).write_image(&levels, width, height, colour)
+            }
             "png" | "" => image::codecs::png::PngEncoder::new(out).write_image(&pixels.levels, width, height, colour),
             "jpg" | "jpeg" if pixels.channels == 1 => jpeg(out).write_image(&pixels.levels, width, height, colour),
             "jpg" | "jpeg" => jpeg(out).encode_image(&pixels.rgb_image()),

@@ -3,39 +3,41 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use flowg_ir::{DType, Tensor};
+use flowg_ir::Tensor;
 use serde_json::Value;
 
-use crate::text::{push_element, spell};
+use crate::elements::Elements;
+use crate::text::spell;
 use crate::{Contents, Datum, Error, Wanted, write_file};
 
-fn fill(value: &Value, shape: &[usize], dtype: DType, bytes: &mut Vec<u8>) -> Result<(), String> {
+fn fill(value: &Value, shape: &[usize], elements: &mut Elements) -> Result<(), String> {
     match (value, shape) {
         (Value::Array(items), [length, rest @ ..]) if items.len() == *length => (items.iter().enumerate())
-            .try_for_each(|(index, item)| fill(item, rest, dtype, bytes).map_err(|cause| format!("[{index}]{cause}"))),
+            .try_for_each(|(index, item)| fill(item, rest, elements).map_err(|cause| format!("[{index}]{cause}"))),
         (_, [length, ..]) => Err(format!(": expected a list of {length}, as the first at this depth is")),
         (Value::Array(_) | Value::Object(_), []) => Err(": expected a number".into()),
-        (Value::String(word), []) => push_element(word, dtype, bytes).map_err(|cause| format!(": {cause}")),
-        (_, []) => push_element(&value.to_string(), dtype, bytes).map_err(|cause| format!(": {cause}")),
+        (Value::String(word), []) => elements.push(word).map_err(|cause| format!(": {cause}")),
+        (_, []) => elements.push(&value.to_string()).map_err(|cause| format!(": {cause}")),
     }
 }
 
-fn tensor(value: &Value, name: Option<&str>, wanted: Wanted<'_>) -> Result<Tensor, String> {
+fn tensor(value: &Value, name: Option<&str>, wanted: Wanted<'_>, notes: &mut Vec<String>) -> Result<Tensor, String> {
     let lists = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
-    let (shape, mut bytes): (Vec<_>, _) = (lists.map(Vec::len).collect(), Vec::new());
-    let dtype = wanted(name).map_or(DType::F32, |ty| ty.dtype());
-    fill(value, &shape, dtype, &mut bytes).map_err(|cause| format!("at {}{cause}", name.unwrap_or("$")))?;
-    Tensor::from_bytes(dtype, shape, bytes).map_err(|error| error.to_string())
+    let shape: Vec<_> = lists.map(Vec::len).collect();
+    Elements::tensor(wanted(name).map(|ty| ty.dtype()), notes, |elements| {
+        fill(value, &shape, elements).map_err(|cause| format!("at {}{cause}", name.unwrap_or("$")))?;
+        Ok(shape.clone())
+    })
 }
 
-pub(crate) fn parse(text: &str, wanted: Wanted<'_>) -> Result<Contents, String> {
+pub(crate) fn parse(text: &str, wanted: Wanted<'_>, notes: &mut Vec<String>) -> Result<Contents, String> {
     match serde_json::from_str(text).map_err(|cause| format!("not valid JSON: {cause}"))? {
         Value::Object(members) => {
             let member =
-                |(name, value): (String, Value)| tensor(&value, Some(&name), wanted).map(|tensor| (name, tensor));
+                |(name, value): (String, Value)| tensor(&value, Some(&name), wanted, notes).map(|tensor| (name, tensor));
             members.into_iter().map(member).collect::<Result<_, _>>().map(Contents::Named)
         }
-        value => tensor(&value, None, wanted).map(Contents::One),
+        value => tensor(&value, None, wanted, notes).map(Contents::One),
     }
 }
 

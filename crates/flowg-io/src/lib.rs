@@ -14,6 +14,7 @@ mod bundle;
 #[doc(hidden)]
 pub mod csv;
 mod datum;
+mod elements;
 #[doc(hidden)]
 pub mod gif;
 #[cfg(feature = "http")]
@@ -31,6 +32,8 @@ pub mod table;
 mod tensors;
 mod terminal;
 mod text;
+#[doc(hidden)]
+pub mod url;
 #[doc(hidden)]
 pub mod video;
 #[doc(hidden)]
@@ -78,7 +81,7 @@ impl Error {
     }
 
     fn at(place: &str, cause: impl ToString) -> Self {
-        Self { place: place.into(), cause: cause.to_string(), closed: None }
+        Self { place: url::masked(place), cause: url::masked(&cause.to_string()), closed: None }
     }
 
     fn of_writing(path: &Path, cause: std::io::Error) -> Self {

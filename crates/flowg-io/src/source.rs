@@ -1,11 +1,16 @@
 //! Where bytes come from and go to: files, pipes, the standard streams and URLs.
 
+use std::borrow::Cow;
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use encoding_rs::Encoding;
 use flowg_ir::Bytes;
 
+use crate::url::{is_url, shortened};
 use crate::{Error, write_file};
 
 /// The most bytes that are taken from a pipe or a URL. A file is mapped, and has no limit.
@@ -17,24 +22,63 @@ pub(crate) const MAX_REDIRECTS: u32 = 10;
 #[derive(Clone, Debug)]
 pub struct Source {
     name: String,
+    path: PathBuf,
     bytes: Bytes,
+    encoding: Option<&'static Encoding>,
+    /// The notes that the user has seen. A file may be parsed more than once.
+    told: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Source {
     /// Bytes that are already at hand.
     pub fn new(name: impl Into<String>, bytes: impl Into<Bytes>) -> Self {
-        Self { name: name.into(), bytes: bytes.into() }
+        let name = name.into();
+        Self { path: name.as_str().into(), name, bytes: bytes.into(), encoding: None, told: Arc::default() }
     }
 
     /// Maps a regular file.
     pub fn map(path: &Path) -> Result<Self, Error> {
         let bytes = Bytes::map(path).map_err(|error| Error::new(path, error.cause()))?;
-        Ok(Self::new(path.display().to_string(), bytes))
+        Ok(Self { path: path.into(), ..Self::new(path.display().to_string(), bytes) })
+    }
+
+    /// Says how its text is encoded, by a label of the WHATWG's Encoding Standard such as `windows-1251` or
+    /// `shift_jis`. A byte order mark wins over that, and with neither a text is UTF-8.
+    pub fn with_encoding(self, label: &str) -> Result<Self, Error> {
+        let encoding = Encoding::for_label_no_replacement(label.as_bytes());
+        let unknown = || self.error(format!("there is no encoding {label:?}; some are latin1, cp1251, gbk and utf-16le"));
+        Ok(Self { encoding: Some(encoding.ok_or_else(unknown)?), ..self })
+    }
+
+    pub(crate) fn encoding(&self) -> Option<&'static Encoding> {
+        self.encoding
+    }
+
+    /// Its text, for a format that has no way to name another encoding than UTF-8 but a byte order mark.
+    #[doc(hidden)]
+    pub fn text(&self) -> Result<Cow<'_, str>, Error> {
+        let refusal = |(line, encoding)| self.error(format!("line {line} is not valid {encoding}; save it as UTF-8"));
+        crate::text::text_of(self).map_err(refusal)
+    }
+
+    /// Writes a note about it to the standard error, unless that has been done.
+    #[doc(hidden)]
+    pub fn tell(&self, note: &str) {
+        if self.told.lock().unwrap_or_else(PoisonError::into_inner).insert(note.into()) {
+            let line = format!("{}: {note}", self.name).replace(char::is_control, "\u{fffd}");
+            _ = writeln!(io::stderr(), "{line}");
+        }
     }
 
     /// What errors call it.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The path that it was mapped from, or else its name.
+    #[doc(hidden)]
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The contents.
@@ -47,21 +91,8 @@ impl Source {
     }
 }
 
-fn is_url(source: &str) -> bool {
-    source.split_once("://").is_some_and(|(scheme, _)| ["http", "https"].iter().any(|s| scheme.eq_ignore_ascii_case(s)))
-}
-
-/// A URL loses its password and its query, which may hold a key.
 fn display_name(source: &str) -> String {
-    match source.split_once("://").filter(|_| is_url(source)) {
-        Some((scheme, rest)) => {
-            let rest = rest.split(['?', '#']).next().unwrap_or(rest);
-            let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-            format!("{scheme}://{}{path}", authority.rsplit('@').next().unwrap_or(authority))
-        }
-        None if source == "-" => "standard input".into(),
-        None => source.into(),
-    }
+    if source == "-" { "standard input".into() } else { shortened(source) }
 }
 
 #[cfg(feature = "media")]

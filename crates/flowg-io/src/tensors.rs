@@ -5,6 +5,7 @@ use std::path::Path;
 
 use flowg_ir::{Tensor, Type};
 
+use crate::elements::Elements;
 use crate::source::{deliver, extension};
 use crate::{Error, Source, bundle, csv, image, json, npy, text};
 
@@ -17,12 +18,27 @@ pub enum Contents {
     Named(Vec<(String, Tensor)>),
 }
 
-/// The type that the reader's user expects of the tensor with a name, or of the only one. Text needs it, having no types.
+/// The type that the reader's user expects of the tensor with a name, or of the only one. Without one,
+/// numbers in text are `bool`, `i64`, `u64` or `f64`: the first that holds them all.
 pub type Wanted<'a> = &'a dyn Fn(Option<&str>) -> Option<Type>;
 
 /// Reads a `.npy`, `.npz`, `.safetensors`, JSON, CSV or image file. Any other binary file gives `None`.
+/// What is skipped or rounded in a text is told on the standard error.
 pub fn read(path: &Path, wanted: Wanted<'_>) -> Result<Option<Contents>, Error> {
     parse(&Source::map(path)?, wanted)
+}
+
+fn parse_text(source: &Source, wanted: Wanted<'_>) -> Result<Contents, String> {
+    let (text, mut notes) = (text::decode(source)?, Vec::new());
+    let contents = if text.trim_start().starts_with(['[', '{']) {
+        json::parse(&text, wanted, &mut notes)?
+    } else {
+        let (dtype, rank) = wanted(None).map(|ty| (ty.dtype(), ty.rank())).unzip();
+        let tensor = Elements::tensor(dtype, &mut notes, |elements| csv::parse(&text, rank, elements));
+        Contents::One(tensor.map_err(|cause| format!("read as CSV: {cause}"))?)
+    };
+    notes.iter().for_each(|note| source.tell(note));
+    Ok(contents)
 }
 
 /// Does what [`read`] does, for bytes from anywhere.
@@ -33,11 +49,8 @@ pub fn parse(source: &Source, wanted: Wanted<'_>) -> Result<Option<Contents>, Er
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => bundle::read_npz(file).map(Contents::Named),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => bundle::read_safetensors(file).map(Contents::Named),
         _ if image::is_image(file) => image::parse(file, wanted(None), &[0.0], &[1.0]).map(Contents::One),
-        _ if !text::is_text(file) => return Ok(None),
-        _ => match text::decode(file) {
-            text if text.trim_start().starts_with(['[', '{']) => json::parse(&text, wanted),
-            text => csv::parse(&text, wanted(None)).map(Contents::One).map_err(|cause| format!("read as CSV: {cause}")),
-        },
+        _ if source.encoding().is_none() && !text::is_text(file) => return Ok(None),
+        _ => parse_text(source, wanted),
     };
     contents.map(Some).map_err(|cause| source.error(cause))
 }

@@ -2,22 +2,57 @@
 
 use std::borrow::Cow;
 
+use encoding_rs::UTF_8;
 use flowg_ir::{DType, Tensor};
+
+use crate::Source;
 
 /// How much of a file is looked at to tell text from other formats.
 const HEAD_BYTES: usize = 512;
 
-pub(crate) fn is_text(file: &[u8]) -> bool {
-    let is_control = |byte: &u8| *byte < b' ' && !byte.is_ascii_whitespace() && *byte != 0x1a;
-    matches!(file, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) || !file.iter().take(HEAD_BYTES).any(is_control)
+fn control_bytes(file: &[u8]) -> usize {
+    let is_control = |byte: &&u8| **byte < b' ' && !byte.is_ascii_whitespace() && **byte != 0x1a;
+    match file {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => 0,
+        _ => file.iter().take(HEAD_BYTES).filter(is_control).count(),
+    }
 }
 
-/// UTF-8, UTF-16 with a byte order mark, or else Windows-1252. DOS's mark for the end is dropped.
-pub(crate) fn decode(file: &[u8]) -> Cow<'_, str> {
-    match str::from_utf8(file) {
-        Ok(text) => text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}').into(),
-        Err(_) => encoding_rs::WINDOWS_1252.decode(file).0,
+pub(crate) fn is_text(file: &[u8]) -> bool {
+    control_bytes(file) == 0
+}
+
+/// Whether a file is an archive, or has more control characters than a few odd cells would give it.
+pub(crate) fn is_packed(file: &[u8]) -> bool {
+    matches!(file, [b'P', b'K', 3, 4, ..] | [0x1f, 0x8b, ..]) || 8 * control_bytes(file) > file.len().min(HEAD_BYTES)
+}
+
+/// A file's text: by its byte order mark, or else in the encoding that was named for it, or else in UTF-8.
+/// If it does not decode, the number of the first line that does not, and the encoding's name.
+pub(crate) fn text_of(source: &Source) -> Result<Cow<'_, str>, (usize, &'static str)> {
+    let (text, encoding, is_damaged) = source.encoding().unwrap_or(UTF_8).decode(source.bytes());
+    if !is_damaged {
+        return Ok(text);
     }
+    // A sound file may hold the replacement character too, so the decoder has to tell where it stops.
+    let mut sound = String::with_capacity(text.len() + 4);
+    _ = encoding.new_decoder().decode_to_string_without_replacement(source.bytes(), &mut sound, true);
+    Err((1 + sound.matches('\n').count().max(sound.matches('\r').count()), encoding.name()))
+}
+
+/// The text of a data file. DOS's mark for the end is dropped.
+pub(crate) fn decode(source: &Source) -> Result<Cow<'_, str>, String> {
+    let refusal = |(line, encoding)| {
+        format!(
+            "line {line} is not valid {encoding}; name the file's encoding, as with `encoding = \"windows-1252\"` in \
+             Lux or `--encoding windows-1252`"
+        )
+    };
+    Ok(match text_of(source).map_err(refusal)? {
+        Cow::Borrowed(text) => text.trim_end_matches('\u{1a}').into(),
+        Cow::Owned(text) if text.ends_with('\u{1a}') => text.trim_end_matches('\u{1a}').to_owned().into(),
+        text => text,
+    })
 }
 
 /// Whether a cell among numbers or dates says that it has no value.
@@ -26,30 +61,14 @@ pub(crate) fn is_missing(word: &str) -> bool {
     !word.ends_with(|c: char| c.is_ascii_digit()) && marks.iter().any(|mark| word.eq_ignore_ascii_case(mark))
 }
 
-/// The value of a number, `true` or `false`.
-pub(crate) fn number(word: &str) -> Option<f64> {
-    let flag = ["false", "true"].iter().position(|flag| word.eq_ignore_ascii_case(flag));
-    flag.map(|flag| flag as f64).or_else(|| word.parse().ok())
+/// `true` or `false`, in any case.
+pub(crate) fn flag(word: &str) -> Option<bool> {
+    ["false", "true"].iter().position(|flag| word.eq_ignore_ascii_case(flag)).map(|at| at == 1)
 }
 
-/// Appends the element that `word` spells. An integer type takes only whole numbers within its range.
-pub(crate) fn push_element(word: &str, dtype: DType, bytes: &mut Vec<u8>) -> Result<(), String> {
-    let value = number(word).ok_or_else(|| format!("{word:?} is not a number"))?;
-    let bits = match dtype {
-        DType::F32 => word.parse().unwrap_or(value as f32).to_bits().into(),
-        _ if let Some(bits) = crate::float_bits(dtype, value) => bits,
-        _ => {
-            let span = if dtype == DType::Bool { 2 } else { 1i128 << (8 * dtype.bytes()) };
-            let least = if dtype.is_signed() { -span / 2 } else { 0 };
-            let whole =
-                word.parse().ok().or((value.fract() == 0.0 && value.abs() <= 2f64.powi(53)).then_some(value as i128));
-            whole
-                .filter(|whole| (least..least + span).contains(whole))
-                .ok_or_else(|| format!("{word} is no {dtype}"))? as u64
-        }
-    };
-    bytes.extend_from_slice(&bits.to_le_bytes()[..dtype.bytes()]);
-    Ok(())
+/// The value of a number, `true` or `false`.
+pub(crate) fn number(word: &str) -> Option<f64> {
+    flag(word).map(f64::from).or_else(|| word.parse().ok())
 }
 
 /// The shortest spelling of an element that reads back as the same value.

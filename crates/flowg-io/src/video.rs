@@ -2,7 +2,8 @@
 //!
 //! The format does not name its colour matrix. This one is BT.601's, as in ffmpeg.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use flowg_ir::{DType, Tensor};
@@ -148,11 +149,24 @@ fn planes(image: &Pixels) -> Vec<u8> {
     planes
 }
 
+enum Sink {
+    Pending(PendingFile),
+    /// A file that has its name, and takes further frames at its end.
+    Named(File),
+    StandardOutput,
+}
+
+/// Adds to a file all that `bytes` holds, or nothing.
+fn append(file: &mut File, bytes: &[u8]) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    let written = flowg_ir::files::uninterrupted(|| file.write_all(bytes));
+    written.inspect_err(|_| _ = file.set_len(length).and_then(|()| file.seek(SeekFrom::End(0))))
+}
+
 /// A video in the making. A file takes its name at [`Writer::finish`].
 pub struct Writer {
     path: PathBuf,
-    /// None for the standard output.
-    file: Option<PendingFile>,
+    sink: Sink,
     rate: (u32, u32),
     size: Option<[usize; 2]>,
 }
@@ -163,8 +177,8 @@ impl Writer {
         if rate.0 == 0 || rate.1 == 0 {
             return Err(Error::new(path, "the rate of frames must be positive"));
         }
-        let file = (path != Path::new("-")).then(|| PendingFile::create(path)).transpose()?;
-        Ok(Self { path: path.into(), file, rate, size: None })
+        let sink = if path == Path::new("-") { Sink::StandardOutput } else { Sink::Pending(PendingFile::create(path)?) };
+        Ok(Self { path: path.into(), sink, rate, size: None })
     }
 
     /// Adds an image, of any kind that [`image::write`](crate::image::write) takes. The first fixes the size.
@@ -177,16 +191,23 @@ impl Writer {
             Some(size) => return Err(Error::new(&self.path, format!("{} follows frames of {size:?}", frame.ty()))),
         };
         self.size = Some([height, width]);
-        let write = |out: &mut dyn Write| writeln!(out, "{header}FRAME").and_then(|()| out.write_all(&planes(&image)));
-        match &mut self.file {
-            Some(file) => file.append(write),
-            None => crate::source::deliver(&self.path, write),
+        let bytes = [header.as_bytes(), b"FRAME\n", &planes(&image)].concat();
+        match &mut self.sink {
+            Sink::Pending(file) => file.append(|out| out.write_all(&bytes)),
+            Sink::Named(file) => append(file, &bytes).map_err(|cause| Error::of_writing(&self.path, cause)),
+            Sink::StandardOutput => crate::source::deliver(&self.path, |out| out.write_all(&bytes)),
         }
     }
 
-    /// Ends the video.
-    pub fn finish(self) -> Result<(), Error> {
+    /// Makes the video whole, and gives its file its name. Further frames may follow.
+    pub fn finish(&mut self) -> Result<(), Error> {
         self.size.ok_or_else(|| Error::new(&self.path, "a video needs a frame"))?;
-        self.file.map_or(Ok(()), PendingFile::commit)
+        self.sink = match std::mem::replace(&mut self.sink, Sink::StandardOutput) {
+            Sink::Pending(file) if self.path.is_file() || !self.path.exists() => Sink::Named(file.commit_open()?),
+            // A pipe has no name to take.
+            Sink::Pending(mut pipe) => pipe.append(|out| out.flush()).map(|()| Sink::Pending(pipe))?,
+            other => other,
+        };
+        Ok(())
     }
 }

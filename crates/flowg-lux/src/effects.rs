@@ -1,46 +1,18 @@
 //! What the host does around a run. It travels in the module's metadata, and names the outputs that carry its data.
+//!
+//! Compiled programs store it, so a field that is added needs a default, and nothing is taken away.
 
-use std::sync::Arc;
-
+use flowg_io::table::{Options, Style};
 use flowg_ir::{DType, Metadata};
 use serde::{Deserialize, Serialize};
+
+use crate::labels::Labels;
 
 const KEY: &str = "lux.effects";
 /// What the output that names a failed check holds if none failed.
 pub(crate) const NO_FAILURE: i32 = i32::MAX;
 /// The 32-bit words that `print` may write from branches and loops in one run.
 pub(crate) const LOG_WORDS: usize = 1 << 16;
-
-/// What the integers of an array stand for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Labels {
-    #[default]
-    None,
-    /// Positions in this sorted list, or -1 for an empty cell.
-    Texts(Arc<[String]>),
-    /// Days since 1970.
-    Dates,
-    /// Microseconds since 1970, as i64.
-    Times,
-}
-
-impl Labels {
-    /// A hash, which tells them from others without holding their texts.
-    pub(crate) fn fingerprint(&self) -> String {
-        let mut hasher = blake3::Hasher::new();
-        serde_json::to_writer(std::io::BufWriter::new(&mut hasher), self).expect("all of it is plain data");
-        hasher.finalize().to_hex()[..32].into()
-    }
-
-    /// What stands for an empty cell.
-    pub(crate) fn empty(&self) -> i64 {
-        match self {
-            Self::Dates => i32::MIN.into(),
-            Self::Times => i64::MIN,
-            _ => -1,
-        }
-    }
-}
 
 /// A value, with each array as the number of an output. In a logged line that is the number of an array of the line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,6 +34,12 @@ pub(crate) enum Action {
         path: String,
         value: Datum,
         rate: Option<f64>,
+        /// How a file stored each field of a record.
+        #[serde(default)]
+        styles: Vec<Style>,
+        /// The bits of a sound's integers.
+        #[serde(default)]
+        bits: Option<u16>,
     },
     /// The next frame of a video.
     Frame {
@@ -79,6 +57,17 @@ pub(crate) enum Action {
         path: Option<String>,
         points: bool,
     },
+}
+
+impl Action {
+    /// The path that it writes.
+    pub(crate) fn destination(&self) -> Option<&str> {
+        match self {
+            Self::Print(_) => None,
+            Self::Write { path, .. } | Self::Frame { path, .. } => Some(path),
+            Self::Show { path, .. } | Self::Plot { path, .. } => path.as_deref(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -112,18 +101,43 @@ pub(crate) struct Check {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Read {
     pub(crate) input: String,
+    /// A path, or a URL without its secrets.
     pub(crate) source: String,
+    /// Whether the URL had secrets, so that a run has to be given it.
+    #[serde(default)]
+    pub(crate) is_withheld: bool,
+    #[serde(default)]
+    pub(crate) encoding: Option<String>,
     /// The column or the array in it, if it has several.
     pub(crate) part: String,
     pub(crate) decoder: Decoder,
-    /// The [fingerprint](Labels::fingerprint) of what its integers stand for.
+    /// The [fingerprint](crate::labels::fingerprint) of what its integers stand for.
     pub(crate) labels: String,
+    /// What they stand for, unless that is a list of texts.
+    #[serde(default)]
+    pub(crate) meaning: Option<Labels>,
+    /// Whether the program asks for its floats in a narrower type, to which the host rounds them.
+    #[serde(default)]
+    pub(crate) is_cast: bool,
+    /// How many effects come before it.
+    #[serde(default)]
+    pub(crate) after: usize,
+    /// The rate of a sound or an animation, which the graph holds as a number.
+    #[serde(default)]
+    pub(crate) rate: Option<f64>,
+    /// The hash of the file, if the graph holds constants that were computed from it.
+    #[serde(default)]
+    pub(crate) digest: Option<String>,
+    /// Whether the program uses all columns of the table, and so may mean any that it has.
+    #[serde(default)]
+    pub(crate) takes_all: bool,
 }
 
 /// Which function read a file, and with what options.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Decoder {
-    /// `doubles`, `decimal_comma`, `day_first` and `header`.
+    Columns(Options),
+    /// A table in the first compiled programs, with `doubles`, `decimal_comma`, `day_first` and `header`.
     Table([Option<bool>; 4]),
     Array {
         doubles: bool,
@@ -149,9 +163,41 @@ pub(crate) struct Effects {
     /// The stages that have regulators.
     pub(crate) stages: Vec<String>,
     pub(crate) controls: Vec<(String, DType)>,
+    /// The inputs that take the codes of texts in the program, among the [open](Labels::OpenTexts) texts of a run.
+    #[serde(default)]
+    pub(crate) codes: Vec<(String, Vec<String>)>,
+    /// The input that takes that list of texts, as JSON, for the host to print and write by.
+    #[serde(default)]
+    pub(crate) dictionary: Option<String>,
+    /// What each size that a file decides was when the program was compiled.
+    #[serde(default)]
+    pub(crate) sizes: Vec<(String, i64)>,
+}
+
+impl Datum {
+    fn fix_texts(&mut self, texts: &Labels) {
+        match self {
+            Self::Array(_, labels @ Labels::OpenTexts) => labels.clone_from(texts),
+            Self::Message(pieces) => pieces.iter_mut().for_each(|(piece, _)| piece.fix_texts(texts)),
+            Self::List(members) | Self::Tuple(members) => members.iter_mut().for_each(|member| member.fix_texts(texts)),
+            Self::Record(fields) => fields.iter_mut().for_each(|(_, field)| field.fix_texts(texts)),
+            Self::Text(_) | Self::Number(_) | Self::Array(..) => {}
+        }
+    }
 }
 
 impl Effects {
+    /// Says which texts the open ones are.
+    pub(crate) fn fix_texts(&mut self, texts: &Labels) {
+        let of_actions = self.effects.iter_mut().filter_map(|effect| match &mut effect.action {
+            Action::Print(value) | Action::Write { value, .. } => Some(value),
+            _ => None,
+        });
+        let of_checks = self.checks.iter_mut().map(|check| &mut check.message);
+        let of_lines = self.lines.iter_mut().map(|line| &mut line.text);
+        of_actions.chain(of_checks).chain(of_lines).for_each(|datum| datum.fix_texts(texts));
+    }
+
     pub(crate) fn store(&self, metadata: &mut Metadata) {
         metadata.set(KEY, serde_json::to_string(self).expect("all of it is plain data"));
     }

@@ -93,19 +93,21 @@ impl Fault {
         self.0.span.iter().chain(&self.0.calls).copied().find(|&span| !files.is_library(span)).or(self.0.span)
     }
 
-    pub(crate) fn render(&self, files: &Files) -> String {
+    /// `masked` hides the secrets in a text, and keeps all else in its place.
+    pub(crate) fn render(&self, files: &Files, masked: impl Fn(&str) -> String) -> String {
         let Details { message, labels, help, calls, .. } = &*self.0;
+        let message = masked(message);
         let Some(span) = self.place(files) else { return format!("error: {message}") };
         let (file, range) = (files.get(span.file), |span: Span| span.start as usize..span.end as usize);
         let labels: Vec<_> = labels.iter().filter(|(at, _)| at.file == span.file).collect();
         let first_line = files.text(span).find('\n').map_or(span.end, |len| span.start + len as u32);
-        let snippet = Snippet::source(&*file.text)
+        let snippet = Snippet::source(masked(&file.text))
             .path(&file.name)
             .annotation(AnnotationKind::Primary.span(range(Span { end: first_line, ..span })))
             .annotations(labels.iter().map(|(at, text)| AnnotationKind::Context.span(range(*at)).label(text)));
         let outermost = calls.iter().rfind(|&&call| !files.is_library(call) && call != span);
         let note = outermost.map(|&call| Level::NOTE.message(format!("called from {}", files.place(call))));
-        let help = help.iter().map(|text| Level::HELP.message(text));
+        let help = help.iter().map(|text| Level::HELP.message(masked(text)));
         Renderer::plain().render(&[Level::ERROR.primary_title(message).element(snippet).elements(note).elements(help)])
     }
 }
@@ -118,6 +120,12 @@ impl From<flowg_ir::Error> for Fault {
 
 impl From<flowg_io::Error> for Fault {
     fn from(error: flowg_io::Error) -> Self {
+        Self::new(error)
+    }
+}
+
+impl From<crate::Error> for Fault {
+    fn from(error: crate::Error) -> Self {
         Self::new(error)
     }
 }

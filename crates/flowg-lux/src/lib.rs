@@ -12,19 +12,22 @@
 //! ```
 
 mod builtins;
+mod compile;
 mod draft;
 mod effects;
 mod eval;
 mod fault;
 mod files;
 mod host;
+mod labels;
 mod prompt;
 mod source;
 mod syntax;
 mod value;
 
-use flowg_ir::{Bindings, Module, Tensor, Type};
+use flowg_ir::Type;
 
+pub use compile::Program;
 pub use host::{Header, Status};
 #[doc(hidden)]
 pub use host::{Host, Outcome};
@@ -90,8 +93,8 @@ impl Evaluator {
         let faults = std::mem::take(&mut self.faults);
         let is_real = |fault: &&Fault| fault.0.severity != Severity::NeedsSizes;
         let inputs = (!faults.is_empty() && !faults.iter().any(|fault| is_real(&fault))).then(Vec::new);
-        let shown =
-            faults.iter().filter(|fault| inputs.is_some() || is_real(fault)).map(|fault| fault.render(&self.files));
+        let shown = faults.iter().filter(|fault| inputs.is_some() || is_real(fault));
+        let shown = shown.map(|fault| fault.render(&self.files, |text| self.sources.masked(text)));
         let text = shown.collect::<Vec<_>>().join("\n\n");
         // Whoever prints it says "error" first.
         result.ok().filter(|_| faults.is_empty()).ok_or(Error {
@@ -99,62 +102,5 @@ impl Evaluator {
             inputs,
             cause: None,
         })
-    }
-}
-
-/// A compiled program. Its module has one function, `main`.
-#[derive(Clone)]
-pub struct Program {
-    module: Module,
-    inputs: Vec<(String, Type)>,
-    data: Vec<Tensor>,
-    /// Which of the data is a video's frame.
-    frame: Option<usize>,
-    source: Source,
-}
-
-impl Source {
-    /// Compiles it, with these sizes in the types of its inputs fixed.
-    pub fn compile(&self, sizes: &Bindings) -> Result<Program, Error> {
-        let mut evaluator = Evaluator::new(self.clone()).map_err(|fault| Error::new(&fault.0.message))?;
-        let mut ports = Vec::new();
-        let built = evaluator.program(sizes, &mut ports).and_then(|results| {
-            let stores = evaluator.stores()?;
-            let built = evaluator.faults.is_empty().then(|| evaluator.module_of(&ports, &results, &stores));
-            evaluator.check_the_rest().and_then(|()| built.unwrap_or_else(|| Err(Fault::echo())))
-        });
-        let inputs = evaluator.types_of(&ports);
-        let (module, data) = evaluator
-            .verdict(built)
-            .map_err(|error| Error { inputs: error.inputs.and(Some(inputs.clone())), ..error })?;
-        let recorder = &evaluator.recorder;
-        let frame = recorder.reads.iter().find(|read| recorder.stream.is_some_and(|(frame, _)| frame == read.0));
-        let frame =
-            frame.and_then(|(_, frame, _)| recorder.effects.reads.iter().position(|read| read.input == frame.input));
-        Ok(Program { module, inputs, data, frame, source: self.clone() })
-    }
-}
-
-impl Program {
-    /// The graph. What the program prints, writes and checks is further outputs, which `flowg-runtime` acts on.
-    pub fn module(&self) -> &Module {
-        &self.module
-    }
-
-    /// The inputs that `main` declares. Those for the files that it reads follow them.
-    pub fn inputs(&self) -> &[(String, Type)] {
-        &self.inputs
-    }
-
-    /// The inputs for the files that it reads.
-    pub fn data(&self) -> &[Tensor] {
-        &self.data
-    }
-
-    /// The same for the next frame of the video that it reads, if there is one.
-    #[doc(hidden)]
-    pub fn next_data(&self) -> Result<Option<Vec<Tensor>>, Error> {
-        let Some(at) = self.frame else { return Ok(None) };
-        Ok(self.source.next_frame()?.map(|frame| [&self.data[..at], &[frame], &self.data[at + 1..]].concat()))
     }
 }

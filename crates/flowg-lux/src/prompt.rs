@@ -63,7 +63,7 @@ fn reachable(evaluator: &Evaluator) -> Vec<Variable> {
 impl Prompt {
     /// A prompt that imports and reads as `source` would.
     pub fn new(source: Source) -> Result<Self, Error> {
-        let mut evaluator = Evaluator::new(source).map_err(|fault| Error::new(&fault.0.message))?;
+        let mut evaluator = Evaluator::new(source, DType::F32, Default::default()).map_err(|fault| Error::new(&fault.0.message))?;
         evaluator.is_interactive = true;
         Ok(Self { evaluator, sizes: Bindings::new() })
     }
@@ -109,6 +109,8 @@ impl Prompt {
         let e = &mut self.evaluator;
         e.d.restart();
         e.steps = 0;
+        e.wants_f64.set(false);
+        e.sources.restart();
         e.recorder.restart(&mut e.d)?;
         e.stages.restart(&mut e.d)?;
         e.file("input", text, Some(PathBuf::new()))
@@ -117,6 +119,7 @@ impl Prompt {
     /// The type of an expression, which is not run.
     pub fn type_of(&mut self, text: &str) -> Result<String, Error> {
         let before = self.snapshot();
+        self.evaluator.source.forget();
         let described =
             self.evaluate(text).map(|value| self.with_known_sizes(&value)).map(|x| self.evaluator.describe(&x));
         self.restore(before);
@@ -130,7 +133,19 @@ impl Prompt {
     }
 
     /// Compiles a line. If it ends in a value, its run prints that.
+    /// From the first line that computes in f64 on, plain numbers are f64.
     pub fn compile(&mut self, text: &str) -> Result<Line, Error> {
+        self.evaluator.source.forget();
+        let line = self.attempt(text);
+        if !self.evaluator.needs_f64(line.as_ref().ok().map(|line| &line.module)) {
+            return line;
+        }
+        line.into_iter().for_each(|line| self.reject(line));
+        self.evaluator.float = DType::F64;
+        self.attempt(text).inspect_err(|_| self.evaluator.float = DType::F32)
+    }
+
+    fn attempt(&mut self, text: &str) -> Result<Line, Error> {
         let before = self.snapshot();
         let built = self.evaluate(text).and_then(|value| {
             let e = &mut self.evaluator;
@@ -171,7 +186,10 @@ impl Prompt {
 
     /// Keeps what a line has made, given the outputs of its run.
     pub fn accept(&mut self, line: Line, outputs: &[Tensor]) {
-        line.kept.into_iter().for_each(|(id, slot)| self.evaluator.d.equate(id, slot));
+        for (id, slot) in line.kept {
+            self.evaluator.remember(id);
+            self.evaluator.d.equate(id, slot);
+        }
         line.measured.into_iter().for_each(|(symbol, output)| self.sizes.set(&symbol, outputs[output].to_i64()[0]));
     }
 

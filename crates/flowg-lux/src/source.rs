@@ -1,8 +1,10 @@
-//! A program's text, and what it has read. A pipe or a URL is read once, however often the program is compiled.
+//! A program's text, and what it has read. A pipe or a URL is read once, however often the program is compiled,
+//! and a file again whenever it has changed.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
 use flowg_io::table::{self, Table};
 use flowg_io::video;
@@ -24,10 +26,36 @@ pub trait Services: Send + Sync {
     }
 }
 
+/// What tells that a regular file has changed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    len: u64,
+    modified: Option<SystemTime>,
+    node: u64,
+}
+
+impl Stamp {
+    pub(crate) fn of(path: &str) -> Option<Self> {
+        let metadata = std::fs::metadata(path).ok().filter(|metadata| metadata.is_file() && path != "-")?;
+        #[cfg(unix)]
+        let node = std::os::unix::fs::MetadataExt::ino(&metadata);
+        #[cfg(not(unix))]
+        let node = 0;
+        Some(Self { len: metadata.len(), modified: metadata.modified().ok(), node })
+    }
+}
+
+struct Fetched {
+    file: flowg_io::Source,
+    stamp: Option<Stamp>,
+    /// By their encoding and options.
+    tables: HashMap<(Option<String>, table::Options), Arc<Table>>,
+}
+
 #[derive(Default)]
 struct Cache {
-    files: HashMap<String, flowg_io::Source>,
-    tables: HashMap<String, Arc<Table>>,
+    /// By their whole path or URL.
+    files: HashMap<String, Fetched>,
     /// A video, and its first frame.
     video: Option<(video::Reader, Tensor)>,
 }
@@ -38,6 +66,8 @@ pub struct Source {
     pub(crate) name: String,
     pub(crate) text: Arc<str>,
     pub(crate) folder: PathBuf,
+    /// Its file, if it has one.
+    pub(crate) path: Option<PathBuf>,
     pub(crate) settings: Vec<(String, String)>,
     pub(crate) regulates: bool,
     services: Option<Arc<dyn Services>>,
@@ -46,26 +76,18 @@ pub struct Source {
 
 /// UTF-8, or UTF-16 with a byte order mark.
 pub(crate) fn read_source(path: &Path) -> Result<String, flowg_io::Error> {
-    let refuse = |cause: String| flowg_io::Error::new(path, cause);
     let file = flowg_io::Source::map(path)?;
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
-            .map_err(|cause| cause.to_string())
-    };
-    let text = match &file.bytes()[..] {
-        all if all.len() as u64 > MAX_SOURCE_BYTES => Err(format!("it is longer than {MAX_SOURCE_BYTES} bytes")),
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        all => String::from_utf8(all.into()).map_err(|cause| format!("it is not UTF-8: {cause}")),
-    };
-    text.map_err(refuse)
+    if file.bytes().len() as u64 > MAX_SOURCE_BYTES {
+        return Err(flowg_io::Error::new(path, format!("it is longer than {MAX_SOURCE_BYTES} bytes")));
+    }
+    Ok(file.text()?.into_owned())
 }
 
 impl Source {
     /// A program that errors call `name`, and whose imports lie in the current folder.
     pub fn new(name: impl Into<String>, text: &str) -> Self {
-        let (folder, settings, services, cache) = Default::default();
-        Self { name: name.into(), text: text.into(), folder, settings, regulates: true, services, cache }
+        let (folder, path, settings, services, cache) = Default::default();
+        Self { name: name.into(), text: text.into(), folder, path, settings, regulates: true, services, cache }
     }
 
     /// Reads a file, whose imports lie beside it.
@@ -73,6 +95,7 @@ impl Source {
         let path = path.as_ref();
         let mut source = Self::new(path.display().to_string(), &read_source(path)?);
         source.folder = path.parent().map(Path::to_owned).unwrap_or_default();
+        source.path = path.canonicalize().ok();
         Ok(source)
     }
 
@@ -117,31 +140,47 @@ impl Source {
         self.services.as_ref().map_or(Ok(()), |services| services.check_kernel(custom))
     }
 
-    pub(crate) fn fetch(&self, path: &str, afresh: bool) -> Result<flowg_io::Source, flowg_io::Error> {
-        if afresh {
-            return flowg_io::fetch(path);
+    /// Makes the next reads fetch pipes and URLs again too.
+    pub(crate) fn forget(&self) {
+        self.cache().files.clear();
+    }
+
+    /// Each file that has been read, as it was then.
+    pub(crate) fn stamps(&self) -> Vec<(String, Option<Stamp>)> {
+        self.cache().files.iter().map(|(path, fetched)| (path.clone(), fetched.stamp)).collect()
+    }
+
+    fn with_fetched<T>(
+        &self,
+        path: &str,
+        work: impl FnOnce(&mut Fetched) -> Result<T, flowg_io::Error>,
+    ) -> Result<T, flowg_io::Error> {
+        let (mut cache, stamp) = (self.cache(), Stamp::of(path));
+        if cache.files.get(path).is_none_or(|known| known.stamp != stamp) {
+            cache.files.insert(path.into(), Fetched { file: flowg_io::fetch(path)?, stamp, tables: HashMap::new() });
         }
-        let mut cache = self.cache();
-        if !cache.files.contains_key(path) {
-            cache.files.insert(path.into(), flowg_io::fetch(path)?);
-        }
-        Ok(cache.files[path].clone())
+        work(cache.files.get_mut(path).expect("fetched above"))
+    }
+
+    pub(crate) fn fetch(&self, path: &str, encoding: Option<&str>) -> Result<flowg_io::Source, flowg_io::Error> {
+        self.with_fetched(path, |known| encoding.into_iter().try_fold(known.file.clone(), flowg_io::Source::with_encoding))
     }
 
     pub(crate) fn table(
         &self,
-        file: &flowg_io::Source,
+        path: &str,
+        encoding: Option<&str>,
         options: &table::Options,
-        afresh: bool,
     ) -> Result<Arc<Table>, flowg_io::Error> {
-        if afresh {
-            return table::read(file, options).map(Arc::new);
-        }
-        let (key, mut cache) = (format!("{options:?} {}", file.name()), self.cache());
-        if !cache.tables.contains_key(&key) {
-            cache.tables.insert(key.clone(), table::read(file, options)?.into());
-        }
-        Ok(cache.tables[&key].clone())
+        let (file, key) = (self.fetch(path, encoding)?, (encoding.map(Into::into), options.clone()));
+        self.with_fetched(path, |known| {
+            if !known.tables.contains_key(&key) {
+                let table = table::read(&file, options)?;
+                table.notes().iter().for_each(|note| file.tell(note));
+                known.tables.insert(key.clone(), table.into());
+            }
+            Ok(known.tables[&key].clone())
+        })
     }
 
     /// With the frames in a second.

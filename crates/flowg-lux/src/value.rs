@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use crate::builtins::Builtin;
 use crate::draft::Id;
-use crate::effects::Labels;
+use crate::labels::Labels;
 use crate::eval::{Bits, Coding, Model};
 use crate::fault::{Fault, Result, Severity};
 use crate::syntax::tree::{Function, Name};

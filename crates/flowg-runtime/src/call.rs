@@ -50,8 +50,8 @@ pub struct Call {
     inputs: Vec<Tensor>,
     output_names: Vec<String>,
     particular: Option<Particular>,
-    /// If it was compiled from Lux just now.
-    pub(crate) program: Option<flowg_lux::Program>,
+    /// If it is one of a Lux program.
+    pub(crate) program: Option<crate::lux::Performer>,
 }
 
 impl Call {
@@ -135,9 +135,15 @@ impl Model {
 
     /// Reads a tensor file of any format. It gives the inputs that it names, or else the one called `name`.
     pub fn read_inputs(&self, function: &str, path: &Path, name: Option<&str>) -> Result<Vec<(String, Datum)>> {
-        let inputs = self.inputs(function)?;
+        self.parse_inputs(function, &flowg_io::Source::map(path)?, name)
+    }
+
+    /// The same for a file that has been mapped, and perhaps been given an encoding.
+    #[doc(hidden)]
+    pub fn parse_inputs(&self, function: &str, file: &flowg_io::Source, name: Option<&str>) -> Result<Vec<(String, Datum)>> {
+        let (inputs, path) = (self.inputs(function)?, file.path());
         let find = |name: &str| inputs.iter().find(|input| input.name == name);
-        let datum = match flowg_io::read(path, &|key| key.and_then(find).or(name.and_then(find))?.ty.clone())? {
+        let datum = match flowg_io::parse(file, &|key| key.and_then(find).or(name.and_then(find))?.ty.clone())? {
             None if let Some(source) = self.onnx_ports() => {
                 onnx::read_pb(path, source.inputs().iter().find(|port| Some(port.name()) == name))?
             }
@@ -172,7 +178,7 @@ impl Model {
         }
         self.check_rights()?;
         self.reading(|| match &self.origin {
-            Origin::Settled => self.general_call(function, given, sizes),
+            Origin::Settled => self.settled_call(function, given, sizes),
             Origin::Onnx(source) => self.onnx_call(source, given, sizes),
             Origin::Torch(source) => self.torch_call(source, given, sizes),
             Origin::Lux(script) => script.call(self, given, sizes),

@@ -1,8 +1,8 @@
 //! What a model declares that it does besides computing, and whether it may.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use flowg_io::Datum;
+use flowg_io::{Datum, url};
 use flowg_ir::{FunctionGraph, Op};
 use flowg_lux::Host;
 use flowg_rights::{Effect, Rights};
@@ -72,18 +72,90 @@ impl Model {
         self.effects()?.iter().filter(is_certain).try_for_each(|effect| self.check(effect))
     }
 
+    /// The URLs that a Lux program reads and that, once it is compiled, [`Sources`] has to give it whole.
+    pub fn withheld_sources(&self) -> Result<Vec<String>> {
+        Ok(Host::of(self.metadata())?.iter().flat_map(Host::withheld).map(Into::into).collect())
+    }
+
     /// Reads the files and URLs that a compiled Lux program names, for those of its inputs that are not `given`.
     pub fn read_sources(&self, given: &[(String, Datum)]) -> Result<Vec<(String, Datum)>> {
-        let Some(host) = Host::of(self.metadata())?.filter(|_| !self.is_source()) else { return Ok(vec![]) };
-        let is_open = |input: &str| given.iter().all(|(name, _)| name != input);
-        let sources: BTreeSet<_> =
-            host.sources().filter(|(input, _)| is_open(input)).map(|(_, source)| source).collect();
-        sources.iter().try_for_each(|source| self.check(&Effect::reading(source)))?;
-        let mut read = Vec::new();
-        for source in sources {
-            let inputs = host.read(source, &flowg_io::fetch_directly(source)?)?.into_iter();
-            read.extend(inputs.filter(|(input, _)| is_open(input)).map(|(input, tensor)| (input, tensor.into())));
+        self.read_sources_with(given, &Sources::new())
+    }
+
+    /// The same, with some of them found elsewhere.
+    pub fn read_sources_with(&self, given: &[(String, Datum)], sources: &Sources) -> Result<Vec<(String, Datum)>> {
+        let Some(host) = Host::of(self.metadata())?.filter(|_| !self.is_source()) else {
+            let refusal = || Error::Input(format!("{}: only a compiled Lux program takes sources", self.name()));
+            return sources.given.is_empty().then(Vec::new).ok_or_else(refusal);
+        };
+        let mut open: Vec<_> = self.signatures().into_iter().take(1).flat_map(|signature| signature.inputs).collect();
+        open.retain(|(input, _)| given.iter().all(|(name, _)| name != input));
+        let (names, found) = (open.iter().map(|(name, _)| &**name).collect::<BTreeSet<_>>(), sources.assign(&host)?);
+        let (mut places, withheld) = (BTreeMap::new(), host.withheld());
+        for (_, source) in host.sources().filter(|(input, _)| names.contains(input)) {
+            let place = found.get(source).copied().or((!withheld.contains(&source)).then_some(source));
+            let place = place.ok_or_else(|| {
+                Error::Input(format!(
+                    "{}: it reads {source}, and holds neither the password nor the query of that URL; give the whole \
+                     source with --source URL",
+                    self.name()
+                ))
+            })?;
+            if places.insert(source, place).is_none() {
+                self.check(&Effect::reading(place))?;
+                host.check_order(source, place)?;
+            }
         }
-        Ok(read)
+        let files = places.into_iter().map(|(source, place)| Ok((source, sources.fetch(place)?)));
+        let inputs = host.read(&open, &files.collect::<Result<_>>()?)?;
+        Ok(inputs.into_iter().map(|(input, tensor)| (input, tensor.into())).collect())
+    }
+}
+
+/// Where a compiled Lux program finds what it reads, if that is not where it says. It holds no URL's password or query.
+#[derive(Clone, Default)]
+pub struct Sources {
+    given: Vec<String>,
+    encoding: Option<String>,
+}
+
+impl Sources {
+    /// All is read from where the program says.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds `NAME=SOURCE`: a path or a URL in place of the one that the program calls NAME. A URL alone stands for the
+    /// next that differs from it only in its password and its query.
+    #[must_use]
+    pub fn with(mut self, source: impl Into<String>) -> Self {
+        self.given.push(source.into());
+        self
+    }
+
+    /// The encoding of the texts for which the program names none.
+    #[must_use]
+    pub fn encoding(self, label: impl Into<String>) -> Self {
+        Self { encoding: Some(label.into()), ..self }
+    }
+
+    /// What each stands for, by the program's name of that.
+    fn assign<'a>(&'a self, host: &'a Host) -> Result<BTreeMap<&'a str, &'a str>> {
+        let (names, mut found) = (host.sources().map(|(_, source)| source).collect::<BTreeSet<_>>(), BTreeMap::new());
+        let named = |text: &'a str| names.iter().find_map(|&name| Some((name, text.strip_prefix(name)?.strip_prefix('=')?)));
+        found.extend(self.given.iter().filter_map(|text| named(text)));
+        for text in self.given.iter().filter(|text| named(text).is_none()) {
+            let fits = |name: &&str| !found.contains_key(name) && url::shortened(name) == url::shortened(text);
+            let name = host.withheld().into_iter().find(fits).ok_or_else(|| {
+                let names: Vec<_> = names.iter().map(|name| url::masked(name)).collect();
+                Error::Input(format!("{} is none of the program's sources, {names:?}; give NAME=SOURCE", url::masked(text)))
+            })?;
+            found.insert(name, text);
+        }
+        Ok(found)
+    }
+
+    fn fetch(&self, place: &str) -> Result<flowg_io::Source> {
+        Ok(self.encoding.iter().try_fold(flowg_io::fetch_directly(place)?, |file, label| file.with_encoding(label))?)
     }
 }

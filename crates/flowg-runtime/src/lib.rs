@@ -66,6 +66,7 @@ pub use flowg_io::Datum;
 pub use flowg_lux::{Header, Source as LuxSource, Status};
 #[doc(inline)]
 pub use flowg_vm::Timing;
+pub use effects::Sources;
 pub use load::{LoadOptions, locate};
 #[doc(hidden)]
 pub use lux::Probe;

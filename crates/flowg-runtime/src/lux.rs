@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use flowg_io::Datum;
 use flowg_ir::{Bindings, CustomOp, Dim, Module, Symbol, Tensor, Type};
@@ -79,10 +79,21 @@ impl Script {
             .with_precision(model.precision)
     }
 
-    /// The program is compiled again for the sizes at hand, and the files that it reads follow the given inputs.
+    /// What to hand the emitter of `format`. One that flowg runs again reads files of any size, if the program can.
+    pub(crate) fn emitted(&self, model: &Model, format: &str) -> Result<Module> {
+        let program = self.program.as_ref().ok_or_else(|| model.no_graph())?;
+        program.check_secrets()?;
+        if !["fg", "text"].contains(&format) {
+            return model.graph().cloned();
+        }
+        Model::from_module(model.name(), program.general()).with_precision(model.precision)?.graph().cloned()
+    }
+
+    /// The program is compiled again for the sizes and the files at hand, and the files that it reads follow the given inputs.
     pub(crate) fn call(&self, model: &Model, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
         let sizes = Signature::sizes_of_main(&self.inputs, given, sizes)?;
-        let model = if sizes.iter().next().is_some() { self.with_sizes(model, &sizes)? } else { model.clone() };
+        let is_outdated = sizes.iter().next().is_some() || self.program.as_ref().is_some_and(Program::is_stale);
+        let model = if is_outdated { self.with_sizes(model, &sizes)? } else { model.clone() };
         let program = match &model.origin {
             Origin::Lux(script) if let Some(program) = &script.program => program.clone(),
             _ => return Err(model.no_graph()),
@@ -90,10 +101,36 @@ impl Script {
         let names = program.module().functions()[0].inputs()[self.inputs.len()..].iter().map(|(name, _)| name.clone());
         let all: Vec<_> =
             given.iter().cloned().chain(names.zip(program.data().iter().cloned().map(Datum::Tensor))).collect();
-        let mut call = model.general_call("main", &all, &Bindings::new())?;
-        call.program = Some(program);
-        Ok(call)
+        model.general_call("main", &all, &Bindings::new())?.performed(Some(program))
     }
+}
+
+impl Model {
+    /// The sizes that the files of a compiled Lux program decide, as they were when it was compiled.
+    #[doc(hidden)]
+    pub fn usual_sizes(&self) -> Result<Bindings> {
+        Ok(Host::of(self.metadata())?.iter().flat_map(Host::sizes).cloned().collect())
+    }
+
+    /// A call of a graph that is all there is to its model. A compiled Lux program's is fitted to its files, as its
+    /// source's would be.
+    pub(crate) fn settled_call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
+        let call = self.general_call(function, given, sizes)?;
+        let (open, fixed) = (self.usual_sizes()?, call.workload().fixed());
+        let of_files: Bindings = open.iter().filter_map(|(name, _)| Some((name, fixed.get(name)?))).collect();
+        if of_files.iter().next().is_none() {
+            return call.performed(None);
+        }
+        self.clone().with_sizes(&of_files)?.general_call(function, given, sizes)?.performed(None)
+    }
+}
+
+/// What lasts from one performance of a Lux program to the next.
+pub(crate) struct Performer {
+    /// If it was compiled from its source just now.
+    program: Option<Program>,
+    /// The host, and whether it has performed.
+    host: Mutex<(Host, bool)>,
 }
 
 /// How a call ended.
@@ -131,21 +168,49 @@ impl Monitor {
 
 impl Call {
     pub(crate) fn host(&self) -> Result<Option<Host>> {
-        Ok(Host::of(self.workload().model.metadata())?)
+        let model = &self.workload().model;
+        let mut host = Host::of(model.metadata())?;
+        if let Some(host) = &mut host {
+            let names = model.signatures().into_iter().find(|signature| signature.name == self.function());
+            let place = |name: &str| names.as_ref()?.inputs.iter().position(|(own, _)| own == name);
+            host.learn_texts(|name| self.inputs().get(place(name)?).cloned());
+        }
+        Ok(host)
+    }
+
+    fn performed(mut self, program: Option<Program>) -> Result<Self> {
+        self.program = self.host()?.map(|host| Performer { program, host: Mutex::new((host.allow_writing(), false)) });
+        Ok(self)
+    }
+
+    /// Refuses a call that cannot be performed twice, since the second time it would not see what its files hold.
+    pub fn check_repeatable(&self) -> Result<()> {
+        if self.program.as_ref().and_then(|own| own.program.as_ref()).is_some_and(Program::reads_frames) {
+            return Err(Error::Input("a program that reads a video runs once for each frame, and no more".into()));
+        }
+        Ok(self.host()?.iter().try_for_each(Host::check_repeatable)?)
     }
 
     /// Runs it and does its input and output: what a Lux program prints goes to `console`. A program that reads a video
-    /// runs once for each frame.
+    /// runs once for each frame. A further performance adds its frames to the videos of those before.
     pub fn perform(&self, session: &mut dyn Session, console: &mut dyn Write) -> Result<Performance> {
-        let results = session.run(self.function(), self.inputs())?;
-        let Some(host) = self.host()? else {
-            return Ok(Performance { outputs: self.outputs(results)?, request: None });
+        let Some(Performer { program, host }) = &self.program else {
+            return Ok(Performance { outputs: self.outputs(session.run(self.function(), self.inputs())?)?, request: None });
         };
+        let (host, has_performed) = &mut *host.lock().unwrap_or_else(PoisonError::into_inner);
+        let reads_frames = program.as_ref().is_some_and(Program::reads_frames);
+        if *has_performed && reads_frames {
+            self.check_repeatable()?;
+        } else if std::mem::replace(has_performed, true) || reads_frames {
+            host.check_repeatable()?;
+        }
+        let results = session.run(self.function(), self.inputs())?;
         // A link may have changed while it ran.
         self.workload().model.check_rights()?;
-        let mut host = host.allow_writing();
         let mut outcome = host.perform(results, console)?;
-        while let Some(data) = self.program.as_ref().map(Program::next_data).transpose()?.flatten() {
+        while outcome.request.is_none()
+            && let Some(data) = program.as_ref().map(Program::next_data).transpose()?.flatten()
+        {
             let inputs: Vec<Tensor> = [&self.inputs()[..self.inputs().len() - data.len()], &data].concat();
             outcome = host.perform(session.run(self.function(), &inputs)?, console)?;
         }

@@ -248,6 +248,9 @@ impl Model {
     ///
     /// Other runtimes cannot import an undetermined model again, so they get a graph that computes more for itself.
     pub fn to_emitted(&self, format: &str, sizes: &Bindings) -> Result<Module> {
+        if let (Form::Graph(_), Origin::Lux(script)) = (&self.form, &self.origin) {
+            return script.emitted(self, format);
+        }
         if format == "fg" {
             return self.to_stored();
         }

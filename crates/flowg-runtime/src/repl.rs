@@ -13,12 +13,14 @@ pub struct Repl {
     prompt: Prompt,
     device: Box<dyn Device>,
     session: Option<Box<dyn Session>>,
+    /// That of the last line, with the videos that all lines have begun.
+    host: Option<Host>,
 }
 
 impl Repl {
     /// One with no values yet.
     pub fn new(device: Box<dyn Device>) -> Result<Self> {
-        Ok(Self { prompt: Prompt::new(crate::lux::served(Source::new("input", "")))?, device, session: None })
+        Ok(Self { prompt: Prompt::new(crate::lux::served(Source::new("input", "")))?, device, session: None, host: None })
     }
 
     /// Whether more lines must follow before text can run.
@@ -54,7 +56,9 @@ impl Repl {
             none => none.insert(self.device.load(&workload, &mut |_, _| ())?),
         };
         let outputs = session.run("main", &line.data)?;
-        if let Some(mut host) = Host::of(line.module.metadata())?.map(Host::allow_writing) {
+        if let Some(host) = Host::of(line.module.metadata())?.map(Host::allow_writing) {
+            let host = self.host.take().into_iter().fold(host, Host::following);
+            let host = self.host.insert(host);
             host.perform(outputs.clone(), console)?;
             host.finish()?;
         }

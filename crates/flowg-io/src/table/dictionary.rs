@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::Kind;
+use super::{Kind, compare_numerals, is_numeral};
 
 /// Gives each text a code as it comes, and sorts them at the end.
 #[derive(Default)]
@@ -14,10 +14,13 @@ impl Dictionary {
         self.0.get(word).copied().unwrap_or_else(|| *self.0.entry(word.into()).or_insert(next))
     }
 
-    /// Renumbers the little-endian `codes` in the texts' order; negative ones stay.
-    pub(super) fn finish(self, codes: &mut [u8]) -> Kind {
+    /// Renumbers the little-endian `codes` in the texts' order; negative ones stay. Numerals go `by_value` if asked.
+    pub(super) fn finish(self, codes: &mut [u8], by_value: bool) -> Kind {
         let mut words: Vec<_> = self.0.into_iter().collect();
         words.sort_unstable();
+        if by_value && words.iter().all(|(word, _)| is_numeral(word)) {
+            words.sort_by(|a, b| compare_numerals(&a.0, &b.0));
+        }
         let mut ranks = vec![0; words.len()];
         words.iter().zip(0..).for_each(|((_, code), rank)| ranks[*code as usize] = rank);
         for code in codes.as_chunks_mut().0 {

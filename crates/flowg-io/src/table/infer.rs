@@ -3,22 +3,16 @@
 use flowg_ir::{DType, Tensor};
 
 use super::dictionary::Dictionary;
-use super::{Column, Kind, MAX_COLUMNS, Options, date, number};
-use crate::text::is_missing;
-
-/// A cell that is not empty. `line` is what an error calls its row.
-#[derive(Clone, Copy)]
-pub(super) struct Cell<'a> {
-    pub row: usize,
-    pub line: usize,
-    pub column: usize,
-    pub text: &'a str,
-}
+use super::survey::{Cell, Dates, MARKS, Survey};
+use super::{Clock, Column, Kind, MAX_COLUMNS, Options, Style, Zone, date, number};
+use crate::text::{flag, is_missing};
 
 /// A table's cells, which can be walked more than once.
 pub(super) trait Cells {
     /// What a `line` counts.
     const UNIT: &str;
+    /// Whether the format tells strings from other values.
+    const HAS_STRINGS: bool;
     /// Visits the cells, each column's from the top down, and counts the rows.
     fn walk(&mut self, visit: impl FnMut(Cell<'_>)) -> Result<usize, String>;
     /// The columns' names, after a walk. One may be empty.
@@ -29,97 +23,17 @@ pub(super) trait Cells {
     fn bytes(&self) -> usize;
 }
 
-/// What holds of every cell so far, if a column is read in one way.
-#[derive(Clone, Copy, Default)]
-struct Reading {
-    fails: bool,
-    /// A float, or a time of day.
-    fine: bool,
-    /// Beyond 32 bits.
-    wide: bool,
-    /// A whole number beyond 64 bits.
-    huge: bool,
+/// The only one of two readings that does not fail.
+fn only(fails: [bool; 2]) -> Option<usize> {
+    (fails[0] != fails[1]).then_some(usize::from(fails[0]))
 }
 
-#[derive(Clone, Default)]
-struct Survey {
-    filled: usize,
-    flags: Reading,
-    /// With a decimal point, and with a comma.
-    numbers: [Reading; 2],
-    /// With the month first, and with the day.
-    dates: [Reading; 2],
-    unit: Option<char>,
-    /// The first cell that two readings take differently.
-    doubt: Option<(usize, String)>,
-    /// The cell that ended the last reading.
-    stray: Option<(usize, String)>,
+fn only_mark(survey: &Survey) -> Option<usize> {
+    only(survey.numbers.map(|numbers| numbers.fails))
 }
 
-const MARKS: [char; 2] = ['.', ','];
-
-fn flag(text: &str) -> Option<bool> {
-    ["false", "true"].iter().position(|flag| text.eq_ignore_ascii_case(flag)).map(|at| at == 1)
-}
-
-impl Survey {
-    fn new(options: &Options) -> Self {
-        let told = |choice: Option<bool>| {
-            [true, false].map(|other| Reading { fails: choice == Some(other), ..Reading::default() })
-        };
-        Self { numbers: told(options.decimal_comma), dates: told(options.day_first), ..Self::default() }
-    }
-
-    fn number(&mut self, way: usize, text: &str) -> Option<u64> {
-        let word = number::plain(text, MARKS[way])?;
-        if matches!(word, std::borrow::Cow::Owned(_))
-            && let Some(unit) = number::unit(text)
-        {
-            (*self.unit.get_or_insert(unit) == unit).then_some(())?;
-        }
-        let (reading, value) = (&mut self.numbers[way], word.parse::<f64>().ok()?);
-        let whole = word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-        reading.fine |= !whole;
-        reading.wide |= whole && word.parse::<i32>().is_err();
-        reading.huge |= whole && word.parse::<i64>().is_err();
-        Some(value.to_bits())
-    }
-
-    fn date(&mut self, way: usize, text: &str) -> Option<u64> {
-        let moment = date::parse(text, way == 1)?;
-        self.dates[way].fine |= moment % date::DAY != 0;
-        Some(moment as u64)
-    }
-
-    fn see(&mut self, Cell { text, line, .. }: Cell<'_>) {
-        if self.stray.is_some() || is_missing(text) {
-            return;
-        }
-        if let Ok(whole) = text.parse::<i64>() {
-            self.numbers.iter_mut().for_each(|reading| reading.wide |= i32::try_from(whole).is_err());
-            (self.flags.fails, self.dates[0].fails, self.dates[1].fails) = (true, true, true);
-        } else {
-            self.flags.fails = self.flags.fails || flag(text).is_none();
-            let numbers = [0, 1].map(|way| if self.numbers[way].fails { None } else { self.number(way, text) });
-            let dates = [0, 1].map(|way| if self.dates[way].fails { None } else { self.date(way, text) });
-            for (readings, values) in [(&mut self.numbers, numbers), (&mut self.dates, dates)] {
-                [readings[0].fails, readings[1].fails] = values.map(|value| value.is_none());
-                if matches!(values, [Some(a), Some(b)] if a != b) {
-                    self.doubt.get_or_insert_with(|| (line, text.into()));
-                }
-            }
-        }
-        if self.flags.fails && self.numbers.iter().chain(&self.dates).all(|reading| reading.fails) {
-            self.stray = Some((line, text.chars().take(60).collect()));
-        } else {
-            self.filled += 1;
-        }
-    }
-}
-
-/// The only one of two readings that holds.
-fn only(readings: &[Reading; 2]) -> Option<usize> {
-    (readings[0].fails != readings[1].fails).then_some(usize::from(readings[0].fails))
+fn only_order(survey: &Survey) -> Option<usize> {
+    only(survey.dates.map(|dates| dates.fails))
 }
 
 /// The reading that some columns need and none rules out.
@@ -129,66 +43,162 @@ fn agreed(mut needs: impl Iterator<Item = usize>) -> Option<usize> {
 
 enum Parser {
     Flag,
-    Number(char),
+    Number(char, DType),
     Date { day_first: bool },
+    /// It keeps each time with its offset from UTC, if there are zones.
+    Time { day_first: bool, nanoseconds: bool, offsets: Vec<(i64, i32)> },
     Text(Dictionary),
+    /// Texts that look like values. Unless they are strings, a mark for a missing value is one.
+    Numerals(Dictionary),
+}
+
+impl Parser {
+    fn dtype(&self) -> DType {
+        match self {
+            Self::Flag => DType::Bool,
+            Self::Number(_, dtype) => *dtype,
+            Self::Time { .. } => DType::I64,
+            Self::Date { .. } | Self::Text(_) | Self::Numerals(_) => DType::I32,
+        }
+    }
+
+    fn of_dates(dates: Dates, day_first: bool) -> Self {
+        if dates.has_time_of_day || dates.has_zone == Some(true) {
+            Self::Time { day_first, nanoseconds: dates.has_nanoseconds, offsets: Vec::new() }
+        } else {
+            Self::Date { day_first }
+        }
+    }
+
+    /// Numbers that are names, or that no type holds, stay text: converting would change them or merge them.
+    fn of_numbers(survey: &Survey, way: usize, floats: DType) -> Self {
+        let numbers = survey.numbers[way];
+        let are_telephones = survey.pluses == survey.filled && !numbers.has_fraction;
+        let dtype = match numbers.has_fraction {
+            true if way == 0 && survey.has_leading_zero && !survey.has_ornament => None,
+            true => Some(floats).filter(|&floats| floats == DType::F32 || !numbers.passes_f64),
+            false if survey.has_leading_zero || are_telephones => None,
+            false if numbers.passes_i64 => Some(DType::U64).filter(|_| !numbers.passes_u64),
+            false => Some(DType::I64),
+        };
+        dtype.map_or_else(|| Self::Numerals(Dictionary::default()), |dtype| Self::Number(MARKS[way], dtype))
+    }
+}
+
+/// What the other columns and the format say, where a column's own cells leave a question open.
+struct Customs {
+    mark: Option<usize>,
+    order: Option<usize>,
+    favours_points: bool,
+    floats: DType,
+}
+
+impl Customs {
+    /// A column's parser and style, or the question that its doubtful cell raises.
+    fn choose(&self, survey: &Survey, is_text: bool) -> Result<(Parser, Style), &'static str> {
+        let settled = |way: Option<usize>| way.or(survey.doubt.is_none().then_some(0));
+        let are_strings = survey.has_string && !survey.has_other_than_strings;
+        let are_finite = survey.numbers[0].decimals.is_some() || survey.filled == 0;
+        let are_plain = !survey.has_other_than_flags || survey.are_numbers() && !survey.has_ornament && are_finite;
+        let mut style = Style::default();
+        let parser = if survey.stray.is_some() {
+            Parser::Text(Dictionary::default())
+        } else if is_text || are_strings && are_plain {
+            Parser::Numerals(Dictionary::default())
+        } else if survey.filled == 0 {
+            Parser::Number('.', self.floats)
+        } else if !survey.has_other_than_flags {
+            Parser::Flag
+        } else if survey.are_numbers() {
+            let has_point = self.favours_points && survey.doubt.as_ref().is_some_and(|(_, text)| text.contains('.'));
+            let way = settled(only_mark(survey).or(self.mark).or(has_point.then_some(0)))
+                .ok_or("may have a fraction or groups of thousands; set decimal_comma, or write no groups")?;
+            style.decimals = survey.numbers[way].decimals.flatten().filter(|&decimals| decimals > 0);
+            Parser::of_numbers(survey, way, self.floats)
+        } else {
+            let way = settled(only_order(survey).or(self.order))
+                .ok_or("may have the day or the month first; set day_first, or write dates as 2024-01-31")?;
+            style.times = survey.dates[way].spelling;
+            Parser::of_dates(survey.dates[way], way == 1)
+        };
+        Ok((parser, style))
+    }
 }
 
 /// A column in the making.
 struct Filling {
     parser: Parser,
-    dtype: DType,
+    style: Style,
     values: Vec<u8>,
     valid: Vec<u8>,
 }
 
 impl Filling {
-    fn new(parser: Parser, dtype: DType, rows: usize) -> Self {
-        let empty = match (&parser, dtype) {
-            (Parser::Text(_), _) => u64::MAX,
-            _ => crate::float_bits(dtype, f64::NAN).unwrap_or(0),
+    fn new(parser: Parser, style: Style, rows: usize) -> Self {
+        let empty = match parser {
+            Parser::Text(_) | Parser::Numerals(_) => u64::MAX,
+            _ => crate::float_bits(parser.dtype(), f64::NAN).unwrap_or(0),
         };
-        Self { parser, dtype, values: empty.to_le_bytes()[..dtype.bytes()].repeat(rows), valid: vec![0; rows] }
+        let values = empty.to_le_bytes()[..parser.dtype().bytes()].repeat(rows);
+        Self { parser, style, values, valid: vec![0; rows] }
     }
 
     /// Fails only for a number beyond the range of `f32`.
-    fn put(&mut self, Cell { text, row, .. }: Cell<'_>) -> Option<()> {
+    fn put(&mut self, cell: Cell<'_>) -> Option<()> {
+        let text = cell.text.trim();
         let bits = match &mut self.parser {
-            Parser::Text(dictionary) => dictionary.code(text) as u64,
-            _ if is_missing(text) => return Some(()),
+            Parser::Text(dictionary) => dictionary.code(cell.text) as u64,
+            Parser::Numerals(dictionary) if cell.is_string => dictionary.code(cell.text) as u64,
+            _ if text.is_empty() || is_missing(text) => return Some(()),
+            Parser::Numerals(dictionary) => dictionary.code(text) as u64,
             Parser::Flag => flag(text)?.into(),
-            Parser::Date { day_first } if self.dtype == DType::I64 => date::parse(text, *day_first)? as u64,
-            Parser::Date { day_first } => (date::parse(text, *day_first)? / date::DAY) as u64,
-            Parser::Number(mark) => match (number::plain(text, *mark)?, self.dtype) {
+            Parser::Date { day_first } => (date::parse(text, *day_first)?.microseconds / date::DAY) as u64,
+            Parser::Time { day_first, nanoseconds, offsets } => {
+                let moment = date::parse(text, *day_first)?;
+                offsets.extend(moment.offset.map(|offset| (moment.microseconds, offset)));
+                (if *nanoseconds { moment.in_nanoseconds()? } else { moment.microseconds }) as u64
+            }
+            Parser::Number(mark, dtype) => match (number::plain(text, *mark)?, *dtype) {
                 (word, DType::F64) => word.parse::<f64>().ok()?.to_bits(),
                 (word, DType::F32) => {
                     let fits = |value: &f32| !value.is_infinite() || word.parse().is_ok_and(f64::is_infinite);
                     word.parse().ok().filter(fits)?.to_bits().into()
                 }
+                (word, DType::U64) => word.parse().ok()?,
                 (word, _) => word.parse::<i64>().ok()? as u64,
             },
         };
-        let width = self.dtype.bytes();
-        self.values[row * width..][..width].copy_from_slice(&bits.to_le_bytes()[..width]);
-        self.valid[row] = 1;
+        let width = self.parser.dtype().bytes();
+        self.values[cell.row * width..][..width].copy_from_slice(&bits.to_le_bytes()[..width]);
+        self.valid[cell.row] = 1;
         Some(())
     }
 
-    fn finish(mut self, name: String, why_text: Option<String>) -> Column {
+    fn finish(mut self, name: String, why_text: Option<String>, notes: &mut Vec<String>) -> Column {
+        let dtype = self.parser.dtype();
         let kind = match self.parser {
-            Parser::Text(dictionary) => dictionary.finish(&mut self.values),
-            Parser::Date { .. } if self.dtype == DType::I64 => Kind::Time,
+            Parser::Text(dictionary) => dictionary.finish(&mut self.values, false),
+            Parser::Numerals(dictionary) => dictionary.finish(&mut self.values, true),
+            Parser::Time { nanoseconds, offsets, .. } => {
+                let utc = || {
+                    notes.push(format!("column {name:?} has one instant in two zones, so its times are given in UTC"));
+                    Zone::fixed(0)
+                };
+                let zone = (!offsets.is_empty()).then(|| Zone::fitting(offsets).unwrap_or_else(utc));
+                Kind::Time(Clock { nanoseconds, zone })
+            }
             Parser::Date { .. } => Kind::Date,
-            _ => Kind::Plain,
+            Parser::Flag | Parser::Number(..) => Kind::Plain,
         };
         let rows = self.valid.len();
         let tensor = |dtype, bytes: Vec<u8>| Tensor::from_bytes(dtype, [rows], bytes).expect("each row has a value");
         let valid = self.valid.contains(&0).then(|| tensor(DType::Bool, self.valid));
-        Column { name, kind, values: tensor(self.dtype, self.values), valid, why_text }
+        Column { name, kind, values: tensor(dtype, self.values), valid, style: self.style, why_text }
     }
 }
 
-pub(super) fn columns<C: Cells>(mut cells: C, options: &Options) -> Result<Vec<Column>, String> {
+/// The number of rows, and what each column's cells are.
+fn survey<C: Cells>(cells: &mut C, options: &Options) -> Result<(usize, Vec<Survey>), String> {
     let mut surveys = Vec::new();
     let rows = cells.walk(|cell| {
         if surveys.len() <= cell.column && cell.column < MAX_COLUMNS {
@@ -196,48 +206,37 @@ pub(super) fn columns<C: Cells>(mut cells: C, options: &Options) -> Result<Vec<C
         }
         surveys.get_mut(cell.column).into_iter().for_each(|survey| survey.see(cell));
     })?;
-    let names = cells.names();
-    if names.len() > MAX_COLUMNS || rows > i32::MAX as usize {
-        return Err(format!("{rows} rows and {} columns pass the limits of 2^31 and {MAX_COLUMNS}", names.len()));
-    } else if rows * names.len() > (16 * cells.bytes()).max(1 << 26) {
-        return Err(format!("its {rows} records share too few of their {} keys to be a table", names.len()));
+    let count = cells.names().len();
+    if count > MAX_COLUMNS || rows > i32::MAX as usize {
+        return Err(format!("{rows} rows and {count} columns pass the limits of 2^31 and {MAX_COLUMNS}"));
+    } else if rows * count > (16 * cells.bytes()).max(1 << 26) {
+        return Err(format!("its {rows} records share too few of their {count} keys to be a table"));
     }
-    surveys.resize(names.len(), Survey::new(options));
+    surveys.resize(count, Survey::new(options));
+    Ok((rows, surveys))
+}
 
+pub(super) fn columns<C: Cells>(
+    cells: &mut C,
+    options: &Options,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Column>, String> {
+    let ((rows, surveys), names) = (survey(cells, options)?, cells.names());
     let typed = || surveys.iter().filter(|survey| survey.stray.is_none());
-    let mark = agreed(typed().filter_map(|survey| only(&survey.numbers)));
-    let order = agreed(typed().filter_map(|survey| only(&survey.dates)));
+    let customs = Customs {
+        mark: agreed(typed().filter_map(only_mark)),
+        order: agreed(typed().filter_map(only_order)),
+        favours_points: cells.favours_points(),
+        floats: options.floats(),
+    };
     let name = |at: usize| if names[at].is_empty() { format!("column_{}", at + 1) } else { names[at].clone() };
     let place = |at, (line, text): &(usize, String)| format!("{} {line}, column {:?}: {text:?}", C::UNIT, name(at));
-    let filling = |(at, survey): (usize, &Survey)| {
-        let choose = |readings, usual: Option<usize>, question: &str| match (only(readings).or(usual), &survey.doubt) {
-            (None, Some(doubt)) => Err(format!("{} {question}", place(at, doubt))),
-            (way, _) => Ok(way.unwrap_or(0)),
-        };
-        let (parser, dtype) = if survey.stray.is_some() {
-            (Parser::Text(Dictionary::default()), DType::I32)
-        } else if survey.filled == 0 {
-            (Parser::Number('.'), options.floats())
-        } else if !survey.flags.fails {
-            (Parser::Flag, DType::Bool)
-        } else if survey.numbers.iter().all(|reading| reading.fails) {
-            let question = "may have the day or the month first; set day_first, or write dates as 2024-01-31";
-            let way = choose(&survey.dates, order, question)?;
-            (Parser::Date { day_first: way == 1 }, if survey.dates[way].fine { DType::I64 } else { DType::I32 })
-        } else {
-            let point = cells.favours_points() && survey.doubt.as_ref().is_some_and(|(_, text)| text.contains('.'));
-            let question = "may have a fraction or groups of thousands; set decimal_comma, or write no groups";
-            let way = choose(&survey.numbers, mark.or(point.then_some(0)), question)?;
-            match survey.numbers[way] {
-                Reading { fine: true, .. } => (Parser::Number(MARKS[way]), options.floats()),
-                // Such numbers are names, which rounding would merge.
-                Reading { huge: true, .. } => (Parser::Text(Dictionary::default()), DType::I32),
-                Reading { wide, .. } => (Parser::Number(MARKS[way]), if wide { DType::I64 } else { DType::I32 }),
-            }
-        };
-        Ok(Filling::new(parser, dtype, rows))
-    };
-    let mut fillings = surveys.iter().enumerate().map(filling).collect::<Result<Vec<_>, String>>()?;
+    let mut fillings = Vec::new();
+    for (at, survey) in surveys.iter().enumerate() {
+        let ask = |question| format!("{} {question}", place(at, survey.doubt.as_ref().expect("a cell raised it")));
+        let (parser, style) = customs.choose(survey, options.texts.contains(&name(at))).map_err(ask)?;
+        fillings.push(Filling::new(parser, Style { is_json: C::HAS_STRINGS && !survey.has_string, ..style }, rows));
+    }
 
     let mut overflow = None;
     cells.walk(|cell| {
@@ -250,7 +249,8 @@ pub(super) fn columns<C: Cells>(mut cells: C, options: &Options) -> Result<Vec<C
     }
     let finish = |(at, filling): (usize, Filling)| {
         let stray = surveys[at].stray.as_ref().filter(|_| surveys[at].filled > 0);
-        filling.finish(name(at), stray.map(|stray| format!("{} is unlike the values above it", place(at, stray))))
+        let why_text = stray.map(|stray| format!("{} is unlike the values above it", place(at, stray)));
+        filling.finish(name(at), why_text, notes)
     };
     let used = |(at, filling): &(usize, Filling)| !names[*at].is_empty() || filling.valid.contains(&1);
     Ok(fillings.into_iter().enumerate().filter(used).map(finish).collect())

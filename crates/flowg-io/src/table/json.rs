@@ -8,8 +8,9 @@ use foldhash::HashMap;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::infer::{self, Cell, Cells};
-use super::{Column, Kind, Options, Table};
+use super::infer::{self, Cells};
+use super::survey::Cell;
+use super::{Column, Options, Table};
 
 /// A string, which is copied only if it has escapes.
 #[derive(serde::Deserialize, PartialEq)]
@@ -93,6 +94,7 @@ struct Document<'a> {
 
 impl Cells for Document<'_> {
     const UNIT: &'static str = "record";
+    const HAS_STRINGS: bool = true;
 
     fn walk(&mut self, mut visit: impl FnMut(Cell<'_>)) -> Result<usize, String> {
         let mut last_rows = Vec::new();
@@ -105,10 +107,10 @@ impl Cells for Document<'_> {
             if repeated { Err(format!("record {} has the key {name:?} twice", row + 1)) } else { Ok(column) }
         };
         let mut cell = |row: usize, column, value: &RawValue| {
-            let text = value.get().starts_with('"').then(|| parse::<Text<'_>>(value)).flatten();
-            let text = text.as_ref().map_or(value.get(), |text| text.0.trim());
-            if !text.is_empty() && value.get() != "null" {
-                visit(Cell { row, line: row + 1, column, text });
+            let string = value.get().starts_with('"').then(|| parse::<Text<'_>>(value)).flatten();
+            if value.get() != "null" {
+                let text = string.as_ref().map_or(value.get(), |string| &string.0);
+                visit(Cell { row, line: row + 1, column, text, is_string: string.is_some() });
             }
         };
         match &self.layout {
@@ -146,7 +148,7 @@ impl Cells for Document<'_> {
     }
 }
 
-pub(super) fn read(text: &str, options: &Options) -> Result<Vec<Column>, String> {
+pub(super) fn read(text: &str, options: &Options, notes: &mut Vec<String>) -> Result<Vec<Column>, String> {
     let values = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<&RawValue>, _>>();
     let values = values.map_err(|cause| format!("not valid JSON: {cause}"))?;
     let layout = match values[..] {
@@ -156,7 +158,7 @@ pub(super) fn read(text: &str, options: &Options) -> Result<Vec<Column>, String>
     };
     // JSON's own numbers have decimal points, whatever its strings have.
     let options = options.clone().decimal_comma(false);
-    infer::columns(Document { layout, places: HashMap::default(), bytes: text.len() }, &options)
+    infer::columns(&mut Document { layout, places: HashMap::default(), bytes: text.len() }, &options, notes)
 }
 
 /// Writes records: one on each line, in a list unless `lines`.
@@ -169,7 +171,10 @@ pub(super) fn write(out: &mut dyn Write, table: &Table, lines: bool) -> io::Resu
             write!(out, "{}{name}:", if index == 0 { '{' } else { ',' })?;
             match column.cell(row) {
                 None => write!(out, "null")?,
-                Some(word) if column.kind == Kind::Plain => crate::json::number(out, &word)?,
+                Some(word) if column.is_number(row) => crate::json::number(out, &word)?,
+                Some(word) if column.style.is_json && serde_json::from_str::<&RawValue>(&word).is_ok() => {
+                    write!(out, "{}", word.replace(['\n', '\r'], " "))?
+                }
                 Some(word) => serde_json::to_writer(&mut *out, &word)?,
             }
         }

@@ -1,6 +1,7 @@
 //! Numbers as people and spreadsheets spell them.
 
 use std::borrow::Cow;
+use std::cmp::Ordering;
 
 const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
 const GROUPS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
@@ -47,4 +48,38 @@ pub(super) fn plain(cell: &str, mark: char) -> Option<Cow<'_, str>> {
 /// Whether the cell is a number with either decimal mark.
 pub(super) fn is_number(cell: &str) -> bool {
     ['.', ','].into_iter().any(|mark| plain(cell, mark).is_some_and(|word| word.parse::<f64>().is_ok()))
+}
+
+/// Whether a text is a number in plain digits, as `007` or `-1.50` are.
+pub fn is_numeral(text: &str) -> bool {
+    let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+    digits.starts_with(|c: char| c.is_ascii_digit()) && digits.parse::<f64>().is_ok()
+}
+
+/// The digits before and after the point, without the zeros that change nothing.
+fn significant(numeral: &str) -> (&str, &str) {
+    let (whole, fraction) = numeral.split_once('.').unwrap_or((numeral, ""));
+    (whole.trim_start_matches(['+', '-', '0']), fraction.trim_end_matches('0'))
+}
+
+/// Orders [numerals](is_numeral) by their values, however many digits they have.
+pub fn compare_numerals(a: &str, b: &str) -> Ordering {
+    let value = |numeral: &str| numeral.parse().unwrap_or(f64::NAN);
+    let by_digits = || {
+        let [own, other] = [a, b].map(significant).map(|(whole, fraction)| (whole.len(), whole, fraction));
+        if a.starts_with('-') { other.cmp(&own) } else { own.cmp(&other) }
+    };
+    value(a).total_cmp(&value(b)).then_with(by_digits).then_with(|| a.cmp(b))
+}
+
+/// Whether `value`, written as briefly as it can be, is the number that `numeral` spells.
+pub(super) fn is_spelled_by(value: f64, numeral: &str) -> bool {
+    significant(&value.to_string()) == significant(numeral)
+}
+
+/// The shortest spelling, with zeros added up to so many decimals.
+pub(super) fn with_decimals(value: f64, decimals: u8) -> String {
+    let shortest = value.to_string();
+    let (whole, fraction) = shortest.split_once('.').unwrap_or((&shortest, ""));
+    if !value.is_finite() || decimals == 0 { shortest } else { format!("{whole}.{fraction:0<0$}", decimals.into()) }
 }

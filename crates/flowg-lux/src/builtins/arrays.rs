@@ -7,6 +7,7 @@ use crate::draft::Id;
 use crate::eval::Evaluator;
 use crate::fault::{Result, fail};
 use crate::host::Status;
+use crate::labels::Labels;
 use crate::value::Val;
 
 pub(super) const ALL: &[Builtin] = &[
@@ -15,7 +16,7 @@ pub(super) const ALL: &[Builtin] = &[
         let zero = e.d.literal(0, DType::I32).and_then(|zero| e.stretch(zero, &x[0]))?;
         Ok(e.d.iota(&e.d.shape(zero), e.axis(&x[1], zero)?)?.into())
     }),
-    builtin("shape(x)", |e, x| e.array(&x[0]).and_then(|id| Val::tuple(e.d.shape(id).into_iter().map(Val::Int)))),
+    builtin("shape(x)", |e, x| e.raw(&x[0]).and_then(|id| Val::tuple(e.d.shape(id).into_iter().map(Val::Int)))),
     builtin("dtype(x)", |e, x| Ok(Val::DType(e.promote(x)?.0))),
     builtin("reshape(x, shape)", |e, x| e.same_labels(&x[0], |e, id| reshape(e, id, &x[1]))),
     builtin("transpose(x, axes = none)", |e, x| {
@@ -30,12 +31,14 @@ pub(super) const ALL: &[Builtin] = &[
         let op = Op::Pad { axis: e.axis(&x[3], id)?, before: e.size(&x[1])?, after: e.size(&x[2])? };
         Ok(Val::Array(e.d.one(op, &[id, fill])?, labels))
     }),
-    builtin("gather(x, indices)", |e, x| {
-        e.same_labels(&x[0], |e, id| e.indices(&x[1]).and_then(|at| e.d.gather(id, &at)))
+    builtin("gather(x, indices, mode = \"raise\")", |e, x| {
+        let is_strict = e.is_strict(&x[2], "clip")?;
+        e.same_labels(&x[0], |e, id| e.indices(&x[1], id, is_strict).and_then(|at| e.d.gather(id, &at)))
     }),
-    builtin("scatter(x, indices, values, how = \"replace\")", |e, x| {
-        let ((target, values, labels), indices) = (e.element_of(&x[0], &x[2])?, e.indices(&x[1])?);
-        let combiner: Combiner = e.string(&x[3])?.parse()?;
+    builtin("scatter(x, indices, values, how = \"replace\", mode = \"raise\")", |e, x| {
+        let (combiner, is_strict): (Combiner, _) = (e.string(&x[3])?.parse()?, e.is_strict(&x[4], "drop")?);
+        let (target, values, labels) = e.operands_of(combiner, &x[0], &x[2])?;
+        let indices = e.indices(&x[1], target, is_strict)?;
         Ok(Val::Array(e.scatter(combiner, target, values, &indices)?, labels))
     }),
     builtin("nonzero(mask)", |e, x| {
@@ -63,11 +66,12 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("abs(x)", |e, x| match &x[0] {
         Val::Int(dim) => Ok(Val::Int(dim.maximum(&(Dim::from(0) - dim)))),
         Val::Float(value) => Ok(Val::Float(value.abs())),
-        value => Ok(e
-            .without_labels(value)
-            .and(e.array(value))
-            .and_then(|id| e.d.one(Op::Unary(UnaryOp::Abs), &[id]))?
-            .into()),
+        value => match e.numbers(value)? {
+            value if value.labels() != Labels::None => {
+                e.unary("-", &value).and_then(|negative| e.binary("max", &value, &negative))
+            }
+            value => Ok(e.array(&value).and_then(|id| e.d.one(Op::Unary(UnaryOp::Abs), &[id]))?.into()),
+        },
     }),
     builtin("exp(x)", |e, x| function(e, &x[0], UnaryOp::Exp, Some(f64::exp))),
     builtin("log(x)", |e, x| function(e, &x[0], UnaryOp::Log, Some(f64::ln))),
@@ -86,12 +90,11 @@ pub(super) const ALL: &[Builtin] = &[
 impl Evaluator {
     /// What `change` makes of an array whose elements keep their meaning.
     pub(super) fn same_labels(&mut self, value: &Val, change: impl FnOnce(&mut Self, Id) -> Result<Id>) -> Result<Val> {
-        let (ids, labels) = if let Val::Array(id, labels) = value {
-            (vec![*id], labels.clone())
-        } else {
-            self.alike(std::slice::from_ref(value))?
+        let (id, labels) = match value {
+            Val::Text(_) => self.alike(std::slice::from_ref(value)).map(|(ids, labels)| (ids[0], labels))?,
+            _ => self.labelled_array(value)?,
         };
-        Ok(Val::Array(change(self, ids[0])?, labels))
+        Ok(Val::Array(change(self, id)?, labels))
     }
 
     fn stretch(&mut self, id: Id, shape: &Val) -> Result<Id> {
@@ -103,16 +106,30 @@ impl Evaluator {
         value.items().unwrap_or(std::slice::from_ref(value)).iter().map(|axis| self.axis(axis, x)).collect()
     }
 
-    /// One array of indices, or a tuple with one for each leading axis.
-    fn indices(&mut self, value: &Val) -> Result<Vec<Id>> {
+    /// Whether a `mode` asks that an index outside its axis fail the run, and not for the `other` treatment.
+    pub(super) fn is_strict(&self, mode: &Val, other: &str) -> Result<bool> {
+        match &*self.string(mode)? {
+            "raise" => Ok(true),
+            mode if mode == other => Ok(false),
+            mode => fail!("the mode is \"raise\" or {other:?}, not {mode:?}"),
+        }
+    }
+
+    /// One array of indices into `x`, or a tuple with one for each leading axis.
+    fn indices(&mut self, value: &Val, x: Id, is_strict: bool) -> Result<Vec<Id>> {
         let all = value.items().filter(|_| !value.is_numeric()).unwrap_or(std::slice::from_ref(value));
-        all.iter().map(|index| self.integers(index)).collect()
+        if all.len() > self.d.rank(x) {
+            fail!("these are too many indices for {}", self.d.ty(x));
+        }
+        let shape = self.d.shape(x);
+        let one = |(index, len)| self.integers(index).and_then(|id| if is_strict { self.inside(id, &len) } else { Ok(id) });
+        all.iter().zip(shape).map(one).collect()
     }
 }
 
 fn function(e: &mut Evaluator, x: &Val, op: UnaryOp, now: Option<fn(f64) -> f64>) -> Result<Val> {
     if matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round)
-        && !e.promote(std::slice::from_ref(x))?.0.is_float()
+        && (!e.promote(std::slice::from_ref(x))?.0.is_float() && x.labels() == Labels::None || matches!(x.labels(), Labels::Integers(_)))
     {
         return Ok(x.clone());
     }

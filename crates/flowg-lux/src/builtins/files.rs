@@ -2,88 +2,68 @@
 
 use std::path::Path;
 
-use flowg_io::table::{self, Column, Kind};
+use flowg_io::table::Options;
 use flowg_io::{Contents, Source};
-use flowg_ir::{BinaryOp, DType, Op, Tensor, UnaryOp};
+use flowg_ir::{BinaryOp, CompareOp, DType, Op, Tensor, UnaryOp};
 
 use super::{Builtin, builtin};
 use crate::draft::Id;
-use crate::effects::{Action, Decoder, Labels};
-use crate::eval::Evaluator;
-use crate::fault::{Fault, Result, fail};
+use crate::effects::{Action, Decoder};
+use crate::eval::{Evaluator, Part, Reading};
+use crate::fault::{Result, fail};
+use crate::host::{cells, extension, rounded};
+use crate::labels::Labels;
 use crate::value::Val;
 
-const DAY: i64 = 86_400_000_000;
-/// The greatest integer up to which an f32 holds them all.
-const EXACT: i64 = 1 << 24;
-
 pub(super) const ALL: &[Builtin] = &[
-    builtin("read_table(path, doubles = false, decimal_comma = none, day_first = none, header = none)", read_table),
-    builtin("read_array(path, doubles = false)", |e, x| {
-        let ((path, source), doubles) = (e.fetch(&x[0])?, e.flag(&x[1])?);
-        let contents = flowg_io::parse(&source, &|_| None)?;
-        let mut input = |name: &str, tensor: Tensor| {
-            Ok(e.file_input(&path, name, Decoder::Array { doubles }, narrowed(tensor, doubles)?, Labels::None))
-        };
-        match contents {
-            Some(Contents::One(tensor)) => input("", tensor),
-            Some(Contents::Named(all)) => Val::record(
-                all.into_iter().map(|(name, x)| Ok((name.clone(), input(&name, x)?))).collect::<Result<Vec<_>>>()?,
-            ),
-            _ => fail!("{path}: it is no .npy, .npz, .safetensors, JSON or CSV file"),
-        }
-    }),
+    builtin(
+        "read_table(path, doubles = true, decimal_comma = none, day_first = none, header = none, total = none, \
+         skip = none, encoding = none)",
+        read_table,
+    ),
+    builtin("read_array(path, doubles = true, encoding = none)", read_array),
     builtin("read_image(path)", |e, x| {
-        let (path, source) = e.fetch(&x[0])?;
-        Ok(e.levels(&path, Decoder::Image, flowg_io::image::decode(&source)?)?.1)
+        let (reading, source) = e.fetch(&x[0], Decoder::Image)?;
+        e.levels(&reading, Part::plain("", flowg_io::image::decode(&source)?))
     }),
     builtin("read_gif(path)", |e, x| {
-        let (path, source) = e.fetch(&x[0])?;
+        let (reading, source) = e.fetch(&x[0], Decoder::Gif)?;
         let (frames, rate) = flowg_io::gif::read(&source)?;
-        Val::tuple([e.levels(&path, Decoder::Gif, frames)?.1, Val::Float(rate)])
+        Val::tuple([e.levels(&reading, Part { rate: Some(rate), ..Part::plain("", frames) })?, Val::Float(rate)])
     }),
     builtin("read_sound(path)", |e, x| {
-        let (path, source) = e.fetch(&x[0])?;
-        let (samples, rate) = flowg_io::wav::read(&source)?;
-        Val::tuple([e.file_input(&path, "", Decoder::Sound, samples, Labels::None), Val::int(rate)])
+        let (reading, source) = e.fetch(&x[0], Decoder::Sound)?;
+        let sound = flowg_io::wav::read(&source)?;
+        e.sources.sound_bits = e.sources.sound_bits.max(sound.bits);
+        let samples = Part { rate: Some(sound.rate.into()), ..Part::plain("", sound.samples) };
+        Val::tuple([e.file_input(&reading, samples)?, Val::int(sound.rate)])
     }),
     builtin("read_frame(path)", |e, x| {
-        let path = e.string(&x[0])?;
+        let reading = Reading { path: e.readable(&x[0])?, encoding: None, decoder: Decoder::Frame };
         e.on_the_host("read_frame")?;
-        if e.recorder.stream.is_some() || e.is_interactive {
+        if e.sources.frame_rate.is_some() || e.is_interactive {
             fail!("`read_frame` stands once in a program, which then runs once for each frame");
         }
-        let (first, rate) = e.source.first_frame(&path)?;
-        let (id, frame) = e.levels(&path, Decoder::Frame, first)?;
-        e.recorder.stream = Some((id, rate));
-        Ok(frame)
+        let (first, rate) = e.source.first_frame(&reading.path)?;
+        e.sources.frame_rate = Some(rate);
+        e.levels(&reading, Part::plain("", first))
     }),
-    builtin("write(path, value, rate = none)", |e, x| {
-        e.on_the_host("write")?;
-        let (path, value) = (e.string(&x[0])?.to_string(), e.on_device(&x[1])?);
-        let is_picture = ["png", "jpg", "jpeg", "gif"].contains(&&*crate::host::extension(Path::new(&path)));
-        let value = if is_picture { e.pixels(&value)?.into() } else { value };
-        let members = value.as_record().map_or(std::slice::from_ref(&value), |record| &record.members);
-        if !members.iter().all(|member| matches!(member, Val::Array(..))) {
-            return Err(e.expected("an array, or a record of arrays", &value));
-        }
-        let action = Action::Write { path, value: e.datum(&value)?, rate: e.rate(&x[2])? };
-        Ok((e.perform(action), Val::None).1)
-    }),
+    builtin("write(path, value, rate = none, bits = none)", write),
     builtin("write_frame(path, image, rate = none)", |e, x| {
         e.on_the_host("write_frame")?;
-        let (image, rate) = (e.pixels(&x[1])?, e.rate(&x[2])?.or(e.recorder.stream.map(|(_, rate)| rate)));
-        let action = Action::Frame { path: e.string(&x[0])?.to_string(), image: e.recorder.output(image), rate };
+        let (image, rate) = (e.pixels(&x[1], DType::U8)?, e.rate(&x[2])?.or(e.sources.frame_rate));
+        let action = Action::Frame { path: e.writable(&x[0])?, image: e.recorder.output(image), rate };
         Ok((e.perform(action), Val::None).1)
     }),
     builtin("show(image, path = none)", |e, x| {
-        let image = e.on_the_host("show").and_then(|()| e.pixels(&x[0]))?;
+        let image = e.on_the_host("show").and_then(|()| e.pixels(&x[0], DType::U8))?;
         let action = Action::Show { image: e.recorder.output(image), path: e.path(&x[1])? };
         Ok((e.perform(action), Val::None).1)
     }),
     builtin("plot(x, y = none, path = none, points = false)", |e, given| {
         e.on_the_host("plot")?;
-        let lines = e.floats(if given[1].is_none() { &given[0] } else { &given[1] })?;
+        let lines = e.numbers(if given[1].is_none() { &given[0] } else { &given[1] })?;
+        let lines = e.array(&lines)?;
         let shape = e.d.shape(lines);
         let x = if given[1].is_none() {
             e.d.iota(&shape[shape.len().saturating_sub(1)..], 0)?
@@ -100,13 +80,18 @@ pub(super) const ALL: &[Builtin] = &[
 ];
 
 impl Evaluator {
-    fn fetch(&mut self, path: &Val) -> Result<(String, Source)> {
-        let path = self.string(path)?.to_string();
-        Ok((path.clone(), self.source.fetch(&path, self.is_interactive)?))
+    fn fetch(&mut self, path: &Val, decoder: Decoder) -> Result<(Reading, Source)> {
+        let path = self.readable(path)?;
+        let source = self.source.fetch(&path, None)?;
+        Ok((Reading { path, encoding: None, decoder }, source))
     }
 
-    fn path(&self, value: &Val) -> Result<Option<String>> {
-        (!value.is_none()).then(|| self.string(value).map(|path| path.to_string())).transpose()
+    fn path(&mut self, value: &Val) -> Result<Option<String>> {
+        (!value.is_none()).then(|| self.writable(value)).transpose()
+    }
+
+    fn encoding(&self, value: &Val) -> Result<Option<String>> {
+        (!value.is_none()).then(|| self.string(value).map(|label| label.to_string())).transpose()
     }
 
     fn rate(&self, value: &Val) -> Result<Option<f64>> {
@@ -114,87 +99,123 @@ impl Evaluator {
         if rate.is_some() || value.is_none() { Ok(rate) } else { Err(self.expected("a rate above 0", value)) }
     }
 
-    /// The input for an image's bytes, and its levels from 0 to 1.
-    fn levels(&mut self, path: &str, decoder: Decoder, bytes: Tensor) -> Result<(Id, Val)> {
-        let input = self.file_input(path, "", decoder, bytes, Labels::None);
-        Ok((input.arrays()[0], self.binary("/", &input, &Val::Float(255.0))?))
+    /// An image's levels from 0 to 1.
+    fn levels(&mut self, reading: &Reading, image: Part<'_>) -> Result<Val> {
+        let dtype = image.data.dtype();
+        self.sources.has_deep_image |= dtype == DType::U16;
+        let input = self.file_input(reading, image)?;
+        self.binary("/", &input, &Val::int(white(dtype)))
     }
 
-    /// An image as bytes. Floats and truth values run from 0 to 1, and integers to 255.
-    fn pixels(&mut self, image: &Val) -> Result<Id> {
-        let id = self.array(image)?;
-        let (is_integer, d) = (self.promote(std::slice::from_ref(image)), &mut self.d);
-        let levels = d.cast(id, DType::F32)?;
-        let levels = if is_integer?.0.is_integer() { levels } else { d.with(BinaryOp::Mul, levels, 255)? };
-        d.one(Op::Unary(UnaryOp::Round), &[levels]).and_then(|whole| d.cast(whole, DType::U8))
-    }
-
-    /// A date or a time in any spelling that a table may have.
-    pub(crate) fn moment(&mut self, text: &str, labels: &Labels) -> Result<Id> {
-        let source = Source::new("the date", format!("when\n\"{}\"\n", text.replace('"', "\"\"")).into_bytes());
-        let table = table::read(&source, &table::Options::new().header(true))?;
-        match (table.columns().first().map(|column| (column.kind(), column.values().to_i64())), labels) {
-            (Some((Kind::Date, days)), Labels::Dates) => self.d.literal(days[0], DType::I32),
-            (Some((Kind::Date, days)), _) => self.d.literal(days[0] * DAY, DType::I64),
-            (Some((Kind::Time, moment)), Labels::Times) => self.d.literal(moment[0], DType::I64),
-            _ => Err(Fault::new(format!("{text:?} is no date")).help("write one as \"2024-12-31\"")),
+    /// An image as `u8` or `u16`. Floats and truth values run from 0 to 1 and are clamped to that, `u16` runs to
+    /// 65,535, and any other integer to the greatest of the result's type.
+    fn pixels(&mut self, image: &Val, dtype: DType) -> Result<Id> {
+        let image = self.numbers(image)?;
+        let own = self.promote(std::slice::from_ref(&image))?.0;
+        if own == DType::U16 {
+            return self.array(&image);
+        } else if own.is_integer() {
+            let levels = self.array(&image)?;
+            let message = format!("a level lies outside 0 to {}; `clip` it, or make it a `u16`", white(dtype));
+            self.require_inside(levels, &(white(dtype) + 1).into(), &message)?;
+            return self.d.cast(levels, dtype);
         }
+        let (levels, d) = (self.array_of(&image, DType::F32)?, &mut self.d);
+        let levels = d.with(BinaryOp::Mul, levels, white(dtype))?;
+        d.one(Op::Unary(UnaryOp::Round), &[levels]).and_then(|whole| d.cast(whole, dtype))
     }
 }
 
-pub(crate) fn narrowed(tensor: Tensor, doubles: bool) -> flowg_ir::Result<Tensor> {
-    if tensor.dtype() == DType::F64 && !doubles {
-        Tensor::from_f32(tensor.shape(), &tensor.to_f32())
-    } else {
-        Ok(tensor)
-    }
+/// The greatest level of an image.
+fn white(dtype: DType) -> i64 {
+    if dtype == DType::U16 { u16::MAX.into() } else { u8::MAX.into() }
 }
 
-/// A column's data with its empty cells marked. Integers that have some become floats that hold them exactly.
-pub(crate) fn cells(column: &Column) -> Result<(Tensor, Labels)> {
-    let labels = match column.kind() {
-        Kind::Text(texts) => Labels::Texts(texts.clone()),
-        Kind::Date => Labels::Dates,
-        Kind::Time => Labels::Times,
-        _ => Labels::None,
+fn read_array(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
+    let (path, doubles, encoding) = (e.readable(&x[0])?, e.flag(&x[1])?, e.encoding(&x[2])?);
+    let source = e.source.fetch(&path, encoding.as_deref())?;
+    let reading = Reading { path, encoding, decoder: Decoder::Array { doubles } };
+    let mut input = |name: &str, data: Tensor| {
+        let data = if data.dtype() == DType::F64 && !doubles { rounded(&data, DType::F32)? } else { data };
+        e.file_input(&reading, Part::plain(name, data))
     };
-    let values = column.values();
-    let is_marked = values.dtype().is_float() || matches!(labels, Labels::Texts(_));
-    let Some(valid) = column.valid().filter(|_| !is_marked) else { return Ok((values.clone(), labels)) };
-    let numbers = values.to_i64();
-    let dtype = match labels {
-        Labels::None if numbers.iter().all(|number| (-EXACT..=EXACT).contains(number)) => DType::F32,
-        Labels::None if numbers.iter().all(|&number| number.unsigned_abs() <= 1 << 53) => DType::F64,
-        Labels::None => fail!("column {:?} has empty cells, and integers that no float holds", column.name()),
-        _ => values.dtype(),
-    };
-    let cell = |(&number, &is_valid): (&i64, &u8)| {
-        let bits = match (dtype.is_float(), is_valid != 0) {
-            (true, is_valid) => {
-                flowg_io::float_bits(dtype, if is_valid { number as f64 } else { f64::NAN }).unwrap_or_default()
-            }
-            (false, is_valid) => (if is_valid { number } else { labels.empty() }) as u64,
-        };
-        bits.to_le_bytes().into_iter().take(dtype.bytes())
-    };
-    let bytes: Vec<_> = numbers.iter().zip(valid.bytes().iter()).flat_map(cell).collect();
-    Ok((Tensor::from_bytes(dtype, values.shape(), bytes)?, labels))
+    match flowg_io::parse(&source, &|_| None)? {
+        Some(Contents::One(tensor)) => input("", tensor),
+        Some(Contents::Named(all)) => {
+            Val::record(all.into_iter().map(|(name, x)| Ok((name.clone(), input(&name, x)?))).collect::<Result<Vec<_>>>()?)
+        }
+        None => fail!("{}: it is no .npy, .npz, .safetensors, JSON or CSV file", source.name()),
+    }
 }
 
 fn read_table(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
-    let (path, source) = e.fetch(&x[0])?;
-    let mut flags = [None; 4];
-    for (flag, value) in flags.iter_mut().zip(&x[1..]).filter(|(_, value)| !value.is_none()) {
-        *flag = Some(e.flag(value)?);
+    let setters = [Options::doubles, Options::decimal_comma, Options::day_first, Options::header, Options::total];
+    let mut options = Options::new();
+    for (set, value) in setters.into_iter().zip(&x[1..]).filter(|(_, value)| !value.is_none()) {
+        options = set(options, e.flag(value)?);
     }
-    let mut columns = Vec::new();
-    for column in e.source.table(&source, &crate::host::table_options(flags), e.is_interactive)?.columns() {
-        let (values, labels) = cells(column)?;
-        e.recorder.strays.extend(column.why_text().map(|why| (labels.clone(), format!("{path}: {why}"))));
-        columns.push((
-            column.name().to_owned(),
-            e.file_input(&path, column.name(), Decoder::Table(flags), values, labels),
-        ));
+    if !x[6].is_none() {
+        options = options.skip(e.integer(&x[6])?.try_into().map_err(|_| e.expected("a number of lines", &x[6]))?);
+    }
+    let (path, encoding) = (e.readable(&x[0])?, e.encoding(&x[7])?);
+    let (table, name) = (e.source.table(&path, encoding.as_deref(), &options)?, e.sources.public(&path));
+    let (reading, mut columns) = (Reading { path, encoding, decoder: Decoder::Columns(options) }, Vec::new());
+    for column in table.columns() {
+        let (data, labels) = cells(column)?;
+        e.sources.strays.extend(column.why_text().map(|why| (labels.clone(), format!("{name}: {why}"))));
+        let part = Part { labels, style: column.style().clone(), ..Part::plain(column.name(), data) };
+        columns.push((column.name(), e.file_input(&reading, part)?));
     }
     Val::record(columns)
+}
+
+/// A PNG has 16 bits if the program asks for that, or has read such an image.
+fn depth(e: &Evaluator, image: &Val, ending: &str, bits: Option<u16>) -> Result<DType> {
+    let is_float = e.promote(std::slice::from_ref(image))?.0.is_float();
+    match (bits, ending) {
+        (Some(16), "png") => Ok(DType::U16),
+        (None, "png") if is_float && e.sources.has_deep_image => Ok(DType::U16),
+        (None | Some(8), _) => Ok(DType::U8),
+        (Some(bits), _) => fail!("a .{ending} file cannot have {bits} bits"),
+    }
+}
+
+/// Samples as the nearest that integers of so many bits hold. They must lie from -1 to 1.
+fn quantized(e: &mut Evaluator, samples: &Val, bits: u16) -> Result<Val> {
+    if ![8, 16, 24, 32].contains(&bits) {
+        fail!("a sound has 8, 16, 24 or 32 bits, not {bits}");
+    }
+    let (samples, scale) = (e.floats(samples)?, 1i64 << (bits - 1));
+    let (dtype, d) = (if bits > 24 || e.d.dtype(samples) == DType::F64 { DType::F64 } else { DType::F32 }, &mut e.d);
+    let samples = d.cast(samples, dtype)?;
+    let fits = d.one(Op::Unary(UnaryOp::Abs), &[samples]).and_then(|size| d.compare(CompareOp::Le, size, 1))?;
+    let steps = d.with(BinaryOp::Mul, samples, scale).and_then(|x| d.one(Op::Unary(UnaryOp::Round), &[x]))?;
+    let step = d.literal(1.0 / scale as f64, dtype)?;
+    let nearest = d.with(BinaryOp::Min, steps, scale - 1).and_then(|steps| d.binary(BinaryOp::Mul, steps, step))?;
+    e.require(fits, &Val::Text("a sample lies outside -1 to 1, which integers cannot hold".into()))?;
+    Ok(nearest.into())
+}
+
+fn write(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
+    e.on_the_host("write")?;
+    let (path, value) = (e.writable(&x[0])?, e.on_device(&x[1])?);
+    let bits = (!x[3].is_none()).then(|| e.integer(&x[3]).map(|bits| bits.try_into().unwrap_or(0))).transpose()?;
+    let ending = extension(Path::new(&path));
+    let value = match (&*ending, bits) {
+        ("png" | "jpg" | "jpeg" | "gif", _) => e.pixels(&value, depth(e, &value, &ending, bits)?)?.into(),
+        ("wav", Some(bits)) => quantized(e, &value, bits)?,
+        (_, Some(_)) => fail!("`bits` is for PNG and WAV files"),
+        _ if value.as_record().is_some() && !["npz", "safetensors"].contains(&&*ending) => value,
+        _ => value.map_leaves(&mut |leaf| match e.without_null_integers(leaf)? {
+            plain if plain.labels() == Labels::None => Ok(plain),
+            _ => fail!("texts and dates are written in a record, to a table; `i32(x)` gives their codes or days"),
+        })?,
+    };
+    let members = value.as_record().map_or(std::slice::from_ref(&value), |record| &record.members);
+    if !members.iter().all(|member| matches!(member, Val::Array(..))) {
+        return Err(e.expected("an array, or a record of arrays", &value));
+    }
+    let (styles, bits) = (value.arrays().into_iter().map(|id| e.style(id)).collect(), bits.or(e.sources.sound_bits));
+    let action = Action::Write { path, value: e.datum(&value)?, rate: e.rate(&x[2])?, styles, bits };
+    Ok((e.perform(action), Val::None).1)
 }

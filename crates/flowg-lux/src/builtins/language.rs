@@ -3,7 +3,8 @@
 use flowg_ir::{CompareOp, Constant, DType, Op};
 
 use super::{Builtin, builtin};
-use crate::effects::Labels;
+use crate::draft::Id;
+use crate::labels::{Labels, nullable};
 use crate::eval::{Bits, Coding, Evaluator, known_text};
 use crate::fault::{Fault, Result, fail};
 use crate::host::Status;
@@ -32,18 +33,18 @@ pub(super) const ALL: &[Builtin] = &[
         Val::Float(value) if value.abs() < i64::MAX as f64 => Ok(Val::int(value as i64)),
         Val::Bool(value) => Ok(Val::int(i32::from(value))),
         Val::Int(_) => e.integer(&x[0]).map(Val::int),
-        _ => match e.now(&x[0])?.to_i64()[..] {
-            [value] => Ok(Val::int(value)),
-            _ => Err(e.expected("one number", &x[0])),
-        },
+        _ => whole_now(e, &x[0]),
     }),
     builtin("const(x)", |e, x| {
         x[0].map_leaves(&mut |leaf| match leaf {
             Val::Array(id, _) if e.d.node(*id).is_some_and(|node| matches!(node.op, Op::Constant(_))) => {
                 Ok(leaf.clone())
             }
-            Val::Array(_, labels) => {
-                Ok(Val::Array(e.now(leaf).and_then(|x| e.d.constant(Constant::new("const", x)))?, labels.clone()))
+            Val::Array(_, Labels::OpenTexts) => fail!("these texts are known only to a run"),
+            Val::Array(id, labels) => {
+                let (tensor, inputs) = e.now(*id)?;
+                e.sources.freeze(inputs);
+                Ok(Val::Array(e.d.constant(Constant::new("const", tensor))?, labels.clone()))
             }
             _ => Ok(leaf.clone()),
         })
@@ -66,29 +67,49 @@ pub(super) const ALL: &[Builtin] = &[
         }
         Val::record(names.iter().map(|name| e.string(name)).collect::<Result<Vec<_>>>()?.into_iter().zip(values))
     }),
+    builtin("_has_field(record, name)", |e, x| Ok(Val::Bool(x[0].field(&e.string(&x[1])?).is_some()))),
+    builtin("_is_labelled(x)", |_, x| Ok(Val::Bool(x[0].labels() != Labels::None))),
+    builtin("_codes(x)", |e, x| Ok(e.raw(&x[0])?.into())),
     builtin("is_null(x)", |e, x| {
-        let id = e.array(&x[0])?;
-        Ok(match x[0].labels() {
+        let (id, labels) = e.labelled_array(&x[0])?;
+        Ok(match labels {
             Labels::None => e.d.elementwise(Op::Compare(CompareOp::Ne), &[id, id])?,
             labels => e.d.compare(CompareOp::Eq, id, labels.empty())?,
         }
         .into())
     }),
-    builtin("null(like)", |e, x| match (x[0].labels(), e.promote(x)?.0) {
-        (Labels::None, dtype) => Ok(e.d.literal(f64::NAN, if dtype.is_float() { dtype } else { DType::F32 })?.into()),
-        (labels, dtype) => Ok(Val::Array(e.d.literal(labels.empty(), dtype)?, labels)),
+    builtin("null(like)", |e, x| {
+        let (id, labels) = e.labelled_array(&x[0])?;
+        match (labels, e.d.dtype(id)) {
+            (Labels::None, dtype) if dtype.is_float() => Ok(e.d.literal(f64::NAN, dtype)?.into()),
+            (Labels::None, own) => {
+                let labels = Labels::Integers(own);
+                Ok(Val::Array(e.d.literal(labels.empty(), nullable(own))?, labels))
+            }
+            (labels, dtype) => Ok(Val::Array(e.d.literal(labels.empty(), dtype)?, labels)),
+        }
     }),
     builtin("texts(x)", |e, x| match (x[0].labels(), x[0].items()) {
         (Labels::Texts(all), _) => Ok(Val::Array(e.d.iota(&[all.len().into()], 0)?, x[0].labels())),
-        (_, Some(items)) => {
-            let (codes, labels) = e.with_common_labels(items)?;
+        (_, Some([])) => Ok(Val::Array(e.d.iota(&[0.into()], 0)?, Labels::Texts(Default::default()))),
+        (_, Some(items)) if items.iter().all(|item| matches!(item, Val::Text(_)) || item.labels().are_texts()) => {
+            let (codes, labels) = e.alike(items)?;
             Ok(Val::Array(e.array_of(&Val::list(codes.into_iter().map(Val::from))?, DType::I32)?, labels))
         }
         _ => Err(e.expected("a column or a list of texts", &x[0])),
     }),
-    builtin("dates(x)", |e, x| {
-        let days = if let Val::Text(text) = &x[0] { e.moment(text, &Labels::Dates)? } else { e.integers(&x[0])? };
-        Ok(Val::Array(e.d.cast(days, DType::I32)?, Labels::Dates))
+    builtin("dates(x)", |e, x| match &x[0] {
+        Val::Text(text) => Ok(Val::Array(e.moment(text, &Labels::Dates)?, Labels::Dates)),
+        Val::Array(_, Labels::Dates) => Ok(x[0].clone()),
+        Val::Array(id, Labels::Times(clock)) => e.days_of(*id, clock),
+        Val::Array(id, labels @ Labels::Integers(_)) => {
+            let (present, days) = (e.is_present(*id, labels)?, e.filled_with(*id, labels, 0)?);
+            e.declared(&days.into(), DType::I32).and_then(|days| e.emptied(days, present, Labels::Dates))
+        }
+        Val::Array(_, labels) if labels.are_texts() => {
+            Err(e.expected("days, dates or times", &x[0]).help(e.why_text(labels).unwrap_or("these are texts")))
+        }
+        days => Ok(Val::Array(e.integers(days).and_then(|days| e.declared(&days.into(), DType::I32))?, Labels::Dates)),
     }),
     builtin("header(message)", |e, x| e.header(&x[0])),
     builtin("stop()", |e, _| {
@@ -112,14 +133,10 @@ pub(super) const ALL: &[Builtin] = &[
 ];
 
 impl Evaluator {
-    /// An array's elements, computed at compile time.
-    fn now(&mut self, value: &Val) -> Result<flowg_ir::Tensor> {
-        let (id, recorder) = (self.array(value)?, &self.recorder);
+    /// An array's elements, computed at compile time, and the inputs that went into them.
+    fn now(&mut self, id: Id) -> Result<(flowg_ir::Tensor, Vec<Id>)> {
         self.known(&self.d.most(&self.d.ty(id).elements()))?;
-        let is_frame = |input| recorder.stream.is_some_and(|(frame, _)| frame == input);
-        self.d.evaluate(id, |input| {
-            recorder.reads.iter().find(|read| read.0 == input && !is_frame(input)).map(|read| read.2.clone())
-        })
+        Ok((self.d.evaluate(id, |input| self.sources.data(input))?, self.d.depends_on(id)))
     }
 
     /// A message for an error of the compiler's, with arrays shown as their types.
@@ -130,6 +147,19 @@ impl Evaluator {
             _ => known_text(message, None).unwrap_or_else(|| self.describe(message)),
         }
     }
+}
+
+/// A number that a file decides is checked again in each run, since a compiled program reads that anew.
+fn whole_now(e: &mut Evaluator, value: &Val) -> Result<Val> {
+    let id = e.converted(value, DType::I64)?;
+    let (tensor, inputs) = e.now(id)?;
+    let [whole] = tensor.to_i64()[..] else { return Err(e.expected("one number", value)) };
+    if !inputs.is_empty() {
+        let is_same = e.d.compare(CompareOp::Eq, id, whole)?;
+        let message = format!("this was {whole} when the program was compiled; compile it again for the new data");
+        e.require(is_same, &Val::Text(message.into()))?;
+    }
+    Ok(Val::int(whole))
 }
 
 fn coding<'v>(e: &Evaluator, value: &'v Val) -> Result<&'v Coding> {
@@ -144,8 +174,8 @@ fn kind(value: &Val) -> &'static str {
         Val::None => "none",
         Val::Bool(_) | Val::Int(_) | Val::Float(_) => "number",
         Val::Text(_) | Val::Message(_) => "text",
-        Val::Array(_, Labels::None) | Val::Range(_) => "array",
-        Val::Array(_, Labels::Texts(_)) => "texts",
+        Val::Array(_, Labels::None | Labels::Integers(_)) | Val::Range(_) => "array",
+        Val::Array(_, Labels::Texts(_) | Labels::OpenTexts) => "texts",
         Val::Array(..) => "dates",
         Val::Group(group) if group.bracket == Bracket::List => "list",
         Val::Group(group) if group.bracket == Bracket::Tuple => "tuple",

@@ -1,11 +1,12 @@
 //! The functions that are written in Rust. docs/lux.md describes each, and `std/core.lux` builds the rest on them.
+//! Those whose names start with `_` are for the standard library.
 
 mod arrays;
 mod files;
 mod folds;
 mod language;
+mod sums;
 
-pub(crate) use self::files::{cells, narrowed};
 use crate::eval::Evaluator;
 use crate::fault::Result;
 use crate::value::Val;

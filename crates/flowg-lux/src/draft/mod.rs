@@ -22,7 +22,7 @@ pub(crate) struct Id(u32);
 pub(crate) struct Node {
     pub(crate) op: Op,
     pub(crate) operands: Vec<Id>,
-    results: Vec<Id>,
+    pub(crate) results: Vec<Id>,
     origin: Rc<str>,
 }
 
@@ -128,6 +128,11 @@ impl Draft {
     /// Whether no body is open.
     pub(crate) fn is_top(&self) -> bool {
         self.frames.len() == 1
+    }
+
+    /// Whether a value was made in the innermost body that is open.
+    pub(crate) fn is_local(&self, id: Id) -> bool {
+        self.frames.last().and_then(|frame| frame.nodes.first()?.results.first()).is_some_and(|&first| first <= id)
     }
 
     pub(crate) fn given(&mut self, ty: Type) -> Id {

@@ -112,6 +112,12 @@ impl Draft {
         self.live(&self.frames[0].nodes, results).1.into_iter().collect()
     }
 
+    /// The inputs that a value is computed from, in whichever body.
+    pub(crate) fn depends_on(&self, id: Id) -> Vec<Id> {
+        let nodes = self.frames.iter().flat_map(|frame| &frame.nodes).filter(|node| !node.op.has_effect());
+        self.live(&nodes.cloned().collect::<Vec<_>>(), &[id]).1.into_iter().collect()
+    }
+
     /// Computes a value now, from the inputs whose data is known.
     pub(crate) fn evaluate(&self, id: Id, data: impl Fn(Id) -> Option<Tensor>) -> Result<Tensor> {
         if let Some(tensor) = data(id) {

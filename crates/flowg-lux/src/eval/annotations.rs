@@ -21,7 +21,10 @@ impl Evaluator {
     /// None for `_`, and for a capital that stands for no type yet.
     fn element_type(&self, name: &str) -> Result<Option<DType>> {
         match self.scope.find(name).map(|variable| variable.get()) {
-            Some(Val::DType(dtype)) => Ok(Some(dtype)),
+            Some(Val::DType(dtype)) => {
+                self.wants_f64.set(self.wants_f64.get() || name == "f64");
+                Ok(Some(dtype))
+            }
             _ if name == "_" || name.len() == 1 && name.starts_with(char::is_uppercase) => Ok(None),
             _ => {
                 let names = DType::ALL.iter().map(|dtype| dtype.name()).chain(PLAIN);
@@ -29,6 +32,21 @@ impl Evaluator {
                     .help("the usual ones are f32 and i32")
                     .suggest(name, names))
             }
+        }
+    }
+
+    /// A value as an array, of the wanted element type if it converts to that. Plain numbers do. Where that type is
+    /// named outright, so do f64 to f32, and 64-bit integers to narrower ones.
+    fn as_declared(&mut self, value: &Val, wanted: Option<DType>, is_named: bool) -> Result<Val> {
+        let (natural, is_weak) = self.promote(std::slice::from_ref(value))?;
+        let adapts = |dtype: DType| is_weak && (dtype.is_float() || !natural.is_float()) && dtype != DType::Bool;
+        let narrows = |dtype: DType| {
+            let is_wide = (natural, dtype) == (DType::F64, DType::F32) || natural == DType::I64 && dtype.is_integer();
+            is_named && value.labels().are_numbers() && (is_wide || natural == dtype)
+        };
+        match wanted.filter(|&dtype| adapts(dtype) || narrows(dtype)) {
+            Some(dtype) => Ok(self.declared(value, dtype)?.into()),
+            None => Ok(Val::Array(self.raw(value)?, value.labels())),
         }
     }
 
@@ -60,11 +78,9 @@ impl Evaluator {
             }
             (Form::Array(name, is_open, lengths), _) if value.is_numeric() => {
                 let wanted_type = self.element_type(name).map_err(|fault| fault.at(wanted.span))?;
-                let (natural, is_weak) = self.promote(std::slice::from_ref(&value))?;
-                let adapts =
-                    |dtype: &DType| is_weak && (dtype.is_float() || !natural.is_float()) && *dtype != DType::Bool;
-                let id = self.array_of(&value, wanted_type.filter(adapts).unwrap_or(natural))?;
-                let (dtype, shape) = (self.d.dtype(id), self.d.shape(id));
+                let value = self.as_declared(&value, wanted_type, name.parse::<DType>().is_ok())?;
+                let id = self.raw(&value)?;
+                let (dtype, shape) = (self.promote(std::slice::from_ref(&value))?.0, self.d.shape(id));
                 if wanted_type.is_some_and(|wanted| wanted != dtype) {
                     return Err(mismatch(self, &value, "").help(format!("convert it: `{name}(x)`")));
                 } else if shape.len() < lengths.len() || !is_open && shape.len() > lengths.len() {
@@ -92,7 +108,7 @@ impl Evaluator {
                         }
                     }
                 }
-                Ok(Val::Array(id, value.labels()))
+                Ok(value)
             }
             _ => Err(mismatch(self, &value, "")),
         }

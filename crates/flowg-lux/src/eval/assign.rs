@@ -5,7 +5,7 @@ use flowg_ir::{AtomicOp, Combiner, DType, Op};
 use super::Evaluator;
 use super::index::Pick;
 use crate::draft::Id;
-use crate::effects::Labels;
+use crate::labels::Labels;
 use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::{Argument, Expr, Kind, Sign, Subscript};
 use crate::value::{Access, Val, Variable};
@@ -101,16 +101,25 @@ impl Evaluator {
     /// A value as elements of `target`, if nothing is lost on the way.
     pub(crate) fn element_of(&mut self, target: &Val, value: &Val) -> Result<(Id, Id, Labels)> {
         if target.labels() != Labels::None {
-            let (ids, labels) = self.with_common_labels(&[target.clone(), value.clone()])?;
+            let (ids, labels) = self.alike(&[target.clone(), value.clone()])?;
             return Ok((ids[0], ids[1], labels));
         }
-        let x = self.array(target)?;
+        let (x, value) = (self.array(target)?, &self.numbers(value)?);
         let (dtype, (given, _)) = (self.d.dtype(x), self.promote(std::slice::from_ref(value))?);
         if given.is_float() && !dtype.is_float() || dtype == DType::Bool && given != dtype {
             let fault = Fault::new(format!("{} cannot hold {}", self.describe(target), self.describe(value)));
             return Err(fault.help(format!("convert it: `{dtype}(x)`")));
         }
-        Ok((x, self.array_of(value, dtype)?, Labels::None))
+        Ok((x, self.stored_as(value, dtype)?, Labels::None))
+    }
+
+    /// The same for updates. Adding to integers with nulls takes them as floats, whose NaN stays.
+    pub(crate) fn operands_of(&mut self, combiner: Combiner, target: &Val, value: &Val) -> Result<(Id, Id, Labels)> {
+        if !matches!(combiner, Combiner::Add | Combiner::Mul) {
+            return self.element_of(target, value);
+        }
+        let target = self.numbers(target).and_then(|numbers| self.without_null_integers(&numbers))?;
+        self.element_of(&target, value)
     }
 
     /// The array with some elements replaced or updated. Updates of one element all count.
@@ -122,7 +131,7 @@ impl Evaluator {
         value: &Val,
         is_shared: bool,
     ) -> Result<Val> {
-        let target = self.array(old)?;
+        let target = self.raw(old)?;
         if let [Subscript::At(Val::Array(mask, _))] = subscripts
             && *self.d.ty(*mask) == self.d.ty(target).with_dtype(DType::Bool)
             && !is_shared
@@ -137,7 +146,11 @@ impl Evaluator {
         let (combiner, value) = match sign {
             None => (Combiner::Replace, value.clone()),
             Some("+") if may_meet => (Combiner::Add, value.clone()),
-            Some("-") if may_meet => (Combiner::Add, self.unary("-", value)?),
+            // The negative of an unsigned value is none of its own type, so it is taken in that of the target.
+            Some("-") if may_meet => {
+                let own = self.operands_of(Combiner::Add, old, value)?.1;
+                (Combiner::Add, self.unary("-", &own.into())?)
+            }
             Some("*") if may_meet => (Combiner::Mul, value.clone()),
             Some(sign) if is_shared => fail!("the updates of a map are `=`, `+=`, `-=` and `*=`, not `{sign}=`"),
             Some(sign) => {
@@ -145,7 +158,7 @@ impl Evaluator {
                 (Combiner::Replace, self.binary(sign, &part, value)?)
             }
         };
-        let (target, value, labels) = self.element_of(old, &value)?;
+        let (target, value, labels) = self.operands_of(combiner, old, &value)?;
         let indices = self.coordinates(target, &picks)?;
         Ok(Val::Array(self.scatter(combiner, target, value, &indices)?, labels))
     }

@@ -6,8 +6,10 @@ use flowg_ir::{DType, Type};
 
 use super::Evaluator;
 use super::operators::same;
+use super::precision::holds;
 use crate::draft::{Id, Region};
 use crate::fault::{Result, fail};
+use crate::labels::Labels;
 use crate::syntax::tree::{Expr, Name, Statement};
 use crate::syntax::walk::{assigned, changed_by};
 use crate::value::{Access, Val, Variable};
@@ -102,8 +104,12 @@ impl Evaluator {
         }
         // Each merged array stands for one of the results.
         let stand_ins: Vec<_> = branches[0].1.iter().map(|&(stand_in, _)| stand_in).collect();
+        let pairs: Vec<_> = branches[0].1.iter().zip(&branches[1].1).map(|(a, b)| [a.1, b.1]).collect();
         let results =
             self.d.branch(condition, branches.map(|(region, ids)| (region, ids.iter().map(|x| x.1).collect())))?;
+        for (&result, [a, b]) in results.iter().zip(pairs) {
+            self.assume(result, self.interval(a).hull(self.interval(b)));
+        }
         let actual = |id| Ok(stand_ins.iter().position(|&stand_in| stand_in == id).map_or(id, |at| results[at]));
         let mut merged = merged.iter().map(|value| value.map_arrays(actual)).collect::<Result<Vec<_>>>()?;
         let value = merged.pop().expect("the value comes last");
@@ -111,12 +117,18 @@ impl Evaluator {
         Ok(value)
     }
 
+    /// Whether the elements of one array have the type of the other's, or a wider one of their kind.
+    fn are_akin(&self, values: [&Val; 2], ids: [Id; 2]) -> bool {
+        let [a, b] = ids.map(|id| self.d.dtype(id));
+        a == b || holds(a, b) || holds(b, a) || values.iter().any(|value| value.labels() != Labels::None)
+    }
+
     /// What a value is after either branch. Where they differ, it has a stand-in for the pair that is added to their results.
     fn merge(&mut self, [a, b]: [&Val; 2], branches: &mut [(Region, Vec<(Id, Id)>); 2]) -> Result<Val> {
         match (a, b) {
             (Val::Poison, _) | (_, Val::Poison) => return Ok(Val::Poison),
             (Val::Array(x, _), Val::Array(y, _)) if x == y => return Ok(a.clone()),
-            (Val::Array(x, _), Val::Array(y, _)) if self.d.dtype(*x) != self.d.dtype(*y) => fail!("their types differ"),
+            (Val::Array(x, _), Val::Array(y, _)) if !self.are_akin([a, b], [*x, *y]) => fail!("their types differ"),
             (Val::Group(x), Val::Group(y)) if std::rc::Rc::ptr_eq(x, y) => return Ok(a.clone()),
             (Val::Group(x), Val::Group(y))
                 if x.names == y.names && x.members.len() == y.members.len() && !a.is_numeric() =>

@@ -79,6 +79,7 @@ impl Evaluator {
             Kind::Name(name) if let Some(function) = self.callable(name) => function,
             _ => self.eval(callee)?,
         };
+        self.note_type(&function, span);
         given.extend(self.arguments(arguments)?);
         self.placed(span, |evaluator| evaluator.call(&function, given, span))
     }
@@ -100,13 +101,18 @@ impl Evaluator {
         self.call(function, given.collect(), self.here)
     }
 
+    /// Calls a function that needs no import, whatever the program has given that name to.
+    pub(super) fn call_library(&mut self, name: &str, arguments: impl IntoIterator<Item = Val>) -> Result<Val> {
+        self.apply(&self.prelude.find(name).expect("it is built in").get(), arguments)
+    }
+
     pub(super) fn call(&mut self, function: &Val, given: Vec<Given>, span: Span) -> Result<Val> {
         match function {
             Val::Poison => Err(Fault::echo()),
             Val::Function(closure) => self.call_closure(closure, given, span),
             Val::Model(model) => self.call_model(model, given),
             Val::DType(dtype) => match &arrange(dtype.name(), &["x"], given)?[0] {
-                Some(x) => Ok(self.array_of(&x.value, *dtype)?.into()),
+                Some(x) => Ok(self.converted(&x.value, *dtype)?.into()),
                 None => fail!("`{dtype}(x)` needs something to convert"),
             },
             Val::Builtin(builtin) => {

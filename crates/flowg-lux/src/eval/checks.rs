@@ -1,27 +1,32 @@
 //! What a run has to tell the host: text to print, data to write, and checks that failed.
 
-use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, ReduceOp, Tensor, UnaryOp};
+use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, ReduceOp, UnaryOp};
 
 use super::Evaluator;
 use super::expression::known_text;
 use crate::draft::{Draft, Id};
-use crate::effects::{Action, Check, Datum, Effect, Effects, LOG_WORDS, Labels, Line, NO_FAILURE};
+use crate::effects::{Action, Check, Datum, Effect, Effects, LOG_WORDS, Line, NO_FAILURE};
+use crate::labels::Labels;
 use crate::fault::{Fault, Result, fail};
 use crate::value::{Access, Bracket, Val, Variable};
 
 /// The most elements in one line of the log.
 const LINE_ELEMENTS: i64 = 256;
 
+/// The start of some code, without its texts and comments. Those may hold secrets, and it is compiled in.
+fn excerpt(code: &str) -> String {
+    let line = code.lines().next().unwrap_or_default();
+    let (before, rest) = line.split_at(line.find(['"', '#']).unwrap_or(line.len()));
+    let after = rest.rsplit_once('"').filter(|_| line == code && !rest.contains('#')).map_or("", |(_, after)| after);
+    let texts = if rest.starts_with('"') { "\"...\"" } else { "" };
+    [before, texts, after].concat().trim_end().chars().take(80).collect()
+}
+
 pub(crate) struct Recorder {
     pub(crate) effects: Effects,
     /// The outputs that effects name, which follow the results of `main`.
     pub(crate) outputs: Vec<Id>,
-    /// The inputs that files fill, each with its name, its source and its data.
-    pub(crate) reads: Vec<(Id, crate::effects::Read, Tensor)>,
-    /// For each column that one stray cell made text, where that cell is.
-    pub(crate) strays: Vec<(Labels, String)>,
-    /// The input that takes a video's frames, and their rate.
-    pub(crate) stream: Option<(Id, f64)>,
+    places: foldhash::HashMap<Id, usize>,
     /// The number of the first check that has failed.
     pub(crate) failure: Variable,
     log: Variable,
@@ -37,9 +42,7 @@ impl Recorder {
         Ok(Self {
             effects: Effects::default(),
             outputs: vec![],
-            reads: vec![],
-            strays: vec![],
-            stream: None,
+            places: Default::default(),
             failure,
             log,
             logged,
@@ -50,7 +53,7 @@ impl Recorder {
     pub(crate) fn restart(&mut self, d: &mut Draft) -> Result<()> {
         let fresh = Self::new(d)?;
         self.variables().iter().zip(fresh.variables()).for_each(|(own, fresh)| own.set(fresh.get()));
-        (self.effects, self.outputs, self.reads) = Default::default();
+        (self.effects, self.outputs, self.places) = Default::default();
         Ok(())
     }
 
@@ -59,7 +62,7 @@ impl Recorder {
     }
 
     pub(crate) fn output(&mut self, id: Id) -> usize {
-        self.outputs.iter().position(|&known| known == id).unwrap_or_else(|| {
+        *self.places.entry(id).or_insert_with(|| {
             self.outputs.push(id);
             self.outputs.len() - 1
         })
@@ -79,8 +82,9 @@ impl Evaluator {
         Ok(match value {
             Val::Float(value) if value.is_finite() => Datum::Number(*value),
             _ if let Some(text) = known_text(value, None) => Datum::Text(text),
-            Val::Int(_) | Val::Array(..) | Val::Range(_) => {
-                Datum::Array(self.array(value).and_then(|id| number(self, id))?, value.labels())
+            Val::Int(_) => Datum::Array(self.array_of(value, DType::I64).and_then(|id| number(self, id))?, Labels::None),
+            Val::Array(..) | Val::Range(_) => {
+                Datum::Array(self.raw(value).and_then(|id| number(self, id))?, value.labels())
             }
             Val::Message(pieces) => {
                 let pieces = pieces.iter().map(|(piece, decimals)| Ok((self.datum_with(piece, number)?, *decimals)));
@@ -186,8 +190,7 @@ impl Evaluator {
             }
             _ => (self.datum(message)?, None),
         };
-        let source = self.files.text(self.here).lines().next().unwrap_or_default();
-        let place = format!("{}: `{}`", self.files.place(self.here), source.chars().take(80).collect::<String>());
+        let place = format!("{}: `{}`", self.files.place(self.here), excerpt(self.files.text(self.here)));
         let checks = &mut self.recorder.effects.checks;
         let (own, none) = (self.d.literal(checks.len() as i64, DType::I32)?, self.d.literal(NO_FAILURE, DType::I32)?);
         checks.push(Check { place, message, line, is_request });
@@ -211,27 +214,5 @@ impl Evaluator {
         let size = self.d.size(size, DType::I64)?;
         let holds = self.d.compare(CompareOp::Ge, size, 0)?;
         self.require(holds, &Val::Text(message.into()))
-    }
-
-    /// An input that the host fills from a file.
-    pub(crate) fn file_input(
-        &mut self,
-        source: &str,
-        part: &str,
-        decoder: crate::effects::Decoder,
-        tensor: Tensor,
-        labels: Labels,
-    ) -> Val {
-        let input = [source, part].join(":").trim_end_matches(':').to_owned();
-        let known = self.recorder.reads.iter().find(|(_, read, data)| read.input == input && data.ty() == tensor.ty());
-        let id = known.map(|read| read.0).unwrap_or_else(|| {
-            let is_taken = self.recorder.reads.iter().any(|(_, read, _)| read.input == input);
-            let input = if is_taken { format!("{input}:{}", self.recorder.reads.len()) } else { input };
-            let id = self.d.given(tensor.ty());
-            let (source, part, labels) = (source.into(), part.into(), labels.fingerprint());
-            self.recorder.reads.push((id, crate::effects::Read { input, source, part, decoder, labels }, tensor));
-            id
-        });
-        Val::Array(id, labels)
     }
 }

@@ -4,12 +4,12 @@ use flowg_ir::{BinaryOp, Constant, DType, Dim, Op, Scalar, Tensor, Type};
 
 use super::Evaluator;
 use crate::draft::Id;
-use crate::effects::Labels;
+use crate::labels::{Labels, nullable};
 use crate::fault::{Fault, Result, Severity, fail};
 use crate::syntax::tree::{Name, Subscript};
 use crate::value::{Bracket, Val};
 
-/// The most turns that the compiler writes out.
+/// The most iterations that the compiler writes out.
 const MAX_UNROLLED: i64 = 1 << 16;
 /// The most members that a description lists.
 const DESCRIBED: usize = 12;
@@ -19,8 +19,8 @@ const SPELLED: usize = 4;
 fn fits(value: i64, dtype: DType) -> bool {
     let bits = 8 * dtype.bytes() as u32;
     dtype.is_float()
-        || bits == 64
-        || matches!(value >> (bits - u32::from(dtype.is_signed())), 0 | -1) && (value >= 0 || dtype.is_signed())
+        || bits == 64 && (value >= 0 || dtype.is_signed())
+        || bits < 64 && matches!(value >> (bits - u32::from(dtype.is_signed())), 0 | -1) && (value >= 0 || dtype.is_signed())
 }
 
 /// The narrowest type that holds both, except that integers never widen a float.
@@ -52,9 +52,10 @@ impl Evaluator {
             Val::Float(value) => format!("the number {value:?}"),
             Val::Text(_) | Val::Message(_) => "text".into(),
             Val::Array(id, Labels::None) => self.d.ty(*id).to_string().replace("[]", ""),
-            Val::Array(id, Labels::Texts(_)) => format!("text{:?}", self.d.shape(*id)),
+            Val::Array(id, Labels::Integers(own)) => format!("{own}{:?} with nulls", self.d.shape(*id)).replace("[]", ""),
+            Val::Array(id, Labels::Texts(_) | Labels::OpenTexts) => format!("text{:?}", self.d.shape(*id)),
             Val::Array(id, Labels::Dates) => format!("date{:?}", self.d.shape(*id)),
-            Val::Array(id, Labels::Times) => format!("time{:?}", self.d.shape(*id)),
+            Val::Array(id, Labels::Times(_)) => format!("time{:?}", self.d.shape(*id)),
             Val::Group(group) => {
                 let member = |(at, member): (usize, &Val)| {
                     let text = self.describe(member).replace("the integer ", "").replace("the number ", "");
@@ -90,7 +91,8 @@ impl Evaluator {
             Val::Int(dim) => {
                 (if dim.as_const().is_none_or(|n| fits(n, DType::I32)) { DType::I32 } else { DType::I64 }, true)
             }
-            Val::Float(_) => (DType::F32, true),
+            Val::Float(_) => (self.float, true),
+            Val::Array(_, Labels::Integers(_)) => (DType::F64, false),
             Val::Array(id, _) => (self.d.dtype(*id), false),
             Val::Range(_) => (DType::I32, false),
             Val::Group(group) if group.bracket == Bracket::List => self.promote(&group.members)?,
@@ -106,13 +108,15 @@ impl Evaluator {
             let slot = &mut found[usize::from(is_weak)];
             *slot = Some(slot.map_or(Ok(dtype), |earlier| join(earlier, dtype))?);
         }
-        Ok(match found {
-            [None, weak] => (weak.unwrap_or(DType::F32), true),
+        let (dtype, is_weak) = match found {
+            [None, weak] => (weak.unwrap_or(self.float), true),
             [Some(strong), Some(weak)] if strong == DType::Bool || weak.is_float() && !strong.is_float() => {
                 (weak, false)
             }
             [Some(strong), _] => (strong, false),
-        })
+        };
+        let has_typed_float = found[0].is_some_and(DType::is_float);
+        Ok((if dtype.is_float() { self.float_for(values, dtype, has_typed_float) } else { dtype }, is_weak))
     }
 
     pub(crate) fn array(&mut self, value: &Val) -> Result<Id> {
@@ -121,23 +125,19 @@ impl Evaluator {
 
     /// An array of any type but floats.
     pub(crate) fn integers(&mut self, value: &Val) -> Result<Id> {
-        let dtype = if value.items().is_some_and(<[Val]>::is_empty) { DType::I32 } else { self.natural(value)?.0 };
+        let dtype = match value.labels() {
+            Labels::Integers(own) if own == DType::Bool => own,
+            Labels::Integers(own) => nullable(own),
+            _ if value.items().is_some_and(<[Val]>::is_empty) => DType::I32,
+            _ => self.natural(value)?.0,
+        };
         if dtype.is_float() { Err(self.expected("integers", value)) } else { self.array_of(value, dtype) }
     }
 
     pub(crate) fn floats(&mut self, value: &Val) -> Result<Id> {
-        self.without_labels(value)?;
-        let (dtype, _) = self.natural(value)?;
-        self.array_of(value, if dtype.is_float() { dtype } else { DType::F32 })
-    }
-
-    pub(crate) fn without_labels(&self, value: &Val) -> Result<()> {
-        if value.labels() == Labels::None {
-            return Ok(());
-        }
-        let stray = self.recorder.strays.iter().find(|(labels, _)| *labels == value.labels());
-        let help = stray.map_or("`i32(x)` gives the codes of texts, and the days of dates", |(_, why)| why);
-        Err(self.expected("numbers", value).help(help))
+        let value = self.numbers(value)?;
+        let (dtype, _) = self.promote(&[value.clone(), Val::Float(0.0)])?;
+        self.array_of(&value, dtype)
     }
 
     /// Converts as a cast does, but an integer with no type must fit.
@@ -148,6 +148,7 @@ impl Evaluator {
         let id = match value {
             Val::Int(dim) if dtype != DType::Bool => self.d.size(dim, dtype)?,
             Val::Int(dim) => self.d.size(dim, DType::I32)?,
+            Val::Array(id, labels @ Labels::Integers(_)) => return self.unlabelled(*id, labels, dtype),
             Val::Array(id, _) => *id,
             Val::Range(ends) => {
                 let (start, count) = (self.integers(&ends[0])?, self.turns(ends)?);
@@ -161,7 +162,7 @@ impl Evaluator {
             Val::Group(group) if group.bracket == Bracket::List => self.stack(value, &group.members, dtype)?,
             _ => return Err(self.expected("an array or a number", value)),
         };
-        self.d.cast(id, dtype)
+        self.cast(id, dtype)
     }
 
     fn number(&self, value: &Val, dtype: DType) -> Result<Option<Scalar>> {
@@ -180,9 +181,9 @@ impl Evaluator {
     }
 
     /// The shape and the elements of nested lists of plain numbers.
-    fn numbers(&self, value: &Val, dtype: DType, out: &mut Vec<Scalar>) -> Result<Option<Vec<usize>>> {
+    fn listed(&self, value: &Val, dtype: DType, out: &mut Vec<Scalar>) -> Result<Option<Vec<usize>>> {
         let Some(items) = value.items() else { return Ok(self.number(value, dtype)?.map(|x| (out.push(x), vec![]).1)) };
-        let shapes = items.iter().map(|item| self.numbers(item, dtype, out)).collect::<Result<Option<Vec<_>>>>()?;
+        let shapes = items.iter().map(|item| self.listed(item, dtype, out)).collect::<Result<Option<Vec<_>>>>()?;
         let shapes = shapes.filter(|shapes| shapes.iter().all(|shape| *shape == shapes[0]));
         Ok(shapes.map(|shapes| [vec![items.len()], shapes.first().cloned().unwrap_or_default()].concat()))
     }
@@ -190,7 +191,7 @@ impl Evaluator {
     fn stack(&mut self, list: &Val, members: &[Val], dtype: DType) -> Result<Id> {
         let mut numbers = Vec::new();
         if let Some(shape) =
-            self.numbers(list, dtype, &mut numbers)?.filter(|_| !(1..=SPELLED).contains(&numbers.len()))
+            self.listed(list, dtype, &mut numbers)?.filter(|_| !(1..=SPELLED).contains(&numbers.len()))
         {
             let stored = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
             let bytes = numbers.iter().flat_map(|number| {
@@ -309,6 +310,11 @@ impl Evaluator {
     pub(crate) fn on_device(&mut self, value: &Val) -> Result<Val> {
         match value {
             Val::Array(..) => Ok(value.clone()),
+            // Texts and dates stay what they are.
+            _ if let Some(items) = value.items().filter(|items| value.is_numeric() && items.iter().any(|x| x.labels() != Labels::None)) => {
+                let (ids, labels) = self.alike(items)?;
+                Ok(Val::Array(self.array(&Val::list(ids.into_iter().map(Val::from))?)?, labels))
+            }
             _ if value.is_numeric() && self.array(value).is_ok() => Ok(self.array(value)?.into()),
             Val::Group(group) => group.with(group.members.iter().map(|x| self.on_device(x)).collect::<Result<_>>()?),
             _ => Ok(value.clone()),

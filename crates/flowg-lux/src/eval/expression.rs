@@ -29,7 +29,7 @@ impl Evaluator {
             Kind::Int(value) => Ok(Val::int(*value)),
             Kind::Float(value) => Ok(Val::Float(*value)),
             Kind::Text(parts) => self.interpolate(parts),
-            Kind::Name(name) => self.read(name),
+            Kind::Name(name) => self.read(name).inspect(|value| self.note_type(value, expr.span)),
             Kind::List(items) => Val::list(self.each(items)?),
             Kind::Tuple(items) => Val::tuple(self.each(items)?),
             Kind::Record(fields) => self.record(fields),
@@ -37,7 +37,7 @@ impl Evaluator {
             Kind::Binary(sign @ ("&&" | "||"), a, b) => self.logical(sign, a, b),
             Kind::Binary(sign, a, b) => {
                 let operands = [(self.eval(a)?, a.span), (self.eval(b)?, b.span)];
-                self.binary(sign, &operands[0].0, &operands[1].0).map_err(|fault| {
+                self.placed(expr.span, |e| e.binary(sign, &operands[0].0, &operands[1].0)).map_err(|fault| {
                     operands.iter().fold(fault, |fault, (value, span)| fault.label(*span, self.describe(value)))
                 })
             }
@@ -65,6 +65,13 @@ impl Evaluator {
         let result = run(self);
         (self.here, self.is_trusted) = outer;
         result
+    }
+
+    /// Notes whether the user's code names f64 here.
+    pub(super) fn note_type(&self, value: &Val, span: crate::files::Span) {
+        if matches!(value, Val::DType(flowg_ir::DType::F64)) && !self.files.is_library(span) {
+            self.wants_f64.set(true);
+        }
     }
 
     pub(super) fn unknown(&self, name: &str) -> Fault {
@@ -125,8 +132,7 @@ impl Evaluator {
         match (found, name) {
             (Some(value), _) => Ok(value),
             (None, "T" | "shape" | "dtype") if owner.is_numeric() => {
-                let function = self.prelude.find(if name == "T" { "transpose" } else { name });
-                self.apply(&function.expect("it is built in").get(), [owner.clone()])
+                self.call_library(if name == "T" { "transpose" } else { name }, [owner.clone()])
             }
             _ => Err(Fault::new(format!("{} has no `{name}`", self.describe(owner))).suggest(name, names)),
         }

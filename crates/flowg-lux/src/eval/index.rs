@@ -8,6 +8,9 @@ use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::Subscript;
 use crate::value::{Bracket, Val};
 
+/// How deep the ends of a slice are looked into.
+const LINEAR_DEPTH: usize = 8;
+
 /// What is taken of one axis.
 #[derive(Clone)]
 pub(super) enum Pick {
@@ -71,9 +74,9 @@ impl Evaluator {
                 group.with((0..len).map(|at| group.members[(start + at * step) as usize].clone()).collect())
             }
             _ => {
-                let id = self.array(x)?;
+                let (id, labels) = self.labelled_array(x)?;
                 let picks = self.picks(id, subscripts)?;
-                Ok(Val::Array(self.take(id, &picks)?, x.labels()))
+                Ok(Val::Array(self.take(id, &picks)?, labels))
             }
         }
     }
@@ -118,7 +121,7 @@ impl Evaluator {
                     }
                     picks.extend(self.nonzero(mask)?.into_iter().map(Pick::Each));
                 }
-                (_, Some(index)) => picks.push(Pick::Each(self.inside(index, &rest[0])?)),
+                (_, Some(index)) => picks.push(Pick::Each(if self.is_trusted { index } else { self.inside(index, &rest[0])? })),
             }
         }
         picks.extend(vec![Pick::All; spare]);
@@ -136,22 +139,33 @@ impl Evaluator {
         Ok(place)
     }
 
+    fn is_known_inside(&self, index: Id, len: &Dim) -> bool {
+        self.d.below(index).is_some_and(|end| (len - end).lower_bound() >= Some(0))
+            || len.as_const().is_some_and(|len| self.interval(index).is_within(0, len - 1))
+    }
+
+    /// Fails the run unless all indices lie from 0 up to `len`.
+    pub(crate) fn require_inside(&mut self, index: Id, len: &Dim, message: &str) -> Result<()> {
+        if self.is_known_inside(index, len) {
+            return Ok(());
+        }
+        let unsigned = self.d.cast(index, if self.d.dtype(index).bytes() == 8 { DType::U64 } else { DType::U32 })?;
+        let is_inside = self.d.compare(CompareOp::Lt, unsigned, len)?;
+        self.require(is_inside, &Val::Text(message.into()))
+    }
+
     /// Indices that count from the start, with a check that they lie in the axis.
-    fn inside(&mut self, index: Id, len: &Dim) -> Result<Id> {
-        let is_inside = self.d.below(index).is_some_and(|end| (len - end).lower_bound() >= Some(0));
-        if is_inside || self.is_trusted {
+    pub(crate) fn inside(&mut self, index: Id, len: &Dim) -> Result<Id> {
+        if self.is_known_inside(index, len) {
             return Ok(index);
         }
-        let (dtype, d) = (self.d.dtype(index), &mut self.d);
+        let (may_be_negative, dtype, d) = (!self.interval(index).is_within(0, i128::MAX), self.d.dtype(index), &mut self.d);
         let mut index = d.cast(index, if dtype.bytes() < 4 { DType::I32 } else { dtype })?;
-        if dtype.is_signed() {
+        if may_be_negative {
             let (is_negative, wrapped) = (d.compare(CompareOp::Lt, index, 0)?, d.with(BinaryOp::Add, index, len)?);
             index = d.select(is_negative, wrapped, index)?;
         }
-        let unsigned = d.cast(index, if dtype.bytes() == 8 { DType::U64 } else { DType::U32 })?;
-        let is_inside = d.compare(CompareOp::Lt, unsigned, len)?;
-        self.require(is_inside, &Val::Text(format!("an index lies outside an axis of {len}").into()))?;
-        Ok(index)
+        self.require_inside(index, len, &format!("an index lies outside an axis of {len}")).map(|()| index)
     }
 
     fn slice(&mut self, [start, stop, step]: &[Option<Val>; 3], len: &Dim) -> Result<Pick> {
@@ -168,27 +182,56 @@ impl Evaluator {
         Ok(Pick::Slice(start, count, step))
     }
 
-    /// A slice whose ends the data gives. One of the form `i:i + n` keeps a known length.
+    /// An integer as `factor * variable + offset`; with no variable if it is a size.
+    fn linear(&self, id: Id, depth: usize) -> (Option<(Id, Dim)>, Dim) {
+        let opaque = (Some((id, 1.into())), 0.into());
+        let Some(node) = self.d.node(id).filter(|_| depth < LINEAR_DEPTH) else { return opaque };
+        let operand = |at: usize| self.linear(node.operands[at], depth + 1);
+        let scaled = |term: Option<(Id, Dim)>, by: &Dim| term.map(|(variable, factor)| (variable, factor * by));
+        match &node.op {
+            Op::Literal(value, _) => (None, value.as_i64().into()),
+            Op::DimValue(size, _) => (None, size.clone()),
+            Op::Binary(op) => match (op, operand(0), operand(1)) {
+                (BinaryOp::Add, (term, a), (None, b)) | (BinaryOp::Add, (None, b), (term, a)) => (term, a + b),
+                (BinaryOp::Sub, (term, a), (None, b)) => (term, a - b),
+                (BinaryOp::Mul, (term, a), (None, b)) | (BinaryOp::Mul, (None, b), (term, a)) => (scaled(term, &b), a * b),
+                _ => opaque,
+            },
+            _ => opaque,
+        }
+    }
+
+    /// The length of a slice, if it is written `i:i + n`, or its ends move in step with a counter and stay in the axis.
+    fn width(&self, [first, end]: [Id; 2], len: &Dim) -> Option<Dim> {
+        if let Some(sum) = self.d.node(end).filter(|x| x.op == Op::Binary(BinaryOp::Add) && x.operands[0] == first) {
+            let (term, width) = self.linear(sum.operands[1], 0);
+            return term.is_none().then(|| width.as_const().map_or(width, |width| width.max(0).into()));
+        }
+        let ((term, start), (other, stop)) = (self.linear(first, 0), self.linear(end, 0));
+        let (counter, factor) = term.filter(|term| Some(term) == other.as_ref())?;
+        let (width, last) = (&stop - &start, &factor * (self.d.below(counter)? - 1) + stop);
+        let is_natural = [&factor, &start, &width].iter().all(|size| size.lower_bound() >= Some(0));
+        // One that may be cut short by the axis's end has a length that only the run knows.
+        (is_natural && (len - last).as_const().is_none_or(|room| room >= 0)).then_some(width)
+    }
+
+    /// A slice whose ends the data gives.
     fn window(&mut self, start: Val, stop: Val, step: i64, len: &Dim) -> Result<Pick> {
         let [first, end] = [self.integers(&start)?, self.integers(&stop)?];
         if step != 1 || self.d.rank(first) + self.d.rank(end) > 0 {
             fail!("a slice whose ends are arrays takes single integers, and no step");
         }
-        let width = self.d.node(end).filter(|sum| sum.op == Op::Binary(BinaryOp::Add) && sum.operands[0] == first);
-        let width = width.and_then(|sum| match self.d.node(sum.operands[1])?.op {
-            Op::Literal(width, _) => Some(width.as_i64().max(0).into()),
-            Op::DimValue(ref width, _) => Some(width.clone()),
-            _ => None,
-        });
+        let width = self.width([first, end], len);
         let mut clamp = |at: Id| {
             let d = &mut self.d;
-            let at = d.cast(at, DType::I32)?;
+            let at = if d.dtype(at).bytes() < 4 { d.cast(at, DType::I32)? } else { at };
             let (is_negative, wrapped) = (d.compare(CompareOp::Lt, at, 0)?, d.with(BinaryOp::Add, at, len)?);
             let at = d.select(is_negative, wrapped, at)?;
-            d.with(BinaryOp::Max, at, 0).and_then(|at| d.with(BinaryOp::Min, at, len))
+            let at = d.with(BinaryOp::Max, at, 0).and_then(|at| d.with(BinaryOp::Min, at, len))?;
+            d.cast(at, DType::I32)
         };
         let (first, count) = match width.clone() {
-            Some(width) => (self.d.cast(first, DType::I32)?, width),
+            Some(width) => (self.declared(&first.into(), DType::I32)?, width),
             None => {
                 let (first, end) = (clamp(first)?, clamp(end)?);
                 let count = self.d.binary(BinaryOp::Sub, end, first)?;

@@ -16,7 +16,7 @@ impl Evaluator {
             return Ok(CustomKernel::Wgsl(text.to_string()));
         }
         let path = self.placed(source.span, |evaluator| evaluator.beside(&text));
-        let bytes = std::fs::read(&path).map_err(|cause| flowg_io::Error::new(&path, cause))?;
+        let bytes = self.importing(|_| Ok(flowg_io::Source::map(&path)?))?.bytes().to_vec();
         match (String::from_utf8(bytes.clone()), bytes.as_chunks()) {
             (_, (words @ [[3, 2, 0x23, 7], ..], [])) => {
                 Ok(CustomKernel::SpirV(words.iter().map(|x| u32::from_le_bytes(*x)).collect()))

@@ -7,15 +7,32 @@ use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, Type, UnaryOp};
 use super::Evaluator;
 use super::branch::Code;
 use super::operators::same;
-use crate::draft::Id;
+use super::precision::holds;
+use crate::draft::{Id, Region};
 use crate::effects::NO_FAILURE;
 use crate::fault::{Fault, Result};
+use crate::labels::Labels;
 use crate::syntax::tree::{BROKEN, Expr, Name, Pattern, Statement, Subscript};
 use crate::syntax::walk::{assigned, changed_by};
 use crate::value::{Access, Val, Variable};
 
 /// The most turns that one element of a map takes in all its loops. Past them a GPU's driver might give it up.
 pub(super) const MAP_TURNS: i32 = 1 << 24;
+
+/// What the variables that end a loop were when an iteration began.
+struct Ends {
+    failure: Id,
+    stopping: Id,
+    broken: Vec<Id>,
+}
+
+struct Iteration {
+    region: Region,
+    /// What each variable is at its start, and at its end.
+    parameters: Vec<Val>,
+    after: Vec<Val>,
+    conditions: Option<[Id; 2]>,
+}
 
 impl Evaluator {
     /// The value that a variable ends a turn with, as arrays like those that it began with.
@@ -29,10 +46,11 @@ impl Evaluator {
             (Val::Poison, _) | (_, Val::Poison) => Err(Fault::echo()),
             (Val::Array(first, labels), _) if after.is_numeric() => {
                 let ty = self.d.ty(*first).clone();
-                let next = self.promote(&[before.clone(), after.clone()]).and_then(|(dtype, _)| match after {
-                    Val::Array(id, _) => Ok(*id),
-                    _ => self.array_of(after, dtype),
-                })?;
+                let next = match after {
+                    Val::Array(id, _) if !holds(ty.dtype(), self.d.dtype(*id)) => *id,
+                    Val::Array(id, _) => self.cast(*id, ty.dtype())?,
+                    _ => self.promote(&[before.clone(), after.clone()]).and_then(|(x, _)| self.array_of(after, x))?,
+                };
                 if *self.d.ty(next) != ty || after.labels() != *labels {
                     Err(changed(self))
                 } else {
@@ -53,6 +71,114 @@ impl Evaluator {
         self.d.binary(BinaryOp::And, condition, not)
     }
 
+    /// A variable's first value in the wider types that an iteration gives it, if there are any.
+    fn widened(&mut self, first: &Val, next: &Val) -> Result<Val> {
+        match (first, next) {
+            (Val::Array(id, Labels::None), _) if next.is_numeric() && next.labels() == Labels::None => {
+                let (dtype, is_weak) = self.promote(std::slice::from_ref(next))?;
+                Ok(if !is_weak && holds(dtype, self.d.dtype(*id)) { self.cast(*id, dtype)? } else { *id }.into())
+            }
+            (Val::Group(x), Val::Group(y)) if x.members.len() == y.members.len() => {
+                x.with(x.members.iter().zip(&y.members).map(|(x, y)| self.widened(x, y)).collect::<Result<_>>()?)
+            }
+            _ => Ok(first.clone()),
+        }
+    }
+
+    /// Ends an iteration that began with `ends`. It gives whether another is wanted, and whether one follows.
+    fn goes_on(&mut self, ends: &Ends, broken: &Variable, condition: Code<'_>) -> Result<[Id; 2]> {
+        let raised = [broken.get().arrays(), vec![self.stages.stopping.id()]].concat();
+        let mut wanted = condition(self).and_then(|value| self.condition(&value))?;
+        for end in raised.into_iter().filter(|end| *end != ends.stopping && !ends.broken.contains(end)) {
+            wanted = self.and_not(wanted, end)?;
+        }
+        if self.recorder.failure.id() != ends.failure {
+            let failed = self.d.compare(CompareOp::Ne, self.recorder.failure.id(), NO_FAILURE)?;
+            wanted = self.and_not(wanted, failed)?;
+        }
+        let Some(fuel) = self.fuel.clone() else { return Ok([wanted; 2]) };
+        fuel.set(self.d.with(BinaryOp::Sub, fuel.id(), 1)?);
+        let is_spent = self.d.compare(CompareOp::Le, fuel.id(), 0)?;
+        Ok([wanted, self.and_not(wanted, is_spent)?])
+    }
+
+    /// Traces one iteration. Integers are taken for counts, but for those at the places `large` among all arrays.
+    /// If a variable needs a wider type, it gives no conditions.
+    fn iteration(
+        &mut self,
+        (variables, broken): (&[Variable], &Variable),
+        large: &BTreeSet<usize>,
+        condition: Code<'_>,
+        body: Code<'_>,
+    ) -> Result<Iteration> {
+        let (region, (parameters, conditions), after) = self.trace(variables, |e| {
+            let (mut parameters, mut places) = (Vec::new(), 0..);
+            for variable in variables {
+                variable.set(variable.get().map_arrays(|first| {
+                    let parameter = e.d.given(e.d.ty(first).clone());
+                    if places.next().is_some_and(|place| !large.contains(&place)) {
+                        e.assume(parameter, e.interval(first).counting());
+                    }
+                    Ok(parameter)
+                })?);
+                parameters.push(variable.get());
+            }
+            let (failure, stopping) = (e.recorder.failure.id(), e.stages.stopping.id());
+            let ends = Ends { failure, stopping, broken: broken.get().arrays() };
+            body(e)?;
+            for (variable, before) in variables.iter().zip(&parameters) {
+                if e.widened(before, &variable.get())?.arrays() != before.arrays() {
+                    return Ok((parameters, None));
+                }
+            }
+            for (variable, before) in variables.iter().zip(&parameters) {
+                variable.set(e.next_value(before, &variable.get(), &variable.name())?);
+            }
+            Ok((parameters, Some(e.goes_on(&ends, broken, condition)?)))
+        })?;
+        Ok(Iteration { region, parameters, after, conditions })
+    }
+
+    /// The places, among the arrays of all variables, of the integers that grow faster than a count does.
+    fn unsettled(&self, variables: &[Variable], traced: &Iteration) -> BTreeSet<usize> {
+        let pairs = variables.iter().zip(&traced.parameters).zip(&traced.after).flat_map(|((variable, before), after)| {
+            before.arrays().into_iter().zip(after.arrays()).map(|pair| (!variable.name().is_empty(), pair))
+        });
+        let grows = |(before, after)| {
+            self.d.dtype(before).is_integer() && !self.interval(before).is_settled(self.interval(after))
+        };
+        pairs.enumerate().filter(|(_, (is_users, pair))| *is_users && grows(*pair)).map(|(place, _)| place).collect()
+    }
+
+    /// Traces an iteration again until the variables have their types. It gives that, and the places of large integers.
+    fn settled(
+        &mut self,
+        own: (&[Variable], &Variable),
+        condition: Code<'_>,
+        body: Code<'_>,
+    ) -> Result<(Iteration, [Id; 2], BTreeSet<usize>)> {
+        let mut large = BTreeSet::new();
+        let [checks, lines] = [self.recorder.effects.checks.len(), self.recorder.effects.lines.len()];
+        loop {
+            let guesses = self.guesses.get();
+            let traced = self.iteration(own, &large, condition, body)?;
+            if let Some(conditions) = traced.conditions {
+                let found = self.unsettled(own.0, &traced);
+                let is_final = found.is_subset(&large) || guesses == self.guesses.get();
+                large.extend(found);
+                if is_final {
+                    return Ok((traced, conditions, large));
+                }
+            } else {
+                for (variable, after) in own.0.iter().zip(&traced.after) {
+                    variable.set(self.widened(&variable.get(), after)?);
+                }
+            }
+            self.recorder.effects.checks.truncate(checks);
+            self.recorder.effects.lines.truncate(lines);
+        }
+    }
+
     /// A loop on the device. It also ends on `break`, on `stop()` and once a check has failed.
     fn repeat(
         &mut self,
@@ -70,36 +196,8 @@ impl Evaluator {
         let outer_stop = self.stages.stopping.get();
         self.stages.stopping.set(self.d.literal(false, DType::Bool)?);
         let first = condition(self).and_then(|value| self.condition(&value))?;
-        let (region, (parameters, [wanted, again]), after) = self.trace(&variables, |evaluator| {
-            let mut parameters = Vec::new();
-            for variable in &variables {
-                variable.set(variable.get().map_arrays(|id| Ok(evaluator.d.given(evaluator.d.ty(id).clone())))?);
-                parameters.push(variable.get());
-            }
-            let (failure, stopping) = (evaluator.recorder.failure.id(), evaluator.stages.stopping.id());
-            let unbroken = broken.get().arrays();
-            turn(evaluator)?;
-            for (variable, before) in variables.iter().zip(&parameters) {
-                variable.set(evaluator.next_value(before, &variable.get(), &variable.name())?);
-            }
-            let ends = [broken.get().arrays(), vec![evaluator.stages.stopping.id()]].concat();
-            let ends: Vec<_> = ends.into_iter().filter(|end| *end != stopping && !unbroken.contains(end)).collect();
-            let mut again = condition(evaluator).and_then(|value| evaluator.condition(&value))?;
-            for end in ends {
-                again = evaluator.and_not(again, end)?;
-            }
-            if evaluator.recorder.failure.id() != failure {
-                let failed = evaluator.d.compare(CompareOp::Ne, evaluator.recorder.failure.id(), NO_FAILURE)?;
-                again = evaluator.and_not(again, failed)?;
-            }
-            let wanted = again;
-            if let Some(fuel) = evaluator.fuel.clone() {
-                fuel.set(evaluator.d.with(BinaryOp::Sub, fuel.id(), 1)?);
-                let is_spent = evaluator.d.compare(CompareOp::Le, fuel.id(), 0)?;
-                again = evaluator.and_not(again, is_spent)?;
-            }
-            Ok((parameters, [wanted, again]))
-        })?;
+        let (Iteration { region, parameters, after, .. }, [wanted, again], large) =
+            self.settled((&variables, &broken), condition, turn)?;
         let (mut carried, mut places) = (Vec::new(), Vec::new());
         for ((variable, parameter), next) in variables.iter().zip(&parameters).zip(&after) {
             for ((parameter, first), next) in
@@ -114,6 +212,9 @@ impl Evaluator {
         }
         let results =
             if carried.is_empty() { vec![] } else { self.d.repeat(region, [first, again], &carried, turns)? };
+        for at in places.iter().enumerate().filter(|(place, _)| !large.contains(place)).filter_map(|(_, at)| *at) {
+            self.assume(results[at], self.interval(carried[at][1]).counting().hull(self.interval(carried[at][2])));
+        }
         let mut places = places.into_iter();
         for variable in &variables {
             variable.set(variable.get().map_arrays(|id| Ok(places.next().flatten().map_or(id, |at| results[at])))?);
@@ -131,11 +232,11 @@ impl Evaluator {
     pub(super) fn while_loop(&mut self, condition: &Expr, body: &[Statement]) -> Result<()> {
         let mut names = assigned(body);
         names.extend(changed_by(condition));
-        let mut holds = |evaluator: &mut Self| {
+        let mut goes_on = |evaluator: &mut Self| {
             let value = evaluator.eval(condition)?;
             evaluator.condition(&value).map(Val::from).map_err(|fault| fault.at(condition.span))
         };
-        self.within(self.scope.inner(), |e| e.repeat(&[], &names, 0.into(), &mut holds, &mut |e| e.block(body)))
+        self.within(self.scope.inner(), |e| e.repeat(&[], &names, 0.into(), &mut goes_on, &mut |e| e.block(body)))
     }
 
     /// The first number, the end and the length (if it is known) of what a loop or a map counts through.

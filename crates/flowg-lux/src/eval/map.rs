@@ -48,7 +48,16 @@ impl Evaluator {
             let first = self.d.reshape(first, &self.d.shape(*parameter))?;
             if parameter == last { self.d.equate(*parameter, first) } else { targets.push([*parameter, first, *last]) }
         }
-        let mut results = self.d.map(region, &indices, &targets, &value.arrays())?.into_iter();
+        let results = self.d.map(region, &indices, &targets, &value.arrays())?;
+        for (&[parameter, _, last], &result) in targets.iter().zip(&results) {
+            if self.interval(parameter).is_settled(self.interval(last)) {
+                self.assume(result, self.interval(parameter).hull(self.interval(last)));
+            }
+        }
+        for (element, &result) in value.arrays().into_iter().zip(&results[targets.len()..]) {
+            self.assume(result, self.interval(element));
+        }
+        let mut results = results.into_iter();
         let mut changed = parameters.iter().map(|[parameter, last]| parameter != last);
         let mut updated = |first: Id| match changed.next() {
             Some(true) => self.d.reshape(results.next().expect("a target has a result"), &self.d.shape(first)),
@@ -78,7 +87,9 @@ impl Evaluator {
             let is_scalar = matches!(first, Val::Array(id, _) if self.d.rank(*id) == 0);
             let parameter = |id: Id| {
                 let ty = if is_scalar { Type::new(self.d.dtype(id), [1]) } else { self.d.ty(id).clone() };
-                Ok(*given.push_mut(self.d.given(ty)))
+                let parameter = *given.push_mut(self.d.given(ty));
+                self.assume(parameter, self.interval(id).counting());
+                Ok(parameter)
             };
             variable.set(first.map_arrays(parameter)?);
             variable.0.borrow_mut().access = Access::Shared { is_scalar };

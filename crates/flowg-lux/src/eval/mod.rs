@@ -11,17 +11,22 @@ mod codec;
 mod convert;
 mod expression;
 mod index;
+mod interval;
 mod kernel;
+mod labelled;
 mod loops;
 mod map;
+mod matmul;
 mod model;
 mod modules;
 mod operators;
-mod product;
+mod precision;
 mod program;
+mod sources;
 mod stage;
 mod state;
 
+use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 
 use flowg_ir::DType;
@@ -30,7 +35,9 @@ use foldhash::HashMap;
 pub(crate) use checks::Recorder;
 pub(crate) use codec::{Bits, Coding};
 pub(crate) use expression::known_text;
+pub(crate) use interval::Interval;
 pub(crate) use model::Model;
+pub(crate) use sources::{Openness, Part, Reading, Sources};
 pub(crate) use stage::Stages;
 
 use crate::Source;
@@ -51,7 +58,15 @@ pub(crate) struct Evaluator {
     pub(crate) scope: Scope,
     pub(crate) faults: Vec<Fault>,
     pub(crate) recorder: Recorder,
+    pub(crate) sources: Sources,
     pub(crate) stages: Stages,
+    /// The type of a plain float that meets no other.
+    pub(crate) float: DType,
+    /// Whether the program names f64, or lets an f32 meet one.
+    pub(crate) wants_f64: Cell<bool>,
+    intervals: RefCell<HashMap<Id, Interval>>,
+    /// How often an interval has decided a type.
+    guesses: Cell<usize>,
     /// The variables that any call may change: state, and those that the compiler keeps.
     pub(crate) globals: Vec<Variable>,
     /// What is to be stored at the end: variables, each with the slots that it was read from.
@@ -80,7 +95,7 @@ pub(crate) struct Evaluator {
 }
 
 impl Evaluator {
-    pub(crate) fn new(source: Source) -> Result<Self> {
+    pub(crate) fn new(source: Source, float: DType, openness: Openness) -> Result<Self> {
         let (mut d, builtins) = (Draft::new(), Scope::file(None));
         for &dtype in DType::ALL {
             builtins.declare(dtype.name(), Val::DType(dtype), Access::Fixed);
@@ -93,6 +108,11 @@ impl Evaluator {
             globals: [recorder.variables(), stages.variables()].concat(),
             scope: builtins.clone(),
             prelude: builtins,
+            sources: Sources::new(openness, source.path.clone()),
+            float,
+            wants_f64: Cell::new(false),
+            intervals: RefCell::default(),
+            guesses: Cell::new(0),
             d,
             source,
             recorder,

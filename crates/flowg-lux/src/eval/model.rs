@@ -67,7 +67,7 @@ impl Evaluator {
                 self.integer(&size.value)?,
             );
         }
-        let module = self.source.import(path, &sizes).map_err(Fault::new)?;
+        let module = self.importing(|e| e.source.import(path, &sizes).map_err(Fault::new))?;
         if module.functions().is_empty() {
             fail!("{} has no function", path.display());
         }
@@ -121,7 +121,7 @@ impl Evaluator {
                 fail!("`{}` needs `{name}`", model.signature())
             };
             let is_float = self.promote(std::slice::from_ref(&argument.value))?.0.is_float();
-            let id = *arguments.push_mut(self.array_of(&argument.value, ty.dtype())?);
+            let id = *arguments.push_mut(self.declared(&argument.value, ty.dtype())?);
             for (symbol, size) in
                 ty.shape().iter().zip(self.d.shape(id)).filter_map(|(x, size)| Some((x.as_symbol()?, size)))
             {

@@ -93,7 +93,7 @@ impl Evaluator {
         let value = match path {
             None => Val::Module(self.library(name)?),
             Some(path) if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lux")) => {
-                let text = crate::read_source(&path).map_err(Fault::new)?;
+                let text = self.importing(|_| Ok(crate::read_source(&path)?))?;
                 let (key, folder) = (path.canonicalize().unwrap_or(path.clone()), path.parent().map(Path::to_owned));
                 Val::Module(self.module(key, |evaluator| evaluator.file(&path.display().to_string(), &text, folder))?)
             }

@@ -1,16 +1,14 @@
 //! Operators: on numbers at compile time, and else on arrays, with NumPy's rules.
 
-use std::sync::Arc;
-
-use flowg_ir::{BinaryOp, CompareOp, Constant, DType, Dim, Op, Tensor, UnaryOp};
+use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, UnaryOp};
 
 use super::Evaluator;
 use crate::draft::Id;
-use crate::effects::Labels;
+use crate::labels::Labels;
 use crate::fault::{Fault, Result, fail};
 use crate::value::Val;
 
-fn comparison(sign: &str) -> Option<CompareOp> {
+pub(super) fn comparison(sign: &str) -> Option<CompareOp> {
     use CompareOp::*;
     [("==", Eq), ("!=", Ne), ("<", Lt), ("<=", Le), (">", Gt), (">=", Ge)]
         .into_iter()
@@ -113,7 +111,12 @@ impl Evaluator {
             ("~", Val::Int(dim)) => self.binary("-", &Val::int(-1), &Val::int(dim)),
             ("!" | "~", Val::Bool(value)) => Ok(Val::Bool(!value)),
             _ => {
-                self.without_labels(x)?;
+                let x = &self.numbers(x)?;
+                match (sign, x.labels()) {
+                    ("-", Labels::Integers(_)) => return self.binary("-", &Val::int(0), x),
+                    (_, Labels::Integers(DType::Bool)) => return self.binary("^", x, &Val::Bool(true)),
+                    _ => {}
+                }
                 let id = self.array(x)?;
                 match (sign, self.d.dtype(id)) {
                     ("-", DType::Bool) => Err(self.expected("numbers", x).help("`!` turns truth values round")),
@@ -133,8 +136,11 @@ impl Evaluator {
         let are_lists = [a, b].iter().all(|x| x.items().is_some() && x.is_numeric());
         match (sign, a, b) {
             ("..", ..) => return Ok(Val::Range([a.clone(), b.clone()].into())),
-            ("@", ..) => return self.product(a, b),
+            ("@", ..) => return self.matmul(a, b),
             ("+", Val::Text(a), Val::Text(b)) => return self.text(format!("{a}{b}")),
+            ("==" | "!=", ..) if let Some(equal) = self.same_shapes(a, b)? => {
+                return if sign == "==" { Ok(equal) } else { self.unary("!", &equal) };
+            }
             ("==" | "!=", ..) if let Some(equal) = same(a, b).filter(|_| !are_lists) => {
                 return Ok(Val::Bool(equal == (sign == "==")));
             }
@@ -148,8 +154,11 @@ impl Evaluator {
         } else if a.labels() != Labels::None || b.labels() != Labels::None {
             return self.labelled(sign, a, b);
         }
-        let (mut dtype, _) = self.promote(&[a.clone(), b.clone()])?;
+        let operands = [a.clone(), b.clone()];
+        let (mut dtype, _) = self.promote(&operands)?;
         if sign == "/" && !dtype.is_float() {
+            dtype = self.float_for(&operands, self.float, false);
+        } else if comparison(sign).is_some() && (self.compares_in_f32(a, b) || self.compares_in_f32(b, a)) {
             dtype = DType::F32;
         } else if dtype == DType::Bool && ["+", "-", "*", "//", "%", "**", "<<", ">>"].contains(&sign) {
             dtype = DType::I32;
@@ -159,16 +168,81 @@ impl Evaluator {
         let (x, y) = (self.array_of(a, dtype)?, self.array_of(b, dtype)?);
         Ok(match sign {
             _ if let Some(op) = comparison(sign) => self.d.elementwise(Op::Compare(op), &[x, y])?,
-            "//" | "%" => self.floored(sign, x, y)?,
+            "//" | "%" => self.check_divisor(x, y).and_then(|()| self.floored(sign, x, y))?,
             "**" if b.as_f64() == Some(2.0) => self.d.binary(BinaryOp::Mul, x, x)?,
+            "**" => self.check_exponent(y).and_then(|()| self.d.binary(BinaryOp::Pow, x, y))?,
+            "<<" => self.shifted(BinaryOp::Shl, x, y)?,
+            ">>" => self.shifted(BinaryOp::Shr, x, y)?,
             _ => {
                 use BinaryOp::*;
-                let signs = ["+", "-", "*", "/", "**", "min", "max", "&", "|", "^", "<<", ">>"];
+                let signs = ["+", "-", "*", "/", "min", "max", "&", "|", "^"];
                 let at = signs.iter().position(|known| *known == sign).expect("the parser has no other operator");
-                self.d.binary([Add, Sub, Mul, Div, Pow, Min, Max, And, Or, Xor, Shl, Shr][at], x, y)?
+                self.d.binary([Add, Sub, Mul, Div, Min, Max, And, Or, Xor][at], x, y)?
             }
         }
         .into())
+    }
+
+    /// Whether two shapes are equal, if only a run can tell. The library asks only whether they are written alike.
+    fn same_shapes(&mut self, a: &Val, b: &Val) -> Result<Option<Val>> {
+        let is_shape = |x: &&[Val]| x.iter().all(|length| matches!(length, Val::Int(_)));
+        let shapes = a.items().filter(is_shape).zip(b.items().filter(is_shape));
+        let shapes = shapes.filter(|(x, y)| x.len() == y.len() && !(a.is_numeric() && b.is_numeric()) && !self.is_trusted);
+        let Some((a, b)) = shapes else { return Ok(None) };
+        let mut equal = Val::Bool(true);
+        for (x, y) in a.iter().zip(b) {
+            match self.binary("==", x, y)? {
+                Val::Bool(true) => {}
+                Val::Bool(false) => return Ok(Some(Val::Bool(false))),
+                own => equal = self.binary("&", &equal, &own)?,
+            }
+        }
+        Ok(Some(equal))
+    }
+
+    /// Rounding keeps the order, so integers of any size compare rightly with a small plain number as f32.
+    fn compares_in_f32(&self, integers: &Val, number: &Val) -> bool {
+        let (Val::Array(id, _), &Val::Float(number)) = (integers, number) else { return false };
+        let rounded = f64::from(number as f32);
+        let keeps_place = rounded.floor() == number.floor() && rounded.ceil() == number.ceil();
+        self.d.dtype(*id).is_integer() && (!number.is_finite() || number.abs() < 8e6 && keeps_place)
+    }
+
+    fn check_divisor(&mut self, dividend: Id, divisor: Id) -> Result<()> {
+        let is_positive_size = matches!(self.d.node(divisor).map(|node| &node.op), Some(Op::DimValue(size, _)) if size.lower_bound() > Some(0));
+        let known = self.interval(divisor);
+        let is_sound = is_positive_size || known.is_within(1, i128::MAX) || known.is_within(i128::MIN, -1);
+        if is_sound || self.is_trusted || self.d.dtype(divisor).is_float() {
+            return Ok(());
+        }
+        let (count, d) = (self.d.ty(dividend).elements(), &mut self.d);
+        let mut holds = d.compare(CompareOp::Ne, divisor, 0)?;
+        if count.lower_bound() <= Some(0) {
+            let is_empty = d.size(&count, DType::I64).and_then(|count| d.compare(CompareOp::Eq, count, 0))?;
+            holds = d.binary(BinaryOp::Or, holds, is_empty)?;
+        }
+        self.require(holds, &Val::Text("an integer is divided by zero".into()))
+    }
+
+    fn check_exponent(&mut self, exponent: Id) -> Result<()> {
+        if self.d.dtype(exponent).is_float() || self.interval(exponent).is_within(0, i128::MAX) {
+            return Ok(());
+        }
+        let holds = self.d.compare(CompareOp::Ge, exponent, 0)?;
+        self.require(holds, &Val::Text("an integer is raised to a negative power; make it a float first".into()))
+    }
+
+    /// A count that is negative, or the width or more, shifts all bits out.
+    fn shifted(&mut self, op: BinaryOp, x: Id, count: Id) -> Result<Id> {
+        let (dtype, last) = (self.d.dtype(x), 8 * self.d.dtype(x).bytes() as i64 - 1);
+        if self.interval(count).is_within(0, last) {
+            return self.d.binary(op, x, count);
+        }
+        let d = &mut self.d;
+        let ends = [d.compare(CompareOp::Ge, count, 0)?, d.compare(CompareOp::Le, count, last)?];
+        let (is_inside, shifted) = (d.binary(BinaryOp::And, ends[0], ends[1])?, d.binary(op, x, count)?);
+        let rest = if op == BinaryOp::Shr && dtype.is_signed() { d.with(op, x, last)? } else { d.literal(0, dtype)? };
+        d.select(is_inside, shifted, rest)
     }
 
     /// The quotient rounded down, or the remainder with the divisor's sign.
@@ -203,79 +277,5 @@ impl Evaluator {
         Ok(divisor
             .filter(|_| sign == "%" && dtype.is_integer())
             .map_or(result, |end| d.known_below(result, end.into())))
-    }
-
-    /// Columns of text or dates, and plain texts, as arrays whose integers mean the same.
-    pub(crate) fn with_common_labels(&mut self, values: &[Val]) -> Result<(Vec<Id>, Labels)> {
-        let mut texts = Vec::new();
-        let calendar = values.iter().map(Val::labels).find(|labels| matches!(labels, Labels::Dates | Labels::Times));
-        for value in values {
-            match (value, value.labels()) {
-                (Val::Text(text), _) => texts.push(text.to_string()),
-                (_, Labels::Texts(own)) if calendar.is_none() => texts.extend_from_slice(&own),
-                (_, own) if calendar.as_ref() == Some(&own) => {}
-                _ => return Err(self.expected(if calendar.is_some() { "dates of one kind" } else { "text" }, value)),
-            }
-        }
-        texts.sort_unstable();
-        texts.dedup();
-        let code = |text: &str| texts.partition_point(|other| other.as_str() < text) as i32;
-        let recode = |value: &Val| match value {
-            Val::Text(text) if let Some(labels) = &calendar => self.moment(text, labels),
-            Val::Text(text) => self.d.literal(code(text), DType::I32),
-            Val::Array(id, Labels::Texts(own)) if **own != texts => {
-                let table: Vec<_> = [-1].into_iter().chain(own.iter().map(|text| code(text))).collect();
-                let table = self.d.constant(Constant::new("codes", Tensor::from_i32([table.len()], &table)?))?;
-                let places = self.d.with(BinaryOp::Add, *id, 1)?;
-                self.d.gather(table, &[places])
-            }
-            _ => self.array(value),
-        };
-        let ids = values.iter().map(recode).collect::<Result<_>>()?;
-        Ok((ids, calendar.unwrap_or(Labels::Texts(Arc::from(texts)))))
-    }
-
-    /// Values as arrays of one type.
-    pub(crate) fn alike(&mut self, values: &[Val]) -> Result<(Vec<Id>, Labels)> {
-        if values.iter().any(|value| value.labels() != Labels::None || matches!(value, Val::Text(_))) {
-            return self.with_common_labels(values);
-        }
-        let (dtype, _) = self.promote(values)?;
-        Ok((values.iter().map(|value| self.array_of(value, dtype)).collect::<Result<_>>()?, Labels::None))
-    }
-
-    /// Where a column of text or dates has no empty cell.
-    pub(crate) fn is_present(&mut self, id: Id, labels: &Labels) -> Result<Id> {
-        self.d.compare(CompareOp::Ne, id, labels.empty())
-    }
-
-    /// Empty cells compare as NaN does.
-    fn labelled(&mut self, sign: &str, a: &Val, b: &Val) -> Result<Val> {
-        if let (Val::Array(days, Labels::Dates), "+" | "-", Labels::None) = (a, sign, b.labels()) {
-            let (step, present) = (self.integers(b)?, self.is_present(*days, &Labels::Dates)?);
-            let step = self.d.cast(step, DType::I32)?;
-            let moved = self.d.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, *days, step)?;
-            return Ok(Val::Array(self.d.select(present, moved, *days)?, Labels::Dates));
-        }
-        let (ids, labels) = self.with_common_labels(&[a.clone(), b.clone()]).map_err(|fault| {
-            let is_number = |x: &Val| x.is_numeric() && x.labels() == Labels::None;
-            self.without_labels(a)
-                .and(self.without_labels(b))
-                .err()
-                .filter(|_| is_number(a) || is_number(b))
-                .unwrap_or(fault)
-        })?;
-        let present = [self.is_present(ids[0], &labels)?, self.is_present(ids[1], &labels)?];
-        let (d, op) = (&mut self.d, comparison(sign));
-        let present = d.binary(BinaryOp::And, present[0], present[1])?;
-        let (result, missing) = match op {
-            Some(op) => (d.elementwise(Op::Compare(op), &ids)?, d.literal(op == CompareOp::Ne, DType::Bool)?),
-            None if sign == "-" && labels == Labels::Dates => {
-                let days = d.binary(BinaryOp::Sub, ids[0], ids[1])?;
-                (d.cast(days, DType::F32)?, d.literal(f32::NAN, DType::F32)?)
-            }
-            None => return self.without_labels(a).and(self.without_labels(b)).map(|()| Val::None),
-        };
-        Ok(d.select(present, result, missing)?.into())
     }
 }

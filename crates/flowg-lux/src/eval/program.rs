@@ -1,10 +1,11 @@
 //! A whole program: its top level, `main`, and the module that they make.
 
-use flowg_ir::{Bindings, DType, Dim, Module, State, Symbol, Tensor, Type};
+use flowg_ir::{Bindings, Dim, Module, State, Symbol, Tensor, Type};
 
 use super::Evaluator;
 use crate::draft::{Id, Store};
 use crate::fault::{Fault, Result, Severity, fail};
+use crate::labels::Labels;
 use crate::syntax::tree::{Function, Parameter, Role};
 use crate::value::{Access, Val};
 
@@ -81,7 +82,8 @@ impl Evaluator {
 
     fn results(&mut self, value: &Val) -> Result<Val> {
         self.on_device(value)?.map_leaves(&mut |leaf| match leaf {
-            Val::None | Val::Array(..) => Ok(leaf.clone()),
+            Val::Array(_, Labels::OpenTexts) => fail!("the codes of texts depend on what other texts there are"),
+            Val::None | Val::Array(..) => self.without_null_integers(leaf),
             Val::Poison => Err(Fault::echo()),
             _ => fail!("`main` gives numbers and arrays, not {}", self.describe(leaf)),
         })
@@ -99,6 +101,7 @@ impl Evaluator {
         for function in functions {
             if !self.called.contains(&function.span) && matches!(function.role, Role::Plain) {
                 let (earlier, globals) = (self.faults.len(), self.globals.clone());
+                self.sources.restart();
                 self.within(self.scope.inner(), |evaluator| evaluator.check_function(&function))
                     .or_else(|fault| self.report(fault))?;
                 let found = self.faults.split_off(earlier);
@@ -142,18 +145,13 @@ impl Evaluator {
         self.recorder.finish(&self.d);
         outputs.extend(self.recorder.outputs.iter().zip(0..).map(|(&id, at)| (format!("host.{at}"), id)));
         let roots: Vec<_> = outputs.iter().map(|x| x.1).chain(stores.iter().map(|x| x.1)).collect();
-        let (needed, mut inputs, mut data) = (self.d.needed_by(&roots), inputs.to_vec(), Vec::new());
-        for (id, read, tensor) in self.recorder.reads.iter().filter(|(id, ..)| needed.contains(id)) {
-            inputs.push((read.input.clone(), *id));
-            self.recorder.effects.reads.push(read.clone());
-            data.push(tensor.clone());
-        }
-        let mut module = self.d.finish(&inputs, &outputs, stores)?;
+        let (of_host, data) = self.host_inputs(&self.d.needed_by(&roots))?;
+        let mut module = self.d.finish(&[inputs, &of_host].concat(), &outputs, stores)?;
         // The host may set a control that nothing reads.
-        for (name, _) in &self.recorder.effects.controls {
+        for (name, dtype) in &self.recorder.effects.controls {
             let slot = format!("{}{name}", State::CONTROL);
             if module.states().iter().all(|state| state.name() != slot) {
-                module.add_state(slot, Type::new(DType::I32, [2]));
+                module.add_state(slot, super::state::control_slot(*dtype));
             }
         }
         self.recorder.effects.store(module.metadata_mut());

@@ -122,34 +122,46 @@ impl Evaluator {
         self.d.one(Op::Clock, &[element]).and_then(|ticks| self.d.cast(ticks, DType::I32))
     }
 
-    /// Pairs of vectors: one that adds up to an array's squares, and one whose maximum is its greatest magnitude.
+    /// Pairs of vectors: one that has an array's norm, and one whose maximum is its greatest magnitude.
     fn magnitudes(&mut self, array: Id) -> Result<Vec<[Id; 2]>> {
         let (mut rest, mut pairs) = (self.d.flat(array)?, Vec::new());
         if self.maps == 0 && self.d.ty(rest).elements().as_const() >= Some(LARGE_OUTBOX) {
-            let function = self.prelude.find("_partial_sizes").expect("it is built in").get();
-            let parts = self.apply(&function, [rest.into()])?.arrays();
+            let parts = self.call_library("_partial_sizes", [rest.into()])?.arrays();
             pairs.push([parts[0], parts[1]]);
             rest = parts[2];
         }
         if self.d.ty(rest).elements().as_const() != Some(0) {
-            let (values, d) = (self.d.cast(rest, DType::F32)?, &mut self.d);
-            pairs.push([d.binary(BinaryOp::Mul, values, values)?, d.one(Op::Unary(UnaryOp::Abs), &[values])?]);
+            let values = self.d.cast(rest, self.float)?;
+            pairs.push([values, self.d.one(Op::Unary(UnaryOp::Abs), &[values])?]);
         }
         Ok(pairs)
     }
 
-    fn measured_header(&mut self, message: &Val, ticks: Id, status: Id, fill: Option<Id>) -> Result<Val> {
+    /// The norm and the greatest magnitude of all arrays in a message. The squares are scaled, so as not to overflow.
+    fn sizes_of(&mut self, message: &Val) -> Result<[Id; 2]> {
         let pairs = message.arrays().into_iter().map(|array| self.magnitudes(array)).collect::<Result<Vec<_>>>()?;
-        let (d, mut totals) = (&mut self.d, None);
-        let zero = d.literal(0, DType::F32)?;
-        for [squares, sizes] in pairs.concat() {
-            let sum = d.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[squares])?;
-            let most = d.one(Op::Reduce { op: ReduceOp::Max, axis: 0 }, &[sizes])?;
-            let [before, greatest] = totals.unwrap_or([zero; 2]);
-            totals = Some([d.binary(BinaryOp::Add, before, sum)?, d.binary(BinaryOp::Max, greatest, most)?]);
+        let (pairs, zero) = (pairs.concat(), self.d.literal(0, self.float)?);
+        if pairs.is_empty() {
+            return Ok([zero; 2]);
         }
-        let [norm, max_abs] =
-            totals.map_or(Ok([zero; 2]), |[sum, most]| d.one(Op::Unary(UnaryOp::Sqrt), &[sum]).map(|x| [x, most]))?;
+        let (mut greatest, mut total) = (zero, zero);
+        for &[_, sizes] in &pairs {
+            let most = self.d.one(Op::Reduce { op: ReduceOp::Max, axis: 0 }, &[sizes])?;
+            greatest = self.d.binary(BinaryOp::Max, greatest, most)?;
+        }
+        let (scale, d) = (self.call_library("_scale_for_squares", [greatest.into()])?.arrays()[0], &mut self.d);
+        for &[values, _] in &pairs {
+            let scaled = d.binary(BinaryOp::Mul, values, scale)?;
+            let squares = d.binary(BinaryOp::Mul, scaled, scaled)?;
+            let sum = d.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[squares])?;
+            total = d.binary(BinaryOp::Add, total, sum)?;
+        }
+        let root = d.one(Op::Unary(UnaryOp::Sqrt), &[total])?;
+        Ok([d.binary(BinaryOp::Div, root, scale)?, greatest])
+    }
+
+    fn measured_header(&mut self, message: &Val, ticks: Id, status: Id, fill: Option<Id>) -> Result<Val> {
+        let ([norm, max_abs], zero) = (self.sizes_of(message)?, self.d.literal(0, DType::F32)?);
         let fields = [
             ("norm", norm),
             ("max_abs", max_abs),
@@ -171,6 +183,7 @@ impl Evaluator {
         let start = self.clock(inbox, runs.id())?;
         let outbox = self.block(&function.body).and_then(|outbox| self.on_device(&outbox))?;
         let ticks = self.clock(&outbox, start).and_then(|end| self.d.binary(BinaryOp::Sub, end, start))?;
+        self.assume(ticks, super::Interval::of_type(DType::U16).counting());
         let header = self.measured_header(&outbox, ticks, own[0].id(), Some(own[1].id()))?;
 
         let scope = self.scope.inner();
@@ -195,7 +208,9 @@ impl Evaluator {
     fn publish(&mut self, slot: StateId, mut words: Vec<Id>) -> Result<()> {
         let d = &mut self.d;
         for word in &mut words {
-            *word = if d.dtype(*word).is_float() { d.one(Op::Bitcast(DType::I32), &[*word])? } else { *word };
+            if d.dtype(*word).is_float() {
+                *word = d.cast(*word, DType::F32).and_then(|single| d.one(Op::Bitcast(DType::I32), &[single]))?;
+            }
         }
         words.push(words[1..].iter().try_fold(words[0], |sum, &word| d.binary(BinaryOp::Add, sum, word))?);
         let words = words.into_iter().map(|word| d.flat(word)).collect::<Result<Vec<_>>>()?;

@@ -1,10 +1,12 @@
 //! `state`, which outlives a run, and `control`, which the host can also read and write.
 
-use flowg_ir::{CompareOp, DType, Op, State, Type};
+use flowg_ir::{BinaryOp, CompareOp, DType, Op, State, Type};
 
 use super::Evaluator;
+use super::precision::holds;
 use crate::draft::{Id, Store};
 use crate::fault::{Fault, Result, fail};
+use crate::labels::Labels;
 use crate::syntax::tree::{Pattern, Storage};
 use crate::value::{Access, Val, Variable};
 
@@ -14,6 +16,11 @@ pub(crate) struct Stored {
     /// What the slots were read as, where that need not be written back.
     unchanged: Vec<Id>,
     is_control: bool,
+}
+
+/// A control's slot holds a word that tells whether it was ever set, then its bits.
+pub(super) fn control_slot(dtype: DType) -> Type {
+    Type::new(DType::I32, [if dtype == DType::F64 { 3 } else { 2 }])
 }
 
 impl Evaluator {
@@ -99,23 +106,59 @@ impl Evaluator {
                 variable.set(variable.get().map_arrays(next)?);
             }
         }
+        for (now, first) in variable.get().arrays().into_iter().zip(value.arrays()) {
+            self.assume(now, self.interval(first).counting());
+        }
         Ok(variable)
     }
 
-    /// Its slot holds a word that tells whether it was ever set, then its bits.
+    /// The value of a control's words.
+    fn of_words(&mut self, words: &[Id], dtype: DType) -> Result<Id> {
+        let d = &mut self.d;
+        match *words {
+            [low, high] => {
+                let low = d.cast(low, DType::U32).and_then(|low| d.cast(low, DType::I64))?;
+                let high = d.cast(high, DType::I64).and_then(|high| d.with(BinaryOp::Shl, high, 32))?;
+                d.binary(BinaryOp::Or, low, high).and_then(|bits| d.one(Op::Bitcast(dtype), &[bits]))
+            }
+            _ if dtype.is_float() => d.one(Op::Bitcast(dtype), words),
+            _ => d.cast(words[0], dtype),
+        }
+    }
+
+    /// What a control's slot holds once it is set to a value.
+    fn words_of(&mut self, value: Id) -> Result<Id> {
+        let d = &mut self.d;
+        let mut words = vec![d.literal(1, DType::I32)?];
+        match d.dtype(value) {
+            DType::F64 => {
+                let bits = d.one(Op::Bitcast(DType::I64), &[value])?;
+                words.extend([bits, d.with(BinaryOp::Shr, bits, 32)?]);
+            }
+            DType::F32 => words.push(d.one(Op::Bitcast(DType::I32), &[value])?),
+            _ => words.push(value),
+        }
+        let words = words.into_iter().map(|word| d.cast(word, DType::I32).and_then(|word| d.flat(word)));
+        let words = words.collect::<Result<Vec<_>>>()?;
+        d.one(Op::Concat { axis: 0 }, &words)
+    }
+
     pub(super) fn control(&mut self, name: &str, first: &Val) -> Result<Variable> {
         let first = self.array(first)?;
         let dtype = self.d.dtype(first);
-        if self.d.rank(first) > 0 || ![DType::F32, DType::I32, DType::Bool].contains(&dtype) {
-            return Err(self.expected("one f32, i32 or bool", &first.into()));
+        if self.d.rank(first) > 0 || ![DType::F32, DType::F64, DType::I32, DType::Bool].contains(&dtype) {
+            return Err(self.expected("one f32, f64, i32 or bool", &first.into()));
         } else if self.recorder.effects.controls.iter().any(|(known, _)| known == name) {
             return Err(Fault::new(format!("there is already a control `{name}`")));
         }
         self.recorder.effects.controls.push((name.into(), dtype));
-        let (slot, d) = (self.slot(&format!("{}{name}", State::CONTROL), Type::new(DType::I32, [2])), &mut self.d);
-        let [is_set, bits] = [0, 1].map(|at| d.literal(at, DType::I32).and_then(|at| d.gather(slot, &[at])));
-        let stored = if dtype == DType::F32 { d.one(Op::Bitcast(dtype), &[bits?])? } else { d.cast(bits?, dtype)? };
-        let value = d.compare(CompareOp::Ne, is_set?, 0).and_then(|is_set| d.select(is_set, stored, first))?;
+        let (slot, d) = (self.slot(&format!("{}{name}", State::CONTROL), control_slot(dtype)), &mut self.d);
+        let count = d.ty(slot).elements().as_const().unwrap_or_default();
+        let words = (0..count).map(|at| d.literal(at, DType::I32).and_then(|at| d.gather(slot, &[at])));
+        let words = words.collect::<Result<Vec<_>>>()?;
+        let (stored, d) = (self.of_words(&words[1..], dtype)?, &mut self.d);
+        let value = d.compare(CompareOp::Ne, words[0], 0).and_then(|is_set| d.select(is_set, stored, first))?;
+        self.assume(value, self.interval(first).counting());
         let variable = Variable::new(name, value.into(), Access::Mutable(0));
         self.stored.push(Stored {
             variable: variable.clone(),
@@ -127,11 +170,25 @@ impl Evaluator {
         Ok(variable)
     }
 
+    /// `new` with each array that is wider than its like in `old` in that one's type.
+    fn in_types_of(&mut self, old: &Val, new: &Val) -> Result<Val> {
+        match (old, new) {
+            (Val::Array(x, Labels::None), Val::Array(y, Labels::None)) if holds(self.d.dtype(*y), self.d.dtype(*x)) => {
+                Ok(self.stored_as(new, self.d.dtype(*x))?.into())
+            }
+            (Val::Group(x), Val::Group(y)) if x.members.len() == y.members.len() => {
+                y.with(x.members.iter().zip(&y.members).map(|(x, y)| self.in_types_of(x, y)).collect::<Result<_>>()?)
+            }
+            _ => Ok(new.clone()),
+        }
+    }
+
     /// A new value of a variable that is stored, with the types that its slots have.
     pub(super) fn fit_to_state(&mut self, variable: &Variable, new: Val) -> Result<Val> {
         if !self.stored.iter().any(|stored| stored.variable.is(variable)) {
             return Ok(new);
         }
+        let new = self.in_types_of(&variable.get(), &new)?;
         self.next_value(&variable.get(), &new, &variable.name()).map_err(|_| {
             let (old, new) = (self.describe(&variable.get()), self.describe(&new));
             Fault::new(format!("`{}` outlives a run, so it stays {old} and cannot become {new}", variable.name()))
@@ -140,22 +197,12 @@ impl Evaluator {
 
     /// What has to be written when the run ends.
     pub(crate) fn stores(&mut self) -> Result<Vec<Store>> {
-        let mut stores = Vec::new();
+        let mut changed = Vec::new();
         for Stored { variable, slots, unchanged, is_control } in &self.stored {
-            for ((&slot, mut value), &first) in slots.iter().zip(variable.get().arrays()).zip(unchanged) {
-                if value != first && *is_control {
-                    let d = &mut self.d;
-                    let bits =
-                        if d.dtype(value).is_float() { d.one(Op::Bitcast(DType::I32), &[value])? } else { value };
-                    let words = [d.literal(1, DType::I32)?, d.cast(bits, DType::I32)?].map(|word| d.flat(word));
-                    value = words
-                        .into_iter()
-                        .collect::<Result<Vec<_>>>()
-                        .and_then(|words| d.one(Op::Concat { axis: 0 }, &words))?;
-                }
-                stores.extend((value != first).then_some((slot, value)));
-            }
+            let pairs = slots.iter().copied().zip(variable.get().arrays()).zip(unchanged);
+            changed.extend(pairs.filter(|((_, value), first)| value != *first).map(|(store, _)| (store, *is_control)));
         }
-        Ok(stores)
+        let store = |((slot, value), is_control)| Ok((slot, if is_control { self.words_of(value)? } else { value }));
+        changed.into_iter().map(store).collect()
     }
 }

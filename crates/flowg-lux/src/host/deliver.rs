@@ -4,13 +4,15 @@ use std::collections::hash_map::Entry;
 use std::io::Write;
 use std::path::Path;
 
-use flowg_io::table::{self, Column, Kind, Table};
+use flowg_io::table::{self, Style, Table};
 use flowg_io::{Contents, Graphics, Plot, gif, image, video, wav};
-use flowg_ir::{DType, Tensor};
+use flowg_ir::Tensor;
 
+use super::columns::column;
 use super::{Host, format, malformed};
 use crate::Error;
-use crate::effects::{Action, Datum, Labels};
+use crate::effects::{Action, Datum};
+use crate::labels::Labels;
 
 const USUAL_FRAME_RATE: f64 = 25.0;
 const USUAL_COLUMNS: usize = 80;
@@ -19,23 +21,14 @@ pub(crate) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-pub(super) fn column(name: &str, values: &Tensor, labels: &Labels) -> Result<Column, Error> {
-    let kind = match labels {
-        Labels::None => Kind::Plain,
-        Labels::Texts(texts) => Kind::Text(texts.clone()),
-        Labels::Dates => Kind::Date,
-        Labels::Times => Kind::Time,
-    };
-    let valid: Vec<u8> = match labels {
-        Labels::None if values.dtype().is_float() => values.to_f32().iter().map(|x| u8::from(!x.is_nan())).collect(),
-        Labels::None => vec![],
-        _ => values.to_i64().iter().map(|&x| u8::from(x != labels.empty())).collect(),
-    };
-    let valid = valid.contains(&0).then(|| Tensor::from_bytes(DType::Bool, values.shape(), valid)).transpose()?;
-    Ok(Column::new(name, kind, values.clone(), valid)?)
+/// How a value is to be stored, where its format has a choice.
+struct Form<'a> {
+    rate: Option<f64>,
+    styles: &'a [Style],
+    bits: Option<u16>,
 }
 
-fn write(path: &Path, value: &Datum, outputs: &[Tensor], rate: Option<f64>) -> Result<(), Error> {
+fn write(path: &Path, value: &Datum, outputs: &[Tensor], Form { rate, styles, bits }: Form<'_>) -> Result<(), Error> {
     let array = |datum: &Datum| match datum {
         Datum::Array(output, labels) => Ok((outputs.get(*output).ok_or_else(malformed)?, labels.clone())),
         _ => Err(malformed()),
@@ -47,11 +40,14 @@ fn write(path: &Path, value: &Datum, outputs: &[Tensor], rate: Option<f64>) -> R
             flowg_io::write(path, &Contents::Named(named.collect::<Result<_, Error>>()?))?
         }
         (Datum::Record(fields), _) => {
-            let columns =
-                fields.iter().map(|(name, datum)| array(datum).and_then(|(x, labels)| column(name, x, &labels)));
+            let styles = styles.iter().cloned().chain(std::iter::repeat_with(Style::default));
+            let columns = (fields.iter().zip(styles))
+                .map(|((name, datum), style)| array(datum).and_then(|(x, labels)| column(name, x, &labels, style)));
             table::write(path, &Table::new(columns.collect::<Result<_, _>>()?)?)?
         }
-        (_, "wav") if let Some(rate) = rate => wav::write(path, array(value)?.0, rate.round() as u32)?,
+        (_, "wav") if let Some(rate) = rate => {
+ wav::write(path, &wav::Sound { samples: array(value)?.0.clone(), rate: rate.round() as u32, bits })?
+ }
         (_, "wav") => return refuse("a sound needs its rate, as in `write(path, samples, rate = 44100)`"),
         (_, "gif") => gif::write(path, array(value)?.0, rate.unwrap_or(USUAL_FRAME_RATE))?,
         (Datum::Array(_, labels), _) if *labels != Labels::None => {
@@ -93,10 +89,12 @@ impl Host {
         let output = |output: &usize| outputs.get(*output).ok_or_else(malformed);
         match action {
             Action::Print(text) => Ok(writeln!(console, "{}", format::text(text, outputs, None)?)?),
-            Action::Write { path, value, rate } => write(self.writable(path)?, value, outputs, *rate),
+            Action::Write { path, value, rate, styles, bits } => {
+ write(self.writable(path)?, value, outputs, Form { rate: *rate, styles, bits: *bits })
+ }
             Action::Frame { path, image, rate } => {
                 let file = self.writable(path)?;
-                let video = match self.videos.entry(path.clone()) {
+                let video = match self.videos.entry(flowg_ir::files::destination(file)) {
                     Entry::Occupied(open) => open.into_mut(),
                     Entry::Vacant(new) => {
                         new.insert(video::Writer::create(file, ratio(rate.unwrap_or(USUAL_FRAME_RATE)))?)

@@ -1,12 +1,13 @@
 //! Values as text.
 
-use flowg_io::table::Table;
+use flowg_io::table::{Style, Table};
 use flowg_ir::{DType, Tensor};
 
-use super::deliver::column;
+use super::columns::column;
 use super::malformed;
 use crate::Error;
-use crate::effects::{Datum, Labels};
+use crate::effects::Datum;
+use crate::labels::Labels;
 
 /// An array of more elements shows only the ends of each axis.
 const SHOWN_WHOLE: usize = 200;
@@ -28,7 +29,7 @@ fn element(array: &Tensor, at: usize, labels: &Labels, decimals: Option<u8>) -> 
     let (dtype, size) = (array.dtype(), array.dtype().bytes());
     let one = Tensor::from_bytes(dtype, [1], array.bytes().slice(at * size..(at + 1) * size))?;
     Ok(match dtype {
-        _ if *labels != Labels::None => column("", &one, labels)?.cell(0).unwrap_or("null".into()),
+        _ if *labels != Labels::None => column("", &one, labels, Style::default())?.cell(0).unwrap_or("null".into()),
         DType::Bool => (one.to_i64()[0] != 0).to_string(),
         DType::U64 => one.bytes().iter().rev().fold(0u64, |number, &byte| number << 8 | u64::from(byte)).to_string(),
         _ if dtype.is_float() => spell_float(one.to_f64()[0], dtype != DType::F64, decimals),
@@ -53,7 +54,7 @@ fn part(array: &Tensor, [axis, first]: [usize; 2], labels: &Labels, decimals: Op
 /// A record of columns of one length, as a table.
 fn table(fields: &[(String, Datum)], outputs: &[Tensor]) -> Option<Table> {
     let one = |(name, datum): &(String, Datum)| match datum {
-        Datum::Array(output, labels) => column(name, outputs.get(*output)?, labels).ok(),
+        Datum::Array(output, labels) => column(name, outputs.get(*output)?, labels, Style::default()).ok(),
         _ => None,
     };
     Table::new(fields.iter().map(one).collect::<Option<_>>()?).ok()

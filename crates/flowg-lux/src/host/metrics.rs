@@ -66,7 +66,11 @@ impl Host {
     #[doc(hidden)]
     pub fn control(&self, name: &str, value: f64) -> Result<(String, Tensor), Error> {
         let controls = &self.effects.controls;
+        let slot = format!("{}{name}", State::CONTROL);
         let bits = match controls.iter().find(|(known, _)| known == name).map(|(_, dtype)| *dtype) {
+            Some(DType::F64) => {
+                return Ok((slot, Tensor::from_i32([3], &[1, value.to_bits() as i32, (value.to_bits() >> 32) as i32])?));
+            }
             Some(DType::F32) => (value as f32).to_bits() as i32,
             Some(DType::I32) if f64::from(value as i32) == value => value as i32,
             Some(DType::Bool) if value == 0.0 || value == 1.0 => value as i32,
@@ -76,6 +80,6 @@ impl Host {
                 return Err(Error::new(format!("there is no control or dormant stage {name:?}, only {names:?}")));
             }
         };
-        Ok((format!("{}{name}", State::CONTROL), Tensor::from_i32([2], &[1, bits])?))
+        Ok((slot, Tensor::from_i32([2], &[1, bits])?))
     }
 }

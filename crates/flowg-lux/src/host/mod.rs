@@ -1,7 +1,9 @@
 //! What happens on the host after a run: printing, writing, drawing, and reporting a failed check.
 
+mod columns;
 mod deliver;
 mod files;
+mod fit;
 mod format;
 mod metrics;
 
@@ -10,8 +12,9 @@ use std::io::Write;
 
 use flowg_ir::{DType, Metadata, Tensor};
 
+pub(crate) use columns::{cells, rounded};
 pub(crate) use deliver::extension;
-pub(crate) use files::table_options;
+pub(crate) use files::{digest, is_same_file};
 pub(crate) use format::spell_float;
 pub(crate) use metrics::METRIC_WORDS;
 pub use metrics::{Header, Status};
@@ -33,7 +36,7 @@ pub struct Outcome {
 pub struct Host {
     effects: Effects,
     may_write: bool,
-    videos: HashMap<String, flowg_io::video::Writer>,
+    videos: HashMap<std::path::PathBuf, flowg_io::video::Writer>,
 }
 
 fn malformed() -> Error {
@@ -57,6 +60,12 @@ impl Host {
     pub fn allow_writing(mut self) -> Self {
         self.may_write = true;
         self
+    }
+
+    /// Lets it add its frames to the videos that another host has begun.
+    #[must_use]
+    pub fn following(self, earlier: Self) -> Self {
+        Self { videos: earlier.videos, ..self }
     }
 
     /// Makes it only report failed checks, and neither print nor write.
@@ -139,8 +148,8 @@ impl Host {
         }
     }
 
-    /// Completes the videos that runs have written to.
+    /// Completes the videos that runs have written to. Later runs add their frames.
     pub fn finish(&mut self) -> Result<(), Error> {
-        Ok(self.videos.drain().try_for_each(|(_, video)| video.finish())?)
+        Ok(self.videos.values_mut().try_for_each(flowg_io::video::Writer::finish)?)
     }
 }

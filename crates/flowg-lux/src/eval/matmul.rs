@@ -16,8 +16,8 @@ impl Evaluator {
     }
 
     /// As NumPy's `matmul`: a vector is a row on the left and a column on the right, and leading axes broadcast.
-    pub(super) fn product(&mut self, a: &Val, b: &Val) -> Result<Val> {
-        self.without_labels(a).and(self.without_labels(b))?;
+    pub(super) fn matmul(&mut self, a: &Val, b: &Val) -> Result<Val> {
+        let (a, b) = (&self.numbers(a)?, &self.numbers(b)?);
         let dtype = match self.promote(&[a.clone(), b.clone()])?.0 {
             dtype if dtype.is_float() => dtype,
             dtype => {
@@ -25,7 +25,7 @@ impl Evaluator {
             }
         };
         let mut operand = |value: &Val| match value {
-            Val::Array(id, _) if self.d.dtype(*id).is_float() => Ok(*id),
+            Val::Array(id, _) if self.d.dtype(*id).is_float() && dtype != DType::F64 => Ok(*id),
             _ => self.array_of(value, dtype),
         };
         let (a, b) = (operand(a)?, operand(b)?);

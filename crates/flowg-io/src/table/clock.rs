@@ -1,0 +1,88 @@
+//! The units and the zones of times.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// How the integers of a column of times count. They start when 1970 did: in UTC if there is a zone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Clock {
+    /// Whether they count nanoseconds. A reader takes microseconds unless a time needs more.
+    pub nanoseconds: bool,
+    /// The zone whose wall clock the times are shown by.
+    pub zone: Option<Zone>,
+}
+
+impl Clock {
+    /// How many of its counts make a microsecond.
+    pub fn per_microsecond(&self) -> i64 {
+        if self.nanoseconds { 1000 } else { 1 }
+    }
+}
+
+/// How far a wall clock is ahead of UTC, as that changes through the years.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Zone {
+    name: Option<String>,
+    first: i32,
+    changes: Arc<[(i64, i32)]>,
+}
+
+impl Zone {
+    /// A zone that is always so many seconds ahead of UTC.
+    pub fn fixed(seconds: i32) -> Self {
+        Self { name: None, first: seconds, changes: Arc::default() }
+    }
+
+    /// The zone that gives each of these times its offset, unless one time has two.
+    pub(super) fn fitting(mut times: Vec<(i64, i32)>) -> Option<Self> {
+        times.sort_unstable();
+        if times.windows(2).any(|pair| pair[0].0 == pair[1].0 && pair[0].1 != pair[1].1) {
+            return None;
+        }
+        times.dedup_by_key(|time| time.1);
+        let (first, changes) = times.split_first()?;
+        Some(Self { name: None, first: first.1, changes: changes.into() })
+    }
+
+    /// A zone of the IANA database, or an offset such as `+02:00`.
+    #[cfg(feature = "media")]
+    pub(super) fn named(name: &str) -> Option<Self> {
+        /// 2200-01-01, after which the last offset stays.
+        const END_SECONDS: i64 = 7_258_118_400;
+        if let Some(seconds) = super::date::offset(name) {
+            return Some(Self { name: Some(name.into()), ..Self::fixed(seconds) });
+        }
+        let zone = jiff::tz::TimeZone::get(name).ok()?;
+        let changes = zone.following(jiff::Timestamp::MIN).take_while(|x| x.timestamp().as_second() < END_SECONDS);
+        let changes = changes.map(|change| (change.timestamp().as_microsecond(), change.offset().seconds())).collect();
+        Some(Self { name: Some(name.into()), first: zone.to_offset(jiff::Timestamp::MIN).seconds(), changes })
+    }
+
+    /// Its name in the file, if it had one, as `Europe/Oslo`.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    /// Each change of the offset: from which microsecond of UTC on, and to how many seconds.
+    pub fn changes(&self) -> &[(i64, i32)] {
+        &self.changes
+    }
+
+    fn offset_after(&self, changes: usize) -> i32 {
+        changes.checked_sub(1).map_or(self.first, |last| self.changes[last].1)
+    }
+
+    /// The seconds by which its wall clock is ahead at a microsecond of UTC.
+    pub fn offset(&self, microsecond: i64) -> i32 {
+        self.offset_after(self.changes.partition_point(|change| change.0 <= microsecond))
+    }
+
+    /// The microsecond of UTC at which its wall clock shows a time. One that it skips counts as just before the change.
+    pub fn instant(&self, wall: i64) -> i64 {
+        let shifted = |seconds: i32| wall.saturating_sub(i64::from(seconds) * 1_000_000);
+        let passed = self.changes.partition_point(|&(from, seconds)| from <= shifted(seconds));
+        let next = self.changes.get(passed).map_or(i64::MAX, |change| change.0.saturating_sub(1));
+        shifted(self.offset_after(passed)).min(next)
+    }
+}

@@ -1,0 +1,181 @@
+//! What the cells of one column of text have in common, which decides its type.
+
+use super::style::TimeSpelling;
+use super::{Options, date, number};
+use crate::text::{flag, is_missing};
+
+/// The digits that every f64 keeps, and those that tell any two apart.
+const SURE_DIGITS: usize = 15;
+const ALL_DIGITS: usize = 17;
+/// With more decimals than this, a number of up to [`ALL_DIGITS`] was printed from an f64, and is no sum of money.
+const MONEY_DECIMALS: usize = 6;
+
+pub(super) const MARKS: [char; 2] = ['.', ','];
+
+/// A cell that is not empty, or that is quoted. `line` is what an error calls its row.
+#[derive(Clone, Copy)]
+pub(super) struct Cell<'a> {
+    pub row: usize,
+    pub line: usize,
+    pub column: usize,
+    /// With the spaces around it that its quotes hold.
+    pub text: &'a str,
+    /// Whether the format says that it is text, as JSON does of a string.
+    pub is_string: bool,
+}
+
+/// What holds of every cell so far, if they are read as numbers with one decimal mark.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Numbers {
+    pub fails: bool,
+    pub has_fraction: bool,
+    pub passes_i64: bool,
+    pub passes_u64: bool,
+    /// One has digits that an f64 would lose.
+    pub passes_f64: bool,
+    /// The decimals of all, once one has been seen.
+    pub decimals: Option<Option<u8>>,
+}
+
+/// The same for dates with the month or the day first.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Dates {
+    pub fails: bool,
+    pub has_time_of_day: bool,
+    pub has_nanoseconds: bool,
+    /// One lies outside the years that nanoseconds can count.
+    pub is_far: bool,
+    pub has_zone: Option<bool>,
+    pub spelling: Option<TimeSpelling>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Survey {
+    /// The cells that are not missing.
+    pub filled: usize,
+    /// How many of those start with a plus sign.
+    pub pluses: usize,
+    pub has_string: bool,
+    pub has_other_than_strings: bool,
+    pub has_leading_zero: bool,
+    /// Whether a number has groups, a unit or another sign than a numeral.
+    pub has_ornament: bool,
+    pub has_other_than_flags: bool,
+    /// With a decimal point, and with a comma.
+    pub numbers: [Numbers; 2],
+    /// With the month first, and with the day.
+    pub dates: [Dates; 2],
+    unit: Option<char>,
+    /// The first cell that two readings take differently.
+    pub doubt: Option<(usize, String)>,
+    /// The cell that ended the last reading.
+    pub stray: Option<(usize, String)>,
+}
+
+impl Numbers {
+    fn see_decimals(&mut self, decimals: Option<u8>) {
+        self.decimals = Some(decimals.filter(|_| self.decimals.is_none_or(|before| before == decimals)));
+    }
+
+    fn see_whole(&mut self, word: &str) {
+        self.passes_i64 = self.passes_i64 || word.parse::<i64>().is_err();
+        self.passes_u64 = self.passes_u64 || word.parse::<u64>().is_err();
+    }
+
+    /// `word` is how Rust would spell the cell.
+    fn see(&mut self, word: &str, value: f64) {
+        let (whole, fraction) = word.trim_start_matches('-').split_once('.').unwrap_or((word.trim_start_matches('-'), ""));
+        if !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
+            self.has_fraction = true;
+            return if value.is_finite() { self.see_decimals(None) };
+        }
+        if word.contains('.') { self.has_fraction = true } else { self.see_whole(word) }
+        let digits = whole.trim_start_matches('0').len() + fraction.len();
+        let is_printed_double = digits <= ALL_DIGITS && fraction.len() > MONEY_DECIMALS;
+        if digits <= SURE_DIGITS || !is_printed_double && number::is_spelled_by(value, word) {
+            return self.see_decimals(fraction.len().try_into().ok());
+        }
+        self.see_decimals(None);
+        self.passes_f64 = self.passes_f64 || !is_printed_double && format!("{value:.*}", fraction.len()) != word;
+    }
+}
+
+impl Survey {
+    pub(super) fn new(options: &Options) -> Self {
+        let ruled_out = |choice: Option<bool>| [true, false].map(|other| choice == Some(other));
+        Self {
+            numbers: ruled_out(options.decimal_comma).map(|fails| Numbers { fails, ..Numbers::default() }),
+            dates: ruled_out(options.day_first).map(|fails| Dates { fails, ..Dates::default() }),
+            ..Self::default()
+        }
+    }
+
+    fn number(&mut self, way: usize, text: &str) -> Option<u64> {
+        let word = number::plain(text, MARKS[way]).filter(|_| !self.numbers[way].fails)?;
+        if word != text {
+            self.has_ornament |= way == 0 && !text.starts_with('+');
+            if let Some(unit) = number::unit(text) {
+                (*self.unit.get_or_insert(unit) == unit).then_some(())?;
+            }
+        }
+        let value = word.parse().ok()?;
+        self.numbers[way].see(&word, value);
+        Some(value.to_bits())
+    }
+
+    fn date(&mut self, way: usize, text: &str) -> Option<i64> {
+        let dates = Some(&mut self.dates[way]).filter(|dates| !dates.fails)?;
+        let moment = date::parse(text, way == 1)?;
+        dates.has_time_of_day |= moment.microseconds % date::DAY != 0 || moment.nanoseconds != 0;
+        dates.has_nanoseconds |= moment.nanoseconds != 0;
+        dates.is_far |= moment.in_nanoseconds().is_none();
+        dates.spelling = dates.spelling.or(moment.spelling);
+        // Times with and without a zone have no common clock.
+        let is_alike = *dates.has_zone.get_or_insert(moment.offset.is_some()) == moment.offset.is_some();
+        (is_alike && !(dates.has_nanoseconds && dates.is_far)).then_some(moment.microseconds)
+    }
+
+    /// The quick way, for a whole number that an f64 holds too.
+    fn see_whole(&mut self, is_negative: bool) {
+        for numbers in &mut self.numbers {
+            numbers.passes_u64 |= is_negative;
+            numbers.see_decimals(Some(0));
+        }
+        (self.has_other_than_flags, self.dates[0].fails, self.dates[1].fails) = (true, true, true);
+    }
+
+    fn see_any(&mut self, text: &str, line: usize) {
+        self.has_other_than_flags = self.has_other_than_flags || flag(text).is_none();
+        let (numbers, dates) = ([0, 1].map(|way| self.number(way, text)), [0, 1].map(|way| self.date(way, text)));
+        for way in [0, 1] {
+            (self.numbers[way].fails, self.dates[way].fails) = (numbers[way].is_none(), dates[way].is_none());
+        }
+        if matches!(numbers, [Some(a), Some(b)] if a != b) || matches!(dates, [Some(a), Some(b)] if a != b) {
+            self.doubt.get_or_insert_with(|| (line, text.into()));
+        }
+    }
+
+    pub(super) fn see(&mut self, cell: Cell<'_>) {
+        self.has_string |= cell.is_string;
+        self.has_other_than_strings |= !cell.is_string;
+        let text = cell.text.trim();
+        if self.stray.is_some() || text.is_empty() || is_missing(text) {
+            return;
+        }
+        self.pluses += usize::from(text.starts_with('+'));
+        self.has_leading_zero |= matches!(text.trim_start_matches(['+', '-']).as_bytes(), [b'0', b'0'..=b'9', ..]);
+        match text.parse::<i64>() {
+            Ok(whole) if text.len() <= SURE_DIGITS => self.see_whole(whole < 0),
+            _ => self.see_any(text, cell.line),
+        }
+        if self.has_other_than_flags && !self.are_numbers() && self.dates.iter().all(|dates| dates.fails) {
+            self.stray = Some((cell.line, text.chars().take(60).collect()));
+        } else {
+            self.filled += 1;
+        }
+    }
+
+    pub(super) fn are_numbers(&self) -> bool {
+        self.numbers.iter().any(|numbers| !numbers.fails)
+    }
+}

@@ -1,0 +1,357 @@
+//! Columns of texts, dates, times and integers with nulls: how they meet one another, and numbers.
+
+use std::sync::Arc;
+
+use flowg_io::table::{self, Clock, Kind, Zone, compare_numerals, is_numeral};
+use flowg_ir::{BinaryOp, CompareOp, Constant, DType, Op, Tensor, UnaryOp};
+
+use super::Evaluator;
+use super::operators::comparison;
+use crate::draft::Id;
+use crate::fault::{Fault, Result, fail};
+use crate::labels::{Labels, nullable};
+use crate::value::Val;
+
+const DAY_MICROSECONDS: i64 = 86_400_000_000;
+
+/// The clock that holds the times of two, unless only one has a zone.
+fn common_clock(a: &Clock, b: &Clock) -> Option<Clock> {
+    let zone = if a.zone == b.zone { a.zone.clone() } else { Some(a.zone.as_ref().and(b.zone.as_ref()).map(|_| Zone::fixed(0))?) };
+    Some(Clock { nanoseconds: a.nanoseconds || b.nanoseconds, zone })
+}
+
+fn is_number(value: &Val) -> bool {
+    value.is_numeric() && value.labels().are_numbers()
+}
+
+impl Evaluator {
+    /// An array's own elements, whatever they stand for.
+    pub(crate) fn raw(&mut self, value: &Val) -> Result<Id> {
+        if let Val::Array(id, _) = value { Ok(*id) } else { self.array(value) }
+    }
+
+    /// The same with what they stand for, also for a list.
+    pub(crate) fn labelled_array(&mut self, value: &Val) -> Result<(Id, Labels)> {
+        let value = if value.items().is_some() && value.is_numeric() { self.on_device(value)? } else { value.clone() };
+        Ok((self.raw(&value)?, value.labels()))
+    }
+
+    /// Where a column has no empty cell.
+    pub(crate) fn is_present(&mut self, id: Id, labels: &Labels) -> Result<Id> {
+        self.d.compare(CompareOp::Ne, id, labels.empty())
+    }
+
+    /// `id` with a number in its empty cells.
+    pub(crate) fn filled_with(&mut self, id: Id, labels: &Labels, number: i64) -> Result<Id> {
+        let (present, number) = (self.is_present(id, labels)?, self.d.literal(number, self.d.dtype(id))?);
+        self.d.select(present, id, number)
+    }
+
+    /// `values` as a column that is empty where `present` is false.
+    pub(crate) fn emptied(&mut self, values: Id, present: Id, labels: Labels) -> Result<Val> {
+        let values = if let Labels::Integers(own) = labels { self.d.cast(values, nullable(own))? } else { values };
+        let null = self.d.literal(labels.empty(), self.d.dtype(values))?;
+        Ok(Val::Array(self.d.select(present, values, null)?, labels))
+    }
+
+    /// The integers of a column as plain numbers. An empty cell is NaN or false, and fails the run among integers.
+    pub(super) fn unlabelled(&mut self, id: Id, labels: &Labels, dtype: DType) -> Result<Id> {
+        let values = self.d.cast(id, dtype)?;
+        if self.d.uniform(id).is_some_and(|number| number.as_i64() != labels.empty()) {
+            return Ok(values);
+        }
+        let present = self.is_present(id, labels)?;
+        if dtype.is_integer() {
+            self.require(present, &Val::Text("an empty cell is no integer; `is_null` finds those".into()))?;
+            return Ok(values);
+        }
+        let null = if dtype.is_float() { self.d.literal(f64::NAN, dtype)? } else { self.d.literal(false, dtype)? };
+        self.d.select(present, values, null)
+    }
+
+    /// Integers with nulls as f64, for a place that has no other mark for those. Any other value stays as it is.
+    pub(crate) fn without_null_integers(&mut self, value: &Val) -> Result<Val> {
+        let Val::Array(id, labels @ Labels::Integers(_)) = value else { return Ok(value.clone()) };
+        let whole = self.filled_with(*id, labels, 0)?;
+        let back = self.d.cast(whole, DType::F64).and_then(|floats| self.d.cast(floats, self.d.dtype(whole)))?;
+        let is_exact = self.d.elementwise(Op::Compare(CompareOp::Eq), &[back, whole])?;
+        let message = "integers with empty cells become f64 outside a table, and one has too many digits for that";
+        self.require(is_exact, &Val::Text(message.into()))?;
+        Ok(self.array(value)?.into())
+    }
+
+    /// What a table holds at the places `codes`; -1 gives its first element.
+    fn looked_up(&mut self, table: Id, codes: Id) -> Result<Id> {
+        self.d.with(BinaryOp::Add, codes, 1).and_then(|places| self.d.gather(table, &[places]))
+    }
+
+    fn numerals_as(&mut self, codes: Id, numerals: &[String], float: DType) -> Result<Val> {
+        let integers = Labels::Integers(DType::I64);
+        let (table, labels) = match numerals.iter().map(|text| text.parse().ok()).collect::<Option<Vec<i64>>>() {
+            Some(all) => (Tensor::from_i64([all.len() + 1], &[&[integers.empty()], &all[..]].concat())?, integers),
+            None => {
+                let all = [f64::NAN].into_iter().chain(numerals.iter().map(|text| text.parse().unwrap_or(f64::NAN)));
+                let bytes: Vec<_> = all.flat_map(f64::to_le_bytes).collect();
+                let doubles = Tensor::from_bytes(DType::F64, [numerals.len() + 1], bytes)?;
+                self.wants_f64.set(self.wants_f64.get() || float == DType::F64);
+                (crate::host::rounded(&doubles, float)?, Labels::None)
+            }
+        };
+        let table = self.d.constant(Constant::new("numerals", table))?;
+        Ok(Val::Array(self.looked_up(table, codes)?, labels))
+    }
+
+    /// A value for arithmetic. Texts that all spell numbers become those; other texts, and dates, are refused.
+    pub(crate) fn numbers(&mut self, value: &Val) -> Result<Val> {
+        let Val::Array(id, labels) = value else { return Ok(value.clone()) };
+        if labels.are_numbers() {
+            return Ok(value.clone());
+        } else if let Some(numerals) = labels.numerals() {
+            return self.numerals_as(*id, numerals, DType::F64);
+        }
+        let help = self.why_text(labels).unwrap_or("`i32(x)` gives the codes of texts, and the days of dates");
+        Err(self.expected("numbers", value).help(help))
+    }
+
+    pub(crate) fn why_text(&self, labels: &Labels) -> Option<&str> {
+        self.sources.strays.iter().find(|(own, _)| own == labels).map(|(_, why)| &**why)
+    }
+
+    /// What calling a type gives.
+    pub(super) fn converted(&mut self, value: &Val, dtype: DType) -> Result<Id> {
+        let Val::Array(id, labels) = value else { return self.array_of(value, dtype) };
+        match labels {
+            Labels::None | Labels::Integers(_) => self.array_of(value, dtype),
+            Labels::Texts(_) if let Some(numerals) = labels.numerals() => {
+                let numbers = self.numerals_as(*id, numerals, if dtype.is_float() { dtype } else { DType::F64 })?;
+                self.array_of(&numbers, dtype)
+            }
+            Labels::Texts(_) if dtype.is_integer() && self.why_text(labels).is_none() => self.d.cast(*id, dtype),
+            Labels::Texts(_) | Labels::OpenTexts => self.numbers(value).map(|_| *id),
+            Labels::Dates => self.unlabelled(*id, labels, dtype),
+            Labels::Times(clock) => {
+                let microseconds = self.recounted(*id, clock, &Clock::default())?;
+                self.unlabelled(microseconds, labels, dtype)
+            }
+        }
+    }
+
+    /// Times in the unit of another clock, rounded down.
+    fn recounted(&mut self, id: Id, own: &Clock, other: &Clock) -> Result<Id> {
+        if own.nanoseconds == other.nanoseconds {
+            return Ok(id);
+        }
+        let labels = Labels::Times(other.clone());
+        let (present, counts) = (self.is_present(id, &labels)?, self.filled_with(id, &labels, 0)?);
+        if other.nanoseconds {
+            let size = self.d.one(Op::Unary(UnaryOp::Abs), &[counts])?;
+            let fits = self.d.compare(CompareOp::Le, size, i64::MAX / 1000)?;
+            self.require(fits, &Val::Text("a time is too far from 1970 to meet one with nanoseconds".into()))?;
+        }
+        let counts = self.binary(if other.nanoseconds { "*" } else { "//" }, &counts.into(), &Val::int(1000))?;
+        let counts = self.array(&counts)?;
+        self.emptied(counts, present, labels).and_then(|times| self.raw(&times))
+    }
+
+    /// The day that each time lies in, by the wall clock of its zone.
+    pub(crate) fn days_of(&mut self, id: Id, clock: &Clock) -> Result<Val> {
+        let (labels, mut wall) = (Labels::Times(clock.clone()), Val::from(self.recounted(id, clock, &Clock::default())?));
+        if let Some(zone) = &clock.zone {
+            let microseconds = |seconds: i32| Val::int(i64::from(seconds) * 1_000_000);
+            let mut offset = microseconds(zone.offset(i64::MIN));
+            if !zone.changes().is_empty() {
+                let starts = Val::list(zone.changes().iter().map(|change| Val::int(change.0)))?;
+                let starts = self.array_of(&starts, DType::I64)?;
+                let offsets = Val::list([offset].into_iter().chain(zone.changes().iter().map(|x| microseconds(x.1))))?;
+                let passed = self.call_library("searchsorted", [starts.into(), wall.clone(), Val::Bool(true)])?;
+                let (offsets, passed) = (self.array_of(&offsets, DType::I64)?, self.array(&passed)?);
+                offset = self.d.gather(offsets, &[passed])?.into();
+            }
+            wall = self.binary("+", &wall, &offset)?;
+        }
+        let days = self.binary("//", &wall, &Val::int(DAY_MICROSECONDS))?;
+        let (days, present) = (self.array_of(&days, DType::I32)?, self.is_present(id, &labels)?);
+        self.emptied(days, present, Labels::Dates)
+    }
+
+    /// A date or a time in any spelling that a table may have. One without a zone is in that of the column it meets.
+    pub(crate) fn moment(&mut self, text: &str, labels: &Labels) -> Result<Id> {
+        let file = format!("when\n\"{}\"\n", text.replace('"', "\"\""));
+        let table = table::read(&flowg_io::Source::new("the date", file.into_bytes()), &table::Options::new().header(true))?;
+        let found = table.columns().first().and_then(|column| Some((column.kind(), *column.values().to_i64().first()?)));
+        let (count, own, clock) = match (found, labels) {
+            (Some((Kind::Date, days)), Labels::Dates) => return self.d.literal(days, DType::I32),
+            (Some((Kind::Date, days)), Labels::Times(clock)) => (days * DAY_MICROSECONDS, &Clock::default(), clock),
+            (Some((Kind::Time(own), count)), Labels::Times(clock)) => (count, own, clock),
+            _ => return Err(Fault::new(format!("{text:?} is no date")).help("write one as \"2024-12-31\"")),
+        };
+        let (microseconds, rest) = (count.div_euclid(own.per_microsecond()), count.rem_euclid(own.per_microsecond()));
+        let microseconds = match (&own.zone, &clock.zone) {
+            (None, Some(zone)) => zone.instant(microseconds),
+            (Some(_), None) => fail!("{text:?} has a zone, but the times that it meets have none"),
+            _ => microseconds,
+        };
+        let count = microseconds.checked_mul(clock.per_microsecond()).filter(|_| clock.nanoseconds || rest == 0);
+        let count = count.ok_or_else(|| Fault::new(format!("the times that it meets cannot hold {text:?}")))?;
+        self.d.literal(count + rest, DType::I64)
+    }
+
+    fn as_dates(&mut self, values: &[Val], mut common: Labels) -> Result<(Vec<Id>, Labels)> {
+        for value in values.iter().filter(|value| !matches!(value, Val::Text(_))) {
+            common = match (&common, value.labels()) {
+                (Labels::Dates, Labels::Dates) => Labels::Dates,
+                (Labels::Times(a), Labels::Times(b)) if let Some(clock) = common_clock(a, &b) => Labels::Times(clock),
+                _ => return Err(self.expected("dates of one kind, or times that all have a zone or none", value)),
+            };
+        }
+        let recode = |value: &Val| match (value, &common) {
+            (Val::Text(text), _) => self.moment(text, &common),
+            (Val::Array(id, Labels::Times(own)), Labels::Times(clock)) => self.recounted(*id, own, clock),
+            _ => self.raw(value),
+        };
+        Ok((values.iter().map(recode).collect::<Result<_>>()?, common))
+    }
+
+    fn as_open_texts(&mut self, values: &[Val]) -> Result<(Vec<Id>, Labels)> {
+        let recode = |value: &Val| match value {
+            Val::Text(text) => {
+                let code = self.open_codes(&[text.to_string()]);
+                self.d.reshape(code, &[])
+            }
+            Val::Array(id, Labels::Texts(own)) if own.is_sorted() => {
+                let null = self.d.literal(-1, DType::I32).and_then(|null| self.d.flat(null))?;
+                let codes = self.open_codes(own);
+                self.d.one(Op::Concat { axis: 0 }, &[null, codes]).and_then(|table| self.looked_up(table, *id))
+            }
+            Val::Array(id, Labels::OpenTexts) => Ok(*id),
+            _ => Err(self.expected("text", value)),
+        };
+        Ok((values.iter().map(recode).collect::<Result<_>>()?, Labels::OpenTexts))
+    }
+
+    fn as_texts(&mut self, values: &[Val]) -> Result<(Vec<Id>, Labels)> {
+        let (mut texts, mut go_by_value) = (Vec::new(), false);
+        for value in values {
+            match (value, value.labels()) {
+                (Val::Text(text), _) => texts.push(text.to_string()),
+                (_, Labels::Texts(own)) => {
+                    go_by_value |= !own.is_sorted();
+                    texts.extend_from_slice(&own);
+                }
+                _ => return Err(self.expected("text", value)),
+            }
+        }
+        let order: fn(&str, &str) -> _ =
+            if go_by_value && texts.iter().all(|text| is_numeral(text)) { compare_numerals } else { str::cmp };
+        texts.sort_by(|a, b| order(a, b));
+        texts.dedup();
+        let code = |text: &str| texts.partition_point(|other| order(other, text).is_lt()) as i32;
+        let recode = |value: &Val| match value {
+            Val::Text(text) => self.d.literal(code(text), DType::I32),
+            Val::Array(id, Labels::Texts(own)) if **own != texts => {
+                let table: Vec<_> = [-1].into_iter().chain(own.iter().map(|text| code(text))).collect();
+                let table = self.d.constant(Constant::new("codes", Tensor::from_i32([table.len()], &table)?))?;
+                self.looked_up(table, *id)
+            }
+            _ => self.raw(value),
+        };
+        Ok((values.iter().map(recode).collect::<Result<_>>()?, Labels::Texts(Arc::from(texts))))
+    }
+
+    /// The type that values have in common, if they are integers or truth values and some may be null.
+    fn nullable_type(&self, values: &[Val]) -> Result<Option<DType>> {
+        let mut types = Vec::new();
+        for value in values {
+            types.push(match value.labels() {
+                Labels::Integers(own) => own,
+                _ => self.promote(std::slice::from_ref(value))?.0,
+            });
+        }
+        let has_nulls = values.iter().any(|value| value.labels() != Labels::None);
+        if !has_nulls || types.iter().any(|dtype| dtype.is_float()) {
+            return Ok(None);
+        }
+        let typed = values.iter().zip(&types).filter(|(value, _)| !value.is_weak()).map(|(_, dtype)| *dtype);
+        let wide = nullable(typed.into_iter().try_fold(DType::Bool, super::convert::join)?);
+        Ok(Some(if types.iter().all(|&dtype| dtype == types[0]) { types[0] } else { wide }))
+    }
+
+    /// Values as arrays of one type, whose elements mean the same.
+    pub(crate) fn alike(&mut self, values: &[Val]) -> Result<(Vec<Id>, Labels)> {
+        let mut labels = values.iter().map(Val::labels);
+        if let Some(calendar) = labels.clone().find(|labels| matches!(labels, Labels::Dates | Labels::Times(_))) {
+            return self.as_dates(values, calendar);
+        } else if labels.any(|labels| labels == Labels::OpenTexts) {
+            return self.as_open_texts(values);
+        }
+        let has_texts = values.iter().any(|value| matches!(value, Val::Text(_)) || value.labels().are_texts());
+        if has_texts && (!values.iter().any(is_number) || values.iter().any(|value| matches!(value, Val::Text(_)))) {
+            return self.as_texts(values);
+        }
+        let values = values.iter().map(|value| self.numbers(value)).collect::<Result<Vec<_>>>()?;
+        let Some(own) = self.nullable_type(&values)? else {
+            let (dtype, _) = self.promote(&values)?;
+            return Ok((values.iter().map(|value| self.array_of(value, dtype)).collect::<Result<_>>()?, Labels::None));
+        };
+        let wide = |value: &Val| match value {
+            Val::Array(id, _) => self.d.cast(*id, nullable(own)),
+            _ => self.array_of(value, nullable(own)),
+        };
+        Ok((values.iter().map(wide).collect::<Result<_>>()?, Labels::Integers(own)))
+    }
+
+    /// An operator on integers with nulls gives such integers. For truth values, null is a value that is unknown.
+    fn on_nullable(&mut self, sign: &str, a: &Val, b: &Val) -> Result<Val> {
+        let own = self.nullable_type(&[a.clone(), b.clone()])?.filter(|_| !["/", "**"].contains(&sign));
+        let Some(own) = own else {
+            let mut plain = |x: &Val| if x.labels() == Labels::None { Ok(x.clone()) } else { self.array(x).map(Val::from) };
+            let (a, b) = (plain(a)?, plain(b)?);
+            return self.binary(sign, &a, &b);
+        };
+        let (mut present, mut operands) = (self.d.literal(true, DType::Bool)?, [a.clone(), b.clone()]);
+        for operand in &mut operands {
+            if let Val::Array(id, labels @ Labels::Integers(_)) = &operand.clone() {
+                present = self.is_present(*id, labels).and_then(|own| self.d.binary(BinaryOp::And, present, own))?;
+                *operand = self.filled_with(*id, labels, (sign != "|").into())?.into();
+            }
+        }
+        let result = self.binary(sign, &operands[0], &operands[1]).and_then(|result| self.array(&result))?;
+        if let Some(op) = comparison(sign) {
+            let missing = self.d.literal(op == CompareOp::Ne, DType::Bool)?;
+            return Ok(self.d.select(present, result, missing)?.into());
+        } else if own == DType::Bool && ["&", "|"].contains(&sign) {
+            let is_decided = self.d.compare(CompareOp::Eq, result, i64::from(sign == "|"))?;
+            present = self.d.binary(BinaryOp::Or, present, is_decided)?;
+        }
+        let is_kept = ["&", "|", "^", "min", "max"].contains(&sign);
+        self.emptied(result, present, Labels::Integers(if is_kept { own } else { nullable(own) }))
+    }
+
+    /// An operator with a labelled operand. Empty cells compare as NaN does.
+    pub(super) fn labelled(&mut self, sign: &str, a: &Val, b: &Val) -> Result<Val> {
+        let op = comparison(sign);
+        if let (Val::Array(days, Labels::Dates), "+" | "-", true) = (a, sign, is_number(b)) {
+            let step = self.integers(b).and_then(|step| self.declared(&step.into(), DType::I32))?;
+            let moved = self.d.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, *days, step)?;
+            let present = self.is_present(*days, &Labels::Dates)?;
+            return self.emptied(moved, present, Labels::Dates);
+        }
+        let is_span = sign == "-" && [a, b].iter().any(|value| value.labels() == Labels::Dates);
+        if is_number(a) || is_number(b) || op.is_none() && !is_span {
+            let (a, b) = (self.numbers(a)?, self.numbers(b)?);
+            return self.on_nullable(sign, &a, &b);
+        }
+        let (ids, labels) = self.alike(&[a.clone(), b.clone()])?;
+        let present = [self.is_present(ids[0], &labels)?, self.is_present(ids[1], &labels)?];
+        let (d, float) = (&mut self.d, self.float);
+        let present = d.binary(BinaryOp::And, present[0], present[1])?;
+        let (result, missing) = match op {
+            Some(op) => (d.elementwise(Op::Compare(op), &ids)?, d.literal(op == CompareOp::Ne, DType::Bool)?),
+            None => {
+                let days = d.binary(BinaryOp::Sub, ids[0], ids[1])?;
+                (d.cast(days, float)?, d.literal(f64::NAN, float)?)
+            }
+        };
+        Ok(d.select(present, result, missing)?.into())
+    }
+}

@@ -1,0 +1,349 @@
+//! The files that a program reads, imports and writes, and the inputs that they fill.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use flowg_io::table::Style;
+use flowg_io::url;
+use flowg_ir::files::{destination, recording_inputs};
+use flowg_ir::{DType, Dim, Op, Symbol, Tensor, Type};
+use foldhash::{HashMap, HashSet};
+
+use super::Evaluator;
+use crate::draft::Id;
+use crate::effects::{Decoder, Effects, Read};
+use crate::fault::{Fault, Result, fail};
+use crate::files::Span;
+use crate::host::{digest, is_same_file, rounded};
+use crate::labels::{Labels, fingerprint};
+use crate::value::Val;
+
+/// A shorter password or query could stand in any text by chance.
+const SECRET_BYTES: usize = 4;
+/// The same for one value in a query, which is as often a year or a format as a key.
+const SECRET_VALUE_BYTES: usize = 8;
+/// How many moves of its elements an array is followed through, back to its file.
+const MAX_MOVES: usize = 64;
+const DICTIONARY: &str = "host.texts";
+
+/// What a program's files may vary in once it is compiled.
+#[derive(Clone, Default)]
+pub(crate) struct Openness {
+    /// The symbol for each axis that is not fixed, by the axis's own name.
+    pub(crate) symbols: BTreeMap<String, String>,
+    pub(crate) texts: bool,
+}
+
+/// One call of a function that reads a file.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Reading {
+    /// With its secrets.
+    pub(crate) path: String,
+    pub(crate) encoding: Option<String>,
+    pub(crate) decoder: Decoder,
+}
+
+/// An array in a file.
+pub(crate) struct Part<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) data: Tensor,
+    pub(crate) labels: Labels,
+    pub(crate) style: Style,
+    pub(crate) rate: Option<f64>,
+}
+
+impl<'a> Part<'a> {
+    pub(crate) fn plain(name: &'a str, data: Tensor) -> Self {
+        Self { name, data, labels: Labels::None, style: Style::default(), rate: None }
+    }
+}
+
+#[derive(Clone)]
+struct Input {
+    reading: Reading,
+    read: Read,
+    data: Tensor,
+    axes: Vec<String>,
+}
+
+#[derive(Default)]
+pub(crate) struct Sources {
+    openness: Openness,
+    inputs: BTreeMap<Id, Input>,
+    /// The same by their reading, their part and their element type.
+    known: HashMap<(Reading, String, DType), Id>,
+    names: HashSet<String>,
+    /// Each path or URL that has been named, with what the compiled program calls it.
+    paths: Vec<(String, String)>,
+    /// The readings, and the parts of files with several arrays, whose axes have names.
+    shapes: Vec<(Reading, String)>,
+    /// The inputs for the codes of texts in the program, among open ones.
+    codes: Vec<(Id, Vec<String>)>,
+    styles: HashMap<Id, Style>,
+    /// The files that constants were computed from.
+    frozen: HashSet<String>,
+    imported: BTreeSet<PathBuf>,
+    written: Vec<(String, Span)>,
+    /// For each column that one stray cell made text, where that cell is.
+    pub(crate) strays: Vec<(Labels, String)>,
+    /// The rate of the video that is read.
+    pub(crate) frame_rate: Option<f64>,
+    /// Whether an image of 16 bits has been read, and the most bits of a sound.
+    pub(crate) has_deep_image: bool,
+    pub(crate) sound_bits: Option<u16>,
+    /// Of the finished module: the axes of its files, and a URL whose secrets its effects hold.
+    pub(crate) used_axes: Vec<(String, usize)>,
+    pub(crate) leak: Option<String>,
+}
+
+fn holds(value: &serde_json::Value, secret: &str) -> bool {
+    match value {
+        serde_json::Value::String(text) => text.contains(secret),
+        serde_json::Value::Array(members) => members.iter().any(|member| holds(member, secret)),
+        serde_json::Value::Object(members) => members.values().any(|member| holds(member, secret)),
+        _ => false,
+    }
+}
+
+impl Sources {
+    pub(crate) fn new(openness: Openness, own: Option<PathBuf>) -> Self {
+        Self { openness, imported: own.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Forgets the inputs and the writes of the last run.
+    pub(crate) fn restart(&mut self) {
+        (self.inputs, self.known, self.names, self.frozen, self.written) = Default::default();
+    }
+
+    /// A text with stars for the secrets of any URL in it, and of those that were read.
+    pub(crate) fn masked(&self, text: &str) -> String {
+        let whole = || self.paths.iter().flat_map(|(path, _)| url::secrets(path));
+        let values = whole().flat_map(|secret| secret.split('&')).filter_map(|pair| Some(pair.split_once('=')?.1));
+        let secrets = whole().filter(|x| x.len() >= SECRET_BYTES).chain(values.filter(|x| x.len() >= SECRET_VALUE_BYTES));
+        secrets.fold(url::masked(text), |text, secret| text.replace(secret, &"*".repeat(secret.len())))
+    }
+
+    /// What a compiled program calls a source. URLs that differ only in their secrets are numbered.
+    pub(crate) fn public(&mut self, path: &str) -> String {
+        if let Some((_, name)) = self.paths.iter().find(|(known, _)| known == path) {
+            return name.clone();
+        }
+        let short = if url::secrets(path).is_empty() { path.into() } else { url::shortened(path) };
+        let mut names = [short.clone()].into_iter().chain((2..).map(|number| format!("{short}#{number}")));
+        let name = names.find(|name| self.paths.iter().all(|(_, taken)| taken != name)).expect("there are many");
+        self.paths.push((path.into(), name.clone()));
+        name
+    }
+
+    fn find_leak(&self, effects: &Effects) -> Option<String> {
+        let mut secret = self.paths.iter().filter(|(path, _)| !url::secrets(path).is_empty()).peekable();
+        secret.peek()?;
+        let messages: Vec<_> = effects.checks.iter().map(|check| &check.message).collect();
+        let said = serde_json::json!([effects.effects, effects.lines, messages, effects.codes]);
+        let is_said = |path: &str| {
+            let long = url::secrets(path).into_iter().filter(|secret| secret.len() >= SECRET_BYTES);
+            long.chain([path]).any(|secret| holds(&said, secret))
+        };
+        secret.find(|(path, _)| is_said(path)).map(|(_, name)| name.clone())
+    }
+
+    pub(crate) fn has_f64(&self) -> bool {
+        self.inputs.values().any(|input| input.data.dtype() == DType::F64)
+    }
+
+    /// The data of an input that a file fills, unless each run has another.
+    pub(crate) fn data(&self, id: Id) -> Option<Tensor> {
+        self.inputs.get(&id).filter(|input| input.read.decoder != Decoder::Frame).map(|input| input.data.clone())
+    }
+
+    /// Notes that a constant has been computed from these inputs.
+    pub(crate) fn freeze(&mut self, ids: impl IntoIterator<Item = Id>) {
+        self.frozen.extend(ids.into_iter().filter_map(|id| Some(self.inputs.get(&id)?.reading.path.clone())));
+    }
+
+    fn add(&mut self, id: Id, mut input: Input) {
+        let name = std::mem::take(&mut input.read.input);
+        let mut names = [name.clone()].into_iter().chain((2..).map(|number| format!("{name}:{number}")));
+        input.read.input = names.find(|name| self.names.insert(name.clone())).expect("there are many");
+        self.known.insert((input.reading.clone(), input.read.part.clone(), input.data.dtype()), id);
+        self.inputs.insert(id, input);
+    }
+
+    /// The names of the axes of an array in a file. The columns of a table share theirs.
+    fn axes(&mut self, reading: &Reading, part: &Part<'_>) -> Vec<String> {
+        let is_table = matches!(reading.decoder, Decoder::Columns(_));
+        let shape = (reading.clone(), if is_table { "" } else { part.name }.to_owned());
+        let number = 1 + self.shapes.iter().position(|known| *known == shape).unwrap_or(self.shapes.len());
+        self.shapes.extend((number > self.shapes.len()).then_some(shape));
+        let name = |axis| if is_table { format!("file{number}_rows") } else { format!("file{number}_axis{axis}") };
+        (0..part.data.shape().len()).map(name).collect()
+    }
+}
+
+impl Evaluator {
+    /// A file is read before the run, and written after it.
+    fn refuse_stale(&self, path: &str) -> Result<()> {
+        let Some((_, span)) = self.sources.written.iter().find(|(written, _)| is_same_file(written, path)) else {
+            return Ok(());
+        };
+        let fault = Fault::new(format!("{path} is read after {} writes it", self.files.place(*span)));
+        Err(fault.help("files are read before the run and written after it, so use the value that is written"))
+    }
+
+    /// The path or URL of a file that is about to be read.
+    pub(crate) fn readable(&mut self, path: &Val) -> Result<String> {
+        let path = self.string(path)?.to_string();
+        self.sources.public(&path);
+        self.refuse_stale(&path).map(|()| path)
+    }
+
+    /// The path of a file that is to be written.
+    pub(crate) fn writable(&mut self, path: &Val) -> Result<String> {
+        let path = self.string(path)?.to_string();
+        if url::is_url(&path) {
+            fail!("{}: a URL cannot be written", url::shortened(&path));
+        } else if self.sources.imported.contains(&destination(Path::new(&path))) {
+            fail!("{path}: writing there would overwrite the program, or what it imports");
+        }
+        self.sources.written.push((path.clone(), self.here));
+        Ok(path)
+    }
+
+    /// Loads code or a model. No file that this reads may be written, before or after.
+    pub(super) fn importing<T>(&mut self, load: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let (loaded, files) = recording_inputs(|| load(self));
+        files.iter().try_for_each(|file| self.refuse_stale(&file.to_string_lossy()))?;
+        self.sources.imported.extend(files);
+        loaded
+    }
+
+    /// An input that the host fills from a file.
+    pub(crate) fn file_input(&mut self, reading: &Reading, part: Part<'_>) -> Result<Val> {
+        // Numerals in the order of their values have no place among texts in the order of their letters.
+        let is_open = self.sources.openness.texts && matches!(&part.labels, Labels::Texts(texts) if texts.is_sorted());
+        let labels = if is_open { Labels::OpenTexts } else { part.labels.clone() };
+        let after = self.recorder.effects.effects.len();
+        if let Some(id) = self.sources.known.get(&(reading.clone(), part.name.into(), part.data.dtype())) {
+            self.sources.inputs.entry(*id).and_modify(|input| input.read.after = after);
+            return Ok(Val::Array(*id, labels));
+        }
+        let (axes, mut shape) = (self.sources.axes(reading, &part), Vec::new());
+        for (axis, &len) in axes.iter().zip(part.data.shape()) {
+            shape.push(match self.sources.openness.symbols.get(axis) {
+                Some(symbol) => self.d.module.add_symbol(Symbol::new(symbol, 0, None)?)?,
+                None => Dim::from(len),
+            });
+        }
+        let (id, source) = (self.d.given(Type::new(part.data.dtype(), shape)), self.sources.public(&reading.path));
+        let read = Read {
+            input: [&source, part.name].join(":").trim_end_matches(':').into(),
+            is_withheld: !url::secrets(&reading.path).is_empty(),
+            source,
+            encoding: reading.encoding.clone(),
+            part: part.name.into(),
+            decoder: reading.decoder.clone(),
+            labels: fingerprint(&labels),
+            meaning: Some(labels.clone()).filter(|labels| !matches!(labels, Labels::Texts(_))),
+            is_cast: false,
+            after,
+            rate: part.rate,
+            digest: None,
+            takes_all: false,
+        };
+        self.sources.styles.insert(id, part.style);
+        self.sources.add(id, Input { reading: reading.clone(), read, data: part.data, axes });
+        Ok(Val::Array(id, labels))
+    }
+
+    /// Floats from a file in a narrower type, rounded by the host so that the device need not have their own.
+    pub(super) fn rounded_by_host(&mut self, id: Id, dtype: DType, moves: usize) -> Result<Option<Id>> {
+        if let Some(input) = self.sources.inputs.get(&id) {
+            if let Some(&known) = self.sources.known.get(&(input.reading.clone(), input.read.part.clone(), dtype)) {
+                return Ok(Some(known));
+            }
+            let read = Read { input: format!("{}:{dtype}", input.read.input), is_cast: true, ..input.read.clone() };
+            let input = Input { read, data: rounded(&input.data, dtype)?, ..input.clone() };
+            let own = self.d.given(self.d.ty(id).with_dtype(dtype));
+            self.sources.add(own, input);
+            return Ok(Some(own));
+        }
+        let is_move = |op: &Op| matches!(op, Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Gather);
+        // Doing a move again in a body would do it at each iteration.
+        let node = self.d.node(id).filter(|node| is_move(&node.op) && self.d.is_local(id) && moves < MAX_MOVES);
+        let Some((op, mut operands)) = node.map(|node| (node.op.clone(), node.operands.clone())) else { return Ok(None) };
+        let Some(source) = self.rounded_by_host(operands[0], dtype, moves + 1)? else { return Ok(None) };
+        operands[0] = source;
+        self.d.one(op, &operands).map(Some)
+    }
+
+    /// How a file stored the column that an array's elements were taken from.
+    pub(crate) fn style(&self, id: Id) -> Style {
+        let mut pending = vec![id];
+        for _ in 0..MAX_MOVES {
+            let Some(id) = pending.pop() else { break };
+            if let Some(style) = self.sources.styles.get(&id) {
+                return style.clone();
+            }
+            let Some(node) = self.d.node(id).filter(|node| node.results[0] == id) else { continue };
+            pending.extend(match node.op {
+                Op::Reshape(_) | Op::Slice { .. } | Op::Gather | Op::Sort { .. } | Op::Scatter(_) => &node.operands[..1],
+                Op::Concat { .. } => &node.operands[..1],
+                Op::Select => &node.operands[1..],
+                _ => &[],
+            });
+        }
+        Style::default()
+    }
+
+    /// Keeps what is known of a value whose computation is about to be forgotten.
+    pub(crate) fn remember(&mut self, id: Id) {
+        self.interval(id);
+        let style = self.style(id);
+        self.sources.styles.insert(id, style);
+    }
+
+    /// The input that gives some texts of the program their codes among the open ones.
+    pub(super) fn open_codes(&mut self, texts: &[String]) -> Id {
+        let known = self.sources.codes.iter().find(|(_, own)| own == texts).map(|(id, _)| *id);
+        known.unwrap_or_else(|| self.sources.codes.push_mut((self.d.given(Type::new(DType::I32, [texts.len()])), texts.into())).0)
+    }
+
+    /// The inputs that the host fills and a run `needs`, and the data of those that come from files.
+    pub(super) fn host_inputs(&mut self, needed: &HashSet<Id>) -> Result<(Vec<(String, Id)>, Vec<Tensor>)> {
+        let (sources, effects) = (&mut self.sources, &mut self.recorder.effects);
+        let used: Vec<_> = sources.inputs.iter().filter(|(id, _)| needed.contains(id)).collect();
+        let used_parts: HashSet<_> = used.iter().map(|(_, input)| (&input.reading, &input.read.part)).collect();
+        let is_unused = |input: &&Input| !used_parts.contains(&(&input.reading, &input.read.part));
+        let partly_used: HashSet<_> = sources.inputs.values().filter(is_unused).map(|input| &input.reading).collect();
+        let (mut inputs, mut data, mut axes, mut digests) = (Vec::new(), Vec::new(), Vec::new(), HashMap::default());
+        for path in &sources.frozen {
+            digests.insert(path, digest(&self.source.fetch(path, None)?));
+        }
+        for (&id, input) in used {
+            let (digest, takes_all) = (digests.get(&input.reading.path).cloned(), !partly_used.contains(&input.reading));
+            effects.reads.push(Read { digest, takes_all, ..input.read.clone() });
+            inputs.push((input.read.input.clone(), id));
+            data.push(input.data.clone());
+            axes.extend(input.axes.iter().cloned().zip(input.data.shape().iter().copied()));
+        }
+        // The rows of tables come first, since they are the likeliest to change.
+        axes.sort_by_key(|(axis, _)| (!axis.ends_with("rows"), axis.len(), axis.clone()));
+        axes.dedup();
+        let is_symbol = |axis: &String| sources.openness.symbols.get(axis) == Some(axis);
+        effects.sizes = axes.iter().filter(|(axis, _)| is_symbol(axis)).map(|(x, len)| (x.clone(), *len as i64)).collect();
+        for (id, texts) in sources.codes.iter().filter(|(id, _)| needed.contains(id)) {
+            let name = format!("{DICTIONARY}.{}", effects.codes.len());
+            effects.codes.push((name.clone(), texts.clone()));
+            inputs.push((name, *id));
+        }
+        if !effects.codes.is_empty() || effects.reads.iter().any(|read| read.meaning == Some(Labels::OpenTexts)) {
+            let symbol = Symbol::new("file_texts", 0, None)?;
+            effects.sizes.push((symbol.name().into(), 1));
+            effects.dictionary = Some(DICTIONARY.into());
+            let len = self.d.module.add_symbol(symbol)?;
+            inputs.push((DICTIONARY.into(), self.d.given(Type::new(DType::U8, [len]))));
+        }
+        (sources.leak, sources.used_axes) = (sources.find_leak(effects), axes);
+        Ok((inputs, data))
+    }
+}
