@@ -118,7 +118,7 @@ impl Evaluator {
     }
 
     /// What calling a type gives.
-    pub(super) fn converted(&mut self, value: &Val, dtype: DType) -> Result<Id> {
+    pub(crate) fn converted(&mut self, value: &Val, dtype: DType) -> Result<Id> {
         let Val::Array(id, labels) = value else { return self.array_of(value, dtype) };
         match labels {
             Labels::None | Labels::Integers(_) => self.array_of(value, dtype),
