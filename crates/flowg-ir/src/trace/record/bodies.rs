@@ -69,6 +69,11 @@ impl Trace {
         self.frames.len() == 1
     }
 
+    /// Whether a value was made in the innermost body that is open.
+    pub fn is_local(&self, id: Id) -> bool {
+        self.frames.last().and_then(|frame| frame.nodes.first()?.results.first()).is_some_and(|&first| first <= id)
+    }
+
     /// The nodes that `results` or an effect depend on, in order, and the values that they capture.
     pub(super) fn live<'n>(&self, nodes: &'n [Rc<TracedNode>], results: &[Id]) -> (Vec<&'n TracedNode>, BTreeSet<Id>) {
         let mut needed: HashSet<_> = results.iter().map(|&id| self.resolve(id)).collect();
@@ -89,7 +94,8 @@ impl Trace {
         self.live(&self.frames[0].nodes, results).1
     }
 
-    fn captures(&self, region: &Region, parameters: &[Id], results: &[Id]) -> Vec<Id> {
+    /// The values other than `parameters` that a region takes from outside, to give `results`.
+    pub fn captures(&self, region: &Region, parameters: &[Id], results: &[Id]) -> Vec<Id> {
         let mut captures = self.live(&region.0.nodes, results).1;
         parameters.iter().for_each(|parameter| _ = captures.remove(parameter));
         captures.into_iter().collect()

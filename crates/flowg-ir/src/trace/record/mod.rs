@@ -251,7 +251,10 @@ impl Trace {
         let first = || self.ty(node.operands[0]);
         match node.op {
             Op::Broadcast(_) | Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Gather => {}
-            Op::Cast(to) if to.is_integer() && to.bytes() >= 4 => {}
+            Op::Cast(to) if to.is_integer() && to.bytes() >= 4 => {
+                let fits = |end: &&Dim| to.bytes() == 8 || end.as_const().is_none_or(|end| end <= i32::MAX.into());
+                return self.below(node.operands[0]).filter(fits).cloned();
+            }
             Op::Iota { ref ty, axis } if ty.dtype().bytes() >= 4 => return Some(ty.shape()[axis].clone()),
             Op::Sort { axis, .. } if result == 1 => return Some(first().shape()[axis].clone()),
             Op::ArgMax => return first().shape().last().cloned(),
