@@ -19,7 +19,7 @@ impl PendingFile {
     /// Starts a file. This fails at once if the folder cannot be written to.
     pub fn create(path: &Path) -> Result<Self, Error> {
         let started = Replacement::start(path);
-        let (file, name) = started.map_err(|cause| Error::new(path, format!("cannot be written: {cause}")))?;
+        let (file, name) = started.map_err(|cause| Error::of_access(path, format!("cannot be written: {cause}")))?;
         Ok(Self { path: path.into(), writer: BufWriter::new(file), name })
     }
 
@@ -36,7 +36,7 @@ impl PendingFile {
     /// The same, for a file that is to grow further.
     pub(crate) fn commit_open(mut self) -> Result<File, Error> {
         self.append(|out| out.flush())?;
-        self.name.commit().map_err(|cause| Error::new(&self.path, cause))?;
+        self.name.commit().map_err(|cause| Error::of_access(&self.path, cause))?;
         Ok(self.writer.into_parts().0)
     }
 }
@@ -74,7 +74,7 @@ pub fn write_folder(
         copy_modes(&target, &new)?;
         uninterrupted(|| exchange(&new, &target, &old))
     };
-    write().map_err(|cause| Error::new(path, format!("cannot be written: {cause}")))
+    write().map_err(|cause| Error::of_access(path, format!("cannot be written: {cause}")))
 }
 
 /// Puts `new` in the place of `target`, which then lies at `new` or at `spare`.

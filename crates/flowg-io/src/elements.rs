@@ -41,8 +41,11 @@ impl Elements {
     pub(crate) fn push(&mut self, word: &str) -> Result<(), String> {
         let value = number(word).ok_or_else(|| format!("{word:?} is not a number"))?;
         let [flags, signed, unsigned] = self.are_exact;
-        self.are_exact =
-            [flags && flag(word).is_some(), signed && word.parse::<i64>().is_ok(), unsigned && word.parse::<u64>().is_ok()];
+        self.are_exact = [
+            flags && flag(word).is_some(),
+            signed && word.parse::<i64>().is_ok(),
+            unsigned && word.parse::<u64>().is_ok(),
+        ];
         let bits = match self.dtype {
             DType::F32 => word.parse().unwrap_or(value as f32).to_bits().into(),
             dtype if let Some(bits) = crate::float_bits(dtype, value) => bits,
@@ -73,7 +76,8 @@ impl Elements {
             DType::F64 => word.parse() != Ok(nearest as i128),
             _ => nearest != value && spelled.parse() != Ok(value),
         };
-        self.notes.extend(self.has_rounded.then(|| format!("its numbers are rounded to {dtype}, as {word} to {spelled}")));
+        self.notes
+            .extend(self.has_rounded.then(|| format!("its numbers are rounded to {dtype}, as {word} to {spelled}")));
         Ok(())
     }
 }

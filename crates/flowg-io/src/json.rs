@@ -33,8 +33,9 @@ fn tensor(value: &Value, name: Option<&str>, wanted: Wanted<'_>, notes: &mut Vec
 pub(crate) fn parse(text: &str, wanted: Wanted<'_>, notes: &mut Vec<String>) -> Result<Contents, String> {
     match serde_json::from_str(text).map_err(|cause| format!("not valid JSON: {cause}"))? {
         Value::Object(members) => {
-            let member =
-                |(name, value): (String, Value)| tensor(&value, Some(&name), wanted, notes).map(|tensor| (name, tensor));
+            let member = |(name, value): (String, Value)| {
+                tensor(&value, Some(&name), wanted, notes).map(|tensor| (name, tensor))
+            };
             members.into_iter().map(member).collect::<Result<_, _>>().map(Contents::Named)
         }
         value => tensor(&value, None, wanted, notes).map(Contents::One),

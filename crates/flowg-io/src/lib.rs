@@ -63,10 +63,25 @@ fn needs_media(what: &str) -> String {
     format!("this build has no {what}; build flowg with the feature `media`")
 }
 
+/// What an [`Error`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The system, or a server, could not give or take the bytes.
+    Access,
+    /// A text is not in the encoding that it was read in.
+    Encoding,
+    /// The contents are not what their format asks for, or can be read in two ways.
+    Malformed,
+    /// Anything else, such as a value that its format cannot hold.
+    Other,
+}
+
 /// A file that could not be read or written.
 #[derive(Debug, thiserror::Error)]
 #[error("{place}: {cause}")]
 pub struct Error {
+    kind: ErrorKind,
     place: String,
     cause: String,
     /// The system's error if a pipe's reader has left, which a program may take for no fault.
@@ -80,12 +95,25 @@ impl Error {
         Self::at(&path.display().to_string(), cause)
     }
 
+    /// What it is about.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    fn of_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    fn of_access(place: impl AsRef<Path>, cause: impl ToString) -> Self {
+        Self::new(place.as_ref(), cause).of_kind(ErrorKind::Access)
+    }
+
     fn at(place: &str, cause: impl ToString) -> Self {
-        Self { place: url::masked(place), cause: url::masked(&cause.to_string()), closed: None }
+        Self { kind: ErrorKind::Other, place: url::masked(place), cause: url::masked(&cause.to_string()), closed: None }
     }
 
     fn of_writing(path: &Path, cause: std::io::Error) -> Self {
-        let error = Self::new(path, &cause);
+        let error = Self::of_access(path, &cause);
         Self { closed: (cause.kind() == std::io::ErrorKind::BrokenPipe).then_some(cause), ..error }
     }
 }

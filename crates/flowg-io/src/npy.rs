@@ -5,7 +5,7 @@ use std::path::Path;
 
 use flowg_ir::{Bytes, DType, Tensor};
 
-use crate::{Error, write_file};
+use crate::{Error, Source, write_file};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// The limit that NumPy's own reader sets.
@@ -50,8 +50,8 @@ pub fn write(path: &Path, tensor: &Tensor) -> Result<(), Error> {
 
 /// Reads a tensor of numbers or booleans, in either byte order and either axis order.
 pub fn read(path: &Path) -> Result<Tensor, Error> {
-    let file = Bytes::map(path).map_err(|error| Error::new(path, error.cause()))?;
-    parse(&file).map_err(|cause| Error::new(path, cause))
+    let file = Source::map(path)?;
+    parse(file.bytes()).map_err(|cause| file.error(cause))
 }
 
 /// Where the elements start, after refusing a header that would be costly to parse.

@@ -11,7 +11,7 @@ use encoding_rs::Encoding;
 use flowg_ir::Bytes;
 
 use crate::url::{is_url, shortened};
-use crate::{Error, write_file};
+use crate::{Error, ErrorKind, write_file};
 
 /// The most bytes that are taken from a pipe or a URL. A file is mapped, and has no limit.
 const MAX_STREAMED: u64 = 1 << 32;
@@ -38,7 +38,7 @@ impl Source {
 
     /// Maps a regular file.
     pub fn map(path: &Path) -> Result<Self, Error> {
-        let bytes = Bytes::map(path).map_err(|error| Error::new(path, error.cause()))?;
+        let bytes = Bytes::map(path).map_err(|error| Error::of_access(path, error.cause()))?;
         Ok(Self { path: path.into(), ..Self::new(path.display().to_string(), bytes) })
     }
 
@@ -46,7 +46,10 @@ impl Source {
     /// `shift_jis`. A byte order mark wins over that, and with neither a text is UTF-8.
     pub fn with_encoding(self, label: &str) -> Result<Self, Error> {
         let encoding = Encoding::for_label_no_replacement(label.as_bytes());
-        let unknown = || self.error(format!("there is no encoding {label:?}; some are latin1, cp1251, gbk and utf-16le"));
+        let unknown = || {
+            self.error(format!("there is no encoding {label:?}; some are latin1, cp1251, gbk and utf-16le"))
+                .of_kind(ErrorKind::Encoding)
+        };
         Ok(Self { encoding: Some(encoding.ok_or_else(unknown)?), ..self })
     }
 
@@ -58,7 +61,7 @@ impl Source {
     #[doc(hidden)]
     pub fn text(&self) -> Result<Cow<'_, str>, Error> {
         let refusal = |(line, encoding)| self.error(format!("line {line} is not valid {encoding}; save it as UTF-8"));
-        crate::text::text_of(self).map_err(refusal)
+        crate::text::text_of(self).map_err(refusal).map_err(|error| error.of_kind(ErrorKind::Encoding))
     }
 
     /// Writes a note about it to the standard error, unless that has been done.
@@ -87,7 +90,7 @@ impl Source {
     }
 
     pub(crate) fn error(&self, cause: impl ToString) -> Error {
-        Error::at(&self.name, cause)
+        Error::at(&self.name, cause).of_kind(ErrorKind::Malformed)
     }
 }
 
@@ -125,7 +128,7 @@ pub(crate) fn open(source: &str, redirects: u32) -> Result<(String, Box<dyn Read
         _ => File::open(source).map(|file| Box::new(file) as _),
     };
     let name = display_name(source);
-    let stream = stream.map_err(|cause| Error::at(&name, cause))?;
+    let stream = stream.map_err(|cause| Error::of_access(&name, cause))?;
     Ok((name, stream))
 }
 
@@ -149,7 +152,7 @@ fn read(source: &str, redirects: u32) -> Result<Source, Error> {
     match stream.take(MAX_STREAMED + 1).read_to_end(&mut bytes) {
         Ok(length) if length as u64 > MAX_STREAMED => Err(Error::at(&name, too_long())),
         Ok(_) => Ok(Source::new(name, bytes)),
-        Err(cause) => Err(Error::at(&name, cause)),
+        Err(cause) => Err(Error::of_access(&name, cause)),
     }
 }
 

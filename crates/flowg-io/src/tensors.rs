@@ -28,13 +28,13 @@ pub fn read(path: &Path, wanted: Wanted<'_>) -> Result<Option<Contents>, Error> 
     parse(&Source::map(path)?, wanted)
 }
 
-fn parse_text(source: &Source, wanted: Wanted<'_>) -> Result<Contents, String> {
-    let (text, mut notes) = (text::decode(source)?, Vec::new());
+fn parse_text(source: &Source, text: &str, wanted: Wanted<'_>) -> Result<Contents, String> {
+    let mut notes = Vec::new();
     let contents = if text.trim_start().starts_with(['[', '{']) {
-        json::parse(&text, wanted, &mut notes)?
+        json::parse(text, wanted, &mut notes)?
     } else {
         let (dtype, rank) = wanted(None).map(|ty| (ty.dtype(), ty.rank())).unzip();
-        let tensor = Elements::tensor(dtype, &mut notes, |elements| csv::parse(&text, rank, elements));
+        let tensor = Elements::tensor(dtype, &mut notes, |elements| csv::parse(text, rank, elements));
         Contents::One(tensor.map_err(|cause| format!("read as CSV: {cause}"))?)
     };
     notes.iter().for_each(|note| source.tell(note));
@@ -50,7 +50,7 @@ pub fn parse(source: &Source, wanted: Wanted<'_>) -> Result<Option<Contents>, Er
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => bundle::read_safetensors(file).map(Contents::Named),
         _ if image::is_image(file) => image::parse(file, wanted(None), &[0.0], &[1.0]).map(Contents::One),
         _ if source.encoding().is_none() && !text::is_text(file) => return Ok(None),
-        _ => parse_text(source, wanted),
+        _ => parse_text(source, &text::decode(source)?, wanted),
     };
     contents.map(Some).map_err(|cause| source.error(cause))
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use encoding_rs::UTF_8;
 use flowg_ir::{DType, Tensor};
 
-use crate::Source;
+use crate::{Error, ErrorKind, Source};
 
 /// How much of a file is looked at to tell text from other formats.
 const HEAD_BYTES: usize = 512;
@@ -41,12 +41,13 @@ pub(crate) fn text_of(source: &Source) -> Result<Cow<'_, str>, (usize, &'static 
 }
 
 /// The text of a data file. DOS's mark for the end is dropped.
-pub(crate) fn decode(source: &Source) -> Result<Cow<'_, str>, String> {
+pub(crate) fn decode(source: &Source) -> Result<Cow<'_, str>, Error> {
     let refusal = |(line, encoding)| {
-        format!(
+        let cause = format!(
             "line {line} is not valid {encoding}; name the file's encoding, as with `encoding = \"windows-1252\"` in \
              Lux or `--encoding windows-1252`"
-        )
+        );
+        source.error(cause).of_kind(ErrorKind::Encoding)
     };
     Ok(match text_of(source).map_err(refusal)? {
         Cow::Borrowed(text) => text.trim_end_matches('\u{1a}').into(),

@@ -28,7 +28,8 @@ fn secret_ranges(url: &str) -> Option<[Range<usize>; 2]> {
 
 /// A URL without its user, its password and its query, or any other source as it is.
 pub fn shortened(source: &str) -> String {
-    secret_ranges(source).map_or(source.into(), |[user, query]| [&source[..user.start], &source[user.end..query.start]].concat())
+    secret_ranges(source)
+        .map_or(source.into(), |[user, query]| [&source[..user.start], &source[user.end..query.start]].concat())
 }
 
 /// The password of a URL, or its user if it has none, and its query. A fragment is not sent, and is no secret.

@@ -177,7 +177,8 @@ impl Writer {
         if rate.0 == 0 || rate.1 == 0 {
             return Err(Error::new(path, "the rate of frames must be positive"));
         }
-        let sink = if path == Path::new("-") { Sink::StandardOutput } else { Sink::Pending(PendingFile::create(path)?) };
+        let sink =
+            if path == Path::new("-") { Sink::StandardOutput } else { Sink::Pending(PendingFile::create(path)?) };
         Ok(Self { path: path.into(), sink, rate, size: None })
     }
 

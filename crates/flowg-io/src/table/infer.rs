@@ -44,9 +44,15 @@ fn agreed(mut needs: impl Iterator<Item = usize>) -> Option<usize> {
 enum Parser {
     Flag,
     Number(char, DType),
-    Date { day_first: bool },
+    Date {
+        day_first: bool,
+    },
     /// It keeps each time with its offset from UTC, if there are zones.
-    Time { day_first: bool, nanoseconds: bool, offsets: Vec<(i64, i32)> },
+    Time {
+        day_first: bool,
+        nanoseconds: bool,
+        offsets: Vec<(i64, i32)>,
+    },
     Text(Dictionary),
     /// Texts that look like values. Unless they are strings, a mark for a missing value is one.
     Numerals(Dictionary),

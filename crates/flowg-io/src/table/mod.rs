@@ -122,28 +122,31 @@ impl fmt::Display for Table {
     }
 }
 
-fn read_columns(source: &Source, options: &Options, notes: &mut Vec<String>) -> Result<Vec<Column>, String> {
-    match &source.bytes()[..] {
+fn read_columns(source: &Source, options: &Options, notes: &mut Vec<String>) -> Result<Vec<Column>, Error> {
+    let columns = match &source.bytes()[..] {
         #[cfg(feature = "media")]
         [b'P', b'A', b'R', b'1', 0x15, ..] => parquet::read(source.bytes(), options),
         #[cfg(not(feature = "media"))]
         [b'P', b'A', b'R', b'1', 0x15, ..] => Err(crate::needs_media("Parquet")),
-        file if source.encoding().is_none() && text::is_packed(file) => Err("it holds control characters, so it is no \
+        file if source.encoding().is_none() && text::is_packed(file) => {
+            Err("it holds control characters, so it is no \
             CSV, JSON or Parquet file; unpack or export it first, or if it is UTF-16 name that `encoding`"
-            .into()),
+                .into())
+        }
         _ => match text::decode(source)? {
             text if json::is_json(&text) || extension(source.name().as_ref()).starts_with("json") => {
                 json::read(&text, options, notes)
             }
             text => csv::read(&text, options, notes),
         },
-    }
+    };
+    columns.map_err(|cause| source.error(cause))
 }
 
 /// Reads a CSV, JSON or Parquet file, told apart by its content.
 pub fn read(source: &Source, options: &Options) -> Result<Table, Error> {
     let mut notes = Vec::new();
-    let columns = read_columns(source, options, &mut notes).map_err(|cause| source.error(cause))?;
+    let columns = read_columns(source, options, &mut notes)?;
     Ok(Table { notes, ..Table::new(columns).map_err(|cause| source.error(cause))? })
 }
 

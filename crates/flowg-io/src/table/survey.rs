@@ -84,12 +84,19 @@ impl Numbers {
 
     /// `word` is how Rust would spell the cell.
     fn see(&mut self, word: &str, value: f64) {
-        let (whole, fraction) = word.trim_start_matches('-').split_once('.').unwrap_or((word.trim_start_matches('-'), ""));
+        let (whole, fraction) =
+            word.trim_start_matches('-').split_once('.').unwrap_or((word.trim_start_matches('-'), ""));
         if !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
             self.has_fraction = true;
-            return if value.is_finite() { self.see_decimals(None) };
+            return if value.is_finite() {
+                self.see_decimals(None)
+            };
         }
-        if word.contains('.') { self.has_fraction = true } else { self.see_whole(word) }
+        if word.contains('.') {
+            self.has_fraction = true
+        } else {
+            self.see_whole(word)
+        }
         let digits = whole.trim_start_matches('0').len() + fraction.len();
         let is_printed_double = digits <= ALL_DIGITS && fraction.len() > MONEY_DECIMALS;
         if digits <= SURE_DIGITS || !is_printed_double && number::is_spelled_by(value, word) {

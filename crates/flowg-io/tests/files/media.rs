@@ -70,9 +70,10 @@ fn an_animation_keeps_its_frames_and_rate() {
 
 #[test]
 fn sound_runs_from_minus_one_to_one() {
-    let (samples, rate) = wav::read(&fixture("stereo.wav")).unwrap();
-    assert_eq!((samples.shape(), samples.to_f32(), rate), (&[2, 2][..], vec![-1.0, 0.5, 0.0, -0.25], 8000));
-    assert_eq!(wav::read(&written("s.wav", |path| wav::write(path, &samples, 44_100))).unwrap(), (samples, 44_100));
+    let sound = wav::read(&fixture("stereo.wav")).unwrap();
+    let wav::Sound { samples, rate, .. } = &sound;
+    assert_eq!((samples.shape(), samples.to_f32(), *rate), (&[2, 2][..], vec![-1.0, 0.5, 0.0, -0.25], 8000));
+    assert_eq!(wav::read(&written("s.wav", |path| wav::write(path, &sound))).unwrap(), sound);
     damage(&fixture("stereo.wav"), |file| wav::read(file).is_ok());
 }
 

@@ -1,7 +1,7 @@
 //! Tables as people and spreadsheets save them, and as flowg writes them.
 
-use flowg_io::Source;
 use flowg_io::table::{self, Column, Kind, Options, Table};
+use flowg_io::{ErrorKind, Source};
 use flowg_ir::{DType, Tensor};
 
 use crate::{damage, written};
@@ -22,14 +22,14 @@ fn texts(name: &str, words: &[&str]) -> Column {
 }
 
 #[test]
-fn columns_take_the_narrowest_type_that_holds_them() {
+fn columns_take_a_type_that_holds_them() {
     let table = read(CLEAN).unwrap();
     let [name, count, price, sold, fresh] = table.columns() else { panic!("{table}") };
     assert_eq!(
         (name.dictionary().unwrap(), name.values().to_i32()),
         (&["Crème".into(), "pear".into()][..], vec![0, 1])
     );
-    assert_eq!((count.values().dtype(), count.values().to_i32()), (DType::I32, vec![1200, 0]));
+    assert_eq!((count.values().dtype(), count.values().to_i32()), (DType::I64, vec![1200, 0]));
     assert_eq!(count.valid().unwrap().to_i32(), [1, 0]);
     assert_eq!((price.values().to_f32(), price.valid()), (vec![1.5, -0.25], None));
     // 54 years, of which 13 are leap years, and 30 days.
@@ -40,7 +40,7 @@ fn columns_take_the_narrowest_type_that_holds_them() {
         read("id,at,serial,mixed\n9007199254740993,1970-01-01T02:00:01+01:00,123456789012345678901,1\n1,,2,x").unwrap();
     let [id, at, serial, mixed] = table.columns() else { panic!("{table}") };
     assert_eq!(id.values().to_i64(), [(1 << 53) + 1, 1]);
-    assert_eq!((at.kind(), at.values().to_i64()[0]), (&Kind::Time, 3_601_000_000));
+    assert_eq!((at.values().to_i64()[0], &*at.cell(0).unwrap()), (3_601_000_000, "1970-01-01T02:00:01+01:00"));
     assert_eq!(serial.cell(0).unwrap(), "123456789012345678901");
     assert_eq!(mixed.why_text().unwrap(), "line 3, column \"mixed\": \"x\" is unlike the values above it");
 }
@@ -53,7 +53,7 @@ fn a_table_reads_alike_however_it_was_saved() {
         CLEAN.replace('\n', "\r"),
         CLEAN.replace(',', "\t"),
         CLEAN.replace(',', " | "),
-        CLEAN.replace('\n', ",,\n,,,,,,\n\n"),
+        CLEAN.replace('\n', ",,\n\n") + ",,,,,,\n",
         format!("Sales,,,,\nAs of May, unchecked\n\n{CLEAN}"),
         format!("{CLEAN}Total:,1200,1.25,,"),
         format!("sep=;\r\n{}", crlf.replace(',', ";")),
@@ -74,10 +74,20 @@ fn a_table_reads_alike_however_it_was_saved() {
     files.extend([records.join("\r\n"), format!("{{\"total\": 2, \"rows\": {list}}}"), list].map(String::into_bytes));
     files.push(format!("\u{feff}{crlf}").encode_utf16().flat_map(u16::to_le_bytes).collect());
     files.push(format!("\u{feff}{crlf}").encode_utf16().flat_map(u16::to_be_bytes).collect());
-    files.push(crlf.chars().map(|letter| letter as u8).collect());
     for file in files {
         assert_eq!(read(file.clone()), read(CLEAN), "{}", String::from_utf8_lossy(&file));
     }
+}
+
+#[test]
+fn text_in_another_encoding_is_refused_until_that_is_named() {
+    let latin = Source::new("t.csv", CLEAN.chars().map(|letter| letter as u8).collect::<Vec<_>>());
+    let error = table::read(&latin, &Options::new()).unwrap_err();
+    assert!(error.kind() == ErrorKind::Encoding && error.to_string().contains("line 2 is not valid UTF-8"));
+    assert_eq!(table::read(&latin.with_encoding("latin1").unwrap(), &Options::new()).unwrap(), read(CLEAN).unwrap());
+    assert_eq!(Source::map("no such file".as_ref()).unwrap_err().kind(), ErrorKind::Access);
+    let ragged = Source::new("t.csv", b"a,b\n1,2\n3\n4,5\n".to_vec());
+    assert_eq!(table::read(&ragged, &Options::new()).unwrap_err().kind(), ErrorKind::Malformed);
 }
 
 #[test]
@@ -99,7 +109,6 @@ fn a_bad_table_is_refused_at_its_place() {
         ("a,b\n1,2\n\n3\n4,5\n", "line 4 has 1 cells, but the table has 2 columns"),
         ("a,b\n1,2\n3,\"x\n4,5\n", "line 3 opens a quotation that never ends"),
         ("a,a\n1,2\n", "column \"a\": another column has the same name"),
-        ("a,b\n1,1e50\n", "line 2, column \"b\": \"1e50\" is too large for f32"),
         ("[{\"a\": 1}, 2]", "record 2 is no object"),
         ("[{\"a\": 1, \"a\": 2}]", "record 1 has the key \"a\" twice"),
         ("{\"a\": [1, 2], \"b\": [1]}", "column \"b\" does not have the rows"),
@@ -108,6 +117,8 @@ fn a_bad_table_is_refused_at_its_place() {
     ] {
         assert!(read(text).unwrap_err().contains(cause), "{text:?}: {:?}", read(text));
     }
+    let singles = read_with("a,b\n1,1e50\n", &Options::new().doubles(false));
+    assert!(singles.unwrap_err().contains("line 2, column \"b\": \"1e50\" is too large for f32"));
     assert_eq!(read("kind,n\nsome,1\nmore,2\ntotal,7").unwrap().rows(), 3);
     let commented = table::read(&Source::new("t.json", b"// May\n[{\"a\": 1}]".to_vec()), &Options::new());
     assert!(commented.unwrap_err().to_string().contains("not valid JSON: expected value at line 1"));
@@ -143,6 +154,6 @@ fn no_written_cell_is_a_formula() {
         let back = table::read(&file, &Options::new()).unwrap();
         let cells: Vec<_> = (0..words.len()).map(|row| back.column("=name").unwrap().cell(row).unwrap()).collect();
         assert_eq!(cells, words);
-        assert_eq!(back.columns()[0], table.columns()[0]);
+        assert_eq!(back.columns()[0].values().to_f64(), table.columns()[0].values().to_f64());
     }
 }

@@ -75,16 +75,16 @@ pub(super) fn judge(row: Row<'_>, below: &[Sample]) -> Verdict {
     if values.is_empty() || below.is_empty() {
         return if has_labels { Verdict::Names } else { Verdict::Data };
     }
-    let has_bare_value = |at: usize| {
-        below.iter().map(Sample::row).any(|row| is_value(row.cell(at)) && !row.is_quoted(row.cell(at)))
-    };
+    let has_bare_value =
+        |at: usize| below.iter().map(Sample::row).any(|row| is_value(row.cell(at)) && !row.is_quoted(row.cell(at)));
     let is_unlike = |at: usize| match column(below, at).next() {
         Some(first) => !holds_values(below, at) || is_date(row.cell(at)) != is_date(first),
         None => false,
     };
     if values.iter().all(|&at| row.is_quoted(row.cell(at)) && !row.cell(at).contains(',') && has_bare_value(at)) {
         Verdict::Names
-    } else if places().any(|at| is_label(row.cell(at)) && holds_values(below, at)) || values.iter().all(|&at| is_unlike(at))
+    } else if places().any(|at| is_label(row.cell(at)) && holds_values(below, at))
+        || values.iter().all(|&at| is_unlike(at))
     {
         Verdict::ProbablyNames
     } else {
@@ -130,21 +130,30 @@ impl<'a> Top<'a> {
         let (count, is_typed) = (row.filled().count(), !self.typed.is_empty());
         let is_sparse = count < self.filled && (count <= 2 || 2 * count <= self.filled);
         let starts_with_words = row.filled().next().is_some_and(|cell| !is_value(cell));
-        is_sparse && starts_with_words && (is_typed || row.extent() < self.extent) || is_typed && row.raw.starts_with("# ")
+        is_sparse && starts_with_words && (is_typed || row.extent() < self.extent)
+            || is_typed && row.raw.starts_with("# ")
     }
 
     fn could_be_data(&self, row: Row<'_>) -> bool {
         row.record.len() == self.len && !self.typed.iter().any(|&at| is_label(row.cell(at)))
     }
 
+    /// Whether a row has only labels, and one above each column of values.
+    fn names_values(&self, row: Row<'_>) -> bool {
+        !self.typed.is_empty() && self.typed.iter().all(|&at| is_label(row.cell(at))) && row.filled().all(is_label)
+    }
+
+    /// Whether one of the first `count` rows has a value where the table has those, and so may be part of it.
+    fn has_data_among(&self, count: usize) -> bool {
+        let has_value = |row: Row<'_>| self.typed.iter().any(|&at| is_value(row.cell(at)));
+        self.rows[..count].iter().any(|row| self.could_be_data(row.row()) && has_value(row.row()))
+    }
+
     /// A row of names that an empty line parts from what stands above, however wide that is.
     fn header_after_gap(&self, from: usize) -> Option<usize> {
-        let names_values = |row: Row<'_>| {
-            !self.typed.is_empty() && self.typed.iter().all(|&at| is_label(row.cell(at))) && row.filled().all(is_label)
-        };
         let mut places = from + 1..(self.rows.len() - 1).min(from + 12);
         let is_new = |at: usize| self.rows[at].record != self.rows[from].record;
-        places.find(|&at| self.rows[at].follows_gap && names_values(self.rows[at].row()) && is_new(at))
+        places.find(|&at| self.rows[at].follows_gap && self.names_values(self.rows[at].row()) && is_new(at))
     }
 
     /// Where the table starts, if data follows the first `count` rows.
@@ -155,13 +164,30 @@ impl<'a> Top<'a> {
             !row.filled().any(is_value) && (is_wide || has_row_names(row, &self.rows[at + 1..], separator))
         };
         let first_data = (0..count).find(|&at| self.could_be_data(self.rows[at].row())).unwrap_or(count);
-        let widest = (0..count.min(first_data + 1)).filter(may_name).max_by_key(|&at| self.rows[at].row().filled().count());
+        let widest =
+            (0..count.min(first_data + 1)).filter(may_name).max_by_key(|&at| self.rows[at].row().filled().count());
         widest.unwrap_or(first_data)
     }
 }
 
+/// How many rows of one label each stand above a row that is clearly a header, however empty the table's rows are.
+fn lone_titles(rows: &[Sample]) -> usize {
+    let is_lone = |row: &&Sample| row.row().filled().count() == 1 && row.row().filled().all(is_label);
+    let count = rows.iter().take(MOST_TITLES).take_while(is_lone).count();
+    let Some((next, below)) = rows[count..].split_first() else { return 0 };
+    let header = next.row();
+    let names_values = (0..header.extent()).any(|at| is_label(header.cell(at)) && holds_values(below, at));
+    let has_names = header.filled().count() > 1 && header.filled().all(is_label);
+    if has_names && (names_values || count == 1 && next.follows_gap) { count } else { 0 }
+}
+
 /// How many of the first rows are titles. A row that could belong to the table is none.
 pub(super) fn titles(rows: &[Sample], separator: u8) -> Result<usize, String> {
+    Ok(sparse_titles(rows, separator)?.max(lone_titles(rows)))
+}
+
+/// The same for rows that have fewer cells than the table's.
+fn sparse_titles(rows: &[Sample], separator: u8) -> Result<usize, String> {
     let top = Top::new(rows);
     let count = rows.iter().take_while(|row| top.may_be_title(row.row())).count();
     if count == rows.len() || count > MOST_TITLES {
@@ -179,7 +205,14 @@ pub(super) fn titles(rows: &[Sample], separator: u8) -> Result<usize, String> {
         return Ok(header);
     }
     let Some(last) = count.checked_sub(1).map(|last| rows[last].row()) else { return Ok(0) };
-    let is_named = !matches!(judge(rows[count].row(), &rows[count + 1..]), Verdict::Data);
+    let (first, below) = (rows[count].row(), &rows[count + 1..]);
+    let is_named = match judge(first, below) {
+        _ if top.names_values(first) => true,
+        // Among values, words alone may be a row whose values are missing.
+        Verdict::Names if top.could_be_data(first) && !top.typed.is_empty() => false,
+        Verdict::Data => false,
+        _ => rows[count].follows_gap || !top.has_data_among(count),
+    };
     // Among texts any row looks like names, so only a lone cell or an empty line shows a title.
     let is_clear = !top.typed.is_empty() || last.filled().count() == 1 || rows[count].follows_gap;
     Ok(if is_named && is_clear { count } else { top.header_among(count, separator) })

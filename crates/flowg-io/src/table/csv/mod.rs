@@ -145,7 +145,13 @@ fn sheet<'a>(dialect: Dialect<'a>, options: &Options, notes: &mut Vec<String>) -
     let is_typed = below.iter().any(|row| row.record != first.record && row.row().filled().any(layout::is_value));
     Ok(Sheet {
         dialect,
-        lines: if has_header { first.line + 1 } else if titles > 0 { first.line } else { 0 }..usize::MAX,
+        lines: if has_header {
+            first.line + 1
+        } else if titles > 0 {
+            first.line
+        } else {
+            0
+        }..usize::MAX,
         header: has_header.then(|| first.record.clone()),
         skips_headers: is_typed && first.record.len() > 1 && !first.row().filled().all(layout::is_value),
         names: std::iter::repeat_n(String::new(), unnamed).chain(first.record.iter().map(name)).collect(),

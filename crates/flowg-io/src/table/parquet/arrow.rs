@@ -92,7 +92,9 @@ fn usual_type(column: &Column, unit: Unit) -> Type {
         (_, DType::F16) => float(ipc::Precision::Half),
         (_, DType::F64) => float(ipc::Precision::Double),
         (_, dtype) if dtype.is_float() => float(ipc::Precision::Single),
-        (_, dtype) => Type::Int(Box::new(ipc::Int { bit_width: 8 * dtype.bytes() as i32, is_signed: dtype.is_signed() })),
+        (_, dtype) => {
+            Type::Int(Box::new(ipc::Int { bit_width: 8 * dtype.bytes() as i32, is_signed: dtype.is_signed() }))
+        }
     }
 }
 
@@ -115,7 +117,8 @@ fn pandas(columns: &[(&Column, Declared)]) -> Option<String> {
             indices.extend(is_index.then_some(&column.name));
         }
     }
-    (!entries.is_empty()).then(|| json!({"index_columns": indices, "column_indexes": [], "columns": entries}).to_string())
+    (!entries.is_empty())
+        .then(|| json!({"index_columns": indices, "column_indexes": [], "columns": entries}).to_string())
 }
 
 /// The metadata for a file of these columns.
@@ -123,7 +126,9 @@ pub(super) fn metadata(columns: &[(&Column, Declared)]) -> Vec<KeyValue> {
     let pandas = pandas(columns);
     let schema = ipc::Schema {
         fields: Some(columns.iter().map(|(column, declared)| field(column, declared)).collect()),
-        custom_metadata: pandas.clone().map(|text| vec![ipc::KeyValue { key: Some(PANDAS_KEY.into()), value: Some(text) }]),
+        custom_metadata: pandas
+            .clone()
+            .map(|text| vec![ipc::KeyValue { key: Some(PANDAS_KEY.into()), value: Some(text) }]),
         ..ipc::Schema::default()
     };
     let header = Some(ipc::MessageHeader::Schema(Box::new(schema)));

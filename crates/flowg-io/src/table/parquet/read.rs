@@ -133,7 +133,9 @@ impl Reading<'_> {
                 Ok((if converted == C::DATE { Kind::Date } else { kind }, dtype, bytes))
             }
             _ if about.logical_type_ref() == Some(&LogicalType::Float16) => self
-                .plain::<FixedLenByteArrayType>(DType::F16, |x| Some(u16::from_le_bytes(*x.data().first_chunk()?).into())),
+                .plain::<FixedLenByteArrayType>(DType::F16, |x| {
+                    Some(u16::from_le_bytes(*x.data().first_chunk()?).into())
+                }),
             _ => Err(refusal("binary values cannot be read")),
         }
     }

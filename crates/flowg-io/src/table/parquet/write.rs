@@ -33,7 +33,8 @@ fn bits(column: &Column, row: usize) -> u64 {
 
 /// A time in another unit, if that holds it exactly.
 fn in_unit(count: i64, clock: &Clock, unit: Unit) -> Option<i64> {
-    let (nanoseconds, unit) = (i128::from(count) * i128::from(1000 / clock.per_microsecond()), i128::from(unit.nanoseconds()));
+    let (nanoseconds, unit) =
+        (i128::from(count) * i128::from(1000 / clock.per_microsecond()), i128::from(unit.nanoseconds()));
     i64::try_from(nanoseconds / unit).ok().filter(|_| nanoseconds % unit == 0)
 }
 
@@ -144,9 +145,8 @@ impl Chunk<'_, '_> {
                 self.put::<FixedLenByteArrayType>(|row| bits(row).to_le_bytes()[..2].to_vec().into())
             }
             // A bf16 is the upper half of an f32.
-            (.., Physical::FLOAT) => {
-                self.put::<FloatType>(|row| f32::from_bits((bits(row) as u32) << (32 - 8 * column.values.dtype().bytes())))
-            }
+            (.., Physical::FLOAT) => self
+                .put::<FloatType>(|row| f32::from_bits((bits(row) as u32) << (32 - 8 * column.values.dtype().bytes()))),
             (.., Physical::DOUBLE) => self.put::<DoubleType>(|row| f64::from_bits(bits(row))),
             (.., Physical::INT64) => self.put::<Int64Type>(|row| bits(row) as i64),
             _ => self.put::<Int32Type>(|row| bits(row) as i32),
