@@ -99,7 +99,7 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
     let mut outputs = module.functions().iter().flat_map(|function| function.outputs());
     let is_for_flowg = ["fg", "spirv", "text", "dot"].contains(&emitter.name());
     if !is_for_flowg && outputs.any(|(name, _)| name.starts_with("host.")) && module.metadata().get(EFFECTS).is_some() {
-        note("what the program prints or checks is in the outputs host.N; outside flowg, a failed check stops nothing");
+        note("outside flowg, what the program would print or write is in the outputs host.N");
     }
     for source in model.withheld_sources()?.iter().filter(|_| is_for_flowg) {
         note(format!("it holds neither the password nor the query of {source}; give a run the whole URL with --source"));

@@ -44,7 +44,7 @@ pub(crate) struct Inputs {
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
     #[command(flatten)]
-    steering: crate::watch::Steering,
+    controls: crate::watch::Controls,
 }
 
 fn listed(function: &str, inputs: &[Input]) -> String {
@@ -211,7 +211,7 @@ pub(crate) fn run(arguments: &Arguments, model: Model) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(|cause| flowg_io::Error::new(folder, cause))?;
     }
     arguments.execute(call.workload(), |session| {
-        let performance = arguments.inputs.steering.perform(&call, session)?;
+        let performance = arguments.inputs.controls.perform(&call, session)?;
         if let Some(request) = performance.request {
             bail!("{}: it asks for data: {request}", model.name());
         }

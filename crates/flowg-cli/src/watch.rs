@@ -10,7 +10,7 @@ use flowg_runtime::{Call, Monitor, Performance, Session};
 const INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
-pub(crate) struct Steering {
+pub(crate) struct Controls {
     /// Wake a dormant stage of a Lux program, or give one of its controls a value
     #[arg(long, alias = "control", value_name = "NAME[=NUMBER]", value_parser = parse_control)]
     wake: Vec<(String, f64)>,
@@ -27,7 +27,7 @@ fn parse_control(text: &str) -> Result<(String, f64), std::num::ParseFloatError>
     Ok((name.into(), value.parse::<bool>().map(f64::from).or_else(|_| value.parse())?))
 }
 
-impl Steering {
+impl Controls {
     pub(crate) fn perform(&self, call: &Call, session: &mut dyn Session) -> Result<Performance> {
         if self.runs.get() > 1 {
             call.check_repeatable()?;

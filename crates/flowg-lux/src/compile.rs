@@ -7,7 +7,7 @@ use flowg_ir::{Bindings, DType, Module, Tensor, Type};
 use crate::eval::{Evaluator, Openness};
 use crate::fault::Fault;
 use crate::source::Stamp;
-use crate::{Error, Source};
+use crate::{Error, ErrorKind, Source};
 
 /// The most axes of files that are tried one by one, if not all can be left open.
 const TRIED_AXES: usize = 24;
@@ -43,8 +43,7 @@ impl Evaluator {
             checked.and_then(|()| built.unwrap_or_else(|| Err(Fault::echo())))
         });
         let inputs = self.types_of(&ports);
-        let (module, data) =
-            self.verdict(built).map_err(|error| Error { inputs: error.inputs.and(Some(inputs.clone())), ..error })?;
+        let (module, data) = self.verdict(built).map_err(|error| error.with_inputs(&inputs))?;
         let effects = &self.recorder.effects;
         Ok(Program {
             module,
@@ -69,7 +68,10 @@ impl Source {
 
     /// Plain numbers are f32, unless the program turns out to compute in f64.
     fn compile_with(&self, sizes: &Bindings, openness: &Openness) -> Result<Program, Error> {
-        let start = |float| Evaluator::new(self.clone(), float, openness.clone()).map_err(|x| Error::new(&x.0.message));
+        let start = |float| {
+            Evaluator::new(self.clone(), float, openness.clone())
+                .map_err(|x| Error::new(ErrorKind::Compile, &x.0.message))
+        };
         let mut evaluator = start(DType::F32)?;
         let program = evaluator.compiled(sizes);
         if evaluator.needs_f64(program.as_ref().ok().map(Program::module)) {
@@ -117,12 +119,13 @@ impl Program {
     /// Refuses a program that may not be handed on, since it holds the password or the query of a URL.
     pub fn check_secrets(&self) -> Result<(), Error> {
         let Some(url) = &self.leak else { return Ok(()) };
-        let cause = "the program prints or writes the password or the query of this URL, so a compiled one would hold it";
-        Err(Error::new(format!("{}: {url}: {cause}", self.source.name())))
+        let cause =
+            "the program prints or writes the password or the query of this URL, so a compiled one would hold it";
+        Err(Error::new(ErrorKind::Denied, format!("{}: {url}: {cause}", self.source.name())))
     }
 
     /// Its graph for files of any sizes and texts, but for those that it needs to know while it is compiled.
-    pub fn general(&self) -> Module {
+    pub fn dynamic(&self) -> Module {
         let (mut openness, mut module) = (Openness::default(), self.module.clone());
         let mut open = |axes: Vec<(&String, &String)>, texts: bool| {
             let mut wider = Openness { texts: texts || openness.texts, ..openness.clone() };

@@ -3,14 +3,16 @@
 //! Compiled programs store it, so a field that is added needs a default, and nothing is taken away.
 
 use flowg_io::table::{Options, Style};
+use flowg_ir::passes::Exposed;
 use flowg_ir::{DType, Metadata};
 use serde::{Deserialize, Serialize};
 
 use crate::labels::Labels;
+use crate::{Error, ErrorKind};
 
 const KEY: &str = "lux.effects";
 /// What the output that names a failed check holds if none failed.
-pub(crate) const NO_FAILURE: i32 = i32::MAX;
+pub(crate) const NO_FAILURE: i32 = Exposed::NONE_FAILED;
 /// The 32-bit words that `print` may write from branches and loops in one run.
 pub(crate) const LOG_WORDS: usize = 1 << 16;
 
@@ -175,6 +177,16 @@ pub(crate) struct Effects {
 }
 
 impl Datum {
+    /// Its text, with `_` for what only a run can tell.
+    fn sketch(&self) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Number(number) => number.to_string(),
+            Self::Message(pieces) => pieces.iter().map(|(piece, _)| piece.sketch()).collect(),
+            Self::Array(..) | Self::List(_) | Self::Tuple(_) | Self::Record(_) => "_".into(),
+        }
+    }
+
     fn fix_texts(&mut self, texts: &Labels) {
         match self {
             Self::Array(_, labels @ Labels::OpenTexts) => labels.clone_from(texts),
@@ -187,6 +199,12 @@ impl Datum {
 }
 
 impl Effects {
+    /// A check's place and message, for whoever has none of the run's values.
+    pub(crate) fn describe(&self, check: &Check) -> String {
+        let logged = check.line.and_then(|line| self.lines.get(line)).map(|line| &line.text);
+        format!("{}: {}", check.place, logged.unwrap_or(&check.message).sketch())
+    }
+
     /// Says which texts the open ones are.
     pub(crate) fn fix_texts(&mut self, texts: &Labels) {
         let of_actions = self.effects.iter_mut().filter_map(|effect| match &mut effect.action {
@@ -202,7 +220,8 @@ impl Effects {
         metadata.set(KEY, serde_json::to_string(self).expect("all of it is plain data"));
     }
 
-    pub(crate) fn load(metadata: &Metadata) -> Option<Result<Self, String>> {
-        Some(serde_json::from_str(metadata.text(KEY)?).map_err(|cause| format!("metadata {KEY:?}: {cause}")))
+    pub(crate) fn load(metadata: &Metadata) -> Result<Option<Self>, Error> {
+        let damaged = |cause| Error::new(ErrorKind::Malformed, format!("metadata {KEY:?}: {cause}"));
+        metadata.text(KEY).map(serde_json::from_str).transpose().map_err(damaged)
     }
 }

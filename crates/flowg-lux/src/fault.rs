@@ -1,6 +1,7 @@
 //! Mistakes in a program, and how they are shown.
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use flowg_ir::trace;
 
 use crate::files::{Files, Span};
 
@@ -115,6 +116,17 @@ impl Fault {
 impl From<flowg_ir::Error> for Fault {
     fn from(error: flowg_ir::Error) -> Self {
         Self::new(error)
+    }
+}
+
+impl From<trace::Fault> for Fault {
+    fn from(fault: trace::Fault) -> Self {
+        match fault {
+            trace::Fault::Unsupported(limit) => Self::new(limit)
+                .with(Severity::Fatal)
+                .help("a function can call itself only if the compiler can tell where that ends"),
+            other => Self::new(other),
+        }
     }
 }
 

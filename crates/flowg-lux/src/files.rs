@@ -30,7 +30,8 @@ pub(crate) struct Files(Vec<File>);
 
 impl Files {
     pub(crate) fn add(&mut self, name: &str, text: &str, folder: Option<PathBuf>) -> u32 {
-        let text: Rc<str> = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n").into();
+        let text: Rc<str> =
+            text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n").into();
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at as u32 + 1)).collect();
         self.0.push(File { name: name.into(), text, folder, line_starts });
         self.0.len() as u32 - 1

@@ -4,14 +4,15 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use flowg_ir::{Bindings, DType, Dim, Module, Tensor};
+use flowg_ir::trace::{Id, Trace};
+use flowg_ir::{Bindings, DType, Dim, Module, Op, State, Tensor, Type};
 
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::eval::{Evaluator, Recorder};
 use crate::fault::Fault;
 use crate::syntax::{KEYWORDS, is_unfinished};
 use crate::value::{Scope, Val, Variable};
-use crate::{Error, Source};
+use crate::{Error, ErrorKind, Source};
 
 /// The names and values that lines have made.
 pub struct Prompt {
@@ -60,10 +61,25 @@ fn reachable(evaluator: &Evaluator) -> Vec<Variable> {
     found
 }
 
+/// A slot with room for a value, whatever the data.
+fn slot_for(trace: &mut Trace, id: Id) -> Id {
+    let ty = trace.ty(id).clone();
+    let is_measured = ty.shape().iter().any(|dim| trace.is_measured(dim));
+    let stored = if is_measured { Type::new(ty.dtype(), [trace.most(&ty.elements())]) } else { ty.clone() };
+    trace.slot(&format!("{}{}", State::KEPT, id.index()), stored, ty)
+}
+
+/// The symbols that a line measures outside its branches and loops.
+fn measured_symbols(trace: &Trace) -> Vec<String> {
+    let symbol = |op: &Op| if let Op::Measure { symbol, .. } = op { Some(symbol.to_string()) } else { None };
+    trace.nodes().filter_map(|node| symbol(&node.op)).collect()
+}
+
 impl Prompt {
     /// A prompt that imports and reads as `source` would.
     pub fn new(source: Source) -> Result<Self, Error> {
-        let mut evaluator = Evaluator::new(source, DType::F32, Default::default()).map_err(|fault| Error::new(&fault.0.message))?;
+        let mut evaluator = Evaluator::new(source, DType::F32, Default::default())
+            .map_err(|fault| Error::new(ErrorKind::Compile, &fault.0.message))?;
         evaluator.is_interactive = true;
         Ok(Self { evaluator, sizes: Bindings::new() })
     }
@@ -107,12 +123,12 @@ impl Prompt {
 
     fn evaluate(&mut self, text: &str) -> Result<Val, Fault> {
         let e = &mut self.evaluator;
-        e.d.restart();
+        e.trace.restart();
         e.steps = 0;
         e.wants_f64.set(false);
         e.sources.restart();
-        e.recorder.restart(&mut e.d)?;
-        e.stages.restart(&mut e.d)?;
+        e.recorder.restart(&mut e.trace)?;
+        e.stages.restart(&mut e.trace)?;
         e.file("input", text, Some(PathBuf::new()))
     }
 
@@ -127,8 +143,9 @@ impl Prompt {
     }
 
     fn with_known_sizes(&mut self, value: &Val) -> Val {
-        let (d, sizes) = (&mut self.evaluator.d, &self.sizes);
-        let known = |id| Ok(d.given(d.ty(id).map_dims(|dim| dim.substitute(|name| sizes.get(name).map(Dim::from)))));
+        let (trace, sizes) = (&mut self.evaluator.trace, &self.sizes);
+        let known =
+            |id| Ok(trace.given(trace.ty(id).map_dims(|dim| dim.substitute(|name| sizes.get(name).map(Dim::from)))));
         value.map_arrays(known).unwrap_or(Val::None)
     }
 
@@ -158,18 +175,18 @@ impl Prompt {
             let is_lasting = |variable: &Variable| !own.iter().any(|own| own.is(variable));
             let arrays: BTreeSet<_> =
                 reachable(e).into_iter().filter(is_lasting).flat_map(|x| x.get().held()).collect();
-            let (old, new): (Vec<Id>, Vec<_>) = arrays.into_iter().partition(|&id| e.d.outlives_a_run(id));
-            let kept: Vec<_> = new.into_iter().map(|id| (id, e.d.slot_for(id))).collect();
+            let (old, new): (Vec<Id>, Vec<_>) = arrays.into_iter().partition(|&id| e.trace.outlives_a_run(id));
+            let kept: Vec<_> = new.into_iter().map(|id| (id, slot_for(&mut e.trace, id))).collect();
             let mut measured = Vec::new();
-            for symbol in e.d.measured_at_the_top() {
-                let size = e.d.size(&Dim::symbol(&symbol), DType::I32)?;
+            for symbol in measured_symbols(&e.trace) {
+                let size = e.trace.size(&Dim::symbol(&symbol), DType::I32)?;
                 measured.push((symbol, e.recorder.output(size)));
             }
             let (mut module, data) =
                 e.module_of(&[], &Val::None, &kept.iter().map(|&(id, slot)| (slot, id)).collect::<Vec<_>>())?;
             // If this line fails, what it would have replaced is still wanted.
             let earlier = before.values.iter().flat_map(|(_, value)| value.held());
-            for (name, ty) in old.into_iter().chain(earlier).filter_map(|id| e.d.home(id)) {
+            for (name, ty) in old.into_iter().chain(earlier).filter_map(|id| e.trace.slot_of(id)) {
                 if module.states().iter().all(|state| state.name() != name) {
                     module.add_state(name, ty.clone());
                 }
@@ -188,7 +205,7 @@ impl Prompt {
     pub fn accept(&mut self, line: Line, outputs: &[Tensor]) {
         for (id, slot) in line.kept {
             self.evaluator.remember(id);
-            self.evaluator.d.equate(id, slot);
+            self.evaluator.trace.equate(id, slot);
         }
         line.measured.into_iter().for_each(|(symbol, output)| self.sizes.set(&symbol, outputs[output].to_i64()[0]));
     }

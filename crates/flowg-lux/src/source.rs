@@ -15,13 +15,16 @@ use crate::Error;
 /// The longest source file.
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
 
+/// Why a service failed.
+pub type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 /// What a program needs of the rest of flowg.
 pub trait Services: Send + Sync {
     /// The graph of the model in a file, with these sizes fixed if it has them.
-    fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, String>;
+    fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, Cause>;
 
     /// What is wrong with a custom operation's kernel, if anything.
-    fn check_kernel(&self, _: &CustomOp) -> Result<(), String> {
+    fn check_kernel(&self, _: &CustomOp) -> Result<(), Cause> {
         Ok(())
     }
 }
@@ -130,13 +133,11 @@ impl Source {
         self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, String> {
-        self.services
-            .as_ref()
-            .map_or_else(|| Module::open(path).map_err(|e| e.to_string()), |own| own.import(path, sizes))
+    pub(crate) fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, Cause> {
+        self.services.as_ref().map_or_else(|| Module::open(path).map_err(Cause::from), |own| own.import(path, sizes))
     }
 
-    pub(crate) fn check_kernel(&self, custom: &CustomOp) -> Result<(), String> {
+    pub(crate) fn check_kernel(&self, custom: &CustomOp) -> Result<(), Cause> {
         self.services.as_ref().map_or(Ok(()), |services| services.check_kernel(custom))
     }
 
@@ -163,7 +164,9 @@ impl Source {
     }
 
     pub(crate) fn fetch(&self, path: &str, encoding: Option<&str>) -> Result<flowg_io::Source, flowg_io::Error> {
-        self.with_fetched(path, |known| encoding.into_iter().try_fold(known.file.clone(), flowg_io::Source::with_encoding))
+        self.with_fetched(path, |known| {
+            encoding.into_iter().try_fold(known.file.clone(), flowg_io::Source::with_encoding)
+        })
     }
 
     pub(crate) fn table(

@@ -3,14 +3,14 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use flowg_ir::trace::Id;
 use flowg_ir::{DType, Dim};
 use foldhash::HashMap;
 
 use crate::builtins::Builtin;
-use crate::draft::Id;
-use crate::labels::Labels;
 use crate::eval::{Bits, Coding, Model};
 use crate::fault::{Fault, Result, Severity};
+use crate::labels::Labels;
 use crate::syntax::tree::{Function, Name};
 
 /// The deepest nesting of lists, tuples and records, and the most members in one with all below it.

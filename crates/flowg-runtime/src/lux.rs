@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use flowg_io::Datum;
 use flowg_ir::{Bindings, CustomOp, Dim, Module, Symbol, Tensor, Type};
-use flowg_lux::{Header, Host, Program, Services, Source};
+use flowg_lux::{Cause, Header, Host, Program, Services, Source};
 
 use crate::model::{Form, Origin};
 use crate::{Call, Error, Model, Result, Session, Signature};
@@ -29,25 +29,28 @@ pub(crate) struct Script {
 struct Imports;
 
 impl Services for Imports {
-    fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, String> {
-        let import = || {
-            let model = Model::load(path)?;
-            let is_known = |&(name, _): &(&str, i64)| model.symbols().iter().any(|symbol| symbol.name() == name);
-            let sizes: Bindings = sizes.iter().filter(is_known).collect();
-            let model = if sizes.iter().next().is_some() { model.with_sizes(&sizes)? } else { model };
-            model.graph().cloned()
-        };
-        import().map_err(|error| error.to_string())
+    fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, Cause> {
+        let model = Model::load(path)?;
+        let is_known = |&(name, _): &(&str, i64)| model.symbols().iter().any(|symbol| symbol.name() == name);
+        let sizes: Bindings = sizes.iter().filter(is_known).collect();
+        let model = if sizes.iter().next().is_some() { model.with_sizes(&sizes)? } else { model };
+        Ok(model.graph()?.clone())
     }
 
-    fn check_kernel(&self, custom: &CustomOp) -> Result<(), String> {
-        flowg_compile::check_kernel(custom)
+    fn check_kernel(&self, custom: &CustomOp) -> Result<(), Cause> {
+        Ok(flowg_compile::check_kernel(custom)?)
     }
 }
 
 /// `source`, able to import every kind of model.
 pub(crate) fn served(source: Source) -> Source {
     source.with_services(Arc::new(Imports))
+}
+
+/// A graph for the emitter of `format`. Where no Lux host will run a program, its checks become assertions.
+pub(crate) fn emitted(module: &Module, format: &str) -> Result<Module> {
+    let has_host = ["fg", "text", "dot", "spirv", "plan", "kernels"].contains(&format);
+    Ok(if has_host { module.clone() } else { flowg_lux::with_assertions(module.clone())? })
 }
 
 impl Model {
@@ -84,9 +87,9 @@ impl Script {
         let program = self.program.as_ref().ok_or_else(|| model.no_graph())?;
         program.check_secrets()?;
         if !["fg", "text"].contains(&format) {
-            return model.graph().cloned();
+            return emitted(model.graph()?, format);
         }
-        Model::from_module(model.name(), program.general()).with_precision(model.precision)?.graph().cloned()
+        Model::from_module(model.name(), program.dynamic()).with_precision(model.precision)?.graph().cloned()
     }
 
     /// The program is compiled again for the sizes and the files at hand, and the files that it reads follow the given inputs.

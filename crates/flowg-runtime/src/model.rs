@@ -256,7 +256,7 @@ impl Model {
         }
         let keeps_defaults = format == "onnx" && self.onnx_ports().is_some_and(onnx::Source::has_defaults);
         if !keeps_defaults && self.undetermined().is_none() {
-            return self.graph().cloned();
+            return crate::lux::emitted(self.graph()?, format);
         }
         let Origin::Onnx(source) = self.imported()? else { return Err(self.no_graph()) };
         let stored = if let Origin::Embedded(embedded) = &self.origin { embedded.fixed() } else { Bindings::new() };

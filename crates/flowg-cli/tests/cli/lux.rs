@@ -62,7 +62,7 @@ fn limits_are_named() {
         (format!("print({}1{})", "(".repeat(10_000), ")".repeat(10_000)), "brackets nest more than"),
         (format!("print({}1)", "-".repeat(100_000)), "levels"),
         ("print(cumsum(ones([100_000, 10_000_000]), 1)[5, 5])".into(), "memory"),
-        ("print(map i in 0..2 { var n = i\nwhile n >= 0 { n |= 1 }\nn })".into(), "more turns than the device allows"),
+        ("print(map i in 0..2 { var n = i\nwhile n >= 0 { n |= 1 }\nn })".into(), "more iterations than the device allows"),
     ];
     for (program, cause) in programs {
         desk.write("limit.lux", program);
@@ -153,12 +153,12 @@ fn an_interrupt_ends_an_endless_loop_and_not_the_prompt() {
 }
 
 #[test]
-fn a_budget_counts_the_turns_of_a_map_and_no_output_replaces_a_key_or_an_input() {
+fn a_budget_counts_the_iterations_of_a_map_and_no_output_replaces_a_key_or_an_input() {
     let desk = Desk::new();
-    for (name, turns) in [("short.lux", 2), ("long.lux", 2_000_000)] {
+    for (name, count) in [("short.lux", 2), ("long.lux", 2_000_000)] {
         desk.write(
             name,
-            format!("print(sum(map i in 0..2000 {{ var z = f32(i); for j in 0..{turns} {{ z = sin(z) }}; z }}))"),
+            format!("print(sum(map i in 0..2000 {{ var z = f32(i); for j in 0..{count} {{ z = sin(z) }}; z }}))"),
         );
     }
     desk.run("run short.lux --device cpu --max-joules 1");

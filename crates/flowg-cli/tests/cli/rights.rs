@@ -31,8 +31,8 @@ fn an_fg_file_shows_its_effects_and_has_only_those_that_are_allowed() {
     desk.write("in/t.csv", "n;kind\n10;b\n20;a\n");
     desk.run(&allowed);
     assert_eq!(desk.read("out/sum.json"), b"30\n");
-    desk.write("in/t.csv", "kind,n\na,1\nc,2\n");
-    desk.refuses(&allowed, 1, "it has other texts, or another kind of values, in the column \"kind\"");
+    desk.write("in/t.csv", "kind,n\na,1\nc,2.5\n");
+    desk.refuses(&allowed, 1, "\"n\" now has 2.5, where it had whole numbers");
 }
 
 #[cfg(unix)]

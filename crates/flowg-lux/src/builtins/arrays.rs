@@ -1,9 +1,10 @@
 //! Making arrays, moving their elements, and functions of each element.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, UnaryOp};
 
 use super::{Builtin, builtin};
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::eval::Evaluator;
 use crate::fault::{Result, fail};
 use crate::host::Status;
@@ -13,27 +14,27 @@ use crate::value::Val;
 pub(super) const ALL: &[Builtin] = &[
     builtin("fill(value, shape)", |e, x| e.same_labels(&x[0], |e, id| e.stretch(id, &x[1]))),
     builtin("iota(shape, axis = 0)", |e, x| {
-        let zero = e.d.literal(0, DType::I32).and_then(|zero| e.stretch(zero, &x[0]))?;
-        Ok(e.d.iota(&e.d.shape(zero), e.axis(&x[1], zero)?)?.into())
+        let zero = e.trace.literal(0, DType::I32).and_then(|zero| e.stretch(zero, &x[0]))?;
+        Ok(e.trace.iota(&e.trace.shape(zero), e.axis(&x[1], zero)?)?.into())
     }),
-    builtin("shape(x)", |e, x| e.raw(&x[0]).and_then(|id| Val::tuple(e.d.shape(id).into_iter().map(Val::Int)))),
+    builtin("shape(x)", |e, x| e.raw(&x[0]).and_then(|id| Val::tuple(e.trace.shape(id).into_iter().map(Val::Int)))),
     builtin("dtype(x)", |e, x| Ok(Val::DType(e.promote(x)?.0))),
     builtin("reshape(x, shape)", |e, x| e.same_labels(&x[0], |e, id| reshape(e, id, &x[1]))),
     builtin("transpose(x, axes = none)", |e, x| {
         e.same_labels(&x[0], |e, id| {
-            let order = if x[1].is_none() { (0..e.d.rank(id)).rev().collect() } else { e.axes(&x[1], id)? };
-            e.d.transpose(id, order)
+            let order = if x[1].is_none() { (0..e.trace.rank(id)).rev().collect() } else { e.axes(&x[1], id)? };
+            e.trace.transpose(id, order)
         })
     }),
     builtin("concat(parts, axis = 0)", concat),
     builtin("pad(x, before, after, axis = -1, value = 0)", |e, x| {
         let (id, fill, labels) = e.element_of(&x[0], &x[4])?;
         let op = Op::Pad { axis: e.axis(&x[3], id)?, before: e.size(&x[1])?, after: e.size(&x[2])? };
-        Ok(Val::Array(e.d.one(op, &[id, fill])?, labels))
+        Ok(Val::Array(e.trace.one(op, &[id, fill])?, labels))
     }),
     builtin("gather(x, indices, mode = \"raise\")", |e, x| {
         let is_strict = e.is_strict(&x[2], "clip")?;
-        e.same_labels(&x[0], |e, id| e.indices(&x[1], id, is_strict).and_then(|at| e.d.gather(id, &at)))
+        e.same_labels(&x[0], |e, id| e.indices(&x[1], id, is_strict).and_then(|at| e.trace.gather(id, &at)))
     }),
     builtin("scatter(x, indices, values, how = \"replace\", mode = \"raise\")", |e, x| {
         let (combiner, is_strict): (Combiner, _) = (e.string(&x[3])?.parse()?, e.is_strict(&x[4], "drop")?);
@@ -42,7 +43,7 @@ pub(super) const ALL: &[Builtin] = &[
         Ok(Val::Array(e.scatter(combiner, target, values, &indices)?, labels))
     }),
     builtin("nonzero(mask)", |e, x| {
-        let mask = e.array_of(&x[0], DType::Bool).and_then(|mask| e.d.flat(mask))?;
+        let mask = e.array_of(&x[0], DType::Bool).and_then(|mask| e.trace.flat(mask))?;
         Ok(e.nonzero(mask)?[0].into())
     }),
     builtin("fits(count, most)", fits),
@@ -50,18 +51,18 @@ pub(super) const ALL: &[Builtin] = &[
         let (count, most) = (e.integers(&x[0])?, e.size(&x[1])?);
         fits(e, x).and_then(|_| e.measure(count, &most)).map(Val::Int)
     }),
-    builtin("most(size)", |e, x| Ok(Val::Int(e.d.most(&e.size(&x[0])?)))),
+    builtin("most(size)", |e, x| Ok(Val::Int(e.trace.most(&e.size(&x[0])?)))),
     builtin("where(condition, then, otherwise)", |e, x| {
         let (condition, (ids, labels)) = (e.array(&x[0])?, e.alike(&x[1..])?);
-        if e.d.dtype(condition) != DType::Bool {
+        if e.trace.dtype(condition) != DType::Bool {
             return Err(e.expected("truth values", &x[0]));
         }
-        Ok(Val::Array(e.d.select(condition, ids[0], ids[1])?, labels))
+        Ok(Val::Array(e.trace.select(condition, ids[0], ids[1])?, labels))
     }),
     builtin("minimum(a, b)", |e, x| e.binary("min", &x[0], &x[1])),
     builtin("maximum(a, b)", |e, x| e.binary("max", &x[0], &x[1])),
     builtin("bitcast(x, type)", |e, x| {
-        Ok(e.array(&x[0]).and_then(|id| e.d.one(Op::Bitcast(e.dtype(&x[1])?), &[id]))?.into())
+        Ok(e.array(&x[0]).and_then(|id| e.trace.one(Op::Bitcast(e.dtype(&x[1])?), &[id]))?.into())
     }),
     builtin("abs(x)", |e, x| match &x[0] {
         Val::Int(dim) => Ok(Val::Int(dim.maximum(&(Dim::from(0) - dim)))),
@@ -70,7 +71,7 @@ pub(super) const ALL: &[Builtin] = &[
             value if value.labels() != Labels::None => {
                 e.unary("-", &value).and_then(|negative| e.binary("max", &value, &negative))
             }
-            value => Ok(e.array(&value).and_then(|id| e.d.one(Op::Unary(UnaryOp::Abs), &[id]))?.into()),
+            value => Ok(e.array(&value).and_then(|id| e.trace.one(Op::Unary(UnaryOp::Abs), &[id]))?.into()),
         },
     }),
     builtin("exp(x)", |e, x| function(e, &x[0], UnaryOp::Exp, Some(f64::exp))),
@@ -99,7 +100,7 @@ impl Evaluator {
 
     fn stretch(&mut self, id: Id, shape: &Val) -> Result<Id> {
         let shape = self.shape(shape)?;
-        self.d.broadcast(id, &shape)
+        self.trace.broadcast(id, &shape)
     }
 
     pub(super) fn axes(&self, value: &Val, x: Id) -> Result<Vec<usize>> {
@@ -118,30 +119,32 @@ impl Evaluator {
     /// One array of indices into `x`, or a tuple with one for each leading axis.
     fn indices(&mut self, value: &Val, x: Id, is_strict: bool) -> Result<Vec<Id>> {
         let all = value.items().filter(|_| !value.is_numeric()).unwrap_or(std::slice::from_ref(value));
-        if all.len() > self.d.rank(x) {
-            fail!("these are too many indices for {}", self.d.ty(x));
+        if all.len() > self.trace.rank(x) {
+            fail!("these are too many indices for {}", self.trace.ty(x));
         }
-        let shape = self.d.shape(x);
-        let one = |(index, len)| self.integers(index).and_then(|id| if is_strict { self.inside(id, &len) } else { Ok(id) });
+        let shape = self.trace.shape(x);
+        let one =
+            |(index, len)| self.integers(index).and_then(|id| if is_strict { self.inside(id, &len) } else { Ok(id) });
         all.iter().zip(shape).map(one).collect()
     }
 }
 
 fn function(e: &mut Evaluator, x: &Val, op: UnaryOp, now: Option<fn(f64) -> f64>) -> Result<Val> {
     if matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round)
-        && (!e.promote(std::slice::from_ref(x))?.0.is_float() && x.labels() == Labels::None || matches!(x.labels(), Labels::Integers(_)))
+        && (!e.promote(std::slice::from_ref(x))?.0.is_float() && x.labels() == Labels::None
+            || matches!(x.labels(), Labels::Integers(_)))
     {
         return Ok(x.clone());
     }
     match x.as_f64().zip(now) {
         Some((x, function)) => Ok(Val::Float(function(x))),
-        None => Ok(e.floats(x).and_then(|id| e.d.one(Op::Unary(op), &[id]))?.into()),
+        None => Ok(e.floats(x).and_then(|id| e.trace.one(Op::Unary(op), &[id]))?.into()),
     }
 }
 
 /// One length may be -1, for what the others leave.
 fn reshape(e: &mut Evaluator, x: Id, shape: &Val) -> Result<Id> {
-    let (mut shape, total) = (e.sizes(shape)?, e.d.ty(x).elements());
+    let (mut shape, total) = (e.sizes(shape)?, e.trace.ty(x).elements());
     let wanted = format!("{shape:?}");
     if let Some(open) = shape.iter().position(|len| len.as_const() == Some(-1)) {
         shape[open] = 1.into();
@@ -152,9 +155,9 @@ fn reshape(e: &mut Evaluator, x: Id, shape: &Val) -> Result<Id> {
         if wanted.contains('/') || wanted.contains("-1") {
             e.known(&total)?;
         }
-        fail!("{} has {total} elements, which do not make {wanted}", e.d.ty(x));
+        fail!("{} has {total} elements, which do not make {wanted}", e.trace.ty(x));
     }
-    e.d.reshape(x, &shape)
+    e.trace.reshape(x, &shape)
 }
 
 fn concat(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
@@ -163,18 +166,18 @@ fn concat(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     };
     let (ids, labels) = e.alike(parts)?;
     let op = Op::Concat { axis: e.axis(&x[1], ids[0])? };
-    Ok(Val::Array(if let [only] = ids[..] { only } else { e.d.one(op, &ids)? }, labels))
+    Ok(Val::Array(if let [only] = ids[..] { only } else { e.trace.one(op, &ids)? }, labels))
 }
 
 /// A count that passes its bound fails the run, and the stage at hand learns how close it came.
 fn fits(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     let (count, most) = (e.integers(&x[0])?, e.size(&x[1])?);
-    let d = &mut e.d;
-    let wide = d.cast(count, DType::I64)?;
-    let fits = d.compare(CompareOp::Le, wide, &most)?;
-    let (share, full) = (d.cast(count, DType::F32)?, d.one(Op::Unary(UnaryOp::Not), &[fits])?);
-    let share = d.with(BinaryOp::Div, share, most.maximum(&1.into()))?;
-    e.stages.fill.set(d.binary(BinaryOp::Max, e.stages.fill.id(), share)?);
+    let trace = &mut e.trace;
+    let wide = trace.cast(count, DType::I64)?;
+    let fits = trace.compare(CompareOp::Le, wide, &most)?;
+    let (share, full) = (trace.cast(count, DType::F32)?, trace.one(Op::Unary(UnaryOp::Not), &[fits])?);
+    let share = trace.with(BinaryOp::Div, share, most.maximum(&1.into()))?;
+    e.stages.fill.set(trace.binary(BinaryOp::Max, e.stages.fill.id(), share)?);
     e.raise(Status::Full, full)?;
     let pieces = [
         Val::Text("a bounded array is full: it needs room for ".into()),

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use flowg_io::table::Options;
 use flowg_io::{Contents, Source};
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, CompareOp, DType, Op, Tensor, UnaryOp};
 
 use super::{Builtin, builtin};
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::effects::{Action, Decoder};
 use crate::eval::{Evaluator, Part, Reading};
 use crate::fault::{Result, fail};
@@ -64,14 +65,14 @@ pub(super) const ALL: &[Builtin] = &[
         e.on_the_host("plot")?;
         let lines = e.numbers(if given[1].is_none() { &given[0] } else { &given[1] })?;
         let lines = e.array(&lines)?;
-        let shape = e.d.shape(lines);
+        let shape = e.trace.shape(lines);
         let x = if given[1].is_none() {
-            e.d.iota(&shape[shape.len().saturating_sub(1)..], 0)?
+            e.trace.iota(&shape[shape.len().saturating_sub(1)..], 0)?
         } else {
             e.array(&given[0])?
         };
-        if e.d.rank(x) != 1 || shape.len() > 2 || !shape.ends_with(&e.d.shape(x)) {
-            fail!("`plot` takes x as [N] and y as [N] or [lines, N], not {} and {}", e.d.ty(x), e.d.ty(lines));
+        if e.trace.rank(x) != 1 || shape.len() > 2 || !shape.ends_with(&e.trace.shape(x)) {
+            fail!("`plot` takes x as [N] and y as [N] or [lines, N], not {} and {}", e.trace.ty(x), e.trace.ty(lines));
         }
         let [x, lines] = [x, lines].map(|id| e.recorder.output(id));
         let action = Action::Plot { x, lines, path: e.path(&given[2])?, points: e.flag(&given[3])? };
@@ -118,11 +119,11 @@ impl Evaluator {
             let levels = self.array(&image)?;
             let message = format!("a level lies outside 0 to {}; `clip` it, or make it a `u16`", white(dtype));
             self.require_inside(levels, &(white(dtype) + 1).into(), &message)?;
-            return self.d.cast(levels, dtype);
+            return self.trace.cast(levels, dtype);
         }
-        let (levels, d) = (self.array_of(&image, DType::F32)?, &mut self.d);
-        let levels = d.with(BinaryOp::Mul, levels, white(dtype))?;
-        d.one(Op::Unary(UnaryOp::Round), &[levels]).and_then(|whole| d.cast(whole, dtype))
+        let (levels, trace) = (self.array_of(&image, DType::F32)?, &mut self.trace);
+        let levels = trace.with(BinaryOp::Mul, levels, white(dtype))?;
+        trace.one(Op::Unary(UnaryOp::Round), &[levels]).and_then(|whole| trace.cast(whole, dtype))
     }
 }
 
@@ -141,9 +142,9 @@ fn read_array(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     };
     match flowg_io::parse(&source, &|_| None)? {
         Some(Contents::One(tensor)) => input("", tensor),
-        Some(Contents::Named(all)) => {
-            Val::record(all.into_iter().map(|(name, x)| Ok((name.clone(), input(&name, x)?))).collect::<Result<Vec<_>>>()?)
-        }
+        Some(Contents::Named(all)) => Val::record(
+            all.into_iter().map(|(name, x)| Ok((name.clone(), input(&name, x)?))).collect::<Result<Vec<_>>>()?,
+        ),
         None => fail!("{}: it is no .npy, .npz, .safetensors, JSON or CSV file", source.name()),
     }
 }
@@ -186,12 +187,14 @@ fn quantized(e: &mut Evaluator, samples: &Val, bits: u16) -> Result<Val> {
         fail!("a sound has 8, 16, 24 or 32 bits, not {bits}");
     }
     let (samples, scale) = (e.floats(samples)?, 1i64 << (bits - 1));
-    let (dtype, d) = (if bits > 24 || e.d.dtype(samples) == DType::F64 { DType::F64 } else { DType::F32 }, &mut e.d);
-    let samples = d.cast(samples, dtype)?;
-    let fits = d.one(Op::Unary(UnaryOp::Abs), &[samples]).and_then(|size| d.compare(CompareOp::Le, size, 1))?;
-    let steps = d.with(BinaryOp::Mul, samples, scale).and_then(|x| d.one(Op::Unary(UnaryOp::Round), &[x]))?;
-    let step = d.literal(1.0 / scale as f64, dtype)?;
-    let nearest = d.with(BinaryOp::Min, steps, scale - 1).and_then(|steps| d.binary(BinaryOp::Mul, steps, step))?;
+    let (dtype, trace) =
+        (if bits > 24 || e.trace.dtype(samples) == DType::F64 { DType::F64 } else { DType::F32 }, &mut e.trace);
+    let samples = trace.cast(samples, dtype)?;
+    let fits = trace.one(Op::Unary(UnaryOp::Abs), &[samples]).and_then(|size| trace.compare(CompareOp::Le, size, 1))?;
+    let steps = trace.with(BinaryOp::Mul, samples, scale).and_then(|x| trace.one(Op::Unary(UnaryOp::Round), &[x]))?;
+    let step = trace.literal(1.0 / scale as f64, dtype)?;
+    let nearest =
+        trace.with(BinaryOp::Min, steps, scale - 1).and_then(|steps| trace.binary(BinaryOp::Mul, steps, step))?;
     e.require(fits, &Val::Text("a sample lies outside -1 to 1, which integers cannot hold".into()))?;
     Ok(nearest.into())
 }

@@ -1,12 +1,13 @@
-//! Functions along an axis: reductions, running folds and sorts.
+//! Functions along an axis: reductions, running folds, sorts and the Fourier transform.
 
-use flowg_ir::{Combiner, CompareOp, DType, Dim, Op, ReduceOp, UnaryOp};
+use flowg_ir::trace::{Id, Trace};
+use flowg_ir::{Combiner, CompareOp, DType, Dim, Fft, Op, ReduceOp, UnaryOp};
 
 use super::{Builtin, builtin, sums};
-use crate::draft::{Draft, Id};
-use crate::labels::Labels;
+use crate::array_ops::ArrayOps;
 use crate::eval::Evaluator;
 use crate::fault::{Fault, Result, fail};
+use crate::labels::Labels;
 use crate::value::Val;
 
 pub(super) const ALL: &[Builtin] = &[
@@ -21,36 +22,37 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("argmax(x, axis = none)", |e, x| {
         let (mut id, labels) = e.labelled_array(&x[0])?;
         if labels != Labels::None {
-            let (present, dtype) = (e.is_present(id, &labels)?, e.d.dtype(id));
-            id = end_of(&mut e.d, dtype, false).and_then(|loser| e.d.select(present, id, loser))?;
+            let (present, dtype) = (e.is_present(id, &labels)?, e.trace.dtype(id));
+            id = end_of(&mut e.trace, dtype, false).and_then(|loser| e.trace.select(present, id, loser))?;
         }
         let (id, axis) = along(e, id, &x[1])?;
-        let (len, last) = (e.d.shape(id).swap_remove(axis), e.d.move_axis(id, axis, e.d.rank(id) - 1)?);
+        let (len, last) = (e.trace.shape(id).swap_remove(axis), e.trace.move_axis(id, axis, e.trace.rank(id) - 1)?);
         e.require_size(&(&len - 1), "there are no elements to find the greatest or the least of")?;
-        let places = e.d.one(Op::ArgMax, &[last])?;
-        Ok(e.d.known_below(places, len).into())
+        let places = e.trace.one(Op::ArgMax, &[last])?;
+        Ok(e.trace.known_below(places, len).into())
     }),
     builtin("sort(x, axis = -1, descending = false)", |e, x| sort(e, x).map(|[values, _]| values)),
     builtin("argsort(x, axis = -1, descending = false)", |e, x| sort(e, x).map(|[_, indices]| indices)),
     builtin("_sort_key(x, falls)", sort_key),
     builtin("_sum_by(labels, count, weights, mode)", sum_by),
+    builtin("_fft(real, imaginary, inverse)", fft),
     builtin("softmax(x, axis = -1)", |e, x| {
         let id = e.floats(&x[0])?;
-        let (axis, last) = (e.axis(&x[1], id)?, e.d.rank(id) - 1);
-        let weights = e.d.move_axis(id, axis, last).and_then(|scores| e.d.one(Op::Softmax, &[scores]))?;
-        Ok(e.d.move_axis(weights, last, axis)?.into())
+        let (axis, last) = (e.axis(&x[1], id)?, e.trace.rank(id) - 1);
+        let weights = e.trace.move_axis(id, axis, last).and_then(|scores| e.trace.one(Op::Softmax, &[scores]))?;
+        Ok(e.trace.move_axis(weights, last, axis)?.into())
     }),
 ];
 
 /// With no axis, all elements make one line.
 fn along(e: &mut Evaluator, id: Id, axis: &Val) -> Result<(Id, usize)> {
-    if axis.is_none() { Ok((e.d.flat(id)?, 0)) } else { Ok((id, e.axis(axis, id)?)) }
+    if axis.is_none() { Ok((e.trace.flat(id)?, 0)) } else { Ok((id, e.axis(axis, id)?)) }
 }
 
 /// The least or the greatest integer of a type.
-fn end_of(d: &mut Draft, dtype: DType, is_greatest: bool) -> Result<Id> {
-    let least = d.literal(if dtype.is_signed() { i64::MIN >> (64 - 8 * dtype.bytes()) } else { 0 }, dtype)?;
-    if is_greatest { d.one(Op::Unary(UnaryOp::Not), &[least]) } else { Ok(least) }
+fn end_of(trace: &mut Trace, dtype: DType, is_greatest: bool) -> Result<Id> {
+    let least = trace.literal(if dtype.is_signed() { i64::MIN >> (64 - 8 * dtype.bytes()) } else { 0 }, dtype)?;
+    if is_greatest { trace.one(Op::Unary(UnaryOp::Not), &[least]) } else { Ok(least) }
 }
 
 /// Makes the empty cells of a column the greatest integer, and that an empty cell.
@@ -58,23 +60,23 @@ fn exchange_nulls(e: &mut Evaluator, id: Id, labels: &Labels) -> Result<Id> {
     if *labels == Labels::None {
         return Ok(id);
     }
-    let (dtype, d) = (e.d.dtype(id), &mut e.d);
-    let ends = [d.literal(labels.empty(), dtype)?, end_of(d, dtype, true)?];
+    let (dtype, trace) = (e.trace.dtype(id), &mut e.trace);
+    let ends = [trace.literal(labels.empty(), dtype)?, end_of(trace, dtype, true)?];
     ends.into_iter().zip(ends.into_iter().rev()).try_fold(id, |exchanged, (from, to)| {
-        d.elementwise(Op::Compare(CompareOp::Eq), &[id, from]).and_then(|is_it| d.select(is_it, to, exchanged))
+        trace.elementwise(Op::Compare(CompareOp::Eq), &[id, from]).and_then(|is_it| trace.select(is_it, to, exchanged))
     })
 }
 
 /// What sorts as a column is to, with its empty cells last.
 fn sort_key(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     let (id, labels) = (e.raw(&x[0])?, x[0].labels());
-    let turn = Op::Unary(if e.d.dtype(id).is_float() { UnaryOp::Neg } else { UnaryOp::Not });
-    let key = if e.flag(&x[1])? { e.d.one(turn, &[id])? } else { id };
+    let reverse = Op::Unary(if e.trace.dtype(id).is_float() { UnaryOp::Neg } else { UnaryOp::Not });
+    let key = if e.flag(&x[1])? { e.trace.one(reverse, &[id])? } else { id };
     if labels == Labels::None {
         return Ok(key.into());
     }
-    let (present, dtype) = (e.is_present(id, &labels)?, e.d.dtype(id));
-    Ok(end_of(&mut e.d, dtype, true).and_then(|last| e.d.select(present, key, last))?.into())
+    let (present, dtype) = (e.is_present(id, &labels)?, e.trace.dtype(id));
+    Ok(end_of(&mut e.trace, dtype, true).and_then(|last| e.trace.select(present, key, last))?.into())
 }
 
 /// The terms of a sum or a product, and their labels. An empty cell among integers changes nothing.
@@ -86,38 +88,38 @@ fn terms(e: &mut Evaluator, value: &Val, op: ReduceOp) -> Result<(Id, Labels)> {
 }
 
 /// Neighbouring axes are folded as one.
-fn reduce_axes(d: &mut Draft, mut id: Id, op: ReduceOp, axes: &[usize]) -> Result<Id> {
+fn reduce_axes(trace: &mut Trace, mut id: Id, op: ReduceOp, axes: &[usize]) -> Result<Id> {
     for run in axes.chunk_by(|a, b| a + 1 == *b).rev() {
-        let mut merged = d.shape(id);
+        let mut merged = trace.shape(id);
         let len: Dim = merged.drain(run[0]..run[0] + run.len()).product();
         merged.insert(run[0], len);
-        id = d.reshape(id, &merged).and_then(|merged| d.one(Op::Reduce { op, axis: run[0] }, &[merged]))?;
+        id = trace.reshape(id, &merged).and_then(|merged| trace.one(Op::Reduce { op, axis: run[0] }, &[merged]))?;
     }
     Ok(id)
 }
 
 /// The least or the greatest along some axes. Of a labelled column, that among its filled cells.
 fn extreme(e: &mut Evaluator, id: Id, labels: Labels, op: ReduceOp, axes: &[usize]) -> Result<Val> {
-    let (shape, dtype) = (e.d.shape(id), e.d.dtype(id));
+    let (shape, dtype) = (e.trace.shape(id), e.trace.dtype(id));
     for &axis in axes.iter().filter(|_| dtype != DType::Bool) {
         if shape[axis].as_const() == Some(0) {
-            return Err(Fault::new(format!("{} has no elements to take the {op} of", e.d.ty(id))));
+            return Err(Fault::new(format!("{} has no elements to take the {op} of", e.trace.ty(id))));
         }
         e.require_size(&(&shape[axis] - 1), &format!("there are no elements to take the {op} of"))?;
     }
     if labels == Labels::None {
-        return Ok(reduce_axes(&mut e.d, id, op, axes)?.into());
+        return Ok(reduce_axes(&mut e.trace, id, op, axes)?.into());
     }
-    let (present, d) = (e.is_present(id, &labels)?, &mut e.d);
-    let filled = end_of(d, dtype, op == ReduceOp::Min).and_then(|loser| d.select(present, id, loser))?;
-    let (found, has_any) = (reduce_axes(d, filled, op, axes)?, reduce_axes(d, present, ReduceOp::Max, axes)?);
+    let (present, trace) = (e.is_present(id, &labels)?, &mut e.trace);
+    let filled = end_of(trace, dtype, op == ReduceOp::Min).and_then(|loser| trace.select(present, id, loser))?;
+    let (found, has_any) = (reduce_axes(trace, filled, op, axes)?, reduce_axes(trace, present, ReduceOp::Max, axes)?);
     e.emptied(found, has_any, labels)
 }
 
 fn reduce(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
     let is_extreme = matches!(op, ReduceOp::Min | ReduceOp::Max);
     let (id, labels) = if is_extreme { e.labelled_array(&x[0])? } else { terms(e, &x[0], op)? };
-    let shape = e.d.shape(id);
+    let shape = e.trace.shape(id);
     let mut axes = match &x[1] {
         Val::None => (0..shape.len()).collect(),
         axes => e
@@ -132,14 +134,14 @@ fn reduce(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
         extreme(e, id, labels, op, &axes)?
     } else {
         let count = axes.iter().map(|&axis| &shape[axis]).product();
-        sums::exact(e, id, op, &count, &|d, terms| reduce_axes(d, terms, op, &axes))?.into()
+        sums::exact(e, id, op, &count, &|trace, terms| reduce_axes(trace, terms, op, &axes))?.into()
     };
     if !e.flag(&x[2])? {
         return Ok(result);
     }
     let kept = shape.into_iter().enumerate().map(|(axis, len)| if axes.contains(&axis) { 1.into() } else { len });
     let kept: Vec<_> = kept.collect();
-    result.map_arrays(|id| e.d.reshape(id, &kept))
+    result.map_arrays(|id| e.trace.reshape(id, &kept))
 }
 
 /// An empty cell stays empty, and changes nothing after it.
@@ -149,17 +151,18 @@ fn scan(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
     let (id, labels) = e.labelled_array(&value)?;
     let (mut id, axis) = along(e, id, &x[1])?;
     let present = (labels != Labels::None).then(|| e.is_present(id, &labels)).transpose()?;
-    let fold = |d: &mut Draft, terms| d.one(Op::Scan { op, axis }, &[terms]);
+    let fold = |trace: &mut Trace, terms| trace.one(Op::Scan { op, axis }, &[terms]);
     let (result, labels) = if is_extreme {
         if let Some(present) = present {
-            let dtype = e.d.dtype(id);
-            id = end_of(&mut e.d, dtype, op == ReduceOp::Min).and_then(|loser| e.d.select(present, id, loser))?;
+            let dtype = e.trace.dtype(id);
+            id = end_of(&mut e.trace, dtype, op == ReduceOp::Min)
+                .and_then(|loser| e.trace.select(present, id, loser))?;
         }
-        (fold(&mut e.d, id)?, labels)
+        (fold(&mut e.trace, id)?, labels)
     } else {
-        let ((id, _), count) = (terms(e, &Val::Array(id, labels), op)?, e.d.shape(id).swap_remove(axis));
+        let ((id, _), count) = (terms(e, &Val::Array(id, labels), op)?, e.trace.shape(id).swap_remove(axis));
         let totals = sums::exact(e, id, op, &count, &fold)?;
-        (totals, Labels::Integers(e.d.dtype(totals)))
+        (totals, Labels::Integers(e.trace.dtype(totals)))
     };
     present.map_or(Ok(result.into()), |present| e.emptied(result, present, labels))
 }
@@ -167,22 +170,28 @@ fn scan(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
 /// The sum of the weights for each label.
 fn sum_by(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     let (labels, count, (weights, _)) = (e.integers(&x[0])?, e.size(&x[1])?, terms(e, &x[2], ReduceOp::Sum)?);
-    let (labels, size) = (if e.d.dtype(labels) == DType::Bool { e.d.cast(labels, DType::I32)? } else { labels }, e.d.ty(labels).elements());
+    let (labels, size) = (
+        if e.trace.dtype(labels) == DType::Bool { e.trace.cast(labels, DType::I32)? } else { labels },
+        e.trace.ty(labels).elements(),
+    );
     if e.is_strict(&x[3], "drop")? {
         e.require_inside(labels, &count, &format!("an index lies outside the {count} bins"))?;
     }
-    let Ok(weights) = e.d.broadcast(weights, &e.d.shape(labels)) else {
-        fail!("the weights {} do not fit {}", e.d.ty(weights), e.d.ty(labels));
+    let Ok(weights) = e.trace.broadcast(weights, &e.trace.shape(labels)) else {
+        fail!("the weights {} do not fit {}", e.trace.ty(weights), e.trace.ty(labels));
     };
     // Counting takes only 32 bits, which every device can add at once.
-    let is_count = size.as_const().is_none() && !e.d.dtype(weights).is_float() && e.interval(weights).is_within(0, 1);
+    let is_count =
+        size.as_const().is_none() && !e.trace.dtype(weights).is_float() && e.interval(weights).is_within(0, 1);
     let most = if is_count { Dim::from(i32::MAX) } else { size.clone() };
-    if e.d.most(&size).as_const().is_none_or(|size| size > i32::MAX.into()) {
+    if e.trace.most(&size).as_const().is_none_or(|size| size > i32::MAX.into()) {
         e.require_size(&(&most - size), "there are too many elements to count")?;
     }
-    let fold = |d: &mut Draft, terms| {
-        let zeros = d.literal(0, d.dtype(terms)).and_then(|zero| d.broadcast(zero, std::slice::from_ref(&count)))?;
-        d.one(Op::Scatter(Combiner::Add), &[zeros, terms, labels])
+    let fold = |trace: &mut Trace, terms| {
+        let zeros = trace
+            .literal(0, trace.dtype(terms))
+            .and_then(|zero| trace.broadcast(zero, std::slice::from_ref(&count)))?;
+        trace.one(Op::Scatter(Combiner::Add), &[zeros, terms, labels])
     };
     Ok(sums::exact(e, weights, ReduceOp::Sum, &most, &fold)?.into())
 }
@@ -191,7 +200,22 @@ fn sort(e: &mut Evaluator, x: &[Val]) -> Result<[Val; 2]> {
     let (id, labels) = e.labelled_array(&x[0])?;
     let (id, axis) = along(e, id, &x[1])?;
     let keys = exchange_nulls(e, id, &labels)?;
-    let results = e.d.push(Op::Sort { axis, descending: e.flag(&x[2])? }, &[keys])?;
-    e.d.known_below(results[1], e.d.shape(id).swap_remove(axis));
+    let results = e.trace.push(Op::Sort { axis, descending: e.flag(&x[2])? }, &[keys])?;
+    e.trace.known_below(results[1], e.trace.shape(id).swap_remove(axis));
     Ok([Val::Array(exchange_nulls(e, results[0], &labels)?, labels), results[1].into()])
+}
+
+fn fft(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
+    if e.maps > 0 {
+        return Err(Fault::new("a map cannot take a Fourier transform").help("`fft` transforms all rows at once"));
+    }
+    let parts = [e.floats(&x[0])?, e.floats(&x[1])?];
+    let dtype = if parts.iter().any(|&part| e.trace.dtype(part) == DType::F64) { DType::F64 } else { DType::F32 };
+    let parts = [e.cast(parts[0], dtype)?, e.cast(parts[1], dtype)?];
+    let parts = e.trace.broadcast_together(&parts)?;
+    if e.trace.rank(parts[0]) == 0 {
+        return Err(e.expected("an array with an axis", &x[0]));
+    }
+    let op = Op::Fft(Fft::default().inverse(e.flag(&x[2])?));
+    Val::tuple(e.trace.push(op, &parts)?.into_iter().map(Val::from))
 }

@@ -1,14 +1,20 @@
 //! Functions of the language itself: lists and records, checks, stages and codecs.
 
+use std::cell::RefCell;
+
+use flowg_ir::trace::{self, Evaluation, Id};
 use flowg_ir::{CompareOp, Constant, DType, Op};
 
 use super::{Builtin, builtin};
-use crate::draft::Id;
-use crate::labels::{Labels, nullable};
+use crate::array_ops::ArrayOps;
 use crate::eval::{Bits, Coding, Evaluator, known_text};
 use crate::fault::{Fault, Result, fail};
 use crate::host::Status;
+use crate::labels::{Labels, nullable};
 use crate::value::{Bracket, Val};
+
+/// The most iterations of a loop whose result is needed at compile time.
+const MAX_ITERATIONS: u64 = 1 << 20;
 
 pub(super) const ALL: &[Builtin] = &[
     builtin("print(...)", |e, x| {
@@ -20,7 +26,7 @@ pub(super) const ALL: &[Builtin] = &[
         match x[0] {
             Val::Bool(true) => {}
             // On the device, it fails only if it is reached.
-            Val::Bool(false) if e.d.is_top() || e.in_library() => fail!("{}", e.spell(&message)),
+            Val::Bool(false) if e.trace.is_top() || e.in_library() => fail!("{}", e.spell(&message)),
             _ if e.promote(&x[..1])?.0 != DType::Bool => return Err(e.expected("truth values", &x[0])),
             _ => e.array(&x[0]).and_then(|holds| e.require(holds, &message))?,
         }
@@ -37,14 +43,14 @@ pub(super) const ALL: &[Builtin] = &[
     }),
     builtin("const(x)", |e, x| {
         x[0].map_leaves(&mut |leaf| match leaf {
-            Val::Array(id, _) if e.d.node(*id).is_some_and(|node| matches!(node.op, Op::Constant(_))) => {
+            Val::Array(id, _) if e.trace.node(*id).is_some_and(|node| matches!(node.op, Op::Constant(_))) => {
                 Ok(leaf.clone())
             }
             Val::Array(_, Labels::OpenTexts) => fail!("these texts are known only to a run"),
             Val::Array(id, labels) => {
                 let (tensor, inputs) = e.now(*id)?;
                 e.sources.freeze(inputs);
-                Ok(Val::Array(e.d.constant(Constant::new("const", tensor))?, labels.clone()))
+                Ok(Val::Array(e.trace.constant(Constant::new("const", tensor))?, labels.clone()))
             }
             _ => Ok(leaf.clone()),
         })
@@ -73,25 +79,25 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("is_null(x)", |e, x| {
         let (id, labels) = e.labelled_array(&x[0])?;
         Ok(match labels {
-            Labels::None => e.d.elementwise(Op::Compare(CompareOp::Ne), &[id, id])?,
-            labels => e.d.compare(CompareOp::Eq, id, labels.empty())?,
+            Labels::None => e.trace.elementwise(Op::Compare(CompareOp::Ne), &[id, id])?,
+            labels => e.trace.compare(CompareOp::Eq, id, labels.empty())?,
         }
         .into())
     }),
     builtin("null(like)", |e, x| {
         let (id, labels) = e.labelled_array(&x[0])?;
-        match (labels, e.d.dtype(id)) {
-            (Labels::None, dtype) if dtype.is_float() => Ok(e.d.literal(f64::NAN, dtype)?.into()),
+        match (labels, e.trace.dtype(id)) {
+            (Labels::None, dtype) if dtype.is_float() => Ok(e.trace.literal(f64::NAN, dtype)?.into()),
             (Labels::None, own) => {
                 let labels = Labels::Integers(own);
-                Ok(Val::Array(e.d.literal(labels.empty(), nullable(own))?, labels))
+                Ok(Val::Array(e.trace.literal(labels.empty(), nullable(own))?, labels))
             }
-            (labels, dtype) => Ok(Val::Array(e.d.literal(labels.empty(), dtype)?, labels)),
+            (labels, dtype) => Ok(Val::Array(e.trace.literal(labels.empty(), dtype)?, labels)),
         }
     }),
     builtin("texts(x)", |e, x| match (x[0].labels(), x[0].items()) {
-        (Labels::Texts(all), _) => Ok(Val::Array(e.d.iota(&[all.len().into()], 0)?, x[0].labels())),
-        (_, Some([])) => Ok(Val::Array(e.d.iota(&[0.into()], 0)?, Labels::Texts(Default::default()))),
+        (Labels::Texts(all), _) => Ok(Val::Array(e.trace.iota(&[all.len().into()], 0)?, x[0].labels())),
+        (_, Some([])) => Ok(Val::Array(e.trace.iota(&[0.into()], 0)?, Labels::Texts(Default::default()))),
         (_, Some(items)) if items.iter().all(|item| matches!(item, Val::Text(_)) || item.labels().are_texts()) => {
             let (codes, labels) = e.alike(items)?;
             Ok(Val::Array(e.array_of(&Val::list(codes.into_iter().map(Val::from))?, DType::I32)?, labels))
@@ -113,7 +119,7 @@ pub(super) const ALL: &[Builtin] = &[
     }),
     builtin("header(message)", |e, x| e.header(&x[0])),
     builtin("stop()", |e, _| {
-        let yes = e.d.literal(true, DType::Bool)?;
+        let yes = e.trace.literal(true, DType::Bool)?;
         e.raise(Status::Stopped, yes).map(|()| e.stages.stopping.set(yes)).map(|()| Val::None)
     }),
     builtin("anomaly(message)", |e, x| end(e, &x[0], Status::Anomaly)),
@@ -135,8 +141,17 @@ pub(super) const ALL: &[Builtin] = &[
 impl Evaluator {
     /// An array's elements, computed at compile time, and the inputs that went into them.
     fn now(&mut self, id: Id) -> Result<(flowg_ir::Tensor, Vec<Id>)> {
-        self.known(&self.d.most(&self.d.ty(id).elements()))?;
-        Ok((self.d.evaluate(id, |input| self.sources.data(input))?, self.d.depends_on(id)))
+        self.known(&self.trace.most(&self.trace.ty(id).elements()))?;
+        let inputs = RefCell::new(Vec::new());
+        let given = |input| self.sources.data(input).inspect(|_| inputs.borrow_mut().push(input));
+        let how =
+            Evaluation { given: &given, remembers: false, is_costly: &|_| false, most_iterations: MAX_ITERATIONS };
+        match self.trace.evaluate(id, &how) {
+            Err(trace::Fault::Undetermined(_)) => {
+                fail!("this depends on an input, on state or on a loop, so it is not known at compile time")
+            }
+            outcome => Ok((outcome?, inputs.into_inner())),
+        }
     }
 
     /// A message for an error of the compiler's, with arrays shown as their types.
@@ -155,7 +170,7 @@ fn whole_now(e: &mut Evaluator, value: &Val) -> Result<Val> {
     let (tensor, inputs) = e.now(id)?;
     let [whole] = tensor.to_i64()[..] else { return Err(e.expected("one number", value)) };
     if !inputs.is_empty() {
-        let is_same = e.d.compare(CompareOp::Eq, id, whole)?;
+        let is_same = e.trace.compare(CompareOp::Eq, id, whole)?;
         let message = format!("this was {whole} when the program was compiled; compile it again for the new data");
         e.require(is_same, &Val::Text(message.into()))?;
     }
@@ -191,7 +206,8 @@ fn len(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
         return Ok(Val::int(items.len()));
     }
     let id = e.on_device(&x[0])?.arrays().first().copied().map_or_else(|| e.array(&x[0]), Ok)?;
-    e.d.shape(id)
+    e.trace
+        .shape(id)
         .into_iter()
         .next()
         .map(Val::Int)
@@ -200,6 +216,6 @@ fn len(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
 
 /// Ends every loop, and the run with them.
 fn end(e: &mut Evaluator, message: &Val, status: Status) -> Result<Val> {
-    let (yes, no) = (e.d.literal(true, DType::Bool)?, e.d.literal(false, DType::Bool)?);
+    let (yes, no) = (e.trace.literal(true, DType::Bool)?, e.trace.literal(false, DType::Bool)?);
     e.raise(status, yes).and_then(|()| e.check(no, message, status == Status::Asking)).map(|()| Val::None)
 }

@@ -3,6 +3,7 @@
 use flowg_ir::{DType, Dim, Type};
 
 use super::Evaluator;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::{Annotation, Expr, Form, Kind};
 use crate::value::{Access, Val};
@@ -80,7 +81,7 @@ impl Evaluator {
                 let wanted_type = self.element_type(name).map_err(|fault| fault.at(wanted.span))?;
                 let value = self.as_declared(&value, wanted_type, name.parse::<DType>().is_ok())?;
                 let id = self.raw(&value)?;
-                let (dtype, shape) = (self.promote(std::slice::from_ref(&value))?.0, self.d.shape(id));
+                let (dtype, shape) = (self.promote(std::slice::from_ref(&value))?.0, self.trace.shape(id));
                 if wanted_type.is_some_and(|wanted| wanted != dtype) {
                     return Err(mismatch(self, &value, "").help(format!("convert it: `{name}(x)`")));
                 } else if shape.len() < lengths.len() || !is_open && shape.len() > lengths.len() {
@@ -155,6 +156,6 @@ impl Evaluator {
         }
         let lengths = lengths.iter().map(|length| self.eval(length)).collect::<Result<Vec<_>>>()?;
         let shape = self.shape(&Val::list(lengths)?)?;
-        Ok(self.d.given(Type::new(dtype, shape)).into())
+        Ok(self.trace.given(Type::new(dtype, shape)).into())
     }
 }

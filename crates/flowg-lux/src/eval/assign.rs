@@ -1,12 +1,13 @@
 //! Assignment to a variable or to a part of one, and the atomic updates of a map.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{AtomicOp, Combiner, DType, Op};
 
 use super::Evaluator;
 use super::index::Pick;
-use crate::draft::Id;
-use crate::labels::Labels;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
+use crate::labels::Labels;
 use crate::syntax::tree::{Argument, Expr, Kind, Sign, Subscript};
 use crate::value::{Access, Val, Variable};
 
@@ -105,7 +106,7 @@ impl Evaluator {
             return Ok((ids[0], ids[1], labels));
         }
         let (x, value) = (self.array(target)?, &self.numbers(value)?);
-        let (dtype, (given, _)) = (self.d.dtype(x), self.promote(std::slice::from_ref(value))?);
+        let (dtype, (given, _)) = (self.trace.dtype(x), self.promote(std::slice::from_ref(value))?);
         if given.is_float() && !dtype.is_float() || dtype == DType::Bool && given != dtype {
             let fault = Fault::new(format!("{} cannot hold {}", self.describe(target), self.describe(value)));
             return Err(fault.help(format!("convert it: `{dtype}(x)`")));
@@ -133,16 +134,16 @@ impl Evaluator {
     ) -> Result<Val> {
         let target = self.raw(old)?;
         if let [Subscript::At(Val::Array(mask, _))] = subscripts
-            && *self.d.ty(*mask) == self.d.ty(target).with_dtype(DType::Bool)
+            && *self.trace.ty(*mask) == self.trace.ty(target).with_dtype(DType::Bool)
             && !is_shared
-            && (matches!(value, Val::Text(_)) || self.array(value).is_ok_and(|value| self.d.rank(value) == 0))
+            && (matches!(value, Val::Text(_)) || self.array(value).is_ok_and(|value| self.trace.rank(value) == 0))
         {
             let value = sign.map_or(Ok(value.clone()), |sign| self.binary(sign, old, value))?;
             let (target, value, labels) = self.element_of(old, &value)?;
-            return Ok(Val::Array(self.d.select(*mask, value, target)?, labels));
+            return Ok(Val::Array(self.trace.select(*mask, value, target)?, labels));
         }
         let picks = self.picks(target, subscripts)?;
-        let may_meet = is_shared || picks.iter().any(|pick| matches!(pick, Pick::Each(i) if self.d.rank(*i) > 0));
+        let may_meet = is_shared || picks.iter().any(|pick| matches!(pick, Pick::Each(i) if self.trace.rank(*i) > 0));
         let (combiner, value) = match sign {
             None => (Combiner::Replace, value.clone()),
             Some("+") if may_meet => (Combiner::Add, value.clone()),
@@ -166,20 +167,20 @@ impl Evaluator {
     /// Indices into the leading axes of `x` of the elements that are picked.
     fn coordinates(&mut self, x: Id, picks: &[Pick]) -> Result<Vec<Id>> {
         let is_single = |pick: &&Pick| matches!(pick, Pick::One(_) | Pick::Each(_));
-        let (singles, shape) = (picks.iter().take_while(is_single).count(), self.d.shape(x));
+        let (singles, shape) = (picks.iter().take_while(is_single).count(), self.trace.shape(x));
         if singles > 0 && picks[singles..].iter().all(|pick| matches!(pick, Pick::All)) {
             return Ok(self.gathered(picks, true)?.into_iter().map(|(_, index)| index).collect());
         }
-        (0..shape.len()).map(|axis| self.d.iota(&shape, axis).and_then(|grid| self.take(grid, picks))).collect()
+        (0..shape.len()).map(|axis| self.trace.iota(&shape, axis).and_then(|grid| self.take(grid, picks))).collect()
     }
 
     pub(crate) fn scatter(&mut self, combiner: Combiner, target: Id, value: Id, indices: &[Id]) -> Result<Id> {
-        let indices = self.d.broadcast_together(indices)?;
-        let part = self.d.gather(target, &indices)?;
-        let Ok(value) = self.d.broadcast(value, &self.d.shape(part)) else {
-            fail!("{} does not fit the place, which is {}", self.d.ty(value), self.d.ty(part));
+        let indices = self.trace.broadcast_together(indices)?;
+        let part = self.trace.gather(target, &indices)?;
+        let Ok(value) = self.trace.broadcast(value, &self.trace.shape(part)) else {
+            fail!("{} does not fit the place, which is {}", self.trace.ty(value), self.trace.ty(part));
         };
-        self.d.one(Op::Scatter(combiner), &[&[target, value], &indices[..]].concat())
+        self.trace.one(Op::Scatter(combiner), &[&[target, value], &indices[..]].concat())
     }
 
     /// Updates one element, and gives what it was.
@@ -203,7 +204,7 @@ impl Evaluator {
                 operands.push(evaluator.element_of(old, value)?.1);
             }
             operands.extend(evaluator.gathered(&picks, true)?.into_iter().map(|(_, index)| index));
-            let results = evaluator.d.push(Op::Atomic(op), &operands)?;
+            let results = evaluator.trace.push(Op::Atomic(op), &operands)?;
             former = results[1].into();
             Ok(results[0].into())
         })?;

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use flowg_ir::trace::{Id, Region};
 use flowg_ir::{DType, Type};
 
 use super::Evaluator;
 use super::operators::same;
 use super::precision::holds;
-use crate::draft::{Id, Region};
+use crate::array_ops::ArrayOps;
 use crate::fault::{Result, fail};
 use crate::labels::Labels;
 use crate::syntax::tree::{Expr, Name, Statement};
@@ -27,14 +28,14 @@ impl Evaluator {
     }
 
     /// Runs code in a body of its own. It gives the values that the variables had then, and restores them.
-    pub(super) fn trace<T>(
+    pub(super) fn in_body<T>(
         &mut self,
         variables: &[Variable],
         run: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<(Region, T, Vec<Val>)> {
         let before: Vec<_> = variables.iter().map(Variable::get).collect();
-        self.d.open();
-        let (result, region) = (run(self), self.d.close());
+        self.trace.open();
+        let (result, region) = (run(self), self.trace.close());
         let after = variables.iter().map(Variable::get).collect();
         variables.iter().zip(before).for_each(|(variable, value)| variable.set(value));
         Ok((region, result?, after))
@@ -42,8 +43,8 @@ impl Evaluator {
 
     pub(super) fn condition(&mut self, value: &Val) -> Result<Id> {
         match self.array(value) {
-            Ok(id) if *self.d.ty(id) == Type::scalar(DType::Bool) => Ok(id),
-            Ok(id) if self.d.dtype(id) == DType::Bool => Err(self
+            Ok(id) if *self.trace.ty(id) == Type::scalar(DType::Bool) => Ok(id),
+            Ok(id) if self.trace.dtype(id) == DType::Bool => Err(self
                 .expected("one truth value", value)
                 .help("`any` and `all` make one of many, and `where` chooses element by element")),
             _ => Err(self.expected("a truth value", value)),
@@ -88,8 +89,8 @@ impl Evaluator {
             return if *holds { then(self) } else { otherwise(self) };
         }
         let (condition, variables) = (self.condition(condition)?, self.changing(names));
-        let (first, value, mut these) = self.trace(&variables, then)?;
-        let (second, other, mut those) = self.trace(&variables, otherwise)?;
+        let (first, value, mut these) = self.in_body(&variables, then)?;
+        let (second, other, mut those) = self.in_body(&variables, otherwise)?;
         these.push(value);
         those.push(other);
         let mut branches = [(first, vec![]), (second, vec![])];
@@ -106,7 +107,7 @@ impl Evaluator {
         let stand_ins: Vec<_> = branches[0].1.iter().map(|&(stand_in, _)| stand_in).collect();
         let pairs: Vec<_> = branches[0].1.iter().zip(&branches[1].1).map(|(a, b)| [a.1, b.1]).collect();
         let results =
-            self.d.branch(condition, branches.map(|(region, ids)| (region, ids.iter().map(|x| x.1).collect())))?;
+            self.branch(condition, branches.map(|(region, ids)| (region, ids.iter().map(|x| x.1).collect())))?;
         for (&result, [a, b]) in results.iter().zip(pairs) {
             self.assume(result, self.interval(a).hull(self.interval(b)));
         }
@@ -119,7 +120,7 @@ impl Evaluator {
 
     /// Whether the elements of one array have the type of the other's, or a wider one of their kind.
     fn are_akin(&self, values: [&Val; 2], ids: [Id; 2]) -> bool {
-        let [a, b] = ids.map(|id| self.d.dtype(id));
+        let [a, b] = ids.map(|id| self.trace.dtype(id));
         a == b || holds(a, b) || holds(b, a) || values.iter().any(|value| value.labels() != Labels::None)
     }
 
@@ -140,20 +141,20 @@ impl Evaluator {
             _ => {}
         }
         // Each side converts its own value. Converting both in a body that is dropped tells the common type.
-        let (_, (shape, labels), _) = self.trace(&[], |evaluator| {
+        let (_, (shape, labels), _) = self.in_body(&[], |evaluator| {
             let (ids, labels) = evaluator.alike(&[a.clone(), b.clone()])?;
-            let shapes = [0, 1].map(|side| evaluator.d.shape(ids[side]));
+            let shapes = [0, 1].map(|side| evaluator.trace.shape(ids[side]));
             if shapes[0] != shapes[1] && !a.is_weak() && !b.is_weak() {
                 fail!("their shapes differ");
             }
-            Ok((Type::new(evaluator.d.dtype(ids[0]), evaluator.d.common_shape(&ids)?), labels))
+            Ok((Type::new(evaluator.trace.dtype(ids[0]), evaluator.trace.common_shape(&ids)?), labels))
         })?;
-        let stand_in = self.d.given(shape.clone());
+        let stand_in = self.trace.given(shape.clone());
         for (side, (region, results)) in branches.iter_mut().enumerate() {
-            self.d.reopen(std::mem::take(region));
+            self.trace.reopen(std::mem::take(region));
             let id =
-                self.alike(&[a.clone(), b.clone()]).and_then(|(ids, _)| self.d.broadcast(ids[side], shape.shape()));
-            *region = self.d.close();
+                self.alike(&[a.clone(), b.clone()]).and_then(|(ids, _)| self.trace.broadcast(ids[side], shape.shape()));
+            *region = self.trace.close();
             results.push((stand_in, id?));
         }
         Ok(Val::Array(stand_in, labels))

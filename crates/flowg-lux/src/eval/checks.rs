@@ -1,13 +1,14 @@
 //! What a run has to tell the host: text to print, data to write, and checks that failed.
 
+use flowg_ir::trace::{Id, Trace};
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, ReduceOp, UnaryOp};
 
 use super::Evaluator;
 use super::expression::known_text;
-use crate::draft::{Draft, Id};
+use crate::array_ops::ArrayOps;
 use crate::effects::{Action, Check, Datum, Effect, Effects, LOG_WORDS, Line, NO_FAILURE};
-use crate::labels::Labels;
 use crate::fault::{Fault, Result, fail};
+use crate::labels::Labels;
 use crate::value::{Access, Bracket, Val, Variable};
 
 /// The most elements in one line of the log.
@@ -35,23 +36,16 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(crate) fn new(d: &mut Draft) -> Result<Self> {
-        let (zero, none) = (d.literal(0, DType::I32)?, d.literal(NO_FAILURE, DType::I32)?);
-        let empty = d.broadcast(zero, &[LOG_WORDS.into()])?;
+    pub(crate) fn new(trace: &mut Trace) -> Result<Self> {
+        let (zero, none) = (trace.literal(0, DType::I32)?, trace.literal(NO_FAILURE, DType::I32)?);
+        let empty = trace.broadcast(zero, &[LOG_WORDS.into()])?;
         let [failure, log, logged] = [none, empty, zero].map(|id| Variable::new("", id.into(), Access::Fixed));
-        Ok(Self {
-            effects: Effects::default(),
-            outputs: vec![],
-            places: Default::default(),
-            failure,
-            log,
-            logged,
-        })
+        Ok(Self { effects: Effects::default(), outputs: vec![], places: Default::default(), failure, log, logged })
     }
 
     /// Forgets the last run.
-    pub(crate) fn restart(&mut self, d: &mut Draft) -> Result<()> {
-        let fresh = Self::new(d)?;
+    pub(crate) fn restart(&mut self, trace: &mut Trace) -> Result<()> {
+        let fresh = Self::new(trace)?;
         self.variables().iter().zip(fresh.variables()).for_each(|(own, fresh)| own.set(fresh.get()));
         (self.effects, self.outputs, self.places) = Default::default();
         Ok(())
@@ -69,8 +63,8 @@ impl Recorder {
     }
 
     /// Adds the outputs that every effect may need.
-    pub(crate) fn finish(&mut self, d: &Draft) {
-        self.effects.failure = d.uniform(self.failure.id()).is_none().then(|| self.output(self.failure.id()));
+    pub(crate) fn finish(&mut self, trace: &Trace) {
+        self.effects.failure = trace.uniform(self.failure.id()).is_none().then(|| self.output(self.failure.id()));
         self.effects.log =
             (!self.effects.lines.is_empty()).then(|| [self.log.id(), self.logged.id()].map(|id| self.output(id)));
     }
@@ -82,7 +76,9 @@ impl Evaluator {
         Ok(match value {
             Val::Float(value) if value.is_finite() => Datum::Number(*value),
             _ if let Some(text) = known_text(value, None) => Datum::Text(text),
-            Val::Int(_) => Datum::Array(self.array_of(value, DType::I64).and_then(|id| number(self, id))?, Labels::None),
+            Val::Int(_) => {
+                Datum::Array(self.array_of(value, DType::I64).and_then(|id| number(self, id))?, Labels::None)
+            }
             Val::Array(..) | Val::Range(_) => {
                 Datum::Array(self.raw(value).and_then(|id| number(self, id))?, value.labels())
             }
@@ -112,7 +108,7 @@ impl Evaluator {
 
     /// Refuses to go on in a branch or a loop that runs on the device.
     pub(crate) fn on_the_host(&self, name: &str) -> Result<()> {
-        if self.d.is_top() {
+        if self.trace.is_top() {
             return Ok(());
         }
         let fault = Fault::new(format!("`{name}` cannot stand in a branch or a loop that runs on the device"));
@@ -128,9 +124,9 @@ impl Evaluator {
     pub(crate) fn print(&mut self, value: &Val) -> Result<()> {
         if self.maps > 0 {
             return Err(Fault::new("a map cannot print").help("let it give the value, and print that"));
-        } else if !self.d.is_top() {
+        } else if !self.trace.is_top() {
             // A line that follows a failed check is not logged.
-            let is_sound = self.d.compare(CompareOp::Eq, self.recorder.failure.id(), NO_FAILURE)?;
+            let is_sound = self.trace.compare(CompareOp::Eq, self.recorder.failure.id(), NO_FAILURE)?;
             return self.log(value, is_sound).map(drop);
         }
         self.datum(value).map(|text| self.perform(Action::Print(text)))
@@ -139,36 +135,38 @@ impl Evaluator {
     /// Appends a line to the log if a condition holds, and gives the line's number.
     fn log(&mut self, value: &Val, condition: Id) -> Result<usize> {
         let (number, mut arrays) = (self.recorder.effects.lines.len(), Vec::new());
-        let first = self.d.literal(number as i64, DType::I32)?;
-        let mut words = vec![self.d.reshape(first, &[1.into()])?];
+        let first = self.trace.literal(number as i64, DType::I32)?;
+        let mut words = vec![self.trace.reshape(first, &[1.into()])?];
         let text = self.datum_with(value, &mut |e, id| {
-            let (ty, d) = (e.d.ty(id).clone(), &mut e.d);
+            let (ty, trace) = (e.trace.ty(id).clone(), &mut e.trace);
             if ty.elements().as_const().is_none_or(|count| count > LINE_ELEMENTS) {
                 fail!("a branch or a loop prints arrays of up to {LINE_ELEMENTS} elements, not {ty}");
             }
             let word = if ty.dtype().is_float() && ty.dtype().bytes() <= 4 { DType::F32 } else { ty.dtype() };
-            let flat = d.flat(id).and_then(|flat| d.cast(flat, word))?;
+            let flat = trace.flat(id).and_then(|flat| trace.cast(flat, word))?;
             let bits = match word.bytes() {
                 _ if !word.is_float() => flat,
-                4 => d.one(Op::Bitcast(DType::I32), &[flat])?,
-                _ => d.one(Op::Bitcast(DType::I64), &[flat])?,
+                4 => trace.one(Op::Bitcast(DType::I32), &[flat])?,
+                _ => trace.one(Op::Bitcast(DType::I64), &[flat])?,
             };
-            words.push(d.cast(bits, DType::I32)?);
+            words.push(trace.cast(bits, DType::I32)?);
             if word.bytes() == 8 {
-                words.push(d.with(BinaryOp::Shr, bits, 32).and_then(|high| d.cast(high, DType::I32))?);
+                words.push(trace.with(BinaryOp::Shr, bits, 32).and_then(|high| trace.cast(high, DType::I32))?);
             }
             arrays.push((word, ty.eval(&Default::default())?));
             Ok(arrays.len() - 1)
         })?;
         self.recorder.effects.lines.push(Line { text, arrays });
-        let (d, start) = (&mut self.d, self.recorder.logged.id());
-        let words = d.one(Op::Concat { axis: 0 }, &words)?;
-        let count = d.ty(words).elements();
-        let places = d.iota(std::slice::from_ref(&count), 0).and_then(|steps| d.binary(BinaryOp::Add, steps, start))?;
+        let (trace, start) = (&mut self.trace, self.recorder.logged.id());
+        let words = trace.one(Op::Concat { axis: 0 }, &words)?;
+        let count = trace.ty(words).elements();
+        let places =
+            trace.iota(std::slice::from_ref(&count), 0).and_then(|steps| trace.binary(BinaryOp::Add, steps, start))?;
         // What is written and not counted is overwritten by the next line.
-        let end = d.with(BinaryOp::Add, start, count).and_then(|end| d.with(BinaryOp::Min, end, i32::MAX / 2))?;
-        self.recorder.logged.set(d.select(condition, end, start)?);
-        self.recorder.log.set(d.one(Op::Scatter(Combiner::Replace), &[self.recorder.log.id(), words, places])?);
+        let end =
+            trace.with(BinaryOp::Add, start, count).and_then(|end| trace.with(BinaryOp::Min, end, i32::MAX / 2))?;
+        self.recorder.logged.set(trace.select(condition, end, start)?);
+        self.recorder.log.set(trace.one(Op::Scatter(Combiner::Replace), &[self.recorder.log.id(), words, places])?);
         Ok(number)
     }
 
@@ -178,41 +176,63 @@ impl Evaluator {
     }
 
     pub(crate) fn check(&mut self, mut holds: Id, message: &Val, is_request: bool) -> Result<()> {
-        if self.d.rank(holds) > 0 {
-            holds =
-                self.d.flat(holds).and_then(|flat| self.d.one(Op::Reduce { op: ReduceOp::Min, axis: 0 }, &[flat]))?;
+        if self.trace.rank(holds) > 0 {
+            holds = self
+                .trace
+                .flat(holds)
+                .and_then(|flat| self.trace.one(Op::Reduce { op: ReduceOp::Min, axis: 0 }, &[flat]))?;
         }
         let (message, line) = match message {
             Val::Message(_) if self.maps > 0 => fail!("in a map, a message cannot show arrays"),
-            Val::Message(_) if !self.d.is_top() => {
-                let fails = self.d.one(Op::Unary(UnaryOp::Not), &[holds])?;
+            Val::Message(_) if !self.trace.is_top() => {
+                let fails = self.trace.one(Op::Unary(UnaryOp::Not), &[holds])?;
                 (Datum::Text(String::new()), Some(self.log(message, fails)?))
             }
             _ => (self.datum(message)?, None),
         };
+        let number = self.add_check(message, line, is_request);
+        let (own, none) = (self.trace.literal(number, DType::I32)?, self.trace.literal(NO_FAILURE, DType::I32)?);
+        let failed = self.trace.select(holds, none, own)?;
+        self.note_failure(failed)
+    }
+
+    /// Makes the run fail with the message that `failure` numbers, unless that is [`NO_FAILURE`].
+    pub(super) fn require_none_of(&mut self, failure: Id, messages: impl Iterator<Item = String>) -> Result<()> {
+        let first = self.recorder.effects.checks.len();
+        messages.for_each(|message| _ = self.add_check(Datum::Text(message), None, false));
+        let (holds, own) =
+            (self.trace.compare(CompareOp::Eq, failure, NO_FAILURE)?, self.trace.with(BinaryOp::Add, failure, first)?);
+        let failed = self.trace.select(holds, failure, own)?;
+        self.note_failure(failed)
+    }
+
+    /// Lists a check at the present place, and gives its number.
+    fn add_check(&mut self, message: Datum, line: Option<usize>, is_request: bool) -> i64 {
         let place = format!("{}: `{}`", self.files.place(self.here), excerpt(self.files.text(self.here)));
-        let checks = &mut self.recorder.effects.checks;
-        let (own, none) = (self.d.literal(checks.len() as i64, DType::I32)?, self.d.literal(NO_FAILURE, DType::I32)?);
-        checks.push(Check { place, message, line, is_request });
-        let failed = self.d.select(holds, none, own)?;
-        let earlier = self.recorder.failure.id();
+        self.recorder.effects.checks.push(Check { place, message, line, is_request });
+        self.recorder.effects.checks.len() as i64 - 1
+    }
+
+    /// Folds the number of a check that may have failed into the run's word.
+    fn note_failure(&mut self, failed: Id) -> Result<()> {
+        let (earlier, none) = (self.recorder.failure.id(), self.trace.literal(NO_FAILURE, DType::I32)?);
         self.recorder.failure.set(if earlier == none {
             failed
         } else {
-            self.d.binary(BinaryOp::Min, earlier, failed)?
+            self.trace.binary(BinaryOp::Min, earlier, failed)?
         });
         Ok(())
     }
 
-    /// The same for a size that must not be negative. If the compiler can tell, it does.
+    /// Makes the run fail if a size is negative. If the compiler can tell, it does.
     pub(crate) fn require_size(&mut self, size: &Dim, message: &str) -> Result<()> {
         if size.as_const().is_some_and(|size| size < 0) {
             fail!("{message}");
         } else if size.lower_bound() >= Some(0) || self.is_trusted {
             return Ok(());
         }
-        let size = self.d.size(size, DType::I64)?;
-        let holds = self.d.compare(CompareOp::Ge, size, 0)?;
+        let size = self.trace.size(size, DType::I64)?;
+        let holds = self.trace.compare(CompareOp::Ge, size, 0)?;
         self.require(holds, &Val::Text(message.into()))
     }
 }

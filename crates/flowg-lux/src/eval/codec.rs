@@ -6,10 +6,11 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, Codec, CompareOp, Constant, DType, Dim, Field, FieldKind, Op, Piece, ReduceOp, Tensor};
 
 use super::Evaluator;
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::{Expr, Form, Function, Kind, Layout, Name, Role, Subscript};
 use crate::value::{Access, Closure, Val};
@@ -148,12 +149,12 @@ impl Evaluator {
 
     /// The leading axes of an array, and how many groups of `size` its last axis has.
     fn groups(&mut self, x: Id, size: usize, what: &str) -> Result<(Vec<Dim>, Dim)> {
-        let mut shape = self.d.shape(x);
+        let mut shape = self.trace.shape(x);
         match shape.pop().map(|last| (last.floor_div(&size.into()), last)) {
             Some((count, last)) if &count * size as i64 == last => Ok((shape, count)),
             _ => {
-                self.known(&self.d.ty(x).elements())?;
-                fail!("the last axis of {} is not a multiple of {what}, {size}", self.d.ty(x))
+                self.known(&self.trace.ty(x).elements())?;
+                fail!("the last axis of {} is not a multiple of {what}, {size}", self.trace.ty(x))
             }
         }
     }
@@ -162,63 +163,69 @@ impl Evaluator {
     fn numbers_of(&mut self, numbers: &[u32]) -> Result<Id> {
         let step = numbers.get(1).map_or(0, |second| i64::from(*second) - i64::from(numbers[0]));
         if numbers.iter().zip(0..).all(|(&number, at)| i64::from(number) == i64::from(numbers[0]) + at * step) {
-            let places = self.d.iota(&[numbers.len().into()], 0)?;
-            return self.d.with(BinaryOp::Mul, places, step).and_then(|x| self.d.with(BinaryOp::Add, x, numbers[0]));
+            let places = self.trace.iota(&[numbers.len().into()], 0)?;
+            return self
+                .trace
+                .with(BinaryOp::Mul, places, step)
+                .and_then(|x| self.trace.with(BinaryOp::Add, x, numbers[0]));
         }
         let numbers: Vec<_> = numbers.iter().map(|&number| number as i32).collect();
-        self.d.constant(Constant::new("layout", Tensor::from_i32([numbers.len()], &numbers)?))
+        Ok(self.trace.constant(Constant::new("layout", Tensor::from_i32([numbers.len()], &numbers)?))?)
     }
 
     /// A field's values for each element of each block in `units`.
     fn unpack(&mut self, coding: &Coding, part: &Part, units: Id) -> Result<Id> {
-        let (unit, rows) = (8 * self.d.dtype(units).bytes() as u32, self.d.shape(units).swap_remove(0));
-        let (count, mut low, mut bits) = (part.field.count(), 0, self.d.literal(0, DType::U32)?);
-        let block = self.d.iota(&[rows.clone(), count.into()], 0)?;
+        let (unit, rows) = (8 * self.trace.dtype(units).bytes() as u32, self.trace.shape(units).swap_remove(0));
+        let (count, mut low, mut bits) = (part.field.count(), 0, self.trace.literal(0, DType::U32)?);
+        let block = self.trace.iota(&[rows.clone(), count.into()], 0)?;
         for piece in part.field.pieces() {
             let at = self.numbers_of(piece.at())?;
-            let d = &mut self.d;
-            let (first, shift) = (d.with(BinaryOp::Shr, at, unit.ilog2())?, d.with(BinaryOp::And, at, unit - 1)?);
-            let (shift, mut value) = (d.cast(shift, DType::U32)?, d.literal(0, DType::U32)?);
+            let trace = &mut self.trace;
+            let (first, shift) =
+                (trace.with(BinaryOp::Shr, at, unit.ilog2())?, trace.with(BinaryOp::And, at, unit - 1)?);
+            let (shift, mut value) = (trace.cast(shift, DType::U32)?, trace.literal(0, DType::U32)?);
             for step in 0..piece.at().iter().map(|at| (at % unit + piece.width()).div_ceil(unit)).max().unwrap_or(1) {
-                let word = d.with(BinaryOp::Add, first, step).and_then(|column| d.gather(units, &[block, column]))?;
-                let word = d.cast(word, DType::U32)?;
+                let word =
+                    trace.with(BinaryOp::Add, first, step).and_then(|column| trace.gather(units, &[block, column]))?;
+                let word = trace.cast(word, DType::U32)?;
                 let moved = if step == 0 {
-                    d.binary(BinaryOp::Shr, word, shift)?
+                    trace.binary(BinaryOp::Shr, word, shift)?
                 } else {
                     // In two steps, since a shift by 32 is none.
-                    let (most, once) = (d.literal(step * unit - 1, DType::U32)?, d.with(BinaryOp::Shl, word, 1)?);
-                    d.binary(BinaryOp::Sub, most, shift).and_then(|rest| d.binary(BinaryOp::Shl, once, rest))?
+                    let (most, once) =
+                        (trace.literal(step * unit - 1, DType::U32)?, trace.with(BinaryOp::Shl, word, 1)?);
+                    trace.binary(BinaryOp::Sub, most, shift).and_then(|rest| trace.binary(BinaryOp::Shl, once, rest))?
                 };
-                value = if step == 0 { moved } else { d.binary(BinaryOp::Or, value, moved)? };
+                value = if step == 0 { moved } else { trace.binary(BinaryOp::Or, value, moved)? };
             }
-            value = d.with(BinaryOp::And, value, u32::MAX >> (32 - piece.width()))?;
+            value = trace.with(BinaryOp::And, value, u32::MAX >> (32 - piece.width()))?;
             bits = if low == 0 {
                 value
             } else {
-                d.with(BinaryOp::Shl, value, low).and_then(|x| d.binary(BinaryOp::Or, bits, x))?
+                trace.with(BinaryOp::Shl, value, low).and_then(|x| trace.binary(BinaryOp::Or, bits, x))?
             };
             low += piece.width();
         }
-        let d = &mut self.d;
+        let trace = &mut self.trace;
         let value = match part.dtype {
-            DType::U32 => d.cast(bits, DType::I32)?,
+            DType::U32 => trace.cast(bits, DType::I32)?,
             DType::I32 => {
-                let raised = d.with(BinaryOp::Shl, bits, 32 - low).and_then(|x| d.cast(x, DType::I32))?;
-                d.with(BinaryOp::Shr, raised, 32 - low)?
+                let raised = trace.with(BinaryOp::Shl, bits, 32 - low).and_then(|x| trace.cast(x, DType::I32))?;
+                trace.with(BinaryOp::Shr, raised, 32 - low)?
             }
             float => {
-                let bits = d.cast(bits, if float == DType::F32 { DType::U32 } else { DType::U16 })?;
-                d.one(Op::Bitcast(float), &[bits]).and_then(|x| d.cast(x, DType::F32))?
+                let bits = trace.cast(bits, if float == DType::F32 { DType::U32 } else { DType::U16 })?;
+                trace.one(Op::Bitcast(float), &[bits]).and_then(|x| trace.cast(x, DType::F32))?
             }
         };
-        let value = d.reshape(value, &[rows.clone(), count.into(), 1.into()])?;
-        let value = d.broadcast(value, &[rows.clone(), count.into(), (coding.block / count).into()])?;
-        d.reshape(value, &[rows, coding.block.into()])
+        let value = trace.reshape(value, &[rows.clone(), count.into(), 1.into()])?;
+        let value = trace.broadcast(value, &[rows.clone(), count.into(), (coding.block / count).into()])?;
+        trace.reshape(value, &[rows, coding.block.into()])
     }
 
     pub(crate) fn decode(&mut self, coding: &Coding, data: &Val) -> Result<Val> {
         let id = self.array(data)?;
-        let unit = match self.d.dtype(id) {
+        let unit = match self.trace.dtype(id) {
             DType::U8 => 1,
             DType::U32 if coding.bytes.is_multiple_of(4) => 4,
             _ => return Err(self.expected("u8, or u32 for blocks of whole words", data)),
@@ -226,42 +233,49 @@ impl Evaluator {
         let (mut shape, blocks) = self.groups(id, coding.bytes / unit, "a block's length")?;
         let rows = shape.iter().product::<Dim>() * &blocks;
         shape.push(blocks * coding.block as i64);
-        if let Some(Op::Constant(constant)) = self.d.node(id).map(|node| node.op.clone())
+        if let Some(Op::Constant(constant)) = self.trace.node(id).map(|node| node.op.clone())
             && let Some(codec) = self.as_ir(coding)
         {
-            let (plain, shape) =
-                (self.d.module.constant(constant), shape.iter().map(|len| self.known(len).map(|len| len as usize)));
+            let (plain, shape) = (
+                self.trace.module().constant(constant),
+                shape.iter().map(|len| self.known(len).map(|len| len as usize)),
+            );
             let encoded = Constant::encoded(
                 plain.name(),
                 &shape.collect::<Result<Vec<_>>>()?,
                 Arc::new(codec),
                 plain.data().clone(),
             )?;
-            return Ok(self.d.constant(encoded)?.into());
+            return Ok(self.trace.constant(encoded)?.into());
         }
         let (units, scope) =
-            (self.d.reshape(id, &[rows.clone(), (coding.bytes / unit).into()])?, coding.closure.scope.inner());
+            (self.trace.reshape(id, &[rows.clone(), (coding.bytes / unit).into()])?, coding.closure.scope.inner());
         for part in &coding.parts {
             scope.declare(&part.name, self.unpack(coding, part, units)?.into(), Access::Fixed);
         }
         let value = self.within(scope, |evaluator| evaluator.eval(coding.formula()))?;
-        let blocks = self.array(&value).and_then(|id| self.d.broadcast(id, &[rows, coding.block.into()]))?;
-        Ok(Val::Array(self.d.reshape(blocks, &shape)?, value.labels()))
+        let blocks = self.array(&value).and_then(|id| self.trace.broadcast(id, &[rows, coding.block.into()]))?;
+        Ok(Val::Array(self.trace.reshape(blocks, &shape)?, value.labels()))
     }
 
     /// The blocks that hold a record of fields: words if a block is whole words, and else bytes.
     pub(crate) fn pack(&mut self, coding: &Coding, fields: &Val) -> Result<Val> {
         let (dtype, unit) = if coding.bytes.is_multiple_of(4) { (DType::U32, 32) } else { (DType::U8, 8) };
-        let (units, mut sum, mut leading) = (8 * coding.bytes / unit as usize, self.d.literal(0, DType::U32)?, None);
+        let (units, mut sum, mut leading) =
+            (8 * coding.bytes / unit as usize, self.trace.literal(0, DType::U32)?, None);
         for part in &coding.parts {
             let value = self.field(fields, &part.name)?;
             let bits = self.bits_of(part, &value)?;
             let (outer, blocks) = self.groups(bits, part.field.count(), "the field's count")?;
             if *leading.get_or_insert((outer.clone(), blocks.clone())) != (outer.clone(), blocks.clone()) {
-                fail!("`{}` is {}, which is not as many blocks as the fields before it", part.name, self.d.ty(bits));
+                fail!(
+                    "`{}` is {}, which is not as many blocks as the fields before it",
+                    part.name,
+                    self.trace.ty(bits)
+                );
             }
             let rows = outer.iter().product::<Dim>() * &blocks;
-            let mut bits = self.d.reshape(bits, &[rows.clone(), part.field.count().into()])?;
+            let mut bits = self.trace.reshape(bits, &[rows.clone(), part.field.count().into()])?;
             for piece in part.field.pieces() {
                 // For each unit, the values that reach into it, as their index and their shifts down and up.
                 let mut sources = vec![vec![]; units];
@@ -282,27 +296,29 @@ impl Evaluator {
                     let table =
                         self.numbers_of(&sources.iter().flatten().map(|row| row[column]).collect::<Vec<_>>())?;
                     tables.push(
-                        self.d.reshape(table, &[units.into(), most.into()]).and_then(|x| self.d.cast(x, DType::U32))?,
+                        self.trace
+                            .reshape(table, &[units.into(), most.into()])
+                            .and_then(|x| self.trace.cast(x, DType::U32))?,
                     );
                 }
-                let d = &mut self.d;
+                let trace = &mut self.trace;
                 let (own, block) = (
-                    d.with(BinaryOp::And, bits, u32::MAX >> (32 - piece.width()))?,
-                    d.iota(&[rows.clone(), 1.into(), 1.into()], 0)?,
+                    trace.with(BinaryOp::And, bits, u32::MAX >> (32 - piece.width()))?,
+                    trace.iota(&[rows.clone(), 1.into(), 1.into()], 0)?,
                 );
-                let mut terms = d.gather(own, &[block, tables[0]])?;
+                let mut terms = trace.gather(own, &[block, tables[0]])?;
                 for (op, &table) in [BinaryOp::Shr, BinaryOp::Shl, BinaryOp::Mul].into_iter().zip(&tables[1..]) {
-                    terms = d.binary(op, terms, table)?;
+                    terms = trace.binary(op, terms, table)?;
                 }
-                sum = d
+                sum = trace
                     .one(Op::Reduce { op: ReduceOp::Sum, axis: 2 }, &[terms])
-                    .and_then(|own| d.binary(BinaryOp::Or, sum, own))?;
-                bits = d.with(BinaryOp::Shr, bits, piece.width())?;
+                    .and_then(|own| trace.binary(BinaryOp::Or, sum, own))?;
+                bits = trace.with(BinaryOp::Shr, bits, piece.width())?;
             }
         }
         let Some((outer, blocks)) = leading else { fail!("this codec has no fields") };
-        let packed = self.d.cast(sum, dtype)?;
-        Ok(self.d.reshape(packed, &[outer, vec![blocks * units as i64]].concat())?.into())
+        let packed = self.trace.cast(sum, dtype)?;
+        Ok(self.trace.reshape(packed, &[outer, vec![blocks * units as i64]].concat())?.into())
     }
 
     /// A field's values as u32. Integers are checked to fit.
@@ -310,19 +326,19 @@ impl Evaluator {
         if part.dtype.is_float() {
             let (float, whole) =
                 (self.array_of(value, part.dtype)?, if part.dtype == DType::F32 { DType::U32 } else { DType::U16 });
-            return self.d.one(Op::Bitcast(whole), &[float]).and_then(|bits| self.d.cast(bits, DType::U32));
+            return self.trace.one(Op::Bitcast(whole), &[float]).and_then(|bits| self.trace.cast(bits, DType::U32));
         }
         let (id, width) = (self.integers(value)?, part.field.width());
-        if width < 32 || self.d.dtype(id).bytes() > 4 {
+        if width < 32 || self.trace.dtype(id).bytes() > 4 {
             let least = if part.dtype == DType::I32 { -1i64 << (width - 1) } else { 0 };
-            let wide = self.d.cast(id, DType::I64)?;
+            let wide = self.trace.cast(id, DType::I64)?;
             let ends = [
-                self.d.compare(CompareOp::Ge, wide, least)?,
-                self.d.compare(CompareOp::Lt, wide, least + (1 << width))?,
+                self.trace.compare(CompareOp::Ge, wide, least)?,
+                self.trace.compare(CompareOp::Lt, wide, least + (1 << width))?,
             ];
-            let fits = self.d.binary(BinaryOp::And, ends[0], ends[1])?;
+            let fits = self.trace.binary(BinaryOp::And, ends[0], ends[1])?;
             self.require(fits, &Val::Text(format!("a value does not fit the {width} bits of `{}`", part.name).into()))?;
         }
-        self.d.cast(id, DType::U32)
+        self.trace.cast(id, DType::U32)
     }
 }

@@ -1,11 +1,12 @@
 //! Values as what an operation needs, or the reason why they are not.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, Constant, DType, Dim, Op, Scalar, Tensor, Type};
 
 use super::Evaluator;
-use crate::draft::Id;
-use crate::labels::{Labels, nullable};
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, Severity, fail};
+use crate::labels::{Labels, nullable};
 use crate::syntax::tree::{Name, Subscript};
 use crate::value::{Bracket, Val};
 
@@ -20,7 +21,9 @@ fn fits(value: i64, dtype: DType) -> bool {
     let bits = 8 * dtype.bytes() as u32;
     dtype.is_float()
         || bits == 64 && (value >= 0 || dtype.is_signed())
-        || bits < 64 && matches!(value >> (bits - u32::from(dtype.is_signed())), 0 | -1) && (value >= 0 || dtype.is_signed())
+        || bits < 64
+            && matches!(value >> (bits - u32::from(dtype.is_signed())), 0 | -1)
+            && (value >= 0 || dtype.is_signed())
 }
 
 /// The narrowest type that holds both, except that integers never widen a float.
@@ -51,11 +54,13 @@ impl Evaluator {
             Val::Int(dim) => format!("the integer {dim}"),
             Val::Float(value) => format!("the number {value:?}"),
             Val::Text(_) | Val::Message(_) => "text".into(),
-            Val::Array(id, Labels::None) => self.d.ty(*id).to_string().replace("[]", ""),
-            Val::Array(id, Labels::Integers(own)) => format!("{own}{:?} with nulls", self.d.shape(*id)).replace("[]", ""),
-            Val::Array(id, Labels::Texts(_) | Labels::OpenTexts) => format!("text{:?}", self.d.shape(*id)),
-            Val::Array(id, Labels::Dates) => format!("date{:?}", self.d.shape(*id)),
-            Val::Array(id, Labels::Times(_)) => format!("time{:?}", self.d.shape(*id)),
+            Val::Array(id, Labels::None) => self.trace.ty(*id).to_string().replace("[]", ""),
+            Val::Array(id, Labels::Integers(own)) => {
+                format!("{own}{:?} with nulls", self.trace.shape(*id)).replace("[]", "")
+            }
+            Val::Array(id, Labels::Texts(_) | Labels::OpenTexts) => format!("text{:?}", self.trace.shape(*id)),
+            Val::Array(id, Labels::Dates) => format!("date{:?}", self.trace.shape(*id)),
+            Val::Array(id, Labels::Times(_)) => format!("time{:?}", self.trace.shape(*id)),
             Val::Group(group) => {
                 let member = |(at, member): (usize, &Val)| {
                     let text = self.describe(member).replace("the integer ", "").replace("the number ", "");
@@ -93,7 +98,7 @@ impl Evaluator {
             }
             Val::Float(_) => (self.float, true),
             Val::Array(_, Labels::Integers(_)) => (DType::F64, false),
-            Val::Array(id, _) => (self.d.dtype(*id), false),
+            Val::Array(id, _) => (self.trace.dtype(*id), false),
             Val::Range(_) => (DType::I32, false),
             Val::Group(group) if group.bracket == Bracket::List => self.promote(&group.members)?,
             _ => return Err(self.expected("an array or a number", value)),
@@ -143,20 +148,20 @@ impl Evaluator {
     /// Converts as a cast does, but an integer with no type must fit.
     pub(crate) fn array_of(&mut self, value: &Val, dtype: DType) -> Result<Id> {
         if let Some(number) = self.number(value, dtype)? {
-            return self.d.literal(number, dtype);
+            return self.trace.literal(number, dtype);
         }
         let id = match value {
-            Val::Int(dim) if dtype != DType::Bool => self.d.size(dim, dtype)?,
-            Val::Int(dim) => self.d.size(dim, DType::I32)?,
+            Val::Int(dim) if dtype != DType::Bool => self.trace.size(dim, dtype)?,
+            Val::Int(dim) => self.trace.size(dim, DType::I32)?,
             Val::Array(id, labels @ Labels::Integers(_)) => return self.unlabelled(*id, labels, dtype),
             Val::Array(id, _) => *id,
             Val::Range(ends) => {
-                let (start, count) = (self.integers(&ends[0])?, self.turns(ends)?);
-                let (start, steps) = (self.d.cast(start, DType::I32)?, self.d.iota(&[count], 0)?);
-                if self.d.uniform(start) == Some(Scalar::Int(0)) {
+                let (start, count) = (self.integers(&ends[0])?, self.range_len(ends)?);
+                let (start, steps) = (self.trace.cast(start, DType::I32)?, self.trace.iota(&[count], 0)?);
+                if self.trace.uniform(start) == Some(Scalar::Int(0)) {
                     steps
                 } else {
-                    self.d.binary(BinaryOp::Add, steps, start)?
+                    self.trace.binary(BinaryOp::Add, steps, start)?
                 }
             }
             Val::Group(group) if group.bracket == Bracket::List => self.stack(value, &group.members, dtype)?,
@@ -190,8 +195,7 @@ impl Evaluator {
 
     fn stack(&mut self, list: &Val, members: &[Val], dtype: DType) -> Result<Id> {
         let mut numbers = Vec::new();
-        if let Some(shape) =
-            self.listed(list, dtype, &mut numbers)?.filter(|_| !(1..=SPELLED).contains(&numbers.len()))
+        if let Some(shape) = self.listed(list, dtype, &mut numbers)?.filter(|_| !(1..=SPELLED).contains(&numbers.len()))
         {
             let stored = if dtype.is_float() && dtype.bytes() < 4 { DType::F32 } else { dtype };
             let bytes = numbers.iter().flat_map(|number| {
@@ -202,22 +206,21 @@ impl Evaluator {
                 };
                 bits.to_le_bytes().into_iter().take(stored.bytes())
             });
-            return self
-                .d
-                .constant(Constant::new("list", Tensor::from_bytes(stored, shape, bytes.collect::<Vec<_>>())?));
+            let tensor = Tensor::from_bytes(stored, shape, bytes.collect::<Vec<_>>())?;
+            return Ok(self.trace.constant(Constant::new("list", tensor))?);
         }
         let rows = members.iter().map(|member| self.array_of(member, dtype)).collect::<Result<Vec<_>>>()?;
-        let ty: Type = self.d.ty(rows[0]).clone();
-        if let Some(&other) = rows.iter().find(|&&row| *self.d.ty(row) != ty) {
-            fail!("the members of a list must have one shape to be an array, not {ty} and {}", self.d.ty(other));
+        let ty: Type = self.trace.ty(rows[0]).clone();
+        if let Some(&other) = rows.iter().find(|&&row| *self.trace.ty(row) != ty) {
+            fail!("the members of a list must have one shape to be an array, not {ty} and {}", self.trace.ty(other));
         }
         let shape = [&[1.into()], ty.shape()].concat();
-        let rows = rows.into_iter().map(|row| self.d.reshape(row, &shape)).collect::<Result<Vec<_>>>()?;
-        self.d.one(Op::Concat { axis: 0 }, &rows)
+        let rows = rows.into_iter().map(|row| self.trace.reshape(row, &shape)).collect::<Result<Vec<_>>>()?;
+        self.trace.one(Op::Concat { axis: 0 }, &rows)
     }
 
     /// How many numbers a range has.
-    pub(super) fn turns(&mut self, ends: &[Val; 2]) -> Result<Dim> {
+    pub(super) fn range_len(&mut self, ends: &[Val; 2]) -> Result<Dim> {
         let count = self.size(&ends[1])? - self.size(&ends[0])?;
         Ok(if count.lower_bound() >= Some(0) { count } else { count.maximum(&0.into()) })
     }
@@ -225,7 +228,7 @@ impl Evaluator {
     pub(crate) fn size(&self, value: &Val) -> Result<Dim> {
         match value {
             Val::Int(dim) => Ok(dim.clone()),
-            Val::Array(id, _) if self.d.rank(*id) == 0 && self.d.dtype(*id).is_integer() => {
+            Val::Array(id, _) if self.trace.rank(*id) == 0 && self.trace.dtype(*id).is_integer() => {
                 let fault = Fault::new("this size is known only during a run");
                 Err(fault.help("give it a bound: `bounded(n, 1000)` is a size"))
             }
@@ -237,7 +240,7 @@ impl Evaluator {
     pub(crate) fn known(&self, dim: &Dim) -> Result<i64> {
         dim.as_const().ok_or_else(|| {
             let fault = Fault::new(format!("the size {dim} must be known at compile time here"));
-            if self.d.is_measured(dim) { fault } else { fault.with(Severity::NeedsSizes) }
+            if self.trace.is_measured(dim) { fault } else { fault.with(Severity::NeedsSizes) }
         })
     }
 
@@ -260,9 +263,9 @@ impl Evaluator {
 
     /// A negative axis counts from the last.
     pub(crate) fn axis(&self, value: &Val, x: Id) -> Result<usize> {
-        let (axis, rank) = (self.integer(value)?, self.d.rank(x) as i64);
+        let (axis, rank) = (self.integer(value)?, self.trace.rank(x) as i64);
         if !(-rank..rank).contains(&axis) {
-            fail!("{} has no axis {axis}", self.d.ty(x));
+            fail!("{} has no axis {axis}", self.trace.ty(x));
         }
         Ok(axis.rem_euclid(rank) as usize)
     }
@@ -290,8 +293,8 @@ impl Evaluator {
     pub(crate) fn members(&mut self, value: &Val) -> Result<Vec<Val>> {
         let (first, count) = match value {
             _ if let Some(items) = value.items() => return Ok(items.into()),
-            Val::Range(ends) => (self.size(&ends[0])?, self.turns(ends)?),
-            Val::Array(id, _) if self.d.rank(*id) > 0 => (0.into(), self.d.shape(*id).swap_remove(0)),
+            Val::Range(ends) => (self.size(&ends[0])?, self.range_len(ends)?),
+            Val::Array(id, _) if self.trace.rank(*id) > 0 => (0.into(), self.trace.shape(*id).swap_remove(0)),
             _ => return Err(self.expected("a list, a range or an array", value)),
         };
         let count = self.known(&count)?;
@@ -311,7 +314,10 @@ impl Evaluator {
         match value {
             Val::Array(..) => Ok(value.clone()),
             // Texts and dates stay what they are.
-            _ if let Some(items) = value.items().filter(|items| value.is_numeric() && items.iter().any(|x| x.labels() != Labels::None)) => {
+            _ if let Some(items) = value
+                .items()
+                .filter(|items| value.is_numeric() && items.iter().any(|x| x.labels() != Labels::None)) =>
+            {
                 let (ids, labels) = self.alike(items)?;
                 Ok(Val::Array(self.array(&Val::list(ids.into_iter().map(Val::from))?)?, labels))
             }

@@ -1,9 +1,10 @@
 //! Indexing and slicing, as NumPy does them.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Op, ReduceOp};
 
 use super::Evaluator;
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::Subscript;
 use crate::value::{Bracket, Val};
@@ -90,7 +91,7 @@ impl Evaluator {
 
     /// One for each axis of `x`, and one for each new axis.
     pub(super) fn picks(&mut self, x: Id, subscripts: &[Subscript<Val>]) -> Result<Vec<Pick>> {
-        let shape = self.d.shape(x);
+        let shape = self.trace.shape(x);
         let mut indices = Vec::new();
         for subscript in subscripts {
             indices.push(match subscript {
@@ -98,14 +99,14 @@ impl Evaluator {
                 _ => None,
             });
         }
-        let is_mask = |this: &Self, index: Id| this.d.dtype(index) == DType::Bool;
+        let is_mask = |this: &Self, index: Id| this.trace.dtype(index) == DType::Bool;
         let axes = |(subscript, index): (&Subscript<Val>, &Option<Id>)| match (subscript, *index) {
             (Subscript::At(Val::None) | Subscript::Ellipsis, _) => 0,
-            (_, Some(mask)) if is_mask(self, mask) => self.d.rank(mask),
+            (_, Some(mask)) if is_mask(self, mask) => self.trace.rank(mask),
             _ => 1,
         };
         let Some(mut spare) = shape.len().checked_sub(subscripts.iter().zip(&indices).map(axes).sum()) else {
-            fail!("these are too many indices for {}", self.d.ty(x));
+            fail!("these are too many indices for {}", self.trace.ty(x));
         };
         let mut picks = Vec::new();
         for (subscript, index) in subscripts.iter().zip(indices) {
@@ -116,12 +117,14 @@ impl Evaluator {
                 (Subscript::At(Val::Int(at)), _) => picks.push(Pick::One(self.single(at, &rest[0])?)),
                 (_, None) => picks.push(Pick::New),
                 (_, Some(mask)) if is_mask(self, mask) => {
-                    if self.d.rank(mask) == 0 || !rest.starts_with(self.d.ty(mask).shape()) {
-                        fail!("a mask of {} does not fit {}", self.d.ty(mask), self.d.ty(x));
+                    if self.trace.rank(mask) == 0 || !rest.starts_with(self.trace.ty(mask).shape()) {
+                        fail!("a mask of {} does not fit {}", self.trace.ty(mask), self.trace.ty(x));
                     }
                     picks.extend(self.nonzero(mask)?.into_iter().map(Pick::Each));
                 }
-                (_, Some(index)) => picks.push(Pick::Each(if self.is_trusted { index } else { self.inside(index, &rest[0])? })),
+                (_, Some(index)) => {
+                    picks.push(Pick::Each(if self.is_trusted { index } else { self.inside(index, &rest[0])? }))
+                }
             }
         }
         picks.extend(vec![Pick::All; spare]);
@@ -140,7 +143,7 @@ impl Evaluator {
     }
 
     fn is_known_inside(&self, index: Id, len: &Dim) -> bool {
-        self.d.below(index).is_some_and(|end| (len - end).lower_bound() >= Some(0))
+        self.trace.below(index).is_some_and(|end| (len - end).lower_bound() >= Some(0))
             || len.as_const().is_some_and(|len| self.interval(index).is_within(0, len - 1))
     }
 
@@ -149,8 +152,9 @@ impl Evaluator {
         if self.is_known_inside(index, len) {
             return Ok(());
         }
-        let unsigned = self.d.cast(index, if self.d.dtype(index).bytes() == 8 { DType::U64 } else { DType::U32 })?;
-        let is_inside = self.d.compare(CompareOp::Lt, unsigned, len)?;
+        let unsigned =
+            self.trace.cast(index, if self.trace.dtype(index).bytes() == 8 { DType::U64 } else { DType::U32 })?;
+        let is_inside = self.trace.compare(CompareOp::Lt, unsigned, len)?;
         self.require(is_inside, &Val::Text(message.into()))
     }
 
@@ -159,11 +163,13 @@ impl Evaluator {
         if self.is_known_inside(index, len) {
             return Ok(index);
         }
-        let (may_be_negative, dtype, d) = (!self.interval(index).is_within(0, i128::MAX), self.d.dtype(index), &mut self.d);
-        let mut index = d.cast(index, if dtype.bytes() < 4 { DType::I32 } else { dtype })?;
+        let (may_be_negative, dtype, trace) =
+            (!self.interval(index).is_within(0, i128::MAX), self.trace.dtype(index), &mut self.trace);
+        let mut index = trace.cast(index, if dtype.bytes() < 4 { DType::I32 } else { dtype })?;
         if may_be_negative {
-            let (is_negative, wrapped) = (d.compare(CompareOp::Lt, index, 0)?, d.with(BinaryOp::Add, index, len)?);
-            index = d.select(is_negative, wrapped, index)?;
+            let (is_negative, wrapped) =
+                (trace.compare(CompareOp::Lt, index, 0)?, trace.with(BinaryOp::Add, index, len)?);
+            index = trace.select(is_negative, wrapped, index)?;
         }
         self.require_inside(index, len, &format!("an index lies outside an axis of {len}")).map(|()| index)
     }
@@ -185,7 +191,7 @@ impl Evaluator {
     /// An integer as `factor * variable + offset`; with no variable if it is a size.
     fn linear(&self, id: Id, depth: usize) -> (Option<(Id, Dim)>, Dim) {
         let opaque = (Some((id, 1.into())), 0.into());
-        let Some(node) = self.d.node(id).filter(|_| depth < LINEAR_DEPTH) else { return opaque };
+        let Some(node) = self.trace.node(id).filter(|_| depth < LINEAR_DEPTH) else { return opaque };
         let operand = |at: usize| self.linear(node.operands[at], depth + 1);
         let scaled = |term: Option<(Id, Dim)>, by: &Dim| term.map(|(variable, factor)| (variable, factor * by));
         match &node.op {
@@ -194,7 +200,9 @@ impl Evaluator {
             Op::Binary(op) => match (op, operand(0), operand(1)) {
                 (BinaryOp::Add, (term, a), (None, b)) | (BinaryOp::Add, (None, b), (term, a)) => (term, a + b),
                 (BinaryOp::Sub, (term, a), (None, b)) => (term, a - b),
-                (BinaryOp::Mul, (term, a), (None, b)) | (BinaryOp::Mul, (None, b), (term, a)) => (scaled(term, &b), a * b),
+                (BinaryOp::Mul, (term, a), (None, b)) | (BinaryOp::Mul, (None, b), (term, a)) => {
+                    (scaled(term, &b), a * b)
+                }
                 _ => opaque,
             },
             _ => opaque,
@@ -203,13 +211,14 @@ impl Evaluator {
 
     /// The length of a slice, if it is written `i:i + n`, or its ends move in step with a counter and stay in the axis.
     fn width(&self, [first, end]: [Id; 2], len: &Dim) -> Option<Dim> {
-        if let Some(sum) = self.d.node(end).filter(|x| x.op == Op::Binary(BinaryOp::Add) && x.operands[0] == first) {
+        if let Some(sum) = self.trace.node(end).filter(|x| x.op == Op::Binary(BinaryOp::Add) && x.operands[0] == first)
+        {
             let (term, width) = self.linear(sum.operands[1], 0);
             return term.is_none().then(|| width.as_const().map_or(width, |width| width.max(0).into()));
         }
         let ((term, start), (other, stop)) = (self.linear(first, 0), self.linear(end, 0));
         let (counter, factor) = term.filter(|term| Some(term) == other.as_ref())?;
-        let (width, last) = (&stop - &start, &factor * (self.d.below(counter)? - 1) + stop);
+        let (width, last) = (&stop - &start, &factor * (self.trace.below(counter)? - 1) + stop);
         let is_natural = [&factor, &start, &width].iter().all(|size| size.lower_bound() >= Some(0));
         // One that may be cut short by the axis's end has a length that only the run knows.
         (is_natural && (len - last).as_const().is_none_or(|room| room >= 0)).then_some(width)
@@ -218,60 +227,62 @@ impl Evaluator {
     /// A slice whose ends the data gives.
     fn window(&mut self, start: Val, stop: Val, step: i64, len: &Dim) -> Result<Pick> {
         let [first, end] = [self.integers(&start)?, self.integers(&stop)?];
-        if step != 1 || self.d.rank(first) + self.d.rank(end) > 0 {
+        if step != 1 || self.trace.rank(first) + self.trace.rank(end) > 0 {
             fail!("a slice whose ends are arrays takes single integers, and no step");
         }
         let width = self.width([first, end], len);
         let mut clamp = |at: Id| {
-            let d = &mut self.d;
-            let at = if d.dtype(at).bytes() < 4 { d.cast(at, DType::I32)? } else { at };
-            let (is_negative, wrapped) = (d.compare(CompareOp::Lt, at, 0)?, d.with(BinaryOp::Add, at, len)?);
-            let at = d.select(is_negative, wrapped, at)?;
-            let at = d.with(BinaryOp::Max, at, 0).and_then(|at| d.with(BinaryOp::Min, at, len))?;
-            d.cast(at, DType::I32)
+            let trace = &mut self.trace;
+            let at = if trace.dtype(at).bytes() < 4 { trace.cast(at, DType::I32)? } else { at };
+            let (is_negative, wrapped) = (trace.compare(CompareOp::Lt, at, 0)?, trace.with(BinaryOp::Add, at, len)?);
+            let at = trace.select(is_negative, wrapped, at)?;
+            let at = trace.with(BinaryOp::Max, at, 0).and_then(|at| trace.with(BinaryOp::Min, at, len))?;
+            trace.cast(at, DType::I32)
         };
         let (first, count) = match width.clone() {
             Some(width) => (self.declared(&first.into(), DType::I32)?, width),
             None => {
                 let (first, end) = (clamp(first)?, clamp(end)?);
-                let count = self.d.binary(BinaryOp::Sub, end, first)?;
+                let count = self.trace.binary(BinaryOp::Sub, end, first)?;
                 (first, self.measure(count, len)?)
             }
         };
         if width.is_some() && !self.is_trusted {
-            let ends = [self.d.compare(CompareOp::Ge, first, 0)?, self.d.compare(CompareOp::Le, first, len - &count)?];
-            let is_inside = self.d.binary(BinaryOp::And, ends[0], ends[1])?;
+            let ends =
+                [self.trace.compare(CompareOp::Ge, first, 0)?, self.trace.compare(CompareOp::Le, first, len - &count)?];
+            let is_inside = self.trace.binary(BinaryOp::And, ends[0], ends[1])?;
             self.require(is_inside, &Val::Text(format!("a slice of {count} lies outside an axis of {len}").into()))?;
         }
-        let steps = self.d.iota(&[count], 0)?;
-        Ok(Pick::Window(self.d.binary(BinaryOp::Add, steps, first)?))
+        let steps = self.trace.iota(&[count], 0)?;
+        Ok(Pick::Window(self.trace.binary(BinaryOp::Add, steps, first)?))
     }
 
     pub(crate) fn measure(&mut self, count: Id, bound: &Dim) -> Result<Dim> {
         if self.maps > 0 {
             return Err(Fault::new("in a map, no size may depend on the data").help("loop over the elements instead"));
         }
-        self.d.measure(count, bound)
+        Ok(self.trace.measure("n", count, bound)?)
     }
 
     /// The coordinates of the true elements, in order.
     pub(crate) fn nonzero(&mut self, mask: Id) -> Result<Vec<Id>> {
-        let (shape, total) = (self.d.shape(mask), self.d.ty(mask).elements());
-        let d = &mut self.d;
-        let flat = d.flat(mask)?;
-        let ones = d.cast(flat, DType::I32)?;
-        let ranks = d.one(Op::Scan { op: ReduceOp::Sum, axis: 0 }, &[ones])?;
-        let count = d.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[ones])?;
+        let (shape, total) = (self.trace.shape(mask), self.trace.ty(mask).elements());
+        let trace = &mut self.trace;
+        let flat = trace.flat(mask)?;
+        let ones = trace.cast(flat, DType::I32)?;
+        let ranks = trace.one(Op::Scan { op: ReduceOp::Sum, axis: 0 }, &[ones])?;
+        let count = trace.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[ones])?;
         let count = self.measure(count, &total)?;
-        let d = &mut self.d;
-        let (places, nowhere) = (d.with(BinaryOp::Sub, ranks, 1)?, d.literal(-1, DType::I32)?);
-        let (places, sources) = (d.select(flat, places, nowhere)?, d.iota(&[total], 0)?);
-        let empty = d.broadcast(nowhere, &[count])?;
-        let (mut rest, mut coordinates) = (d.one(Op::Scatter(Combiner::Replace), &[empty, sources, places])?, vec![]);
+        let trace = &mut self.trace;
+        let (places, nowhere) = (trace.with(BinaryOp::Sub, ranks, 1)?, trace.literal(-1, DType::I32)?);
+        let (places, sources) = (trace.select(flat, places, nowhere)?, trace.iota(&[total], 0)?);
+        let empty = trace.broadcast(nowhere, &[count])?;
+        let (mut rest, mut coordinates) =
+            (trace.one(Op::Scatter(Combiner::Replace), &[empty, sources, places])?, vec![]);
         for (axis, len) in shape.iter().enumerate().rev() {
-            let coordinate = if axis == 0 { rest } else { d.with(BinaryOp::Rem, rest, len)? };
-            coordinates.insert(0, d.known_below(coordinate, len.clone()));
-            rest = d.with(BinaryOp::Div, rest, len)?;
+            let coordinate = if axis == 0 { rest } else { trace.with(BinaryOp::Rem, rest, len)? };
+            coordinates.insert(0, trace.known_below(coordinate, len.clone()));
+            rest = trace.with(BinaryOp::Div, rest, len)?;
         }
         Ok(coordinates)
     }
@@ -283,7 +294,7 @@ impl Evaluator {
         for (axis, pick) in picks.iter().filter(|pick| !matches!(pick, Pick::New)).enumerate() {
             match pick {
                 Pick::Each(index) => indices.push((axis, *index)),
-                Pick::One(at) if always => indices.push((axis, self.d.size(at, DType::I32)?)),
+                Pick::One(at) if always => indices.push((axis, self.trace.size(at, DType::I32)?)),
                 _ => {}
             }
         }
@@ -293,30 +304,30 @@ impl Evaluator {
     pub(super) fn take(&mut self, mut x: Id, picks: &[Pick]) -> Result<Id> {
         // A slice must lie in its axis even where the check of an index has failed.
         let is_unsure =
-            picks.iter().any(|pick| matches!(pick, Pick::One(_))) && self.d.ty(x).elements().as_const().is_none();
+            picks.iter().any(|pick| matches!(pick, Pick::One(_))) && self.trace.ty(x).elements().as_const().is_none();
         let (axes, indices): (Vec<_>, Vec<_>) = self.gathered(picks, self.maps > 0 || is_unsure)?.into_iter().unzip();
         let is_gathered = |pick: &Pick| !axes.is_empty() && matches!(pick, Pick::Each(_) | Pick::One(_));
         let mut front = 0;
         if !axes.is_empty() {
-            let others = (0..self.d.rank(x)).filter(|axis| !axes.contains(axis));
-            x = self.d.transpose(x, axes.iter().copied().chain(others).collect())?;
-            front = self.d.common_shape(&indices)?.len();
-            x = self.d.gather(x, &indices)?;
+            let others = (0..self.trace.rank(x)).filter(|axis| !axes.contains(axis));
+            x = self.trace.transpose(x, axes.iter().copied().chain(others).collect())?;
+            front = self.trace.common_shape(&indices)?.len();
+            x = self.trace.gather(x, &indices)?;
         }
         let mut axis = front;
         for pick in picks.iter().filter(|pick| !is_gathered(pick)) {
-            let mut shape = self.d.shape(x);
+            let mut shape = self.trace.shape(x);
             x = match pick.clone() {
                 Pick::All | Pick::Each(_) => x,
-                Pick::New => (shape.insert(axis, 1.into()), self.d.reshape(x, &shape)?).1,
-                Pick::Slice(start, len, step) => self.d.one(Op::Slice { axis, start, len, step }, &[x])?,
+                Pick::New => (shape.insert(axis, 1.into()), self.trace.reshape(x, &shape)?).1,
+                Pick::Slice(start, len, step) => self.trace.one(Op::Slice { axis, start, len, step }, &[x])?,
                 Pick::One(start) => {
-                    let one = self.d.one(Op::Slice { axis, start, len: 1.into(), step: 1 }, &[x])?;
-                    (shape.remove(axis), self.d.reshape(one, &shape)?).1
+                    let one = self.trace.one(Op::Slice { axis, start, len: 1.into(), step: 1 }, &[x])?;
+                    (shape.remove(axis), self.trace.reshape(one, &shape)?).1
                 }
                 Pick::Window(indices) => {
-                    let first = self.d.move_axis(x, axis, 0)?;
-                    self.d.gather(first, &[indices]).and_then(|taken| self.d.move_axis(taken, 0, axis))?
+                    let first = self.trace.move_axis(x, axis, 0)?;
+                    self.trace.gather(first, &[indices]).and_then(|taken| self.trace.move_axis(taken, 0, axis))?
                 }
             };
             axis += usize::from(!matches!(pick, Pick::One(_)));
@@ -324,8 +335,8 @@ impl Evaluator {
         // Indices that stand together put their axes where they stood.
         match picks.iter().position(is_gathered) {
             Some(first) if picks[first..].iter().take_while(|pick| is_gathered(pick)).count() == axes.len() => {
-                let order = (front..front + first).chain(0..front).chain(front + first..self.d.rank(x));
-                self.d.transpose(x, order.collect())
+                let order = (front..front + first).chain(0..front).chain(front + first..self.trace.rank(x));
+                self.trace.transpose(x, order.collect())
             }
             _ => Ok(x),
         }

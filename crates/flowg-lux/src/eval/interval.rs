@@ -3,10 +3,11 @@
 //! A sure interval spares a check. Any interval decides whether the integers go into an f32 or need an f64: for that,
 //! counts and sizes that only a run knows are taken to be small, and data is not.
 
+use flowg_ir::trace::{Id, TracedNode};
 use flowg_ir::{AtomicOp, BinaryOp, Combiner, DType, Dim, Op, ReduceOp, UnaryOp};
 
 use super::Evaluator;
-use crate::draft::{Id, Node};
+use crate::array_ops::ArrayOps;
 
 /// What an unknown size is taken to be: the product of two still fits an f32.
 const USUAL_SIZE: i64 = 1 << 11;
@@ -92,7 +93,9 @@ impl Interval {
             BinaryOp::Max => self.corners(other, i128::max),
             BinaryOp::Div if other.low > 0 => self.corners(other, |a, b| a / b),
             BinaryOp::Div => self.corners(Self::around([-1, 1]), i128::saturating_mul),
-            BinaryOp::Rem => self.corners(other, |a, _| a.signum() * self.magnitude().min(other.magnitude() - 1)).hull(Self::around([0])),
+            BinaryOp::Rem => self
+                .corners(other, |a, _| a.signum() * self.magnitude().min(other.magnitude() - 1))
+                .hull(Self::around([0])),
             BinaryOp::Shl if is_count => self.corners(other, |a, count| a.saturating_mul(1 << count)),
             BinaryOp::Shr if is_count => self.corners(other, |a, count| a >> count),
             BinaryOp::Shr => self.hull(Self::around([0])),
@@ -109,7 +112,7 @@ impl Interval {
 
 impl Evaluator {
     pub(crate) fn size_interval(&self, size: &Dim) -> Interval {
-        let most = self.d.most(size);
+        let most = self.trace.most(size);
         let usual = most.substitute(|_| Some(USUAL_SIZE.into())).as_const().unwrap_or(i64::MAX).into();
         match size.as_const() {
             Some(size) => Interval::around([size.into()]),
@@ -127,13 +130,13 @@ impl Evaluator {
 
     /// For floats it means nothing.
     pub(crate) fn interval(&self, id: Id) -> Interval {
-        let whole = Interval::of_type(self.d.dtype(id));
-        if let Some(end) = self.d.below(id).map(|end| self.size_interval(end)) {
+        let whole = Interval::of_type(self.trace.dtype(id));
+        if let Some(end) = self.trace.below(id).map(|end| self.size_interval(end)) {
             return Interval { low: 0, high: (end.high - 1).max(0), ..end };
         } else if let Some(&known) = self.intervals.borrow().get(&id) {
             return known;
         }
-        let node = self.d.node(id).filter(|_| self.d.dtype(id).is_integer());
+        let node = self.trace.node(id).filter(|_| self.trace.dtype(id).is_integer());
         let found = node.and_then(|node| crate::with_stack(|| self.interval_of(node, id)));
         // What passes its type's range wraps.
         let interval = found.filter(|found| whole.low <= found.low && found.high <= whole.high).unwrap_or(whole);
@@ -141,26 +144,30 @@ impl Evaluator {
         interval
     }
 
-    fn interval_of(&self, node: &Node, id: Id) -> Option<Interval> {
+    fn interval_of(&self, node: &TracedNode, id: Id) -> Option<Interval> {
         let operand = |at: usize| self.interval(node.operands[at]);
         let hull = |places: std::ops::Range<usize>| places.map(operand).reduce(Interval::hull);
-        let ty = |at: usize| self.d.ty(node.operands[at]);
+        let ty = |at: usize| self.trace.ty(node.operands[at]);
         Some(match &node.op {
             Op::Literal(value, _) => Interval::around([value.as_i64().into()]),
             Op::DimValue(size, _) => self.size_interval(size),
             Op::Measure { bound, .. } => self.size_interval(bound).hull(Interval::around([0])),
             Op::Constant(constant) => {
-                let constant = self.d.module.constant(*constant);
-                let values = flowg_ir::Tensor::from_bytes(self.d.dtype(id), constant.shape(), constant.data().clone());
+                let constant = self.trace.module().constant(*constant);
+                let values =
+                    flowg_ir::Tensor::from_bytes(self.trace.dtype(id), constant.shape(), constant.data().clone());
                 Interval::around(values.ok().filter(|x| x.dtype() != DType::U64)?.to_i64().into_iter().map(i128::from))
             }
             // What came out of an f32 goes back into one.
-            Op::Cast(_) if ty(0).dtype().is_float() => (ty(0).dtype() != DType::F64).then(|| Interval::around([0]).counting())?,
-            Op::Cast(_) | Op::Broadcast(_) | Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Gather => operand(0),
-            Op::Sort { .. } if node.results[0] == id => operand(0),
-            Op::Reduce { op: ReduceOp::Min | ReduceOp::Max, .. } | Op::Scan { op: ReduceOp::Min | ReduceOp::Max, .. } => {
-                operand(0).guess()
+            Op::Cast(_) if ty(0).dtype().is_float() => {
+                (ty(0).dtype() != DType::F64).then(|| Interval::around([0]).counting())?
             }
+            Op::Cast(_) | Op::Broadcast(_) | Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Gather => {
+                operand(0)
+            }
+            Op::Sort { .. } if node.results[0] == id => operand(0),
+            Op::Reduce { op: ReduceOp::Min | ReduceOp::Max, .. }
+            | Op::Scan { op: ReduceOp::Min | ReduceOp::Max, .. } => operand(0).guess(),
             Op::Reduce { op: ReduceOp::Sum, axis } | Op::Scan { op: ReduceOp::Sum, axis } => {
                 operand(0).tallied(self.size_interval(&ty(0).shape()[*axis]))
             }

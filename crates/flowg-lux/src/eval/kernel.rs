@@ -5,6 +5,7 @@ use std::sync::Arc;
 use flowg_ir::{CustomKernel, CustomOp, Metadata, Op};
 
 use super::Evaluator;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::{Expr, Function};
 use crate::value::Val;
@@ -44,25 +45,25 @@ impl Evaluator {
             let variable = self.scope.own(&parameter.name).expect("parameters are in scope");
             let value = self.on_device(&variable.get())?;
             operands.extend(value.arrays());
-            variable.set(value.map_arrays(|id| Ok(*parameters.push_mut(self.d.given(self.d.ty(id).clone()))))?);
+            variable.set(value.map_arrays(|id| Ok(*parameters.push_mut(self.trace.given_like(id))))?);
         }
         let wanted = function.result.as_ref().expect("the parser asks for a kernel's results");
         let shaped = self.instance(wanted, &mut |_, name| fail!("no parameter gives `{name}` a size"))?;
-        let [takes, gives] =
-            [&operands, &shaped.arrays()].map(|ids| ids.iter().map(|&id| self.d.ty(id).clone()).collect::<Vec<_>>());
+        let [takes, gives] = [&operands, &shaped.arrays()]
+            .map(|ids| ids.iter().map(|&id| self.trace.ty(id).clone()).collect::<Vec<_>>());
         let mut custom = CustomOp::new(&*function.name, takes, gives).with_attributes(attributes).with_kernel(code);
         self.source.check_kernel(&custom).map_err(|cause| Fault::new(cause).at(source.span))?;
         if !function.body.is_empty() {
             let (globals, checks) = (self.globals.clone(), self.recorder.effects.checks.len());
             let (region, value, after) =
-                self.trace(&globals, |e| e.block(&function.body).and_then(|x| e.returned(function, x)))?;
+                self.in_body(&globals, |e| e.block(&function.body).and_then(|x| e.returned(function, x)))?;
             let is_pure = globals.iter().zip(&after).all(|(variable, after)| variable.get().arrays() == after.arrays());
             if !is_pure && checks == self.recorder.effects.checks.len() {
                 fail!("the body of the kernel `{}` may use only its parameters", function.name);
             }
-            custom = custom.with_body(self.d.graph("kernel", &region, &parameters, &value.arrays())?)?;
+            custom = custom.with_body(self.trace.function("kernel", &region, &parameters, &value.arrays())?)?;
         }
-        let mut results = self.d.push(Op::Custom(Arc::new(custom)), &operands)?.into_iter();
+        let mut results = self.trace.push(Op::Custom(Arc::new(custom)), &operands)?.into_iter();
         shaped.map_arrays(|_| Ok(results.next().expect("it has the declared results")))
     }
 }

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use flowg_io::table::{self, Clock, Kind, Zone, compare_numerals, is_numeral};
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, CompareOp, Constant, DType, Op, Tensor, UnaryOp};
 
 use super::Evaluator;
 use super::operators::comparison;
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::labels::{Labels, nullable};
 use crate::value::Val;
@@ -16,7 +17,11 @@ const DAY_MICROSECONDS: i64 = 86_400_000_000;
 
 /// The clock that holds the times of two, unless only one has a zone.
 fn common_clock(a: &Clock, b: &Clock) -> Option<Clock> {
-    let zone = if a.zone == b.zone { a.zone.clone() } else { Some(a.zone.as_ref().and(b.zone.as_ref()).map(|_| Zone::fixed(0))?) };
+    let zone = if a.zone == b.zone {
+        a.zone.clone()
+    } else {
+        Some(a.zone.as_ref().and(b.zone.as_ref()).map(|_| Zone::fixed(0))?)
+    };
     Some(Clock { nanoseconds: a.nanoseconds || b.nanoseconds, zone })
 }
 
@@ -38,26 +43,26 @@ impl Evaluator {
 
     /// Where a column has no empty cell.
     pub(crate) fn is_present(&mut self, id: Id, labels: &Labels) -> Result<Id> {
-        self.d.compare(CompareOp::Ne, id, labels.empty())
+        self.trace.compare(CompareOp::Ne, id, labels.empty())
     }
 
     /// `id` with a number in its empty cells.
     pub(crate) fn filled_with(&mut self, id: Id, labels: &Labels, number: i64) -> Result<Id> {
-        let (present, number) = (self.is_present(id, labels)?, self.d.literal(number, self.d.dtype(id))?);
-        self.d.select(present, id, number)
+        let (present, number) = (self.is_present(id, labels)?, self.trace.literal(number, self.trace.dtype(id))?);
+        self.trace.select(present, id, number)
     }
 
     /// `values` as a column that is empty where `present` is false.
     pub(crate) fn emptied(&mut self, values: Id, present: Id, labels: Labels) -> Result<Val> {
-        let values = if let Labels::Integers(own) = labels { self.d.cast(values, nullable(own))? } else { values };
-        let null = self.d.literal(labels.empty(), self.d.dtype(values))?;
-        Ok(Val::Array(self.d.select(present, values, null)?, labels))
+        let values = if let Labels::Integers(own) = labels { self.trace.cast(values, nullable(own))? } else { values };
+        let null = self.trace.literal(labels.empty(), self.trace.dtype(values))?;
+        Ok(Val::Array(self.trace.select(present, values, null)?, labels))
     }
 
     /// The integers of a column as plain numbers. An empty cell is NaN or false, and fails the run among integers.
     pub(super) fn unlabelled(&mut self, id: Id, labels: &Labels, dtype: DType) -> Result<Id> {
-        let values = self.d.cast(id, dtype)?;
-        if self.d.uniform(id).is_some_and(|number| number.as_i64() != labels.empty()) {
+        let values = self.trace.cast(id, dtype)?;
+        if self.trace.uniform(id).is_some_and(|number| number.as_i64() != labels.empty()) {
             return Ok(values);
         }
         let present = self.is_present(id, labels)?;
@@ -65,16 +70,18 @@ impl Evaluator {
             self.require(present, &Val::Text("an empty cell is no integer; `is_null` finds those".into()))?;
             return Ok(values);
         }
-        let null = if dtype.is_float() { self.d.literal(f64::NAN, dtype)? } else { self.d.literal(false, dtype)? };
-        self.d.select(present, values, null)
+        let null =
+            if dtype.is_float() { self.trace.literal(f64::NAN, dtype)? } else { self.trace.literal(false, dtype)? };
+        self.trace.select(present, values, null)
     }
 
     /// Integers with nulls as f64, for a place that has no other mark for those. Any other value stays as it is.
     pub(crate) fn without_null_integers(&mut self, value: &Val) -> Result<Val> {
         let Val::Array(id, labels @ Labels::Integers(_)) = value else { return Ok(value.clone()) };
         let whole = self.filled_with(*id, labels, 0)?;
-        let back = self.d.cast(whole, DType::F64).and_then(|floats| self.d.cast(floats, self.d.dtype(whole)))?;
-        let is_exact = self.d.elementwise(Op::Compare(CompareOp::Eq), &[back, whole])?;
+        let back =
+            self.trace.cast(whole, DType::F64).and_then(|floats| self.trace.cast(floats, self.trace.dtype(whole)))?;
+        let is_exact = self.trace.elementwise(Op::Compare(CompareOp::Eq), &[back, whole])?;
         let message = "integers with empty cells become f64 outside a table, and one has too many digits for that";
         self.require(is_exact, &Val::Text(message.into()))?;
         Ok(self.array(value)?.into())
@@ -82,7 +89,7 @@ impl Evaluator {
 
     /// What a table holds at the places `codes`; -1 gives its first element.
     fn looked_up(&mut self, table: Id, codes: Id) -> Result<Id> {
-        self.d.with(BinaryOp::Add, codes, 1).and_then(|places| self.d.gather(table, &[places]))
+        self.trace.with(BinaryOp::Add, codes, 1).and_then(|places| self.trace.gather(table, &[places]))
     }
 
     fn numerals_as(&mut self, codes: Id, numerals: &[String], float: DType) -> Result<Val> {
@@ -97,7 +104,7 @@ impl Evaluator {
                 (crate::host::rounded(&doubles, float)?, Labels::None)
             }
         };
-        let table = self.d.constant(Constant::new("numerals", table))?;
+        let table = self.trace.constant(Constant::new("numerals", table))?;
         Ok(Val::Array(self.looked_up(table, codes)?, labels))
     }
 
@@ -126,7 +133,7 @@ impl Evaluator {
                 let numbers = self.numerals_as(*id, numerals, if dtype.is_float() { dtype } else { DType::F64 })?;
                 self.array_of(&numbers, dtype)
             }
-            Labels::Texts(_) if dtype.is_integer() && self.why_text(labels).is_none() => self.d.cast(*id, dtype),
+            Labels::Texts(_) if dtype.is_integer() && self.why_text(labels).is_none() => self.trace.cast(*id, dtype),
             Labels::Texts(_) | Labels::OpenTexts => self.numbers(value).map(|_| *id),
             Labels::Dates => self.unlabelled(*id, labels, dtype),
             Labels::Times(clock) => {
@@ -144,8 +151,8 @@ impl Evaluator {
         let labels = Labels::Times(other.clone());
         let (present, counts) = (self.is_present(id, &labels)?, self.filled_with(id, &labels, 0)?);
         if other.nanoseconds {
-            let size = self.d.one(Op::Unary(UnaryOp::Abs), &[counts])?;
-            let fits = self.d.compare(CompareOp::Le, size, i64::MAX / 1000)?;
+            let size = self.trace.one(Op::Unary(UnaryOp::Abs), &[counts])?;
+            let fits = self.trace.compare(CompareOp::Le, size, i64::MAX / 1000)?;
             self.require(fits, &Val::Text("a time is too far from 1970 to meet one with nanoseconds".into()))?;
         }
         let counts = self.binary(if other.nanoseconds { "*" } else { "//" }, &counts.into(), &Val::int(1000))?;
@@ -155,7 +162,8 @@ impl Evaluator {
 
     /// The day that each time lies in, by the wall clock of its zone.
     pub(crate) fn days_of(&mut self, id: Id, clock: &Clock) -> Result<Val> {
-        let (labels, mut wall) = (Labels::Times(clock.clone()), Val::from(self.recounted(id, clock, &Clock::default())?));
+        let (labels, mut wall) =
+            (Labels::Times(clock.clone()), Val::from(self.recounted(id, clock, &Clock::default())?));
         if let Some(zone) = &clock.zone {
             let microseconds = |seconds: i32| Val::int(i64::from(seconds) * 1_000_000);
             let mut offset = microseconds(zone.offset(i64::MIN));
@@ -165,7 +173,7 @@ impl Evaluator {
                 let offsets = Val::list([offset].into_iter().chain(zone.changes().iter().map(|x| microseconds(x.1))))?;
                 let passed = self.call_library("searchsorted", [starts.into(), wall.clone(), Val::Bool(true)])?;
                 let (offsets, passed) = (self.array_of(&offsets, DType::I64)?, self.array(&passed)?);
-                offset = self.d.gather(offsets, &[passed])?.into();
+                offset = self.trace.gather(offsets, &[passed])?.into();
             }
             wall = self.binary("+", &wall, &offset)?;
         }
@@ -177,10 +185,12 @@ impl Evaluator {
     /// A date or a time in any spelling that a table may have. One without a zone is in that of the column it meets.
     pub(crate) fn moment(&mut self, text: &str, labels: &Labels) -> Result<Id> {
         let file = format!("when\n\"{}\"\n", text.replace('"', "\"\""));
-        let table = table::read(&flowg_io::Source::new("the date", file.into_bytes()), &table::Options::new().header(true))?;
-        let found = table.columns().first().and_then(|column| Some((column.kind(), *column.values().to_i64().first()?)));
+        let table =
+            table::read(&flowg_io::Source::new("the date", file.into_bytes()), &table::Options::new().header(true))?;
+        let found =
+            table.columns().first().and_then(|column| Some((column.kind(), *column.values().to_i64().first()?)));
         let (count, own, clock) = match (found, labels) {
-            (Some((Kind::Date, days)), Labels::Dates) => return self.d.literal(days, DType::I32),
+            (Some((Kind::Date, days)), Labels::Dates) => return self.trace.literal(days, DType::I32),
             (Some((Kind::Date, days)), Labels::Times(clock)) => (days * DAY_MICROSECONDS, &Clock::default(), clock),
             (Some((Kind::Time(own), count)), Labels::Times(clock)) => (count, own, clock),
             _ => return Err(Fault::new(format!("{text:?} is no date")).help("write one as \"2024-12-31\"")),
@@ -193,7 +203,7 @@ impl Evaluator {
         };
         let count = microseconds.checked_mul(clock.per_microsecond()).filter(|_| clock.nanoseconds || rest == 0);
         let count = count.ok_or_else(|| Fault::new(format!("the times that it meets cannot hold {text:?}")))?;
-        self.d.literal(count + rest, DType::I64)
+        self.trace.literal(count + rest, DType::I64)
     }
 
     fn as_dates(&mut self, values: &[Val], mut common: Labels) -> Result<(Vec<Id>, Labels)> {
@@ -216,12 +226,12 @@ impl Evaluator {
         let recode = |value: &Val| match value {
             Val::Text(text) => {
                 let code = self.open_codes(&[text.to_string()]);
-                self.d.reshape(code, &[])
+                self.trace.reshape(code, &[])
             }
             Val::Array(id, Labels::Texts(own)) if own.is_sorted() => {
-                let null = self.d.literal(-1, DType::I32).and_then(|null| self.d.flat(null))?;
+                let null = self.trace.literal(-1, DType::I32).and_then(|null| self.trace.flat(null))?;
                 let codes = self.open_codes(own);
-                self.d.one(Op::Concat { axis: 0 }, &[null, codes]).and_then(|table| self.looked_up(table, *id))
+                self.trace.one(Op::Concat { axis: 0 }, &[null, codes]).and_then(|table| self.looked_up(table, *id))
             }
             Val::Array(id, Labels::OpenTexts) => Ok(*id),
             _ => Err(self.expected("text", value)),
@@ -247,10 +257,10 @@ impl Evaluator {
         texts.dedup();
         let code = |text: &str| texts.partition_point(|other| order(other, text).is_lt()) as i32;
         let recode = |value: &Val| match value {
-            Val::Text(text) => self.d.literal(code(text), DType::I32),
+            Val::Text(text) => self.trace.literal(code(text), DType::I32),
             Val::Array(id, Labels::Texts(own)) if **own != texts => {
                 let table: Vec<_> = [-1].into_iter().chain(own.iter().map(|text| code(text))).collect();
-                let table = self.d.constant(Constant::new("codes", Tensor::from_i32([table.len()], &table)?))?;
+                let table = self.trace.constant(Constant::new("codes", Tensor::from_i32([table.len()], &table)?))?;
                 self.looked_up(table, *id)
             }
             _ => self.raw(value),
@@ -294,7 +304,7 @@ impl Evaluator {
             return Ok((values.iter().map(|value| self.array_of(value, dtype)).collect::<Result<_>>()?, Labels::None));
         };
         let wide = |value: &Val| match value {
-            Val::Array(id, _) => self.d.cast(*id, nullable(own)),
+            Val::Array(id, _) => self.trace.cast(*id, nullable(own)),
             _ => self.array_of(value, nullable(own)),
         };
         Ok((values.iter().map(wide).collect::<Result<_>>()?, Labels::Integers(own)))
@@ -304,24 +314,26 @@ impl Evaluator {
     fn on_nullable(&mut self, sign: &str, a: &Val, b: &Val) -> Result<Val> {
         let own = self.nullable_type(&[a.clone(), b.clone()])?.filter(|_| !["/", "**"].contains(&sign));
         let Some(own) = own else {
-            let mut plain = |x: &Val| if x.labels() == Labels::None { Ok(x.clone()) } else { self.array(x).map(Val::from) };
+            let mut plain =
+                |x: &Val| if x.labels() == Labels::None { Ok(x.clone()) } else { self.array(x).map(Val::from) };
             let (a, b) = (plain(a)?, plain(b)?);
             return self.binary(sign, &a, &b);
         };
-        let (mut present, mut operands) = (self.d.literal(true, DType::Bool)?, [a.clone(), b.clone()]);
+        let (mut present, mut operands) = (self.trace.literal(true, DType::Bool)?, [a.clone(), b.clone()]);
         for operand in &mut operands {
             if let Val::Array(id, labels @ Labels::Integers(_)) = &operand.clone() {
-                present = self.is_present(*id, labels).and_then(|own| self.d.binary(BinaryOp::And, present, own))?;
+                present =
+                    self.is_present(*id, labels).and_then(|own| self.trace.binary(BinaryOp::And, present, own))?;
                 *operand = self.filled_with(*id, labels, (sign != "|").into())?.into();
             }
         }
         let result = self.binary(sign, &operands[0], &operands[1]).and_then(|result| self.array(&result))?;
         if let Some(op) = comparison(sign) {
-            let missing = self.d.literal(op == CompareOp::Ne, DType::Bool)?;
-            return Ok(self.d.select(present, result, missing)?.into());
+            let missing = self.trace.literal(op == CompareOp::Ne, DType::Bool)?;
+            return Ok(self.trace.select(present, result, missing)?.into());
         } else if own == DType::Bool && ["&", "|"].contains(&sign) {
-            let is_decided = self.d.compare(CompareOp::Eq, result, i64::from(sign == "|"))?;
-            present = self.d.binary(BinaryOp::Or, present, is_decided)?;
+            let is_decided = self.trace.compare(CompareOp::Eq, result, i64::from(sign == "|"))?;
+            present = self.trace.binary(BinaryOp::Or, present, is_decided)?;
         }
         let is_kept = ["&", "|", "^", "min", "max"].contains(&sign);
         self.emptied(result, present, Labels::Integers(if is_kept { own } else { nullable(own) }))
@@ -332,7 +344,7 @@ impl Evaluator {
         let op = comparison(sign);
         if let (Val::Array(days, Labels::Dates), "+" | "-", true) = (a, sign, is_number(b)) {
             let step = self.integers(b).and_then(|step| self.declared(&step.into(), DType::I32))?;
-            let moved = self.d.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, *days, step)?;
+            let moved = self.trace.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, *days, step)?;
             let present = self.is_present(*days, &Labels::Dates)?;
             return self.emptied(moved, present, Labels::Dates);
         }
@@ -343,15 +355,15 @@ impl Evaluator {
         }
         let (ids, labels) = self.alike(&[a.clone(), b.clone()])?;
         let present = [self.is_present(ids[0], &labels)?, self.is_present(ids[1], &labels)?];
-        let (d, float) = (&mut self.d, self.float);
-        let present = d.binary(BinaryOp::And, present[0], present[1])?;
+        let (trace, float) = (&mut self.trace, self.float);
+        let present = trace.binary(BinaryOp::And, present[0], present[1])?;
         let (result, missing) = match op {
-            Some(op) => (d.elementwise(Op::Compare(op), &ids)?, d.literal(op == CompareOp::Ne, DType::Bool)?),
+            Some(op) => (trace.elementwise(Op::Compare(op), &ids)?, trace.literal(op == CompareOp::Ne, DType::Bool)?),
             None => {
-                let days = d.binary(BinaryOp::Sub, ids[0], ids[1])?;
-                (d.cast(days, float)?, d.literal(f64::NAN, float)?)
+                let days = trace.binary(BinaryOp::Sub, ids[0], ids[1])?;
+                (trace.cast(days, float)?, trace.literal(f64::NAN, float)?)
             }
         };
-        Ok(d.select(present, result, missing)?.into())
+        Ok(trace.select(present, result, missing)?.into())
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use flowg_ir::trace::{Carried, Id, Region};
 use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, Type, UnaryOp};
 
 use super::Evaluator;
 use super::branch::Code;
 use super::operators::same;
 use super::precision::holds;
-use crate::draft::{Id, Region};
+use crate::array_ops::ArrayOps;
 use crate::effects::NO_FAILURE;
 use crate::fault::{Fault, Result};
 use crate::labels::Labels;
@@ -16,8 +17,8 @@ use crate::syntax::tree::{BROKEN, Expr, Name, Pattern, Statement, Subscript};
 use crate::syntax::walk::{assigned, changed_by};
 use crate::value::{Access, Val, Variable};
 
-/// The most turns that one element of a map takes in all its loops. Past them a GPU's driver might give it up.
-pub(super) const MAP_TURNS: i32 = 1 << 24;
+/// The most iterations that one element of a map takes in all its loops. Past them a GPU's driver might give it up.
+pub(super) const MAP_ITERATIONS: i32 = 1 << 24;
 
 /// What the variables that end a loop were when an iteration began.
 struct Ends {
@@ -35,23 +36,23 @@ struct Iteration {
 }
 
 impl Evaluator {
-    /// The value that a variable ends a turn with, as arrays like those that it began with.
+    /// The value that a variable ends an iteration with, as arrays like those that it began with.
     pub(super) fn next_value(&mut self, before: &Val, after: &Val, name: &str) -> Result<Val> {
         let changed = |this: &Self| {
             let (before, after) = (this.describe(before), this.describe(after));
-            Fault::new(format!("`{name}` is {before} before a turn of this loop, but {after} after it"))
+            Fault::new(format!("`{name}` is {before} before an iteration of this loop, but {after} after it"))
                 .help("give it its type and shape from the start, as in `var x = 0.0` or `var x = zeros([3])`")
         };
         match (before, after) {
             (Val::Poison, _) | (_, Val::Poison) => Err(Fault::echo()),
             (Val::Array(first, labels), _) if after.is_numeric() => {
-                let ty = self.d.ty(*first).clone();
+                let ty = self.trace.ty(*first).clone();
                 let next = match after {
-                    Val::Array(id, _) if !holds(ty.dtype(), self.d.dtype(*id)) => *id,
+                    Val::Array(id, _) if !holds(ty.dtype(), self.trace.dtype(*id)) => *id,
                     Val::Array(id, _) => self.cast(*id, ty.dtype())?,
                     _ => self.promote(&[before.clone(), after.clone()]).and_then(|(x, _)| self.array_of(after, x))?,
                 };
-                if *self.d.ty(next) != ty || after.labels() != *labels {
+                if *self.trace.ty(next) != ty || after.labels() != *labels {
                     Err(changed(self))
                 } else {
                     Ok(Val::Array(next, labels.clone()))
@@ -67,8 +68,8 @@ impl Evaluator {
     }
 
     pub(super) fn and_not(&mut self, condition: Id, flag: Id) -> Result<Id> {
-        let not = self.d.one(Op::Unary(UnaryOp::Not), &[flag])?;
-        self.d.binary(BinaryOp::And, condition, not)
+        let not = self.trace.one(Op::Unary(UnaryOp::Not), &[flag])?;
+        self.trace.binary(BinaryOp::And, condition, not)
     }
 
     /// A variable's first value in the wider types that an iteration gives it, if there are any.
@@ -76,7 +77,7 @@ impl Evaluator {
         match (first, next) {
             (Val::Array(id, Labels::None), _) if next.is_numeric() && next.labels() == Labels::None => {
                 let (dtype, is_weak) = self.promote(std::slice::from_ref(next))?;
-                Ok(if !is_weak && holds(dtype, self.d.dtype(*id)) { self.cast(*id, dtype)? } else { *id }.into())
+                Ok(if !is_weak && holds(dtype, self.trace.dtype(*id)) { self.cast(*id, dtype)? } else { *id }.into())
             }
             (Val::Group(x), Val::Group(y)) if x.members.len() == y.members.len() => {
                 x.with(x.members.iter().zip(&y.members).map(|(x, y)| self.widened(x, y)).collect::<Result<_>>()?)
@@ -93,12 +94,12 @@ impl Evaluator {
             wanted = self.and_not(wanted, end)?;
         }
         if self.recorder.failure.id() != ends.failure {
-            let failed = self.d.compare(CompareOp::Ne, self.recorder.failure.id(), NO_FAILURE)?;
+            let failed = self.trace.compare(CompareOp::Ne, self.recorder.failure.id(), NO_FAILURE)?;
             wanted = self.and_not(wanted, failed)?;
         }
         let Some(fuel) = self.fuel.clone() else { return Ok([wanted; 2]) };
-        fuel.set(self.d.with(BinaryOp::Sub, fuel.id(), 1)?);
-        let is_spent = self.d.compare(CompareOp::Le, fuel.id(), 0)?;
+        fuel.set(self.trace.with(BinaryOp::Sub, fuel.id(), 1)?);
+        let is_spent = self.trace.compare(CompareOp::Le, fuel.id(), 0)?;
         Ok([wanted, self.and_not(wanted, is_spent)?])
     }
 
@@ -111,11 +112,11 @@ impl Evaluator {
         condition: Code<'_>,
         body: Code<'_>,
     ) -> Result<Iteration> {
-        let (region, (parameters, conditions), after) = self.trace(variables, |e| {
+        let (region, (parameters, conditions), after) = self.in_body(variables, |e| {
             let (mut parameters, mut places) = (Vec::new(), 0..);
             for variable in variables {
                 variable.set(variable.get().map_arrays(|first| {
-                    let parameter = e.d.given(e.d.ty(first).clone());
+                    let parameter = e.trace.given_like(first);
                     if places.next().is_some_and(|place| !large.contains(&place)) {
                         e.assume(parameter, e.interval(first).counting());
                     }
@@ -141,11 +142,12 @@ impl Evaluator {
 
     /// The places, among the arrays of all variables, of the integers that grow faster than a count does.
     fn unsettled(&self, variables: &[Variable], traced: &Iteration) -> BTreeSet<usize> {
-        let pairs = variables.iter().zip(&traced.parameters).zip(&traced.after).flat_map(|((variable, before), after)| {
-            before.arrays().into_iter().zip(after.arrays()).map(|pair| (!variable.name().is_empty(), pair))
-        });
+        let pairs =
+            variables.iter().zip(&traced.parameters).zip(&traced.after).flat_map(|((variable, before), after)| {
+                before.arrays().into_iter().zip(after.arrays()).map(|pair| (!variable.name().is_empty(), pair))
+            });
         let grows = |(before, after)| {
-            self.d.dtype(before).is_integer() && !self.interval(before).is_settled(self.interval(after))
+            self.trace.dtype(before).is_integer() && !self.interval(before).is_settled(self.interval(after))
         };
         pairs.enumerate().filter(|(_, (is_users, pair))| *is_users && grows(*pair)).map(|(place, _)| place).collect()
     }
@@ -184,9 +186,9 @@ impl Evaluator {
         &mut self,
         own: &[Variable],
         names: &BTreeSet<Name>,
-        turns: Dim,
+        iterations: Dim,
         condition: Code<'_>,
-        turn: Code<'_>,
+        body: Code<'_>,
     ) -> Result<()> {
         let broken = self.scope.declare(BROKEN, Val::Bool(false), Access::Mutable(self.maps));
         let variables = [own, &self.changing(names)].concat();
@@ -194,26 +196,33 @@ impl Evaluator {
             variable.set(self.on_device(&variable.get())?);
         }
         let outer_stop = self.stages.stopping.get();
-        self.stages.stopping.set(self.d.literal(false, DType::Bool)?);
+        self.stages.stopping.set(self.trace.literal(false, DType::Bool)?);
         let first = condition(self).and_then(|value| self.condition(&value))?;
         let (Iteration { region, parameters, after, .. }, [wanted, again], large) =
-            self.settled((&variables, &broken), condition, turn)?;
+            self.settled((&variables, &broken), condition, body)?;
         let (mut carried, mut places) = (Vec::new(), Vec::new());
         for ((variable, parameter), next) in variables.iter().zip(&parameters).zip(&after) {
             for ((parameter, first), next) in
                 parameter.arrays().into_iter().zip(variable.get().arrays()).zip(next.arrays())
             {
                 places.push((parameter != next).then_some(carried.len()));
-                if parameter == next { self.d.equate(parameter, first) } else { carried.push([parameter, first, next]) }
+                if parameter == next {
+                    self.trace.equate(parameter, first)
+                } else {
+                    carried.push(Carried { parameter, first, next })
+                }
             }
         }
         if self.maps > 0 {
-            carried.push([self.d.given(Type::scalar(DType::Bool)), first, wanted]);
+            carried.push(Carried { parameter: self.trace.given(Type::scalar(DType::Bool)), first, next: wanted });
         }
-        let results =
-            if carried.is_empty() { vec![] } else { self.d.repeat(region, [first, again], &carried, turns)? };
+        let results = if carried.is_empty() {
+            vec![]
+        } else {
+            self.trace.repeat(region, [first, again], &carried, iterations)?
+        };
         for at in places.iter().enumerate().filter(|(place, _)| !large.contains(place)).filter_map(|(_, at)| *at) {
-            self.assume(results[at], self.interval(carried[at][1]).counting().hull(self.interval(carried[at][2])));
+            self.assume(results[at], self.interval(carried[at].first).counting().hull(self.interval(carried[at].next)));
         }
         let mut places = places.into_iter();
         for variable in &variables {
@@ -222,8 +231,9 @@ impl Evaluator {
         self.stages.stopping.set(outer_stop);
         if let Some(&unfinished) = results.last().filter(|_| self.maps > 0) {
             // A driver may cut a loop short before the fuel is spent, and that is caught here too.
-            let ended = self.d.one(Op::Unary(UnaryOp::Not), &[unfinished])?;
-            let message = format!("an element of a map takes more turns than the device allows (at most {MAP_TURNS})");
+            let ended = self.trace.one(Op::Unary(UnaryOp::Not), &[unfinished])?;
+            let message =
+                format!("an element of a map takes more iterations than the device allows (at most {MAP_ITERATIONS})");
             self.require(ended, &Val::Text(message.into()))?;
         }
         Ok(())
@@ -244,19 +254,23 @@ impl Evaluator {
         match (source, source.arrays().first()) {
             (Val::Range(ends), _) => {
                 for end in ends.iter() {
-                    let id =
-                        self.integers(end).ok().filter(|&id| self.d.rank(id) == 0 && self.d.dtype(id).is_integer());
-                    let (id, d) = (id.ok_or_else(|| self.expected("a range of integers", end))?, &mut self.d);
-                    if !end.is_weak() && (d.dtype(id).bytes() == 8 || d.dtype(id) == DType::U32) {
-                        let [own, cut] = [id, d.cast(id, DType::I32)?].map(|x| d.cast(x, DType::I64));
-                        let fits = d.elementwise(Op::Compare(CompareOp::Eq), &[own?, cut?])?;
+                    let id = self
+                        .integers(end)
+                        .ok()
+                        .filter(|&id| self.trace.rank(id) == 0 && self.trace.dtype(id).is_integer());
+                    let (id, trace) = (id.ok_or_else(|| self.expected("a range of integers", end))?, &mut self.trace);
+                    if !end.is_weak() && (trace.dtype(id).bytes() == 8 || trace.dtype(id) == DType::U32) {
+                        let [own, cut] = [id, trace.cast(id, DType::I32)?].map(|x| trace.cast(x, DType::I64));
+                        let fits = trace.elementwise(Op::Compare(CompareOp::Eq), &[own?, cut?])?;
                         self.require(fits, &Val::Text("the end of a range does not fit in i32".into()))?;
                     }
                 }
-                Ok(((**ends).clone(), self.turns(ends).ok()))
+                Ok(((**ends).clone(), self.range_len(ends).ok()))
             }
-            (Val::Array(..) | Val::Group(_), Some(&first)) if source.items().is_none() && self.d.rank(first) > 0 => {
-                let len = self.d.shape(first).swap_remove(0);
+            (Val::Array(..) | Val::Group(_), Some(&first))
+                if source.items().is_none() && self.trace.rank(first) > 0 =>
+            {
+                let len = self.trace.shape(first).swap_remove(0);
                 Ok(([Val::int(0), Val::int(&len)], Some(len)))
             }
             _ => Err(self.expected("a range, an array or a table", source)),
@@ -274,46 +288,48 @@ impl Evaluator {
 
     pub(super) fn for_loop(&mut self, pattern: &Pattern, source: &Expr, body: &[Statement]) -> Result<()> {
         let (value, names) = (self.eval(source)?, assigned(body));
-        let turn = |evaluator: &mut Self, item: Val| {
+        let iterate = |evaluator: &mut Self, item: Val| {
             evaluator
                 .within(evaluator.scope.inner(), |e| e.bind(pattern, item, Access::Fixed).and_then(|()| e.block(body)))
         };
         if let Some(items) = value.items() {
-            return self.within(self.scope.inner(), |evaluator| evaluator.unrolled(items, &names, turn));
+            return self.within(self.scope.inner(), |evaluator| evaluator.unrolled(items, &names, iterate));
         }
-        let ([start, end], turns) = self.extent(&value).map_err(|fault| fault.at(source.span))?;
-        if turns.as_ref().and_then(Dim::as_const) == Some(0) {
+        let ([start, end], iterations) = self.extent(&value).map_err(|fault| fault.at(source.span))?;
+        if iterations.as_ref().and_then(Dim::as_const) == Some(0) {
             return Ok(());
         }
         let counter = Variable::new("the count", self.array_of(&start, DType::I32)?.into(), Access::Mutable(self.maps));
         let limit =
             self.size(&end).ok().filter(|_| self.size(&start).is_ok_and(|start| start.lower_bound() >= Some(0)));
         let end = self.array_of(&end, DType::I32)?;
-        let mut remains = |e: &mut Self| Ok(e.d.elementwise(Op::Compare(CompareOp::Lt), &[counter.id(), end])?.into());
+        let mut remains =
+            |e: &mut Self| Ok(e.trace.elementwise(Op::Compare(CompareOp::Lt), &[counter.id(), end])?.into());
         let mut step = |e: &mut Self| {
-            let count = limit.clone().map_or(counter.id(), |limit| e.d.known_below(counter.id(), limit));
-            counter.set(e.d.with(BinaryOp::Add, count, 1)?);
-            e.item(&value, count).and_then(|item| turn(e, item))
+            let count = limit.clone().map_or(counter.id(), |limit| e.trace.known_below(counter.id(), limit));
+            counter.set(e.trace.with(BinaryOp::Add, count, 1)?);
+            e.item(&value, count).and_then(|item| iterate(e, item))
         };
-        let (own, turns) = ([counter.clone()], turns.map_or(0.into(), |turns| self.d.most(&turns)));
-        self.within(self.scope.inner(), |evaluator| evaluator.repeat(&own, &names, turns, &mut remains, &mut step))
+        let (own, iterations) =
+            ([counter.clone()], iterations.map_or(0.into(), |iterations| self.trace.most(&iterations)));
+        self.within(self.scope.inner(), |evaluator| evaluator.repeat(&own, &names, iterations, &mut remains, &mut step))
     }
 
-    /// Writes out a turn for each item.
+    /// Writes out an iteration for each item.
     fn unrolled(
         &mut self,
         items: &[Val],
         names: &BTreeSet<Name>,
-        turn: impl Fn(&mut Self, Val) -> Result<Val>,
+        iterate: impl Fn(&mut Self, Val) -> Result<Val>,
     ) -> Result<()> {
         let broken = self.scope.declare(BROKEN, Val::Bool(false), Access::Mutable(self.maps));
-        let (outer_stop, running) = (self.stages.stopping.get(), self.d.literal(false, DType::Bool)?);
+        let (outer_stop, running) = (self.stages.stopping.get(), self.trace.literal(false, DType::Bool)?);
         self.stages.stopping.set(running);
         for item in items {
             let stopping = self.stages.stopping.id();
             let ended =
                 if stopping == running { broken.get() } else { self.binary("|", &broken.get(), &stopping.into())? };
-            self.choose(&ended, names, &mut |_| Ok(Val::None), &mut |e| turn(e, item.clone()).map(|_| Val::None))?;
+            self.choose(&ended, names, &mut |_| Ok(Val::None), &mut |e| iterate(e, item.clone()).map(|_| Val::None))?;
         }
         self.stages.stopping.set(outer_stop);
         Ok(())

@@ -1,10 +1,11 @@
 //! `map`: a body that runs for each element, as one kernel.
 
+use flowg_ir::trace::{Carried, Id};
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, Type};
 
 use super::Evaluator;
-use super::loops::MAP_TURNS;
-use crate::draft::Id;
+use super::loops::MAP_ITERATIONS;
+use crate::array_ops::ArrayOps;
 use crate::effects::NO_FAILURE;
 use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::{Expr, Pattern, Statement};
@@ -35,21 +36,25 @@ impl Evaluator {
             (self.recorder.failure.id(), shared.iter().map(Variable::access).collect::<Vec<_>>());
         let variables = [shared.clone(), vec![self.recorder.failure.clone()]].concat();
         self.maps += 1;
-        let traced = self.trace(&variables, |evaluator| {
+        let traced = self.in_body(&variables, |evaluator| {
             evaluator.within(evaluator.scope.inner(), |e| e.element(sources, &axes, body, &shared, &firsts))
         });
         (self.maps, self.fuel) = (0, None);
         shared.iter().zip(access).for_each(|(variable, access)| variable.0.borrow_mut().access = access);
-        let (region, Element { indices, mut parameters, value }, _) = traced?;
+        let (region, Element { indices, parameters, value }, _) = traced?;
 
         let mut targets = Vec::new();
         let all_firsts: Vec<_> = firsts.iter().flat_map(Val::arrays).chain([outer_failure]).collect();
-        for ([parameter, last], &first) in parameters.iter_mut().zip(&all_firsts) {
-            let first = self.d.reshape(first, &self.d.shape(*parameter))?;
-            if parameter == last { self.d.equate(*parameter, first) } else { targets.push([*parameter, first, *last]) }
+        for (&[parameter, next], &first) in parameters.iter().zip(&all_firsts) {
+            let first = self.trace.reshape(first, &self.trace.shape(parameter))?;
+            if parameter == next {
+                self.trace.equate(parameter, first)
+            } else {
+                targets.push(Carried { parameter, first, next })
+            }
         }
-        let results = self.d.map(region, &indices, &targets, &value.arrays())?;
-        for (&[parameter, _, last], &result) in targets.iter().zip(&results) {
+        let results = self.unordered_map(region, &indices, &targets, &value.arrays())?;
+        for (&Carried { parameter, next: last, .. }, &result) in targets.iter().zip(&results) {
             if self.interval(parameter).is_settled(self.interval(last)) {
                 self.assume(result, self.interval(parameter).hull(self.interval(last)));
             }
@@ -60,7 +65,7 @@ impl Evaluator {
         let mut results = results.into_iter();
         let mut changed = parameters.iter().map(|[parameter, last]| parameter != last);
         let mut updated = |first: Id| match changed.next() {
-            Some(true) => self.d.reshape(results.next().expect("a target has a result"), &self.d.shape(first)),
+            Some(true) => self.trace.reshape(results.next().expect("a target has a result"), &self.trace.shape(first)),
             _ => Ok(first),
         };
         for (variable, first) in variables.iter().zip(firsts.into_iter().chain([outer_failure.into()])) {
@@ -80,14 +85,15 @@ impl Evaluator {
         shared: &[Variable],
         firsts: &[Val],
     ) -> Result<Element> {
-        let (none, mut indices, mut given) = (self.d.literal(NO_FAILURE, DType::I32)?, Vec::new(), Vec::new());
+        let (none, mut indices, mut given) = (self.trace.literal(NO_FAILURE, DType::I32)?, Vec::new(), Vec::new());
         self.recorder.failure.set(none);
-        self.fuel = Some(Variable::new("fuel", self.d.literal(MAP_TURNS, DType::I32)?.into(), Access::Mutable(1)));
+        self.fuel =
+            Some(Variable::new("fuel", self.trace.literal(MAP_ITERATIONS, DType::I32)?.into(), Access::Mutable(1)));
         for (variable, first) in shared.iter().zip(firsts) {
-            let is_scalar = matches!(first, Val::Array(id, _) if self.d.rank(*id) == 0);
+            let is_scalar = matches!(first, Val::Array(id, _) if self.trace.rank(*id) == 0);
             let parameter = |id: Id| {
-                let ty = if is_scalar { Type::new(self.d.dtype(id), [1]) } else { self.d.ty(id).clone() };
-                let parameter = *given.push_mut(self.d.given(ty));
+                let ty = if is_scalar { Type::new(self.trace.dtype(id), [1]) } else { self.trace.ty(id).clone() };
+                let parameter = *given.push_mut(self.trace.given(ty));
                 self.assume(parameter, self.interval(id).counting());
                 Ok(parameter)
             };
@@ -95,12 +101,13 @@ impl Evaluator {
             variable.0.borrow_mut().access = Access::Shared { is_scalar };
         }
         for ((pattern, _), (source, start, len)) in sources.iter().zip(axes) {
-            let index = self.d.given(Type::scalar(DType::I32));
-            let mut count = *indices.push_mut(self.d.known_below(index, len.clone()));
+            let index = self.trace.given(Type::scalar(DType::I32));
+            indices.push((index, len.clone()));
+            let mut count = self.trace.known_below(index, len.clone());
             let start = self.size(start)?;
             if start.as_const() != Some(0) {
-                count = self.d.with(BinaryOp::Add, count, &start)?;
-                count = if start.lower_bound() >= Some(0) { self.d.known_below(count, start + len) } else { count };
+                count = self.trace.with(BinaryOp::Add, count, &start)?;
+                count = if start.lower_bound() >= Some(0) { self.trace.known_below(count, start + len) } else { count };
             }
             self.item(source, count).and_then(|item| self.bind(pattern, item, Access::Fixed))?;
         }
@@ -115,16 +122,17 @@ impl Evaluator {
         let mut parameters: Vec<_> = given.into_iter().zip(lasts).map(Into::into).collect();
 
         // An element that fails no check leaves the shared word alone.
-        let (word, own) = (self.d.given(Type::new(DType::I32, [1])), self.recorder.failure.id());
-        let is_sound = self.d.compare(CompareOp::Eq, own, NO_FAILURE)?;
-        let place = self.d.cast(is_sound, DType::I32)?;
+        let (word, own) = (self.trace.given(Type::new(DType::I32, [1])), self.recorder.failure.id());
+        let is_sound = self.trace.compare(CompareOp::Eq, own, NO_FAILURE)?;
+        let place = self.trace.cast(is_sound, DType::I32)?;
         parameters.push([word, if own == none { word } else { self.scatter(Combiner::Min, word, own, &[place])? }]);
         Ok(Element { indices, parameters, value })
     }
 }
 
 struct Element {
-    indices: Vec<Id>,
+    /// Each with the length of its axis.
+    indices: Vec<(Id, Dim)>,
     /// The first and the last version of each array that it may update.
     parameters: Vec<[Id; 2]>,
     value: Val,

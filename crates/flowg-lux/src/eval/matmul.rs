@@ -1,16 +1,17 @@
 //! The operator `@`.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{DType, Dim, Op, Precision};
 
 use super::Evaluator;
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Result, fail};
 use crate::value::Val;
 
 impl Evaluator {
     /// What `x` is the transpose of, if it is one.
     fn untransposed(&self, x: Id) -> Option<Id> {
-        let (node, rank) = (self.d.node(x)?, self.d.rank(x));
+        let (node, rank) = (self.trace.node(x)?, self.trace.rank(x));
         let swaps_last = |order: &[usize]| order.iter().copied().eq((0..rank - 2).chain([rank - 1, rank - 2]));
         matches!(&node.op, Op::Transpose(order) if swaps_last(order)).then(|| node.operands[0])
     }
@@ -25,56 +26,56 @@ impl Evaluator {
             }
         };
         let mut operand = |value: &Val| match value {
-            Val::Array(id, _) if self.d.dtype(*id).is_float() && dtype != DType::F64 => Ok(*id),
+            Val::Array(id, _) if self.trace.dtype(*id).is_float() && dtype != DType::F64 => Ok(*id),
             _ => self.array_of(value, dtype),
         };
         let (a, b) = (operand(a)?, operand(b)?);
-        let (left, right) = (self.d.shape(a), self.d.shape(b));
+        let (left, right) = (self.trace.shape(a), self.trace.shape(b));
         let (Some(inner), Some(other)) = (left.last(), right.get(right.len().saturating_sub(2))) else {
-            fail!("`@` takes vectors and matrices, not {} and {}", self.d.ty(a), self.d.ty(b));
+            fail!("`@` takes vectors and matrices, not {} and {}", self.trace.ty(a), self.trace.ty(b));
         };
         if inner != other {
-            fail!("cannot multiply {} by {}: {inner} is not {other}", self.d.ty(a), self.d.ty(b));
+            fail!("cannot multiply {} by {}: {inner} is not {other}", self.trace.ty(a), self.trace.ty(b));
         }
         let (one, precision) = (Dim::from(1), Precision::Exact);
-        let product = match (&left[..], &right[..]) {
+        let result = match (&left[..], &right[..]) {
             ([_], [_]) => {
                 let terms = self.binary("*", &a.into(), &b.into())?;
                 let terms = self.array(&terms)?;
-                self.d.one(Op::Reduce { op: flowg_ir::ReduceOp::Sum, axis: 0 }, &[terms])?
+                self.trace.one(Op::Reduce { op: flowg_ir::ReduceOp::Sum, axis: 0 }, &[terms])?
             }
             // With the matrix on the right, one that is constant is packed.
             ([rows, _], [_]) => {
-                let row = self.d.reshape(b, &[one, inner.clone()])?;
-                let product = self.d.one(Op::MatMul { transpose_b: true, precision }, &[row, a])?;
-                self.d.reshape(product, std::slice::from_ref(rows))?
+                let row = self.trace.reshape(b, &[one, inner.clone()])?;
+                let result = self.trace.one(Op::MatMul { transpose_b: true, precision }, &[row, a])?;
+                self.trace.reshape(result, std::slice::from_ref(rows))?
             }
             _ => {
-                let a = if left.len() == 1 { self.d.reshape(a, &[one.clone(), inner.clone()])? } else { a };
-                let b = if right.len() == 1 { self.d.reshape(b, &[inner.clone(), one])? } else { b };
-                let product = self.matrices(a, b)?;
-                let mut shape = self.d.shape(product);
+                let a = if left.len() == 1 { self.trace.reshape(a, &[one.clone(), inner.clone()])? } else { a };
+                let b = if right.len() == 1 { self.trace.reshape(b, &[inner.clone(), one])? } else { b };
+                let result = self.matrices(a, b)?;
+                let mut shape = self.trace.shape(result);
                 let (columns, rows) = (shape.pop(), shape.pop());
                 shape.extend(rows.filter(|_| left.len() > 1).into_iter().chain(columns.filter(|_| right.len() > 1)));
-                self.d.reshape(product, &shape)?
+                self.trace.reshape(result, &shape)?
             }
         };
-        Ok(product.into())
+        Ok(result.into())
     }
 
     fn matrices(&mut self, mut a: Id, b: Id) -> Result<Id> {
         let (transpose_b, mut b) = self.untransposed(b).map_or((false, b), |plain| (true, plain));
-        if self.d.rank(b) > 2 {
-            let shapes = [a, b].map(|x| self.d.shape(x));
-            let zero = self.d.literal(0, DType::I32)?;
-            let [left, right] = shapes.each_ref().map(|shape| self.d.broadcast(zero, &shape[..shape.len() - 2]));
-            let Ok(batch) = self.d.common_shape(&[left?, right?]) else {
-                fail!("the leading axes of {} and {} do not broadcast", self.d.ty(a), self.d.ty(b));
+        if self.trace.rank(b) > 2 {
+            let shapes = [a, b].map(|x| self.trace.shape(x));
+            let zero = self.trace.literal(0, DType::I32)?;
+            let [left, right] = shapes.each_ref().map(|shape| self.trace.broadcast(zero, &shape[..shape.len() - 2]));
+            let Ok(batch) = self.trace.common_shape(&[left?, right?]) else {
+                fail!("the leading axes of {} and {} do not broadcast", self.trace.ty(a), self.trace.ty(b));
             };
             for (x, shape) in [&mut a, &mut b].into_iter().zip(shapes) {
-                *x = self.d.broadcast(*x, &[&batch, &shape[shape.len() - 2..]].concat())?;
+                *x = self.trace.broadcast(*x, &[&batch, &shape[shape.len() - 2..]].concat())?;
             }
         }
-        self.d.one(Op::MatMul { transpose_b, precision: Precision::Exact }, &[a, b])
+        self.trace.one(Op::MatMul { transpose_b, precision: Precision::Exact }, &[a, b])
     }
 }

@@ -1,9 +1,10 @@
-//! Runs a program at compile time. Whatever it does to arrays is left in a draft of the graph.
+//! Runs a program at compile time. Whatever it does to arrays is left in a trace.
 //!
 //! Calls are written out, so a function is checked at each use with the types of that use.
 
 mod annotations;
 mod assign;
+mod bodies;
 mod branch;
 mod call;
 mod checks;
@@ -30,6 +31,7 @@ use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
 
 use flowg_ir::DType;
+use flowg_ir::trace::{Id, Trace};
 use foldhash::HashMap;
 
 pub(crate) use checks::Recorder;
@@ -41,7 +43,6 @@ pub(crate) use sources::{Openness, Part, Reading, Sources};
 pub(crate) use stage::Stages;
 
 use crate::Source;
-use crate::draft::{Draft, Id};
 use crate::fault::{Fault, Result, Severity};
 use crate::files::{Files, Span};
 use crate::syntax::MOST_FAULTS;
@@ -52,7 +53,7 @@ use crate::value::{Access, Scope, Val, Variable};
 const MAX_STEPS: usize = 1 << 24;
 
 pub(crate) struct Evaluator {
-    pub(crate) d: Draft,
+    pub(crate) trace: Trace,
     pub(crate) files: Files,
     pub(crate) source: Source,
     pub(crate) scope: Scope,
@@ -88,7 +89,7 @@ pub(crate) struct Evaluator {
     called: foldhash::HashSet<Span>,
     /// Whether `main` has run before.
     started: Option<Id>,
-    /// The turns that an element of the innermost map may still take.
+    /// The iterations that an element of the innermost map may still take.
     fuel: Option<Variable>,
     calls: usize,
     pub(crate) steps: usize,
@@ -96,14 +97,14 @@ pub(crate) struct Evaluator {
 
 impl Evaluator {
     pub(crate) fn new(source: Source, float: DType, openness: Openness) -> Result<Self> {
-        let (mut d, builtins) = (Draft::new(), Scope::file(None));
+        let (mut trace, builtins) = (Trace::new(Default::default()), Scope::file(None));
         for &dtype in DType::ALL {
             builtins.declare(dtype.name(), Val::DType(dtype), Access::Fixed);
         }
         for builtin in crate::builtins::all() {
             builtins.declare(builtin.name(), Val::Builtin(builtin), Access::Fixed);
         }
-        let (recorder, stages) = (Recorder::new(&mut d)?, Stages::new(&mut d)?);
+        let (recorder, stages) = (Recorder::new(&mut trace)?, Stages::new(&mut trace)?);
         let mut evaluator = Self {
             globals: [recorder.variables(), stages.variables()].concat(),
             scope: builtins.clone(),
@@ -113,7 +114,7 @@ impl Evaluator {
             wants_f64: Cell::new(false),
             intervals: RefCell::default(),
             guesses: Cell::new(0),
-            d,
+            trace,
             source,
             recorder,
             stages,
@@ -178,14 +179,14 @@ impl Evaluator {
 
     /// The value of the last. After a fault in the user's code, what it would have set is poison.
     pub(crate) fn statements(&mut self, statements: &[Statement]) -> Result<Val> {
-        let (mut value, outer) = (Val::None, (self.here, self.d.origin.clone()));
+        let (mut value, outer) = (Val::None, (self.here, self.trace.origin().clone()));
         for statement in statements {
             if self.files.is_library(statement.span) {
                 value = self.statement(statement).map_err(|fault| fault.at(statement.span))?;
                 continue;
             }
             self.here = statement.span;
-            self.d.origin = format!("{}{}", self.stages.prefix(), self.files.place(statement.span)).into();
+            self.trace.set_origin(format!("{}{}", self.stages.prefix(), self.files.place(statement.span)));
             value = match self.statement(statement) {
                 Ok(value) => value,
                 Err(fault) => {
@@ -201,7 +202,8 @@ impl Evaluator {
                 }
             };
         }
-        (self.here, self.d.origin) = outer;
+        self.here = outer.0;
+        self.trace.set_origin(outer.1);
         Ok(value)
     }
 

@@ -4,31 +4,41 @@ use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
 
-use flowg_ir::{Bindings, CompareOp, Constant, DType, Dim, FunctionGraph, Module, Node, Op, Tensor, Value, Wire};
+use flowg_ir::passes::{Exposed, expose_effects};
+use flowg_ir::trace::{ASSUMPTIONS_KEY, Carried, Id};
+use flowg_ir::{BinaryOp, Bindings, Constant, DType, Dim, FunctionGraph, Module, Node, Op, Tensor, Value, Wire};
 use foldhash::HashMap;
 
 use super::Evaluator;
 use super::call::{Given, arrange};
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::effects::Effects;
 use crate::fault::{Fault, Result, fail};
 use crate::value::{Val, Variable};
 
-/// The metadata that lists sizes which must not be negative.
-const ASSUMPTIONS: &str = "sizes.assumed";
+/// What each call adds to a model's entropy: an odd number, so that no two calls draw alike.
+const ENTROPY_STEP: i64 = 0x9e37_79b9;
 
 pub(crate) struct Model {
     name: String,
     module: Module,
+    /// Its function with ports for assertions and entropy, which join those of the program.
+    exposed: Exposed,
+    /// What the calls so far have added to its entropy, if it takes any.
+    draws: Option<Variable>,
     sizes: Bindings,
     states: Vec<Variable>,
     /// By [`flowg_ir::ConstId::index`], those that have been used.
     constants: RefCell<HashMap<usize, Id>>,
 }
 
+fn main_of(module: &Module) -> &FunctionGraph {
+    module.function("main").unwrap_or(&module.functions()[0])
+}
+
 impl Model {
     fn function(&self) -> &FunctionGraph {
-        self.module.function("main").unwrap_or(&self.module.functions()[0])
+        main_of(&self.module)
     }
 
     pub(super) fn signature(&self) -> String {
@@ -44,7 +54,7 @@ impl Model {
     }
 }
 
-/// One call on its way into the draft.
+/// One call on its way into the trace.
 struct Copy<'a> {
     model: &'a Model,
     symbols: HashMap<String, Dim>,
@@ -67,7 +77,7 @@ impl Evaluator {
                 self.integer(&size.value)?,
             );
         }
-        let module = self.importing(|e| e.source.import(path, &sizes).map_err(Fault::new))?;
+        let mut module = self.importing(|e| e.source.import(path, &sizes).map_err(Fault::new))?;
         if module.functions().is_empty() {
             fail!("{} has no function", path.display());
         }
@@ -79,15 +89,19 @@ impl Evaluator {
                     Fault::new(format!("the state {:?} of this model is {ty}, which needs sizes", state.name()));
                 return Err(fault.help(format!("add them: `with ({open} = 1)`")));
             }
-            let like = self.d.given(ty);
+            let like = self.trace.given(ty);
             states.push(self.zero_state(&format!("{name}.{}", state.name()), &like.into())?);
         }
-        Ok(Val::Model(Rc::new(Model { name: name.into(), module, sizes, states, constants: RefCell::default() })))
+        let function = main_of(&module).clone();
+        let (exposed, zero) = (expose_effects(&mut module, &function)?, self.trace.literal(0, DType::U32)?);
+        let draws = exposed.takes_entropy.then(|| self.lasting(zero.into()));
+        let (name, constants) = (name.into(), RefCell::default());
+        Ok(Val::Model(Rc::new(Model { name, module, exposed, draws, sizes, states, constants })))
     }
 
     fn constant_of(&mut self, model: &Model, index: usize) -> Result<Id> {
         if !model.constants.borrow().contains_key(&index) {
-            let id = self.d.constant(model.module.constants()[index].clone())?;
+            let id = self.trace.constant(model.module.constants()[index].clone())?;
             model.constants.borrow_mut().insert(index, id);
         }
         Ok(model.constants.borrow()[&index])
@@ -103,12 +117,15 @@ impl Evaluator {
         let mut shape = weight.shape();
         shape.pop();
         shape.push(weight.data().len() / shape.iter().product::<usize>().max(1));
-        Ok(self.d.constant(Constant::new(name, Tensor::from_bytes(DType::U8, shape, weight.data().clone())?))?.into())
+        Ok(self
+            .trace
+            .constant(Constant::new(name, Tensor::from_bytes(DType::U8, shape, weight.data().clone())?))?
+            .into())
     }
 
     pub(super) fn call_model(&mut self, model: &Model, given: Vec<Given>) -> Result<Val> {
-        if self.maps > 0 && !model.states.is_empty() {
-            fail!("a map cannot call a model that has state");
+        if self.maps > 0 && (!model.states.is_empty() || model.draws.is_some()) {
+            fail!("a map cannot call a model that has state or draws random numbers");
         }
         let function = model.function();
         let names: Vec<_> = function.inputs().iter().map(|(name, _)| name.as_str()).collect();
@@ -123,53 +140,64 @@ impl Evaluator {
             let is_float = self.promote(std::slice::from_ref(&argument.value))?.0.is_float();
             let id = *arguments.push_mut(self.declared(&argument.value, ty.dtype())?);
             for (symbol, size) in
-                ty.shape().iter().zip(self.d.shape(id)).filter_map(|(x, size)| Some((x.as_symbol()?, size)))
+                ty.shape().iter().zip(self.trace.shape(id)).filter_map(|(x, size)| Some((x.as_symbol()?, size)))
             {
                 copy.symbols.entry(symbol.into()).or_insert(size);
             }
             let wanted = ty.map_dims(|dim| copy.dim(dim));
-            if wanted != *self.d.ty(id) || is_float && !ty.dtype().is_float() {
+            if wanted != *self.trace.ty(id) || is_float && !ty.dtype().is_float() {
                 fail!("`{name}` of `{}` must be {wanted}, but it is {}", model.name, self.describe(&argument.value));
             }
         }
-        let mut needs: Vec<Dim> = Vec::new();
-        for symbol in model.module.symbols().iter().filter(|symbol| copy.symbols.contains_key(symbol.name())) {
-            let is_open = copy.dim(&symbol.dim()).as_const().is_none();
-            needs.extend((!is_open || symbol.min() > 1).then(|| symbol.dim() - symbol.min()));
-            needs.extend(symbol.max().map(|max| Dim::from(max) - symbol.dim()));
+        self.require_model_sizes(&copy)?;
+        if let Some(draws) = &model.draws {
+            draws.set(self.trace.with(BinaryOp::Add, draws.id(), ENTROPY_STEP)?);
+            let entropy = self.trace.one(Op::Entropy, &[])?;
+            arguments.push(self.trace.binary(BinaryOp::Add, entropy, draws.id())?);
         }
-        needs.extend(
-            model
-                .module
-                .metadata()
-                .texts(ASSUMPTIONS)
-                .unwrap_or_default()
-                .iter()
-                .map(|x| x.parse().unwrap_or((-1).into())),
-        );
-        for need in needs {
-            self.require_size(
-                &copy.dim(&need),
-                &format!("`{}` takes only sizes for which {need} is not negative", model.name),
-            )?;
-        }
-        let origin = self.d.origin.clone();
-        let results = self.copy_graph(&mut copy, function, &arguments);
-        self.d.origin = origin;
-        let (mut results, effects) =
-            (results?, Effects::load(model.module.metadata()).transpose().map_err(Fault::new)?);
-        if let Some(effects) = effects {
-            let own = results.split_off(effects.results.min(results.len()));
-            for (number, check) in effects.checks.iter().enumerate() {
-                let Some(&failure) = effects.failure.and_then(|output| own.get(output)) else { break };
-                let holds = self.d.compare(CompareOp::Ne, failure, number)?;
-                self.require(holds, &Val::Text(format!("a check has failed at {}", check.place).into()))?;
-            }
-        }
+        let origin = self.trace.origin().clone();
+        let results = self.copy_graph(&mut copy, &model.exposed.function, &arguments);
+        self.trace.set_origin(origin);
+        let results = self.checked_results(model, results?)?;
         match &results[..] {
             &[only] => Ok(only.into()),
             all => Val::record(function.outputs().iter().zip(all).map(|((name, _), &id)| (name.as_str(), id.into()))),
         }
+    }
+
+    /// Fails the run unless the sizes of a call are among those that the model takes.
+    fn require_model_sizes(&mut self, copy: &Copy<'_>) -> Result<()> {
+        let (module, mut needs) = (&copy.model.module, Vec::<Dim>::new());
+        for symbol in module.symbols().iter().filter(|symbol| copy.symbols.contains_key(symbol.name())) {
+            let is_open = copy.dim(&symbol.dim()).as_const().is_none();
+            needs.extend((!is_open || symbol.min() > 1).then(|| symbol.dim() - symbol.min()));
+            needs.extend(symbol.max().map(|max| Dim::from(max) - symbol.dim()));
+        }
+        let assumed = module.metadata().texts(ASSUMPTIONS_KEY).unwrap_or_default();
+        needs.extend(assumed.iter().map(|need| need.parse().unwrap_or((-1).into())));
+        for need in needs {
+            let message = format!("`{}` takes only sizes for which {need} is not negative", copy.model.name);
+            self.require_size(&copy.dim(&need), &message)?;
+        }
+        Ok(())
+    }
+
+    /// Makes a model's assertions, and the checks of a compiled Lux program, the caller's. It gives the other results.
+    fn checked_results(&mut self, model: &Model, mut results: Vec<Id>) -> Result<Vec<Id>> {
+        let assertions = &model.exposed.assertions;
+        if let Some(failure) = results.pop_if(|_| !assertions.is_empty()) {
+            self.require_none_of(failure, assertions.iter().cloned())?;
+        }
+        let Some(effects) = Effects::load(model.module.metadata())? else {
+            return Ok(results);
+        };
+        let for_host = results.split_off(effects.results.min(results.len()));
+        if let Some(&failure) = effects.failure.and_then(|output| for_host.get(output)) {
+            let messages =
+                effects.checks.iter().map(|check| format!("a check has failed at {}", effects.describe(check)));
+            self.require_none_of(failure, messages)?;
+        }
+        Ok(results)
     }
 
     fn copy_graph(&mut self, copy: &mut Copy<'_>, graph: &FunctionGraph, arguments: &[Id]) -> Result<Vec<Id>> {
@@ -178,7 +206,7 @@ impl Evaluator {
         // For each version of state, its slot.
         let mut versions = HashMap::default();
         for (at, node) in graph.nodes().iter().enumerate() {
-            self.d.origin = format!("{}.{}", copy.model.name, node.origin()).into();
+            self.trace.set_origin(format!("{}.{}", copy.model.name, node.origin()));
             let operands: Vec<_> = node.operands().iter().map(|operand| ids[operand]).collect();
             let mut results = self.copy_node(copy, node, &operands)?;
             let slot = match node.op() {
@@ -193,9 +221,9 @@ impl Evaluator {
             if let Some(found) =
                 copy.replaced.iter().position(|x| ends_origin && x.name.as_deref() == Some(node.origin()))
             {
-                let (own, new) = (self.d.ty(results[0]).clone(), copy.replaced.swap_remove(found).value);
+                let (own, new) = (self.trace.ty(results[0]).clone(), copy.replaced.swap_remove(found).value);
                 results[0] = self.array_of(&new, own.dtype())?;
-                if *self.d.ty(results[0]) != own {
+                if *self.trace.ty(results[0]) != own {
                     fail!(
                         "`{}` of `{}` must be {own}, but it is {}",
                         node.origin(),
@@ -211,11 +239,13 @@ impl Evaluator {
 
     fn copy_node(&mut self, copy: &mut Copy<'_>, node: &Node, operands: &[Id]) -> Result<Vec<Id>> {
         let mut body = |e: &mut Self, graph: &FunctionGraph, arguments: &[Id]| {
-            e.trace(&[], |e| e.copy_graph(copy, graph, arguments)).map(|(region, results, _)| (region, results))
+            e.in_body(&[], |e| e.copy_graph(copy, graph, arguments)).map(|(region, results, _)| (region, results))
         };
-        let fresh =
-            |e: &mut Self, firsts: &[Id]| firsts.iter().map(|&id| e.d.given(e.d.ty(id).clone())).collect::<Vec<_>>();
-        let carried = |ids: [&[Id]; 3]| (0..ids[0].len()).map(|at| ids.map(|ids| ids[at])).collect::<Vec<_>>();
+        let fresh = |e: &mut Self, firsts: &[Id]| firsts.iter().map(|&id| e.trace.given_like(id)).collect::<Vec<_>>();
+        let carried = |[parameters, firsts, nexts]: [&[Id]; 3]| {
+            let one = |at: usize| Carried { parameter: parameters[at], first: firsts[at], next: nexts[at] };
+            (0..parameters.len()).map(one).collect::<Vec<_>>()
+        };
         match node.op() {
             Op::Constant(id) => Ok(vec![self.constant_of(copy.model, id.index())?]),
             Op::State(slot) => Ok(vec![copy.model.states[slot.index()].id()]),
@@ -223,41 +253,38 @@ impl Evaluator {
             Op::Publish(_) => Ok(operands.into()),
             Op::If([then, otherwise]) => {
                 let branches = [body(self, then, &operands[1..])?, body(self, otherwise, &operands[1..])?];
-                self.d.branch(operands[0], branches)
+                self.branch(operands[0], branches)
             }
-            Op::While { body: turn, turns } => {
+            Op::While { body: iteration, turns: iterations } => {
                 let (firsts, fixed) = operands[1..].split_at(node.results().len());
                 let parameters = fresh(self, firsts);
-                let (region, next) = body(self, turn, &[&parameters, fixed].concat())?;
-                self.d.repeat(
-                    region,
-                    [operands[0], next[0]],
-                    &carried([&parameters, firsts, &next[1..]]),
-                    copy.dim(turns),
-                )
+                let (region, next) = body(self, iteration, &[&parameters, fixed].concat())?;
+                let carried = carried([&parameters, firsts, &next[1..]]);
+                Ok(self.trace.repeat(region, [operands[0], next[0]], &carried, copy.dim(iterations))?)
             }
             Op::Map { shape, targets, body: element } => {
                 let (firsts, fixed) = operands.split_at(*targets);
-                let indices: Vec<_> = shape.iter().map(|_| self.d.given(flowg_ir::Type::scalar(DType::I32))).collect();
+                let indices: Vec<_> =
+                    shape.iter().map(|_| self.trace.given(flowg_ir::Type::scalar(DType::I32))).collect();
                 let parameters = fresh(self, firsts);
                 let (region, next) = body(self, element, &[&indices, &parameters, fixed].concat())?;
-                indices.iter().zip(shape).for_each(|(&index, len)| _ = self.d.known_below(index, copy.dim(len)));
-                self.d.map(region, &indices, &carried([&parameters, firsts, &next]), &next[*targets..])
+                let axes: Vec<_> = indices.into_iter().zip(shape.iter().map(|len| copy.dim(len))).collect();
+                Ok(self.trace.map(region, &axes, &carried([&parameters, firsts, &next]), &next[*targets..])?)
             }
             Op::Measure { symbol, bound } => {
                 let size = self.measure(operands[0], &copy.dim(bound))?;
                 copy.symbols.insert(symbol.to_string(), size.clone());
-                Ok(vec![self.d.size(&size, DType::I32)?])
+                Ok(vec![self.trace.size(&size, DType::I32)?])
             }
             Op::Custom(custom) if let Some(graph) = custom.body() => {
                 let outer = copy.symbols.clone();
                 for (ty, &operand) in custom.operands().iter().zip(operands) {
-                    let pairs = ty.shape().iter().zip(self.d.shape(operand));
+                    let pairs = ty.shape().iter().zip(self.trace.shape(operand));
                     copy.symbols.extend(pairs.filter_map(|(formal, size)| Some((formal.as_symbol()?.into(), size))));
                 }
                 (self.copy_graph(copy, graph, operands), copy.symbols = outer).0
             }
-            op => self.d.push(op.map_dims(|dim| copy.dim(dim)), operands),
+            op => Ok(self.trace.push(op.map_dims(|dim| copy.dim(dim)), operands)?),
         }
     }
 }

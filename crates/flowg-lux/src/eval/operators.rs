@@ -1,11 +1,12 @@
 //! Operators: on numbers at compile time, and else on arrays, with NumPy's rules.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, UnaryOp};
 
 use super::Evaluator;
-use crate::draft::Id;
-use crate::labels::Labels;
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
+use crate::labels::Labels;
 use crate::value::Val;
 
 pub(super) fn comparison(sign: &str) -> Option<CompareOp> {
@@ -118,11 +119,11 @@ impl Evaluator {
                     _ => {}
                 }
                 let id = self.array(x)?;
-                match (sign, self.d.dtype(id)) {
+                match (sign, self.trace.dtype(id)) {
                     ("-", DType::Bool) => Err(self.expected("numbers", x).help("`!` turns truth values round")),
-                    ("-", _) => Ok(self.d.one(Op::Unary(UnaryOp::Neg), &[id])?.into()),
+                    ("-", _) => Ok(self.trace.one(Op::Unary(UnaryOp::Neg), &[id])?.into()),
                     (_, dtype) if dtype == DType::Bool || sign == "~" && dtype.is_integer() => {
-                        Ok(self.d.one(Op::Unary(UnaryOp::Not), &[id])?.into())
+                        Ok(self.trace.one(Op::Unary(UnaryOp::Not), &[id])?.into())
                     }
                     _ => Err(self.expected(if sign == "!" { "truth values" } else { "integers" }, x)),
                 }
@@ -167,17 +168,17 @@ impl Evaluator {
         }
         let (x, y) = (self.array_of(a, dtype)?, self.array_of(b, dtype)?);
         Ok(match sign {
-            _ if let Some(op) = comparison(sign) => self.d.elementwise(Op::Compare(op), &[x, y])?,
+            _ if let Some(op) = comparison(sign) => self.trace.elementwise(Op::Compare(op), &[x, y])?,
             "//" | "%" => self.check_divisor(x, y).and_then(|()| self.floored(sign, x, y))?,
-            "**" if b.as_f64() == Some(2.0) => self.d.binary(BinaryOp::Mul, x, x)?,
-            "**" => self.check_exponent(y).and_then(|()| self.d.binary(BinaryOp::Pow, x, y))?,
+            "**" if b.as_f64() == Some(2.0) => self.trace.binary(BinaryOp::Mul, x, x)?,
+            "**" => self.check_exponent(y).and_then(|()| self.trace.binary(BinaryOp::Pow, x, y))?,
             "<<" => self.shifted(BinaryOp::Shl, x, y)?,
             ">>" => self.shifted(BinaryOp::Shr, x, y)?,
             _ => {
                 use BinaryOp::*;
                 let signs = ["+", "-", "*", "/", "min", "max", "&", "|", "^"];
                 let at = signs.iter().position(|known| *known == sign).expect("the parser has no other operator");
-                self.d.binary([Add, Sub, Mul, Div, Min, Max, And, Or, Xor][at], x, y)?
+                self.trace.binary([Add, Sub, Mul, Div, Min, Max, And, Or, Xor][at], x, y)?
             }
         }
         .into())
@@ -187,7 +188,8 @@ impl Evaluator {
     fn same_shapes(&mut self, a: &Val, b: &Val) -> Result<Option<Val>> {
         let is_shape = |x: &&[Val]| x.iter().all(|length| matches!(length, Val::Int(_)));
         let shapes = a.items().filter(is_shape).zip(b.items().filter(is_shape));
-        let shapes = shapes.filter(|(x, y)| x.len() == y.len() && !(a.is_numeric() && b.is_numeric()) && !self.is_trusted);
+        let shapes =
+            shapes.filter(|(x, y)| x.len() == y.len() && !(a.is_numeric() && b.is_numeric()) && !self.is_trusted);
         let Some((a, b)) = shapes else { return Ok(None) };
         let mut equal = Val::Bool(true);
         for (x, y) in a.iter().zip(b) {
@@ -205,77 +207,81 @@ impl Evaluator {
         let (Val::Array(id, _), &Val::Float(number)) = (integers, number) else { return false };
         let rounded = f64::from(number as f32);
         let keeps_place = rounded.floor() == number.floor() && rounded.ceil() == number.ceil();
-        self.d.dtype(*id).is_integer() && (!number.is_finite() || number.abs() < 8e6 && keeps_place)
+        self.trace.dtype(*id).is_integer() && (!number.is_finite() || number.abs() < 8e6 && keeps_place)
     }
 
     fn check_divisor(&mut self, dividend: Id, divisor: Id) -> Result<()> {
-        let is_positive_size = matches!(self.d.node(divisor).map(|node| &node.op), Some(Op::DimValue(size, _)) if size.lower_bound() > Some(0));
+        let is_positive_size = matches!(self.trace.node(divisor).map(|node| &node.op), Some(Op::DimValue(size, _)) if size.lower_bound() > Some(0));
         let known = self.interval(divisor);
         let is_sound = is_positive_size || known.is_within(1, i128::MAX) || known.is_within(i128::MIN, -1);
-        if is_sound || self.is_trusted || self.d.dtype(divisor).is_float() {
+        if is_sound || self.is_trusted || self.trace.dtype(divisor).is_float() {
             return Ok(());
         }
-        let (count, d) = (self.d.ty(dividend).elements(), &mut self.d);
-        let mut holds = d.compare(CompareOp::Ne, divisor, 0)?;
+        let (count, trace) = (self.trace.ty(dividend).elements(), &mut self.trace);
+        let mut holds = trace.compare(CompareOp::Ne, divisor, 0)?;
         if count.lower_bound() <= Some(0) {
-            let is_empty = d.size(&count, DType::I64).and_then(|count| d.compare(CompareOp::Eq, count, 0))?;
-            holds = d.binary(BinaryOp::Or, holds, is_empty)?;
+            let is_empty = trace.size(&count, DType::I64).and_then(|count| trace.compare(CompareOp::Eq, count, 0))?;
+            holds = trace.binary(BinaryOp::Or, holds, is_empty)?;
         }
         self.require(holds, &Val::Text("an integer is divided by zero".into()))
     }
 
     fn check_exponent(&mut self, exponent: Id) -> Result<()> {
-        if self.d.dtype(exponent).is_float() || self.interval(exponent).is_within(0, i128::MAX) {
+        if self.trace.dtype(exponent).is_float() || self.interval(exponent).is_within(0, i128::MAX) {
             return Ok(());
         }
-        let holds = self.d.compare(CompareOp::Ge, exponent, 0)?;
+        let holds = self.trace.compare(CompareOp::Ge, exponent, 0)?;
         self.require(holds, &Val::Text("an integer is raised to a negative power; make it a float first".into()))
     }
 
     /// A count that is negative, or the width or more, shifts all bits out.
     fn shifted(&mut self, op: BinaryOp, x: Id, count: Id) -> Result<Id> {
-        let (dtype, last) = (self.d.dtype(x), 8 * self.d.dtype(x).bytes() as i64 - 1);
+        let (dtype, last) = (self.trace.dtype(x), 8 * self.trace.dtype(x).bytes() as i64 - 1);
         if self.interval(count).is_within(0, last) {
-            return self.d.binary(op, x, count);
+            return self.trace.binary(op, x, count);
         }
-        let d = &mut self.d;
-        let ends = [d.compare(CompareOp::Ge, count, 0)?, d.compare(CompareOp::Le, count, last)?];
-        let (is_inside, shifted) = (d.binary(BinaryOp::And, ends[0], ends[1])?, d.binary(op, x, count)?);
-        let rest = if op == BinaryOp::Shr && dtype.is_signed() { d.with(op, x, last)? } else { d.literal(0, dtype)? };
-        d.select(is_inside, shifted, rest)
+        let trace = &mut self.trace;
+        let ends = [trace.compare(CompareOp::Ge, count, 0)?, trace.compare(CompareOp::Le, count, last)?];
+        let (is_inside, shifted) = (trace.binary(BinaryOp::And, ends[0], ends[1])?, trace.binary(op, x, count)?);
+        let rest = if op == BinaryOp::Shr && dtype.is_signed() {
+            trace.with(op, x, last)?
+        } else {
+            trace.literal(0, dtype)?
+        };
+        trace.select(is_inside, shifted, rest)
     }
 
     /// The quotient rounded down, or the remainder with the divisor's sign.
     fn floored(&mut self, sign: &str, a: Id, b: Id) -> Result<Id> {
-        let (d, op) = (&mut self.d, if sign == "%" { BinaryOp::Rem } else { BinaryOp::Div });
+        let (trace, op) = (&mut self.trace, if sign == "%" { BinaryOp::Rem } else { BinaryOp::Div });
         let (dtype, divisor) =
-            (d.dtype(a), d.uniform(b).map(|divisor| divisor.as_i64()).filter(|&divisor| divisor > 0));
+            (trace.dtype(a), trace.uniform(b).map(|divisor| divisor.as_i64()).filter(|&divisor| divisor > 0));
         let result = match divisor {
-            Some(divisor) if dtype.is_integer() && divisor.count_ones() == 1 && d.rank(b) == 0 => match sign {
-                "%" => d.with(BinaryOp::And, a, divisor - 1)?,
-                _ => d.with(BinaryOp::Shr, a, divisor.ilog2())?,
+            Some(divisor) if dtype.is_integer() && divisor.count_ones() == 1 && trace.rank(b) == 0 => match sign {
+                "%" => trace.with(BinaryOp::And, a, divisor - 1)?,
+                _ => trace.with(BinaryOp::Shr, a, divisor.ilog2())?,
             },
-            _ if !dtype.is_signed() || divisor.is_some() && d.below(a).is_some() => d.binary(op, a, b)?,
+            _ if !dtype.is_signed() || divisor.is_some() && trace.below(a).is_some() => trace.binary(op, a, b)?,
             _ => {
-                let rest = d.binary(BinaryOp::Rem, a, b)?;
-                let signs = [d.compare(CompareOp::Lt, rest, 0)?, d.compare(CompareOp::Lt, b, 0)?];
+                let rest = trace.binary(BinaryOp::Rem, a, b)?;
+                let signs = [trace.compare(CompareOp::Lt, rest, 0)?, trace.compare(CompareOp::Lt, b, 0)?];
                 let (differ, inexact) =
-                    (d.binary(BinaryOp::Xor, signs[0], signs[1])?, d.compare(CompareOp::Ne, rest, 0)?);
-                let overshoots = d.binary(BinaryOp::And, differ, inexact)?;
+                    (trace.binary(BinaryOp::Xor, signs[0], signs[1])?, trace.compare(CompareOp::Ne, rest, 0)?);
+                let overshoots = trace.binary(BinaryOp::And, differ, inexact)?;
                 let (truncated, moved) = if sign == "%" {
-                    (rest, d.binary(BinaryOp::Add, rest, b)?)
+                    (rest, trace.binary(BinaryOp::Add, rest, b)?)
                 } else {
-                    let multiple = d.binary(BinaryOp::Sub, a, rest)?;
-                    let quotient = d.binary(BinaryOp::Div, multiple, b)?;
+                    let multiple = trace.binary(BinaryOp::Sub, a, rest)?;
+                    let quotient = trace.binary(BinaryOp::Div, multiple, b)?;
                     let quotient =
-                        if dtype.is_float() { d.one(Op::Unary(UnaryOp::Round), &[quotient])? } else { quotient };
-                    (quotient, d.with(BinaryOp::Sub, quotient, 1)?)
+                        if dtype.is_float() { trace.one(Op::Unary(UnaryOp::Round), &[quotient])? } else { quotient };
+                    (quotient, trace.with(BinaryOp::Sub, quotient, 1)?)
                 };
-                d.select(overshoots, moved, truncated)?
+                trace.select(overshoots, moved, truncated)?
             }
         };
         Ok(divisor
             .filter(|_| sign == "%" && dtype.is_integer())
-            .map_or(result, |end| d.known_below(result, end.into())))
+            .map_or(result, |end| trace.known_below(result, end.into())))
     }
 }

@@ -1,10 +1,11 @@
 //! Which type numbers of different types meet in, so that none loses its value, and which type plain floats have.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{CompareOp, DType, FunctionGraph, Module, Op, ReduceOp};
 
 use super::Evaluator;
 use super::convert::join;
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::fault::Result;
 use crate::labels::Labels;
 use crate::value::Val;
@@ -49,12 +50,20 @@ impl Evaluator {
     fn magnitude(&self, value: &Val, has_typed_float: bool) -> i128 {
         match value {
             Val::Int(size) if let Some(whole) = size.as_const() => {
-                if whole as f32 as i64 == whole { 0 } else { i128::from(whole).abs() }
+                if whole as f32 as i64 == whole {
+                    0
+                } else {
+                    i128::from(whole).abs()
+                }
             }
-            Val::Array(id, Labels::None) if self.d.dtype(*id).is_integer() => {
+            Val::Array(id, Labels::None) if self.trace.dtype(*id).is_integer() => {
                 self.guesses.set(self.guesses.get() + 1);
                 // A sum or a count is exact, and so is what only plain numbers make of it.
-                if self.d.dtype(*id).bytes() == 8 && !has_typed_float { i128::MAX } else { self.interval(*id).magnitude() }
+                if self.trace.dtype(*id).bytes() == 8 && !has_typed_float {
+                    i128::MAX
+                } else {
+                    self.interval(*id).magnitude()
+                }
             }
             Val::Range(ends) => ends.iter().map(|end| self.magnitude(end, has_typed_float)).max().unwrap_or(0),
             _ => value.items().into_iter().flatten().map(|x| self.magnitude(x, has_typed_float)).max().unwrap_or(0),
@@ -73,29 +82,29 @@ impl Evaluator {
 
     /// A cast, done as early as it can be: by the host for floats from a file, and before a sum that is to wrap.
     pub(crate) fn cast(&mut self, id: Id, dtype: DType) -> Result<Id> {
-        match (self.d.dtype(id), dtype) {
+        match (self.trace.dtype(id), dtype) {
             (DType::F32, DType::F64) => self.wants_f64.set(true),
             (DType::F64, DType::F32 | DType::F16 | DType::BF16) => {
                 if let Some(rounded) = self.rounded_by_host(id, dtype, 0)? {
                     return Ok(rounded);
                 }
             }
-            (DType::I64, DType::I32) if let Some(node) = self.d.node(id) => {
+            (DType::I64, DType::I32) if let Some(node) = self.trace.node(id) => {
                 let (op, operand) = (node.op.clone(), node.operands.first().copied().unwrap_or(id));
                 match op {
-                    Op::Cast(_) if !self.d.dtype(operand).is_float() => return self.d.cast(operand, dtype),
+                    Op::Cast(_) if !self.trace.dtype(operand).is_float() => return self.trace.cast(operand, dtype),
                     Op::Reshape(_) | Op::Reduce { op: ReduceOp::Sum, .. } | Op::Scan { op: ReduceOp::Sum, .. }
-                        if self.d.is_local(id) =>
+                        if self.trace.is_local(id) =>
                     {
                         let narrow = crate::with_stack(|| self.cast(operand, dtype))?;
-                        return self.d.one(op, &[narrow]);
+                        return self.trace.one(op, &[narrow]);
                     }
                     _ => {}
                 }
             }
             _ => {}
         }
-        self.d.cast(id, dtype)
+        self.trace.cast(id, dtype)
     }
 
     /// A value in the type that its place declares. An integer that does not fit fails the run.
@@ -108,12 +117,12 @@ impl Evaluator {
         if self.interval(wide).fits(dtype) {
             return self.cast(wide, dtype);
         }
-        let narrow = self.d.cast(wide, dtype)?;
-        let back = self.d.cast(narrow, own.0)?;
-        let mut fits = self.d.elementwise(Op::Compare(CompareOp::Eq), &[back, wide])?;
+        let narrow = self.trace.cast(wide, dtype)?;
+        let back = self.trace.cast(narrow, own.0)?;
+        let mut fits = self.trace.elementwise(Op::Compare(CompareOp::Eq), &[back, wide])?;
         if own.0.is_signed() != dtype.is_signed() {
-            let is_natural = self.d.compare(CompareOp::Ge, if dtype.is_signed() { narrow } else { wide }, 0)?;
-            fits = self.d.binary(flowg_ir::BinaryOp::And, fits, is_natural)?;
+            let is_natural = self.trace.compare(CompareOp::Ge, if dtype.is_signed() { narrow } else { wide }, 0)?;
+            fits = self.trace.binary(flowg_ir::BinaryOp::And, fits, is_natural)?;
         }
         self.require(fits, &Val::Text(format!("an integer does not fit in {dtype}").into()))?;
         Ok(narrow)
@@ -121,9 +130,11 @@ impl Evaluator {
 
     /// The same for a place whose floats may be f32 only since plain numbers are.
     pub(crate) fn stored_as(&mut self, value: &Val, dtype: DType) -> Result<Id> {
-        if (self.promote(std::slice::from_ref(value))?, dtype) == ((DType::F64, false), DType::F32) && self.float == DType::F32 {
+        if (self.promote(std::slice::from_ref(value))?, dtype) == ((DType::F64, false), DType::F32)
+            && self.float == DType::F32
+        {
             self.wants_f64.set(true);
-            return self.array(value).and_then(|wide| self.d.cast(wide, dtype));
+            return self.array(value).and_then(|wide| self.trace.cast(wide, dtype));
         }
         self.declared(value, dtype)
     }

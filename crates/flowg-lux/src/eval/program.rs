@@ -1,9 +1,10 @@
 //! A whole program: its top level, `main`, and the module that they make.
 
+use flowg_ir::trace::{Id, Ports};
 use flowg_ir::{Bindings, Dim, Module, State, Symbol, Tensor, Type};
 
 use super::Evaluator;
-use crate::draft::{Id, Store};
+use super::state::Store;
 use crate::fault::{Fault, Result, Severity, fail};
 use crate::labels::Labels;
 use crate::syntax::tree::{Function, Parameter, Role};
@@ -72,7 +73,7 @@ impl Evaluator {
         };
         let mut size = |evaluator: &mut Self, name: &str| {
             let given = sizes.get(name);
-            let symbol = evaluator.d.module.add_symbol(Symbol::new(name, given.unwrap_or(0), given)?)?;
+            let symbol = evaluator.trace.module_mut().add_symbol(Symbol::new(name, given.unwrap_or(0), given)?)?;
             Ok(given.map_or(symbol, Dim::from))
         };
         let value = self.instance(annotation, &mut size)?;
@@ -114,8 +115,9 @@ impl Evaluator {
 
     fn check_function(&mut self, function: &Function) -> Result<()> {
         let mut size = |evaluator: &mut Self, name: &str| {
-            let known = evaluator.d.module.symbol(name).cloned().map_or_else(|| Symbol::new(name, 0, None), Ok)?;
-            Ok(evaluator.d.module.add_symbol(known)?)
+            let known =
+                evaluator.trace.module().symbol(name).cloned().map_or_else(|| Symbol::new(name, 0, None), Ok)?;
+            Ok(evaluator.trace.module_mut().add_symbol(known)?)
         };
         for parameter in &function.parameters {
             // What depends on a parameter of unknown type is passed over in silence.
@@ -142,11 +144,12 @@ impl Evaluator {
     ) -> Result<(Module, Vec<Tensor>)> {
         let mut outputs = results.named_arrays(if results.as_record().is_some() { "" } else { "output" });
         self.recorder.effects.results = outputs.len();
-        self.recorder.finish(&self.d);
+        self.recorder.finish(&self.trace);
         outputs.extend(self.recorder.outputs.iter().zip(0..).map(|(&id, at)| (format!("host.{at}"), id)));
         let roots: Vec<_> = outputs.iter().map(|x| x.1).chain(stores.iter().map(|x| x.1)).collect();
-        let (of_host, data) = self.host_inputs(&self.d.needed_by(&roots))?;
-        let mut module = self.d.finish(&[inputs, &of_host].concat(), &outputs, stores)?;
+        let (of_host, data) = self.host_inputs(&self.trace.needed_by(&roots))?;
+        let mut module =
+            self.trace.finish("main", &Ports { inputs: &[inputs, &of_host].concat(), outputs: &outputs, stores })?;
         // The host may set a control that nothing reads.
         for (name, dtype) in &self.recorder.effects.controls {
             let slot = format!("{}{name}", State::CONTROL);
@@ -159,6 +162,6 @@ impl Evaluator {
     }
 
     pub(crate) fn types_of(&self, ports: &[(String, Id)]) -> Vec<(String, Type)> {
-        ports.iter().map(|(name, id)| (name.clone(), self.d.ty(*id).clone())).collect()
+        ports.iter().map(|(name, id)| (name.clone(), self.trace.ty(*id).clone())).collect()
     }
 }

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use flowg_io::table::Style;
 use flowg_io::url;
 use flowg_ir::files::{destination, recording_inputs};
+use flowg_ir::trace::Id;
 use flowg_ir::{DType, Dim, Op, Symbol, Tensor, Type};
 use foldhash::{HashMap, HashSet};
 
 use super::Evaluator;
-use crate::draft::Id;
+use crate::array_ops::ArrayOps;
 use crate::effects::{Decoder, Effects, Read};
 use crate::fault::{Fault, Result, fail};
 use crate::files::Span;
@@ -119,7 +120,8 @@ impl Sources {
     pub(crate) fn masked(&self, text: &str) -> String {
         let whole = || self.paths.iter().flat_map(|(path, _)| url::secrets(path));
         let values = whole().flat_map(|secret| secret.split('&')).filter_map(|pair| Some(pair.split_once('=')?.1));
-        let secrets = whole().filter(|x| x.len() >= SECRET_BYTES).chain(values.filter(|x| x.len() >= SECRET_VALUE_BYTES));
+        let secrets =
+            whole().filter(|x| x.len() >= SECRET_BYTES).chain(values.filter(|x| x.len() >= SECRET_VALUE_BYTES));
         secrets.fold(url::masked(text), |text, secret| text.replace(secret, &"*".repeat(secret.len())))
     }
 
@@ -230,11 +232,11 @@ impl Evaluator {
         let (axes, mut shape) = (self.sources.axes(reading, &part), Vec::new());
         for (axis, &len) in axes.iter().zip(part.data.shape()) {
             shape.push(match self.sources.openness.symbols.get(axis) {
-                Some(symbol) => self.d.module.add_symbol(Symbol::new(symbol, 0, None)?)?,
+                Some(symbol) => self.trace.module_mut().add_symbol(Symbol::new(symbol, 0, None)?)?,
                 None => Dim::from(len),
             });
         }
-        let (id, source) = (self.d.given(Type::new(part.data.dtype(), shape)), self.sources.public(&reading.path));
+        let (id, source) = (self.trace.given(Type::new(part.data.dtype(), shape)), self.sources.public(&reading.path));
         let read = Read {
             input: [&source, part.name].join(":").trim_end_matches(':').into(),
             is_withheld: !url::secrets(&reading.path).is_empty(),
@@ -263,17 +265,19 @@ impl Evaluator {
             }
             let read = Read { input: format!("{}:{dtype}", input.read.input), is_cast: true, ..input.read.clone() };
             let input = Input { read, data: rounded(&input.data, dtype)?, ..input.clone() };
-            let own = self.d.given(self.d.ty(id).with_dtype(dtype));
+            let own = self.trace.given(self.trace.ty(id).with_dtype(dtype));
             self.sources.add(own, input);
             return Ok(Some(own));
         }
         let is_move = |op: &Op| matches!(op, Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Gather);
         // Doing a move again in a body would do it at each iteration.
-        let node = self.d.node(id).filter(|node| is_move(&node.op) && self.d.is_local(id) && moves < MAX_MOVES);
-        let Some((op, mut operands)) = node.map(|node| (node.op.clone(), node.operands.clone())) else { return Ok(None) };
+        let node = self.trace.node(id).filter(|node| is_move(&node.op) && self.trace.is_local(id) && moves < MAX_MOVES);
+        let Some((op, mut operands)) = node.map(|node| (node.op.clone(), node.operands.clone())) else {
+            return Ok(None);
+        };
         let Some(source) = self.rounded_by_host(operands[0], dtype, moves + 1)? else { return Ok(None) };
         operands[0] = source;
-        self.d.one(op, &operands).map(Some)
+        self.trace.one(op, &operands).map(Some)
     }
 
     /// How a file stored the column that an array's elements were taken from.
@@ -284,9 +288,11 @@ impl Evaluator {
             if let Some(style) = self.sources.styles.get(&id) {
                 return style.clone();
             }
-            let Some(node) = self.d.node(id).filter(|node| node.results[0] == id) else { continue };
+            let Some(node) = self.trace.node(id).filter(|node| node.results[0] == id) else { continue };
             pending.extend(match node.op {
-                Op::Reshape(_) | Op::Slice { .. } | Op::Gather | Op::Sort { .. } | Op::Scatter(_) => &node.operands[..1],
+                Op::Reshape(_) | Op::Slice { .. } | Op::Gather | Op::Sort { .. } | Op::Scatter(_) => {
+                    &node.operands[..1]
+                }
                 Op::Concat { .. } => &node.operands[..1],
                 Op::Select => &node.operands[1..],
                 _ => &[],
@@ -305,11 +311,13 @@ impl Evaluator {
     /// The input that gives some texts of the program their codes among the open ones.
     pub(super) fn open_codes(&mut self, texts: &[String]) -> Id {
         let known = self.sources.codes.iter().find(|(_, own)| own == texts).map(|(id, _)| *id);
-        known.unwrap_or_else(|| self.sources.codes.push_mut((self.d.given(Type::new(DType::I32, [texts.len()])), texts.into())).0)
+        known.unwrap_or_else(|| {
+            self.sources.codes.push_mut((self.trace.given(Type::new(DType::I32, [texts.len()])), texts.into())).0
+        })
     }
 
     /// The inputs that the host fills and a run `needs`, and the data of those that come from files.
-    pub(super) fn host_inputs(&mut self, needed: &HashSet<Id>) -> Result<(Vec<(String, Id)>, Vec<Tensor>)> {
+    pub(super) fn host_inputs(&mut self, needed: &BTreeSet<Id>) -> Result<(Vec<(String, Id)>, Vec<Tensor>)> {
         let (sources, effects) = (&mut self.sources, &mut self.recorder.effects);
         let used: Vec<_> = sources.inputs.iter().filter(|(id, _)| needed.contains(id)).collect();
         let used_parts: HashSet<_> = used.iter().map(|(_, input)| (&input.reading, &input.read.part)).collect();
@@ -320,7 +328,8 @@ impl Evaluator {
             digests.insert(path, digest(&self.source.fetch(path, None)?));
         }
         for (&id, input) in used {
-            let (digest, takes_all) = (digests.get(&input.reading.path).cloned(), !partly_used.contains(&input.reading));
+            let (digest, takes_all) =
+                (digests.get(&input.reading.path).cloned(), !partly_used.contains(&input.reading));
             effects.reads.push(Read { digest, takes_all, ..input.read.clone() });
             inputs.push((input.read.input.clone(), id));
             data.push(input.data.clone());
@@ -330,7 +339,8 @@ impl Evaluator {
         axes.sort_by_key(|(axis, _)| (!axis.ends_with("rows"), axis.len(), axis.clone()));
         axes.dedup();
         let is_symbol = |axis: &String| sources.openness.symbols.get(axis) == Some(axis);
-        effects.sizes = axes.iter().filter(|(axis, _)| is_symbol(axis)).map(|(x, len)| (x.clone(), *len as i64)).collect();
+        effects.sizes =
+            axes.iter().filter(|(axis, _)| is_symbol(axis)).map(|(x, len)| (x.clone(), *len as i64)).collect();
         for (id, texts) in sources.codes.iter().filter(|(id, _)| needed.contains(id)) {
             let name = format!("{DICTIONARY}.{}", effects.codes.len());
             effects.codes.push((name.clone(), texts.clone()));
@@ -340,8 +350,8 @@ impl Evaluator {
             let symbol = Symbol::new("file_texts", 0, None)?;
             effects.sizes.push((symbol.name().into(), 1));
             effects.dictionary = Some(DICTIONARY.into());
-            let len = self.d.module.add_symbol(symbol)?;
-            inputs.push((DICTIONARY.into(), self.d.given(Type::new(DType::U8, [len]))));
+            let len = self.trace.module_mut().add_symbol(symbol)?;
+            inputs.push((DICTIONARY.into(), self.trace.given(Type::new(DType::U8, [len]))));
         }
         (sources.leak, sources.used_axes) = (sources.find_leak(effects), axes);
         Ok((inputs, data))

@@ -1,10 +1,11 @@
 //! Stages: functions whose result is a message with a header, and which a regulator may watch.
 
+use flowg_ir::trace::{Id, Trace};
 use flowg_ir::{BinaryOp, DType, Op, ReduceOp, State, StateId, Type, UnaryOp};
 use foldhash::HashMap;
 
 use super::Evaluator;
-use crate::draft::{Draft, Id};
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::files::Span;
 use crate::host::{METRIC_WORDS, Status};
@@ -22,7 +23,7 @@ struct Watched {
 }
 
 pub(crate) struct Stages {
-    /// Whether the innermost loop is to end after this turn.
+    /// Whether the innermost loop is to end after this iteration.
     pub(crate) stopping: Variable,
     /// The gravest status, and the fullest bounded array, of the stage at hand.
     status: Variable,
@@ -36,15 +37,15 @@ pub(crate) struct Stages {
 }
 
 impl Stages {
-    pub(crate) fn new(d: &mut Draft) -> Result<Self> {
+    pub(crate) fn new(trace: &mut Trace) -> Result<Self> {
         let [stopping, status, fill] = [DType::Bool, DType::I32, DType::F32]
-            .map(|dtype| d.literal(0, dtype).map(|id| Variable::new("", id.into(), Access::Fixed)));
+            .map(|dtype| trace.literal(0, dtype).map(|id| Variable::new("", id.into(), Access::Fixed)));
         let (open, watched, awake, outboxes) = Default::default();
         Ok(Self { stopping: stopping?, status: status?, fill: fill?, open, watched, awake, outboxes })
     }
 
-    pub(crate) fn restart(&mut self, d: &mut Draft) -> Result<()> {
-        self.variables().iter().zip(Self::new(d)?.variables()).for_each(|(own, fresh)| own.set(fresh.get()));
+    pub(crate) fn restart(&mut self, trace: &mut Trace) -> Result<()> {
+        self.variables().iter().zip(Self::new(trace)?.variables()).for_each(|(own, fresh)| own.set(fresh.get()));
         self.outboxes.clear();
         Ok(())
     }
@@ -76,8 +77,8 @@ impl Evaluator {
                 fail!("there is already a regulated stage `{}`", function.name);
             }
             self.recorder.effects.stages.push(function.name.to_string());
-            let (ty, zero) = (Type::new(DType::I32, [METRIC_WORDS]), self.d.literal(0, DType::I32)?);
-            let slot = self.d.module.add_state(format!("{}{}", State::METRICS, function.name), ty);
+            let (ty, zero) = (Type::new(DType::I32, [METRIC_WORDS]), self.trace.literal(0, DType::I32)?);
+            let slot = self.trace.module_mut().add_state(format!("{}{}", State::METRICS, function.name), ty);
             let header = Variable::new("header", self.measured_header(&Val::None, zero, zero, None)?, Access::Fixed);
             let runs = self.zero_state(&format!("{}.runs", function.name), &zero.into())?;
             self.globals.push(header.clone());
@@ -115,24 +116,24 @@ impl Evaluator {
 
     /// The device's clock, read once a message is complete.
     fn clock(&mut self, message: &Val, otherwise: Id) -> Result<Id> {
-        let has_elements = |id: &Id| self.d.ty(*id).elements().as_const() > Some(0);
+        let has_elements = |id: &Id| self.trace.ty(*id).elements().as_const() > Some(0);
         let last = message.arrays().into_iter().filter(has_elements).max().unwrap_or(otherwise);
-        let (first, rank) = (self.d.literal(0, DType::I32)?, self.d.rank(last));
-        let element = if rank == 0 { last } else { self.d.gather(last, &vec![first; rank])? };
-        self.d.one(Op::Clock, &[element]).and_then(|ticks| self.d.cast(ticks, DType::I32))
+        let (first, rank) = (self.trace.literal(0, DType::I32)?, self.trace.rank(last));
+        let element = if rank == 0 { last } else { self.trace.gather(last, &vec![first; rank])? };
+        self.trace.one(Op::Clock, &[element]).and_then(|ticks| self.trace.cast(ticks, DType::I32))
     }
 
     /// Pairs of vectors: one that has an array's norm, and one whose maximum is its greatest magnitude.
     fn magnitudes(&mut self, array: Id) -> Result<Vec<[Id; 2]>> {
-        let (mut rest, mut pairs) = (self.d.flat(array)?, Vec::new());
-        if self.maps == 0 && self.d.ty(rest).elements().as_const() >= Some(LARGE_OUTBOX) {
+        let (mut rest, mut pairs) = (self.trace.flat(array)?, Vec::new());
+        if self.maps == 0 && self.trace.ty(rest).elements().as_const() >= Some(LARGE_OUTBOX) {
             let parts = self.call_library("_partial_sizes", [rest.into()])?.arrays();
             pairs.push([parts[0], parts[1]]);
             rest = parts[2];
         }
-        if self.d.ty(rest).elements().as_const() != Some(0) {
-            let values = self.d.cast(rest, self.float)?;
-            pairs.push([values, self.d.one(Op::Unary(UnaryOp::Abs), &[values])?]);
+        if self.trace.ty(rest).elements().as_const() != Some(0) {
+            let values = self.trace.cast(rest, self.float)?;
+            pairs.push([values, self.trace.one(Op::Unary(UnaryOp::Abs), &[values])?]);
         }
         Ok(pairs)
     }
@@ -140,28 +141,28 @@ impl Evaluator {
     /// The norm and the greatest magnitude of all arrays in a message. The squares are scaled, so as not to overflow.
     fn sizes_of(&mut self, message: &Val) -> Result<[Id; 2]> {
         let pairs = message.arrays().into_iter().map(|array| self.magnitudes(array)).collect::<Result<Vec<_>>>()?;
-        let (pairs, zero) = (pairs.concat(), self.d.literal(0, self.float)?);
+        let (pairs, zero) = (pairs.concat(), self.trace.literal(0, self.float)?);
         if pairs.is_empty() {
             return Ok([zero; 2]);
         }
         let (mut greatest, mut total) = (zero, zero);
         for &[_, sizes] in &pairs {
-            let most = self.d.one(Op::Reduce { op: ReduceOp::Max, axis: 0 }, &[sizes])?;
-            greatest = self.d.binary(BinaryOp::Max, greatest, most)?;
+            let most = self.trace.one(Op::Reduce { op: ReduceOp::Max, axis: 0 }, &[sizes])?;
+            greatest = self.trace.binary(BinaryOp::Max, greatest, most)?;
         }
-        let (scale, d) = (self.call_library("_scale_for_squares", [greatest.into()])?.arrays()[0], &mut self.d);
+        let (scale, trace) = (self.call_library("_scale_for_squares", [greatest.into()])?.arrays()[0], &mut self.trace);
         for &[values, _] in &pairs {
-            let scaled = d.binary(BinaryOp::Mul, values, scale)?;
-            let squares = d.binary(BinaryOp::Mul, scaled, scaled)?;
-            let sum = d.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[squares])?;
-            total = d.binary(BinaryOp::Add, total, sum)?;
+            let scaled = trace.binary(BinaryOp::Mul, values, scale)?;
+            let squares = trace.binary(BinaryOp::Mul, scaled, scaled)?;
+            let sum = trace.one(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[squares])?;
+            total = trace.binary(BinaryOp::Add, total, sum)?;
         }
-        let root = d.one(Op::Unary(UnaryOp::Sqrt), &[total])?;
-        Ok([d.binary(BinaryOp::Div, root, scale)?, greatest])
+        let root = trace.one(Op::Unary(UnaryOp::Sqrt), &[total])?;
+        Ok([trace.binary(BinaryOp::Div, root, scale)?, greatest])
     }
 
     fn measured_header(&mut self, message: &Val, ticks: Id, status: Id, fill: Option<Id>) -> Result<Val> {
-        let ([norm, max_abs], zero) = (self.sizes_of(message)?, self.d.literal(0, DType::F32)?);
+        let ([norm, max_abs], zero) = (self.sizes_of(message)?, self.trace.literal(0, DType::F32)?);
         let fields = [
             ("norm", norm),
             ("max_abs", max_abs),
@@ -178,11 +179,11 @@ impl Evaluator {
         let own = [self.stages.status.clone(), self.stages.fill.clone()];
         let outer = own.each_ref().map(Variable::id);
         for variable in &own {
-            variable.set(self.d.literal(0, self.d.dtype(variable.id()))?);
+            variable.set(self.trace.literal(0, self.trace.dtype(variable.id()))?);
         }
         let start = self.clock(inbox, runs.id())?;
         let outbox = self.block(&function.body).and_then(|outbox| self.on_device(&outbox))?;
-        let ticks = self.clock(&outbox, start).and_then(|end| self.d.binary(BinaryOp::Sub, end, start))?;
+        let ticks = self.clock(&outbox, start).and_then(|end| self.trace.binary(BinaryOp::Sub, end, start))?;
         self.assume(ticks, super::Interval::of_type(DType::U16).counting());
         let header = self.measured_header(&outbox, ticks, own[0].id(), Some(own[1].id()))?;
 
@@ -195,10 +196,10 @@ impl Evaluator {
         fields[3] = own[0].id();
         let mut updated = fields.iter().copied();
         latest.set(header.map_arrays(|id| Ok(updated.next().unwrap_or(id)))?);
-        runs.set(self.d.with(BinaryOp::Add, runs.id(), 1)?);
+        runs.set(self.trace.with(BinaryOp::Add, runs.id(), 1)?);
         self.publish(slot, [vec![runs.id()], fields].concat())?;
         for (variable, outer) in own.iter().zip(outer) {
-            variable.set(self.d.binary(BinaryOp::Max, outer, variable.id())?);
+            variable.set(self.trace.binary(BinaryOp::Max, outer, variable.id())?);
         }
         self.stages.outboxes.insert(outbox.get().arrays(), latest.get());
         Ok(outbox.get())
@@ -206,16 +207,18 @@ impl Evaluator {
 
     /// The last word is the sum of the others, by which the host knows a reading that a write has torn.
     fn publish(&mut self, slot: StateId, mut words: Vec<Id>) -> Result<()> {
-        let d = &mut self.d;
+        let trace = &mut self.trace;
         for word in &mut words {
-            if d.dtype(*word).is_float() {
-                *word = d.cast(*word, DType::F32).and_then(|single| d.one(Op::Bitcast(DType::I32), &[single]))?;
+            if trace.dtype(*word).is_float() {
+                *word =
+                    trace.cast(*word, DType::F32).and_then(|single| trace.one(Op::Bitcast(DType::I32), &[single]))?;
             }
         }
-        words.push(words[1..].iter().try_fold(words[0], |sum, &word| d.binary(BinaryOp::Add, sum, word))?);
-        let words = words.into_iter().map(|word| d.flat(word)).collect::<Result<Vec<_>>>()?;
-        let record = d.one(Op::Concat { axis: 0 }, &words)?;
-        d.push(Op::Publish(slot), &[record]).map(drop)
+        words.push(words[1..].iter().try_fold(words[0], |sum, &word| trace.binary(BinaryOp::Add, sum, word))?);
+        let words = words.into_iter().map(|word| trace.flat(word)).collect::<Result<Vec<_>>>()?;
+        let record = trace.one(Op::Concat { axis: 0 }, &words)?;
+        trace.push(Op::Publish(slot), &[record])?;
+        Ok(())
     }
 
     /// The header of a message, or of a regulated stage's latest run.
@@ -224,7 +227,7 @@ impl Evaluator {
             Val::Function(stage) => self.stages.watched.get(&stage.function.span).map(|watched| watched.header.get()),
             _ => self.stages.outboxes.get(&message.arrays()).cloned(),
         };
-        let zero = self.d.literal(0, DType::I32)?;
+        let zero = self.trace.literal(0, DType::I32)?;
         known.map_or_else(|| self.on_device(message).and_then(|x| self.measured_header(&x, zero, zero, None)), Ok)
     }
 
@@ -234,8 +237,8 @@ impl Evaluator {
             return Err(Fault::new("a map cannot change a stage's status").help("`assert` and `break` work in a map"));
         }
         let old = self.stages.status.id();
-        let new = self.d.with(BinaryOp::Max, old, status as i32)?;
-        self.stages.status.set(self.d.select(condition, new, old)?);
+        let new = self.trace.with(BinaryOp::Max, old, status as i32)?;
+        self.stages.status.set(self.trace.select(condition, new, old)?);
         Ok(())
     }
 
@@ -244,7 +247,7 @@ impl Evaluator {
         flag.filter(|_| self.maps == 0)
             .cloned()
             .ok_or_else(|| self.expected("a dormant stage", stage))?
-            .set(self.d.literal(is_awake, DType::Bool)?);
+            .set(self.trace.literal(is_awake, DType::Bool)?);
         Ok(Val::None)
     }
 }

@@ -1,14 +1,18 @@
 //! `state`, which outlives a run, and `control`, which the host can also read and write.
 
+use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, CompareOp, DType, Op, State, Type};
 
 use super::Evaluator;
 use super::precision::holds;
-use crate::draft::{Id, Store};
+use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::labels::Labels;
 use crate::syntax::tree::{Pattern, Storage};
 use crate::value::{Access, Val, Variable};
+
+/// A slot, by a value that names it, and what it is to hold at the end.
+pub(crate) type Store = (Id, Id);
 
 pub(crate) struct Stored {
     variable: Variable,
@@ -26,15 +30,19 @@ pub(super) fn control_slot(dtype: DType) -> Type {
 impl Evaluator {
     /// A slot whose name no other has.
     fn slot(&mut self, name: &str, ty: Type) -> Id {
-        let is_taken =
-            self.stored.iter().flat_map(|stored| &stored.slots).any(|&id| self.d.home(id).is_some_and(|x| x.0 == name));
-        self.d.slot(&if is_taken { format!("{name}#{}", self.stored.len()) } else { name.into() }, ty)
+        let is_taken = self
+            .stored
+            .iter()
+            .flat_map(|stored| &stored.slots)
+            .any(|&id| self.trace.slot_of(id).is_some_and(|x| x.0 == name));
+        let name = if is_taken { format!("{name}#{}", self.stored.len()) } else { name.into() };
+        self.trace.slot(&name, ty.clone(), ty)
     }
 
     /// A variable that starts as zeros, and that any call may change.
     pub(super) fn zero_state(&mut self, name: &str, like: &Val) -> Result<Variable> {
         let mut names = like.named_arrays(name).into_iter();
-        let slot = |id| Ok(self.slot(&names.next().expect("each array has a name").0, self.d.ty(id).clone()));
+        let slot = |id| Ok(self.slot(&names.next().expect("each array has a name").0, self.trace.ty(id).clone()));
         let variable = Variable::new(name, like.map_arrays(slot)?, Access::Mutable(0));
         let slots = variable.get().arrays();
         self.stored.push(Stored { variable: variable.clone(), unchanged: slots.clone(), slots, is_control: false });
@@ -49,7 +57,7 @@ impl Evaluator {
 
     fn has_started(&mut self) -> Result<Id> {
         if self.started.is_none() {
-            let yes = self.d.literal(true, DType::Bool)?;
+            let yes = self.trace.literal(true, DType::Bool)?;
             let variable = self.zero_state("started", &yes.into())?;
             self.started = Some(variable.id());
             variable.set(yes);
@@ -80,13 +88,13 @@ impl Evaluator {
     /// The first value is computed in the first run only.
     fn state(&mut self, name: &str, first: impl FnOnce(&mut Self) -> Result<Val>) -> Result<Variable> {
         let globals = self.globals.clone();
-        let (region, value, after) = self.trace(&globals, |e| first(e).and_then(|value| e.on_device(&value)))?;
-        let is_measured = |id: &Id| self.d.shape(*id).iter().any(|dim| self.d.is_measured(dim));
+        let (region, value, after) = self.in_body(&globals, |e| first(e).and_then(|value| e.on_device(&value)))?;
+        let is_measured = |id: &Id| self.trace.shape(*id).iter().any(|dim| self.trace.is_measured(dim));
         if value.arrays().is_empty() || value.arrays().iter().any(is_measured) {
             return Err(self.expected("arrays whose sizes do not depend on data", &value));
         }
         let variable = self.zero_state(name, &value)?;
-        let is_zero = |id: Id| self.d.uniform(id).is_some_and(|number| number.as_f64().to_bits() == 0);
+        let is_zero = |id: Id| self.trace.uniform(id).is_some_and(|number| number.as_f64().to_bits() == 0);
         let pairs = |old: &Val, new: &Val| old.arrays().into_iter().zip(new.arrays()).collect::<Vec<_>>();
         let mut changes: Vec<_> =
             pairs(&variable.get(), &value).into_iter().filter(|&(_, first)| !is_zero(first)).collect();
@@ -94,7 +102,7 @@ impl Evaluator {
             .extend(globals.iter().zip(&after).flat_map(|(old, new)| pairs(&old.get(), new)).filter(|(a, b)| a != b));
         if !changes.is_empty() {
             let (started, (kept, firsts)): (_, (Vec<_>, _)) = (self.has_started()?, changes.into_iter().unzip());
-            let results = self.d.branch(started, [(Default::default(), kept.clone()), (region, firsts)])?;
+            let results = self.branch(started, [(Default::default(), kept.clone()), (region, firsts)])?;
             // Variables that hold one array, as two literals do, are told apart by their order.
             let mut results = kept.into_iter().zip(results).peekable();
             for (variable, new) in [(&variable, &value)].into_iter().chain(globals.iter().zip(&after)) {
@@ -114,50 +122,50 @@ impl Evaluator {
 
     /// The value of a control's words.
     fn of_words(&mut self, words: &[Id], dtype: DType) -> Result<Id> {
-        let d = &mut self.d;
+        let trace = &mut self.trace;
         match *words {
             [low, high] => {
-                let low = d.cast(low, DType::U32).and_then(|low| d.cast(low, DType::I64))?;
-                let high = d.cast(high, DType::I64).and_then(|high| d.with(BinaryOp::Shl, high, 32))?;
-                d.binary(BinaryOp::Or, low, high).and_then(|bits| d.one(Op::Bitcast(dtype), &[bits]))
+                let low = trace.cast(low, DType::U32).and_then(|low| trace.cast(low, DType::I64))?;
+                let high = trace.cast(high, DType::I64).and_then(|high| trace.with(BinaryOp::Shl, high, 32))?;
+                trace.binary(BinaryOp::Or, low, high).and_then(|bits| trace.one(Op::Bitcast(dtype), &[bits]))
             }
-            _ if dtype.is_float() => d.one(Op::Bitcast(dtype), words),
-            _ => d.cast(words[0], dtype),
+            _ if dtype.is_float() => trace.one(Op::Bitcast(dtype), words),
+            _ => trace.cast(words[0], dtype),
         }
     }
 
     /// What a control's slot holds once it is set to a value.
     fn words_of(&mut self, value: Id) -> Result<Id> {
-        let d = &mut self.d;
-        let mut words = vec![d.literal(1, DType::I32)?];
-        match d.dtype(value) {
+        let trace = &mut self.trace;
+        let mut words = vec![trace.literal(1, DType::I32)?];
+        match trace.dtype(value) {
             DType::F64 => {
-                let bits = d.one(Op::Bitcast(DType::I64), &[value])?;
-                words.extend([bits, d.with(BinaryOp::Shr, bits, 32)?]);
+                let bits = trace.one(Op::Bitcast(DType::I64), &[value])?;
+                words.extend([bits, trace.with(BinaryOp::Shr, bits, 32)?]);
             }
-            DType::F32 => words.push(d.one(Op::Bitcast(DType::I32), &[value])?),
+            DType::F32 => words.push(trace.one(Op::Bitcast(DType::I32), &[value])?),
             _ => words.push(value),
         }
-        let words = words.into_iter().map(|word| d.cast(word, DType::I32).and_then(|word| d.flat(word)));
+        let words = words.into_iter().map(|word| trace.cast(word, DType::I32).and_then(|word| trace.flat(word)));
         let words = words.collect::<Result<Vec<_>>>()?;
-        d.one(Op::Concat { axis: 0 }, &words)
+        trace.one(Op::Concat { axis: 0 }, &words)
     }
 
     pub(super) fn control(&mut self, name: &str, first: &Val) -> Result<Variable> {
         let first = self.array(first)?;
-        let dtype = self.d.dtype(first);
-        if self.d.rank(first) > 0 || ![DType::F32, DType::F64, DType::I32, DType::Bool].contains(&dtype) {
+        let dtype = self.trace.dtype(first);
+        if self.trace.rank(first) > 0 || ![DType::F32, DType::F64, DType::I32, DType::Bool].contains(&dtype) {
             return Err(self.expected("one f32, f64, i32 or bool", &first.into()));
         } else if self.recorder.effects.controls.iter().any(|(known, _)| known == name) {
             return Err(Fault::new(format!("there is already a control `{name}`")));
         }
         self.recorder.effects.controls.push((name.into(), dtype));
-        let (slot, d) = (self.slot(&format!("{}{name}", State::CONTROL), control_slot(dtype)), &mut self.d);
-        let count = d.ty(slot).elements().as_const().unwrap_or_default();
-        let words = (0..count).map(|at| d.literal(at, DType::I32).and_then(|at| d.gather(slot, &[at])));
+        let (slot, trace) = (self.slot(&format!("{}{name}", State::CONTROL), control_slot(dtype)), &mut self.trace);
+        let count = trace.ty(slot).elements().as_const().unwrap_or_default();
+        let words = (0..count).map(|at| trace.literal(at, DType::I32).and_then(|at| trace.gather(slot, &[at])));
         let words = words.collect::<Result<Vec<_>>>()?;
-        let (stored, d) = (self.of_words(&words[1..], dtype)?, &mut self.d);
-        let value = d.compare(CompareOp::Ne, words[0], 0).and_then(|is_set| d.select(is_set, stored, first))?;
+        let (stored, trace) = (self.of_words(&words[1..], dtype)?, &mut self.trace);
+        let value = trace.compare(CompareOp::Ne, words[0], 0).and_then(|is_set| trace.select(is_set, stored, first))?;
         self.assume(value, self.interval(first).counting());
         let variable = Variable::new(name, value.into(), Access::Mutable(0));
         self.stored.push(Stored {
@@ -173,8 +181,10 @@ impl Evaluator {
     /// `new` with each array that is wider than its like in `old` in that one's type.
     fn in_types_of(&mut self, old: &Val, new: &Val) -> Result<Val> {
         match (old, new) {
-            (Val::Array(x, Labels::None), Val::Array(y, Labels::None)) if holds(self.d.dtype(*y), self.d.dtype(*x)) => {
-                Ok(self.stored_as(new, self.d.dtype(*x))?.into())
+            (Val::Array(x, Labels::None), Val::Array(y, Labels::None))
+                if holds(self.trace.dtype(*y), self.trace.dtype(*x)) =>
+            {
+                Ok(self.stored_as(new, self.trace.dtype(*x))?.into())
             }
             (Val::Group(x), Val::Group(y)) if x.members.len() == y.members.len() => {
                 y.with(x.members.iter().zip(&y.members).map(|(x, y)| self.in_types_of(x, y)).collect::<Result<_>>()?)

@@ -3,8 +3,8 @@
 use flowg_io::table::{Column, Kind, Style};
 use flowg_ir::{DType, Tensor};
 
-use crate::Error;
 use crate::labels::{Labels, nullable};
+use crate::{Error, ErrorKind};
 
 /// Each element's bits, with the sign of an integer carried through all 64.
 pub(super) fn words(values: &Tensor) -> impl Iterator<Item = u64> {
@@ -48,7 +48,10 @@ pub(crate) fn cells(column: &Column) -> Result<(Tensor, Labels), Error> {
     }
     let (empty, wide) = (labels.empty() as u64, if labels == Labels::Dates { dtype } else { nullable(dtype) });
     if words(values).any(|word| word == empty) {
-        return Err(Error::new(format!("column {:?} has empty cells and {empty}, which marks them", column.name())));
+        return Err(Error::new(
+            ErrorKind::Io,
+            format!("column {:?} has empty cells and {empty}, which marks them", column.name()),
+        ));
     }
     let marked = words(values).enumerate().map(|(row, word)| if is_valid(row) { word } else { empty });
     Ok((tensor(wide, values.shape(), marked)?, labels))

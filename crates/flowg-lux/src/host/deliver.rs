@@ -10,9 +10,9 @@ use flowg_ir::Tensor;
 
 use super::columns::column;
 use super::{Host, format, malformed};
-use crate::Error;
 use crate::effects::{Action, Datum};
 use crate::labels::Labels;
+use crate::{Error, ErrorKind};
 
 const USUAL_FRAME_RATE: f64 = 25.0;
 const USUAL_COLUMNS: usize = 80;
@@ -46,8 +46,8 @@ fn write(path: &Path, value: &Datum, outputs: &[Tensor], Form { rate, styles, bi
             table::write(path, &Table::new(columns.collect::<Result<_, _>>()?)?)?
         }
         (_, "wav") if let Some(rate) = rate => {
- wav::write(path, &wav::Sound { samples: array(value)?.0.clone(), rate: rate.round() as u32, bits })?
- }
+            wav::write(path, &wav::Sound { samples: array(value)?.0.clone(), rate: rate.round() as u32, bits })?
+        }
         (_, "wav") => return refuse("a sound needs its rate, as in `write(path, samples, rate = 44100)`"),
         (_, "gif") => gif::write(path, array(value)?.0, rate.unwrap_or(USUAL_FRAME_RATE))?,
         (Datum::Array(_, labels), _) if *labels != Labels::None => {
@@ -68,7 +68,7 @@ fn ratio(rate: f64) -> (u32, u32) {
 
 impl Host {
     fn writable<'p>(&self, path: &'p str) -> Result<&'p Path, Error> {
-        let refusal = || Error::new(format!("{path}: this host was not allowed to write files"));
+        let refusal = || Error::new(ErrorKind::Denied, format!("{path}: this host was not allowed to write files"));
         self.may_write.then_some(Path::new(path)).ok_or_else(refusal)
     }
 
@@ -90,8 +90,8 @@ impl Host {
         match action {
             Action::Print(text) => Ok(writeln!(console, "{}", format::text(text, outputs, None)?)?),
             Action::Write { path, value, rate, styles, bits } => {
- write(self.writable(path)?, value, outputs, Form { rate: *rate, styles, bits: *bits })
- }
+                write(self.writable(path)?, value, outputs, Form { rate: *rate, styles, bits: *bits })
+            }
             Action::Frame { path, image, rate } => {
                 let file = self.writable(path)?;
                 let video = match self.videos.entry(flowg_ir::files::destination(file)) {

@@ -12,9 +12,9 @@ use flowg_ir::{DType, Tensor, Type};
 use super::columns::cells;
 use super::fit::{Allowance, fitted};
 use super::{Host, malformed};
-use crate::Error;
 use crate::effects::{Decoder, Read};
 use crate::labels::{Labels, fingerprint};
+use crate::{Error, ErrorKind};
 
 /// Whether two sources or destinations are one file, however they are spelled.
 pub(crate) fn is_same_file(a: &str, b: &str) -> bool {
@@ -47,7 +47,7 @@ impl Read {
 
     fn changed(&self, file: &Source, what: impl std::fmt::Display) -> Error {
         let part = if self.part.is_empty() { "it".into() } else { format!("{:?}", self.part) };
-        Error::new(format!("{}: {part} {what}; compile the program again", file.name()))
+        Error::new(ErrorKind::Stale, format!("{}: {part} {what}; compile the program again", file.name()))
     }
 
     fn options(&self) -> Option<Options> {
@@ -55,7 +55,8 @@ impl Read {
             Decoder::Columns(options) => Some(options.clone()),
             Decoder::Table(flags) => {
                 let setters = [Options::doubles, Options::decimal_comma, Options::day_first, Options::header];
-                let set = |options, (set, flag): (fn(_, _) -> _, &Option<bool>)| flag.iter().copied().fold(options, set);
+                let set =
+                    |options, (set, flag): (fn(_, _) -> _, &Option<bool>)| flag.iter().copied().fold(options, set);
                 Some(setters.into_iter().zip(flags).fold(Options::new().doubles(false), set))
             }
             _ => None,
@@ -70,7 +71,8 @@ impl Read {
             spellings_go: self.is_cast || is_first,
         };
         let fit = |wanted: &Labels| {
-            fitted((&values, &labels), (dtype, wanted), allowed).map_err(|now| self.changed(file, format!("now has {now}")))
+            fitted((&values, &labels), (dtype, wanted), allowed)
+                .map_err(|now| self.changed(file, format!("now has {now}")))
         };
         match (self.expected(), &labels) {
             (Some(Labels::OpenTexts), Labels::Texts(texts)) => Ok((values, Some(texts.clone()))),
@@ -106,7 +108,12 @@ impl Read {
             Decoder::Image => return Ok((flowg_io::image::decode(file)?, None)),
             Decoder::Gif => flowg_io::gif::read(file).map(|(frames, rate)| (frames, Some(rate)))?,
             Decoder::Sound => flowg_io::wav::read(file).map(|sound| (sound.samples, Some(sound.rate.into())))?,
-            _ => return Err(Error::new(format!("{}: a compiled program takes a frame as an input", file.name()))),
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::Input,
+                    format!("{}: a compiled program takes a frame as an input", file.name()),
+                ));
+            }
         };
         if let Some((was, now)) = self.rate.zip(rate).filter(|(was, now)| (was - now).abs() > 1e-9 * was) {
             return Err(self.changed(file, format!("now has a rate of {now}, not {was}")));
@@ -121,10 +128,10 @@ fn read_table(file: &Source, options: Options, reads: &[(&Read, &Type)]) -> Resu
     let table = table::read(file, &texts.fold(options, |options, (read, _)| options.text(&read.part)))?;
     table.notes().iter().for_each(|note| file.tell(note));
     let known: BTreeSet<_> = reads.iter().map(|(read, _)| &*read.part).collect();
-    if reads.iter().any(|(read, _)| read.takes_all) {
-        for name in table.columns().iter().map(|column| column.name()).filter(|name| !known.contains(name)) {
-            file.tell(&format!("the program was compiled without the column {name:?}, and does not see it"));
-        }
+    let new = table.columns().iter().map(|column| column.name()).find(|name| !known.contains(name));
+    if let Some(name) = new.filter(|_| reads.iter().any(|(read, _)| read.takes_all)) {
+        let cause = format!("it has a new column {name:?}, and the program uses all columns; compile that again");
+        return Err(Error::new(ErrorKind::Stale, format!("{}: {cause}", file.name())));
     }
     Ok(table)
 }
@@ -134,7 +141,7 @@ fn fill(file: &Source, reads: &[(&Read, &Type)]) -> Result<Vec<Filled>, Error> {
     let first = reads[0].0;
     if first.digest.as_ref().is_some_and(|was| *was != digest(file)) {
         let cause = "it has changed, and the program holds constants that were computed from it; compile that again";
-        return Err(Error::new(format!("{}: {cause}", file.name())));
+        return Err(Error::new(ErrorKind::Stale, format!("{}: {cause}", file.name())));
     }
     let file = &first.encoding.iter().try_fold(file.clone(), |file, label| file.with_encoding(label))?;
     let Some(options) = first.options() else { return reads.iter().map(|(read, ty)| read.decode(file, ty)).collect() };
@@ -175,7 +182,10 @@ impl Host {
         let reads = self.effects.reads.iter().filter(|read| read.source == source);
         let before = self.effects.effects.iter().take(reads.map(|read| read.after).max().unwrap_or(0));
         match before.filter_map(|effect| effect.action.destination()).find(|written| is_same_file(written, path)) {
-            Some(written) => Err(Error::new(format!("{path}: the program writes it, as {written}, before it reads it"))),
+            Some(written) => Err(Error::new(
+                ErrorKind::Stale,
+                format!("{path}: the program writes it, as {written}, before it reads it"),
+            )),
             None => Ok(()),
         }
     }
@@ -185,16 +195,23 @@ impl Host {
         let reads = self.effects.reads.iter().filter(|read| read.decoder != Decoder::Frame);
         let sources: BTreeSet<_> = reads.map(|read| &read.source).collect();
         match sources.into_iter().find(|source| self.destinations().any(|written| is_same_file(source, written))) {
-            Some(path) => Err(Error::new(format!(
-                "{path}: the program reads and rewrites it, so a second run would see its old contents; keep the value \
+            Some(path) => Err(Error::new(
+                ErrorKind::Stale,
+                format!(
+                    "{path}: the program reads and rewrites it, so a second run would see its old contents; keep the value \
                  in `state`, or start the program anew"
-            ))),
+                ),
+            )),
             None => Ok(()),
         }
     }
 
     /// The data of the `open` inputs that files fill, from what each source's file holds now.
-    pub fn read(&self, open: &[(String, Type)], files: &BTreeMap<&str, Source>) -> Result<Vec<(String, Tensor)>, Error> {
+    pub fn read(
+        &self,
+        open: &[(String, Type)],
+        files: &BTreeMap<&str, Source>,
+    ) -> Result<Vec<(String, Tensor)>, Error> {
         let types: BTreeMap<_, _> = open.iter().map(|(name, ty)| (name, ty)).collect();
         let mut pending: Vec<_> =
             self.effects.reads.iter().filter_map(|read| Some((read, *types.get(&read.input)?))).collect();
@@ -217,12 +234,15 @@ impl Host {
     fn with_texts(&self, filled: Vec<(String, Filled)>, dictionary: &str) -> Result<Vec<(String, Tensor)>, Error> {
         let mut open = self.effects.reads.iter().filter(|read| read.meaning == Some(Labels::OpenTexts));
         if let Some(read) = open.find(|read| filled.iter().all(|(input, _)| *input != read.input)) {
-            return Err(Error::new(format!("input {:?} has texts, so it must come from a table", read.input)));
+            return Err(Error::new(
+                ErrorKind::Input,
+                format!("input {:?} has texts, so it must come from a table", read.input),
+            ));
         }
         let of_files = filled.iter().filter_map(|(_, (_, texts))| texts.as_deref()).flatten();
         let all: BTreeSet<_> = of_files.chain(self.effects.codes.iter().flat_map(|(_, texts)| texts)).collect();
         let all: Vec<_> = all.into_iter().cloned().collect();
-        let json = serde_json::to_vec(&all).map_err(Error::new)?;
+        let json = serde_json::to_vec(&all).expect("texts are plain data");
         let mut inputs = vec![(dictionary.to_owned(), Tensor::from_bytes(DType::U8, [json.len()], json)?)];
         for (input, (values, texts)) in filled {
             inputs.push((input, texts.map_or(Ok(values.clone()), |texts| recoded(&values, &texts, &all))?));

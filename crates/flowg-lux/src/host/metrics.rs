@@ -3,7 +3,7 @@
 use flowg_ir::{DType, State, Tensor};
 
 use super::Host;
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 /// A header's six numbers, and their sum.
 pub(crate) const METRIC_WORDS: usize = 7;
@@ -69,15 +69,26 @@ impl Host {
         let slot = format!("{}{name}", State::CONTROL);
         let bits = match controls.iter().find(|(known, _)| known == name).map(|(_, dtype)| *dtype) {
             Some(DType::F64) => {
-                return Ok((slot, Tensor::from_i32([3], &[1, value.to_bits() as i32, (value.to_bits() >> 32) as i32])?));
+                return Ok((
+                    slot,
+                    Tensor::from_i32([3], &[1, value.to_bits() as i32, (value.to_bits() >> 32) as i32])?,
+                ));
             }
             Some(DType::F32) => (value as f32).to_bits() as i32,
             Some(DType::I32) if f64::from(value as i32) == value => value as i32,
             Some(DType::Bool) if value == 0.0 || value == 1.0 => value as i32,
-            Some(dtype) => return Err(Error::new(format!("the control {name:?} is {dtype}, so it cannot be {value}"))),
+            Some(dtype) => {
+                return Err(Error::new(
+                    ErrorKind::Input,
+                    format!("the control {name:?} is {dtype}, so it cannot be {value}"),
+                ));
+            }
             None => {
                 let names: Vec<_> = controls.iter().map(|(name, _)| name).collect();
-                return Err(Error::new(format!("there is no control or dormant stage {name:?}, only {names:?}")));
+                return Err(Error::new(
+                    ErrorKind::Input,
+                    format!("there is no control or dormant stage {name:?}, only {names:?}"),
+                ));
             }
         };
         Ok((slot, Tensor::from_i32([2], &[1, bits])?))

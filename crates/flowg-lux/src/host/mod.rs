@@ -19,8 +19,8 @@ pub(crate) use format::spell_float;
 pub(crate) use metrics::METRIC_WORDS;
 pub use metrics::{Header, Status};
 
-use crate::Error;
 use crate::effects::{Action, Effects, LOG_WORDS, NO_FAILURE};
+use crate::{Error, ErrorKind};
 
 /// How a run ended, if no check failed.
 #[derive(Debug)]
@@ -40,7 +40,7 @@ pub struct Host {
 }
 
 fn malformed() -> Error {
-    Error::new("the program's list of effects does not fit its outputs")
+    Error::new(ErrorKind::Malformed, "the program's list of effects does not fit its outputs")
 }
 
 fn integer(outputs: &[Tensor], output: usize) -> Result<usize, Error> {
@@ -51,7 +51,7 @@ fn integer(outputs: &[Tensor], output: usize) -> Result<usize, Error> {
 impl Host {
     /// The host of the module that has this metadata, if Lux made it. It writes no files until it is allowed to.
     pub fn of(metadata: &Metadata) -> Result<Option<Self>, Error> {
-        let effects = Effects::load(metadata).transpose().map_err(Error::new)?;
+        let effects = Effects::load(metadata)?;
         Ok(effects.map(|effects| Self { effects, may_write: false, videos: HashMap::new() }))
     }
 
@@ -134,7 +134,7 @@ impl Host {
             if self.effects.log.map(|[_, count]| integer(&outputs, count)).transpose()? > Some(LOG_WORDS) {
                 let cause =
                     format!("branches and loops printed more than {LOG_WORDS} numbers, and the later ones are lost");
-                return Err(Error::new(cause));
+                return Err(Error::new(ErrorKind::Check, cause));
             }
             return Ok(Outcome { results, request: None });
         };
@@ -144,7 +144,7 @@ impl Host {
         if check.is_request {
             Ok(Outcome { results, request: Some(message) })
         } else {
-            Err(Error::new(format!("{}: {message}", check.place)))
+            Err(Error::new(ErrorKind::Check, format!("{}: {message}", check.place)))
         }
     }
 

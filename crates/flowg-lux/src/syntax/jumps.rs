@@ -5,7 +5,7 @@ use super::walk::{Item, each};
 use crate::fault::{Fault, Result};
 use crate::files::Span;
 
-/// Set once the rest of a turn is to be left out.
+/// Set once the rest of an iteration is to be left out.
 const SKIPPING: &str = "%skipping";
 
 fn expression(span: Span, kind: Kind) -> Statement {
