@@ -106,7 +106,7 @@ def dsp(data: list[Array], device: str) -> Ways:
 
 def query(name: str, column: int) -> Callable[[list[Array], str], Ways]:
     def peers(data: list[Array], _: str) -> Ways:
-        sys.path.insert(0, str(ROOT / "scripts/lux"))
+        sys.path.insert(0, str(ROOT / "tests/lux"))
         import duckdb
         import tpch
 

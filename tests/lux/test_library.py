@@ -1,14 +1,15 @@
-#!/usr/bin/env python3
 """Compare Lux's standard library with NumPy, SciPy, scikit-learn, Pillow, DuckDB and the gguf package."""
 
 import colorsys
 import csv
+from functools import partial
 from typing import Any
 
 import duckdb
 import gguf
 import numpy as np
-from harness import Array, Desk, main, refuses, same
+import pytest
+from desk import Array, Desk, narrow, refuses, same
 from PIL import Image
 from scipy import linalg, ndimage, signal, special, stats
 from sklearn import cluster, datasets, decomposition, linear_model, metrics, neighbors
@@ -18,19 +19,14 @@ def floats(*shape: int, seed: int = 0) -> Array:
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32).astype(float)
 
 
-def compare(desk: Desk, imports: str, cases: dict[str, Any], within: float = 1e-5, **arrays: Array) -> None:
-    """Each key is an expression, and its value what that must give: an array, or a tuple of them."""
-    found = desk.evaluate(imports, f"({', '.join(cases)},)", **arrays)
-    for text, expected in cases.items():
-        parts = expected if isinstance(expected, tuple) else (expected,)
-        try:
-            same([found.pop(0) for _ in parts], *parts, within=within)
-        except AssertionError as error:
-            raise AssertionError(text) from error
-    assert not found
+def compare(desk: Desk, imports: str, cases: dict[str, Any], within=1e-5, terms=1, **arrays: Array) -> None:
+    """The cases in 32 bits."""
+    check = partial(same, within=within, terms=terms)
+    desk.compare(imports, cases, check, **{name: narrow(array) for name, array in arrays.items()})
 
 
-def check_core(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_core(desk: Desk) -> None:
     x, k = floats(5, 7), np.random.default_rng(1).integers(-9, 9, (5, 7))
     order, rising = np.argsort(x), np.sort(x.ravel())
     cases = {
@@ -59,6 +55,7 @@ def check_core(desk: Desk) -> None:
             x.prod(0),
         ),
         "(cumsum(k, 1), cummax(x, 0), cumprod(x[0]))": (k.cumsum(1), np.maximum.accumulate(x), x[0].cumprod()),
+        "(sort(x[k > 0]), sort(repeat(flatten(k), 999)))": (np.sort(x[k > 0]), np.sort(k.repeat(999))),
         "top_k(x, 2)": (np.sort(x)[:, :-3:-1], order[:, :-3:-1]),
         "searchsorted(sort(flatten(x)), x, right = true)": np.searchsorted(rising, x, "right"),
         "(bincount(abs(k[0]), 10), softmax(x, 0))": (np.bincount(abs(k[0]), minlength=10), special.softmax(x, 0)),
@@ -66,7 +63,8 @@ def check_core(desk: Desk) -> None:
     compare(desk, "", cases, x=x, k=k)
 
 
-def check_stats(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_stats(desk: Desk) -> None:
     x = floats(200, 3) ** 3 + 5
     cases = {
         "(stats.moment(x, 3, 0), stats.variance(x, 0, 1), stats.std(x))": (
@@ -89,7 +87,7 @@ def check_stats(desk: Desk) -> None:
     compare(desk, "stats", cases, x=x)
 
 
-def check_linalg(desk: Desk) -> None:
+def test_linalg(desk: Desk) -> None:
     a, b, tall = floats(9, 9), floats(9, 2), floats(40, 5)
     positive = a @ a.T + np.eye(9)
     cases = {
@@ -106,10 +104,12 @@ def check_linalg(desk: Desk) -> None:
     compare(desk, "linalg", cases, 1e-4, a=a, b=b, tall=tall, positive=positive)
     refuses("singular", lambda: desk.evaluate("linalg", "linalg.inv(reshape(arange(9), [3, 3]) + 0.1)"))
     refuses("not positive definite", lambda: desk.evaluate("linalg", "linalg.cholesky([[1.0, 2.0], [2.0, 1.0]])"))
-    refuses("depend on one another", lambda: desk.evaluate("linalg", "linalg.lstsq(a[:, [0, 1, 0]], a[0])", a=a))
+    refuses(
+        "depend on one another", lambda: desk.evaluate("linalg", "linalg.lstsq(a[:, [0, 1, 0]], a[0])", a=narrow(a))
+    )
 
 
-def check_ml(desk: Desk) -> None:
+def test_ml(desk: Desk) -> None:
     x = floats(300, 4) * [1, 2, 3, 4] + 10
     y = x @ [1, -2, 0.5, 0] + 3 * floats(300)
     labels, blobs = (y > np.median(y)).astype(int), datasets.make_blobs(200, 2, centers=3, random_state=2)[0]
@@ -130,7 +130,7 @@ def check_ml(desk: Desk) -> None:
     compare(desk, "ml", cases, 1e-4, x=x, y=y, labels=labels, blobs=blobs, apart=apart)
 
 
-def check_nn(desk: Desk) -> None:
+def test_nn(desk: Desk) -> None:
     x, w, q, labels = floats(2, 3, 8, 6), floats(4, 3, 3, 2), floats(2, 5, 8), np.array([7, 0, 3, 3, 1])
     padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
     conv = np.array([[signal.correlate(image, one, "valid")[0] for one in w] for image in padded])
@@ -160,7 +160,8 @@ def parts(z: Array) -> tuple[Array, Array]:
     return z.real, z.imag
 
 
-def check_fft(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_fft(desk: Desk) -> None:
     x = floats(2, 1024)
     cases = {
         f"signal.fft((x[0, :{n}], x[1, :{n}]))": parts(np.fft.fft(x[0, :n] + 1j * x[1, :n]))
@@ -170,10 +171,11 @@ def check_fft(desk: Desk) -> None:
         "signal.ifft(x[:, :48])": parts(np.fft.ifft(x[:, :48])),
         "signal.rfft(x[:, :9])": parts(np.fft.rfft(x[:, :9])),
     }
-    compare(desk, "signal", cases | {"signal.irfft((x[0, :9], x[1, :9]))": np.fft.irfft(x[0, :9] + 1j * x[1, :9])}, x=x)
+    cases |= {"signal.irfft((x[0, :9], x[1, :9]))": np.fft.irfft(x[0, :9] + 1j * x[1, :9])}
+    compare(desk, "signal", cases, terms=1024**0.5, x=x)
 
 
-def check_signal(desk: Desk) -> None:
+def test_signal(desk: Desk) -> None:
     x, (b, a) = floats(2, 96), signal.butter(3, 0.3)
     spectra = (
         signal.stft(x, 1, "hamming", 16, 12, boundary=None, padded=False)[2].mT * signal.get_window("hamming", 16).sum()
@@ -194,7 +196,7 @@ def check_signal(desk: Desk) -> None:
     compare(desk, "signal", cases, x=x, a=a, b=b)
 
 
-def check_image(desk: Desk) -> None:
+def test_image(desk: Desk) -> None:
     x, w = special.expit(floats(13, 18, 3)), floats(3, 4)
     gray, hsv = x @ [0.299, 0.587, 0.114], np.apply_along_axis(lambda rgb: np.array(colorsys.rgb_to_hsv(*rgb)), -1, x)
     picture = Image.fromarray(gray.astype(np.float32))
@@ -217,7 +219,7 @@ def check_image(desk: Desk) -> None:
     compare(desk, "image", cases, x=x, w=w, gray=gray, hsv=hsv)
 
 
-def check_random(desk: Desk) -> None:
+def test_random(desk: Desk) -> None:
     draws = "random.uniform(7, [200, 500]), random.normal(8, [100000], 1, 2), random.integers(7, [100000], -3, 4)"
     body = f"({draws}, random.permutation(1, 1000), random.uniform(8, [200, 500]), random.shuffle(1, arange(1000) * 2))"
     uniform, normal, integers, order, other, shuffled = found = desk.evaluate("random", body)
@@ -232,7 +234,8 @@ def check_random(desk: Desk) -> None:
     same(found, *desk.evaluate("random", body))
 
 
-def check_table(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_table(desk: Desk) -> None:
     rng = np.random.default_rng(1)
     rows = [
         [rng.choice(["Oslo", "Rome", "Lima", ""]), rng.integers(4), rng.choice([f"{n / 4}", ""], p=[0.9, 0.1])]
@@ -266,13 +269,11 @@ def check_table(desk: Desk) -> None:
     desk.evaluate("table", start + "\n".join(f'write("{at}.parquet", {text})' for at, text in enumerate(cases)))
     for at, (text, query) in enumerate(cases.items()):
         own, other = (database.sql(sql).fetchall() for sql in (f"from '{desk.folder}/{at}.parquet'", query))
-        rounded = [
-            [[np.float32(x) if isinstance(x, float) else x for x in row] for row in table] for table in (own, other)
-        ]
-        assert rounded[0] == rounded[1], (text, own, other)
+        assert own == other, text
 
 
-def check_codecs(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_codecs(desk: Desk) -> None:
     k, w, x = np.random.default_rng(1).integers(-5, 100, (2, 70)), floats(16, 512), floats(3, 512)
     cases = {
         "decode(codecs.bitpacked(7, -5), codecs.encode_bitpacked(k, 7, -5))[:, :70]": k,
@@ -285,12 +286,9 @@ def check_codecs(desk: Desk) -> None:
     refuses("does not fit the 3 bits", lambda: desk.evaluate("codecs", "codecs.encode_bitpacked(k, 3)", k=k))
 
     kind, writer = gguf.GGMLQuantizationType.Q4_K, "codecs.encode_q4_k(w)"
-    blocks = desk.evaluate("codecs", writer, w=w)[0]
+    blocks = desk.evaluate("codecs", writer, w=narrow(w))[0]
     decoded = gguf.dequantize(blocks.view(np.uint8), kind)
     assert abs(decoded - w).max() < 0.3
     cases = {"decode(codecs.q4_k(), blocks)": decoded, "x @ decode(codecs.q4_k(), blocks).T": x @ decoded.T}
-    compare(desk, "codecs", cases | {"x @ decode(codecs.q4_k(), const(blocks)).T": x @ decoded.T}, blocks=blocks, x=x)
-
-
-if __name__ == "__main__":
-    main(globals(), __doc__)
+    cases |= {"x @ decode(codecs.q4_k(), const(blocks)).T": x @ decoded.T}
+    compare(desk, "codecs", cases, terms=512**0.5, blocks=blocks, x=x)

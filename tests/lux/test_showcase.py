@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Run examples/lux, and compare what they give with outside implementations."""
 
 import http.server
@@ -12,13 +11,15 @@ import threading
 from functools import partial
 
 import numpy as np
-from harness import EXAMPLES, Desk, main, same
+import pytest
+from desk import EXAMPLES, FLOWG, Desk, same
 from PIL import Image
 
 FOLDER = EXAMPLES / "lux"
 
 
-def check_regression(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_regression(desk: Desk) -> None:
     rows = np.genfromtxt(FOLDER / "houses.csv", delimiter=",", skip_header=1)[:, 1:]
     rows = rows[~np.isnan(rows).any(1)]
     bias = np.linalg.lstsq(np.c_[rows[:, :-1], np.ones(len(rows))], rows[:, -1])[0][-1]
@@ -30,18 +31,18 @@ def check_regression(desk: Desk) -> None:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for data in (FOLDER / "houses.csv", "saved.csv", f"http://127.0.0.1:{server.server_port}/houses.csv"):
             desk.run(FOLDER / "regression.lux", data=data)
-            assert "23 of 24 rows" in desk.printed
-            assert f"bias = {bias:.2f}" in desk.printed
+            assert "23 of 24 rows" in desk.out
+            assert f"bias = {bias:.2f}" in desk.out
         server.shutdown()
 
 
-def check_kmeans(desk: Desk) -> None:
+def test_kmeans(desk: Desk) -> None:
     desk.run(FOLDER / "kmeans.lux", count=20000)
-    rows = [line.split() for line in desk.printed.splitlines() if line.strip()[:1] in set("-0123456789")]
+    rows = [line.split() for line in desk.out.splitlines() if line.strip()[:1] in set("-0123456789")]
     assert sorted((round(float(x)), round(float(y))) for x, y, _ in rows) == [(-6, 0), (0, -6), (0, 6), (6, 0)]
 
 
-def check_picture(desk: Desk) -> None:
+def test_picture(desk: Desk) -> None:
     halves = np.zeros((40, 80, 3), np.uint8)
     halves[:, :40], halves[:, 40:] = (250, 10, 5), (255, 250, 255)
     Image.fromarray(halves).save(desk.folder / "in.png")
@@ -49,7 +50,8 @@ def check_picture(desk: Desk) -> None:
     same([np.asarray(Image.open(desk.folder / "out.png"))[10, [2, 20, 37]]], [(255, 0, 0), (0, 0, 0), (255, 255, 255)])
 
 
-def check_video(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_video(desk: Desk) -> None:
     header, levels = b"YUV4MPEG2 W4 H2 F25:1 Ip C444\n", [200, 0, 0, 120]
     frames = [b"FRAME\n" + bytes([16 + level] * 8 + [128] * 16) for level in levels]
     (desk.folder / "in.y4m").write_bytes(header + b"".join(frames))
@@ -58,11 +60,12 @@ def check_video(desk: Desk) -> None:
     assert [frame[0] - 16 for frame in written] == [200, 100, 50, 120]
 
 
-def check_prompt(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_prompt(desk: Desk) -> None:
     """On a terminal: completion, Ctrl-C in an endless loop, and history."""
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "XDG_STATE_HOME": str(desk.folder)}
-    command = [desk.flowg, "repl", "--device", desk.device]
+    command = [FLOWG, "repl", "--device", desk.device]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as child:
 
         def answers(keys: bytes, wanted: bytes, patience: float = 60) -> bool:
@@ -82,7 +85,3 @@ def check_prompt(desk: Desk) -> None:
             assert answers(b"\x1b[A + 1\r", b"4952")
         finally:
             child.kill()
-
-
-if __name__ == "__main__":
-    main(globals(), __doc__)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from duckdb import DuckDBPyConnection
-from harness import Array
+from numpy.typing import NDArray
 
 Q1 = """
 select l_returnflag, l_linestatus, sum(l_quantity), sum(l_extendedprice), sum(l_extendedprice * (1 - l_discount)),
@@ -53,7 +53,7 @@ def export(database: DuckDBPyConnection, folder: Path) -> None:
         database.sql(f"copy {name} to '{folder / name}.parquet'")
 
 
-def columns(database: DuckDBPyConnection, query: str) -> list[Array]:
+def columns(database: DuckDBPyConnection, query: str) -> list[NDArray[np.float64]]:
     """A query's columns as numbers, with flags as their codes. A single cell has no axis."""
     rows = [
         [CODES[cell] if isinstance(cell, str) else float(cell) for cell in row]

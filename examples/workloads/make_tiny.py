@@ -1,15 +1,16 @@
 #!/usr/bin/env python3
-"""Write examples/workloads/tiny.gguf: a llama of one layer with random weights, small enough to keep."""
+"""Write tiny.gguf: a llama of one layer with random weights, small enough to keep."""
+
+from pathlib import Path
 
 import gguf
 import numpy as np
-from harness import EXAMPLES
 
 WIDTH, VOCABULARY = 32, 256
 
 
 def main() -> None:
-    rng, writer = np.random.default_rng(1), gguf.GGUFWriter(EXAMPLES / "workloads/tiny.gguf", "llama")
+    rng, writer = np.random.default_rng(1), gguf.GGUFWriter(Path(__file__).with_name("tiny.gguf"), "llama")
     sizes = {"context_length": 256, "embedding_length": WIDTH, "block_count": 1, "feed_forward_length": WIDTH}
     for key, size in (sizes | {"attention.head_count": 2}).items():
         writer.add_uint32(f"llama.{key}", size)

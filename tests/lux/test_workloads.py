@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Compare examples/workloads with NumPy, SciPy, DuckDB and plain minimax, and make each regulator fire."""
 
 import ctypes
@@ -10,8 +9,9 @@ from typing import Any
 import duckdb
 import gguf
 import numpy as np
+import pytest
 import tpch
-from harness import EXAMPLES, Array, Desk, main, refuses, same
+from desk import EXAMPLES, Array, Desk, refuses, same
 from scipy import signal, sparse, special
 from scipy.io import wavfile
 
@@ -32,13 +32,14 @@ def counting_loader(folder: Path) -> dict[str, str]:
     return {"REAL_VULKAN": real, "LD_LIBRARY_PATH": f"{folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
 
 
-def check_one_submit(desk: Desk) -> None:
+@pytest.mark.vulkan
+def test_one_submit(desk: Desk) -> None:
     is_vulkan = desk.device.startswith("vulkan")
     environment = counting_loader(desk.folder) if is_vulkan else {}
     for name in NAMES:
         desk.run(EXAMPLES / f"workloads/{name}.lux", env=environment)
         assert desk.submits == 1, (name, desk.submits)
-        assert desk.printed.count("vkQueueSubmit: run") == is_vulkan, (name, desk.printed)
+        assert desk.err.count("vkQueueSubmit: run") == is_vulkan, (name, desk.err)
 
 
 def generated(model: dict[str, Array], prompt: list[int], count: int) -> list[int]:
@@ -65,7 +66,7 @@ def generated(model: dict[str, Array], prompt: list[int], count: int) -> list[in
     return tokens
 
 
-def check_attention(desk: Desk) -> None:
+def test_attention(desk: Desk) -> None:
     rng, shapes = np.random.default_rng(1), {"qkv": (96, 32), "out": (32, 32), "up": (64, 32), "down": (32, 64)}
     model = {name: rng.normal(0, 0.4, (2, *shape)) for name, shape in shapes.items()} | {
         "embedding": rng.normal(size=(50, 32))
@@ -93,7 +94,7 @@ def network(graph: dict[str, Array], layers: int, least_spread: float = 0.001) -
     return np.concatenate([h.mean(0), h.max(0)]), depth, h
 
 
-def check_gnn(desk: Desk) -> None:
+def test_gnn(desk: Desk) -> None:
     rng = np.random.default_rng(1)
     graph: dict[str, Array] = {"sources": rng.integers(300, size=2000), "targets": rng.integers(300, size=2000)}
     graph |= {"features": rng.normal(size=(300, 12)), "weights": rng.normal(0, 0.4, (12, 12))}
@@ -130,12 +131,12 @@ def particles(side: int, seed: int = 1) -> dict[str, Array]:
     return {"position": (grid + rng.uniform(0.3, 0.7, grid.shape)) * 1.15, "velocity": rng.normal(0, 2, grid.shape)}
 
 
-def check_physics(desk: Desk) -> None:
+def test_physics(desk: Desk) -> None:
     given = particles(6)
     settings: dict[str, Any] = {"particles": desk.save("p.npz", **given), "box": 7}
     position, velocity, energy = simulated(given, 7, 50)
     found = desk.run(PHYSICS, **settings)
-    same(found, position, velocity, [simulated(given, 7, 0)[2], energy], 0.2, within=1e-4)
+    same(found, position, velocity, [simulated(given, 7, 0)[2], energy], 0.2, within=1e-4, terms=2)
     assert abs(found[2][1] / found[2][0] - 1) < 0.01
     _, _, (first, last), time = desk.run(PHYSICS, "--control=dt=0.1", **settings)
     assert 0.1 < time < 2.5
@@ -146,7 +147,7 @@ def check_physics(desk: Desk) -> None:
     refuses("a bounded array is full", lambda: desk.run(PHYSICS, particles=crowded))
 
 
-def check_database(desk: Desk) -> None:
+def test_database(desk: Desk) -> None:
     database = duckdb.connect()
     tpch.fill(database, 40000)
     tpch.export(database, desk.folder)
@@ -221,7 +222,7 @@ def values_of(board: Array, depth: int) -> list[int]:
     return minimax([[int(stone) for stone in column if stone] for column in board], depth, score)
 
 
-def check_game(desk: Desk) -> None:
+def test_game(desk: Desk) -> None:
     given = boards(4, 16, 28, 38)
     settings: dict[str, Any] = {"boards": desk.save("b.npy", x=given), "moves": 1}
     deep, shallow = (np.array([[values_of(board, depth) for board in given]]) for depth in (6, 4))
@@ -244,7 +245,7 @@ def sound(desk: Desk, level: float) -> Array:
     return samples
 
 
-def check_dsp(desk: Desk) -> None:
+def test_dsp(desk: Desk) -> None:
     quiet = equalized(sound(desk, 0.2), 8000)
     same(desk.run(DSP, sound="in.wav", to="out.wav"), quiet, 0, 1)
     same([wavfile.read(desk.folder / "out.wav")[1]], quiet)
@@ -280,7 +281,7 @@ def continued(x: Array, count: int) -> list[int]:
     return tokens
 
 
-def check_rag(desk: Desk) -> None:
+def test_rag(desk: Desk) -> None:
     rng, embeddings, answers = np.random.default_rng(1), weights()["token_embd"], []
     passages, question = rng.integers(256, size=(100000, 6)), rng.integers(256, size=3)
     for _ in range(2):
@@ -292,7 +293,7 @@ def check_rag(desk: Desk) -> None:
     assert answers[0] != answers[1]
 
 
-def check_game_physics(desk: Desk) -> None:
+def test_game_physics(desk: Desk) -> None:
     given, results = particles(5), []
     given["position"] = given["position"] * [2.4, 1, 1] + [0, 4, 6]
     for board in boards(4, 16):
@@ -308,7 +309,7 @@ def check_game_physics(desk: Desk) -> None:
     assert not np.allclose(results[0], results[1])
 
 
-def check_gnn_database(desk: Desk) -> None:
+def test_gnn_database(desk: Desk) -> None:
     database, results = duckdb.connect(), []
     for rows in (4000, 6000):
         tpch.fill(database, rows)
@@ -327,7 +328,7 @@ def check_gnn_database(desk: Desk) -> None:
     assert not np.allclose(results[0], results[1])
 
 
-def check_dsp_llm(desk: Desk) -> None:
+def test_dsp_llm(desk: Desk) -> None:
     projection, answers = desk.evaluate("random", "random.uniform(1, [129, 32], -0.2, 0.2)")[0], []
     for hertz in (300, 2100):
         wavfile.write(desk.folder / "in.wav", 8000, np.sin(np.arange(5000, dtype="f4") * hertz / 1273) / 4)
@@ -337,7 +338,3 @@ def check_dsp_llm(desk: Desk) -> None:
         answers.append(continued(embeddings, 8))
         same(desk.run(DSP_LLM, sound="in.wav"), answers[-1], embeddings)
     assert answers[0] != answers[1]
-
-
-if __name__ == "__main__":
-    main(globals(), __doc__)
