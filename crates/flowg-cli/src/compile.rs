@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
+use clap::builder::PossibleValuesParser;
+use flowg_compile::schedule::{pass_names, print_after};
 use flowg_emit::{Emitter, Output, Registry, Target};
 use flowg_llm::LanguageModel;
 use flowg_runtime::Model;
@@ -26,7 +28,7 @@ pub(crate) struct Arguments {
     /// Keep only this function [default: all; for a format that holds one, main or else the first]
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
-    /// Where to write [default: NAME.FORMAT in this folder; standard output for text and dot]
+    /// Where to write [default: NAME.FORMAT in this folder; standard output for what is meant to be read]
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -36,6 +38,9 @@ pub(crate) struct Arguments {
     /// What to build kernels for: portable, or a device of this machine
     #[arg(long, value_name = "portable|DEVICE", default_value = "portable")]
     target: String,
+    /// Print each function on stderr, as this pass of the compiler leaves it; repeatable
+    #[arg(long, value_name = "PASS", value_parser = PossibleValuesParser::new(pass_names()))]
+    print_after: Vec<String>,
 }
 
 fn formats() -> String {
@@ -96,8 +101,12 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
             note(format!("the output takes token ids and no text: {reason}"));
         }
     }
+    if !arguments.print_after.is_empty() {
+        let listing = print_after(&module, &target, &arguments.print_after)?;
+        std::io::Write::write_all(&mut std::io::stderr(), listing.as_bytes())?;
+    }
     let mut outputs = module.functions().iter().flat_map(|function| function.outputs());
-    let is_for_flowg = ["fg", "spirv", "text", "dot"].contains(&emitter.name());
+    let is_for_flowg = ["fg", "spirv", "text", "dot", "schedule", "plan", "kernels"].contains(&emitter.name());
     if !is_for_flowg && outputs.any(|(name, _)| name.starts_with("host.")) && module.metadata().get(EFFECTS).is_some() {
         note("outside flowg, what the program would print or write is in the outputs host.N");
     }

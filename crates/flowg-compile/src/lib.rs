@@ -29,6 +29,8 @@ mod target;
 pub mod tuning;
 mod weights;
 
+mod executable;
+
 mod claims;
 #[doc(hidden)]
 pub mod element;
@@ -49,6 +51,7 @@ mod templates;
 mod lower;
 
 pub use error::Error;
+pub use executable::Executable;
 #[doc(hidden)]
 pub use foreign::check_kernel;
 pub use kernel::Kernel;

@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-use std::sync::Arc;
 
-use flowg_compile::{BUFFER_ALIGNMENT, Contents, Plan, Target};
+use flowg_compile::{BUFFER_ALIGNMENT, Contents, Executable, Plan, Target};
 use flowg_io::Error as FileError;
 use flowg_ir::{Bytes, Metadata, Module};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::executable::Code;
-use crate::{Emitter, Error, Executable, Output};
+use crate::{Emitter, Error, Output, spirv};
 
 const FORMAT: &str = "flowg-plan";
 /// The latest. A plan is written in the first [version](version_of) that can hold it.
@@ -87,7 +85,7 @@ impl Emitter for Folder {
         let Output::Path(path) = output else {
             return Err(Error::Stream(io::Error::other("spirv is a folder, so it needs a path")));
         };
-        let executable = Executable::compile(module, target)?;
+        let executable = spirv::compile(module, target)?;
         Ok(flowg_io::write_folder(path, belongs, |folder| write(&executable, folder))?)
     }
 }
@@ -102,9 +100,9 @@ fn checksum(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_string()
 }
 
-/// Version 2 adds kernels with descriptors, and version 3 effects and 64-bit capabilities.
+/// Version 2 adds kernels with descriptors, and version 3 effects, 64-bit capabilities and control words in Control.
 fn version_of(plan: &Plan, target: &Target) -> u32 {
-    if plan.entries.iter().any(|entry| !entry.effects.is_empty()) || target.float64 || target.atomics64 {
+    if plan.entries.iter().any(|entry| !entry.effects.is_empty() || entry.steering.is_some()) || target.float64 || target.atomics64 {
         3
     } else {
         1 + u32::from(plan.kernels.iter().any(|kernel| kernel.descriptors))
@@ -115,17 +113,17 @@ fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
     let plan = executable.plan();
     fs::create_dir(folder.join(KERNELS))?;
     let kernels = plan.kernels.par_iter().enumerate().map(|(index, kernel)| {
-        let code: Vec<u8> = executable.spirv(index).into_iter().flat_map(u32::to_le_bytes).collect();
+        let code = executable.code(index);
         fs::write(folder.join(KERNELS).join(format!("{}.spv", kernel.name)), &code).map(|()| checksum(&code))
     });
     let body = serde_json::value::to_raw_value(&Body {
-        target: executable.target.clone(),
+        target: executable.target().clone(),
         plan: plan.clone(),
         kernel_checksums: kernels.collect::<io::Result<_>>()?,
         weights: write_weights(executable, &folder.join(WEIGHTS))?,
-        metadata: executable.metadata.clone(),
+        metadata: executable.metadata().clone(),
     })?;
-    let version = version_of(plan, &executable.target);
+    let version = version_of(plan, executable.target());
     let envelope = Envelope { format: FORMAT.into(), version, checksum: checksum(body.get().as_bytes()), body: &body };
     fs::write(folder.join(PLAN), serde_json::to_string_pretty(&envelope)? + "\n")
 }
@@ -192,15 +190,14 @@ fn read_body(path: &Path) -> Result<Body, FileError> {
     serde_json::from_str(envelope.body.get()).map_err(|cause| damaged(path, cause))
 }
 
-fn read_kernel(path: &Path, expected: &str) -> Result<Vec<u32>, FileError> {
+fn read_kernel(path: &Path, expected: &str) -> Result<Bytes, FileError> {
     let code = map(path)?;
     if checksum(&code) != expected {
         return Err(damaged(path, "its checksum does not match"));
     }
     match code.as_chunks() {
-        (words @ [magic, _, _, _, _, ..], []) if *magic == SPIRV_MAGIC.to_le_bytes() => {
-            Ok(words.iter().copied().map(u32::from_le_bytes).collect())
-        }
+        // A copy, since the file may change before a device compiles it.
+        ([magic, _, _, _, _, ..], []) if *magic == SPIRV_MAGIC.to_le_bytes() => Ok(code.to_vec().into()),
         _ => Err(damaged(path, "it is not SPIR-V")),
     }
 }
@@ -231,5 +228,5 @@ pub(crate) fn read(folder: &Path) -> Result<Executable, FileError> {
     if blake3::Hasher::new().update_rayon(&file).finalize().to_string() != weights.checksum {
         return Err(damaged(&weights_path, "its checksum does not match"));
     }
-    Ok(Executable { target, metadata, code: Arc::new(Code::Stored { plan, kernels, images }) })
+    Ok(Executable::new(plan, target, images, move |kernel| kernels[kernel].clone()).with_metadata(metadata))
 }

@@ -11,10 +11,10 @@
 //! ```
 
 mod dot;
-mod executable;
 mod folder;
 mod graph;
 mod legal;
+mod listing;
 mod mlir;
 mod onnx;
 mod registry;
@@ -32,8 +32,6 @@ use std::path::{Path, PathBuf};
 use flowg_io::PendingFile;
 use flowg_ir::{FunctionGraph, Module, Node};
 
-#[doc(hidden)]
-pub use executable::Executable;
 pub use flowg_compile::Target;
 pub use registry::Registry;
 #[doc(hidden)]

@@ -10,7 +10,7 @@ use flowg_compile::Target;
 use flowg_io::Error as FileError;
 use flowg_ir::Module;
 
-use crate::{Emitter, Error, Output, dot, folder, graph, mlir, onnx, triton, web};
+use crate::{Emitter, Error, Output, dot, folder, graph, listing, mlir, onnx, triton, web};
 
 /// A set of output formats.
 ///
@@ -61,6 +61,9 @@ impl Registry {
                 Arc::new(triton::Triton),
                 Arc::new(graph::Text),
                 Arc::new(dot::Dot),
+                Arc::new(listing::Listing::Schedule),
+                Arc::new(listing::Listing::Plan),
+                Arc::new(listing::Listing::Kernels),
             ],
         }
     }

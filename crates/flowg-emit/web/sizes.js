@@ -113,7 +113,7 @@ export function bind(manifest, entry, shapes, fixed) {
 }
 
 /**
- * Whether a run is over, from the words of its steering buffer. If it is, `sizes` gets the measured symbols.
+ * Whether a run is over, from the words of its control buffer. If it is, `sizes` gets the measured symbols.
  * @param {Steering} steering
  * @param {Uint32Array} words
  * @param {Sizes} sizes

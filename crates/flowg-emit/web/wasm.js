@@ -48,7 +48,7 @@ export async function open(manifest, file, fixed, onProgress) {
   const inRegion = (/** @type {string} */ region) => [...plan.buffers.keys()].filter((index) => plan.buffers[index].region === region);
   const args = memory.buffer.byteLength;
   const most = plan.entries.flatMap(({ steps }) => steps).reduce((most, step) => Math.max(most, step.buffers.length + step.scalars.length), 0);
-  const lasting = place([...inRegion("heap"), ...inRegion("globals")], fixed, args + 4 * most);
+  const lasting = place([...inRegion("heap"), ...inRegion("globals"), ...inRegion("control")], fixed, args + 4 * most);
   await stream(manifest, file, onProgress, (buffer, offset, piece) => new Uint8Array(memory.buffer).set(piece, places[buffer].start + offset));
   let destroyed = false;
 

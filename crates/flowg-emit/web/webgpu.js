@@ -191,7 +191,7 @@ class WebGpu {
   }
 
   /**
-   * Submits the steps from `first` on, and gives the bytes of the outputs and then of the steering buffer.
+   * Submits the steps from `first` on, and gives the bytes of the outputs and then of the control buffer.
    * @param {Chain} chain
    * @param {Entry} entry
    * @param {number} first

@@ -4,7 +4,7 @@ use flowg_compile::Target;
 use flowg_ir::{Bindings, Module, Tensor};
 use serde::Serialize;
 
-use crate::{EnergyEstimate, Error, Model, Probe, Receipt, Result, Timing};
+use crate::{AnyTensor, EnergyEstimate, Error, Model, Probe, Receipt, Result, Timing};
 
 /// What sort of device it is, in the order that `auto` prefers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -167,6 +167,16 @@ pub trait Device: Send + Sync {
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>>;
 }
 
+/// The bytes of inputs and outputs that have crossed between the host and a device with memory of its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Transfers {
+    /// From the host.
+    pub to_device: u64,
+    /// To the host.
+    pub to_host: u64,
+}
+
 fn cannot(session: &(impl Session + ?Sized), what: &str) -> Error {
     Error::Device(format!(
         "this session on {} cannot {what}; a plain one on cpu or vulkan can",
@@ -181,6 +191,35 @@ pub trait Session: Send {
 
     /// Waits for the oldest run not yet received and gives its outputs, or `None` if there is no such run.
     fn receive(&mut self) -> Result<Option<Vec<Tensor>>>;
+
+    /// As [`run`](Self::run), but the outputs stay in the device's memory, and the inputs may lie there.
+    ///
+    /// Sessions that were loaded on one device pass such tensors to each other with no copy to the host. Any other
+    /// tensor comes by way of the host, and a device with no memory of its own gives host tensors.
+    ///
+    /// ```
+    /// use flowg_ir::{Bindings, Tensor};
+    /// use flowg_runtime::{LuxSource, Model, Workload, select};
+    ///
+    /// let device = select("auto")?;
+    /// let load = |code| {
+    ///     let model = Model::from_lux(LuxSource::new("part.lux", code))?;
+    ///     device.load(&Workload::new(model).expect("main", Bindings::new()), &mut |_, _| ())
+    /// };
+    /// let (mut square, mut total) = (load("fn main(x: f32[2]) { x * x }")?, load("fn main(x: f32[2]) { sum(x) }")?);
+    /// let squares = square.run_resident("main", &[Tensor::from_f32([2], &[3.0, 4.0])?.into()])?;
+    /// assert_eq!(total.run_resident("main", &squares)?[0].to_host()?.to_f32(), [25.0]);
+    /// # Ok::<(), flowg_runtime::Error>(())
+    /// ```
+    fn run_resident(&mut self, function: &str, inputs: &[AnyTensor]) -> Result<Vec<AnyTensor>> {
+        let inputs = inputs.iter().map(AnyTensor::to_host).collect::<Result<Vec<_>, _>>()?;
+        Ok(self.run(function, &inputs)?.into_iter().map(AnyTensor::Host).collect())
+    }
+
+    /// What the runs so far moved.
+    fn transfers(&self) -> Transfers {
+        Transfers::default()
+    }
 
     /// How many runs are worth having queued, so that the device never waits for the host.
     fn queue_depth(&self) -> usize {

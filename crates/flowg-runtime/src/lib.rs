@@ -36,6 +36,7 @@ mod device;
 mod effects;
 mod embedded;
 mod energy;
+mod future;
 mod load;
 mod lux;
 mod model;
@@ -46,15 +47,11 @@ mod select;
 mod signature;
 mod specialize;
 mod tuning;
-mod vulkan;
-#[cfg(feature = "wasm")]
-mod wasm;
-#[cfg(feature = "webgpu")]
-mod webgpu;
+mod vm;
 
 pub use call::{Call, Input};
 pub use chain::{BuiltChain, Chain};
-pub use device::{Device, DeviceInfo, DeviceKind, Session, Workload};
+pub use device::{Device, DeviceInfo, DeviceKind, Session, Transfers, Workload};
 pub use energy::{Calibration, EnergyEstimate, Receipt, StepReceipt, calibrate};
 #[doc(inline)]
 pub use flowg_frontends::gguf::Quantization;
@@ -65,7 +62,8 @@ pub use flowg_io::Datum;
 #[doc(inline)]
 pub use flowg_lux::{Header, Source as LuxSource, Status};
 #[doc(inline)]
-pub use flowg_vm::Timing;
+pub use flowg_vm::{AnyTensor, DeviceTensor, Timing};
+pub use future::AsyncSession;
 pub use effects::Sources;
 pub use load::{LoadOptions, locate};
 #[doc(hidden)]
@@ -105,10 +103,10 @@ pub enum Error {
     /// A graph could not be compiled, or a compiled folder read.
     #[error(transparent)]
     Compile(#[from] flowg_emit::Error),
-    /// Vulkan is missing, or refused the model.
+    /// A driver is missing, or refused the model.
     #[error(transparent)]
     #[doc(hidden)]
-    Vulkan(#[from] flowg_vm::Error),
+    Vm(flowg_vm::Error),
     /// The CPU device refused the model, or its settings.
     #[error(transparent)]
     #[doc(hidden)]
@@ -130,6 +128,12 @@ pub enum Error {
     /// The inputs or dimensions are not what the model takes.
     #[error("{0}")]
     Input(String),
+}
+
+impl From<flowg_vm::Error> for Error {
+    fn from(error: flowg_vm::Error) -> Self {
+        if let flowg_vm::Error::Input(cause) = error { Self::Input(cause) } else { Self::Vm(error) }
+    }
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use flowg_emit::Executable;
+use flowg_compile::Executable;
 use flowg_frontends::{General, checkpoint, onnx, torch};
 use flowg_io::Error as FileError;
 use flowg_ir::{Bindings, Bytes, Dim, Metadata, Module, Precision, Symbol, Tensor, Type, Watch, keys};
@@ -133,7 +133,7 @@ impl Model {
             if !path.join("plan.json").exists() {
                 return refuse("the folder has no plan.json from `--emit spirv`, and no config.json of a checkpoint");
             }
-            return Ok(Self::new(name, "spirv", Form::Compiled(Executable::load(path)?)));
+            return Ok(Self::new(name, "spirv", Form::Compiled(flowg_emit::spirv::load(path)?)));
         }
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lux")) {
             return Self::from_lux(flowg_lux::Source::open(path)?);

@@ -1,17 +1,18 @@
 //! Finding devices by name.
 
 use flowg_cpu::Processor;
+use flowg_vm::Adapter;
 
 use crate::reference::Reference;
-use crate::vulkan::Vulkan;
+use crate::vm::VmDevice;
 use crate::{Device, DeviceInfo, DeviceKind, Error, Objective, Placer, Result};
 
 /// Describes every device. If Vulkan offers none, or `cpu` cannot be set up, the second value says why.
 pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
-    let (vulkan, problem) =
-        Vulkan::all().map_or_else(|error| (Vec::new(), Some(error.into())), |devices| (devices, None));
+    let (gpus, problem) =
+        vulkan().map_or_else(|error| (Vec::new(), Some(error.into())), |devices| (devices, None));
     let cpu = Processor::detect();
-    let devices = vulkan
+    let devices = gpus
         .iter()
         .map(Device::info)
         .chain(webgpu().ok().map(|device| device.info()))
@@ -73,19 +74,19 @@ impl Placer {
 
 fn webgpu() -> Result<Box<dyn Device>> {
     #[cfg(feature = "webgpu")]
-    return Ok(Box::new(crate::webgpu::WebGpu::find()?));
+    return Ok(Box::new(VmDevice::new("webgpu", Adapter::webgpu()?)));
     #[cfg(not(feature = "webgpu"))]
     Err(Error::Device("this flowg was built without its feature webgpu".into()))
 }
 
 fn wasm() -> Result<Box<dyn Device>> {
     #[cfg(feature = "wasm")]
-    return Ok(Box::new(crate::wasm::Wasm));
+    return Ok(Box::new(VmDevice::new("wasm", Adapter::wasm())));
     #[cfg(not(feature = "wasm"))]
     Err(Error::Device("this flowg was built without its feature wasm".into()))
 }
 
-pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {
+pub(crate) fn select_vulkan(name: &str) -> Result<VmDevice> {
     let refuse = |cause: &str| {
         Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N, webgpu, cpu, wasm and ref"))
     };
@@ -97,7 +98,7 @@ pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {
         _ => {
             let index: Option<usize> = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());
             let index = index.ok_or_else(|| refuse(&format!("unknown device {name:?}")))?;
-            let device = Vulkan::all()?.into_iter().nth(index);
+            let device = vulkan()?.into_iter().nth(index);
             let device =
                 device.ok_or_else(|| Error::Device(format!("there is no {name}; `flowg devices` lists them")))?;
             device.adapter.target()?;
@@ -106,10 +107,14 @@ pub(crate) fn select_vulkan(name: &str) -> Result<Vulkan> {
     }
 }
 
-fn best_vulkan() -> Result<Vulkan, flowg_vm::Error> {
-    let best =
-        Vulkan::all()?.into_iter().min_by_key(|device| (device.adapter.usable().is_err(), device.adapter.kind()));
-    let best = best.ok_or_else(|| flowg_vm::Error::NoDriver("the loader finds no device".into()))?;
+fn vulkan() -> Result<Vec<VmDevice>, flowg_vm::Error> {
+    Ok(VmDevice::numbered("vulkan", Adapter::vulkan()?))
+}
+
+fn best_vulkan() -> Result<VmDevice, flowg_vm::Error> {
+    let is_unusable = |device: &VmDevice| matches!(device.adapter.target(), Err(flowg_vm::Error::Unsupported { .. }));
+    let best = vulkan()?.into_iter().min_by_key(|device| (is_unusable(device), device.adapter.description().kind));
+    let best = best.expect("a driver with no device is an error");
     best.adapter.target()?;
     Ok(best)
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use flowg_io::Datum;
 use flowg_ir::{Bindings, Dim, Tensor, Type};
 
-use crate::{Error, Result};
+use crate::{AnyTensor, Error, Result};
 
 /// What a function takes and gives. It prints as `main(x: f32[N]) -> (y: f32[N])`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,26 +56,39 @@ impl Signature {
 
     /// `known`, with the symbols that are whole axes of `inputs`. Refuses inputs of other types or shapes.
     pub fn bind(&self, inputs: &[Tensor], known: &Bindings) -> Result<Bindings> {
+        let bindings = self.bind_types(&inputs.iter().map(Tensor::ty).collect::<Vec<_>>(), known)?;
+        let is_same = |(a, b): (&Tensor, &Tensor)| a.bytes().as_ptr() == b.bytes().as_ptr() || a == b;
+        if self.only_inputs.as_ref().is_some_and(|only| !only.iter().zip(inputs).all(is_same)) {
+            let cause = "this model's graph depends on its inputs' values, so others need a new call";
+            return Err(Error::Input(cause.into()));
+        }
+        Ok(bindings)
+    }
+
+    /// The same for inputs that may lie on a device. They are read only if the graph depends on their values.
+    pub(crate) fn bind_resident(&self, inputs: &[AnyTensor], known: &Bindings) -> Result<Bindings> {
+        match self.only_inputs {
+            Some(_) => self.bind(&inputs.iter().map(AnyTensor::to_host).collect::<Result<Vec<_>, _>>()?, known),
+            None => self.bind_types(&inputs.iter().map(AnyTensor::ty).collect::<Vec<_>>(), known),
+        }
+    }
+
+    /// The part of [`Self::bind`] that needs only the inputs' types.
+    pub(crate) fn bind_types(&self, inputs: &[Type], known: &Bindings) -> Result<Bindings> {
         if inputs.len() != self.inputs.len() {
             return Err(Error::Input(format!("{} inputs were given to {self}", inputs.len())));
         }
         let mut bindings = known.clone();
-        let axes = self.inputs.iter().zip(inputs).flat_map(|((_, ty), tensor)| ty.shape().iter().zip(tensor.shape()));
-        for (symbol, &length) in axes.filter_map(|(dim, length)| Some((dim.as_symbol()?, length))) {
-            bindings.set(symbol, bindings.get(symbol).unwrap_or(length as i64));
+        let axes = self.inputs.iter().zip(inputs).flat_map(|((_, ty), given)| ty.shape().iter().zip(given.shape()));
+        for (symbol, length) in axes.filter_map(|(dim, length)| Some((dim.as_symbol()?, length.as_const()?))) {
+            bindings.set(symbol, bindings.get(symbol).unwrap_or(length));
         }
-        for ((name, ty), tensor) in self.inputs.iter().zip(inputs) {
+        for ((name, ty), given) in self.inputs.iter().zip(inputs) {
             let wanted = ty.map_dims(|dim| dim.substitute(|symbol| bindings.get(symbol).map(Into::into)));
-            if wanted != tensor.ty() {
+            if wanted != *given {
                 let here = if wanted == *ty { String::new() } else { format!(", here {wanted}") };
-                return Err(Error::Input(format!("input {name:?} must be {ty}{here}, but {} was given", tensor.ty())));
+                return Err(Error::Input(format!("input {name:?} must be {ty}{here}, but {given} was given")));
             }
-        }
-        let is_same = |(a, b): (&Tensor, &Tensor)| a.bytes().as_ptr() == b.bytes().as_ptr() || a == b;
-        if self.only_inputs.as_ref().is_some_and(|only| !only.iter().zip(inputs).all(is_same)) {
-            return Err(Error::Input(
-                "this model's graph depends on its inputs' values, so others need a new call".into(),
-            ));
         }
         let broken = |dim: &&Dim| {
             dim.symbols().iter().all(|name| bindings.get(name).is_some())

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Past this many files, the older half goes.
 const MOST_FILES: usize = 4096;
@@ -16,37 +17,43 @@ pub fn cache_folder() -> Option<PathBuf> {
     Some(root.join("flowg"))
 }
 
+/// It holds nothing if the user has no place for it. Dropping one that has grown prunes it.
 pub(crate) struct DiskCache {
-    folder: PathBuf,
+    folder: Option<PathBuf>,
+    grew: AtomicBool,
 }
 
 impl DiskCache {
-    /// The user's cache, if there is a place for one.
-    pub(crate) fn find() -> Option<Self> {
-        Some(Self { folder: cache_folder()?.join("pipelines") })
+    pub(crate) fn find() -> Self {
+        Self { folder: cache_folder().map(|folder| folder.join("pipelines")), grew: AtomicBool::new(false) }
     }
 
-    fn path(&self, key: blake3::Hash) -> PathBuf {
-        self.folder.join(&key.to_hex()[..32])
+    fn path(&self, key: blake3::Hash) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(&key.to_hex()[..32]))
     }
 
     /// Drivers trust the data that they are given, so it is stored behind a checksum.
     pub(crate) fn read(&self, key: blake3::Hash) -> Option<Vec<u8>> {
-        let file = fs::read(self.path(key)).ok()?;
+        let file = fs::read(self.path(key)?).ok()?;
         let (checksum, data) = file.split_first_chunk::<32>()?;
         (blake3::keyed_hash(key.as_bytes(), data) == *checksum).then(|| data.to_vec())
     }
 
     pub(crate) fn write(&self, key: blake3::Hash, data: &[u8]) {
-        let _ = fs::create_dir_all(&self.folder);
-        let _ = flowg_io::write_file(&self.path(key), |out| {
+        let Some(path) = self.path(key) else { return };
+        self.grew.store(true, Ordering::Relaxed);
+        let _ = path.parent().map(fs::create_dir_all);
+        let _ = flowg_io::write_file(&path, |out| {
             out.write_all(blake3::keyed_hash(key.as_bytes(), data).as_bytes())?;
             out.write_all(data)
         });
     }
+}
 
-    pub(crate) fn prune(&self) {
-        let mut files: Vec<_> = fs::read_dir(&self.folder).into_iter().flatten().flatten().collect();
+impl Drop for DiskCache {
+    fn drop(&mut self) {
+        let Some(folder) = self.folder.as_ref().filter(|_| self.grew.load(Ordering::Relaxed)) else { return };
+        let mut files: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().collect();
         if files.len() > MOST_FILES {
             files.sort_by_cached_key(|file| file.metadata().and_then(|metadata| metadata.modified()).ok());
             for file in &files[..files.len() - MOST_FILES / 2] {
@@ -63,13 +70,14 @@ mod tests {
     #[test]
     fn damage_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, key) = (DiskCache { folder: folder.path().join("new") }, blake3::hash(b"kernel"));
+        let cache = DiskCache { folder: Some(folder.path().join("new")), grew: false.into() };
+        let key = blake3::hash(b"kernel");
         assert_eq!(cache.read(key), None);
         cache.write(key, b"code");
         assert_eq!(cache.read(key).unwrap(), b"code");
-        let whole = fs::read(cache.path(key)).unwrap();
+        let whole = fs::read(cache.path(key).unwrap()).unwrap();
         for length in [0, 31, 32, 35] {
-            fs::write(cache.path(key), &whole[..length]).unwrap();
+            fs::write(cache.path(key).unwrap(), &whole[..length]).unwrap();
             assert_eq!(cache.read(key), None);
         }
     }

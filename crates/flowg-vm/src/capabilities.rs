@@ -7,7 +7,7 @@ use flowg_compile::Target;
 
 use crate::error::{Error, Result};
 
-pub(crate) const OVERRIDES: &str = "FLOWG_TARGET";
+const OVERRIDES: &str = "FLOWG_TARGET";
 
 /// All that a device could be asked for. A [`Target`] is one choice among these.
 #[derive(Clone, Debug)]
@@ -31,8 +31,22 @@ pub(crate) struct Capabilities {
 }
 
 impl Capabilities {
+    /// What the user's overrides leave.
+    pub(crate) fn allowed(&self) -> Result<Self> {
+        let mut allowed = self.clone();
+        allowed.apply(&std::env::var_os(OVERRIDES).unwrap_or_default().to_string_lossy())?;
+        Ok(allowed)
+    }
+
+    /// Refuses kernels that were built for more than the device of this name is allowed.
+    pub(crate) fn accept(&self, device: String, target: &Target) -> Result<()> {
+        let lacks = self.allowed()?.lacks(target).join(", ");
+        let cause = format!("the kernels need what it lacks: {lacks}; compile for `--target portable`");
+        if lacks.is_empty() { Ok(()) } else { Err(Error::Unsupported { device, cause }) }
+    }
+
     /// Applies a list such as `subgroup=1,tile=64`.
-    pub(crate) fn apply(&mut self, overrides: &str) -> Result<()> {
+    fn apply(&mut self, overrides: &str) -> Result<()> {
         let refuse = |cause: String| Error::Environment { variable: OVERRIDES, cause };
         for item in overrides.split(',').map(str::trim).filter(|item| !item.is_empty()) {
             if item == "portable" {
@@ -69,7 +83,7 @@ impl Capabilities {
     }
 
     /// The most invocations in a workgroup whose subgroups have this size; 1 stands for any.
-    pub(crate) fn threads(&self, subgroup: u32) -> u32 {
+    fn threads(&self, subgroup: u32) -> u32 {
         if subgroup == 1 {
             self.max_threads
         } else {
@@ -93,7 +107,7 @@ impl Capabilities {
     }
 
     /// What kernels built for `target` may use and the device does not have.
-    pub(crate) fn lacks(&self, target: &Target) -> Vec<String> {
+    fn lacks(&self, target: &Target) -> Vec<String> {
         let mut lacks = Vec::new();
         if target.subgroup != 1 && !self.has_subgroup(target.subgroup) {
             lacks.push(format!("subgroups of {}", target.subgroup));

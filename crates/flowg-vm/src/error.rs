@@ -1,13 +1,11 @@
 //! What can go wrong in the VM.
 
-use ash::vk;
-
 /// Why a device could not be opened, or a plan loaded or run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// There is no loader, or it finds no driver.
-    #[error("no Vulkan driver: {0}; install your GPU's Vulkan driver, or Mesa's lavapipe")]
+    /// The system has no driver of this kind, or the driver finds no device.
+    #[error("{0}")]
     NoDriver(String),
     /// The device lacks something that the VM or the kernels need.
     #[error("{device}: {cause}")]
@@ -45,27 +43,18 @@ pub enum Error {
     #[error("Vulkan validation failed:\n{0}")]
     Validation(String),
     /// A call into the driver failed.
-    #[error("Vulkan could not {action}: {code}")]
+    #[error("{api} could not {action}: {cause}")]
     Driver {
+        /// The kind of driver.
+        api: &'static str,
         /// What was being done.
         action: String,
-        /// The name of the result code.
-        code: String,
+        /// What the driver said.
+        cause: String,
     },
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
-
-/// Names the action that a Vulkan result belongs to.
-pub(crate) trait Action<T> {
-    fn to(self, action: &str) -> Result<T>;
-}
-
-impl<T> Action<T> for Result<T, vk::Result> {
-    fn to(self, action: &str) -> Result<T> {
-        self.map_err(|code| Error::Driver { action: action.into(), code: format!("{code:?}") })
-    }
-}
 
 /// A byte count as people read it.
 pub(crate) fn size(bytes: u64) -> String {

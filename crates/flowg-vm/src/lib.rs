@@ -1,11 +1,11 @@
-//! The Vulkan virtual machine of flowg. It runs any plan of the compiler, and knows no workload.
+//! The virtual machine of flowg: one executor of plans, over a driver for each kind of device. It knows no workload,
+//! and takes kernels as bytes.
 //!
 //! Programs use it through `flowg-runtime`; this interface changes with that crate.
 //!
 //! ```
-//! use flowg_emit::Executable;
 //! use flowg_ir::{Bindings, Builder, DType, Module, Tensor, Type};
-//! use flowg_vm::Machine;
+//! use flowg_vm::{Adapter, Machine};
 //!
 //! let mut module = Module::new();
 //! let mut b = Builder::new(&mut module, "double");
@@ -15,9 +15,8 @@
 //! let function = b.finish()?;
 //! module.add_function(function)?;
 //!
-//! let adapter = &flowg_vm::adapters()?[0];
-//! let executable = Executable::compile(&module, &adapter.target()?)?;
-//! let mut machine = Machine::load(adapter, executable, &Bindings::new(), &[], &mut |_, _| ())?;
+//! let executable = flowg_emit::spirv::compile(&module, &flowg_compile::Target::portable())?;
+//! let mut machine = Machine::load(&Adapter::vulkan()?[0], executable, &Bindings::new(), &[], &mut |_, _| ())?;
 //! let ticket = machine.submit("double", &[Tensor::from_f32([2], &[1.0, 2.5])?], &Bindings::new())?;
 //! assert_eq!(machine.wait(ticket)?[0].to_f32(), [2.0, 5.0]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -26,32 +25,22 @@
 mod adapter;
 mod cache;
 mod capabilities;
-mod chain;
-mod check;
-mod commands;
-mod descriptors;
-mod device;
 mod error;
-mod instance;
-mod layout;
-mod machine;
-mod memory;
-mod outcome;
-mod pipelines;
-mod profile;
-mod record;
-mod regions;
-mod state;
-mod upload;
+mod executor;
+mod hal;
+mod tensor;
+
+mod vulkan;
+#[cfg(feature = "wasm")]
+mod wasm;
+#[cfg(feature = "webgpu")]
+mod webgpu;
 
 #[doc(hidden)]
-pub use adapter::{Adapter, Kind, adapters};
+pub use adapter::{Adapter, Description, Kind, Language};
 pub use cache::cache_folder;
 #[doc(hidden)]
 pub use error::Error;
 #[doc(hidden)]
-pub use machine::{Machine, Ticket};
-#[doc(hidden)]
-pub use profile::{Counters, Timing};
-#[doc(hidden)]
-pub use state::Probe;
+pub use executor::{Counters, Machine, Probe, Ticket, Timing};
+pub use tensor::{AnyTensor, DeviceTensor};

@@ -1,9 +1,9 @@
 //! The VM on the first Vulkan device, with graphs whose results are known.
 
 use flowg_compile::Target;
-use flowg_emit::Executable;
+use flowg_emit::spirv;
 use flowg_ir::{Bindings, Builder, Constant, DType, Dim, Module, Symbol, Tensor, Type, Value};
-use flowg_vm::{Error, Machine};
+use flowg_vm::{Adapter, Error, Machine};
 
 fn function(module: &mut Module, name: &str, body: impl FnOnce(&mut Builder) -> flowg_ir::Result<Value>) {
     let mut b = Builder::new(module, name);
@@ -14,7 +14,7 @@ fn function(module: &mut Module, name: &str, body: impl FnOnce(&mut Builder) -> 
 }
 
 fn try_load(module: &Module, target: &Target, fixed: &Bindings) -> Result<Machine, Error> {
-    Machine::load(&flowg_vm::adapters()?[0], Executable::compile(module, target).unwrap(), fixed, &[], &mut |_, _| ())
+    Machine::load(&Adapter::vulkan()?[0], spirv::compile(module, target).unwrap(), fixed, &[], &mut |_, _| ())
 }
 
 fn load(module: &Module, fixed: &Bindings) -> Machine {
@@ -112,8 +112,8 @@ fn weights_span_allocations_and_staging_blocks() {
         }
         Ok(sum)
     });
-    let adapter = flowg_vm::adapters().unwrap().remove(0).with_allocation_limit(40 << 20);
-    let executable = Executable::compile(&module, &Target::portable()).unwrap();
+    let adapter = Adapter::vulkan().unwrap().remove(0).with_block_limit(40 << 20);
+    let executable = spirv::compile(&module, &Target::portable()).unwrap();
     let mut reports = Vec::new();
     let mut machine =
         Machine::load(&adapter, executable, &Bindings::new(), &[], &mut |done, total| reports.push((done, total)))
@@ -134,7 +134,7 @@ fn arguments_past_the_push_constants_go_through_memory() {
             (0..20).map(|index| b.input(format!("x{index}"), Type::new(DType::I32, [Dim::from(2)]))).collect();
         b.concat(&parts, 0)
     });
-    let executable = Executable::compile(&module, &Target::portable()).unwrap();
+    let executable = spirv::compile(&module, &Target::portable()).unwrap();
     assert!(executable.plan().kernels.iter().any(|kernel| kernel.buffers * 8 > flowg_compile::PUSH_CONSTANT_BYTES));
     let inputs: Vec<_> = (0..20).map(|index| integers([2 * index, 2 * index + 1])).collect();
     assert_eq!(
@@ -149,7 +149,7 @@ fn a_refused_run_leaves_the_machine_usable() {
     let mut refusal =
         |entry, inputs: &[Tensor], bindings| machine.submit(entry, inputs, bindings).unwrap_err().to_string();
     let three = n(3);
-    assert!(refusal("halve", &[], &none).contains("no entry"));
+    assert!(refusal("halve", &[], &none).contains("no function"));
     assert!(refusal("add", &[], &none).contains("takes [i32[2]]"));
     assert!(refusal("add", &[integers(0..3)], &three).contains("fixed at 2"));
     assert_eq!(run(&mut machine, "add", &[integers(1..3)], &none), [1, 2]);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use fastrand::Rng;
 use flowg_compile::Target;
-use flowg_emit::{Executable, Output, Registry};
+use flowg_emit::{Output, Registry, spirv};
 use flowg_ir::{Bindings, DType, Module, Node, Op, Tensor, Type};
 use flowg_runtime::Model;
 
@@ -115,9 +115,9 @@ pub(crate) fn compile(rng: &mut Rng, module: &Module) -> Reached {
         (target.subgroup, target.max_threads, target.shared_bytes) = (32, 1024, 48 << 10);
         (target.integer_dot, target.matrix, target.clock) = (true, Some([16; 3]), true);
     }
-    let Ok(executable) = Executable::compile(module, &target) else {
+    let Ok(executable) = spirv::compile(module, &target) else {
         return if for_cpu.is_ok() { Reached::Compiled } else { Reached::Accepted };
     };
-    (0..executable.plan().kernels.len()).for_each(|kernel| _ = executable.spirv(kernel));
+    (0..executable.plan().kernels.len()).for_each(|kernel| _ = executable.code(kernel));
     Reached::Compiled
 }

@@ -40,7 +40,7 @@ struct EntryWriter<'a> {
     routine: &'a Routine,
     steps: Vec<Step>,
     /// The control buffer, if there is more than one block.
-    steering: Option<usize>,
+    control: Option<usize>,
     /// Working memory that templates ask for, and the steps and the argument that each goes to.
     scratch: Vec<(Lifetime, (Range<usize>, usize))>,
 }
@@ -271,7 +271,7 @@ impl<'a> Lowering<'a> {
             (step.operations, step.per_key) = (writer.routine.most(&operations), work.per_key.clone());
             step.scalars = if arguments.is_some() { scalars.into_iter().map(natural).collect() } else { scalars };
             if let Some(arguments) = arguments.as_mut().filter(|_| loads_scalars) {
-                step.buffers.extend(writer.steering);
+                step.buffers.extend(writer.control);
                 step.scalars = vec![arguments.find_or_add(&step.scalars).into()];
             }
             step
@@ -282,7 +282,7 @@ impl<'a> Lowering<'a> {
     /// Adds the blocks after the first, each behind its control kernels.
     fn controlled(&mut self, writer: &mut EntryWriter<'_>) -> Result<Steering, Error> {
         let routine = writer.routine;
-        let buffer = *writer.steering.insert(self.add_buffer("control", Region::Registers, 0.into()));
+        let buffer = *writer.control.insert(self.add_buffer("control", Region::Control, 0.into()));
         let (mut starts, mut faults, mut words) = (vec![0], Vec::new(), 0);
         for (number, (block, entrances)) in routine.blocks.iter().zip(entrances(routine)).enumerate().skip(1) {
             let (start, first_scratch) = (*starts.push_mut(writer.steps.len()), writer.scratch.len());
@@ -316,7 +316,7 @@ impl<'a> Lowering<'a> {
     }
 
     pub(crate) fn entry(&mut self, routine: &Routine) -> Result<(), Error> {
-        let mut writer = EntryWriter { routine, steps: vec![], steering: None, scratch: vec![] };
+        let mut writer = EntryWriter { routine, steps: vec![], control: None, scratch: vec![] };
         self.block(&mut writer, &routine.blocks[0], None)?;
         let steering = (routine.blocks.len() > 1).then(|| self.controlled(&mut writer)).transpose()?;
 

@@ -1,14 +1,14 @@
 //! The compiler's front door and its result.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
-use flowg_ir::Module;
+use flowg_ir::{Bytes, Module};
 
 use super::{Lowering, support};
 use crate::kernel::Kernel;
 use crate::schedule::{Schedule, conditions, of_a_gpu, schedule};
 use crate::tuning::Tunable;
-use crate::{Contents, Error, Plan, Target};
+use crate::{Contents, Error, Executable, KernelInfo, Plan, Target};
 
 /// A compiled module.
 #[derive(Clone, Debug, Default)]
@@ -16,7 +16,7 @@ pub struct Program {
     pub(crate) plan: Plan,
     pub(crate) kernels: Vec<Kernel>,
     pub(crate) tunables: Vec<Tunable>,
-    pub(crate) contents: HashMap<usize, Contents>,
+    pub(crate) contents: BTreeMap<usize, Contents>,
 }
 
 impl Program {
@@ -46,6 +46,16 @@ impl Program {
     /// What the plan's buffer with this index holds, if it is in the Heap.
     pub fn contents(&self, buffer: usize) -> Option<&Contents> {
         self.contents.get(&buffer)
+    }
+
+    /// The same for a device, which gets each kernel as `print` spells it. `target` is what it was compiled for.
+    pub fn into_executable(
+        self,
+        target: &Target,
+        print: impl Fn(&Kernel, &KernelInfo) -> Bytes + Send + Sync + 'static,
+    ) -> Executable {
+        let (needs, kernels, infos) = (self.needs(target), self.kernels, self.plan.kernels.clone());
+        Executable::new(self.plan, needs, self.contents, move |kernel| print(&kernels[kernel], &infos[kernel]))
     }
 }
 

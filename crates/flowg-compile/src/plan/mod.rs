@@ -42,7 +42,7 @@ pub enum Region {
     Metrics,
     /// Mutable state that outlives a run; zero at load.
     Globals,
-    /// Small values that steer a run; mapped.
+    /// The words that drive indirect dispatch, and small values that the host sets between runs; zero at load.
     Control,
     /// Immutable bulk data, uploaded once.
     Heap,
@@ -143,14 +143,14 @@ impl Entry {
     }
 }
 
-/// A buffer of words through which kernels decide what runs.
+/// The control buffer: words through which kernels decide what runs.
 ///
 /// The host zeroes the first word, the *position*, before a run. After a submit the run is over if the position is
 /// `end`, and has failed if it is [`Self::FIRST_FAULT`] or more. Otherwise the host submits the steps from `resume` on again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Steering {
-    /// Index into [`Plan::buffers`]; it lies in Registers.
+    /// Index into [`Plan::buffers`]; it lies in Control.
     pub buffer: usize,
     /// The position at the end of a run.
     pub end: u32,

@@ -160,3 +160,17 @@ pub fn schedule_observed(module: &Module, target: &Target, observer: &Observer<'
     planner.declare_lasting_slots();
     Ok(planner.schedule)
 }
+
+/// The text of each function, or block of one, as each of `passes` leaves it. Large constants are left out.
+pub fn print_after(module: &Module, target: &Target, passes: &[String]) -> Result<String, Error> {
+    let listing = std::cell::RefCell::new(String::new());
+    let observer = |pass: &str, module: &Module, function: &FunctionGraph| {
+        if passes.iter().any(|wanted| wanted == pass) {
+            let mut alone = module.clone();
+            alone.retain_functions(|_| false);
+            let text = alone.add_function(function.clone()).map_or_else(|e| e.to_string(), |_| alone.to_brief_text());
+            *listing.borrow_mut() += &format!("// after {pass}\n{text}\n");
+        }
+    };
+    schedule_observed(module, target, &observer).map(|_| listing.take())
+}

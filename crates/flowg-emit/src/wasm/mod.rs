@@ -8,8 +8,8 @@ mod code;
 
 use std::io;
 
-use flowg_compile::{Plan, Program, Target};
-use flowg_ir::Module;
+use flowg_compile::{Executable, Plan, Program, Target};
+use flowg_ir::{Bytes, Module};
 use rayon::prelude::*;
 
 use crate::Error;
@@ -87,13 +87,19 @@ impl WasmProgram {
         self.program.plan()
     }
 
+    /// The same for the VM.
+    pub fn into_executable(self) -> Executable {
+        let binary = Bytes::from(self.binary);
+        self.program.into_executable(&Self::target(), move |_, _| binary.clone())
+    }
+
     /// The module.
     pub fn binary(&self) -> &[u8] {
         &self.binary
     }
 
     /// The pages at the start of memory that the module keeps for itself.
-    pub fn pages(&self) -> u32 {
+    pub(crate) fn pages(&self) -> u32 {
         self.pages
     }
 
@@ -103,7 +109,7 @@ impl WasmProgram {
     }
 
     /// Hands `write` all weights, in batches, each with its buffer and its offset there.
-    pub fn weights(&self, mut write: impl FnMut(usize, u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    pub(crate) fn weights(&self, mut write: impl FnMut(usize, u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
         self.weight_sizes().try_for_each(|(buffer, _)| {
             let contents = self.program.contents(buffer).expect("it lies in the Heap");
             crate::folder::each_batch(contents, |offset, batch| write(buffer, offset, batch))

@@ -4,9 +4,8 @@ mod bindings;
 mod code;
 
 use std::collections::BTreeMap;
-use std::io;
 
-use flowg_compile::{Plan, Program, Target};
+use flowg_compile::{Executable, Plan, Program, Target};
 use flowg_ir::Module;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use rayon::prelude::*;
@@ -65,7 +64,7 @@ impl WebProgram {
         })
     }
 
-    /// The name and the bytes of each constant, in the order of [`Self::weights`].
+    /// The name and the bytes of each constant, in the order of their buffers.
     pub(crate) fn weight_sizes(&self) -> impl Iterator<Item = (&str, u64)> {
         self.parts
             .keys()
@@ -77,22 +76,15 @@ impl WebProgram {
         self.parts.values().flatten().filter_map(|&part| Some((part, self.plan.buffers[part].bytes.as_const()? as u64)))
     }
 
-    /// Hands `write` all weights, in batches of whole words, each with its buffer and its offset there.
-    pub fn weights(&self, mut write: impl FnMut(usize, u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    /// The same for the VM.
+    pub fn into_executable(self) -> Executable {
+        let mut contents = BTreeMap::new();
         for (&buffer, parts) in &self.parts {
-            let contents = self.program.contents(buffer).expect("it lies in the Heap");
-            crate::folder::each_batch(contents, |mut start, mut batch| {
-                while !batch.is_empty() {
-                    let offset = start % bindings::PART_BYTES;
-                    let (piece, rest) = batch.split_at(batch.len().min((bindings::PART_BYTES - offset) as usize));
-                    // Only a buffer's last batch can end inside a word.
-                    let padded = (piece.len() % 4 > 0).then(|| [piece, &[0; 4][piece.len() % 4..]].concat());
-                    write(parts[(start / bindings::PART_BYTES) as usize], offset, padded.as_deref().unwrap_or(piece))?;
-                    (start, batch) = (start + piece.len() as u64, rest);
-                }
-                Ok(())
-            })?;
+            let whole = self.program.contents(buffer).expect("it lies in the Heap");
+            let starts = (0..).step_by(bindings::PART_BYTES as usize);
+            let part = |start: u64| whole.slice(start..whole.len().min(start + bindings::PART_BYTES));
+            contents.extend(parts.iter().copied().zip(starts.map(part)));
         }
-        Ok(())
+        Executable::new(self.plan, Self::target(), contents, move |kernel| self.sources[kernel].clone().into_bytes().into())
     }
 }

@@ -29,7 +29,7 @@ fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
 impl Counter {
     /// The counter of a device, if this process may read one.
     pub(super) fn find(device: &DeviceInfo) -> Option<Self> {
-        let address = select_vulkan(&device.id).ok().and_then(|vulkan| vulkan.adapter.pci_address());
+        let address = select_vulkan(&device.id).ok().and_then(|vulkan| vulkan.adapter.description().pci_address);
         #[cfg(feature = "nvml")]
         if let Some(address) = &address
             && let Ok(nvml) = nvml_wrapper::Nvml::init()

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use flowg_ir::{Bindings, DType, Tensor, Watch};
+use flowg_ir::{Bindings, DType, Tensor, Type, Watch};
 
 use super::chain::{Amount, number};
 use super::{Chain, Cost, Costs, EnergyEstimate, Receipt, StepReceipt};
 use crate::placement::Sketch;
-use crate::{DeviceInfo, DeviceKind, Probe, Result, Session, Signature, Timing, Workload};
+use crate::{AnyTensor, DeviceInfo, DeviceKind, Probe, Result, Session, Signature, Timing, Transfers, Workload};
 
 /// Runs of one function at the same sizes.
 #[derive(Default)]
@@ -19,6 +19,13 @@ struct Stretch {
     /// Summed over the runs.
     keys: f64,
     dispatches: f64,
+}
+
+/// An input, as far as the ledger can see it.
+struct Given<'a> {
+    dtype: DType,
+    shape: &'a [usize],
+    on_host: Option<&'a Tensor>,
 }
 
 struct Account {
@@ -53,12 +60,13 @@ impl Account {
         self.transferred + self.open.as_ref().map_or(0.0, |open| open.runs * open.transfer)
     }
 
-    fn stretch(&mut self, inputs: &[Tensor], fixed: &Bindings) -> &mut Stretch {
-        if self.open.as_ref().is_none_or(|open| !open.shapes.iter().eq(inputs.iter().map(Tensor::shape))) {
+    fn stretch(&mut self, inputs: &[Given<'_>], fixed: &Bindings) -> &mut Stretch {
+        if self.open.as_ref().is_none_or(|open| !open.shapes.iter().eq(inputs.iter().map(|input| input.shape))) {
             (self.totals, self.transferred) = (self.totals().collect(), self.transferred());
-            let sizes = self.signature.bind(inputs, fixed).unwrap_or_default();
+            let types: Vec<_> = inputs.iter().map(|it| Type::new(it.dtype, it.shape.iter().copied())).collect();
+            let sizes = self.signature.bind_types(&types, fixed).unwrap_or_default();
             self.open = Some(Stretch {
-                shapes: inputs.iter().map(|input| input.shape().into()).collect(),
+                shapes: inputs.iter().map(|input| input.shape.into()).collect(),
                 amounts: self.chain.steps.iter().map(|step| step.amounts(&sizes)).collect(),
                 transfer: number(&self.chain.transfer, &sizes),
                 ..Stretch::default()
@@ -156,25 +164,31 @@ fn apportion(total: u64, weights: Vec<f64>) -> impl Iterator<Item = u64> {
     })
 }
 
-impl Session for Metered {
-    fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
+impl Metered {
+    /// Enters a run that `start` queues.
+    fn enter<T>(
+        &mut self,
+        function: &str,
+        inputs: &[Given<'_>],
+        start: impl FnOnce(&mut dyn Session) -> Result<T>,
+    ) -> Result<T> {
         let account = self.accounts.iter_mut().find(|account| account.chain.function == function);
         let is_steered = account.as_ref().is_some_and(|account| account.chain.is_steered);
-        let (before, start) = (is_steered.then(|| self.inner.receipt().dispatches), Instant::now());
-        let submitted = self.inner.submit(function, inputs);
+        let (before, started) = (is_steered.then(|| self.inner.receipt().dispatches), Instant::now());
+        let submitted = start(&mut *self.inner);
         // The processor has done the run by now, and any other device has copied the inputs.
-        if let Err(changed) = self.files.check().and_then(|()| Watch::of(inputs.iter().map(Tensor::bytes)).check()) {
+        if let Err(changed) = self.files.check().and_then(|()| Watch::of(inputs.iter().filter_map(|it| Some(it.on_host?.bytes()))).check()) {
             (_, self.queued) = (self.inner.drain(), 0);
             return Err(changed.into());
         }
-        submitted?;
-        self.since = if self.queued == 0 { start } else { self.since };
+        let submitted = submitted?;
+        self.since = if self.queued == 0 { started } else { self.since };
         (self.queued, self.submits) = (self.queued + 1, self.submits + 1.0);
 
-        let Some(account) = account else { return Ok(()) };
+        let Some(account) = account else { return Ok(submitted) };
         let mut keys = 0.0;
         if let Some(input) = account.attends {
-            let given = input.and_then(|input| inputs.get(input)).filter(|given| given.dtype() == DType::I32);
+            let given = input.and_then(|input| inputs.get(input)?.on_host).filter(|given| given.dtype() == DType::I32);
             let seen = given.map_or_else(|| vec![self.keys], Tensor::to_f64).into_iter().map(|at| at.max(0.0) + 1.0);
             keys = seen.clone().sum::<f64>() / seen.len().max(1) as f64;
             self.keys = seen.fold(0.0, f64::max);
@@ -184,16 +198,40 @@ impl Session for Metered {
         let open = account.stretch(inputs, &self.fixed);
         (open.runs, open.keys, open.dispatches) =
             (open.runs + 1.0, open.keys + keys, open.dispatches + dispatches as f64);
-        Ok(())
+        Ok(submitted)
     }
 
-    fn receive(&mut self) -> Result<Option<Vec<Tensor>>> {
-        let outputs = self.inner.receive();
+    /// Notes that the oldest queued run has ended.
+    fn leave(&mut self) {
         if self.queued == 1 {
             self.busy += self.since.elapsed();
         }
         self.queued = self.queued.saturating_sub(1);
+    }
+}
+
+impl Session for Metered {
+    fn submit(&mut self, function: &str, inputs: &[Tensor]) -> Result<()> {
+        let given = inputs.iter().map(|it| Given { dtype: it.dtype(), shape: it.shape(), on_host: Some(it) });
+        self.enter(function, &given.collect::<Vec<_>>(), |session| session.submit(function, inputs))
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<Tensor>>> {
+        let outputs = self.inner.receive();
+        self.leave();
         outputs
+    }
+
+    fn run_resident(&mut self, function: &str, inputs: &[AnyTensor]) -> Result<Vec<AnyTensor>> {
+        self.drain()?;
+        let given = inputs.iter().map(|it| Given { dtype: it.dtype(), shape: it.shape(), on_host: it.as_host() });
+        let outputs = self.enter(function, &given.collect::<Vec<_>>(), |session| session.run_resident(function, inputs));
+        self.leave();
+        outputs
+    }
+
+    fn transfers(&self) -> Transfers {
+        self.inner.transfers()
     }
 
     fn queue_depth(&self) -> usize {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use flowg_ir::{Bindings, Tensor};
 
 use super::layout::Layout;
-use crate::{EnergyEstimate, Error, Probe, Receipt, Result, Session, Signature, Timing, Workload};
+use crate::{EnergyEstimate, Error, Probe, Receipt, Result, Session, Signature, Timing, Transfers, Workload};
 
 pub(super) struct Budgeted {
     inner: Box<dyn Session>,
@@ -74,6 +74,10 @@ impl Session for Budgeted {
 
     fn probe(&mut self, slot: &str) -> Result<Probe> {
         self.inner.probe(slot)
+    }
+
+    fn transfers(&self) -> Transfers {
+        self.inner.transfers()
     }
 
     fn device_bytes(&self) -> u64 {

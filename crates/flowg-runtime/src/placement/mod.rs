@@ -209,7 +209,7 @@ impl Device for Placer {
             let layout = layouts.next().expect("there is a layout, and the last one returns");
             let session = match self.load_as(&layout, workload, progress) {
                 // Some limits show only when kernels are written, or memory is allocated.
-                Err(Error::Compile(_) | Error::Cpu(_) | Error::Vulkan(flowg_vm::Error::TooLarge { .. }))
+                Err(Error::Compile(_) | Error::Cpu(_) | Error::Vm(flowg_vm::Error::TooLarge { .. }))
                     if layouts.peek().is_some() =>
                 {
                     continue;

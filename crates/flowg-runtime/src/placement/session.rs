@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use flowg_ir::{Bindings, DType, Tensor};
 
 use super::split::{Route, Stage};
-use crate::{EnergyEstimate, Error, Probe, Receipt, Result, Session, Signature, Timing};
+use crate::{EnergyEstimate, Error, Probe, Receipt, Result, Session, Signature, Timing, Transfers};
 
 pub(super) struct Staged {
     /// By device.
@@ -111,6 +111,11 @@ impl Session for Staged {
 
     fn probe(&mut self, slot: &str) -> Result<Probe> {
         self.owner(slot, |session| session.probe(slot))
+    }
+
+    fn transfers(&self) -> Transfers {
+        let add = |sum: Transfers, part: Transfers| Transfers { to_device: sum.to_device + part.to_device, to_host: sum.to_host + part.to_host };
+        self.sessions.iter().flatten().map(|session| session.transfers()).fold(Transfers::default(), add)
     }
 
     /// Those of the first device, which a limit is meant for.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flowg_compile::Target;
-use flowg_emit::{Executable, Output, Registry};
+use flowg_emit::{Output, Registry, spirv};
 use flowg_ir::{Builder, CustomKernel, CustomOp, DType, Dim, Metadata, Module, Op, Symbol, Tensor, Type};
 use flowg_runtime::{Model, Session, Workload, select};
 
@@ -66,7 +66,7 @@ fn a_kernel_agrees_with_its_body_in_and_out_of_a_loop() {
 fn a_kernel_with_no_body_runs_from_every_form_and_stays_in_bounds() {
     let kernel = wgsl(BINDINGS, 64, "y[id.x] = x[id.x + 1u]; y[id.x + 1000000u] = 9.0;");
     let module = around(kernel, Metadata::new());
-    let executable = Executable::compile(&module, &Target::portable()).unwrap();
+    let executable = spirv::compile(&module, &Target::portable()).unwrap();
     let spirv = executable.spirv(executable.plan().kernels.iter().position(|kernel| kernel.descriptors).unwrap());
     let (folder, registry) = (tempfile::tempdir().unwrap(), Registry::new());
     let stored = ["fg", "spirv"].map(|format| {

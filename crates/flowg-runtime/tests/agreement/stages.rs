@@ -1,7 +1,7 @@
 //! Chains of stages from Rust, and Lux's maps in the stored forms.
 
 use flowg_compile::Target;
-use flowg_emit::Executable;
+use flowg_emit::spirv;
 use flowg_ir::{Bindings, Module, Tensor};
 use flowg_runtime::{Chain, LuxSource, Model, Status};
 
@@ -68,7 +68,7 @@ fn the_header_of_a_large_outbox_counts_every_element() {
 fn a_chain_takes_spirv_with_constants() {
     let source = format!("kernel k(x, c) -> f32[2] from \"\"\"{SHIFT}\"\"\"\nfn main(x: f32[2]) {{ k(x, x) }}");
     let model = Model::from_lux(LuxSource::new("k", &source)).unwrap();
-    let executable = Executable::compile(model.graph().unwrap(), &Target::portable()).unwrap();
+    let executable = spirv::compile(model.graph().unwrap(), &Target::portable()).unwrap();
     let words = executable.spirv(executable.plan().kernels.iter().position(|kernel| kernel.descriptors).unwrap());
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("shift {1}.spv");
@@ -106,7 +106,7 @@ fn damaged_programs_never_panic() {
         let (from, to) = (random.usize(..words.len()), random.usize(..words.len()));
         words[to] = words[from];
         match LuxSource::new("damaged.lux", &words.concat()).compile(&Bindings::new()) {
-            Ok(program) => compiled += usize::from(Executable::compile(program.module(), &Target::portable()).is_ok()),
+            Ok(program) => compiled += usize::from(spirv::compile(program.module(), &Target::portable()).is_ok()),
             Err(error) => assert!(error.to_string().contains("damaged.lux:"), "{}\n{error}", words.concat()),
         }
     }

@@ -1,0 +1,29 @@
+//! Prints the Kernel IR as SPIR-V 1.5 for Vulkan.
+//!
+//! A kernel of flowg's has no descriptor sets: its buffers are device addresses in its arguments.
+
+mod code;
+mod declarations;
+
+use std::path::Path;
+
+use flowg_compile::{Executable, Kernel, Target};
+use flowg_ir::{Bytes, Module};
+
+use crate::{Error, folder};
+
+/// The SPIR-V module of `kernel`, with the entry point `main`.
+pub fn words(kernel: &Kernel) -> Vec<u32> {
+    kernel.foreign.as_ref().map_or_else(|| code::print(kernel), |foreign| foreign.spirv.clone())
+}
+
+/// Compiles every function of `module`.
+pub fn compile(module: &Module, target: &Target) -> Result<Executable, Error> {
+    let print = |kernel: &Kernel, _: &_| Bytes::from(Vec::from_iter(words(kernel).into_iter().flat_map(u32::to_le_bytes)));
+    Ok(flowg_compile::compile(module, target)?.into_executable(target, print).with_metadata(module.metadata().clone()))
+}
+
+/// Reads a folder that the `spirv` emitter wrote, checking every file against its checksum.
+pub fn load(path: &Path) -> Result<Executable, Error> {
+    Ok(folder::read(path)?)
+}

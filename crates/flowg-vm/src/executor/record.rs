@@ -1,0 +1,88 @@
+//! A chain as a list of commands: inputs in, dispatches, outputs out.
+
+use flowg_compile::{BUFFER_ALIGNMENT, Plan};
+
+use super::chain::{Chain, Route, Transfer};
+use super::pipelines::Pipelines;
+use crate::hal::{Block, Command, Dispatch, Span};
+
+/// The memory through which one run's inputs and outputs pass.
+pub(crate) struct Staging {
+    pub(crate) mapped: Block,
+    /// Takes the direct inputs, if the driver has memory for them.
+    pub(crate) near: Option<Block>,
+}
+
+/// What a chain is recorded against.
+pub(crate) struct Recorder<'a> {
+    plan: &'a Plan,
+    pipelines: &'a Pipelines,
+    chain: &'a Chain,
+    mapped: &'a Block,
+    /// Where each buffer lies, by index.
+    spans: Vec<Option<Span>>,
+    /// Whether to run the dispatches one at a time, between timestamps.
+    pub(crate) timed: bool,
+}
+
+impl<'a> Recorder<'a> {
+    pub(crate) fn new(
+        plan: &'a Plan,
+        pipelines: &'a Pipelines,
+        chain: &'a Chain,
+        mut spans: Vec<Option<Span>>,
+        staging: &'a Staging,
+    ) -> Self {
+        for (transfers, block) in [(&chain.inputs, staging.near.as_ref()), (&chain.outputs, Some(&staging.mapped))] {
+            for Transfer { buffer, offset, .. } in transfers.iter().filter(|transfer| transfer.route == Route::Direct) {
+                let moved = |(block, span): (&Block, &Span)| Span::new(block, *offset, span.bytes);
+                spans[*buffer] = block.zip(spans[*buffer].as_ref()).map(moved);
+            }
+        }
+        Self { plan, pipelines, chain, mapped: &staging.mapped, spans, timed: false }
+    }
+
+    fn span(&self, buffer: usize) -> &Span {
+        self.spans[buffer].as_ref().expect("every buffer of a chain has a place")
+    }
+
+    /// Each staged transfer's span in the mapped block, and on the device.
+    fn staged(&self, transfers: &'a [Transfer]) -> impl Iterator<Item = (Span, Span)> {
+        let staged = transfers.iter().chain(&self.chain.status).filter(|transfer| transfer.route == Route::Staged);
+        staged.map(|it| (Span::new(self.mapped, it.offset, it.bytes), self.span(it.buffer).at(0, it.bytes)))
+    }
+
+    /// A run's first submit, or one that resumes it at a dispatch.
+    pub(crate) fn commands(&self, resume: Option<usize>) -> Vec<Command> {
+        let (chain, mut commands) = (self.chain, Vec::new());
+        if resume.is_none() {
+            commands.extend(self.staged(&chain.inputs).filter_map(|(host, device)| Command::copy(host, &device)));
+        }
+        commands.extend(self.timed.then_some(Command::Timestamp));
+        let mut after_direct = true;
+        for launch in &chain.launches[resume.unwrap_or(0)..] {
+            let step = &self.plan.entries[chain.entry].steps[launch.step];
+            let counts = step.indirect.zip(chain.status.as_ref());
+            let indirect = counts.map(|(word, status)| self.span(status.buffer).at(4 * word as u64, 12));
+            let reads_new_counts = std::mem::replace(&mut after_direct, indirect.is_none()) && indirect.is_some();
+            commands.extend((launch.barrier || reads_new_counts || self.timed).then_some(Command::Barrier));
+            let bound = |(argument, &buffer): (usize, &usize)| {
+                let span = self.span(buffer);
+                let readable = span.bytes.max(1).next_multiple_of(BUFFER_ALIGNMENT);
+                span.at(0, launch.lengths.get(argument).copied().unwrap_or(readable))
+            };
+            commands.push(Command::Dispatch(Dispatch {
+                pipeline: self.pipelines.get(step.kernel).clone(),
+                buffers: step.buffers.iter().enumerate().map(bound).collect(),
+                scalars: launch.scalars.clone(),
+                groups: launch.groups,
+                indirect,
+            }));
+            commands.extend(self.timed.then_some(Command::Timestamp));
+        }
+        // Also when no kernel ran, since an output may be an input.
+        commands.push(Command::Barrier);
+        commands.extend(self.staged(&chain.outputs).filter_map(|(host, device)| Command::copy(device, &host)));
+        commands
+    }
+}
