@@ -99,6 +99,17 @@ use_lavapipe() {
   export VK_ICD_FILENAMES
 }
 
+# Makes PoCL, an OpenCL driver for CPUs, the only device of that API.
+use_pocl() {
+  local prefix=$tools/opencl
+  if have micromamba; then
+    conda_packages "$prefix" pocl-cpu ocl-icd
+    export OPENCL_DYLIB_PATH=$prefix/lib/libOpenCL.so.1 OCL_ICD_VENDORS=$prefix/etc/OpenCL/vendors
+  else
+    debian_packages pocl-opencl-icd ocl-icd-opencl-dev
+  fi
+}
+
 # Turns lavapipe's optimizer off, for suites of many small kernels that take longer to compile than to run.
 compile_quickly() { export GALLIVM_PERF=nopt; }
 

@@ -111,7 +111,9 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
         note("outside flowg, what the program would print or write is in the outputs host.N");
     }
     for source in model.withheld_sources()?.iter().filter(|_| is_for_flowg) {
-        note(format!("it holds neither the password nor the query of {source}; give a run the whole URL with --source"));
+        note(format!(
+            "it holds neither the password nor the query of {source}; give a run the whole URL with --source"
+        ));
     }
     match path {
         Some(path) => {

@@ -25,7 +25,13 @@ impl Executable {
         contents: BTreeMap<usize, Contents>,
         code: impl Fn(usize) -> Bytes + Send + Sync + 'static,
     ) -> Self {
-        Self { target, metadata: Metadata::default(), plan: plan.into(), contents: contents.into(), code: Arc::new(code) }
+        Self {
+            target,
+            metadata: Metadata::default(),
+            plan: plan.into(),
+            contents: contents.into(),
+            code: Arc::new(code),
+        }
     }
 
     /// The same, with the metadata of the module that it came from.

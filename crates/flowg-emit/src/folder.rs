@@ -102,7 +102,10 @@ fn checksum(bytes: &[u8]) -> String {
 
 /// Version 2 adds kernels with descriptors, and version 3 effects, 64-bit capabilities and control words in Control.
 fn version_of(plan: &Plan, target: &Target) -> u32 {
-    if plan.entries.iter().any(|entry| !entry.effects.is_empty() || entry.steering.is_some()) || target.float64 || target.atomics64 {
+    if plan.entries.iter().any(|entry| !entry.effects.is_empty() || entry.steering.is_some())
+        || target.float64
+        || target.atomics64
+    {
         3
     } else {
         1 + u32::from(plan.kernels.iter().any(|kernel| kernel.descriptors))

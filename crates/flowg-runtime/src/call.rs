@@ -140,7 +140,12 @@ impl Model {
 
     /// The same for a file that has been mapped, and perhaps been given an encoding.
     #[doc(hidden)]
-    pub fn parse_inputs(&self, function: &str, file: &flowg_io::Source, name: Option<&str>) -> Result<Vec<(String, Datum)>> {
+    pub fn parse_inputs(
+        &self,
+        function: &str,
+        file: &flowg_io::Source,
+        name: Option<&str>,
+    ) -> Result<Vec<(String, Datum)>> {
         let (inputs, path) = (self.inputs(function)?, file.path());
         let find = |name: &str| inputs.iter().find(|input| input.name == name);
         let datum = match flowg_io::parse(file, &|key| key.and_then(find).or(name.and_then(find))?.ty.clone())? {

@@ -52,6 +52,7 @@ mod vm;
 pub use call::{Call, Input};
 pub use chain::{BuiltChain, Chain};
 pub use device::{Device, DeviceInfo, DeviceKind, Session, Transfers, Workload};
+pub use effects::Sources;
 pub use energy::{Calibration, EnergyEstimate, Receipt, StepReceipt, calibrate};
 #[doc(inline)]
 pub use flowg_frontends::gguf::Quantization;
@@ -64,7 +65,6 @@ pub use flowg_lux::{Header, Source as LuxSource, Status};
 #[doc(inline)]
 pub use flowg_vm::{AnyTensor, DeviceTensor, Timing};
 pub use future::AsyncSession;
-pub use effects::Sources;
 pub use load::{LoadOptions, locate};
 #[doc(hidden)]
 pub use lux::Probe;

@@ -20,7 +20,12 @@ pub struct Repl {
 impl Repl {
     /// One with no values yet.
     pub fn new(device: Box<dyn Device>) -> Result<Self> {
-        Ok(Self { prompt: Prompt::new(crate::lux::served(Source::new("input", "")))?, device, session: None, host: None })
+        Ok(Self {
+            prompt: Prompt::new(crate::lux::served(Source::new("input", "")))?,
+            device,
+            session: None,
+            host: None,
+        })
     }
 
     /// Whether more lines must follow before text can run.

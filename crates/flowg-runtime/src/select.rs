@@ -9,8 +9,7 @@ use crate::{Device, DeviceInfo, DeviceKind, Error, Objective, Placer, Result};
 
 /// Describes every device. If Vulkan offers none, or `cpu` cannot be set up, the second value says why.
 pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
-    let (gpus, problem) =
-        vulkan().map_or_else(|error| (Vec::new(), Some(error.into())), |devices| (devices, None));
+    let (gpus, problem) = vulkan().map_or_else(|error| (Vec::new(), Some(error.into())), |devices| (devices, None));
     let cpu = Processor::detect();
     let devices = gpus
         .iter()

@@ -25,7 +25,11 @@ impl VmDevice {
 
     /// The devices `FAMILY:0`, `FAMILY:1` and so on.
     pub(crate) fn numbered(family: &str, adapters: Vec<Adapter>) -> Vec<Self> {
-        adapters.into_iter().enumerate().map(|(index, adapter)| Self::new(format!("{family}:{index}"), adapter)).collect()
+        adapters
+            .into_iter()
+            .enumerate()
+            .map(|(index, adapter)| Self::new(format!("{family}:{index}"), adapter))
+            .collect()
     }
 
     /// What kernels are built for: this device, the workload's largest sizes, and what tuning has found.

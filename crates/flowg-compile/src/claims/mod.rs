@@ -129,6 +129,27 @@ fn has_matmul_tiles(target: &Target) -> bool {
 }
 
 impl Template {
+    /// Every template.
+    pub const ALL: [Self; 14] = {
+        use Template::*;
+        [
+            Map,
+            Each,
+            Reduce,
+            Scan,
+            LongScan,
+            Sort,
+            Radix,
+            Custom,
+            Matvec,
+            Matmul,
+            TileMatmul,
+            Attention,
+            TileAttention,
+            Recurrence,
+        ]
+    };
+
     /// The template whose loops compute `node`, if it is more than an expression of its operands' elements.
     pub(crate) fn anchored_by(graph: &FunctionGraph, node: &Node, target: &Target) -> Option<Self> {
         match node.op() {

@@ -16,9 +16,9 @@ pub(super) fn split(module: &mut Module, graph: &FunctionGraph) -> Result<Functi
         if !is_long(r.node()) {
             return Ok(None);
         }
-        let mut parts = r.operands().to_vec();
+        let (op, mut parts) = (r.op().clone(), r.operands().to_vec());
         while parts.len() > 1 {
-            let join = |parts: &[Value]| if let [only] = parts { Ok(*only) } else { Ok(r.keep(parts)?[0]) };
+            let join = |parts: &[Value]| if let [only] = parts { Ok(*only) } else { Ok(r.push(op.clone(), parts)?[0]) };
             parts = parts.chunks(MOST_PARTS).map(join).collect::<Result<_>>()?;
         }
         Ok(Some(parts))

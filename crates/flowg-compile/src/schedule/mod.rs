@@ -169,7 +169,7 @@ pub fn print_after(module: &Module, target: &Target, passes: &[String]) -> Resul
             let mut alone = module.clone();
             alone.retain_functions(|_| false);
             let text = alone.add_function(function.clone()).map_or_else(|e| e.to_string(), |_| alone.to_brief_text());
-            *listing.borrow_mut() += &format!("// after {pass}\n{text}\n");
+            *listing.borrow_mut() += &format!("# after {pass}\n{text}\n");
         }
     };
     schedule_observed(module, target, &observer).map(|_| listing.take())

@@ -19,7 +19,8 @@ pub fn words(kernel: &Kernel) -> Vec<u32> {
 
 /// Compiles every function of `module`.
 pub fn compile(module: &Module, target: &Target) -> Result<Executable, Error> {
-    let print = |kernel: &Kernel, _: &_| Bytes::from(Vec::from_iter(words(kernel).into_iter().flat_map(u32::to_le_bytes)));
+    let print =
+        |kernel: &Kernel, _: &_| Bytes::from(Vec::from_iter(words(kernel).into_iter().flat_map(u32::to_le_bytes)));
     Ok(flowg_compile::compile(module, target)?.into_executable(target, print).with_metadata(module.metadata().clone()))
 }
 

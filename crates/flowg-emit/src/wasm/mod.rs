@@ -34,6 +34,7 @@ fn constant(word: &str) -> u32 {
 #[doc(hidden)]
 pub struct WasmProgram {
     program: Program,
+    kernels_text: String,
     binary: Vec<u8>,
     pages: u32,
 }
@@ -76,10 +77,10 @@ impl WasmProgram {
         let pages = free.div_ceil(1 << 16);
         text = format!("(module (import \"env\" \"memory\" (memory {pages}))\n{text}{functions}\n");
         let kernels = program.kernels().par_iter().zip(&program.plan().kernels);
-        text += &kernels.map(|(kernel, info)| code::print(kernel, &info.name, &tables)).collect::<String>();
-        let binary = wat::parse_str(text + ")")
+        let kernels_text: String = kernels.map(|(kernel, info)| code::print(kernel, &info.name, &tables)).collect();
+        let binary = wat::parse_str(text + &kernels_text + ")")
             .map_err(|cause| Error::Unsupported(vec![format!("the module is not valid: {cause}")]))?;
-        Ok(Self { program, binary, pages })
+        Ok(Self { program, kernels_text, binary, pages })
     }
 
     /// The buffers, kernels and entries.
@@ -91,6 +92,11 @@ impl WasmProgram {
     pub fn into_executable(self) -> Executable {
         let binary = Bytes::from(self.binary);
         self.program.into_executable(&Self::target(), move |_, _| binary.clone())
+    }
+
+    /// The kernels' functions, in WebAssembly's text format.
+    pub fn kernels_text(&self) -> &str {
+        &self.kernels_text
     }
 
     /// The module.

@@ -85,6 +85,8 @@ impl WebProgram {
             let part = |start: u64| whole.slice(start..whole.len().min(start + bindings::PART_BYTES));
             contents.extend(parts.iter().copied().zip(starts.map(part)));
         }
-        Executable::new(self.plan, Self::target(), contents, move |kernel| self.sources[kernel].clone().into_bytes().into())
+        Executable::new(self.plan, Self::target(), contents, move |kernel| {
+            self.sources[kernel].clone().into_bytes().into()
+        })
     }
 }

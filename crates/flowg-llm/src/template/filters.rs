@@ -159,7 +159,8 @@ fn number(value: &Value) -> Option<f64> {
 fn int(value: &Value, given: Given) -> Result<Value, Error> {
     let [fallback, base] = arguments(&plain(given), ["default", "base"])?;
     let base = integer(&base)?.unwrap_or(10).clamp(2, 36) as u32;
-    let prefix = [(2, "0b"), (8, "0o"), (16, "0x")].into_iter().find(|&(known, _)| known == base).map_or("", |known| known.1);
+    let prefix =
+        [(2, "0b"), (8, "0o"), (16, "0x")].into_iter().find(|&(known, _)| known == base).map_or("", |known| known.1);
     let spelled = value.as_str().map(|text| text.trim_matches(is_space).replace('_', "").replacen(prefix, "", 1));
     let whole = spelled.and_then(|digits| i128::from_str_radix(&digits, base).ok());
     let cut = || number(value).filter(|number| number.is_finite()).map(|number| number as i128);

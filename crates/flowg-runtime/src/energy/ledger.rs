@@ -177,7 +177,11 @@ impl Metered {
         let (before, started) = (is_steered.then(|| self.inner.receipt().dispatches), Instant::now());
         let submitted = start(&mut *self.inner);
         // The processor has done the run by now, and any other device has copied the inputs.
-        if let Err(changed) = self.files.check().and_then(|()| Watch::of(inputs.iter().filter_map(|it| Some(it.on_host?.bytes()))).check()) {
+        if let Err(changed) = self
+            .files
+            .check()
+            .and_then(|()| Watch::of(inputs.iter().filter_map(|it| Some(it.on_host?.bytes()))).check())
+        {
             (_, self.queued) = (self.inner.drain(), 0);
             return Err(changed.into());
         }
@@ -225,7 +229,8 @@ impl Session for Metered {
     fn run_resident(&mut self, function: &str, inputs: &[AnyTensor]) -> Result<Vec<AnyTensor>> {
         self.drain()?;
         let given = inputs.iter().map(|it| Given { dtype: it.dtype(), shape: it.shape(), on_host: it.as_host() });
-        let outputs = self.enter(function, &given.collect::<Vec<_>>(), |session| session.run_resident(function, inputs));
+        let outputs =
+            self.enter(function, &given.collect::<Vec<_>>(), |session| session.run_resident(function, inputs));
         self.leave();
         outputs
     }

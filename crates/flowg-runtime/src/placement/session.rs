@@ -114,7 +114,10 @@ impl Session for Staged {
     }
 
     fn transfers(&self) -> Transfers {
-        let add = |sum: Transfers, part: Transfers| Transfers { to_device: sum.to_device + part.to_device, to_host: sum.to_host + part.to_host };
+        let add = |sum: Transfers, part: Transfers| Transfers {
+            to_device: sum.to_device + part.to_device,
+            to_host: sum.to_host + part.to_host,
+        };
         self.sessions.iter().flatten().map(|session| session.transfers()).fold(Transfers::default(), add)
     }
 

@@ -1,6 +1,6 @@
 //! What a session computed, kept so that a faster kernel can be shown to compute the same.
 
-use flowg_ir::{Bindings, Module, Tensor};
+use flowg_ir::{Bindings, DType, Module, State, Tensor};
 
 use crate::{Error, Receipt, Result, Session, Timing};
 
@@ -16,7 +16,7 @@ const STATE_BYTES: usize = 64 << 20;
 pub(super) struct Witness<'a> {
     inner: Box<dyn Session>,
     /// The name and the empty form of each slot that is compared.
-    slots: Vec<(&'a str, flowg_ir::DType, Vec<usize>)>,
+    slots: Vec<(&'a str, DType, Vec<usize>)>,
     seen: Vec<String>,
     /// For each queued run, its outputs if it has been waited for already.
     queued: std::collections::VecDeque<Option<Vec<Tensor>>>,
@@ -28,7 +28,8 @@ impl<'a> Witness<'a> {
         let slots = module.states().iter().filter_map(|state| {
             let (dtype, shape) = (state.ty().dtype(), state.ty().eval(fixed).ok()?);
             let is_small = shape.iter().product::<usize>() * dtype.bytes() <= STATE_BYTES;
-            (dtype.is_float() && is_small && !state.is_metrics()).then(|| (state.name(), dtype, shape))
+            (dtype.is_float() && is_small && !state.name().starts_with(State::METRICS))
+                .then(|| (state.name(), dtype, shape))
         });
         Self { inner, slots: slots.collect(), seen: vec![], queued: Default::default(), results: vec![] }
     }
@@ -99,7 +100,9 @@ fn is_close(expected: &Tensor, found: &Tensor) -> bool {
     let (expected, found) = (expected.to_f64(), found.to_f64());
     let sizes: Vec<_> = expected.iter().filter(|value| value.is_finite() && **value != 0.0).map(|it| it * it).collect();
     let typical = (sizes.iter().sum::<f64>() / sizes.len().max(1) as f64).sqrt();
-    let is_near = |(&a, &b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= TOLERANCE * (a.abs() + typical) && a.is_finite();
+    let is_near = |(&a, &b): (&f64, &f64)| {
+        a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= TOLERANCE * (a.abs() + typical) && a.is_finite()
+    };
     expected.iter().zip(&found).all(is_near)
 }
 

@@ -67,7 +67,8 @@ fn a_kernel_with_no_body_runs_from_every_form_and_stays_in_bounds() {
     let kernel = wgsl(BINDINGS, 64, "y[id.x] = x[id.x + 1u]; y[id.x + 1000000u] = 9.0;");
     let module = around(kernel, Metadata::new());
     let executable = spirv::compile(&module, &Target::portable()).unwrap();
-    let spirv = executable.spirv(executable.plan().kernels.iter().position(|kernel| kernel.descriptors).unwrap());
+    let spirv = executable.code(executable.plan().kernels.iter().position(|kernel| kernel.descriptors).unwrap());
+    let spirv: Vec<_> = spirv.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
     let (folder, registry) = (tempfile::tempdir().unwrap(), Registry::new());
     let stored = ["fg", "spirv"].map(|format| {
         let path = folder.path().join(format);

@@ -14,6 +14,7 @@ mod kernels;
 mod last_place;
 mod long;
 mod operations;
+mod resident;
 mod stages;
 mod symbols;
 mod weights;

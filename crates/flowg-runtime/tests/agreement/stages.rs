@@ -69,10 +69,10 @@ fn a_chain_takes_spirv_with_constants() {
     let source = format!("kernel k(x, c) -> f32[2] from \"\"\"{SHIFT}\"\"\"\nfn main(x: f32[2]) {{ k(x, x) }}");
     let model = Model::from_lux(LuxSource::new("k", &source)).unwrap();
     let executable = spirv::compile(model.graph().unwrap(), &Target::portable()).unwrap();
-    let words = executable.spirv(executable.plan().kernels.iter().position(|kernel| kernel.descriptors).unwrap());
+    let code = executable.code(executable.plan().kernels.iter().position(|kernel| kernel.descriptors).unwrap());
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("shift {1}.spv");
-    std::fs::write(&file, words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>()).unwrap();
+    std::fs::write(&file, code).unwrap();
     for device in devices().skip(1) {
         let mut chain = Chain::boot(device).unwrap();
         chain.write("x", floats(&[1.0, 2.0])).unwrap().kernel(&file, &["x"], "x", &[0.5]).unwrap();

@@ -212,6 +212,17 @@ impl Chain {
             };
         }
         let (bindings, registers) = (bindings.clone(), evaluation.registers()?);
-        Ok(Self { entry: index, residence, inputs, outputs, status, launches, resume, bindings, registers, mapped_bytes })
+        Ok(Self {
+            entry: index,
+            residence,
+            inputs,
+            outputs,
+            status,
+            launches,
+            resume,
+            bindings,
+            registers,
+            mapped_bytes,
+        })
     }
 }

@@ -22,7 +22,11 @@ impl<T> Recent<T> {
         Self(VecDeque::new())
     }
 
-    pub(crate) fn get_or_make(&mut self, wanted: impl Fn(&T) -> bool, make: impl FnOnce() -> Result<T>) -> Result<&mut T> {
+    pub(crate) fn get_or_make(
+        &mut self,
+        wanted: impl Fn(&T) -> bool,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<&mut T> {
         let value = match self.0.iter().position(wanted).and_then(|index| self.0.remove(index)) {
             Some(value) => value,
             None => make()?,

@@ -100,7 +100,8 @@ impl Machine {
         let working: Vec<_> = chains.iter().map(|chain| &chain.registers).collect();
         let regions = Regions::new(&driver, &evaluator.limits, executable.plan(), fixed, &working)?;
         let mut spans = regions.spans(&Layout::default());
-        let images: Vec<_> = images.into_iter().filter_map(|(image, index)| Some((image, spans[index].take()?))).collect();
+        let images: Vec<_> =
+            images.into_iter().filter_map(|(image, index)| Some((image, spans[index].take()?))).collect();
         let pipelines = Pipelines::new(executable);
         std::thread::scope(|scope| {
             let kernels = || chains.iter().flat_map(|chain| evaluator.kernels(chain));
@@ -139,7 +140,11 @@ impl Machine {
     }
 
     /// Refuses inputs that a chain does not take, and makes room for its working memory.
-    fn prepare<'a>(&mut self, chain: &'a Chain, given: impl Iterator<Item = (DType, &'a [usize])> + Clone) -> Result<()> {
+    fn prepare<'a>(
+        &mut self,
+        chain: &'a Chain,
+        given: impl Iterator<Item = (DType, &'a [usize])> + Clone,
+    ) -> Result<()> {
         let takes = chain.inputs.iter().map(|input| (input.dtype, &input.shape[..]));
         if !takes.clone().eq(given.clone()) {
             let ty = |(dtype, shape): (DType, &[usize])| Type::new(dtype, shape.iter().copied());

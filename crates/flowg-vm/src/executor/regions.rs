@@ -73,7 +73,8 @@ impl Regions {
 
         let (fixed, slots, spans) = (Vec::new(), HashMap::new(), vec![None; plan.buffers.len()]);
         let mut regions = Self { driver: driver.clone(), fixed, slots, registers: Vec::new(), spans };
-        let drives_dispatch = |buffer| plan.entries.iter().flat_map(|entry| &entry.steering).any(|it| it.buffer == buffer);
+        let drives_dispatch =
+            |buffer| plan.entries.iter().flat_map(|entry| &entry.steering).any(|it| it.buffer == buffer);
         for (region, layout) in FIXED.into_iter().zip(layouts) {
             let blocks = layout.blocks.iter().map(|&bytes| allocate(driver, bytes, memory_of(region, limits)));
             let blocks = blocks.collect::<Result<Vec<_>>>()?;
@@ -92,7 +93,8 @@ impl Regions {
     }
 
     fn allocate_registers(&mut self, sizes: &[u64]) -> Result<()> {
-        self.registers = sizes.iter().map(|&bytes| allocate(&self.driver, bytes, Memory::Device)).collect::<Result<_>>()?;
+        self.registers =
+            sizes.iter().map(|&bytes| allocate(&self.driver, bytes, Memory::Device)).collect::<Result<_>>()?;
         if self.driver.limits().validates {
             // Fresh memory is often zero, which hides a kernel that relies on it. These bits are NaN in every width.
             let poison = |block| Command::Fill { to: Span::whole(block), ones: true };

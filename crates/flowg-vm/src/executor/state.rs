@@ -18,7 +18,9 @@ impl Probe {
 
     /// Copies the slot's first words. A run may change some of them meanwhile.
     pub fn read(&self, copies: &mut [u32]) {
-        words(&self.0, |live| copies.iter_mut().zip(live).for_each(|(copy, live)| *copy = live.load(Ordering::Relaxed)));
+        words(&self.0, |live| {
+            copies.iter_mut().zip(live).for_each(|(copy, live)| *copy = live.load(Ordering::Relaxed))
+        });
     }
 }
 

@@ -47,9 +47,8 @@ fn stage(pieces: &[Piece<'_>], mut room: &mut [u8]) -> usize {
 
 /// One copy for each run of staged pieces that are neighbours on the device too.
 fn copies(staged: &[Piece<'_>], staging: &Block) -> Vec<Command> {
-    let touch = |a: &Piece<'_>, b: &Piece<'_>| {
-        Arc::ptr_eq(&a.to.block, &b.to.block) && a.to.offset + a.to.bytes == b.to.offset
-    };
+    let touch =
+        |a: &Piece<'_>, b: &Piece<'_>| Arc::ptr_eq(&a.to.block, &b.to.block) && a.to.offset + a.to.bytes == b.to.offset;
     let (mut commands, mut from) = (Vec::new(), 0);
     for run in staged.chunk_by(touch) {
         let bytes = run.iter().map(|piece| piece.to.bytes).sum();

@@ -150,9 +150,15 @@ impl Dispatch {
 /// Dispatches may overlap until a barrier, and so may copies and fills. The two kinds never overlap each other.
 pub(crate) enum Command {
     /// Between spans of the same size, which is not zero.
-    Copy { from: Span, to: Span },
+    Copy {
+        from: Span,
+        to: Span,
+    },
     /// Sets every byte of whole words to zero, or else to all ones.
-    Fill { to: Span, ones: bool },
+    Fill {
+        to: Span,
+        ones: bool,
+    },
     Dispatch(Dispatch),
     /// Later commands wait for earlier ones, and see what they wrote.
     Barrier,

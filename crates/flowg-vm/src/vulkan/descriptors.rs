@@ -87,8 +87,11 @@ impl Sets {
             let cause = format!("kernel {name} binds {}, and it allows {}", size(span.bytes), size(most));
             return Err(device.adapter.unsupported(cause));
         }
-        let storage = (dispatch.buffers.iter())
-            .map(|span| vk::DescriptorBufferInfo { buffer: raw(span), offset: span.offset, range: span.bytes });
+        let storage = (dispatch.buffers.iter()).map(|span| vk::DescriptorBufferInfo {
+            buffer: raw(span),
+            offset: span.offset,
+            range: span.bytes,
+        });
         let (ranges, layouts): (Vec<_>, _) = (storage.chain([uniform]).map(|range| [range]).collect(), [layout]);
         let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(self.pool).set_layouts(&layouts);
         // SAFETY: the pool is this thread's alone and has room. Each range lies in its block, at an offset that is

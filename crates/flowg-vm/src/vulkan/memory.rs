@@ -78,7 +78,11 @@ impl Buffer {
 
     pub(super) fn new(device: &Arc<Device>, bytes: u64, kind: Memory) -> Result<Self> {
         if bytes > device.adapter.max_allocation {
-            let cause = format!("one allocation of {} passes its limit of {}", size(bytes), size(device.adapter.max_allocation));
+            let cause = format!(
+                "one allocation of {} passes its limit of {}",
+                size(bytes),
+                size(device.adapter.max_allocation)
+            );
             return Err(device.adapter.unsupported(cause));
         }
         let usage = vk::BufferUsageFlags::STORAGE_BUFFER
@@ -92,7 +96,8 @@ impl Buffer {
         let buffer = unsafe { device.create_buffer(&vk::BufferCreateInfo::default().size(bytes).usage(usage), None) }
             .to(&action)?;
         let memory = vk::DeviceMemory::null();
-        let mut block = Self { device: device.clone(), memory, mapping: None, counted: 0, raw: buffer, address: 0, bytes };
+        let mut block =
+            Self { device: device.clone(), memory, mapping: None, counted: 0, raw: buffer, address: 0, bytes };
 
         // SAFETY: the buffer was just made.
         let needs = unsafe { device.get_buffer_memory_requirements(buffer) };

@@ -46,7 +46,8 @@ impl hal::Adapter for Adapter {
         let failed = failed("load the module");
         let mut store = Store::new(&Engine::new(&Default::default()).map_err(&failed)?, ());
         let code = (!executable.plan().kernels.is_empty()).then(|| executable.code(0));
-        let module = code.map(|code| wasmtime::Module::from_binary(store.engine(), &code)).transpose().map_err(&failed)?;
+        let module =
+            code.map(|code| wasmtime::Module::from_binary(store.engine(), &code)).transpose().map_err(&failed)?;
         let imported = module.iter().flat_map(|module| module.imports()).find_map(|it| it.ty().memory().cloned());
         let ty = imported.unwrap_or_else(|| MemoryType::new(1, None));
         let heap = Mutex::new(Heap::new(ty.minimum() * PAGE..MEMORY_BYTES - PAGE));
@@ -133,12 +134,17 @@ impl Driver for Device {
     }
 
     fn allocate(self: Arc<Self>, bytes: u64, memory: Memory) -> Result<Block> {
-        Ok(if memory == Memory::Device { Arc::new(Buffer::new(&self, bytes)?) } else { Arc::new(HeapBuffer::new(bytes)) })
+        Ok(if memory == Memory::Device {
+            Arc::new(Buffer::new(&self, bytes)?)
+        } else {
+            Arc::new(HeapBuffer::new(bytes))
+        })
     }
 
     fn pipeline(self: Arc<Self>, kernel: &KernelInfo, _: &Bytes) -> Result<hal::Pipeline> {
         let instance = self.instance.expect("a plan with kernels has a module");
-        let found: Kernel = instance.get_typed_func(&mut *lock(&self.store), &kernel.name).map_err(failed("find a kernel"))?;
+        let found: Kernel =
+            instance.get_typed_func(&mut *lock(&self.store), &kernel.name).map_err(failed("find a kernel"))?;
         Ok(Arc::new(found))
     }
 
@@ -152,7 +158,8 @@ impl Driver for Device {
             }
         }
         let arguments = Buffer::new(&self, (image.len() as u64 + 1).next_multiple_of(BUFFER_ALIGNMENT))?;
-        self.memory.data_mut(&mut *lock(&self.store))[arguments.start as usize..][..image.len()].copy_from_slice(&image);
+        self.memory.data_mut(&mut *lock(&self.store))[arguments.start as usize..][..image.len()]
+            .copy_from_slice(&image);
         Ok(Box::new(Calls { arguments, starts, times: Vec::new() }))
     }
 }
@@ -169,7 +176,8 @@ struct Calls {
 /// The host holds no slice of either block.
 unsafe fn copy(memory: &mut [u8], from: &Span, to: &Span) {
     let len = from.bytes as usize;
-    let host = |span: &Span| span.block.mapping().expect("it lies on the host").start().wrapping_add(span.offset as usize);
+    let host =
+        |span: &Span| span.block.mapping().expect("it lies on the host").start().wrapping_add(span.offset as usize);
     match (address(from), address(to)) {
         (Some(from), Some(to)) => memory.copy_within(from..from + len, to),
         // SAFETY: the span lies in its mapping, which the caller leaves to the driver.

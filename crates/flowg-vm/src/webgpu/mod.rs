@@ -112,7 +112,8 @@ impl Device {
     fn buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
         self.within("buffer", size, self.raw.limits().max_buffer_size)?;
         let usage = usage | BufferUsages::COPY_DST;
-        let buffer = self.raw.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false });
+        let buffer =
+            self.raw.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false });
         self.check("allocate memory").map(|()| buffer)
     }
 }
@@ -143,7 +144,9 @@ impl Driver for Device {
         if memory != Memory::Device {
             return Ok(Arc::new(HeapBuffer::new(bytes)));
         }
-        Ok(Arc::new(Buffer(self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::INDIRECT)?)))
+        Ok(Arc::new(Buffer(
+            self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::INDIRECT)?,
+        )))
     }
 
     fn pipeline(self: Arc<Self>, kernel: &KernelInfo, code: &Bytes) -> Result<hal::Pipeline> {

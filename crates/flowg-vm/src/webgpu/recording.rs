@@ -57,7 +57,11 @@ fn bind(device: &Device, dispatches: &[&Dispatch]) -> Result<Vec<wgpu::BindGroup
         let all = storage.chain((scalar_bytes > 0).then_some((&uniforms, start, scalar_bytes)));
         let entry = |((buffer, offset, bytes), binding)| wgpu::BindGroupEntry {
             binding,
-            resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size: wgpu::BufferSize::new(bytes) }),
+            resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer,
+                offset,
+                size: wgpu::BufferSize::new(bytes),
+            }),
         };
         let entries: Vec<_> = all.zip(0..).map(entry).collect();
         let layout = &dispatch.pipeline::<wgpu::ComputePipeline>().get_bind_group_layout(0);
