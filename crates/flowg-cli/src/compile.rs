@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use clap::builder::PossibleValuesParser;
 use flowg_compile::schedule::{pass_names, print_after};
 use flowg_emit::{Emitter, Output, Registry, Target};
 use flowg_llm::LanguageModel;
@@ -39,7 +38,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "portable|DEVICE", default_value = "portable")]
     target: String,
     /// Print each function on stderr, as this pass of the compiler leaves it; repeatable
-    #[arg(long, value_name = "PASS", value_parser = PossibleValuesParser::new(pass_names()))]
+    #[arg(long, value_name = "PASS", value_parser = pass)]
     print_after: Vec<String>,
 }
 
@@ -53,6 +52,11 @@ fn formats() -> String {
 fn format(name: &str) -> Result<Arc<dyn Emitter>, String> {
     let found = if cfg!(feature = "compile") { Registry::new().find(name) } else { None };
     found.ok_or_else(|| format!("the formats are {}", formats()))
+}
+
+fn pass(name: &str) -> Result<String, String> {
+    let names = pass_names();
+    names.iter().find(|known| *known == name).cloned().ok_or_else(|| format!("the passes are {}", names.join(", ")))
 }
 
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
