@@ -1,4 +1,4 @@
-//! Gives a schedule its first memory: constants stay in their files, and those that products read are repacked.
+//! Gives a schedule its first memory: constants stay in their files, and those that matmuls read are repacked.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use flowg_compile::schedule::Schedule;
 use flowg_ir::Op;
 
 use crate::Error;
-use crate::memory::{Buffer, LINE, Memory};
+use crate::memory::{Buffer, LINE};
 use crate::pool::{Phase, Phases, Pool};
 use crate::simd::Level;
 use crate::weights::{Packing, Panels};
@@ -54,7 +54,6 @@ pub(crate) fn buffers(schedule: &Schedule, empty: &Arc<Buffer>) -> Vec<Arc<Buffe
 pub(crate) fn repack(
     plans: Vec<(usize, Packing)>,
     pool: &mut Pool,
-    memory: &Arc<Memory>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<HashMap<usize, Panels>, Error> {
     let packed = plans.iter().map(|(buffer, packing)| (*buffer, packing.panels.clone())).collect();
@@ -63,7 +62,7 @@ pub(crate) fn repack(
     let files: Vec<_> = plans.iter().map(|(_, packing)| packing.constant.data().clone()).collect();
     let phases: Phases = plans.into_iter().map(|(_, packing)| Box::new(packing) as Box<dyn Phase>).collect();
     for batch in ends.chunk_by(|a, b| a / REPORTED == b / REPORTED) {
-        pool.run(&phases, first..first + batch.len(), memory)?;
+        pool.run(&phases, first..first + batch.len())?;
         first += batch.len();
         // Reading a page maps its neighbours too, among them some that their own tasks have already let go.
         files[..first].iter().for_each(|data| data.release(0..data.len()));

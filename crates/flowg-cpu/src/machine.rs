@@ -64,7 +64,6 @@ pub struct Machine {
     schedule: Arc<Schedule>,
     setting: Setting,
     pool: Pool,
-    memory: Arc<Memory>,
     /// The most that buffers may take together.
     limit: u64,
     /// For each routine: the sizes that its memory was last checked for, and each of its blocks.
@@ -113,8 +112,7 @@ impl Machine {
         let remembered = |blocks: &[Block]| (None, blocks.iter().map(Remembered::new).collect());
         let mut machine = Self {
             setting: Setting { module: schedule.module.clone(), level, threads, packed: Default::default(), temporary },
-            pool: Pool::new(level, threads)?,
-            memory: Arc::new(Memory { buffers, scratch }),
+            pool: Pool::new(level, Memory { buffers, scratch })?,
             limit: Processor::memory_bytes().unwrap_or(u64::MAX),
             routines: schedule.routines.iter().map(|routine| remembered(&routine.blocks)).collect(),
             schedule: schedule.clone(),
@@ -136,7 +134,7 @@ impl Machine {
                 return Err(error);
             }
         }
-        machine.setting.packed = load::repack(plans, &mut machine.pool, &machine.memory, progress)?;
+        machine.setting.packed = load::repack(plans, &mut machine.pool, progress)?;
         Ok(machine)
     }
 
@@ -147,12 +145,12 @@ impl Machine {
 
     /// Makes a buffer at least so long. What it held is lost if it grows.
     fn grow(&mut self, buffer: usize, name: &str, len: usize, fully_used: bool) -> Result<(), Error> {
-        let more = len.saturating_sub(self.memory.buffers[buffer].len());
+        let more = len.saturating_sub(self.pool.memory().buffers[buffer].len());
         if more > 0 {
             if self.bytes().saturating_add(more as u64) > self.limit {
                 return Err(Error::Memory { name: name.into(), bytes: len as u64 });
             }
-            Arc::make_mut(&mut self.memory).buffers[buffer] = Buffer::zeroed(name, len, fully_used)?;
+            self.pool.memory_mut().buffers[buffer] = Buffer::zeroed(name, len, fully_used)?;
         }
         Ok(())
     }
@@ -194,9 +192,9 @@ impl Machine {
         self.grow(self.setting.temporary, "the operands of a kernel", prepared.temporary_bytes, true)?;
         let scratch =
             prepared.phases.iter().map(|phase| phase.scratch()).max().unwrap_or(0).saturating_add(FIXED_SCRATCH);
-        if scratch > self.memory.scratch[0].len() {
+        if scratch > self.pool.memory().scratch[0].len() {
             let larger = (0..self.setting.threads).map(|_| Buffer::zeroed("a thread", scratch, false));
-            Arc::make_mut(&mut self.memory).scratch = larger.collect::<Result<_, _>>()?;
+            self.pool.memory_mut().scratch = larger.collect::<Result<_, _>>()?;
         }
         let kept = &mut self.routines[routine].1[number].kept;
         kept.truncate(REMEMBERED - 1);
@@ -211,12 +209,12 @@ impl Machine {
         let prepared = self.prepared(routine, number, &blocks[number], bindings)?;
         self.dispatches += prepared.steps.len() as u64;
         let Some(profile) = &mut self.profile else {
-            return self.pool.run(&prepared.phases, 0..prepared.phases.len(), &self.memory);
+            return self.pool.run(&prepared.phases, 0..prepared.phases.len());
         };
         let first = blocks[..number].iter().map(|block| block.tasks.len()).sum();
         for (((phases, bytes), task), index) in prepared.steps.iter().zip(&blocks[number].tasks).zip(first..) {
             let start = Instant::now();
-            self.pool.run(&prepared.phases, phases.clone(), &self.memory)?;
+            self.pool.run(&prepared.phases, phases.clone())?;
             let (nanoseconds, kind) = (start.elapsed().as_nanos() as f64, task.group.template.name());
             let new = || Timing { function: name.clone(), index, task: task.name.clone(), kind, ..Timing::default() };
             let timing = profile.entry((routine, index)).or_insert_with(new);
@@ -247,7 +245,7 @@ impl Machine {
             return Err(Error::Input(format!("the inputs are not those that function {function:?} takes")));
         }
         for (port, tensor) in routine.inputs.iter().zip(inputs) {
-            self.memory.buffers[port.buffer].span().write(0, tensor.bytes().len()).copy_from_slice(tensor.bytes());
+            self.pool.buffer_mut(port.buffer)[..tensor.bytes().len()].copy_from_slice(tensor.bytes());
         }
         let (mut block, mut measured) = (0, None);
         loop {
@@ -255,7 +253,7 @@ impl Machine {
             if interrupt::is_requested() {
                 return Err(Error::Input(interrupt::MESSAGE.into()));
             }
-            let start_of = |buffer: usize, len| self.memory.buffers[buffer].span().read(0, len);
+            let start_of = |buffer: usize, len| self.pool.memory().buffers[buffer].start(len);
             for (buffer, copy) in &self.watched {
                 let words = start_of(*buffer, 4 * copy.len()).as_chunks().0;
                 copy.iter()
@@ -274,8 +272,7 @@ impl Machine {
             };
         }
         let failed = routine.outputs.last().filter(|_| !routine.effects.assertions.is_empty());
-        let failure =
-            failed.and_then(|port| routine.effects.failure(self.memory.buffers[port.buffer].span().read(0, 4)));
+        let failure = failed.and_then(|port| routine.effects.failure(self.pool.memory().buffers[port.buffer].start(4)));
         if let Some(failure) = failure {
             return Err(Error::Input(failure.into()));
         }
@@ -292,7 +289,7 @@ impl Machine {
             let (len, mut bytes) = (shape.iter().product::<usize>() * port.dtype.bytes(), Vec::new());
             let refuse = |_| Error::Memory { name: format!("output {:?}", port.name), bytes: len as u64 };
             bytes.try_reserve_exact(len).map_err(refuse)?;
-            bytes.extend_from_slice(self.memory.buffers[port.buffer].span().read(0, len));
+            bytes.extend_from_slice(self.pool.memory().buffers[port.buffer].start(len));
             Ok(Tensor::from_bytes(port.dtype, shape, bytes)?)
         };
         let routine = &self.schedule.routines[*routine];
@@ -305,8 +302,8 @@ impl Machine {
 
     /// The bytes of the state slot of this name, if it has memory.
     pub fn state(&mut self, name: &str) -> Option<&mut [u8]> {
-        let buffer = &self.memory.buffers[self.state_buffer(name)?];
-        Some(buffer.span().write(0, buffer.len()))
+        let buffer = self.state_buffer(name)?;
+        Some(self.pool.buffer_mut(buffer))
     }
 
     /// A copy of a state slot's words, which a run keeps up to date between its branches and iterations.
@@ -317,23 +314,26 @@ impl Machine {
         Some(self.watched.push_mut((buffer, words)).1.clone())
     }
 
-    /// Takes over each state slot of another machine that has the name and the size of one of its own.
-    pub fn inherit(&mut self, other: &Self) {
-        for (old, buffer) in other.schedule.buffers.iter().zip(&other.memory.buffers) {
-            if let Some(own) = self.state_buffer(&old.name).filter(|_| old.region == Region::Globals)
-                && self.memory.buffers[own].len() == buffer.len()
-            {
-                Arc::make_mut(&mut self.memory).buffers[own] = buffer.clone();
+    /// Exchanges each state slot with that of another machine which has its name and size.
+    pub fn inherit(&mut self, other: &mut Self) {
+        let slots = other.schedule.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Globals);
+        for (theirs, slot) in slots {
+            let Some(own) = self.state_buffer(&slot.name) else { continue };
+            let (own, theirs) =
+                (&mut self.pool.memory_mut().buffers[own], &mut other.pool.memory_mut().buffers[theirs]);
+            if own.len() == theirs.len() {
+                std::mem::swap(own, theirs);
             }
         }
     }
 
     /// Makes all state zero again.
     pub fn reset(&mut self) {
-        let all = self.schedule.buffers.iter().zip(&self.memory.buffers);
-        for (_, state) in all.filter(|(buffer, _)| buffer.region == Region::Globals) {
+        for (state, _) in
+            self.schedule.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Globals)
+        {
             // Pages that were never written still take no memory afterwards.
-            let pages = state.span().write(0, state.len()).chunks_mut(PAGE);
+            let pages = self.pool.buffer_mut(state).chunks_mut(PAGE);
             pages.filter(|page| **page != [0; PAGE][..page.len()]).for_each(|page| page.fill(0));
         }
     }
@@ -351,7 +351,7 @@ impl Machine {
 
     /// The bytes set aside for repacked weights, state and working memory.
     pub fn bytes(&self) -> u64 {
-        let own = self.memory.buffers.iter().filter(|buffer| matches!(***buffer, Buffer::Mapped { .. }));
+        let own = self.pool.memory().buffers.iter().filter(|buffer| matches!(***buffer, Buffer::Mapped { .. }));
         own.map(|buffer| buffer.len() as u64).sum()
     }
 

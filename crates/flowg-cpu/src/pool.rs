@@ -2,6 +2,7 @@
 //!
 //! Every task ever posted has a number, and one counter says how many are done. A phase opens when that reaches its
 //! first number, so nobody waits for a thread that holds no task: one that the system has put aside only loses its share.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +13,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::Error;
-use crate::memory::{Memory, Scratch};
+use crate::memory::{Disjoint, Memory, Scratch, Writer};
 use crate::simd::Level;
 
 /// How often a waiting thread looks before it starts to offer its core to others.
@@ -28,7 +29,7 @@ pub(crate) struct Context<'a> {
 }
 
 /// Tasks that may run in any order, or at once. No result may depend on how the work is cut into tasks.
-pub(crate) trait Phase: Send + Sync {
+pub(crate) trait Phase: Disjoint + Send + Sync {
     fn tasks(&self) -> usize;
 
     /// The bytes of scratch memory that a task needs beyond [`FIXED_SCRATCH`].
@@ -36,7 +37,7 @@ pub(crate) trait Phase: Send + Sync {
         0
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, scratch: Scratch<'_>);
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, scratch: Scratch<'_>);
 }
 
 /// Room for tiles, and for the registers of expressions, whose size the compiler bounds. Little of it is ever touched.
@@ -106,7 +107,12 @@ impl Shared {
     }
 
     fn perform(&self, phase: &dyn Phase, task: usize, memory: &Memory, me: usize) {
-        let run = || phase.run(task, Context { level: self.level, memory }, memory.scratch(me));
+        let run = || {
+            // SAFETY: only this thread has the number `me`. A phase opens when all earlier tasks are done, each of its
+            // tasks is taken once, and the host waits in `Pool::run`.
+            let (mut writer, scratch) = unsafe { memory.lend(me) };
+            phase.run(task, Context { level: self.level, memory }, &mut writer, scratch)
+        };
         // A task that ended in a panic still counts as done, or all others would wait for ever.
         if self.failed.load(Relaxed) || catch_unwind(AssertUnwindSafe(run)).is_err() {
             self.failed.store(true, Relaxed);
@@ -159,14 +165,17 @@ impl Shared {
     }
 }
 
-/// The thread that calls [`Pool::run`] is one of its threads.
+/// Threads, and the memory that they work on. The thread that calls [`Pool::run`] is one of them.
 pub(crate) struct Pool {
+    memory: Arc<Memory>,
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
 
 impl Pool {
-    pub(crate) fn new(level: Level, threads: usize) -> Result<Self, Error> {
+    /// It has a thread for each scratch buffer.
+    pub(crate) fn new(level: Level, memory: Memory) -> Result<Self, Error> {
+        let threads = memory.scratch.len();
         let shared = Shared {
             level,
             job: Mutex::default(),
@@ -179,7 +188,7 @@ impl Pool {
             failed: false.into(),
             closed: false.into(),
         };
-        let mut pool = Self { shared: Arc::new(shared), workers: Vec::new() };
+        let mut pool = Self { memory: Arc::new(memory), shared: Arc::new(shared), workers: Vec::new() };
         for me in 1..threads {
             let shared = pool.shared.clone();
             let worker = std::thread::Builder::new().name(format!("flowg-cpu-{me}")).spawn(move || shared.serve(me));
@@ -189,9 +198,26 @@ impl Pool {
         Ok(pool)
     }
 
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// For replacing buffers.
+    pub(crate) fn memory_mut(&mut self) -> &mut Memory {
+        // A worker may not yet have dropped the last job, but it touches none of its memory.
+        Arc::make_mut(&mut self.memory)
+    }
+
+    /// The bytes of a buffer, for the host to write.
+    pub(crate) fn buffer_mut(&mut self, buffer: usize) -> &mut [u8] {
+        // SAFETY: tasks run only within `run`, and the host reads only through `memory`. Both borrow the pool.
+        let (writer, _) = unsafe { self.memory.lend(0) };
+        writer.into_buffer(buffer)
+    }
+
     /// Runs some of `phases`, one after another.
-    pub(crate) fn run(&mut self, phases: &Phases, range: Range<usize>, memory: &Arc<Memory>) -> Result<(), Error> {
-        let shared = &*self.shared;
+    pub(crate) fn run(&mut self, phases: &Phases, range: Range<usize>) -> Result<(), Error> {
+        let (shared, memory) = (&*self.shared, &self.memory);
         if self.workers.is_empty() || phases[range.clone()].iter().all(|phase| phase.tasks() <= 1) {
             for phase in &phases[range] {
                 (0..phase.tasks()).for_each(|task| shared.perform(&**phase, task, memory, 0));
@@ -225,12 +251,15 @@ mod tests {
     /// Counts its tasks, each of which must find all those of earlier phases counted, and none of later ones.
     struct Counting(Range<u64>, Arc<AtomicU64>);
 
+    // SAFETY: it touches no buffer.
+    unsafe impl Disjoint for Counting {}
+
     impl Phase for Counting {
         fn tasks(&self) -> usize {
             self.0.clone().count()
         }
 
-        fn run(&self, _: usize, _: Context<'_>, _: Scratch<'_>) {
+        fn run(&self, _: usize, _: Context<'_>, _: &mut Writer<'_>, _: Scratch<'_>) {
             assert!(self.0.contains(&self.1.fetch_add(1, SeqCst)));
         }
     }
@@ -239,17 +268,16 @@ mod tests {
     fn more_threads_than_cores_keep_phases_in_order_and_outlive_a_panic() {
         let (threads, count, mut end) = (23, Arc::new(AtomicU64::new(0)), 0);
         let scratch = (0..threads).map(|_| Buffer::zeroed("scratch", 0, false).unwrap()).collect();
-        let memory = Arc::new(Memory { buffers: vec![], scratch });
         let phase = |i: u64| -> Box<dyn Phase> {
             let start = end;
             end += i * i % 61;
             Box::new(Counting(start..end, count.clone()))
         };
         let phases: Phases = (0..300).map(phase).collect();
-        let mut pool = Pool::new(Level::PORTABLE, threads).unwrap();
+        let mut pool = Pool::new(Level::PORTABLE, Memory { buffers: vec![], scratch }).unwrap();
         for round in 0..50 {
             count.store(if round == 7 { end } else { 0 }, SeqCst);
-            assert_eq!(pool.run(&phases, 0..phases.len(), &memory).is_err(), round == 7);
+            assert_eq!(pool.run(&phases, 0..phases.len()).is_err(), round == 7);
             assert!(round == 7 || count.load(SeqCst) == end);
         }
     }

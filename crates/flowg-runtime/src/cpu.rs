@@ -89,7 +89,7 @@ impl Session for Loaded {
     fn reload(&mut self, workload: &Workload) -> Result<()> {
         let mut next =
             Machine::load(self.processor, &workload.graph()?, &workload.fixed, &workload.expected, &mut |_, _| ())?;
-        next.inherit(&self.machine);
+        next.inherit(&mut self.machine);
         (self.machine, self.signatures, self.fixed) = (next, workload.model.signatures(), workload.fixed.clone());
         Ok(())
     }

@@ -8,7 +8,7 @@ use flowg_ir::{BinaryOp, DType, UnaryOp};
 use super::source::advance;
 use super::{Affine, Expr, Function, Kind, Reader, Resident, Run, Source, range, register};
 use crate::kernels::lanes::{self, Argument, Binary, Instruction, Unary};
-use crate::memory::{Place, Scratch, Span};
+use crate::memory::{Place, Scratch, Target};
 
 const MOST_INPUTS: usize = 12;
 /// Operands are read where they lie only in pieces of at least this many elements. Shorter ones are copied together.
@@ -144,7 +144,7 @@ pub(super) enum Output<'a> {
     /// One run after another.
     Register(&'a mut [u8]),
     /// Each to its own position.
-    Memory(Span<'a>),
+    Memory(Target<'a>),
 }
 
 impl Fused {
@@ -225,7 +225,7 @@ impl Fused {
                 }
                 let out = match &mut out {
                     Output::Register(rest) => advance(rest, 4 * len),
-                    Output::Memory(span) => span.write(4 * start, 4 * len),
+                    Output::Memory(target) => target.bytes(4 * start, 4 * len),
                 };
                 lanes::run(reader.cx.level, &self.code, &inputs, slots, out);
                 (within, done) = (within + len, done + len);

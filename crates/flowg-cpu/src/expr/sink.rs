@@ -7,7 +7,7 @@ use flowg_ir::DType;
 use super::fused::Output;
 use super::{CHUNK, Expr, Function, Kind, Reader, Resident, Run, Source, register, store};
 use crate::kernels::ahead::Ahead;
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::Context;
 
 /// The most results that a kernel hands to one expression.
@@ -17,6 +17,8 @@ pub(crate) struct Sink {
     source: Source,
     dtype: DType,
     place: Place,
+    /// Whether it updates in place, and so must have read its elements before it borrows them to write.
+    reads_place: bool,
 }
 
 impl Sink {
@@ -27,24 +29,27 @@ impl Sink {
             _ => expr,
         };
         let source = Source::new(if register(expr.dtype) == DType::F32 { unrounded } else { expr });
-        Self { source, dtype: expr.dtype, place }
+        let reads_place = expr.follows(|kind| matches!(kind, Kind::Memory(read) if read.overlaps(place)));
+        Self { source, dtype: expr.dtype, place, reads_place }
     }
 
-    fn write(&self, reader: Reader<'_>, runs: &[Run], mut scratch: Scratch<'_>) {
-        let (span, stored, size) = (reader.cx.memory.at(self.place), self.dtype.bytes(), self.source.size);
-        if let Some(fused) = self.source.fused().filter(|_| stored == size) {
-            return fused.run(reader, runs, Output::Memory(span), scratch);
-        } else if let ([run], true) = (runs, self.dtype == register(self.dtype)) {
-            return self.source.read(reader, runs, span.write(run.start * size, run.len * size), scratch);
+    fn write(&self, reader: Reader<'_>, runs: &[Run], writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
+        let (mut target, stored, size) = (writer.target(self.place), self.dtype.bytes(), self.source.size);
+        if !self.reads_place {
+            if let Some(fused) = self.source.fused().filter(|_| stored == size) {
+                return fused.run(reader, runs, Output::Memory(target), scratch);
+            } else if let ([run], true) = (runs, self.dtype == register(self.dtype)) {
+                return self.source.read(reader, runs, target.bytes(run.start * size, run.len * size), scratch);
+            }
         }
-        let mut values = self.source.borrow(reader, runs).unwrap_or_else(|| {
+        let mut values = self.source.borrow(reader, runs).filter(|_| !self.reads_place).unwrap_or_else(|| {
             let values = scratch.take(size * runs.iter().map(|run| run.len).sum::<usize>());
             self.source.read(reader, runs, values, scratch);
             values
         });
         for run in runs {
             let (these, rest) = values.split_at(run.len * size);
-            store(reader.cx.level, self.dtype, these, span.write(run.start * stored, run.len * stored));
+            store(reader.cx.level, self.dtype, these, target.bytes(run.start * stored, run.len * stored));
             values = rest;
         }
     }
@@ -58,9 +63,15 @@ impl Sink {
         }
     }
 
-    pub(crate) fn fill(&self, cx: Context<'_>, positions: Range<usize>, mut scratch: Scratch<'_>) {
+    pub(crate) fn fill(
+        &self,
+        cx: Context<'_>,
+        writer: &mut Writer<'_>,
+        positions: Range<usize>,
+        mut scratch: Scratch<'_>,
+    ) {
         for start in positions.clone().step_by(CHUNK) {
-            self.write(cx.into(), &[Run { start, len: CHUNK.min(positions.end - start) }], scratch.rest());
+            self.write(cx.into(), &[Run { start, len: CHUNK.min(positions.end - start) }], writer, scratch.rest());
         }
     }
 
@@ -68,13 +79,14 @@ impl Sink {
     pub(crate) fn finish(
         &self,
         cx: Context<'_>,
+        writer: &mut Writer<'_>,
         starts: &[usize],
         len: usize,
         held: &[Resident<'_>],
         mut scratch: Scratch<'_>,
     ) {
         in_chunks(starts, len, held, scratch.take(CHUNK), |runs, residents| {
-            self.write(Reader { cx, residents }, runs, scratch.rest())
+            self.write(Reader { cx, residents }, runs, writer, scratch.rest())
         });
     }
 }

@@ -3,7 +3,7 @@
 use crate::memory::LINE;
 use crate::simd::Simd;
 
-/// The most lines at a turn: about as many as a core can wait for at once.
+/// The most lines in an iteration: about as many as a core can wait for at once.
 const MOST_AT_ONCE: usize = 16;
 
 /// The addresses of cache lines.
@@ -12,7 +12,7 @@ pub(crate) struct Ahead<'a> {
     lines: &'a mut [usize],
     count: usize,
     asked: usize,
-    /// Sixteenths of a line: for each turn, and so far.
+    /// Sixteenths of a line: for each iteration, and so far.
     rate: usize,
     due: usize,
 }
@@ -32,8 +32,8 @@ impl<'a> Ahead<'a> {
     }
 
     /// Spreads the lines evenly over so many calls of [`Ahead::ask`].
-    pub(crate) fn over(self, turns: usize) -> Self {
-        Self { rate: (16 * self.count).div_ceil(turns.max(1)).min(16 * MOST_AT_ONCE), ..self }
+    pub(crate) fn over(self, iterations: usize) -> Self {
+        Self { rate: (16 * self.count).div_ceil(iterations.max(1)).min(16 * MOST_AT_ONCE), ..self }
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! Products of 8-bit activations with weights in the layout of [`Format`], which stay integers.
+//! Matmuls of 8-bit activations with weights in the layout of [`Format`], which stay integers.
 
 use std::hint::black_box;
 

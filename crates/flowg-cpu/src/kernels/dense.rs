@@ -1,4 +1,4 @@
-//! A block of a matrix product, in tiles that stay in registers.
+//! A block of a matmul, in tiles that stay in registers.
 //!
 //! The left operand is read where it lies, one word at a time. The right one is in *panels* of sixteen columns, each
 //! with one vector for every step of the depth. Every result is one chain of steps, however the tiles are cut.
@@ -9,7 +9,7 @@ use super::ahead::Ahead;
 use crate::simd::{Level, Line, Simd, vectorized};
 
 /// Steps between two requests for what lies ahead.
-const TURN: usize = 16;
+const STEPS_PER_ITERATION: usize = 16;
 
 pub(crate) type Word = [u8; 4];
 
@@ -237,7 +237,7 @@ impl<A: Arithmetic> Tiles for (&Block<'_>, A) {
             let mut k = 0;
             while k < fours {
                 sums.ahead.ask(s);
-                let end = fours.min(k + TURN / 4);
+                let end = fours.min(k + STEPS_PER_ITERATION / 4);
                 while k < end {
                     step!(|i, j| word_fours[i][k][0], step_fours[j][k][0]);
                     step!(|i, j| word_fours[i][k][1], step_fours[j][k][1]);
@@ -249,7 +249,7 @@ impl<A: Arithmetic> Tiles for (&Block<'_>, A) {
             k = 4 * fours;
             while k < len {
                 sums.ahead.ask(s);
-                let end = len.min(k + TURN);
+                let end = len.min(k + STEPS_PER_ITERATION);
                 while k < end {
                     step!(|i, j| words[i][k], steps[j][k]);
                     k += 1;
@@ -262,8 +262,8 @@ impl<A: Arithmetic> Tiles for (&Block<'_>, A) {
 }
 
 /// About how often [`multiply`] asks for what lies ahead.
-pub(crate) fn turns(level: Level, rows: usize, panels: usize, steps: usize) -> usize {
-    rows.div_ceil(6) * panels.div_ceil(if level.is_wide() { 4 } else { 1 }) * steps.div_ceil(TURN)
+pub(crate) fn iterations(level: Level, rows: usize, panels: usize, steps: usize) -> usize {
+    rows.div_ceil(6) * panels.div_ceil(if level.is_wide() { 4 } else { 1 }) * steps.div_ceil(STEPS_PER_ITERATION)
 }
 
 pub(crate) fn multiply(level: Level, element: Element, block: &Block<'_>, sums: &mut Sums<'_, '_>) {

@@ -127,7 +127,7 @@ fn block<S: Simd, const N: usize>(
                 Unary::Sqrt => each!(|i| s.sqrt(all[i])),
                 Unary::Rsqrt => each!(|i| s.div(s.float(1.0), s.sqrt(all[i]))),
                 Unary::Round => each!(|i| s.round(all[i])),
-                Unary::Exp => each!(|i| math::exp(s, all[i])),
+                Unary::Exp => each!(|i| math::gradual_exp(s, all[i])),
                 Unary::Sigmoid => each!(|i| math::gated(s, s.float(1.0), all[i])),
                 Unary::Silu => each!(|i| math::gated(s, all[i], all[i])),
                 Unary::Tanh => each!(|i| math::tanh(s, all[i])),

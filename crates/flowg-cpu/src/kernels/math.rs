@@ -40,19 +40,37 @@ fn polynomial<S: Simd, const N: usize>(s: S, coefficients: [f32; N], x: S::V) ->
     sum
 }
 
-/// Gives zero in place of a result that is all but subnormal, on which many processors would stall.
+/// The exponential of anything less is all but subnormal.
+const LEAST_NORMAL: f32 = -86.9;
+
+/// `e^x`, doubled for each 1 by which `bias` exceeds `ROUNDER + 126`, for an `x` at which that is a normal number or overflows.
 #[inline(always)]
-pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
-    const LEAST: f32 = -86.9;
+fn scaled_exp<S: Simd>(s: S, x: S::V, bias: S::V) -> S::V {
     /// The logarithm of two, as a short part whose multiples are exact and the rest.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     /// Twice the series, for half the power of two: 2^128 is no f32.
     const TAYLOR: [f32; 8] = [2.0 / 5040.0, 2.0 / 720.0, 2.0 / 120.0, 2.0 / 24.0, 2.0 / 6.0, 1.0, 2.0, 2.0];
-    let inside = clamp(s, x, LEAST, 89.0);
-    let shifted = s.fma(inside, s.float(LOG2_E), s.float(ROUNDER + 126.0));
-    let n = s.sub(shifted, s.float(ROUNDER + 126.0));
-    let rest = s.fma(n, s.float(-LN_2[1]), s.fma(n, s.float(-LN_2[0]), inside));
-    s.if_less(x, s.float(LEAST), s.zero(), s.mul(polynomial(s, TAYLOR, rest), s.shift(shifted, 23)))
+    let shifted = s.fma(x, s.float(LOG2_E), bias);
+    let n = s.sub(shifted, bias);
+    let rest = s.fma(n, s.float(-LN_2[1]), s.fma(n, s.float(-LN_2[0]), x));
+    s.mul(polynomial(s, TAYLOR, rest), s.shift(shifted, 23))
+}
+
+/// For a term of a sum that is at least 1. It gives zero in place of a result that is all but subnormal, on which many
+/// processors would stall.
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+    let result = scaled_exp(s, clamp(s, x, LEAST_NORMAL, 89.0), s.float(ROUNDER + 126.0));
+    s.if_less(x, s.float(LEAST_NORMAL), s.zero(), result)
+}
+
+/// With subnormal results too. Only those stall: a result of zero, as for a masked score, does not.
+#[inline(always)]
+pub(crate) fn gradual_exp<S: Simd>(s: S, x: S::V) -> S::V {
+    const LEAST: f32 = -104.0;
+    let if_small = |small: f32, usual: f32| s.if_less(x, s.float(LEAST_NORMAL), s.float(small), s.float(usual));
+    let raised = scaled_exp(s, clamp(s, x, LEAST, 89.0), if_small(ROUNDER + 126.0 + 32.0, ROUNDER + 126.0));
+    s.mul(raised, s.if_less(x, s.float(LEAST), s.zero(), if_small(1.0 / 4_294_967_296.0, 1.0)))
 }
 
 /// `x` times the sigmoid of `gate`.
@@ -103,6 +121,19 @@ mod tests {
                     let same = got == wanted || got.is_nan() && wanted.is_nan();
                     assert!(same || close && wanted.is_finite(), "{level:?} at {x}: {got}, not {wanted}");
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn the_exponential_underflows_gradually() {
+        let special = [f32::NEG_INFINITY, -1e9, 88.7, 88.73, f32::INFINITY, f32::NAN];
+        for level in Level::available() {
+            for x in (-11_000..9000).map(|step| step as f32 / 100.0).chain(special) {
+                let [got, ..]: [f32; LANES] = vectorized!(level, |s| bytemuck::cast(gradual_exp(s, s.float(x))));
+                let wanted = f64::from(x).exp() as f32;
+                let is_near = got.to_bits().abs_diff(wanted.to_bits()) <= 4;
+                assert!(is_near || got.is_nan() && wanted.is_nan(), "{level:?} at {x}: {got}, not {wanted}");
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Attention, with a running softmax over blocks of keys, so that memory does not grow with the context.
 //!
-//! The queries that share a head's keys are its *rows*. Many rows go in the lanes of vectors, which makes both products
+//! The queries that share a head's keys are its *rows*. Many rows go in the lanes of vectors, which makes both matmuls
 //! ordinary tiles and the softmax elementwise. A few rows are taken one by one, with their features in the lanes.
 
 use std::ops::Range;
@@ -11,7 +11,7 @@ use super::{Cut, parts};
 use crate::expr::{Resident, Sink, Source};
 use crate::kernels::dense::{self, Element, Segment, Sums};
 use crate::kernels::softmax::{self, Running};
-use crate::memory::{LINE, Scratch};
+use crate::memory::{LINE, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::{LANES, Level};
 
@@ -21,7 +21,7 @@ pub(crate) const MANY_ROWS: usize = 10;
 const KEYS: usize = 96;
 
 pub(crate) enum Scores {
-    /// Each token sees a cache up to its position. The sources give i64 that are in range.
+    /// Each token sees the KV cache up to its position. The sources give i64 that are in range.
     Cached { scale: f32, window: usize, cap: f32, sequences: Source, positions: Source },
     /// What the softmax takes, from the products: by head, key and token if there are many rows, or else by head, token and key.
     Plain(Source),
@@ -194,7 +194,7 @@ impl Attention {
         }
     }
 
-    fn attend(&self, rows: &Rows<'_>, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn attend(&self, rows: &Rows<'_>, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let [queries, out] = [(); 2].map(|()| scratch.take::<f32>(rows.starts.len() * self.width));
         self.queries.read_rows(cx, (rows.starts, self.width), &[], cast_slice_mut(queries), scratch.rest());
         if let Scores::Cached { scale, .. } = self.scores {
@@ -212,6 +212,7 @@ impl Attention {
         }
         self.sink.finish(
             cx,
+            writer,
             rows.starts,
             self.width,
             &[Resident { bytes: cast_slice(out), pitch: 4 * self.width }],
@@ -225,7 +226,7 @@ impl Phase for Attention {
         self.heads * self.rows.tasks()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (head, rows) = (task / self.rows.tasks(), self.rows.range(task % self.rows.tasks()));
         let [starts, visible, owners] = [(); 3].map(|()| scratch.take::<usize>(rows.len()));
         let tokens = rows.start / self.sharing..rows.end.div_ceil(self.sharing);
@@ -251,6 +252,7 @@ impl Phase for Attention {
             self.attend(
                 &Rows { head, sequence: same[0], first: rows.start + done, starts, visible },
                 cx,
+                writer,
                 scratch.rest(),
             );
             done += same.len();

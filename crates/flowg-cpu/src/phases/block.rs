@@ -1,4 +1,4 @@
-//! The block of a product that one task computes, in parts of its depth.
+//! The block of a matmul that one task computes, in parts of its depth.
 
 use std::ops::Range;
 
@@ -139,7 +139,7 @@ impl Block<'_> {
             } else if rows.len() > FEW_ROWS {
                 later(&mut ahead);
             }
-            let ahead = ahead.over(dense::turns(cx.level, rows.len(), self.panels, steps));
+            let ahead = ahead.over(dense::iterations(cx.level, rows.len(), self.panels, steps));
             let block = dense::Block { left, rows, segments, right, panel_bytes };
             dense::multiply(cx.level, element, &block, &mut Sums { ahead, ..Sums::new(lines, self.panels, done == 0) });
             done += steps;

@@ -7,7 +7,7 @@ use flowg_ir::{AtomicOp, BinaryOp, DType, interrupt};
 
 use super::{Cut, parts};
 use crate::expr::{Function, apply, binary, load, register, select, store};
-use crate::memory::{LINE, Place, Scratch};
+use crate::memory::{LINE, Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 
 pub(crate) const LANES: usize = 256;
@@ -81,9 +81,10 @@ pub(crate) struct Each {
     pub(crate) targets: Mutex<()>,
 }
 
-struct Lanes<'a> {
+struct Lanes<'a, 'm> {
     each: &'a Each,
     cx: Context<'a>,
+    writer: &'a mut Writer<'m>,
     slots: &'a mut [u8],
     first: usize,
     count: usize,
@@ -102,10 +103,10 @@ impl Phase for Each {
         self.slots * PITCH
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (slots, positions, stored) = (scratch.take(self.slots * PITCH), scratch.take(LANES), scratch.take(PITCH));
         let count = self.elements.range(task).len().min(LANES);
-        let mut lanes = Lanes { each: self, cx, slots, first: 0, count, positions, stored, scratch };
+        let mut lanes = Lanes { each: self, cx, writer, slots, first: 0, count, positions, stored, scratch };
         for &(slot, bits) in &self.constants {
             match split(lanes.slots, count, slot, [slot; 0]).0 {
                 out if register(slot.dtype).bytes() == 4 => cast_slice_mut(out).fill(bits as u32),
@@ -143,7 +144,7 @@ fn gather<T: Pod>(from: &[u8], positions: &[u32], out: &mut [u8]) {
     }
 }
 
-impl Lanes<'_> {
+impl Lanes<'_, '_> {
     fn locate(&mut self, access: &Access) {
         let positions = &mut self.positions[..self.count];
         positions.fill(0);
@@ -178,13 +179,13 @@ impl Lanes<'_> {
     #[inline(always)]
     fn update(&mut self, to: &Access, value: Slot, mask: Slot, mut change: impl FnMut(usize, &mut [u8], &[u8])) {
         self.locate(to);
-        let (size, span, _guard) = (value.dtype.bytes(), self.cx.memory.at(to.place), Self::lock(self.each, to));
+        let (size, mut target, _guard) = (value.dtype.bytes(), self.writer.target(to.place), Self::lock(self.each, to));
         let stored = &mut self.stored[..self.count * size];
         store(self.cx.level, value.dtype, read(self.slots, self.count, value), stored);
         for (lane, &is_active) in cast_slice::<_, i32>(read(self.slots, self.count, mask)).iter().enumerate() {
             let start = self.positions[lane] as usize * size;
             if is_active != 0 && start < to.place.len {
-                change(lane, span.write(start, size), &stored[lane * size..][..size]);
+                change(lane, target.bytes(start, size), &stored[lane * size..][..size]);
             }
         }
     }
@@ -288,8 +289,8 @@ impl Phase for Clock {
         1
     }
 
-    fn run(&self, _: usize, cx: Context<'_>, _: Scratch<'_>) {
+    fn run(&self, _: usize, _: Context<'_>, writer: &mut Writer<'_>, _: Scratch<'_>) {
         static START: std::sync::LazyLock<std::time::Instant> = std::sync::LazyLock::new(std::time::Instant::now);
-        cx.memory.at(self.0).write(0, 4).copy_from_slice(&(START.elapsed().as_nanos() as u32).to_le_bytes());
+        writer.bytes(self.0, 0, 4).copy_from_slice(&(START.elapsed().as_nanos() as u32).to_le_bytes());
     }
 }

@@ -1,13 +1,13 @@
-//! Products in which each row has its own expert. A task takes some columns of one expert, and all the rows that chose it.
+//! Matmuls in which each row has its own expert. A task takes some columns of one expert, and all the rows that chose it.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::block::{Block, FEW_ROWS};
-use super::product::{Branch, Factors, Left};
+use super::matmul::{Branch, Factors, Left};
 use super::{Cut, parts};
 use crate::expr::Resident;
 use crate::kernels::coded::Quantized;
-use crate::memory::{LINE, Place, Scratch};
+use crate::memory::{LINE, Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::LANES;
 use crate::weights::{Layout, UNIT};
@@ -40,7 +40,7 @@ impl Phase for Experts {
         self.chosen.len + MOST_ROWS * self.depth / UNIT * size_of::<Quantized>()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         // Experts vary fastest, so that any range of tasks has its share of the few that are chosen.
         let (expert, panels) = (task % self.experts, self.panels().range(task / self.experts));
         let chosen: &[u64] = cast_slice(cx.memory.at(self.chosen).whole());
@@ -50,7 +50,7 @@ impl Phase for Experts {
         }
         for rows in parts(0..count, MOST_ROWS).map(|part| &own[part]) {
             let (mut scratch, mut held) = (scratch.rest(), [Resident::default(); 2]);
-            for (Factors { left, right }, held) in self.branch.products.iter().zip(&mut held) {
+            for (Factors { left, right }, held) in self.branch.matmuls.iter().zip(&mut held) {
                 let (panel_bytes, first) = (right.panel_bytes, expert * self.panels().count() + panels.start);
                 let bytes = &cx.memory.at(right.place).whole()[first * panel_bytes..];
                 let block = Block {
@@ -86,7 +86,14 @@ impl Phase for Experts {
                 .iter_mut()
                 .zip(rows)
                 .for_each(|(start, row)| *start = row * self.branch.columns + panels.start * LANES);
-            self.branch.sink.finish(cx, starts, panels.len() * LANES, &held[..self.branch.products.len()], scratch);
+            self.branch.sink.finish(
+                cx,
+                writer,
+                starts,
+                panels.len() * LANES,
+                &held[..self.branch.matmuls.len()],
+                scratch,
+            );
         }
     }
 }

@@ -8,7 +8,7 @@ use flowg_ir::{BinaryOp, DType};
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Reader, Run, Sink, Source, binary};
 use crate::kernels::math;
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::{LANES, Level, Simd, vectorized};
 
@@ -179,11 +179,11 @@ pub(crate) struct Fold {
 }
 
 impl Fold {
-    fn lines(&self, lines: Range<usize>, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn lines(&self, lines: Range<usize>, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (room, size) = (scratch.take(8 * CHUNK), self.source.size);
         // Either several whole lines at a time, or one line in parts.
         for lines in parts(lines, (CHUNK / self.len).max(1)) {
-            let results = cx.memory.at(self.place).write(lines.start * size, lines.len() * size);
+            let results = writer.bytes(self.place, lines.start * size, lines.len() * size);
             for part in parts(0..self.len, CHUNK) {
                 let run = Run { start: lines.start * self.len + part.start, len: lines.len() * part.len() };
                 let values = elements(&self.source, cx, run, room, scratch.rest());
@@ -200,23 +200,23 @@ pub(crate) enum Pass {
 }
 
 /// Passes over the lines along a last axis. Each may use what those before it gave for the same line.
-pub(crate) struct Chain {
+pub(crate) struct Passes {
     pub(crate) passes: Vec<Pass>,
     pub(crate) len: usize,
     pub(crate) lines: Cut,
 }
 
-impl Phase for Chain {
+impl Phase for Passes {
     fn tasks(&self) -> usize {
         self.lines.tasks()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         for lines in parts(self.lines.range(task), (IN_CACHE / self.len).max(1)) {
             for pass in &self.passes {
                 match pass {
-                    Pass::Fold(fold) => fold.lines(lines.clone(), cx, scratch.rest()),
-                    Pass::Write(sink, len) => sink.fill(cx, lines.start * len..lines.end * len, scratch.rest()),
+                    Pass::Fold(fold) => fold.lines(lines.clone(), cx, writer, scratch.rest()),
+                    Pass::Write(sink, len) => sink.fill(cx, writer, lines.start * len..lines.end * len, scratch.rest()),
                 }
             }
         }
@@ -236,7 +236,7 @@ impl Phase for Columns {
         self.strips.tasks()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (Fold { source, op, dtype, len, place }, inner) = (&self.fold, self.inner);
         let [room, mut sums, mut next] = [(); 3].map(|()| scratch.take::<u8>(8 * CHUNK));
         for strip in self.strips.range(task) {
@@ -249,7 +249,7 @@ impl Phase for Columns {
                 binary(cx.level, *op, *dtype, &sums[..bytes], values, &mut next[..bytes]);
                 std::mem::swap(&mut sums, &mut next);
             }
-            cx.memory.at(*place).write((outer * inner + first) * source.size, bytes).copy_from_slice(&sums[..bytes]);
+            writer.bytes(*place, (outer * inner + first) * source.size, bytes).copy_from_slice(&sums[..bytes]);
         }
     }
 }

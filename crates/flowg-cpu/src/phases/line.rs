@@ -6,7 +6,7 @@ use flowg_ir::{BinaryOp, DType};
 use super::fold::{elements, fold};
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Run, Source};
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ fn rank(dtype: DType, element: &[u8]) -> u64 {
 }
 
 impl Lines {
-    fn sort(&self, line: usize, descending: bool, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn sort(&self, line: usize, descending: bool, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (keys, room) = (scratch.take::<[u64; 2]>(self.len), scratch.take(8 * CHUNK));
         for part in parts(0..self.len, CHUNK) {
             let run = Run { start: line * self.len + part.start, len: part.len() };
@@ -54,11 +54,11 @@ impl Lines {
             }
         }
         keys.sort_unstable();
-        let order = cast_slice_mut(cx.memory.at(self.place).write(4 * line * self.len, 4 * self.len));
+        let order = cast_slice_mut(writer.bytes(self.place, 4 * line * self.len, 4 * self.len));
         order.iter_mut().zip(keys).for_each(|(index, key)| *index = key[1] as i32);
     }
 
-    fn arg_max(&self, line: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn arg_max(&self, line: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (room, size, mut best) = (scratch.take(8 * CHUNK), self.source.size, None);
         for part in parts(0..self.len, CHUNK) {
             let run = Run { start: line * self.len + part.start, len: part.len() };
@@ -70,7 +70,7 @@ impl Lines {
                 best = within.map(|within| (peak, (part.start + within) as i32));
             }
         }
-        cx.memory.at(self.place).write(4 * line, 4).copy_from_slice(&best.map_or(0, |(_, index)| index).to_le_bytes());
+        writer.bytes(self.place, 4 * line, 4).copy_from_slice(&best.map_or(0, |(_, index)| index).to_le_bytes());
     }
 }
 
@@ -83,11 +83,11 @@ impl Phase for Lines {
         if let Job::Sort { .. } = self.job { self.len.saturating_mul(16) } else { 0 }
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         for line in self.lines.range(task) {
             match self.job {
-                Job::Sort { descending } => self.sort(line, descending, cx, scratch.rest()),
-                Job::ArgMax => self.arg_max(line, cx, scratch.rest()),
+                Job::Sort { descending } => self.sort(line, descending, cx, writer, scratch.rest()),
+                Job::ArgMax => self.arg_max(line, cx, writer, scratch.rest()),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The left operand of a product with integer weights, brought into bytes.
+//! The left operand of a matmul with integer weights, brought into bytes.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
@@ -6,7 +6,7 @@ use super::fold::elements;
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Run, Source};
 use crate::kernels::coded::{Quantized, quantize};
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::vectorized;
 use crate::weights::UNIT;
@@ -24,11 +24,11 @@ impl Phase for Quantize {
         self.units.tasks()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (room, size) = (scratch.take(4 * CHUNK), size_of::<Quantized>());
         for units in parts(self.units.range(task), CHUNK / UNIT) {
             let run = Run { start: units.start * UNIT, len: units.len() * UNIT };
-            let out = cx.memory.at(self.place).write(units.start * size, units.len() * size);
+            let out = writer.bytes(self.place, units.start * size, units.len() * size);
             quantize(
                 cx.level,
                 cast_slice(elements(&self.source, cx, run, room, scratch.rest())),
@@ -70,7 +70,7 @@ impl Phase for Narrow {
         4 * self.depth
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (room, per_lane) = (scratch.take(4 * self.depth), cx.level.integers().1);
         for row in self.rows.range(task) {
             let run = Run { start: row * self.depth, len: self.depth };
@@ -78,7 +78,7 @@ impl Phase for Narrow {
                 self.source.read_all(cx, run.start, room, scratch.rest());
                 room
             }));
-            let out = cx.memory.at(self.place).write(4 * row * self.words, 4 * self.words);
+            let out = writer.bytes(self.place, 4 * row * self.words, 4 * self.words);
             let facts = vectorized!(cx.level, |_s| {
                 let (mut low, mut high, mut sum) = (i32::MAX, i32::MIN, 0i32);
                 for &x in values {
@@ -94,7 +94,7 @@ impl Phase for Narrow {
                 RowFacts { offset: low, sum, fits: (high.abs_diff(low) <= 255).into() }
             });
             let size = size_of::<RowFacts>();
-            cx.memory.at(self.facts).write(row * size, size).copy_from_slice(bytemuck::bytes_of(&facts));
+            writer.bytes(self.facts, row * size, size).copy_from_slice(bytemuck::bytes_of(&facts));
         }
     }
 }

@@ -7,7 +7,7 @@ use flowg_ir::DType;
 use super::Pieces;
 use super::fold::elements;
 use crate::expr::{CHUNK, Source};
-use crate::memory::{Place, Scratch, Span};
+use crate::memory::{Place, Scratch, Target, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::vectorized;
 
@@ -58,7 +58,7 @@ keys! { u32, f32; u64, f64; }
 
 /// Elements on their way to the stretches of their digits.
 struct Outbox<'a, T> {
-    to: Span<'a>,
+    to: Target<'a>,
     waiting: &'a mut [[T; BATCH]; DIGITS],
     /// For each digit, the position of its first element and of its next one.
     firsts: &'a [usize; DIGITS],
@@ -66,17 +66,17 @@ struct Outbox<'a, T> {
 }
 
 impl<'a, T: Pod> Outbox<'a, T> {
-    fn new(to: Span<'a>, firsts: &'a [usize; DIGITS], scratch: &mut Scratch<'a>) -> Self {
+    fn new(to: Target<'a>, firsts: &'a [usize; DIGITS], scratch: &mut Scratch<'a>) -> Self {
         let (waiting, nexts) = (table(scratch), table(scratch));
         *nexts = *firsts;
         Self { to, waiting, firsts, nexts }
     }
 
     /// Writes what waits of the batch that ends at `end`, or would go on past it.
-    fn flush(&self, digit: usize, end: usize) {
+    fn flush(&mut self, digit: usize, end: usize) {
         let start = ((end - 1) / BATCH * BATCH).max(self.firsts[digit]);
         let bytes: &[u8] = cast_slice(&self.waiting[digit][start % BATCH..][..end - start]);
-        self.to.write(start * size_of::<T>(), bytes.len()).copy_from_slice(bytes);
+        self.to.bytes(start * size_of::<T>(), bytes.len()).copy_from_slice(bytes);
     }
 
     fn send(&mut self, digits: &[u16], values: &[T]) {
@@ -90,9 +90,13 @@ impl<'a, T: Pod> Outbox<'a, T> {
         }
     }
 
-    fn finish(self) {
-        let open = |&digit: &usize| self.nexts[digit] > self.firsts[digit] && !self.nexts[digit].is_multiple_of(BATCH);
-        (0..DIGITS).filter(open).for_each(|digit| self.flush(digit, self.nexts[digit]));
+    fn finish(mut self) {
+        for digit in 0..DIGITS {
+            let next = self.nexts[digit];
+            if next > self.firsts[digit] && !next.is_multiple_of(BATCH) {
+                self.flush(digit, next);
+            }
+        }
     }
 }
 
@@ -117,19 +121,22 @@ impl Radix {
         }
     }
 
-    fn piece<'a, T: Key>(&self, piece: usize, cx: Context<'a>, mut scratch: Scratch<'a>) {
+    fn piece<'a, T: Key>(&self, piece: usize, cx: Context<'a>, writer: &'a mut Writer<'_>, mut scratch: Scratch<'a>) {
         let (room, digits, flip) =
             (scratch.take(8 * CHUNK), scratch.take::<u16>(CHUNK), u16::from(self.descending) * (DIGITS as u16 - 1));
         let (firsts, mut counts) = (table(&mut scratch), None);
-        if self.sorted.is_none() && self.order.is_none() {
-            let own = cast_slice_mut::<_, u32>(cx.memory.at(self.counts).write(4 * DIGITS * piece, 4 * DIGITS));
+        let is_counting = self.sorted.is_none() && self.order.is_none();
+        let [mut all_counts, sorted, order] =
+            writer.targets([is_counting.then_some(self.counts), self.sorted, self.order.as_ref().map(|&(_, to)| to)]);
+        if let Some(all_counts) = &mut all_counts {
+            let own = cast_slice_mut::<_, u32>(all_counts.bytes(4 * DIGITS * piece, 4 * DIGITS));
             counts.insert(own.first_chunk_mut::<DIGITS>().expect("it is as long")).fill(0);
         } else {
             self.firsts(piece, cx, firsts, table(&mut scratch));
         }
-        let mut sorted = self.sorted.map(|place| Outbox::<T>::new(cx.memory.at(place), firsts, &mut scratch));
+        let mut sorted = sorted.map(|to| Outbox::<T>::new(to, firsts, &mut scratch));
         let mut order =
-            self.order.as_ref().map(|(from, to)| (from, Outbox::<u32>::new(cx.memory.at(*to), firsts, &mut scratch)));
+            self.order.as_ref().zip(order).map(|((from, _), to)| (from, Outbox::<u32>::new(to, firsts, &mut scratch)));
         for run in self.pieces.runs(piece) {
             let (keys, digits) =
                 (cast_slice::<_, T>(elements(&self.keys, cx, run, room, scratch.rest())), &mut digits[..run.len]);
@@ -154,11 +161,11 @@ impl Phase for Radix {
         self.pieces.count()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         if self.keys.size == 4 {
-            self.piece::<u32>(task, cx, scratch.rest())
+            self.piece::<u32>(task, cx, writer, scratch.rest())
         } else {
-            self.piece::<u64>(task, cx, scratch.rest())
+            self.piece::<u64>(task, cx, writer, scratch.rest())
         }
     }
 }

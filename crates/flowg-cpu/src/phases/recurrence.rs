@@ -3,7 +3,7 @@
 use bytemuck::cast_slice_mut;
 
 use crate::expr::Source;
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::{LANES, vectorized};
 
@@ -46,13 +46,16 @@ impl Phase for Recurrence {
         4 * self.sizes[2]
     }
 
-    fn run(&self, head: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, head: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let [streams, heads, width, depth] = self.sizes;
         let ([x, decay, b, c], sequence) =
             ([width, 1, depth, depth].map(|len| scratch.take::<f32>(len)), scratch.take::<u64>(1));
+        let [Some(mut results), Some(mut states)] = writer.targets([Some(self.y), Some(self.state)]) else {
+            unreachable!("both places were given")
+        };
         for token in 0..self.tokens {
             let (row, group) = (token * heads + head, token * self.groups + head / (heads / self.groups));
-            let y: &mut [f32] = cast_slice_mut(cx.memory.at(self.y).write(4 * row * width, 4 * width));
+            let y: &mut [f32] = cast_slice_mut(results.bytes(4 * row * width, 4 * width));
             self.operands[4].read_all(cx, token, cast_slice_mut(sequence), scratch.rest());
             if sequence[0] >= streams as u64 {
                 y.fill(0.0);
@@ -63,8 +66,7 @@ impl Phase for Recurrence {
                 source.read_all(cx, number * out.len(), cast_slice_mut(out), scratch.rest());
             }
             let bytes = 4 * width * depth;
-            let state: &mut [f32] =
-                cast_slice_mut(cx.memory.at(self.state).write((sequence[0] as usize * heads + head) * bytes, bytes));
+            let state: &mut [f32] = cast_slice_mut(states.bytes((sequence[0] as usize * heads + head) * bytes, bytes));
             if decay[0] == 0.0 {
                 state.fill(0.0);
             }

@@ -6,7 +6,7 @@ use flowg_ir::{BinaryOp, DType};
 use super::fold::{Folded, elements};
 use super::{Cut, Pieces};
 use crate::expr::{CHUNK, Source};
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::vectorized;
 
@@ -64,6 +64,7 @@ impl Scan {
         &self,
         piece: usize,
         cx: Context<'_>,
+        writer: &mut Writer<'_>,
         mut scratch: Scratch<'_>,
         round: impl Fn(A) -> T,
     ) {
@@ -75,15 +76,14 @@ impl Scan {
                 vectorized!(cx.level, |_s| with_constant!(self.op, |op| total::<T, A>(op, values)))
             };
             let total = self.pieces.runs(piece).map(of_run).reduce(step).expect("a piece is not empty");
-            return totals.write(piece * size, size).copy_from_slice(bytemuck::bytes_of(&total));
+            return writer.bytes(self.totals, piece * size, size).copy_from_slice(bytemuck::bytes_of(&total));
         };
         let earlier = self.pieces.beside(piece).start..piece;
         let mut before =
             earlier.map(|piece| bytemuck::pod_read_unaligned(totals.read(piece * size, size))).reduce(step);
         for run in self.pieces.runs(piece) {
             let values = cast_slice::<_, T>(elements(&self.source, cx, run, room, scratch.rest()));
-            let out =
-                cast_slice_mut::<_, T>(cx.memory.at(place).write(run.start * size_of::<T>(), size_of_val(values)));
+            let out = cast_slice_mut::<_, T>(writer.bytes(place, run.start * size_of::<T>(), size_of_val(values)));
             let mut total = before.map_or(values[0].into(), |before| step(before, values[0].into()));
             out[0] = round(total);
             with_constant!(self.op, |op| for (out, &x) in out[1..].iter_mut().zip(&values[1..]) {
@@ -100,14 +100,14 @@ impl Phase for Scan {
         self.tasks.tasks()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         for piece in self.tasks.range(task) {
             match self.dtype {
-                DType::F32 => self.piece(piece, cx, scratch.rest(), |total: f64| total as f32),
-                DType::F64 => self.piece(piece, cx, scratch.rest(), |total: f64| total),
-                DType::I32 => self.piece(piece, cx, scratch.rest(), |total: i32| total),
-                DType::I64 => self.piece(piece, cx, scratch.rest(), |total: i64| total),
-                _ => self.piece(piece, cx, scratch.rest(), |total: u64| total),
+                DType::F32 => self.piece(piece, cx, writer, scratch.rest(), |total: f64| total as f32),
+                DType::F64 => self.piece(piece, cx, writer, scratch.rest(), |total: f64| total),
+                DType::I32 => self.piece(piece, cx, writer, scratch.rest(), |total: i32| total),
+                DType::I64 => self.piece(piece, cx, writer, scratch.rest(), |total: i64| total),
+                _ => self.piece(piece, cx, writer, scratch.rest(), |total: u64| total),
             }
         }
     }

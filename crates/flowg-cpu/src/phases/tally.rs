@@ -7,7 +7,7 @@ use super::Pieces;
 use super::fold::{Folded, elements};
 use super::scan::with_constant;
 use crate::expr::{CHUNK, Source};
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 
 pub(crate) struct Tally {
@@ -32,9 +32,9 @@ fn combine<T: Folded, B: Copy + Into<i64>>(op: BinaryOp, table: &mut [T], bins: 
 }
 
 impl Tally {
-    fn piece<T: Folded>(&self, piece: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn piece<T: Folded>(&self, piece: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let bytes = self.tables.len / self.pieces.count();
-        let stored = cast_slice_mut::<_, T>(cx.memory.at(self.tables).write(piece * bytes, bytes));
+        let stored = cast_slice_mut::<_, T>(writer.bytes(self.tables, piece * bytes, bytes));
         let [bin_room, room] = [(); 2].map(|()| scratch.take(8 * CHUNK));
         for run in self.pieces.runs(piece) {
             let bins = elements(&self.bins, cx, run, bin_room, scratch.rest());
@@ -52,13 +52,13 @@ impl Phase for Tally {
         self.pieces.count()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, scratch: Scratch<'_>) {
         match self.dtype {
-            DType::F32 => self.piece::<f32>(task, cx, scratch),
-            DType::F64 => self.piece::<f64>(task, cx, scratch),
-            DType::I32 => self.piece::<i32>(task, cx, scratch),
-            DType::I64 => self.piece::<i64>(task, cx, scratch),
-            _ => self.piece::<u64>(task, cx, scratch),
+            DType::F32 => self.piece::<f32>(task, cx, writer, scratch),
+            DType::F64 => self.piece::<f64>(task, cx, writer, scratch),
+            DType::I32 => self.piece::<i32>(task, cx, writer, scratch),
+            DType::I64 => self.piece::<i64>(task, cx, writer, scratch),
+            _ => self.piece::<u64>(task, cx, writer, scratch),
         }
     }
 }

@@ -5,7 +5,7 @@ use flowg_ir::{BinaryOp, DType};
 
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Expr, Sink, Source, binary, load, store};
-use crate::memory::{Place, Scratch};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 
 pub(crate) struct Fill {
@@ -25,9 +25,9 @@ impl Phase for Fill {
         self.chunks.tasks()
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, scratch: Scratch<'_>) {
         let chunks = self.chunks.range(task);
-        self.sink.fill(cx, chunks.start * CHUNK..self.len.min(chunks.end * CHUNK), scratch);
+        self.sink.fill(cx, writer, chunks.start * CHUNK..self.len.min(chunks.end * CHUNK), scratch);
     }
 }
 
@@ -56,9 +56,9 @@ impl Phase for Scatter {
         self.tasks
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
-        let (target, stored, size, width) =
-            (cx.memory.at(self.place), self.dtype.bytes(), self.updates.size, self.width);
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
+        let (mut target, stored, size, width) =
+            (writer.target(self.place), self.dtype.bytes(), self.updates.size, self.width);
         let (rows, [updates, old, new]) = (scratch.take::<i64>(CHUNK), [(); 3].map(|()| scratch.take(CHUNK * size)));
         let together = if self.tasks == 1 { (CHUNK / width).max(1) } else { 1 };
         let is_mine = |row: i64| row >= 0 && (self.tasks == 1 || row as usize % self.tasks == task);
@@ -75,7 +75,7 @@ impl Phase for Scatter {
                 for (&row, update) in
                     rows.iter().zip(updates.chunks(columns.len() * size)).filter(|(row, _)| is_mine(**row))
                 {
-                    let out = target.write((row as usize * width + columns.start) * stored, columns.len() * stored);
+                    let out = target.bytes((row as usize * width + columns.start) * stored, columns.len() * stored);
                     let Some(op) = self.combine else {
                         store(cx.level, self.dtype, update, out);
                         continue;

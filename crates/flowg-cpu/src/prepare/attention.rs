@@ -1,4 +1,4 @@
-//! Attention, over a cache or spelled out in the graph.
+//! Attention, over a KV cache or spelled out in the graph.
 
 use flowg_compile::schedule::{Branch, PlainAttention, result_of};
 use flowg_ir::{BinaryOp, DType, Op, Value};

@@ -8,7 +8,7 @@ use super::values::padded;
 use crate::expr::{Affine, CHUNK, Expr, Function, Kind, Sink, Source, register};
 use crate::memory::Place;
 use crate::phases::Cut;
-use crate::phases::fold::{Chain, Columns, Fold, Pass};
+use crate::phases::fold::{Columns, Fold, Pass, Passes};
 use crate::phases::line::{Job, Lines};
 use crate::simd::LANES;
 
@@ -32,7 +32,7 @@ impl Preparer<'_> {
     fn chain(&mut self, op: ReduceOp, x: &Expr, len: usize) -> Expr {
         let (fold, results) = self.fold(op, x, len);
         let lines = Cut::new(results.len, len, self.setting.threads);
-        self.chain.get_or_insert(Chain { passes: vec![], len, lines }).passes.push(Pass::Fold(fold));
+        self.chain.get_or_insert(Passes { passes: vec![], len, lines }).passes.push(Pass::Fold(fold));
         results
     }
 
@@ -48,7 +48,7 @@ impl Preparer<'_> {
     /// Each element of `x` so many times. In a chain, what is computed for each line gets a pass of its own.
     pub(super) fn stretch(&mut self, x: &Expr, times: usize) -> Expr {
         // Only what follows from a fold: anything else may be read for other lines, or before the chain starts.
-        let follows = |chain: &Chain| {
+        let follows = |chain: &Passes| {
             chain.passes.iter().any(|pass| matches!(pass, Pass::Fold(fold) if x.follows(|kind| matches!(kind, Kind::Memory(place) if *place == fold.place))))
         };
         if !matches!(*x.kind, Kind::Apply(..)) || !self.chain.as_ref().is_some_and(follows) {

@@ -4,8 +4,8 @@ mod attention;
 mod each;
 mod formula;
 mod lines;
+mod matmul;
 mod order;
-mod product;
 mod values;
 
 use std::collections::HashMap;
@@ -18,7 +18,7 @@ use crate::Error;
 use crate::expr::{Expr, Function, Source, register};
 use crate::memory::{LINE, Place};
 use crate::phases::each::Clock;
-use crate::phases::fold::Chain;
+use crate::phases::fold::Passes;
 use crate::phases::recurrence::Recurrence;
 use crate::phases::write::{Fill, Scatter};
 use crate::pool::{Phase, Phases};
@@ -54,7 +54,7 @@ struct Preparer<'a> {
     /// The rest concerns the group at hand.
     known: HashMap<Value, Expr>,
     temporary_bytes: usize,
-    chain: Option<Chain>,
+    chain: Option<Passes>,
     /// Scatters that wait for the phase that computes their updates.
     scatters: Vec<Box<dyn Phase>>,
 }
@@ -153,7 +153,7 @@ impl<'a> Preparer<'a> {
             Some(_) if let Some(code) = &group.code => self.each(self.node(branch.anchors[0]), code),
             Some(Op::CachedAttention { .. }) => self.cached_attention(branch),
             Some(_) if let Some(plain) = &group.attention => self.plain_attention(branch, plain),
-            Some(Op::MatMul { .. } | Op::ExpertMatMul { .. }) => self.product(group),
+            Some(Op::MatMul { .. } | Op::ExpertMatMul { .. }) => self.matmul(group),
             Some(Op::SelectiveScan) => self.recurrence(self.node(branch.anchors[0])),
             Some(Op::Scan { .. } | Op::Sorted { .. }) => self.ordered(branch),
             Some(&Op::Sort { axis, .. })
@@ -255,7 +255,7 @@ impl<'a> Preparer<'a> {
         }));
     }
 
-    /// The bytes that a task moves. How much it reads of a gather's table or of a cache cannot be told in advance.
+    /// The bytes that a task moves. How much it reads of a gather's table or of a KV cache cannot be told in advance.
     fn traffic(&self, task: &Task) -> u64 {
         let (graph, branches) = (&self.block.graph, &task.group.branches);
         let anchors = || branches.iter().flat_map(|branch| &branch.anchors).map(|&anchor| self.node(anchor));

@@ -1,4 +1,4 @@
-//! Intel's matrix tiles, for exact products of bytes. A tile of weights is sixteen steps of a panel, as they lie.
+//! Intel's matrix tiles, for exact matmuls of bytes. A tile of weights is sixteen steps of a panel, as they lie.
 #![allow(unsafe_code)]
 
 use std::arch::asm;

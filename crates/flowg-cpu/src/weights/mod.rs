@@ -7,7 +7,7 @@ use flowg_ir::{Constant, DType};
 pub(crate) use coded::{Format, LONGEST_BLOCK, QUADS, UNIT, slices};
 
 use crate::kernels::dense::Element;
-use crate::memory::{LINE, Place, Scratch};
+use crate::memory::{LINE, Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::{LANES, Level};
 use coded::Repacker;
@@ -22,7 +22,7 @@ pub(crate) enum Layout {
     Coded(Format),
 }
 
-/// The right operand of a product: for each batch, its panels.
+/// The right operand of a matmul: for each batch, its panels.
 #[derive(Clone, Debug)]
 pub(crate) struct Panels {
     pub(crate) layout: Layout,
@@ -54,7 +54,7 @@ fn byte_offset(dtype: DType, row: &[u8]) -> Option<i32> {
 }
 
 impl Packing {
-    /// For a matrix, or a stack of them, whose rows are the columns of a product, unless no kernel takes its type. It will lie at `start`.
+    /// For a matrix, or a stack of them, whose rows are the columns of a matmul, unless no kernel takes its type. It will lie at `start`.
     pub(crate) fn new(constant: &Constant, level: Level, buffer: usize, start: usize) -> Option<Self> {
         let shape = constant.shape();
         let (&depth, rows) = shape
@@ -115,12 +115,12 @@ impl Phase for Packing {
         self.rows.div_ceil(LANES * self.panels_per_task())
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, _: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, _: Scratch<'_>) {
         let (data, Panels { place, panel_bytes, .. }) = (self.constant.data(), &self.panels);
         let (row_bytes, count) = (data.len() / self.rows, LANES * self.panels_per_task());
         let rows = task * count..self.rows.min((task + 1) * count);
         for row in rows.clone() {
-            let panel = cx.memory.at(*place).write(row / LANES * panel_bytes, *panel_bytes);
+            let panel = writer.bytes(*place, row / LANES * panel_bytes, *panel_bytes);
             self.row(cx.level, &data[row * row_bytes..][..row_bytes], row % LANES, panel);
         }
         data.release(rows.start * row_bytes..rows.end * row_bytes);

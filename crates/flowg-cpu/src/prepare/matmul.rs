@@ -1,4 +1,4 @@
-//! Groups of matrix products: their operands are brought into the forms that the kernels read.
+//! Groups of matmuls: their operands are brought into the forms that the kernels read.
 
 use flowg_compile::schedule::{Group, result_of};
 use flowg_ir::{DType, Node, Op, Precision};
@@ -12,15 +12,15 @@ use crate::memory::{LINE, Place};
 use crate::phases::Cut;
 use crate::phases::block::{FEW_ROWS, Words};
 use crate::phases::experts::Experts;
+use crate::phases::matmul::{Branch, Factors, Left, Matmul};
 use crate::phases::operand::{Narrow, Quantize, RowFacts};
-use crate::phases::product::{Branch, Factors, Left, Product};
 use crate::simd::LANES;
 use crate::weights::{Layout, Panels, UNIT};
 
 /// Rows in shorter segments than this are copied first.
 const SHORTEST_SEGMENT: usize = 8;
 
-/// The left operand of all the products of a group, and the forms of it that have been made.
+/// The left operand of all the matmuls of a group, and the forms of it that have been made.
 struct Operand {
     expr: Expr,
     depth: usize,
@@ -30,10 +30,10 @@ struct Operand {
 }
 
 impl Preparer<'_> {
-    pub(super) fn product(&mut self, group: &Group) {
+    pub(super) fn matmul(&mut self, group: &Group) {
         let first = self.node(group.branches[0].anchors[0]);
         let (&[input, right, ..], is_float) = (first.operands(), self.dtype(result_of(first)).is_float()) else {
-            unreachable!("a product has two operands")
+            unreachable!("a matmul has two operands")
         };
         let (dtype, depth) =
             (if is_float { DType::F32 } else { DType::I32 }, self.around(input, self.shape(input).len() - 1)[1]);
@@ -52,16 +52,16 @@ impl Preparer<'_> {
             Operand { expr: self.value(input).cast(dtype), depth, words: None, quantized: None, is_few: false };
         let (batches, mut branches) = (self.shape(right).iter().rev().skip(2).product::<usize>(), Vec::new());
         for branch in &group.branches {
-            let mut products = Vec::new();
+            let mut matmuls = Vec::new();
             for (number, &anchor) in branch.anchors.iter().enumerate() {
                 let node = self.node(anchor);
-                products.push(self.factors(node, &mut left, batches));
+                matmuls.push(self.factors(node, &mut left, batches));
                 let held = Expr::new(dtype, self.len(result_of(node)), Kind::Resident(number));
                 self.known.insert(result_of(node), held.cast(self.dtype(result_of(node))));
             }
             let (expr, place) = self.output(branch);
             branches.push(Branch {
-                products,
+                matmuls,
                 columns: expr.len / (left.expr.len / depth),
                 sink: Sink::new(&expr, place),
             });
@@ -73,7 +73,7 @@ impl Preparer<'_> {
                 .into_iter()
                 .for_each(|branch| self.push(Experts { branch, chosen, experts: batches, depth }));
         }
-        self.push(Product::new(
+        self.push(Matmul::new(
             branches,
             [batches, left.expr.len / depth / batches, depth],
             self.setting.level,
@@ -85,7 +85,7 @@ impl Preparer<'_> {
         let (transpose_b, precision) = match *node.op() {
             Op::MatMul { transpose_b, precision } => (transpose_b, precision),
             Op::ExpertMatMul { precision } => (true, precision),
-            _ => unreachable!("it is a product"),
+            _ => unreachable!("it is a matmul"),
         };
         let weights = node.operands()[1];
         // Whether there are few rows for each matrix.

@@ -1,4 +1,4 @@
-//! Matrix products. A task computes a block of results in its own memory, and hands it to the epilogue from there.
+//! Matmuls. A task computes a block of results in its own memory, and hands it to the epilogue from there.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use super::block::{Block, FEW_ROWS, Words, wide_row};
 use crate::expr::{Resident, Sink, Source};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::dense;
-use crate::memory::{LINE, Place, Scratch};
+use crate::memory::{LINE, Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::{LANES, Level};
 use crate::weights::{Layout, Panels};
@@ -36,14 +36,14 @@ pub(crate) struct Factors {
     pub(crate) right: Panels,
 }
 
-/// Products of one shape whose results meet in an epilogue.
+/// Matmuls of one shape whose results meet in an epilogue.
 pub(crate) struct Branch {
-    pub(crate) products: Vec<Factors>,
+    pub(crate) matmuls: Vec<Factors>,
     pub(crate) columns: usize,
     pub(crate) sink: Sink,
 }
 
-pub(crate) struct Product {
+pub(crate) struct Matmul {
     /// Each with its panels, cut into blocks.
     branches: Vec<(Branch, Cut)>,
     batches: usize,
@@ -54,10 +54,10 @@ pub(crate) struct Product {
     threads: usize,
 }
 
-impl Product {
+impl Matmul {
     pub(crate) fn new(branches: Vec<Branch>, [batches, rows, depth]: [usize; 3], level: Level, threads: usize) -> Self {
         let granule =
-            if matches!(branches[0].products[0].left, Left::Bytes { .. }) { dense::byte_rows(level) } else { 6 };
+            if matches!(branches[0].matmuls[0].left, Left::Bytes { .. }) { dense::byte_rows(level) } else { 6 };
         let panels = |branch: &Branch| branch.columns.div_ceil(LANES);
         let all_panels: usize = branches.iter().map(panels).sum();
         let threads = threads.min((batches * rows * all_panels).saturating_mul(LANES * depth) / LEAST_WORK).max(1);
@@ -71,8 +71,8 @@ impl Product {
                 let tasks = batches * rows.div_ceil(height) * blocks(width);
                 let width = all_panels as f64 / blocks(width) as f64;
                 let narrow = if width < 3.0 { 1.0 + 0.3 / width } else { 1.0 };
-                let turns = tasks.div_ceil(threads) as f64 + if threads > 1 { 0.3 } else { 0.0 };
-                (turns * (height.min(rows) as f64 + 6.0) * (width + 0.3) * narrow) as u64
+                let waves = tasks.div_ceil(threads) as f64 + if threads > 1 { 0.3 } else { 0.0 };
+                (waves * (height.min(rows) as f64 + 6.0) * (width + 0.3) * narrow) as u64
             };
             let heights = (rows.div_ceil(MOST_ROWS)..)
                 .take(4 * threads)
@@ -129,7 +129,7 @@ impl<'a> Position<'a> {
     }
 }
 
-impl Product {
+impl Matmul {
     fn position(&self, task: usize) -> Position<'_> {
         let (down, across) = (self.rows.tasks(), self.column_blocks);
         let (batch, task) = (task / (down * across), task % (down * across));
@@ -145,12 +145,12 @@ impl Product {
     }
 }
 
-impl Phase for Product {
+impl Phase for Matmul {
     fn tasks(&self) -> usize {
         self.batches * self.rows.tasks() * self.column_blocks
     }
 
-    fn run(&self, task: usize, cx: Context<'_>, mut scratch: Scratch<'_>) {
+    fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let here @ Position { branch, rows, panels, .. } = &self.position(task);
         let (columns, starts) =
             (panels.start * LANES..branch.columns.min(panels.end * LANES), scratch.take(rows.len()));
@@ -159,13 +159,13 @@ impl Phase for Product {
         let reads_on = self.tasks() > self.threads && task + 1 < self.tasks();
 
         let mut held = [Resident::default(); 2];
-        for (number, Factors { left, right }) in branch.products.iter().enumerate() {
-            let later = |ahead: &mut Ahead<'_>| match branch.products.get(number + 1) {
+        for (number, Factors { left, right }) in branch.matmuls.iter().enumerate() {
+            let later = |ahead: &mut Ahead<'_>| match branch.matmuls.get(number + 1) {
                 Some(twin) => here.want(twin, cx, ahead),
                 None => {
                     branch.sink.want(starts, columns.len(), cx, ahead);
                     let next = reads_on.then(|| self.position(task + 1));
-                    next.inspect(|next| next.want(&next.branch.products[0], cx, ahead));
+                    next.inspect(|next| next.want(&next.branch.matmuls[0], cx, ahead));
                 }
             };
             let (block, lines) = (here.block(right, cx), scratch.take(rows.len() * panels.len()));
@@ -192,6 +192,6 @@ impl Phase for Product {
             }
             held[number] = Resident { bytes: cast_slice(lines), pitch: panels.len() * LINE };
         }
-        branch.sink.finish(cx, starts, columns.len(), &held[..branch.products.len()], scratch);
+        branch.sink.finish(cx, writer, starts, columns.len(), &held[..branch.matmuls.len()], scratch);
     }
 }
