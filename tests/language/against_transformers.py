@@ -32,11 +32,23 @@ RANDOM: list[tuple[str, dict[str, Any]]] = [
     ("mixtral", {"num_local_experts": 4}),
     ("qwen2", {"tie_word_embeddings": True}),
     ("qwen2", {"rope_parameters": STRETCH | {"rope_type": "yarn"}}),
-    ("qwen2", {"rope_parameters": STRETCH | {"rope_type": "yarn", "truncate": False, "mscale": 2, "mscale_all_dim": 1}}),
+    (
+        "qwen2",
+        {"rope_parameters": STRETCH | {"rope_type": "yarn", "truncate": False, "mscale": 2, "mscale_all_dim": 1}},
+    ),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     ("ministral", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9, "head_dim": 16}),
     ("qwen3", {"head_dim": 32}),
-    ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 9, "num_experts": 8, "moe_intermediate_size": 32, "num_experts_per_tok": 2}),
+    (
+        "qwen3_moe",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "num_experts": 8,
+            "moe_intermediate_size": 32,
+            "num_experts_per_tok": 2,
+        },
+    ),
     ("gpt2", {"n_inner": 80}),
     ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}),
 ]

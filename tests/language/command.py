@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 ROOT = Path(__file__).parents[2]
-FLOWG = os.environ.get("FLOWG", str(ROOT / "target/debug/flowg"))
+FLOWG = os.path.abspath(os.environ.get("FLOWG", ROOT / "target/debug/flowg"))
+EVERYTHING = os.environ.get("FLOWG_TEST_ALL") == "1"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

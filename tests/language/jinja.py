@@ -12,7 +12,7 @@ from server import serving
 from tiny import byte_level_bpe, write_checkpoint
 
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "image_token": "<image>"}
-ODD = "Où est l'été? <b>1 < 2 & \"3\"</b>\\n 猫 🐈\u00a0\u200b\x1f"
+ODD = 'Où est l\'été? <b>1 < 2 & "3"</b>\\n 猫 🐈\u00a0\u200b\x1f'
 PROPERTIES = {
     "city": {"type": "string", "description": f"A city. {ODD}", "enum": ["Nîmes", "O'Hare"]},
     "days": {"type": "array", "description": "Days", "items": {"type": "integer", "minimum": 0}},
@@ -37,7 +37,9 @@ def said(role, content, **fields):
 
 
 def used(calls):
-    results = [said("tool", f'{{"sky": "{ODD[:12]}"}}', tool_call_id=c["id"], name=c["function"]["name"]) for c in calls]
+    results = [
+        said("tool", f'{{"sky": "{ODD[:12]}"}}', tool_call_id=c["id"], name=c["function"]["name"]) for c in calls
+    ]
     return [said("user", "Go."), said("assistant", "", tool_calls=calls, reasoning_content="Hm."), *results]
 
 

@@ -63,7 +63,9 @@ def test_answers_stay_right_where_the_weights_do(tmp_path, form, device):
 @pytest.mark.parametrize("how", CHANGES)
 def test_a_compilation_from_a_file_that_changes_fails(tmp_path, how):
     model = write_gguf(tmp_path / "model.gguf", layers=8)
-    with subprocess.Popen([FLOWG, "compile", model, "--emit", "text"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    with subprocess.Popen(
+        [FLOWG, "compile", model, "--emit", "text"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
         assert child.stdout and child.stdout.read(1)
         change(model, how)
         _, said = child.communicate(timeout=60)
@@ -72,7 +74,10 @@ def test_a_compilation_from_a_file_that_changes_fails(tmp_path, how):
 
 def test_sigterm_lets_running_and_waiting_answers_end(tmp_path):
     body = json.dumps(ENDLESS | {"max_tokens": 1500}).encode()
-    with serving(write_gguf(tmp_path / "m.gguf"), "--device", "cpu", "--slots", "1", may_end=True) as server, ExitStack() as stack:
+    with (
+        serving(write_gguf(tmp_path / "m.gguf"), "--device", "cpu", "--slots", "1", may_end=True) as server,
+        ExitStack() as stack,
+    ):
         stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
         responses = [stack.enter_context(closing(server.send("/v1/completions", body))).getresponse() for _ in range(3)]
         server.process.send_signal(signal.SIGTERM)

@@ -127,7 +127,12 @@ class Downloads(unittest.TestCase):
 
     def test_no_message_holds_a_secret(self) -> None:
         place = f"127.0.0.1:{self.hub.server_port}"
-        endpoints = [f"http://me:hush@{place}", f"http://me:hu sh@{place}", f"ftp://me:hush@{place}", f"me:hush@{place}"]
+        endpoints = [
+            f"http://me:hush@{place}",
+            f"http://me:hu sh@{place}",
+            f"ftp://me:hush@{place}",
+            f"me:hush@{place}",
+        ]
         for environment in [*({"HF_ENDPOINT": url} for url in endpoints), {"HF_TOKEN": "hu\nsh"}, {"HF_TOKEN": "hush"}]:
             self.assertNotRegex(self.refusal("hf:some/other", **environment), r"hu\W*n?sh")
         self.assertNotIn("hush", self.refusal(f"hf:http://me:hush@{place}/some/model"))
@@ -135,7 +140,7 @@ class Downloads(unittest.TestCase):
 
 
 def shared_cache(root, folder):
-    """The files of `folder` in a cache as `huggingface_hub` lays it out, with large files in the store that all share."""
+    """The files of `folder` in a cache as `huggingface_hub` lays it out, with large ones in the shared store."""
     repository = root / "models--some--model"
     for source in folder.iterdir():
         data, is_small = source.read_bytes(), source.suffix == ".json"

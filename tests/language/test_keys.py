@@ -52,7 +52,11 @@ def test_what_converters_and_quantizers_write_is_accepted(tmp_path):
     notes = {"general.novel": 1, "general.tags": ["a"], "quantize.imatrix.file": "x", "mradermacher.convert_type": "hf"}
     notes |= {"someone.quantized_by": "x", ".vocab_size": END + 1, ".expert_count": 0, ".expert_used_count": 0}
     notes |= {".rope.scaling.finetuned": True, ".attention.head_dim": 16, ".attention.layer_norm_epsilon": 1e-5}
-    notes |= {".attention.causal": True, "tokenizer.chat_template.tool_use": "x", "tokenizer.chat_templates": ["tool_use"]}
+    notes |= {
+        ".attention.causal": True,
+        "tokenizer.chat_template.tool_use": "x",
+        "tokenizer.chat_templates": ["tool_use"],
+    }
     tokenizer = {"add_padding_token": False, "add_space_prefix": False, "add_eos_token": False, "prefix_token_id": 3}
     notes |= {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
     plain, noted = write_gguf(tmp_path / "a.gguf"), write_gguf(tmp_path / "b.gguf", metadata=notes)

@@ -56,7 +56,10 @@ def test_a_field_that_would_change_the_answer_is_named(server, fields):
     ("message", "name"),
     [
         ({"role": "user", "content": "a", "images": ["AAAA"]}, "images"),
-        ({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}, "text": "a"}]}, "content[0].type"),
+        (
+            {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}, "text": "a"}]},
+            "content[0].type",
+        ),
         ({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}, "tool_calls"),
         ({"role": "tool", "content": "a"}, "role"),
     ],
@@ -67,7 +70,15 @@ def test_a_part_of_a_message_that_would_be_lost_is_named(server, message, name):
 
 
 def test_harmless_fields_and_features_that_are_off_change_nothing(server):
-    harmless = {"user": "u", "metadata": {"a": "b"}, "store": True, "n": 1, "typical_p": 1.0, "mirostat": 0, "grammar": ""}
+    harmless = {
+        "user": "u",
+        "metadata": {"a": "b"},
+        "store": True,
+        "n": 1,
+        "typical_p": 1.0,
+        "mirostat": 0,
+        "grammar": "",
+    }
     harmless |= {"mirostat_tau": 5, "tools": [], "tool_choice": "auto", "novel": None, "keep_alive": "5m", "top_k": -1}
     harmless |= {"samplers": ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]}
     assert answer(server, **harmless) == answer(server)
@@ -88,7 +99,11 @@ def test_seeds_and_penalties(server):
     assert len({answer(server, temperature=9, seed=-1) for _ in range(4)}) == 4
     long = {"prompt": CHARACTERS[:80] + "~" * 64, "max_tokens": 10}
     whole = answer(server, **long, repetition_penalty=50)
-    assert whole == answer(server, **long, repeat_penalty=50, repeat_last_n=-1) != answer(server, **long, repeat_penalty=50)
+    assert (
+        whole
+        == answer(server, **long, repeat_penalty=50, repeat_last_n=-1)
+        != answer(server, **long, repeat_penalty=50)
+    )
     assert answer(server, repeat_penalty=50, repeat_last_n=0) == answer(server)
 
 
@@ -104,9 +119,13 @@ def test_the_last_message_of_the_assistant_is_continued_unless_the_request_says_
 
 
 def test_tool_calls_and_switches_reach_a_template_that_reads_them(tmp_path):
-    template = "{{ messages[0].tool_calls[0].function.arguments | tojson }} {{ enable_thinking }} {{ reasoning_effort }}"
+    template = (
+        "{{ messages[0].tool_calls[0].function.arguments | tojson }} {{ enable_thinking }} {{ reasoning_effort }}"
+    )
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"z":1,"a":"é"}'}}]}
-    with serving(write_gguf(tmp_path / "m.gguf", metadata={"tokenizer.chat_template": template}), "--device", "ref") as server:
+    with serving(
+        write_gguf(tmp_path / "m.gguf", metadata={"tokenizer.chat_template": template}), "--device", "ref"
+    ) as server:
         got = server.post("/apply-template", messages=[call, *ASKED], think=False, reasoning_effort="low")
     assert got == (200, {"prompt": '{"z": 1, "a": "é"} False low'})
 
@@ -121,15 +140,25 @@ def test_what_a_request_leaves_out_is_the_models_own(tmp_path, server):
 def test_parties_share_no_cached_prefix(server):
     def cached(key=KEY, **fields):
         body = json.dumps({"prompt": "A plan that nobody else should learn of.", "max_tokens": 1} | fields).encode()
-        return server.ask(TEXT, body, Authorization=f"Bearer {key}")[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return server.ask(TEXT, body, Authorization=f"Bearer {key}")[1]["usage"]["prompt_tokens_details"][
+            "cached_tokens"
+        ]
 
-    parties: list[dict[str, str]] = [{}, {"key": "other"}, {"cache_salt": "a"}, {"cache_salt": "b"}, {"prompt_cache_key": "a"}]
+    parties: list[dict[str, str]] = [
+        {},
+        {"key": "other"},
+        {"cache_salt": "a"},
+        {"cache_salt": "b"},
+        {"prompt_cache_key": "a"},
+    ]
     assert [cached(**party) for party in parties * 2] == [0] * 5 + [39] * 5
     assert cached(cache_prompt=False) == 0
 
 
 def test_a_server_without_a_key_answers_only_to_its_own_names(tmp_path, server):
-    with serving(write_gguf(tmp_path / "m.gguf"), "--device", "ref", "--public-host", "llm.example", key=False) as open_server:
+    with serving(
+        write_gguf(tmp_path / "m.gguf"), "--device", "ref", "--public-host", "llm.example", key=False
+    ) as open_server:
         for host in ["localhost", "LOCALHOST.:1", "127.0.0.1:1", "[::1]:1", "LLM.example:443"]:
             assert open_server.ask("/v1/models", Host=host)[0] == 200, host
         for host in ["pages.example", "localhost.pages.example", "127.0.0.1.example", "a@localhost", "192.0.2.1", ""]:

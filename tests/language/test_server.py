@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import openai
-from command import SMOLLM2, logits
+import pytest
+from command import EVERYTHING, SMOLLM2, logits
 from server import KEY, Server, serving
 from tiny import CHARACTERS, END, write_gguf
 
@@ -65,11 +66,13 @@ class Serving(unittest.TestCase):
             self.assert_greedy(server, prompt, answer)
 
     def test_each_of_a_crowd_gets_its_own_answer(self) -> None:
-        for name in ["qwen3moe", "gemma3", "gpt2", "mamba2"]:
-            for device in ["cpu", "vulkan"][: 2 if name in ("qwen3moe", "mamba2") else 1]:
-                with self.subTest(name=name, device=device):
-                    self.check_crowd(self.serve(name, "--ctx", "64", "--slots", "8", device=device), 48)
+        pairs = [("qwen3moe", "vulkan"), ("mamba2", "cpu"), ("gemma3", "cpu")]
+        pairs += [("qwen3moe", "cpu"), ("gpt2", "cpu"), ("mamba2", "vulkan")] * EVERYTHING
+        for name, device in pairs:
+            with self.subTest(name=name, device=device):
+                self.check_crowd(self.serve(name, "--ctx", "64", "--slots", "8", device=device), 48)
 
+    @pytest.mark.slow
     def test_memory_stays_flat(self) -> None:
         server = self.serve("llama", "--ctx", "128")
         self.check_crowd(server, 400)
@@ -136,6 +139,7 @@ class Serving(unittest.TestCase):
         self.assertEqual([server.ask(path)[0] for path in ("/v1/completions", "/v2", "/health")], [405, 404, 200])
         self.assertEqual(server.complete("x" * 60, 50).choices[0].finish_reason, "length")
 
+    @pytest.mark.slow
     def test_a_trained_model_chats_and_its_queue_is_bounded(self) -> None:
         flags = ["--device", "cpu", "--quantize", "q8_0", "--slots", "1", "--queue", "1", "--ctx", "8192"]
         server = self.enterContext(serving(f"hf:{SMOLLM2}", *flags))

@@ -11,7 +11,9 @@ TOKENS = list(range(3, 93, 3))
 TOLERANCE = 5e-3
 
 
-@pytest.mark.parametrize(("architecture", "batch"), [("llama", 1), ("qwen3moe", 7), ("gemma3", 1), ("gpt2", 7), ("mamba2", 7)])
+@pytest.mark.parametrize(
+    ("architecture", "batch"), [("llama", 1), ("qwen3moe", 7), ("gemma3", 1), ("gpt2", 7), ("mamba2", 7)]
+)
 def test_a_model_that_does_not_fit_is_split(tmp_path, architecture, batch):
     model, path = write_gguf(tmp_path / "model.gguf", architecture), tmp_path / "receipt.json"
     flags = ["--max-device-memory", model.stat().st_size * 3 // 4, "--ctx", 40, "--batch", batch, "--receipt", path]

@@ -20,7 +20,21 @@ ADDED = [
     AddedToken("<n>", special=True, normalized=True),
     AddedToken("e><", normalized=False),
 ]
-SCRAPS = [*(token.content for token in ADDED), "<s>", "<new>", "<pad>", "the", "cat", "e\u0301 t", " ", "  ", "\n", "_", "猫", "1"]
+SCRAPS = [
+    *(token.content for token in ADDED),
+    "<s>",
+    "<new>",
+    "<pad>",
+    "the",
+    "cat",
+    "e\u0301 t",
+    " ",
+    "  ",
+    "\n",
+    "_",
+    "猫",
+    "1",
+]
 PAGE = """
 import { readFileSync } from "node:fs";
 import { promptTokens } from "./text.js";
@@ -47,7 +61,9 @@ def on_page(model, messages):
 
 
 def with_rules(kind):
-    tokenizer = byte_level_bpe("<s>") if kind in ("bytes", "nfc") else sentencepiece_bpe(None if kind == "prepend" else kind)
+    tokenizer = (
+        byte_level_bpe("<s>") if kind in ("bytes", "nfc") else sentencepiece_bpe(None if kind == "prepend" else kind)
+    )
     if kind == "nfc":
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_tokens(ADDED)

@@ -9,6 +9,7 @@ import select
 import unittest
 from pathlib import Path
 
+import pytest
 from command import FLOWG, ROOT, SMOLLM2, attempt, flowg
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
@@ -25,10 +26,13 @@ def sample() -> str:
     """Prose, code, the odd lines, and scraps of those in random order."""
     rng, odd = random.Random(1), "".join(ODD)
     scraps = (odd[start : start + rng.randint(1, 5)] for start in rng.choices(range(len(odd)), k=20_000))
-    files = [(ROOT / name).read_text() for name in ("ARCHITECTURE.md", "crates/flowg-llm/src/tokenizer/mod.rs", __file__)]
+    files = [
+        (ROOT / name).read_text() for name in ("ARCHITECTURE.md", "crates/flowg-llm/src/tokenizer/mod.rs", __file__)
+    ]
     return "".join([*files, *ODD, *scraps])
 
 
+@pytest.mark.slow
 class Text(unittest.TestCase):
     def test_ids_are_those_of_the_library(self) -> None:
         for name in [SMOLLM2, "openai-community/gpt2"]:

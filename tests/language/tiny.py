@@ -87,7 +87,9 @@ def write_gguf(path, architecture="llama", metadata=None, tensors=None, controls
 def checkpoint_tensors(tensors):
     names = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
     names |= {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "ffn_gate_inp": "mlp.gate"}
-    names |= {f"attn_{n}": f"self_attn.{n}_proj" for n in "qkv"} | {f"attn_{n}_norm": f"self_attn.{n}_norm" for n in "qk"}
+    names |= {f"attn_{n}": f"self_attn.{n}_proj" for n in "qkv"} | {
+        f"attn_{n}_norm": f"self_attn.{n}_norm" for n in "qk"
+    }
     names |= {f"ffn_{n}": f"mlp.{n}_proj" for n in ("gate", "up", "down")} | {"attn_output": "self_attn.o_proj"}
     renamed = {}
     for name, tensor in tensors.items():
@@ -122,7 +124,9 @@ def byte_level_bpe(*special):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(PROSE, trainers.BpeTrainer(vocab_size=290, initial_alphabet=alphabet, show_progress=False))
+    tokenizer.train_from_iterator(
+        PROSE, trainers.BpeTrainer(vocab_size=290, initial_alphabet=alphabet, show_progress=False)
+    )
     tokenizer.add_special_tokens(list(special))
     return tokenizer
 

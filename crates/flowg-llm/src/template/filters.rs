@@ -7,10 +7,10 @@ use minijinja::value::{Enumerator, Object, ObjectRepr, Rest, ValueKind, ValueOrK
 use minijinja::{Environment, Error, State, Value, filters};
 
 use super::operators::Method;
-use super::python::{self, arguments, integer, is_set, is_space};
+use super::python::{self, arguments, arguments_or_none, integer, is_set, is_space};
 use super::{invalid, methods};
 
-type Given = Rest<ValueOrKwargs>;
+pub(super) type Given = Rest<ValueOrKwargs>;
 
 pub(super) fn plain(given: Given) -> Vec<Value> {
     given.0.into_iter().map(Value::from).collect()
@@ -84,21 +84,6 @@ fn like(value: &Value, text: impl Into<String>) -> Value {
     if value.is_safe() { Value::from_safe_string(text.into()) } else { text.into().into() }
 }
 
-fn join(state: &State, value: &Value, given: Given) -> Result<String, Error> {
-    let [separator, attribute] = arguments(&plain(given), ["d", "attribute"])?;
-    let (separator, path) = (separator.unwrap_or_default(), attribute.map(|path| path.to_string()));
-    let (separator, mut joined) = (python::str(&separator)?, String::new());
-    for (index, mut item) in value.try_iter()?.enumerate() {
-        for key in path.iter().flat_map(|path| path.split('.')) {
-            item = item.get_item(&key.parse::<usize>().map_or_else(|_| key.into(), Value::from))?;
-        }
-        let parts = [if index > 0 { &separator } else { "" }, &python::str(&item)?];
-        python::charge(state, parts[0].len() + parts[1].len() + 16)?;
-        joined.extend(parts);
-    }
-    Ok(joined)
-}
-
 fn indent(state: &State, value: &Value, given: Given) -> Result<Value, Error> {
     let [width, first, blank] = arguments(&plain(given), ["width", "first", "blank"])?;
     let margin = match width.as_ref().and_then(Value::as_str) {
@@ -115,24 +100,26 @@ fn indent(state: &State, value: &Value, given: Given) -> Result<Value, Error> {
     Ok(like(value, lines.into_iter().enumerate().map(line).collect::<Vec<_>>().join("\n")))
 }
 
-fn truncate(value: &Value, given: Given) -> Result<String, Error> {
+fn truncate(value: &Value, given: Given) -> Result<Value, Error> {
     let [length, kills_words, end, leeway] = arguments(&plain(given), ["length", "killwords", "end", "leeway"])?;
     let (text, end) = (python::str(value)?, python::text(&end)?.unwrap_or("..."));
     let length = integer(&length)?.unwrap_or(255);
     let kept = usize::try_from(length.saturating_sub(end.chars().count() as i64))
         .map_err(|_| invalid("the length is too short"))?;
-    if text.chars().count() as i64 <= length.saturating_add(integer(&leeway)?.unwrap_or(5)) {
-        return Ok(text.into());
+    if value.len().unwrap_or(0) as i64 <= length.saturating_add(integer(&leeway)?.unwrap_or(5)) {
+        return Ok(value.clone());
+    } else if value.as_str().is_none() {
+        return Err(invalid("only text can be truncated"));
     }
     let start: String = text.chars().take(kept).collect();
-    Ok([start.rsplit_once(' ').filter(|_| !is_set(&kills_words)).map_or(&*start, |(words, _)| words), end].concat())
+    Ok([start.rsplit_once(' ').filter(|_| !is_set(&kills_words)).map_or(&*start, |(words, _)| words), end]
+        .concat()
+        .into())
 }
 
 fn default(value: &Value, given: Given) -> Result<Value, Error> {
-    let given = plain(given);
-    let [fallback, any_false] = arguments(&given, ["default_value", "boolean"])?;
-    // Here none differs from absent.
-    let fallback = fallback.or(given.first().filter(|first| first.is_none()).cloned()).unwrap_or("".into());
+    let [fallback, any_false] = arguments_or_none(&plain(given), ["default_value", "boolean"])?;
+    let fallback = fallback.unwrap_or("".into());
     Ok(if value.is_undefined() || is_set(&any_false) && !value.is_true() { fallback } else { value.clone() })
 }
 
@@ -157,8 +144,9 @@ fn number(value: &Value) -> Option<f64> {
 }
 
 fn int(value: &Value, given: Given) -> Result<Value, Error> {
-    let [fallback, base] = arguments(&plain(given), ["default", "base"])?;
-    let base = integer(&base)?.unwrap_or(10).clamp(2, 36) as u32;
+    let [fallback, base] = arguments_or_none(&plain(given), ["default", "base"])?;
+    // With a base that Python refuses, Jinja2 reads the text as a float.
+    let base = integer(&base).ok().flatten().filter(|base| (2..=36).contains(base)).unwrap_or(10) as u32;
     let prefix =
         [(2, "0b"), (8, "0o"), (16, "0x")].into_iter().find(|&(known, _)| known == base).map_or("", |known| known.1);
     let spelled = value.as_str().map(|text| text.trim_matches(is_space).replace('_', "").replacen(prefix, "", 1));
@@ -169,8 +157,36 @@ fn int(value: &Value, given: Given) -> Result<Value, Error> {
 }
 
 fn float(value: &Value, given: Given) -> Result<Value, Error> {
-    let [fallback] = arguments(&plain(given), ["default"])?;
+    let [fallback] = arguments_or_none(&plain(given), ["default"])?;
     Ok(number(value).map(Value::from).or(fallback).unwrap_or(0.0.into()))
+}
+
+/// Python's booleans are integers.
+fn numeric(value: &Value) -> Value {
+    if value.kind() == ValueKind::Bool { i64::from(value.is_true()).into() } else { value.clone() }
+}
+
+/// Halves go to the even neighbour, and an integer stays one.
+fn round(value: &Value, given: Given) -> Result<Value, Error> {
+    let [precision, method] = arguments_or_none(&plain(given), ["precision", "method"])?;
+    let (value, is_whole) = (numeric(value), precision.as_ref().is_some_and(Value::is_none));
+    let digits = integer(&precision.filter(|_| !is_whole))?.unwrap_or(0).clamp(-300, 300) as i32;
+    let number = number(&value).filter(|_| value.is_number()).ok_or_else(|| invalid("only a number can be rounded"))?;
+    let scale = 10f64.powi(digits.abs());
+    let scaled = |round: fn(f64) -> f64| match digits {
+        0.. => round(number * scale) / scale,
+        _ => round(number / scale) * scale,
+    };
+    let nearest = match python::text(&method)? {
+        Some("ceil") => return Ok(scaled(f64::ceil).into()),
+        Some("floor") => return Ok(scaled(f64::floor).into()),
+        None | Some("common") if value.is_integer() && digits >= 0 => return Ok(value),
+        // Printing rounds the exact value, which a product would not.
+        None | Some("common") if digits >= 0 => format!("{number:.0$}", digits as usize).parse().unwrap_or(number),
+        None | Some("common") => scaled(f64::round_ties_even),
+        Some(_) => return Err(invalid("the method must be common, ceil or floor")),
+    };
+    Ok(if is_whole || value.is_integer() { (nearest as i128).into() } else { nearest.into() })
 }
 
 fn joiner(separator: Option<String>) -> Value {
@@ -222,7 +238,13 @@ pub(super) fn add_to(jinja: &mut Environment<'static>) {
     });
     jinja.add_filter("int", int);
     jinja.add_filter("float", float);
-    jinja.add_filter("join", join);
+    jinja.add_filter("round", round);
+    jinja.add_filter("abs", |value: &Value| filters::abs(numeric(value)));
+    for name in ["capitalize", "lower", "upper"] {
+        jinja.add_filter(name, move |state: &mut State, value: &Value| {
+            methods::call(state, &python::str(value)?.into(), name, &[]).map(|text| like(value, text.to_string()))
+        });
+    }
     jinja.add_filter("indent", indent);
     jinja.add_filter("truncate", truncate);
     jinja.add_filter("replace", replace);

@@ -2,6 +2,7 @@
 //!
 //! MiniJinja parses and runs them. The modules here replace what it does otherwise than Python.
 
+mod collections;
 mod filters;
 mod json;
 mod methods;
@@ -153,6 +154,7 @@ static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja.add_function("raise_exception", |cause: Value| Err::<(), _>(invalid(cause.to_string())));
     jinja.add_filter("tojson", json::dumps);
     jinja.remove_global("debug");
+    collections::add_to(&mut jinja);
     filters::add_to(&mut jinja);
     operators::add_to(&mut jinja);
     jinja

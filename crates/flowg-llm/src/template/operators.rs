@@ -35,7 +35,7 @@ fn builtin(state: &State, expression: &'static str, a: &Value, b: &Value) -> Res
 }
 
 /// Beside a text that is marked as safe, the other is escaped.
-fn add(state: &State, a: &Value, b: &Value) -> Result<Value, Error> {
+pub(super) fn add(state: &State, a: &Value, b: &Value) -> Result<Value, Error> {
     let (Some(left), Some(right)) = (a.as_str(), b.as_str()) else {
         state.consume_fuel(a.len().unwrap_or(0).saturating_add(b.len().unwrap_or(0)) as u64)?;
         return builtin(state, "a + b", a, b);

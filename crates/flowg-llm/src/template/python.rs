@@ -116,6 +116,14 @@ pub(super) fn escaped(value: &Value) -> Result<String, Error> {
 
 /// The arguments of a call by Python's rules: those in order, and then those by name. None is the same as absent.
 pub(super) fn arguments<const N: usize>(given: &[Value], names: [&str; N]) -> Result<[Option<Value>; N], Error> {
+    Ok(arguments_or_none(given, names)?.map(|value| value.filter(|value| !value.is_none())))
+}
+
+/// The same where none is a value like any other.
+pub(super) fn arguments_or_none<const N: usize>(
+    given: &[Value],
+    names: [&str; N],
+) -> Result<[Option<Value>; N], Error> {
     let (ordered, named) = match given.split_last() {
         Some((last, ordered)) if last.is_kwargs() => (ordered, last.clone()),
         _ => (given, Value::UNDEFINED),
@@ -128,7 +136,7 @@ pub(super) fn arguments<const N: usize>(given: &[Value], names: [&str; N]) -> Re
         let place = names.iter().position(|&name| key.as_str() == Some(name));
         all[place.ok_or_else(|| invalid(format!("unknown argument {key}")))?] = Some(value);
     }
-    Ok(all.map(|value| value.filter(|value| !value.is_none())))
+    Ok(all)
 }
 
 pub(super) fn text(argument: &Option<Value>) -> Result<Option<&str>, Error> {
