@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use flowg_compile::{Region, Target};
 use flowg_ir::{Bindings, Dim, MetadataValue, Module, Type};
+use flowg_llm::contract::Size;
 use flowg_llm::{Benchmark, LanguageModel};
 use flowg_runtime::{Model, Placement, Workload};
 use serde_json::{Value, json};
@@ -40,9 +41,10 @@ pub(crate) struct Arguments {
 /// For a language model a prompt of up to 512 tokens and one token more, and for any other each function.
 fn place(model: &Model, sizes: &Bindings, placing: &Placing) -> Result<Placement> {
     let workload = if LanguageModel::recognizes(model) {
-        let context = sizes.get("C").or(model.metadata().int("llm.context_length").map(|most| most.min(4096)));
-        let context = context.unwrap_or(1).max(1) as usize;
-        let model = LanguageModel::new(model.clone())?.with_context(context);
+        let model = LanguageModel::new(model.clone())?;
+        let usual = model.contract().trained_context.min(4096);
+        let context = sizes.get(Size::Context.name()).map_or(usual, |context| context.max(1) as usize);
+        let model = model.with_context(context);
         Benchmark::new(&model, context.min(512), 1, 0)?.workload().clone()
     } else {
         let workload =

@@ -4,6 +4,7 @@
 
 #[doc(hidden)]
 pub mod checkpoint;
+pub mod contract;
 mod error;
 mod formula;
 mod general;

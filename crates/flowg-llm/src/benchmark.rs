@@ -1,10 +1,10 @@
-//! The tests of `llama-bench` and `llama-batched-bench`: reading prompts, and generating.
+//! The tests of `llama-bench` and `llama-batched-bench`: prefill and decoding.
 
 use std::time::{Duration, Instant};
 
 use flowg_runtime::{EnergyEstimate, Session, Timing, Workload};
 
-use crate::entries::{GREEDY, PROMPT};
+use crate::entries::Entry;
 use crate::generation::Decoding;
 use crate::model::{chosen, feed};
 use crate::{Engine, Error, LanguageModel, Result, Sampling};
@@ -16,11 +16,11 @@ const WARM_UP_TOKENS: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Test {
-    /// Reading this many tokens, and choosing the one after the last.
+    /// Prefilling this many tokens, and choosing the one after the last.
     Prompt(usize),
     /// Generating this many tokens greedily.
     Generate(usize),
-    /// Reading this many tokens for each of so many sequences.
+    /// Prefilling this many tokens for each of so many sequences.
     Prompts(usize, usize),
     /// Then generating this many for each, all together.
     GenerateAll(usize, usize),
@@ -74,8 +74,10 @@ impl Benchmark {
                 "the tests need {needed} positions, more than the context of {context}; raise --ctx"
             )));
         }
-        let runs: Vec<_> =
-            [(PROMPT, prompt.max(depth)), (GREEDY, generate.min(1))].into_iter().filter(|run| run.1 > 0).collect();
+        let runs: Vec<_> = [(Entry::Prompt, prompt.max(depth)), (Entry::Greedy, generate.min(1))]
+            .into_iter()
+            .filter(|run| run.1 > 0)
+            .collect();
         let tests =
             [Test::Prompt(prompt), Test::Generate(generate)].into_iter().filter(|test| test.tokens() > 0).collect();
         Ok(Self {
@@ -163,7 +165,7 @@ impl Benchmark {
             let samples = (0..=repeats).map(|_| self.all_at_once(engine, session, test, |_| Ok(())));
             return Ok(samples.collect::<Result<Vec<_>>>()?.split_off(1));
         }
-        self.read(session, 0, self.depth)?;
+        self.prefill(session, 0, self.depth)?;
         self.rewind(session)?;
         self.once(
             session,
@@ -186,14 +188,14 @@ impl Benchmark {
         Ok(session.end_profile()?)
     }
 
-    /// Goes back to the position after the untimed tokens, whose cache no test touches.
+    /// Goes back to the position after the untimed tokens, whose KV cache no test touches.
     fn rewind(&self, session: &mut dyn Session) -> Result<()> {
-        if self.depth == 0 { Ok(session.reset()?) } else { self.read(session, self.depth - 1, 1) }
+        if self.depth == 0 { Ok(session.reset()?) } else { self.prefill(session, self.depth - 1, 1) }
     }
 
     fn once(&self, session: &mut dyn Session, test: Test) -> Result<()> {
         match test {
-            Test::Prompt(tokens) => self.read(session, self.depth, tokens),
+            Test::Prompt(tokens) => self.prefill(session, self.depth, tokens),
             Test::Generate(tokens) => {
                 let mut decoding = Decoding::new(tokens);
                 (0..tokens).try_for_each(|_| decoding.next(session).map(drop))
@@ -202,9 +204,9 @@ impl Benchmark {
         }
     }
 
-    fn read(&self, session: &mut dyn Session, start: usize, count: usize) -> Result<()> {
+    fn prefill(&self, session: &mut dyn Session, start: usize, count: usize) -> Result<()> {
         if count > 0 {
-            feed(session, PROMPT, &self.made_up(start, count), start)?;
+            feed(session, Entry::Prompt, &self.made_up(start, count), start)?;
             chosen(session.drain()?)?;
         }
         Ok(())

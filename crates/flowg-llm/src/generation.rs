@@ -2,7 +2,7 @@
 
 use flowg_runtime::{Session, Workload};
 
-use crate::entries::{GREEDY, PROMPT};
+use crate::entries::Entry;
 use crate::model::{chosen, feed};
 use crate::{Engine, LanguageModel, Result, Sampling};
 
@@ -28,7 +28,7 @@ impl Generation {
         let engine = (!is_plain).then(|| Engine::only_for(model, [1, context, prompt.len()], &sampling)).transpose()?;
         let workload = match &engine {
             Some(engine) => engine.workload().clone(),
-            None => model.workload(context, &[(PROMPT, prompt.len()), (GREEDY, 1)][..limit.min(2)])?,
+            None => model.workload(context, &[(Entry::Prompt, prompt.len()), (Entry::Greedy, 1)][..limit.min(2)])?,
         };
         Ok(Self { workload, prompt: prompt.into(), limit, sampling, engine })
     }
@@ -48,7 +48,7 @@ impl Generation {
         let (mut engine, mut decoding) = (self.engine.clone(), Decoding::new(self.limit.saturating_sub(1)));
         (0..self.limit).map(move |index| match (&mut engine, index) {
             (None, 0) => {
-                feed(session, PROMPT, &self.prompt, 0)?;
+                feed(session, Entry::Prompt, &self.prompt, 0)?;
                 chosen(session.drain()?)
             }
             (None, _) => decoding.next(session),
@@ -80,7 +80,7 @@ impl Decoding {
 
     pub(crate) fn next(&mut self, session: &mut dyn Session) -> Result<u32> {
         while self.unsubmitted > 0 && self.queued < session.queue_depth() {
-            session.submit(GREEDY, &[])?;
+            session.submit(Entry::Greedy.name(), &[])?;
             (self.unsubmitted, self.queued) = (self.unsubmitted - 1, self.queued + 1);
         }
         self.queued = self.queued.saturating_sub(1);

@@ -30,6 +30,7 @@ mod frame;
 mod generation;
 mod logits;
 mod model;
+mod pass;
 mod prompt;
 mod sampling;
 mod template;
@@ -39,9 +40,13 @@ mod tokenizer;
 pub use benchmark::{Benchmark, Test};
 pub use chat::{Ending, Message};
 pub use engine::{Engine, Output, Started};
+pub use entries::Rows;
+#[doc(inline)]
+pub use flowg_frontends::contract::{self, Contract};
 pub use generation::Generation;
 pub use logits::Logits;
 pub use model::LanguageModel;
+pub use pass::{ForwardPass, Segment};
 pub use sampling::Sampling;
 pub use template::Json;
 pub use tokenizer::{Decoder, Tokenizer, TokenizerError};
@@ -59,6 +64,20 @@ pub enum Error {
     /// The prompt or a setting cannot be used.
     #[error("{0}")]
     Input(String),
+    /// The prompt does not fit the context.
+    #[error(
+        "the prompt has {}{tokens} tokens, more than the context of {context}; shorten it, or raise --ctx",
+        if *is_exact { "" } else { "at least " }
+    )]
+    #[non_exhaustive]
+    TooLong {
+        /// Its tokens.
+        tokens: usize,
+        /// False if it was too long to be worth tokenizing, so that `tokens` is the fewest that it could have.
+        is_exact: bool,
+        /// The tokens that fit.
+        context: usize,
+    },
     /// The model computed NaN or infinity.
     #[error("the logits are not finite: the weights are damaged, or the model overflows 16-bit floats")]
     NotFinite,

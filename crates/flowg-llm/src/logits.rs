@@ -3,14 +3,14 @@
 use flowg_ir::Tensor;
 use flowg_runtime::{Session, Workload};
 
-use crate::entries::{LOGITS, STEP};
-use crate::model::{CHUNK, feed, only};
-use crate::{Error, LanguageModel, Result};
+use crate::entries::Entry;
+use crate::model::{CHUNK, feed, finite, only};
+use crate::{LanguageModel, Result};
 
 /// The job of scoring a sequence. See the [crate's example](crate).
 pub struct Logits {
     workload: Workload,
-    entry: &'static str,
+    entry: Entry,
     tokens: Vec<u32>,
     batch: usize,
 }
@@ -20,7 +20,7 @@ impl Logits {
     pub fn new(model: &LanguageModel, tokens: &[u32], batch: usize) -> Result<Self> {
         let context = model.context(tokens.len());
         model.check(tokens, context)?;
-        let entry = if batch <= 1 { STEP } else { LOGITS };
+        let entry = if batch <= 1 { Entry::Step } else { Entry::Logits };
         let batch = batch.clamp(1, CHUNK.min(tokens.len()));
         Ok(Self { workload: model.workload(context, &[(entry, batch)])?, entry, tokens: tokens.into(), batch })
     }
@@ -34,9 +34,7 @@ impl Logits {
     pub fn run<'a>(&'a self, session: &'a mut dyn Session) -> impl Iterator<Item = Result<Tensor>> + 'a {
         self.tokens.chunks(self.batch).enumerate().map(|(index, tokens)| {
             feed(session, self.entry, tokens, index * self.batch)?;
-            let logits = only(session.drain()?)?;
-            let finite = logits.bytes().as_chunks().0.iter().all(|&logit| f32::from_le_bytes(logit).is_finite());
-            if finite { Ok(logits) } else { Err(Error::NotFinite) }
+            finite(only(session.drain()?)?)
         })
     }
 }

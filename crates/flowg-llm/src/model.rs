@@ -1,9 +1,10 @@
 //! A model known to be a language model, and what all jobs on it share.
 
+use flowg_frontends::contract::{Contract, ContractError, Memory, Size};
 use flowg_ir::{Bindings, DType, Module, Tensor};
 use flowg_runtime::{Model, Session, Workload};
 
-use crate::entries::{self, CONTEXT, FORWARD, LOGITS, PROMPT, SEQUENCES, STEP, TOKENS};
+use crate::entries::{self, Entry};
 use crate::{Error, Json, Result};
 
 /// The most tokens in one run. It bounds working memory, and how long one submit holds a GPU.
@@ -17,8 +18,7 @@ const LONGEST_CONTEXT: usize = i32::MAX as usize;
 #[derive(Clone)]
 pub struct LanguageModel {
     model: Model,
-    vocabulary: usize,
-    trained_context: usize,
+    contract: Contract,
     chosen_context: Option<usize>,
     pub(crate) template_variables: crate::chat::Variables,
 }
@@ -26,30 +26,21 @@ pub struct LanguageModel {
 impl LanguageModel {
     /// Whether `model` says that it is one.
     pub fn recognizes(model: &Model) -> bool {
-        model.metadata().get("llm.vocabulary").is_some()
+        Contract::is_claimed(model.metadata())
     }
 
-    /// Checks that `model` has the functions and metadata of a language model.
+    /// Checks that `model` keeps the [`Contract`] of a language model.
     pub fn new(model: Model) -> Result<Self> {
         // The graphs that are built around it have the rights of a model made in memory.
         model.check_rights()?;
-        let refuse = |cause: String| Error::Model(format!("{}: not a language model: {cause}", model.name()));
-        let size = |key: &str| {
-            let size = model.metadata().int(key).and_then(|size| usize::try_from(size).ok()).filter(|&size| size > 0);
-            size.ok_or_else(|| refuse(format!("its metadata has no positive {key}")))
-        };
-        let (vocabulary, trained_context) = (size("llm.vocabulary")?, size("llm.context_length")?.min(LONGEST_CONTEXT));
-        let name = if model.module().is_some() { FORWARD } else { LOGITS };
-        let fits = model.signatures().iter().any(|signature| match &signature.outputs[..] {
-            [(_, ty)] => {
-                signature.name == name && ty.dtype() == DType::F32 && ty.shape().get(1..) == Some(&[vocabulary.into()])
-            }
-            _ => false,
-        });
-        if !fits {
-            return Err(refuse(format!("it has no function {name:?} that gives rows of {vocabulary} logits")));
+        let refuse = |cause| Error::Model(format!("{}: not a language model: {cause}", model.name()));
+        let contract = Contract::read(model.metadata()).map_err(refuse)?;
+        match model.module() {
+            Some(module) => contract.check(module),
+            None => check_compiled(&model, contract),
         }
-        Ok(Self { model, vocabulary, trained_context, chosen_context: None, template_variables: Default::default() })
+        .map_err(refuse)?;
+        Ok(Self { model, contract, chosen_context: None, template_variables: Default::default() })
     }
 
     /// Sets the length of the context. Otherwise each job takes what it needs, up to what the model was trained for.
@@ -77,29 +68,34 @@ impl LanguageModel {
         &self.model
     }
 
+    /// What it takes and gives.
+    pub fn contract(&self) -> Contract {
+        self.contract
+    }
+
     /// How many tokens there are to choose from.
     pub fn vocabulary(&self) -> usize {
-        self.vocabulary
+        self.contract.vocabulary
     }
 
     /// The graph with the entries that score, decode greedily and give logits to a host that samples, to be compiled ahead
     /// of time; `None` if it is already compiled.
     pub fn entries(&self) -> Result<Option<Module>> {
-        self.described(&entries::ALL)
+        self.described(&Entry::FOR_HOSTS)
     }
 
     /// The same with the entries that sample on the device too, which every job can then run on.
     #[doc(hidden)]
     pub fn entries_with_sampling(&self) -> Result<Option<Module>> {
-        self.described(&entries::ALL.into_iter().chain(crate::engine::entries::for_one()).collect::<Vec<_>>())
+        self.described(&Entry::FOR_HOSTS.into_iter().chain(Entry::for_one_slot()).collect::<Vec<_>>())
     }
 
     pub(crate) fn is_recurrent(&self) -> bool {
-        self.model.metadata().bool("llm.recurrent") == Some(true)
+        self.contract.memory == Memory::Recurrent
     }
 
-    fn described(&self, names: &[&str]) -> Result<Option<Module>> {
-        let mut module = self.derive(names)?;
+    fn described(&self, entries: &[Entry]) -> Result<Option<Module>> {
+        let mut module = self.derive(entries)?;
         // A model whose tokenizer is missing or unknown still takes token ids.
         if let (Some(module), Ok(tokenizer)) = (&mut module, self.tokenizer()) {
             tokenizer.describe(module.metadata_mut());
@@ -108,9 +104,10 @@ impl LanguageModel {
         Ok(module)
     }
 
-    fn derive(&self, names: &[&str]) -> Result<Option<Module>> {
-        let graph = self.model.module().and_then(|module| Some((module, module.function(FORWARD)?)));
-        let derived = graph.map(|(module, forward)| entries::derive(module, forward, names)).transpose();
+    fn derive(&self, entries: &[Entry]) -> Result<Option<Module>> {
+        let graph = self.model.module().and_then(|module| Some((module, module.function(Contract::FORWARD)?)));
+        let derived =
+            graph.map(|(module, forward)| entries::derive(module, self.contract, forward, entries)).transpose();
         derived.map_err(|cause| self.refusal(cause))
     }
 
@@ -119,83 +116,109 @@ impl LanguageModel {
     }
 
     /// The least and the greatest value that the model allows a symbol.
-    pub(crate) fn bounds(&self, name: &str) -> (usize, usize) {
-        let symbol = self.model.symbols().iter().find(|symbol| symbol.name() == name);
+    pub(crate) fn bounds(&self, size: Size) -> (usize, usize) {
+        let symbol = self.model.symbols().iter().find(|symbol| symbol.name() == size.name());
         let (min, max) = symbol.map_or((1, None), |symbol| (symbol.min().max(1), symbol.max()));
         (min as usize, max.map_or(usize::MAX, |max| max.max(min) as usize))
     }
 
     /// The context for a job that could use `wanted` positions.
     pub(crate) fn context(&self, wanted: usize) -> usize {
-        let (min, max) = self.bounds(CONTEXT);
-        let needed =
-            || wanted.min(LONGEST_CONTEXT).next_multiple_of(CONTEXT_STEP).min(self.trained_context).clamp(min, max);
+        let (min, max) = self.bounds(Size::Context);
+        let needed = || {
+            wanted
+                .min(LONGEST_CONTEXT)
+                .next_multiple_of(CONTEXT_STEP)
+                .min(self.contract.trained_context)
+                .min(LONGEST_CONTEXT)
+                .clamp(min, max)
+        };
         self.chosen_context.unwrap_or_else(needed)
     }
 
     /// Refuses a prompt that is empty, has tokens that the model lacks, or is longer than `context`.
     pub fn check(&self, tokens: &[u32], context: usize) -> Result<()> {
-        if tokens.is_empty() {
-            return Err(Error::Input("the prompt has no tokens".into()));
+        self.check_ids(tokens, 0)?;
+        Self::check_count(tokens.len(), context)
+    }
+
+    /// The first of `tokens` is at position `start`.
+    pub(crate) fn check_ids(&self, tokens: &[u32], start: usize) -> Result<()> {
+        let last = self.vocabulary() - 1;
+        match tokens.iter().zip(start..).find(|&(&token, _)| token as usize > last) {
+            Some((token, position)) => Err(Error::Input(format!(
+                "token id {token} at position {position} is out of range: ids run from 0 to {last}"
+            ))),
+            None => Ok(()),
         }
-        if let Some((index, token)) = tokens.iter().enumerate().find(|&(_, &token)| token as usize >= self.vocabulary) {
-            let last = self.vocabulary - 1;
-            return Err(Error::Input(format!(
-                "token id {token} at position {index} is out of range: ids run from 0 to {last}"
-            )));
+    }
+
+    pub(crate) fn check_count(tokens: usize, context: usize) -> Result<()> {
+        match tokens {
+            0 => Err(Error::Input("the prompt has no tokens".into())),
+            _ if tokens > context => Err(Error::TooLong { tokens, context, is_exact: true }),
+            _ => Ok(()),
         }
-        if tokens.len() > context {
-            return Err(too_long(&tokens.len().to_string(), context));
-        }
-        Ok(())
     }
 
     /// A workload of these entries, none of which is announced yet.
-    pub(crate) fn workload_of(&self, names: &[&str], sequences: usize, context: usize) -> Result<Workload> {
-        let (_, longest) = self.bounds(CONTEXT);
+    pub(crate) fn workload_of(&self, entries: &[Entry], sequences: usize, context: usize) -> Result<Workload> {
+        let (_, longest) = self.bounds(Size::Context);
         if context > longest {
             return Err(
                 self.refusal(format!("it has positions for {longest} tokens, fewer than a context of {context}"))
             );
         }
         let model = self
-            .derive(names)?
+            .derive(entries)?
             .map_or_else(|| self.model.clone(), |module| Model::from_module(self.model.name(), module));
         Ok(Workload::new(model)
-            .fix(SEQUENCES, sequences.max(self.bounds(SEQUENCES).0) as i64)
-            .fix(CONTEXT, context as i64))
+            .fix(Size::Sequences.name(), sequences.max(self.bounds(Size::Sequences).0) as i64)
+            .fix(Size::Context.name(), context as i64))
     }
 
     /// A workload of entries, each with the most tokens that it will be fed.
-    pub(crate) fn workload(&self, context: usize, runs: &[(&str, usize)]) -> Result<Workload> {
-        let names: Vec<_> = runs.iter().map(|&(name, _)| name).collect();
-        let workload = self.workload_of(&names, 1, context)?;
-        Ok(runs.iter().fold(workload, |workload, &(name, tokens)| {
-            workload.expect(name, Bindings::from_iter([(TOKENS, tokens.min(CHUNK) as i64)]))
+    pub(crate) fn workload(&self, context: usize, runs: &[(Entry, usize)]) -> Result<Workload> {
+        let entries: Vec<_> = runs.iter().map(|&(entry, _)| entry).collect();
+        let workload = self.workload_of(&entries, 1, context)?;
+        Ok(runs.iter().fold(workload, |workload, &(entry, tokens)| {
+            workload.expect(entry.name(), Bindings::from_iter([(Size::Tokens.name(), tokens.min(CHUNK) as i64)]))
         }))
     }
 }
 
-pub(crate) fn too_long(tokens: &str, context: usize) -> Error {
-    Error::Input(format!(
-        "the prompt has {tokens} tokens, more than the context of {context}; shorten it, or raise --ctx"
-    ))
+/// A compiled model has entries in place of `forward`.
+fn check_compiled(model: &Model, contract: Contract) -> Result<(), ContractError> {
+    let (name, vocabulary) = (Entry::Logits.name(), contract.vocabulary);
+    let gives_logits = |outputs: &[(String, flowg_ir::Type)]| matches!(outputs, [(_, ty)] if ty.dtype() == DType::F32 && ty.shape().get(1..) == Some(&[vocabulary.into()]));
+    if model.signatures().iter().any(|signature| signature.name == name && gives_logits(&signature.outputs)) {
+        return Ok(());
+    }
+    Err(ContractError::Function(format!("{name:?} that gives rows of {vocabulary} logits")))
+}
+
+pub(crate) fn ints(shape: &[usize], values: &[i32]) -> Result<Tensor> {
+    Ok(Tensor::from_i32(shape, values).map_err(flowg_runtime::Error::from)?)
+}
+
+pub(crate) fn floats(shape: &[usize], values: &[f32]) -> Result<Tensor> {
+    Ok(Tensor::from_f32(shape, values).map_err(flowg_runtime::Error::from)?)
 }
 
 /// Queues `entry` on `tokens`, the first of which is at position `start`, in runs of at most [`CHUNK`].
-pub(crate) fn feed(session: &mut dyn Session, entry: &str, tokens: &[u32], start: usize) -> Result<()> {
-    let tensor = |values: Vec<i32>| Tensor::from_i32([values.len()], &values).map_err(flowg_runtime::Error::from);
+pub(crate) fn feed(session: &mut dyn Session, entry: Entry, tokens: &[u32], start: usize) -> Result<()> {
+    let tensor = |values: Vec<i32>| ints(&[values.len()], &values);
     for (chunk, start) in tokens.chunks(CHUNK).zip((start..).step_by(CHUNK)) {
         let (start, end) = (start as i32, (start + chunk.len()) as i32);
         let mut inputs =
             vec![tensor(chunk.iter().map(|&token| token as i32).collect())?, tensor((start..end).collect())?];
-        if ![LOGITS, STEP].contains(&entry) {
+        if matches!(entry, Entry::LastLogits | Entry::Prompt) {
             inputs.push(tensor(vec![chunk.len() as i32 - 1])?);
         }
-        if entry == PROMPT {
+        if entry == Entry::Prompt {
             inputs.push(tensor(vec![end])?);
         }
-        session.submit(entry, &inputs)?;
+        session.submit(entry.name(), &inputs)?;
     }
     Ok(())
 }
@@ -205,6 +228,12 @@ pub(crate) fn only(outputs: Option<Vec<Tensor>>) -> Result<Tensor> {
     outputs
         .and_then(|mut outputs| outputs.pop())
         .ok_or_else(|| Error::Model("an entry of the model gave no output".into()))
+}
+
+/// `rows`, unless one of its numbers is not finite.
+pub(crate) fn finite(rows: Tensor) -> Result<Tensor> {
+    let is_finite = rows.bytes().as_chunks().0.iter().all(|&number| f32::from_le_bytes(number).is_finite());
+    if is_finite { Ok(rows) } else { Err(Error::NotFinite) }
 }
 
 /// The token that `prompt` or `greedy` chose.

@@ -1,7 +1,6 @@
 //! From a user's text to the tokens of a prompt.
 
 use crate::chat::{Chat, Ending, Message, TEMPLATE};
-use crate::model::too_long;
 use crate::{Error, LanguageModel, Result, Tokenizer};
 
 impl LanguageModel {
@@ -71,7 +70,7 @@ impl LanguageModel {
     /// Refuses, without the cost of tokenizing it, a text that even the longest tokens would not fit in the context.
     fn check_length(&self, tokenizer: &Tokenizer, bytes: usize) -> Result<()> {
         let (fewest, context) = (bytes / tokenizer.longest_spelling(), self.context(usize::MAX));
-        if fewest > context { Err(too_long(&format!("at least {fewest}"), context)) } else { Ok(()) }
+        if fewest > context { Err(Error::TooLong { tokens: fewest, context, is_exact: false }) } else { Ok(()) }
     }
 }
 

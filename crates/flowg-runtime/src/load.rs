@@ -39,6 +39,20 @@ impl LoadOptions {
         self
     }
 
+    /// Lets the language model of a GGUF file or a checkpoint take embeddings in place of tokens.
+    #[must_use]
+    pub fn take_embeddings(mut self) -> Self {
+        self.0.takes_embeddings = true;
+        self
+    }
+
+    /// Lets it give its last hidden states beside its logits.
+    #[must_use]
+    pub fn give_hidden_states(mut self) -> Self {
+        self.0.gives_hidden = true;
+        self
+    }
+
     /// [`locate`], where a checkpoint that these options cannot read is refused before its weights are downloaded.
     pub fn locate(&self, model: impl AsRef<Path>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
         let model = model.as_ref();

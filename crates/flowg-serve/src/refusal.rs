@@ -10,6 +10,8 @@ pub(crate) struct Refusal {
     message: String,
     /// The field of the request that is at fault.
     param: Option<String>,
+    /// Whether the prompt is longer than the context, which clients tell by a code.
+    is_too_long: bool,
 }
 
 pub(crate) type Checked<T> = Result<T, Refusal>;
@@ -20,7 +22,7 @@ pub(crate) fn json(body: &Value) -> Response {
 
 impl Refusal {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), param: None }
+        Self { status, message: message.to_string(), param: None, is_too_long: false }
     }
 
     pub(crate) fn bad(message: impl ToString) -> Self {
@@ -34,7 +36,7 @@ impl Refusal {
     /// A 400 whose message starts with the name of a field.
     pub(crate) fn of_field(name: &str, fault: impl std::fmt::Display) -> Self {
         let name = format!("{name:.100}");
-        Self { message: format!("{name:?} {fault}"), param: Some(name), status: StatusCode::BAD_REQUEST }
+        Self { param: Some(name.clone()), ..Self::bad(format!("{name:?} {fault}")) }
     }
 
     pub(crate) fn body(&self) -> Value {
@@ -42,10 +44,7 @@ impl Refusal {
             StatusCode::UNAUTHORIZED => ("authentication_error", Some("invalid_api_key")),
             StatusCode::TOO_MANY_REQUESTS => ("rate_limit_error", Some("rate_limit_exceeded")),
             status if status.is_server_error() => ("server_error", None),
-            _ => (
-                "invalid_request_error",
-                self.message.contains("more than the context of").then_some("context_length_exceeded"),
-            ),
+            _ => ("invalid_request_error", self.is_too_long.then_some("context_length_exceeded")),
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": code}})
     }
@@ -53,7 +52,7 @@ impl Refusal {
 
 impl From<flowg_llm::Error> for Refusal {
     fn from(cause: flowg_llm::Error) -> Self {
-        Self::bad(cause)
+        Self { is_too_long: matches!(cause, flowg_llm::Error::TooLong { .. }), ..Self::bad(cause) }
     }
 }
 

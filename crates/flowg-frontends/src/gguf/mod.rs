@@ -1,19 +1,7 @@
 //! GGUF language models, versions 2 and 3.
 //!
-//! A loaded module has one function,
-//!
-//! ```text
-//! forward(tokens i32[T], positions i32[T], sequences i32[T], wanted i32[O]) -> logits f32[O, V]
-//! ```
-//!
-//! which writes each token's key and value to slot `positions[t]` of sequence `sequences[t]` in the
-//! KV cache, and gives the logits of the tokens that `wanted` indexes. The cache holds `S` sequences of
-//! `C` slots. The metadata keeps the file's `general.*` and `tokenizer.*` entries, and adds
-//! `llm.context_length`, `llm.vocabulary` and `llm.layers`.
-//!
-//! Learned positions bound `C`. A model with `llm.recurrent` has a
-//! state in place of the KV cache: the tokens of a sequence must be neighbours in a run and follow on from its last, or start
-//! at position 0. In every model, a token whose sequence is out of range changes nothing.
+//! A loaded module keeps the [`Contract`](crate::contract::Contract). Its metadata also has the file's `general.*` and
+//! `tokenizer.*` entries. Learned positions bound its context.
 
 mod architectures;
 mod blocks;
@@ -44,6 +32,10 @@ pub struct Options {
     pub quantization: Option<Quantization>,
     /// Patterns for the keys that are taken to be absent.
     pub ignored_keys: Vec<String>,
+    /// Whether `forward` also takes embeddings.
+    pub takes_embeddings: bool,
+    /// Whether it also gives hidden states.
+    pub gives_hidden: bool,
 }
 
 /// Loads a model, or the first file of a split one. Weights stay mapped, and none is read.
@@ -82,16 +74,16 @@ pub(crate) fn build(mut container: Container, options: &Options) -> Result<Modul
     let Some(name) = container.metadata.text("general.architecture").map(str::to_owned) else {
         refuse!(Malformed, "metadata \"general.architecture\" is missing");
     };
-    let Some(&(_, norm, forward)) = ARCHITECTURES.iter().find(|(known, ..)| *known == name) else {
-        let known: Vec<_> = ARCHITECTURES.iter().map(|(known, ..)| *known).collect();
+    let Some(architecture) = ARCHITECTURES.iter().find(|known| known.name == name) else {
+        let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.name).collect();
         refuse!(Unsupported, "unknown architecture {}; supported: {}", header::quoted(&name), known.join(", "));
     };
     ollama::normalize(&mut container, &name);
     options.quantization.map(|quantization| quantization.apply(&mut container)).transpose()?;
     let mut module = Module::new();
     let mut source = Source::new(container, name);
-    let mut model = Decoder::new(&mut source, &mut module, norm)?;
-    let logits = forward(&mut model)?;
+    let mut model = Decoder::new(&mut source, &mut module, architecture.traits, options)?;
+    let logits = (architecture.forward)(&mut model)?;
     let function = model.finish(logits)?;
     module.add_function(function)?;
     let own = std::mem::replace(module.metadata_mut(), source.finish()?);

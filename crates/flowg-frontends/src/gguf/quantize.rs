@@ -9,7 +9,7 @@ use super::encodings;
 use crate::error::{Fault, refuse};
 
 const BLOCK: usize = 32;
-/// Small tensors on whose precision much depends, or that no product reads.
+/// Small tensors on whose precision much depends, or that no matmul reads.
 const KEPT: &[&str] = &["ffn_gate_inp.", "position_embd.", "ssm_conv1d.", "ssm_norm."];
 
 /// An encoding that dense weights can be packed in.

@@ -120,7 +120,7 @@ impl Source {
         }
     }
 
-    /// If a layer has the weights or the biases of several products as one tensor, cuts it into theirs, of so many rows
+    /// If a layer has the weights or the biases of several matmuls as one tensor, cuts it into theirs, of so many rows
     /// each. Nothing is copied.
     pub(super) fn split(&mut self, layer: &str, whole: &str, parts: &[(&str, usize)]) -> Result<(), Fault> {
         for kind in ["weight", "bias"] {

@@ -70,6 +70,31 @@ fn sequences_in_one_batch_do_not_mix() {
 }
 
 #[test]
+fn embeddings_stand_for_tokens_and_hidden_states_precede_the_logits() {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let source = Gguf::llama();
+    file.write_all(&source.bytes()).unwrap();
+    let options = gguf::Options { takes_embeddings: true, gives_hidden: true, ..Default::default() };
+    let (plain, module) = (gguf::load(&file).unwrap(), gguf::load_with(&file, &options).unwrap());
+    let contract = flowg_frontends::contract::Contract::read(module.metadata()).unwrap();
+    assert_eq!((contract.embedding_width, contract.hidden_width, contract.check(&module)), (Some(8), Some(8), Ok(())));
+
+    let table = source.tensors["token_embd.weight"].data.as_chunks().0.iter().map(|&x| f32::from_le_bytes(x));
+    let table: Vec<_> = table.collect();
+    // The row beside a token is not looked at.
+    let embeddings = Tensor::from_f32([3, 8], &[&table[3 * 8..][..8], &[f32::NAN; 8], &table[4 * 8..][..8]].concat());
+    let ids = [&[-1, 7, -1][..], &[0, 1, 2], &[0; 3], &[2]].map(|ids| Tensor::from_i32([ids.len()], ids).unwrap());
+    let mut interpreter = Interpreter::new(&module, &Bindings::from_iter([("S", 2), ("C", 8)])).unwrap();
+    let outputs = interpreter.run("forward", &[&ids[..], &[embeddings.unwrap()]].concat()).unwrap();
+    let (logits, hidden) = (outputs[0].to_f32(), outputs[1].to_f32());
+    assert_eq!(logits, forward(&plain, [&[3, 7, 4], &[0, 1, 2], &[0; 3], &[2]]));
+    for (logit, row) in logits.iter().zip(table.chunks(8)) {
+        let projected: f32 = row.iter().zip(&hidden).map(|(weight, state)| weight * state).sum();
+        assert!((logit - projected).abs() < 1e-5, "{logit}, not {projected}");
+    }
+}
+
+#[test]
 fn metadata_is_kept_and_summed_up() {
     let nested =
         [&9u32.to_le_bytes()[..], &1u64.to_le_bytes(), &0u32.to_le_bytes(), &1u64.to_le_bytes(), &[7]].concat();

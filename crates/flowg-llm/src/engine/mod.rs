@@ -1,17 +1,15 @@
-//! Many sequences on one session: they are decoded together, and each starts from what the caches already hold.
+//! Many sequences on one session: they are decoded together, and each starts from what the KV caches already hold.
 
-pub(crate) mod entries;
-mod sampler;
 mod step;
 
+use flowg_frontends::contract::Size;
 use flowg_ir::Bindings;
 use flowg_runtime::Workload;
 
-use crate::entries::{CONTEXT, SEQUENCES, TOKENS};
+use crate::entries::sampler::Sampler;
+use crate::entries::{Entry, PENALTIES, kv_caches};
 use crate::model::CHUNK;
 use crate::{Error, LanguageModel, Result, Sampling};
-use entries::{DECODE, PENALIZE, PENALTIES, READ, ROWS, SHARE};
-use sampler::Sampler;
 pub use step::Output;
 
 /// The most sequences at once.
@@ -19,22 +17,22 @@ const MAX_SLOTS: usize = 256;
 /// The slots and the context that nobody asked for by size. A lone sequence gets twice that context.
 const USUAL_SLOTS: usize = 16;
 const USUAL_CONTEXT: usize = 4096;
-/// What the caches of the usual slots may take.
+/// What the KV caches of the usual slots may take.
 const USUAL_CACHE_BYTES: i64 = 4 << 30;
-/// A shorter prefix is read again rather than copied.
+/// A shorter prefix is prefilled again rather than copied.
 const LEAST_SHARED: usize = 16;
 
-/// A place for one sequence. It keeps the last one's tokens, for as long as the cache does.
+/// A place for one sequence. It keeps the last one's tokens, for as long as the KV cache does.
 #[derive(Clone, Default)]
 struct Slot {
     tokens: Vec<u32>,
-    /// How many of them the model has read.
+    /// How many of them have gone through the model.
     fed: usize,
     job: Option<Job>,
     /// Only a prompt with the same salt may start from these tokens.
     salt: Vec<u8>,
     /// When it was last started.
-    turn: u64,
+    arrival: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +48,7 @@ struct Job {
 pub struct Started {
     /// Its slot, by which its outputs name it.
     pub slot: usize,
-    /// How many tokens of its prompt need not be read again.
+    /// How many tokens of its prompt need no prefill.
     pub reused: usize,
     /// The most tokens that it gives: fewer than were asked for if the context is too short for them.
     pub limit: usize,
@@ -79,26 +77,26 @@ pub struct Engine {
     model: LanguageModel,
     workload: Workload,
     context: usize,
-    entries: Vec<&'static str>,
+    entries: Vec<Entry>,
     slots: Vec<Slot>,
     /// Prefixes that the next step copies first: from which slot, to which, and the positions.
     copies: Vec<(usize, usize, std::ops::Range<usize>)>,
-    turns: u64,
+    arrivals: u64,
 }
 
 impl Engine {
-    /// An engine for so many sequences at once, or by default for up to 16, as far as their caches fit in 4 GiB. Unless
+    /// An engine for so many sequences at once, or by default for up to 16, as far as their KV caches fit in 4 GiB. Unless
     /// the model has a [context](LanguageModel::with_context), each gets 4,096 tokens, or a single one 8,192.
     pub fn new(model: &LanguageModel, slots: Option<usize>) -> Result<Self> {
         let context = model.context(if slots == Some(1) { 2 * USUAL_CONTEXT } else { USUAL_CONTEXT });
         let slots = slots.unwrap_or_else(|| {
-            let sizes = Bindings::from_iter([(SEQUENCES, 1), (CONTEXT, context as i64)]);
+            let sizes = Bindings::from_iter([(Size::Sequences.name(), 1), (Size::Context.name(), context as i64)]);
             let states = model.model().module().into_iter().flat_map(|module| module.states());
             let bytes = states.map(|state| (state.ty().elements() * state.ty().dtype().bytes() as i64).eval(&sizes));
             let each = bytes.fold(1, |sum: i64, bytes| sum.saturating_add(bytes.unwrap_or(i64::MAX)));
-            ((USUAL_CACHE_BYTES / each) as usize).clamp(1, USUAL_SLOTS.min(model.bounds(SEQUENCES).1))
+            ((USUAL_CACHE_BYTES / each) as usize).clamp(1, USUAL_SLOTS.min(model.bounds(Size::Sequences).1))
         });
-        Self::with(model, [slots, context, CHUNK], entries::for_one().collect())
+        Self::with(model, [slots, context, CHUNK], Entry::for_one_slot().collect())
     }
 
     /// An engine that loads no more than these sequences need. `longest` bounds the tokens of all their prompts.
@@ -107,38 +105,38 @@ impl Engine {
         [slots, context, longest]: [usize; 3],
         sampling: &Sampling,
     ) -> Result<Self> {
-        let penalize = sampling.penalizes().then_some(PENALIZE);
+        let penalize = sampling.penalizes().then_some(Entry::Penalize);
         Self::with(
             model,
             [slots, context, longest],
-            [READ, DECODE[0].0, Sampler::of(sampling).name()].into_iter().chain(penalize).collect(),
+            [Entry::Prefill, Entry::Decode(1), Entry::Sample(Sampler::of(sampling))]
+                .into_iter()
+                .chain(penalize)
+                .collect(),
         )
     }
 
-    fn with(
-        model: &LanguageModel,
-        [slots, context, longest]: [usize; 3],
-        mut entries: Vec<&'static str>,
-    ) -> Result<Self> {
+    fn with(model: &LanguageModel, [slots, context, longest]: [usize; 3], mut entries: Vec<Entry>) -> Result<Self> {
         if !(1..=MAX_SLOTS).contains(&slots) {
             return Err(Error::Input(format!("{slots} sequences at once are out of range: 1 to {MAX_SLOTS}")));
         }
         match model.model().module() {
             Some(module) if slots > 1 => {
-                entries.extend(DECODE[1..].iter().filter(|(_, count)| count / 2 < slots).map(|(name, _)| name));
-                entries.extend((!model.is_recurrent() && !entries::caches(module).is_empty()).then_some(SHARE));
+                entries
+                    .extend(Entry::BATCHES[1..].iter().copied().filter(|batch| batch / 2 < slots).map(Entry::Decode));
+                entries.extend((!model.is_recurrent() && !kv_caches(module).is_empty()).then_some(Entry::Share));
             }
-            None if !model.model().functions().iter().any(|name| *name == READ) => {
+            None if !model.model().functions().iter().any(|name| *name == Entry::Prefill.name()) => {
                 return Err(model.refusal("it was compiled without the entries that sample; compile it again"));
             }
             _ => {}
         }
-        let workload = entries.iter().fold(model.workload_of(&entries, slots, context)?, |workload, &name| {
-            let sizes = [(TOKENS, longest.min(CHUNK)), (ROWS, slots), (PENALTIES, CHUNK)];
-            workload.expect(name, Bindings::from_iter(sizes.map(|(symbol, size)| (symbol, size as i64))))
+        let workload = entries.iter().fold(model.workload_of(&entries, slots, context)?, |workload, entry| {
+            let sizes = [(Size::Tokens.name(), longest.min(CHUNK)), (Size::Wanted.name(), slots), (PENALTIES, CHUNK)];
+            workload.expect(entry.name(), Bindings::from_iter(sizes.map(|(symbol, size)| (symbol, size as i64))))
         });
         let slots = vec![Slot::default(); slots];
-        Ok(Self { model: model.clone(), workload, context, entries, slots, copies: vec![], turns: 0 })
+        Ok(Self { model: model.clone(), workload, context, entries, slots, copies: vec![], arrivals: 0 })
     }
 
     /// What to load for it. It must then be the only user of that one session.
@@ -146,7 +144,7 @@ impl Engine {
         &self.workload
     }
 
-    /// The most tokens that the model reads of one sequence.
+    /// The most tokens of one sequence that the model sees.
     pub fn context(&self) -> usize {
         self.context
     }
@@ -161,7 +159,7 @@ impl Engine {
         self.slots.iter().filter(|slot| slot.job.is_some()).count()
     }
 
-    /// How much of `prompt` a slot has read. The last token is always read again, for its logits.
+    /// How much of `prompt` a slot holds. The last token is always run again, for its logits.
     fn known(&self, slot: &Slot, prompt: &[u32]) -> usize {
         let common =
             slot.tokens[..slot.fed].iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count();
@@ -182,34 +180,34 @@ impl Engine {
             self.slots.iter().map(|slot| if slot.salt == salt { self.known(slot, prompt) } else { 0 }).collect();
         // A slot whose text this continues is taken over. Any other keeps its text for as long as possible.
         let merit = |&(number, slot): &(usize, &Slot)| {
-            let continues = match self.entries.contains(&SHARE) {
+            let continues = match self.entries.contains(&Entry::Share) {
                 true => slot.fed < known[number] + LEAST_SHARED.min(known[number]),
                 false => 2 * known[number] > slot.fed || known[number] >= LEAST_SHARED,
             };
-            (if continues { known[number] } else { 0 }, std::cmp::Reverse(slot.turn))
+            (if continues { known[number] } else { 0 }, std::cmp::Reverse(slot.arrival))
         };
         let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.job.is_none());
         let (slot, _) = free.max_by_key(merit).ok_or_else(|| Error::Input("every slot is in use".into()))?;
 
         let (donor, mut reused) = ((0..known.len()).max_by_key(|&number| known[number]).unwrap_or(slot), known[slot]);
-        if self.entries.contains(&SHARE) && known[donor] >= reused + LEAST_SHARED {
+        if self.entries.contains(&Entry::Share) && known[donor] >= reused + LEAST_SHARED {
             self.copies.push((donor, slot, reused..known[donor]));
             reused = known[donor];
         }
         // The last token is never fed back, so it needs no position.
         let limit = limit.clamp(1, self.context - prompt.len() + 1);
-        self.turns += 1;
+        self.arrivals += 1;
         let job = Some(Job { sampling, prompt: prompt.len(), limit });
-        self.slots[slot] = Slot { tokens: prompt.into(), fed: reused, job, salt: salt.into(), turn: self.turns };
+        self.slots[slot] = Slot { tokens: prompt.into(), fed: reused, job, salt: salt.into(), arrival: self.arrivals };
         Ok(Started { slot, reused, limit })
     }
 
-    /// Frees a slot before its limit. What it has read stays there to be reused.
+    /// Frees a slot before its limit. Its tokens stay there to be reused.
     pub fn stop(&mut self, slot: usize) {
         self.slots.get_mut(slot).into_iter().for_each(|slot| slot.job = None);
     }
 
-    /// Stops every sequence, and forgets what the slots have read.
+    /// Stops every sequence, and forgets what the slots hold.
     pub(crate) fn clear(&mut self) {
         self.slots.fill(Slot::default());
         self.copies.clear();

@@ -3,10 +3,10 @@
 use flowg_ir::Tensor;
 use flowg_runtime::Session;
 
-use super::entries::{DECODE, PENALIZE, READ, SHARE};
-use super::sampler::{self, Sampler};
 use super::{Engine, Job};
-use crate::model::{CHUNK, only};
+use crate::entries::Entry;
+use crate::entries::sampler::{self, Sampler};
+use crate::model::{CHUNK, floats, ints, only};
 use crate::{Error, Result};
 
 /// Lists of penalties are padded to a multiple of this, so that few sizes are ever recorded.
@@ -24,29 +24,21 @@ pub struct Output {
     pub is_last: bool,
 }
 
-fn ints(shape: &[usize], values: &[i32]) -> Result<Tensor> {
-    Ok(Tensor::from_i32(shape, values).map_err(flowg_runtime::Error::from)?)
-}
-
-fn floats(shape: &[usize], values: &[f32]) -> Result<Tensor> {
-    Ok(Tensor::from_f32(shape, values).map_err(flowg_runtime::Error::from)?)
-}
-
 /// One tensor for each column of `rows`.
 fn columns<const N: usize>(rows: &[[i32; N]]) -> Result<Vec<Tensor>> {
     (0..N).map(|column| ints(&[rows.len()], &rows.iter().map(|row| row[column]).collect::<Vec<_>>())).collect()
 }
 
 impl Engine {
-    /// The running sequences whose number of unread tokens `wanted` accepts, the oldest first.
+    /// The running sequences whose number of pending tokens `wanted` accepts, the oldest first.
     fn waiting(&self, wanted: impl Fn(usize) -> bool) -> Vec<(usize, Job)> {
         let slots = self.slots.iter().enumerate().filter(|(_, slot)| wanted(slot.tokens.len() - slot.fed));
         let mut jobs: Vec<_> = slots.filter_map(|(number, slot)| Some((number, slot.job?))).collect();
-        jobs.sort_by_key(|&(number, _)| self.slots[number].turn);
+        jobs.sort_by_key(|&(number, _)| self.slots[number].arrival);
         jobs
     }
 
-    /// Takes up to `most` unread tokens of a slot, each with its position and sequence.
+    /// Takes up to `most` pending tokens of a slot, each with its position and sequence.
     fn take(&mut self, number: usize, most: usize, rows: &mut Vec<[i32; 3]>) {
         let slot = &mut self.slots[number];
         let end = slot.tokens.len().min(slot.fed + most);
@@ -54,35 +46,35 @@ impl Engine {
         slot.fed = end;
     }
 
-    /// The runs that read tokens.
-    fn feed(&mut self, runs: &mut Vec<(&'static str, Vec<Tensor>)>) -> Result<()> {
+    /// The runs that copy prefixes, decode and prefill.
+    fn feed(&mut self, runs: &mut Vec<(Entry, Vec<Tensor>)>) -> Result<()> {
         for (from, to, positions) in std::mem::take(&mut self.copies) {
             let rows: Vec<_> = positions.map(|position| [from, to, position].map(|number| number as i32)).collect();
-            rows.chunks(CHUNK).try_for_each(|rows| columns(rows).map(|inputs| runs.push((SHARE, inputs))))?;
+            rows.chunks(CHUNK).try_for_each(|rows| columns(rows).map(|inputs| runs.push((Entry::Share, inputs))))?;
         }
 
-        let (mut rows, sizes) =
-            (Vec::new(), Vec::from_iter(DECODE.into_iter().filter(|(name, _)| self.entries.contains(name))));
-        self.waiting(|unread| unread == 1).into_iter().for_each(|(number, _)| self.take(number, 1, &mut rows));
-        for rows in rows.chunks(sizes[sizes.len() - 1].1) {
-            let (name, size) = sizes[sizes.partition_point(|&(_, size)| size < rows.len())];
-            runs.push((name, columns(&[rows, &vec![[0, 0, -1]; size - rows.len()]].concat())?));
+        let is_loaded = |&batch: &usize| self.entries.contains(&Entry::Decode(batch));
+        let (mut rows, batches) = (Vec::new(), Vec::from_iter(Entry::BATCHES.into_iter().filter(is_loaded)));
+        self.waiting(|pending| pending == 1).into_iter().for_each(|(number, _)| self.take(number, 1, &mut rows));
+        for rows in rows.chunks(batches[batches.len() - 1]) {
+            let batch = batches[batches.partition_point(|&batch| batch < rows.len())];
+            runs.push((Entry::Decode(batch), columns(&[rows, &vec![[0, 0, -1]; batch - rows.len()]].concat())?));
         }
 
         let (mut rows, mut wanted) = (Vec::new(), Vec::new());
-        for (number, _) in self.waiting(|unread| unread > 1) {
+        for (number, _) in self.waiting(|pending| pending > 1) {
             if rows.len() < CHUNK {
                 self.take(number, CHUNK - rows.len(), &mut rows);
                 wanted.push(rows.len() as i32 - 1);
             }
         }
         if !rows.is_empty() {
-            runs.push((READ, [columns(&rows)?, vec![ints(&[wanted.len()], &wanted)?]].concat()));
+            runs.push((Entry::Prefill, [columns(&rows)?, vec![ints(&[wanted.len()], &wanted)?]].concat()));
         }
         Ok(())
     }
 
-    fn penalize(&self, ready: &[(usize, Job)], runs: &mut Vec<(&'static str, Vec<Tensor>)>) -> Result<()> {
+    fn penalize(&self, ready: &[(usize, Job)], runs: &mut Vec<(Entry, Vec<Tensor>)>) -> Result<()> {
         let mut all = Vec::new();
         for &(number, job) in ready.iter().filter(|(_, job)| job.sampling.penalizes()) {
             let penalties = job.sampling.penalties(&self.slots[number].tokens, job.prompt);
@@ -95,7 +87,7 @@ impl Engine {
                 inputs
                     .push(floats(&[part.len()], &part.iter().map(|(_, amounts)| amounts[column]).collect::<Vec<_>>())?);
             }
-            runs.push((PENALIZE, inputs));
+            runs.push((Entry::Penalize, inputs));
         }
         Ok(())
     }
@@ -112,7 +104,7 @@ impl Engine {
         Ok(inputs)
     }
 
-    /// Reads up to 512 tokens of prompts, and gives a token to every sequence whose prompt is read. After an error, all
+    /// Prefills up to 512 tokens of prompts, and gives a token to every sequence whose prefill is done. After an error, all
     /// sequences have stopped.
     pub fn step(&mut self, session: &mut dyn Session) -> Result<Vec<Output>> {
         self.advance(session).inspect_err(|_| {
@@ -124,16 +116,16 @@ impl Engine {
     fn advance(&mut self, session: &mut dyn Session) -> Result<Vec<Output>> {
         let mut runs = Vec::new();
         self.feed(&mut runs)?;
-        let mut ready = self.waiting(|unread| unread == 0);
+        let mut ready = self.waiting(|pending| pending == 0);
         self.penalize(&ready, &mut runs)?;
         let silent = runs.len();
         ready.sort_by_key(|(_, job)| Sampler::of(&job.sampling) as usize);
         for jobs in ready.chunk_by(|(_, a), (_, b)| Sampler::of(&a.sampling) == Sampler::of(&b.sampling)) {
             let sampler = Sampler::of(&jobs[0].1.sampling);
-            runs.push((sampler.name(), self.sampler_inputs(sampler, jobs)?));
+            runs.push((Entry::Sample(sampler), self.sampler_inputs(sampler, jobs)?));
         }
 
-        runs.iter().try_for_each(|(name, inputs)| session.submit(name, inputs))?;
+        runs.iter().try_for_each(|(entry, inputs)| session.submit(entry.name(), inputs))?;
         let mut tokens = Vec::new();
         for run in 0..runs.len() {
             let outputs = session.receive()?;

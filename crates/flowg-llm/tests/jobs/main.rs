@@ -1,9 +1,11 @@
 //! The jobs, on every device, with a model whose every prediction is known.
 
 mod engine;
+mod pass;
 
-use flowg_ir::{BinaryOp, Builder, Constant, DType, Dim, Module, Symbol, Tensor, Type};
-use flowg_llm::{Benchmark, Error, Generation, LanguageModel, Logits, Sampling};
+use flowg_ir::{BinaryOp, Constant, DType, Module, Tensor};
+use flowg_llm::contract::{Inputs, Outputs};
+use flowg_llm::{Benchmark, Contract, Error, Generation, LanguageModel, Logits, Sampling};
 use flowg_runtime::{Model, Session, Workload};
 
 const VOCABULARY: usize = 13;
@@ -22,14 +24,7 @@ fn counting(peak: f32) -> LanguageModel {
 fn with_table(vocabulary: usize, logit: impl Fn(usize, usize) -> f32) -> LanguageModel {
     let build = || -> flowg_ir::Result<Module> {
         let mut module = Module::new();
-        module.metadata_mut().set("llm.vocabulary", vocabulary as i64);
-        module.metadata_mut().set("llm.context_length", 2000);
-        for name in ["T", "O", "S", "C"] {
-            module.add_symbol(Symbol::new(name, 1, None)?)?;
-        }
-        let mut b = Builder::new(&mut module, "forward");
-        let [tokens, positions, _, wanted] = [("tokens", "T"), ("positions", "T"), ("sequences", "T"), ("wanted", "O")]
-            .map(|(name, length)| b.input(name, Type::new(DType::I32, [Dim::symbol(length)])));
+        let (mut b, Inputs { tokens, positions, wanted, .. }) = Contract::new(vocabulary, 2000).begin(&mut module)?;
         let rows = (0..vocabulary * vocabulary).map(|index| logit(index / vocabulary, index % vocabulary));
         let table =
             b.constant(Constant::new("table", Tensor::from_f32([vocabulary; 2], &rows.collect::<Vec<_>>())?))?;
@@ -37,8 +32,7 @@ fn with_table(vocabulary: usize, logit: impl Fn(usize, usize) -> f32) -> Languag
         let row = b.binary(BinaryOp::Rem, sum, modulus)?;
         let row = b.gather(row, &[wanted])?;
         let logits = b.gather(table, &[row])?;
-        b.output("logits", logits);
-        let function = b.finish()?;
+        let function = Contract::end(b, Outputs::new(logits))?;
         module.add_function(function).map(|()| module)
     };
     LanguageModel::new(Model::from_module("counting", build().unwrap())).unwrap()

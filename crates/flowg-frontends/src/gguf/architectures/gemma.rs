@@ -13,8 +13,7 @@ fn attention(model: &Decoder<'_>, layers_of_27b: usize) -> Built<Attention> {
 }
 
 fn forward(model: &mut Decoder<'_>, [local, global]: [Attention; 2], period: usize, usual_cap: f64) -> Built {
-    let x = model.embed()?;
-    let mut x = model.scale(x, (model.width as f64).sqrt())?;
+    let mut x = model.embed_scaled((model.width as f64).sqrt())?;
     for index in 0..model.layers {
         let (layer, attention) =
             (format!("blk.{index}"), if model.is_sliding(index, period)? { &local } else { &global });

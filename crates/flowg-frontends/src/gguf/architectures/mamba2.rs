@@ -1,4 +1,4 @@
-//! Mamba-2: state-space layers, with no attention and no cache.
+//! Mamba-2: state-space layers, with no attention and no KV cache.
 
 use crate::gguf::blocks::{Built, Decoder};
 

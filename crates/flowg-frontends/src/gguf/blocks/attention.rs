@@ -1,9 +1,10 @@
 //! Grouped-query attention over a KV cache.
 
-use flowg_ir::{Combiner, DType, Dim, MetadataValue, Op, Precision, Type, Value};
+use flowg_ir::{Combiner, DType, MetadataValue, Op, Precision, Type, Value};
 
 use super::rope::Rope;
 use super::{Built, Decoder};
+use crate::contract::Size;
 use crate::error::refuse;
 
 /// The widest head. It bounds the table of rope frequencies, which is made before any weight is checked.
@@ -79,7 +80,7 @@ impl Decoder<'_> {
             let flat = self.linear(&format!("{layer}.{name}"), x, [heads * head_width, self.width])?;
             projected.push(self.b.reshape(flat, [tokens.clone(), heads.into(), head_width.into()])?);
         }
-        // Nothing reads the queries or the keys before the values are stored, so the three products are one dispatch.
+        // Nothing reads the queries or the keys before the values are stored, so the three matmuls are one dispatch.
         let values = self.remember(format!("{layer}.values"), projected[2])?;
         let q = self.place(&format!("{layer}.attn_q"), projected[0], attention)?;
         let k = self.place(&format!("{layer}.attn_k"), projected[1], attention)?;
@@ -88,7 +89,7 @@ impl Decoder<'_> {
         self.b.set_origin(format!("{layer}.attention"));
         let [scale, cap] = [attention.scale, attention.cap].map(|factor| (factor as f32).into());
         let op = Op::CachedAttention { scale, precision: Precision::Reduced, window: attention.window, cap };
-        let mixed = self.b.push(op, &[q, keys, values, self.sequences, self.positions])?[0];
+        let mixed = self.b.push(op, &[q, keys, values, self.inputs.sequences, self.inputs.positions])?[0];
         Ok(self.b.reshape(mixed, [tokens, (heads * head_width).into()])?)
     }
 
@@ -114,10 +115,10 @@ impl Decoder<'_> {
     /// Writes each token's entry to a new KV cache, and gives all of that.
     fn remember(&mut self, name: String, x: Value) -> Built {
         self.b.set_origin(&name);
-        let shape = [&["S", "C"].map(Dim::symbol), &self.b.ty(x).shape()[1..]].concat();
+        let shape = [&[Size::Sequences, Size::Context].map(Size::dim), &self.b.ty(x).shape()[1..]].concat();
         let slot = self.b.module_mut().add_state(name, Type::new(DType::F16, shape));
         let x = self.b.cast(x, DType::F16)?;
-        Ok(self.b.scatter_state(Combiner::Replace, slot, x, &[self.sequences, self.positions])?)
+        Ok(self.b.scatter_state(Combiner::Replace, slot, x, &[self.inputs.sequences, self.inputs.positions])?)
     }
 
     /// The projection that follows [`Decoder::attend`].

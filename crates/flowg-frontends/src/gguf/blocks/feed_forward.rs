@@ -75,15 +75,15 @@ impl Decoder<'_> {
 
         let x = self.b.reshape(x, [&tokens, &one, &width])?;
         let x = self.b.broadcast(x, [&tokens, &used, &width])?;
-        let product = |model: &mut Self, name: &str, x, [outputs, inputs]: [usize; 2]| {
+        let matmul = |model: &mut Self, name: &str, x, [outputs, inputs]: [usize; 2]| {
             let (weights, precision) = model.matrix(&format!("{layer}.{name}_exps"), &[count, outputs, inputs])?;
             Built::Ok(model.b.expert_matmul(x, weights, chosen, precision)?)
         };
-        let gate = product(self, "ffn_gate", x, [hidden, self.width])?;
-        let up = product(self, "ffn_up", x, [hidden, self.width])?;
+        let gate = matmul(self, "ffn_gate", x, [hidden, self.width])?;
+        let up = matmul(self, "ffn_up", x, [hidden, self.width])?;
         let gate = self.activate(layer, gate, Activation::Silu)?;
         let active = self.b.mul(gate, up)?;
-        let down = product(self, "ffn_down", active, [self.width, hidden])?;
+        let down = matmul(self, "ffn_down", active, [self.width, hidden])?;
         let weighted = self.b.mul(down, shares)?;
         Ok(self.b.reduce(ReduceOp::Sum, weighted, 1)?)
     }

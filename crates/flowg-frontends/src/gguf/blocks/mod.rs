@@ -5,9 +5,11 @@ mod feed_forward;
 mod rope;
 mod state_space;
 
-use flowg_ir::{Builder, Constant, DType, Dim, Module, Precision, ReduceOp, Symbol, Type, UnaryOp, Value};
+use flowg_ir::{Builder, CompareOp, Constant, DType, Dim, Module, Precision, ReduceOp, Symbol, UnaryOp, Value};
 
+use super::Options;
 use super::source::Source;
+use crate::contract::{Contract, Inputs, Memory, Outputs, Size};
 use crate::error::Fault;
 pub(super) use attention::{Attention, SLIDING_PATTERN};
 pub(super) use feed_forward::Activation;
@@ -26,11 +28,18 @@ pub(super) struct Decoder<'a> {
     epsilon: f32,
     /// Whether norms take off the mean, and add a bias.
     centres: bool,
-    tokens: Value,
-    positions: Value,
-    sequences: Value,
-    wanted: Value,
+    inputs: Inputs,
     embedding: Option<(Value, Precision)>,
+    gives_hidden: bool,
+    /// The result of the last norm.
+    hidden: Option<Value>,
+}
+
+/// What must be known of an architecture before its first block.
+#[derive(Clone, Copy)]
+pub(super) struct Traits {
+    pub(super) norm: Norm,
+    pub(super) memory: Memory,
 }
 
 /// The norm that an architecture uses throughout.
@@ -46,25 +55,30 @@ fn precision(weight: &Constant) -> Precision {
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn new(source: &'a mut Source, module: &'a mut Module, norm: Norm) -> Built<Self> {
+    pub(super) fn new(
+        source: &'a mut Source,
+        module: &'a mut Module,
+        traits: Traits,
+        options: &Options,
+    ) -> Built<Self> {
         let (width, vocabulary) = (source.size("embedding_length")?, source.rows("token_embd.weight")?);
         let (layers, context, centres) =
-            (source.size("block_count")?, source.size("context_length")?, norm == Norm::Layer);
+            (source.size("block_count")?, source.size("context_length")?, traits.norm == Norm::Layer);
         let epsilon =
             source.number(if centres { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" })?
                 as f32;
-        let metadata = module.metadata_mut();
-        metadata.set("llm.context_length", context as i64);
-        metadata.set("llm.vocabulary", vocabulary as i64);
-        metadata.set("llm.layers", layers as i64);
-        let learned = source.has("position_embd.weight").then_some(context as i64);
-        for (name, most) in [("T", None), ("O", None), ("S", None), ("C", learned)] {
-            module.add_symbol(Symbol::new(name, 1, most)?)?;
+        let contract = Contract {
+            layers: Some(layers),
+            memory: traits.memory,
+            embedding_width: options.takes_embeddings.then_some(width),
+            hidden_width: options.gives_hidden.then_some(width),
+            ..Contract::new(vocabulary, context)
+        };
+        if source.has("position_embd.weight") {
+            module.add_symbol(Symbol::new(Size::Context.name(), 1, Some(context as i64))?)?;
         }
-        let mut b = Builder::new(module, "forward");
-        let [tokens, positions, sequences, wanted] =
-            [("tokens", "T"), ("positions", "T"), ("sequences", "T"), ("wanted", "O")]
-                .map(|(name, length)| b.input(name, Type::new(DType::I32, [Dim::symbol(length)])));
+        let ((b, inputs), gives_hidden) = (contract.begin(module)?, options.gives_hidden);
+        let (embedding, hidden) = (None, None);
         Ok(Self {
             b,
             source,
@@ -74,11 +88,10 @@ impl<'a> Decoder<'a> {
             vocabulary,
             epsilon,
             centres,
-            tokens,
-            positions,
-            sequences,
-            wanted,
-            embedding: None,
+            inputs,
+            embedding,
+            gives_hidden,
+            hidden,
         })
     }
 
@@ -99,17 +112,27 @@ impl<'a> Decoder<'a> {
         Ok((self.b.constant(weight)?, precision))
     }
 
-    /// Each token's row of the embedding.
+    /// Each token's row of the embedding, or the row that is given in its place.
     pub(super) fn embed(&mut self) -> Built {
-        let embedding = self.matrix("token_embd", &[self.vocabulary, self.width])?;
-        let rows = self.b.gather(self.embedding.insert(embedding).0, &[self.tokens])?;
-        Ok(self.b.cast(rows, DType::F32)?)
+        self.embed_scaled(1.0)
+    }
+
+    /// The same, with the embedding multiplied by `factor`. A given row is not, as in `transformers` and llama.cpp.
+    pub(super) fn embed_scaled(&mut self, factor: f64) -> Built {
+        let (embedding, tokens) = (self.matrix("token_embd", &[self.vocabulary, self.width])?, self.inputs.tokens);
+        let rows = self.b.gather(self.embedding.insert(embedding).0, &[tokens])?;
+        let rows = self.b.cast(rows, DType::F32)?;
+        let rows = if factor == 1.0 { rows } else { self.scale(rows, factor)? };
+        let Some(given) = self.inputs.embeddings else { return Ok(rows) };
+        let (column, zero) = (self.b.reshape(tokens, [self.rows(tokens), 1.into()])?, self.b.literal(0, DType::I32)?);
+        let is_given = self.b.compare(CompareOp::Lt, column, zero)?;
+        Ok(self.b.select(is_given, given, rows)?)
     }
 
     /// Each token's row of the learned positions.
     pub(super) fn embed_positions(&mut self) -> Built {
         let (table, _) = self.matrix("position_embd", &[self.context, self.width])?;
-        let rows = self.b.gather(table, &[self.positions])?;
+        let rows = self.b.gather(table, &[self.inputs.positions])?;
         Ok(self.b.cast(rows, DType::F32)?)
     }
 
@@ -160,8 +183,8 @@ impl<'a> Decoder<'a> {
     /// `x · weightᵀ`, plus a bias if the file has one.
     fn linear(&mut self, name: &str, x: Value, shape: [usize; 2]) -> Built {
         let (weight, precision) = self.matrix(name, &shape)?;
-        let product = self.b.matmul(x, weight, true, precision)?;
-        self.bias(name, product, shape[0])
+        let matmul = self.b.matmul(x, weight, true, precision)?;
+        self.bias(name, matmul, shape[0])
     }
 
     fn bias(&mut self, name: &str, x: Value, width: usize) -> Built {
@@ -180,7 +203,7 @@ impl<'a> Decoder<'a> {
             return Ok(values);
         }
         self.b.set_origin("wanted");
-        Ok([self.b.gather(values[0], &[self.wanted])?, self.b.gather(values[1], &[self.wanted])?])
+        Ok([self.b.gather(values[0], &[self.inputs.wanted])?, self.b.gather(values[1], &[self.inputs.wanted])?])
     }
 
     /// The usual stack: in each layer `h = x + attention(norm(x))`, then `x = h + feed_forward(norm(h))`.
@@ -207,6 +230,7 @@ impl<'a> Decoder<'a> {
     /// Applies the last norm and projects onto the vocabulary, with the embedding if there is no output matrix.
     pub(super) fn logits(&mut self, x: Value) -> Built {
         let x = self.norm("output_norm", x)?;
+        self.hidden = self.gives_hidden.then_some(x);
         self.b.set_origin("output");
         let (weight, precision) = match self.embedding.filter(|_| !self.source.has("output.weight")) {
             Some(tied) => tied,
@@ -226,8 +250,7 @@ impl<'a> Decoder<'a> {
         self.scale(bounded, cap)
     }
 
-    pub(super) fn finish(mut self, logits: Value) -> Built<flowg_ir::FunctionGraph> {
-        self.b.output("logits", logits);
-        Ok(self.b.finish()?)
+    pub(super) fn finish(self, logits: Value) -> Built<flowg_ir::FunctionGraph> {
+        Ok(Contract::end(self.b, Outputs { logits, hidden: self.hidden })?)
     }
 }

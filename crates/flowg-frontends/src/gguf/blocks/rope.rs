@@ -5,6 +5,7 @@ use std::f64::consts::TAU;
 use flowg_ir::{CompareOp, Constant, DType, Dim, MetadataValue, Tensor, UnaryOp, Value};
 
 use super::{Attention, Built, Decoder};
+use crate::contract::Size;
 use crate::error::refuse;
 use crate::gguf::header::quoted;
 
@@ -60,7 +61,7 @@ impl Decoder<'_> {
             let long = self.divided(&frequencies, Some("rope_factors_long.weight"))?;
             let short = self.divided(&frequencies, Some("rope_factors_short.weight"))?;
             let (context, original) =
-                (self.b.dim_value(Dim::symbol("C"), DType::I32)?, self.b.literal(original as i32, DType::I32)?);
+                (self.b.dim_value(Size::Context.dim(), DType::I32)?, self.b.literal(original as i32, DType::I32)?);
             let is_long = self.b.compare(CompareOp::Gt, context, original)?;
             self.b.select(is_long, long, short)?
         } else {
@@ -97,7 +98,7 @@ impl Decoder<'_> {
     }
 
     fn rotation(&mut self, frequencies: Value, magnitude: f64, pairs: Pairs) -> Built<Rope> {
-        let positions = self.b.cast(self.positions, DType::F32)?;
+        let positions = self.b.cast(self.inputs.positions, DType::F32)?;
         let column = self.b.reshape(positions, [self.rows(positions), Dim::from(1)])?;
         let angles = self.b.mul(column, frequencies)?;
         let mut table = |op| {

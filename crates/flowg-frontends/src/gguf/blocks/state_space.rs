@@ -3,6 +3,7 @@
 use flowg_ir::{BinaryOp, Combiner, CompareOp, DType, Dim, ReduceOp, Type, UnaryOp, Value};
 
 use super::{Built, Decoder};
+use crate::contract::Size;
 use crate::error::refuse;
 
 /// The sizes of a mixer, and what all layers share about the tokens.
@@ -28,10 +29,11 @@ impl Decoder<'_> {
 
     /// Whether the token at each of `others` exists, and belongs to the sequence beside it.
     fn is_kin(&mut self, others: Value, sequences: Value) -> Built {
-        let (zero, end) = (self.b.literal(0, DType::I32)?, self.b.dim_value(self.rows(self.tokens), DType::I32)?);
+        let (zero, end) =
+            (self.b.literal(0, DType::I32)?, self.b.dim_value(self.rows(self.inputs.tokens), DType::I32)?);
         let (from_first, to_end) =
             (self.b.compare(CompareOp::Ge, others, zero)?, self.b.compare(CompareOp::Lt, others, end)?);
-        let theirs = self.b.gather(self.sequences, &[others])?;
+        let theirs = self.b.gather(self.inputs.sequences, &[others])?;
         let (exists, same) =
             (self.b.binary(BinaryOp::And, from_first, to_end)?, self.b.compare(CompareOp::Eq, theirs, sequences)?);
         Ok(self.b.binary(BinaryOp::And, exists, same)?)
@@ -45,12 +47,11 @@ impl Decoder<'_> {
         if !inner.is_multiple_of(heads) || !heads.is_multiple_of(groups) {
             refuse!(Malformed, "an inner size of {inner} does not divide into {heads} heads in {groups} groups");
         }
-        self.b.module_mut().metadata_mut().set("llm.recurrent", true);
         self.b.set_origin("ssm_taps");
-        let (tokens, zero) = (self.rows(self.tokens), self.b.literal(0, DType::I32)?);
+        let (tokens, zero) = (self.rows(self.inputs.tokens), self.b.literal(0, DType::I32)?);
         let column = [tokens.clone(), Dim::from(1)];
         let (positions, sequences) =
-            (self.b.reshape(self.positions, &column)?, self.b.reshape(self.sequences, &column)?);
+            (self.b.reshape(self.inputs.positions, &column)?, self.b.reshape(self.inputs.sequences, &column)?);
         let ring = |model: &mut Self, sequences, positions| {
             let (first, within) =
                 (model.integer(BinaryOp::Mul, sequences, taps)?, model.integer(BinaryOp::Rem, positions, taps)?);
@@ -62,7 +63,7 @@ impl Decoder<'_> {
         let offset = self.integer(BinaryOp::Sub, tap, taps - 1)?;
         let (other, position) = (self.add(token, offset)?, self.add(positions, offset)?);
         let (is_here, kept) = (self.is_kin(other, sequences)?, ring(self, sequences, position)?);
-        let here = self.integer(BinaryOp::Add, other, Dim::symbol("S") * taps as i64)?;
+        let here = self.integer(BinaryOp::Add, other, Size::Sequences.dim() * taps as i64)?;
         let sources = self.b.select(is_here, here, kept)?;
         let (exists, none) = (self.b.compare(CompareOp::Ge, position, zero)?, self.b.literal(-1, DType::I32)?);
         let sources = self.b.select(exists, sources, none)?;
@@ -71,7 +72,8 @@ impl Decoder<'_> {
 
         let token = self.b.iota(Type::new(DType::I32, [tokens]), 0)?;
         let successor = self.integer(BinaryOp::Add, token, taps)?;
-        let (is_replaced, row) = (self.is_kin(successor, self.sequences)?, ring(self, self.sequences, self.positions)?);
+        let (is_replaced, row) =
+            (self.is_kin(successor, self.inputs.sequences)?, ring(self, self.inputs.sequences, self.inputs.positions)?);
         let keeps = self.b.select(is_replaced, none, row)?;
         let starts = self.b.compare(CompareOp::Eq, positions, zero)?;
         Ok(StateSpace { inner, heads, groups, depth, taps, sources, keeps, starts })
@@ -79,7 +81,7 @@ impl Decoder<'_> {
 
     fn convolve(&mut self, name: &str, x: Value, channels: usize, space: &StateSpace) -> Built {
         self.b.set_origin(name);
-        let rows = Dim::symbol("S") * space.taps as i64;
+        let rows = Size::Sequences.dim() * space.taps as i64;
         let slot = self.b.module_mut().add_state(name, Type::new(DType::F32, [rows.clone(), channels.into()]));
         let (kept, zero) = (self.b.state(slot)?, self.b.literal(0, DType::F32)?);
         let earlier = self.b.pad(kept, zero, 0, 1, 0)?;
@@ -145,9 +147,9 @@ impl Decoder<'_> {
         );
         let step = self.b.reshape(step, [tokens.clone(), heads.into(), 1.into()])?;
         let input = self.b.mul(x, step)?;
-        let shape = [Dim::symbol("S"), heads.into(), (inner / heads).into(), depth.into()];
+        let shape = [Size::Sequences.dim(), heads.into(), (inner / heads).into(), depth.into()];
         let slot = self.b.module_mut().add_state(name, Type::new(DType::F32, shape));
-        let y = self.b.selective_scan(slot, [input, decay, b, c, self.sequences])?;
+        let y = self.b.selective_scan(slot, [input, decay, b, c, self.inputs.sequences])?;
         let skip = self.floats(&format!("{layer}.ssm_d"), &[heads, 1])?;
         let skipped = self.b.mul(x, skip)?;
         let y = self.add(y, skipped)?;

@@ -4,21 +4,21 @@
 //! largest after Gumbel noise is added is a draw from their softmax. The noise is a hash of the token and a key, so the
 //! draw depends neither on the other rows nor on which entry found the floor.
 
+use flowg_frontends::contract::Size;
 use flowg_ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Shr, Sub, Xor};
 use flowg_ir::CompareOp::{Eq, Le, Lt};
 use flowg_ir::DType::{F32, I32, U32};
 use flowg_ir::{BinaryOp, Builder, Combiner, CompareOp, Dim, ReduceOp, Result, Scalar, StateId, Type, UnaryOp, Value};
 
-use super::entries::{PENALTIES, ROWS};
+use super::{PENALTIES, finite_or_none, ids};
 use crate::Sampling;
-use crate::entries::{finite_or_none, ids};
 
 /// The largest top-k that needs no sort of the whole vocabulary.
 const FEW: usize = 64;
 
 /// An entry `(sequences[O], keys[O, 2], settings[O, 4]) -> tokens[O]`, where -1 stands for logits that are not finite.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Sampler {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Sampler {
     /// It takes only the sequences.
     Best,
     Unsorted,
@@ -34,7 +34,7 @@ impl Sampler {
     }
 
     /// The cheapest that serves.
-    pub(super) fn of(sampling: &Sampling) -> Self {
+    pub(crate) fn of(sampling: &Sampling) -> Self {
         match sampling.top_k {
             _ if sampling.is_greedy() => Self::Best,
             0 if sampling.top_p == 1.0 => Self::Unsorted,
@@ -45,7 +45,7 @@ impl Sampler {
 }
 
 /// A row of the input `settings`.
-pub(super) fn settings(sampling: &Sampling) -> [f32; 4] {
+pub(crate) fn settings(sampling: &Sampling) -> [f32; 4] {
     let top_k = if sampling.top_k == 0 { f32::MAX } else { sampling.top_k as f32 };
     // Rounding must not let a share of 1 drop anything.
     let top_p = if sampling.top_p == 1.0 { 2.0 } else { sampling.top_p };
@@ -70,7 +70,7 @@ fn or_else(b: &mut Builder, condition: Value, x: Value, number: f32) -> Result<V
 /// Folds each row into a column.
 fn fold(b: &mut Builder, op: ReduceOp, x: Value) -> Result<Value> {
     let folded = b.reduce(op, x, 1)?;
-    b.reshape(folded, [Dim::symbol(ROWS), 1.into()])
+    b.reshape(folded, [Size::Wanted.dim(), 1.into()])
 }
 
 fn scramble(b: &mut Builder, mut x: Value) -> Result<Value> {
@@ -111,7 +111,7 @@ fn noise(b: &mut Builder, keys: Value, vocabulary: &Dim) -> Result<Value> {
 
 /// The [`FEW`] largest of each row, in order. They all lie in the groups that have the largest maxima.
 fn few_largest(b: &mut Builder, logits: Value, vocabulary: usize) -> Result<Value> {
-    let (rows, groups, lowest) = (Dim::symbol(ROWS), vocabulary.div_ceil(FEW), b.literal(f32::NEG_INFINITY, F32)?);
+    let (rows, groups, lowest) = (Size::Wanted.dim(), vocabulary.div_ceil(FEW), b.literal(f32::NEG_INFINITY, F32)?);
     let padded = b.pad(logits, lowest, 1, 0, groups * FEW - vocabulary)?;
     let grouped = b.reshape(padded, [rows.clone(), groups.into(), FEW.into()])?;
     let peaks = b.reduce(ReduceOp::Max, grouped, 2)?;
@@ -140,7 +140,7 @@ fn floor(b: &mut Builder, sorted: Value, peak: Value, [top_k, top_p]: [Value; 2]
 }
 
 pub(super) fn choose(b: &mut Builder, sampler: Sampler, slot: StateId) -> Result<()> {
-    let (rows, all) = (Dim::symbol(ROWS), b.state(slot)?);
+    let (rows, all) = (Size::Wanted.dim(), b.state(slot)?);
     let (sequences, vocabulary) = (b.input("sequences", ids(&rows)), b.ty(all).shape()[1].clone());
     b.set_origin(sampler.name());
     let logits = b.gather(all, &[sequences])?;
@@ -171,7 +171,7 @@ pub(super) fn choose(b: &mut Builder, sampler: Sampler, slot: StateId) -> Result
         let (noisy, is_kept) = (b.sub(scaled, noise)?, b.compare(Le, least, logits)?);
         // A NaN reaches the peak, and so leaves no token. The peak is then what tells of it.
         let scores = or_else(b, is_kept, noisy, f32::NEG_INFINITY)?;
-        (b.argmax(scores)?, b.reshape(peak, [Dim::symbol(ROWS)])?)
+        (b.argmax(scores)?, b.reshape(peak, [Size::Wanted.dim()])?)
     };
     let tokens = finite_or_none(b, best, peak)?;
     b.output("tokens", tokens);
