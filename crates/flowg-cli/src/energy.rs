@@ -11,6 +11,10 @@ use crate::terminal::{note, print, size, with_steps};
 /// Past this many dispatches, a receipt lists each step once, with its count.
 const LISTED_DISPATCHES: u64 = 1 << 18;
 
+pub(crate) fn parse_joules(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|joules| (0.0..=1e7).contains(joules)).ok_or("expected a number of joules, up to 1e7")
+}
+
 /// An amount, and what is behind it.
 pub(crate) fn described(energy: EnergyEstimate) -> String {
     format!("{energy} ({})", if energy.measured { "calibrated" } else { "estimated" })

@@ -1,12 +1,12 @@
 //! The `flowg` command. docs/cli.md is its manual.
 
 mod bench;
-mod chat;
 mod compile;
 mod devices;
 mod energy;
 mod help;
 mod inspect;
+mod job;
 mod options;
 mod outputs;
 mod placing;
@@ -14,20 +14,22 @@ mod profile;
 mod repl;
 mod rights;
 mod run;
-mod scoring;
 #[cfg(feature = "server")]
 mod serve;
 mod signals;
 mod tensors;
 mod terminal;
-mod text;
+mod tokenize;
 mod tune;
+mod usage;
 mod watch;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::usage::Usage;
 
 /// Compiles models and array programs to one typed graph, and runs them on any GPU or the CPU.
 ///
@@ -57,12 +59,7 @@ enum Command {
     /// Search the kernels' parameters on this device, and keep the best for later runs
     Tune(tune::Arguments),
     /// Turn the text on standard input into a JSON list of token ids
-    Tokenize {
-        /// The model whose tokenizer to use
-        model: PathBuf,
-        #[command(flatten)]
-        keys: options::Keys,
-    },
+    Tokenize(tokenize::Arguments),
     /// Describe a model
     Inspect(inspect::Arguments),
     /// Measure what each class of kernel costs on this machine, in time and energy, and keep that for later runs
@@ -102,18 +99,6 @@ enum Command {
     },
 }
 
-/// A mistake in the arguments that shows only once the model is known.
-#[derive(Debug)]
-struct Usage(String);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
-
 fn needs_feature(name: &str) -> anyhow::Error {
     anyhow::anyhow!("this build lacks that command; build flowg with the feature `{name}`")
 }
@@ -140,7 +125,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Repl(arguments) => repl::repl(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Tune(arguments) => tune::tune(&arguments),
-        Command::Tokenize { model, keys } => text::tokenize(&model, &keys.options()),
+        Command::Tokenize(arguments) => tokenize::tokenize(&arguments),
         Command::Inspect(arguments) => inspect::inspect(&arguments),
         Command::Calibrate { device, threads } => energy::calibrate(&device, threads.map(usize::from)),
         Command::Key { name } => rights::key(&name),

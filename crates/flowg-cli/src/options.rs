@@ -9,8 +9,8 @@ use flowg_ir::{Bindings, Precision};
 use flowg_llm::{Benchmark, LanguageModel};
 use flowg_runtime::{Device, DeviceInfo, LoadOptions, Model, Placer, Quantization, Session, Workload};
 
-use crate::Usage;
 use crate::terminal::{note, with_progress};
+use crate::usage::Usage;
 
 /// Where a model lies, after downloading it if need be.
 pub(crate) fn locate(model: &Path, options: &LoadOptions) -> Result<PathBuf> {
@@ -79,7 +79,7 @@ impl Keys {
 
 #[derive(clap::Args)]
 pub(crate) struct Rounding {
-    /// With f16, matrix products may round their operands, and so use half-precision matrix units
+    /// With f16, matmuls may round their operands, and so use half-precision matrix units
     #[arg(long, value_name = "P", value_parser = ["f32", "f16"], default_value = "f32")]
     precision: String,
     /// Pack a language model's dense weights in this encoding as they are loaded

@@ -176,7 +176,7 @@ pub(crate) struct Granting {
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     expires: Option<Duration>,
     /// The most energy that one command may take
-    #[arg(long, value_name = "J", value_parser = crate::run::parse_joules)]
+    #[arg(long, value_name = "J", value_parser = crate::energy::parse_joules)]
     max_joules: Option<f64>,
     /// Where to write the token [default: standard output]
     #[arg(short, long, value_name = "FILE")]

@@ -6,9 +6,9 @@ use anyhow::{Result, anyhow, bail};
 use flowg_llm::Engine;
 use flowg_serve::{Server, Settings};
 
-use crate::Usage;
 use crate::options::{Execution, short_name};
 use crate::terminal::note;
+use crate::usage::Usage;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {

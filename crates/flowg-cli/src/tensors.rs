@@ -7,9 +7,9 @@ use flowg_io::{Datum, Source};
 use flowg_ir::{Bindings, DType, Tensor, Type};
 use flowg_runtime::{Call, Input, Model, Sources};
 
+use crate::job::Job;
 use crate::options::Dimensions;
 use crate::outputs::spare_inputs;
-use crate::run::Arguments;
 use crate::terminal::print;
 
 /// The most elements of a random input.
@@ -205,20 +205,20 @@ fn write(folder: &Path, index: usize, format: &str, name: &str, datum: &Datum) -
     Ok(())
 }
 
-pub(crate) fn run(arguments: &Arguments, model: Model) -> Result<()> {
-    let call = model.reading(|| arguments.inputs.call(&model, false))?;
-    if let Some(folder) = &arguments.output_dir {
+pub(crate) fn run(job: &Job, inputs: &Inputs, output_dir: Option<&Path>, format: &str, model: Model) -> Result<()> {
+    let call = model.reading(|| inputs.call(&model, false))?;
+    if let Some(folder) = output_dir {
         std::fs::create_dir_all(folder).map_err(|cause| flowg_io::Error::new(folder, cause))?;
     }
-    arguments.execute(call.workload(), |session| {
-        let performance = arguments.inputs.controls.perform(&call, session)?;
+    job.execute(call.workload(), |session| {
+        let performance = inputs.controls.perform(&call, session)?;
         if let Some(request) = performance.request {
             bail!("{}: it asks for data: {request}", model.name());
         }
         for (index, (name, datum)) in performance.outputs.iter().enumerate() {
-            match (&arguments.output_dir, datum.tensors()) {
+            match (output_dir, datum.tensors()) {
                 (Some(folder), _) => {
-                    write(folder, index, arguments.output_format.as_deref().unwrap_or("npy"), name, datum)?
+                    write(folder, index, format, name, datum)?
                 }
                 (None, tensors) if tensors.is_empty() => print(format!("{name}: {datum}"))?,
                 (None, tensors) => {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use flowg_cpu::{Machine, Processor};
 use flowg_ir::{Bindings, Tensor};
 
-use crate::energy::{Chain, metered};
+use crate::energy::{Dispatches, metered};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Probe, Receipt, Result, Session, Signature, Timing, Workload};
 
 const ID: &str = "cpu";
@@ -29,9 +29,9 @@ impl Device for Processor {
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
         let machine = Machine::load(*self, &workload.graph()?, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
-        let chains = Chain::of_schedule(machine.schedule());
+        let dispatches = Dispatches::of_schedule(machine.schedule());
         let session = Loaded { processor: *self, machine, signatures, fixed, finished: VecDeque::new(), submits: 0 };
-        metered(session, chains, self.info(), workload)
+        metered(session, dispatches, self.info(), workload)
     }
 }
 

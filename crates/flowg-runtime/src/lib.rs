@@ -42,7 +42,6 @@ mod lux;
 mod model;
 mod placement;
 mod reference;
-mod repl;
 mod select;
 mod signature;
 mod specialize;
@@ -67,12 +66,10 @@ pub use flowg_vm::{AnyTensor, DeviceTensor, Timing};
 pub use future::AsyncSession;
 pub use load::{LoadOptions, locate};
 #[doc(hidden)]
-pub use lux::Probe;
+pub use lux::{Probe, served};
 pub use lux::{Monitor, Performance};
 pub use model::Model;
 pub use placement::{Objective, Part, Placement, Placer};
-#[doc(hidden)]
-pub use repl::Repl;
 pub use select::{list, select, select_with_threads};
 pub use signature::Signature;
 #[doc(hidden)]

@@ -43,7 +43,7 @@ impl Services for Imports {
 }
 
 /// `source`, able to import every kind of model.
-pub(crate) fn served(source: Source) -> Source {
+pub fn served(source: Source) -> Source {
     source.with_services(Arc::new(Imports))
 }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use flowg_ir::{Bindings, Interpreter, Module, StateId, Tensor};
 
-use crate::energy::{Chain, metered};
+use crate::energy::{Dispatches, metered};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Receipt, Result, Session, Signature, Workload};
 
 const ID: &str = "ref";
@@ -20,7 +20,7 @@ impl Device for Reference {
         let (model, module) = (&workload.model, workload.graph()?);
         let interpreter = Interpreter::new(&module, &workload.fixed)?;
         let receipt = Receipt::new(ID, 0, 0);
-        let chains = Chain::of_nodes(&module);
+        let dispatches = Dispatches::of_nodes(&module);
         let session = Loaded {
             module,
             interpreter,
@@ -29,7 +29,7 @@ impl Device for Reference {
             finished: VecDeque::new(),
             receipt,
         };
-        metered(session, chains, self.info(), workload)
+        metered(session, dispatches, self.info(), workload)
     }
 }
 

@@ -8,7 +8,7 @@ use flowg_emit::{WasmProgram, WebProgram, spirv};
 use flowg_ir::{Bindings, Tensor};
 use flowg_vm::{Adapter, Kind, Language, Machine, Ticket};
 
-use crate::energy::{Chain, metered};
+use crate::energy::{Dispatches, metered};
 use crate::{AnyTensor, Device, DeviceInfo, DeviceKind, Probe, Receipt, Result, Session, Signature};
 use crate::{Timing, Transfers, Workload};
 
@@ -61,11 +61,11 @@ impl VmDevice {
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Box<dyn Session>> {
         let executable = self.executable(workload, target)?;
-        let chains = Chain::of_plan(executable.plan());
+        let dispatches = Dispatches::of_plan(executable.plan());
         let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
         let session = Loaded { device: self.clone(), machine, signatures, fixed, queued: VecDeque::new() };
-        metered(session, chains, self.info(), workload)
+        metered(session, dispatches, self.info(), workload)
     }
 }
 

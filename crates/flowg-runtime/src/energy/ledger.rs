@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use flowg_energy::{Amount, number};
 use flowg_ir::{Bindings, DType, Tensor, Type, Watch};
 
-use super::chain::{Amount, number};
-use super::{Chain, Cost, Costs, EnergyEstimate, Receipt, StepReceipt};
+use super::{Cost, Costs, Dispatches, EnergyEstimate, Receipt, StepReceipt};
 use crate::placement::Sketch;
 use crate::{AnyTensor, DeviceInfo, DeviceKind, Probe, Result, Session, Signature, Timing, Transfers, Workload};
 
@@ -29,7 +29,7 @@ struct Given<'a> {
 }
 
 struct Account {
-    chain: Chain,
+    chain: Dispatches,
     signature: Signature,
     /// Whether it attends to a cache, and which input then has the positions.
     attends: Option<Option<usize>>,
@@ -43,7 +43,7 @@ impl Account {
     fn totals(&self) -> impl Iterator<Item = Amount> {
         let (steps, open) = (&self.chain.steps, self.open.as_ref().filter(|open| open.runs > 0.0));
         // The device tells only how many dispatches there were. Those beyond one of each step go to the loops.
-        let looped = steps.iter().filter(|step| step.turns.is_some()).count() as f64;
+        let looped = steps.iter().filter(|step| step.iterations.is_some()).count() as f64;
         let times = move |open: &Stretch, is_looped: bool| match open.dispatches - open.runs * steps.len() as f64 {
             more if more > 0.0 && looped > 0.0 => open.runs + if is_looped { more / looped } else { 0.0 },
             _ => open.dispatches / steps.len() as f64,
@@ -51,7 +51,7 @@ impl Account {
         steps.iter().zip(&self.totals).enumerate().map(move |(index, (step, &total))| {
             open.map_or(total, |open| {
                 let [each, per_key] = open.amounts[index];
-                total.plus(each.plus(per_key, step.seen(open.keys / open.runs)), times(open, step.turns.is_some()))
+                total.plus(each.plus(per_key, step.seen(open.keys / open.runs)), times(open, step.iterations.is_some()))
             })
         })
     }
@@ -93,9 +93,9 @@ struct Metered {
     queued: usize,
 }
 
-fn accounts(chains: Vec<Chain>, workload: &Workload) -> Vec<Account> {
+fn accounts(dispatches: Vec<Dispatches>, workload: &Workload) -> Vec<Account> {
     let signatures = workload.model.signatures();
-    let account = |chain: Chain| {
+    let account = |chain: Dispatches| {
         Some(Account {
             signature: Signature::find(&signatures, &chain.function).ok()?.clone(),
             attends: chain.steps.iter().find_map(|step| Some(step.work.per_key.as_ref()?.positions)),
@@ -105,7 +105,7 @@ fn accounts(chains: Vec<Chain>, workload: &Workload) -> Vec<Account> {
             open: None,
         })
     };
-    chains.into_iter().filter_map(account).collect()
+    dispatches.into_iter().filter_map(account).collect()
 }
 
 /// Checks the files that a device has just loaded. The processor goes on reading them; any other device has a copy.
@@ -116,10 +116,10 @@ fn still_read(device: &DeviceInfo, workload: &Workload) -> Result<Watch> {
 }
 
 /// `session` with energy on its receipts, and with no result from a file that has changed.
-/// `chains` are the dispatches of its functions.
+/// `dispatches` are those of its functions.
 pub(crate) fn metered(
     session: impl Session + 'static,
-    chains: Vec<Chain>,
+    dispatches: Vec<Dispatches>,
     device: DeviceInfo,
     workload: &Workload,
 ) -> Result<Box<dyn Session>> {
@@ -129,7 +129,7 @@ pub(crate) fn metered(
         costs: Costs::of(&device),
         device,
         fixed: workload.fixed.clone(),
-        accounts: accounts(chains, workload),
+        accounts: accounts(dispatches, workload),
         keys: 0.0,
         submits: 0.0,
         busy: Duration::ZERO,
@@ -173,8 +173,8 @@ impl Metered {
         start: impl FnOnce(&mut dyn Session) -> Result<T>,
     ) -> Result<T> {
         let account = self.accounts.iter_mut().find(|account| account.chain.function == function);
-        let is_steered = account.as_ref().is_some_and(|account| account.chain.is_steered);
-        let (before, started) = (is_steered.then(|| self.inner.receipt().dispatches), Instant::now());
+        let has_control_flow = account.as_ref().is_some_and(|account| account.chain.has_control_flow);
+        let (before, started) = (has_control_flow.then(|| self.inner.receipt().dispatches), Instant::now());
         let submitted = start(&mut *self.inner);
         // The processor has done the run by now, and any other device has copied the inputs.
         if let Err(changed) = self
@@ -262,7 +262,8 @@ impl Session for Metered {
         let weights = ran.iter().map(|((.., cost), _)| cost.joules + self.costs.idle_watts * cost.seconds).collect();
         for (&((account, name, ..), count), picojoules) in ran.iter().zip(apportion(whole.picojoules, weights)) {
             let (function, device) = (account.chain.function.clone(), receipt.device.clone());
-            let energy = EnergyEstimate { picojoules, ..whole };
+            let mut energy = whole;
+            energy.picojoules = picojoules;
             receipt.steps.push(StepReceipt { function, name: name.into(), device, count, energy });
         }
         Receipt { energy: whole, ..receipt }
@@ -284,9 +285,9 @@ impl Session for Metered {
     fn reload(&mut self, workload: &Workload) -> Result<()> {
         self.inner.reload(workload)?;
         self.files = still_read(&self.device, workload)?;
-        let chains = Sketch::of(workload, &self.device).map_or_else(|_| vec![], |sketch| sketch.chains);
+        let dispatches = Sketch::of(workload, &self.device).map_or_else(|_| vec![], |sketch| sketch.dispatches);
         self.accounts.retain(|account| account.open.is_some());
-        self.accounts.splice(..0, accounts(chains, workload));
+        self.accounts.splice(..0, accounts(dispatches, workload));
         (self.fixed, self.queued) = (workload.fixed.clone(), 0);
         Ok(())
     }

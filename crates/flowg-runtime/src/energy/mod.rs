@@ -1,65 +1,31 @@
-//! What runs cost in time and energy. docs/energy.md describes the model.
+//! The energy that sessions take. `flowg-energy` has the cost model, which docs/energy.md describes.
 
 mod calibrate;
-mod chain;
-mod costs;
-mod counter;
-mod fit;
 mod ledger;
-mod probes;
 
+use flowg_energy::{Class, Hardware};
 use serde::Serialize;
 
+use crate::{DeviceInfo, DeviceKind};
 pub use calibrate::calibrate;
-pub(crate) use chain::Chain;
-pub use costs::Calibration;
-pub(crate) use costs::{Cost, Costs};
+#[doc(inline)]
+pub use flowg_energy::{Calibration, EnergyEstimate};
+pub(crate) use flowg_energy::{Cost, Costs, Dispatches};
 pub(crate) use ledger::metered;
 
-/// An amount of energy, and how well it is known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct EnergyEstimate {
-    /// The amount. It stops at 18 megajoules.
-    pub picojoules: u64,
-    /// Whether all of it comes from a calibration against a power counter, and none from the analytical prior.
-    pub measured: bool,
-}
-
-impl EnergyEstimate {
-    pub(crate) fn new(joules: f64, measured: bool) -> Self {
-        Self { picojoules: (joules * 1e12).round() as u64, measured }
-    }
-
-    /// The amount in joules.
-    pub fn joules(self) -> f64 {
-        self.picojoules as f64 / 1e12
-    }
-
-    /// What has been added since `earlier`.
-    #[must_use]
-    pub fn since(self, earlier: Self) -> Self {
-        Self { picojoules: self.picojoules.saturating_sub(earlier.picojoules), ..self }
-    }
-}
-
-impl std::iter::Sum for EnergyEstimate {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        let add = |a: Self, b: Self| Self {
-            picojoules: a.picojoules.saturating_add(b.picojoules),
-            measured: a.measured && b.measured,
+impl From<&DeviceInfo> for Hardware {
+    fn from(device: &DeviceInfo) -> Self {
+        let threads = |driver: &str| driver.rsplit(' ').nth(1)?.parse().ok();
+        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+        let compute_units = device.target.as_ref().map_or(32, |target| target.compute_units);
+        let (class, units) = match device.kind {
+            DeviceKind::Discrete => (Class::DiscreteGpu, compute_units),
+            DeviceKind::Integrated => (Class::IntegratedGpu, compute_units),
+            DeviceKind::Cpu => (Class::Cpu, device.driver.as_deref().and_then(threads).unwrap_or(1)),
+            DeviceKind::Software => (Class::SoftwareGpu, if device.target.is_some() { cores() } else { 1 }),
+            DeviceKind::Reference => (Class::Interpreter, 1),
         };
-        parts.reduce(add).unwrap_or_default()
-    }
-}
-
-/// As in `12.5 mJ`.
-impl std::fmt::Display for EnergyEstimate {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let thousands = (self.picojoules.max(1).ilog10() / 3).min(4);
-        let amount = self.picojoules as f64 / 1e3f64.powi(thousands as i32);
-        let decimals = usize::from(amount < 10.0) + usize::from(amount < 100.0);
-        f.pad(&format!("{amount:.decimals$} {}J", ["p", "n", "µ", "m", ""][thousands as usize]))
+        Self::new(&device.name, device.driver.as_deref().unwrap_or_default(), class, units)
     }
 }
 

@@ -4,11 +4,11 @@ use flowg_compile::Region;
 use flowg_compile::schedule::{Schedule, schedule};
 use flowg_ir::Bindings;
 
-use crate::energy::{Chain, Cost, Costs};
+use crate::energy::{Cost, Costs, Dispatches};
 use crate::{DeviceInfo, Error, Result, Workload};
 
 pub(crate) struct Sketch {
-    pub(crate) chains: Vec<Chain>,
+    pub(crate) dispatches: Vec<Dispatches>,
     pub(crate) costs: Costs,
     /// Of weights, state and working memory.
     pub(crate) bytes: u64,
@@ -44,7 +44,11 @@ impl Sketch {
         if let (Some(executable), Some(_)) = (workload.model.executable(), &device.target) {
             let (plan, sizes) = (executable.plan(), sizes(workload, ""));
             let bytes = plan.buffers.iter().map(|buffer| buffer.bytes.eval(&sizes).map_or(0, |n| n.max(0) as u64));
-            return Ok(Self { chains: Chain::of_plan(plan), costs, bytes: bytes.fold(0, u64::saturating_add) });
+            return Ok(Self {
+                dispatches: Dispatches::of_plan(plan),
+                costs,
+                bytes: bytes.fold(0, u64::saturating_add),
+            });
         }
         let module = workload.graph()?;
         let schedule = match device.target.clone() {
@@ -55,12 +59,12 @@ impl Sketch {
             None => schedule(&module, &flowg_cpu::Processor::target()),
         };
         let schedule = schedule.map_err(|cause| Error::Compile(cause.into()))?;
-        Ok(Self { chains: Chain::of_schedule(&schedule), costs, bytes: memory(&schedule, workload) })
+        Ok(Self { dispatches: Dispatches::of_schedule(&schedule), costs, bytes: memory(&schedule, workload) })
     }
 
     /// One run of a function, and its dispatches.
     pub(super) fn run(&self, function: &str, sizes: &Bindings) -> (Cost, usize) {
-        let chain = self.chains.iter().find(|chain| chain.function == function);
+        let chain = self.dispatches.iter().find(|chain| chain.function == function);
         chain.map_or_else(Default::default, |chain| (chain.foresee(&self.costs, sizes), chain.steps.len()))
     }
 }

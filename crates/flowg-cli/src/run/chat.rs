@@ -8,9 +8,10 @@ use flowg_llm::{Engine, Error, LanguageModel, Message, Tokenizer};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
-use crate::Usage;
-use crate::run::Arguments;
+use super::decoding::Decoding;
+use crate::job::Job;
 use crate::terminal::{INPUT_BYTES, note, write_text};
+use crate::usage::Usage;
 
 const HELP: &str =
     "End a line with \\ to write more. Ctrl-C ends an answer, /clear starts afresh, and /exit or Ctrl-D leaves.";
@@ -55,14 +56,14 @@ fn read_message(editor: &mut Option<DefaultEditor>) -> Result<Option<String>> {
     }
 }
 
-pub(crate) fn chat(arguments: &Arguments, model: &LanguageModel, tokenizer: &Tokenizer) -> Result<()> {
+pub(super) fn chat(job: &Job, options: &Decoding, model: &LanguageModel, tokenizer: &Tokenizer) -> Result<()> {
     if !model.has_chat_template() {
         bail!(Usage(format!("{}: it has no chat template; give a text to continue with -p", model.model().name())));
     }
-    let (options, mut engine) = (&arguments.text, Engine::new(model, Some(1))?);
+    let mut engine = Engine::new(model, Some(1))?;
     let (mut sampling, context, is_live) = (options.sampling(model)?, engine.context(), io::stdin().is_terminal());
     sampling.check()?;
-    arguments.execute(&engine.workload().clone(), |session| {
+    job.execute(&engine.workload().clone(), |session| {
         let (mut editor, mut messages) = (editor()?, options.opening());
         while let Some(message) = read_message(&mut editor)? {
             match message.trim() {

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::chain::Amount;
-use super::costs::{Costs, Rates};
+use crate::costs::{Amount, Costs, Rates};
 
 const SWEEPS: usize = 20_000;
 /// How strongly a cost is shared among terms that the probes cannot tell apart.
@@ -77,11 +76,11 @@ pub(super) fn fit(prior: &Costs, samples: &[Sample], counter: Option<&str>) -> C
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Device;
+    use crate::{Class, Hardware};
 
     #[test]
     fn a_device_that_follows_the_model_is_recovered() {
-        let prior = Costs::prior(&crate::reference::Reference.info());
+        let prior = Costs::prior(&Hardware::new("any", "", Class::Interpreter, 1));
         let law = |[dispatches, operations, bytes, transferred]: [f64; 4]| {
             let seconds = 2e-5 + 3e-6 * dispatches + 1e-14 * operations + 4e-13 * bytes + 1e-10 * transferred;
             let watts = 110.0 + (5e-5 * dispatches + 1e-12 * operations + 9e-11 * bytes) / seconds;

@@ -1,5 +1,7 @@
 //! `flowg repl`.
 
+mod evaluator;
+
 use std::cell::RefCell;
 use std::io::{BufRead, IsTerminal};
 use std::path::PathBuf;
@@ -7,11 +9,11 @@ use std::rc::Rc;
 
 use anyhow::{Result, bail};
 use flowg_ir::interrupt;
-use flowg_runtime::Repl;
 use rustyline::error::ReadlineError;
 use rustyline::validate::{ValidationContext, ValidationResult};
 
 use crate::terminal::{is_closed_pipe, note, print};
+use evaluator::Repl;
 
 const HELP: &str = "Type Lux; a value at the end is printed. Tab completes, and Ctrl-C ends a run.
 :type EXPRESSION   its type, without running it
@@ -66,9 +68,9 @@ fn answer(repl: &mut Repl, text: &str) -> Option<bool> {
         ("", _) => Ok(()),
         (":quit" | ":q", _) => return None,
         (":help", _) => print(HELP),
-        (":type" | ":t", expression) => repl.type_of(expression).map_err(Into::into).and_then(print),
+        (":type" | ":t", expression) => repl.type_of(expression).and_then(print),
         (other, _) if other.starts_with(':') => Err(anyhow::anyhow!("there is no command {other}; try :help")),
-        _ => repl.run(text, &mut std::io::stdout()).map_err(Into::into),
+        _ => repl.run(text, &mut std::io::stdout()),
     };
     if outcome.as_ref().is_err_and(is_closed_pipe) {
         return None;

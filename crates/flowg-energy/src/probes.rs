@@ -1,9 +1,10 @@
 //! The graphs that calibration runs: for each class of kernel, a few that differ in their mix of dispatches, operations
 //! and bytes. Their operands are noise, since zeros take less power.
 
-use flowg_frontends::gguf::codecs;
+use std::sync::Arc;
+
 use flowg_ir::{
-    Builder, Bytes, Constant, DType, Module, Precision, ReduceOp, Result, StateId, Tensor, Type, UnaryOp, Value,
+    Builder, Bytes, Codec, Constant, DType, Module, Precision, ReduceOp, Result, StateId, Tensor, Type, UnaryOp, Value,
 };
 
 /// Fills the state, once.
@@ -21,8 +22,8 @@ pub(super) enum Probe {
     Sum(usize),
     Scan(usize, usize),
     Sort(usize, usize),
-    /// Rows, the side of the weights, their encoding, and how many products follow one another.
-    Product(usize, usize, &'static str, usize),
+    /// Rows, the side of the weights, their encoding, and how many matmuls follow one another.
+    Matmul(usize, usize, &'static str, usize),
     /// Rows, their width, the encoding, and how many gated perceptrons follow one another, each three times as wide inside.
     Layers(usize, usize, &'static str, usize),
     /// Tokens, the keys that they see, the width of a head, and how many attentions follow one another.
@@ -47,16 +48,16 @@ pub(super) fn all(side: usize) -> Vec<Probe> {
         Scan(side, 256),
         Sort(1, large / 64),
         Sort(side / 8, 128),
-        Product(1, 512, "Q8_0", 64),
-        Product(1, side, "Q4_K", 16),
-        Product(1, side, "Q8_0", 16),
-        Product(1, side, "f16", 8),
-        Product(16, side / 2, "Q4_K", 8),
+        Matmul(1, 512, "Q8_0", 64),
+        Matmul(1, side, "Q4_K", 16),
+        Matmul(1, side, "Q8_0", 16),
+        Matmul(1, side, "f16", 8),
+        Matmul(16, side / 2, "Q4_K", 8),
         Layers(3 * rows / 4, side / 8, "Q8_0", 12),
         Layers(3 * rows / 4, side / 2, "Q4_K", 4),
         Layers(2 * rows, 3 * side / 8, "f16", 4),
-        Product(rows / 2, side / 2, "f32", 2),
-        Product(8 * rows, 64, "f32", 8),
+        Matmul(rows / 2, side / 2, "f32", 2),
+        Matmul(8 * rows, 64, "f32", 8),
         Attention(1, 64, 64, 32),
         Attention(1, 2 * side, 128, 4),
         Attention(rows / 2, 64, 64, 8),
@@ -78,8 +79,8 @@ fn random(len: usize, seed: u64) -> Vec<u8> {
 }
 
 /// Weights of about 0.02.
-fn weights([rows, columns]: [usize; 2], encoding: &str, seed: u64) -> Result<Constant> {
-    let Some(codec) = codecs().find(|codec| codec.name() == encoding) else {
+fn weights(codecs: &[Arc<Codec>], [rows, columns]: [usize; 2], encoding: &str, seed: u64) -> Result<Constant> {
+    let Some(codec) = codecs.iter().find(|codec| codec.name() == encoding).cloned() else {
         let dtype: DType = encoding.parse()?;
         let mut bytes = random(rows * columns * dtype.bytes(), seed);
         // The last byte has the sign and most of the exponent.
@@ -124,7 +125,7 @@ fn integers(b: &mut Builder, values: impl Iterator<Item = usize>) -> Result<Valu
 }
 
 impl Probe {
-    fn result(self, b: &mut Builder) -> Result<Value> {
+    fn result(self, b: &mut Builder, codecs: &[Arc<Codec>]) -> Result<Value> {
         let floats = |b: &mut Builder, shape: &[usize]| state(b, DType::F32, shape);
         match self {
             Self::Transfer(count) => {
@@ -138,9 +139,9 @@ impl Probe {
             Self::Sum(count) => floats(b, &[count / 4096, 4096]).and_then(|x| b.reduce(ReduceOp::Sum, x, 1)),
             Self::Scan(rows, len) => floats(b, &[rows, len]).and_then(|x| b.scan(ReduceOp::Sum, x, 1)),
             Self::Sort(rows, len) => floats(b, &[rows, len]).and_then(|x| Ok(b.sort(x, 1, false)?.1)),
-            Self::Product(rows, side, encoding, count) => {
+            Self::Matmul(rows, side, encoding, count) => {
                 let precision = if encoding == "f32" { Precision::Exact } else { Precision::Reduced };
-                let (x, weights) = (floats(b, &[rows, side])?, weights([side; 2], encoding, 0)?);
+                let (x, weights) = (floats(b, &[rows, side])?, weights(codecs, [side; 2], encoding, 0)?);
                 let gain = b.literal(50.0 / (side as f32).sqrt(), DType::F32)?;
                 (0..count).try_fold(x, |x, _| {
                     let weights = b.constant(weights.clone())?;
@@ -149,18 +150,20 @@ impl Probe {
             }
             Self::Layers(rows, width, encoding, count) => {
                 let (x, scale) = (floats(b, &[rows, width])?, floats(b, &[width])?);
-                let (gate, down) =
-                    (weights([3 * width, width], encoding, 0)?, weights([width, 3 * width], encoding, 1)?);
-                let up = weights([3 * width, width], encoding, 2)?;
-                let product = |b: &mut Builder, x, weights: &Constant| {
+                let (gate, down) = (
+                    weights(codecs, [3 * width, width], encoding, 0)?,
+                    weights(codecs, [width, 3 * width], encoding, 1)?,
+                );
+                let up = weights(codecs, [3 * width, width], encoding, 2)?;
+                let matmul = |b: &mut Builder, x, weights: &Constant| {
                     let weights = b.constant(weights.clone())?;
                     b.matmul(x, weights, true, Precision::Reduced)
                 };
                 (0..count).try_fold(x, |x, _| {
                     let normed = b.rms_norm(x, scale, 1e-5)?;
-                    let (gate, up) = (product(b, normed, &gate)?, product(b, normed, &up)?);
+                    let (gate, up) = (matmul(b, normed, &gate)?, matmul(b, normed, &up)?);
                     let active = b.silu(gate).and_then(|gate| b.mul(gate, up))?;
-                    product(b, active, &down).and_then(|update| b.add(x, update))
+                    matmul(b, active, &down).and_then(|update| b.add(x, update))
                 })
             }
             Self::Attention(tokens, keys, width, count) => {
@@ -184,10 +187,10 @@ impl Probe {
     }
 
     /// A module with the functions [`SETUP`] and [`RUN`], and the inputs of the latter.
-    pub(super) fn build(self) -> Result<(Module, Vec<Tensor>)> {
+    pub(super) fn build(self, codecs: &[Arc<Codec>]) -> Result<(Module, Vec<Tensor>)> {
         let (mut module, mut inputs) = (Module::new(), Vec::new());
         let mut b = Builder::new(&mut module, RUN);
-        let (result, noisy) = (self.result(&mut b)?, b.module().state_ids());
+        let (result, noisy) = (self.result(&mut b, codecs)?, b.module().state_ids());
         if let Self::Transfer(count) = self {
             inputs.push(Tensor::from_f32([count], &vec![1.5; count])?);
             b.output("y", result);

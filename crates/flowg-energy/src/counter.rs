@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-use crate::select::select_vulkan;
-use crate::{DeviceInfo, DeviceKind};
+use crate::{Class, Hardware};
 
 const POLLING: Duration = Duration::from_millis(10);
 
@@ -28,17 +27,17 @@ fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
 
 impl Counter {
     /// The counter of a device, if this process may read one.
-    pub(super) fn find(device: &DeviceInfo) -> Option<Self> {
-        let address = select_vulkan(&device.id).ok().and_then(|vulkan| vulkan.adapter.description().pci_address);
+    pub(super) fn find(device: &Hardware) -> Option<Self> {
+        let address = device.pci_address.as_deref();
         #[cfg(feature = "nvml")]
-        if let Some(address) = &address
+        if let Some(address) = address
             && let Ok(nvml) = nvml_wrapper::Nvml::init()
-            && let counter = Self::Nvml(nvml.into(), address.clone())
+            && let counter = Self::Nvml(nvml.into(), address.into())
             && counter.reading().is_some()
         {
             return Some(counter);
         }
-        Self::in_files("/sys".as_ref(), address.as_deref(), device.kind != DeviceKind::Discrete)
+        Self::in_files("/sys".as_ref(), address, device.class != Class::DiscreteGpu)
     }
 
     fn in_files(root: &Path, address: Option<&str>, is_in_package: bool) -> Option<Self> {

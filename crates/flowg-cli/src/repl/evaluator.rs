@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
+use anyhow::Result;
 use flowg_ir::Bindings;
 use flowg_lux::{Host, Line, Prompt, Source};
-
-use crate::{Device, Model, Result, Session, Workload};
+use flowg_runtime::{Device, Model, Session, Workload};
 
 /// What `flowg repl` runs on.
-pub struct Repl {
+pub(super) struct Repl {
     prompt: Prompt,
     device: Box<dyn Device>,
     session: Option<Box<dyn Session>>,
@@ -19,9 +19,9 @@ pub struct Repl {
 
 impl Repl {
     /// One with no values yet.
-    pub fn new(device: Box<dyn Device>) -> Result<Self> {
+    pub(super) fn new(device: Box<dyn Device>) -> Result<Self> {
         Ok(Self {
-            prompt: Prompt::new(crate::lux::served(Source::new("input", "")))?,
+            prompt: Prompt::new(flowg_runtime::served(Source::new("input", "")))?,
             device,
             session: None,
             host: None,
@@ -29,22 +29,22 @@ impl Repl {
     }
 
     /// Whether more lines must follow before text can run.
-    pub fn is_unfinished(text: &str) -> bool {
+    pub(super) fn is_unfinished(text: &str) -> bool {
         Prompt::is_unfinished(text)
     }
 
     /// What a word may be completed to.
-    pub fn completions(&self, word: &str) -> BTreeSet<String> {
+    pub(super) fn completions(&self, word: &str) -> BTreeSet<String> {
         self.prompt.completions(word)
     }
 
     /// The type of an expression, which is not run.
-    pub fn type_of(&mut self, text: &str) -> Result<String> {
+    pub(super) fn type_of(&mut self, text: &str) -> Result<String> {
         Ok(self.prompt.type_of(text)?)
     }
 
     /// Runs some lines. If they fail, all values are as they were.
-    pub fn run(&mut self, text: &str, console: &mut dyn Write) -> Result<()> {
+    pub(super) fn run(&mut self, text: &str, console: &mut dyn Write) -> Result<()> {
         let line = self.prompt.compile(text)?;
         match self.perform(&line, console) {
             Ok(outputs) => self.prompt.accept(line, &outputs),

@@ -1,0 +1,51 @@
+//! `flowg run`: the choice among its forms.
+
+mod chat;
+mod decoding;
+mod scoring;
+mod text;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use flowg_llm::LanguageModel;
+
+use crate::job::Job;
+use crate::tensors;
+use crate::usage::Usage;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    job: Job,
+    #[command(flatten, next_help_heading = "Text")]
+    text: text::Text,
+    #[command(flatten, next_help_heading = "Logits")]
+    scoring: scoring::Scoring,
+    #[command(flatten, next_help_heading = "Tensors")]
+    inputs: tensors::Inputs,
+    /// Write the outputs as DIR/output_N.FORMAT, in place of a summary
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["Text", "Decoding", "Scoring"])]
+    output_dir: Option<PathBuf>,
+    /// The format of the outputs [default: npy]
+    #[arg(long, value_name = "FORMAT", value_parser = ["npy", "pb", "json", "csv"], requires = "output_dir")]
+    output_format: Option<String>,
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
+    let Arguments { job, text, scoring, inputs, output_dir, output_format } = arguments;
+    let model = job.execution.open()?;
+    if let Some(path) = &scoring.logits {
+        scoring::score(job, scoring, &job.execution.language_model(model)?, path)
+    } else if inputs.given() || output_dir.is_some() || !LanguageModel::recognizes(&model) {
+        if text.given() || job.execution.ctx.is_some() {
+            bail!(Usage(format!(
+                "{}: the flags for text need a language model, and no flags for tensors",
+                model.name()
+            )));
+        }
+        tensors::run(job, inputs, output_dir.as_deref(), output_format.as_deref().unwrap_or("npy"), model)
+    } else {
+        text::generate(job, text, job.execution.language_model(model)?)
+    }
+}
