@@ -50,7 +50,7 @@ use_python() {
 # The runtimes that the emitters' outputs are tested in.
 use_consumers() {
   use_python
-  python_packages scripts/emitters/requirements.txt
+  python_packages tests/emitters/requirements.txt
   have "${CHROMIUM:-chromium}" || debian_packages chromium
   have node || debian_packages nodejs
 }
@@ -66,7 +66,7 @@ use_triton() {
     python3 -m venv "$prefix"
     torch=torch
   fi
-  "$triton_python" -m pip install -q --no-compile --root-user-action ignore -c scripts/requirements.txt gguf onnx triton $torch
+  "$triton_python" -m pip install -q --no-compile --root-user-action ignore -c scripts/requirements.txt gguf onnx pytest triton $torch
   touch "$prefix/.ready"
 }
 

@@ -16,8 +16,8 @@ from typing import Any
 import edges
 import numpy as np
 from consumers import Consumer
-from corpus import Case, Flowg
-from models import Array
+from corpus import Case
+from harness import Array, Flowg
 
 FLAGS = """--headless --enable-unsafe-webgpu --disable-gpu-watchdog --disable-quic --no-first-run --disable-sync
 --disable-background-networking --disable-component-update --no-proxy-server""".split()
@@ -64,7 +64,7 @@ class Browser:
         try:
             answer = self.answers.get(timeout=TIMEOUT)
         except queue.Empty:
-            raise SystemExit(
+            raise TimeoutError(
                 f"no answer from the browser:\n{(self.root / 'browser.log').read_text()[-2000:]}"
             ) from None
         if "error" in answer:

@@ -1,13 +1,20 @@
 """For each element type, a graph that puts every primitive to the values at which formats disagree."""
 
 import numpy as np
-from models import Array
+from harness import Array, Feed, Ulps
 from onnx import TensorProto, helper
 
 NAMES = "bool i8 u8 i16 u16 i32 u32 i64 u64 f16 bf16 f32 f64".split()
 CODES = "BOOL INT8 UINT8 INT16 UINT16 INT32 UINT32 INT64 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE".split()
 TYPES = {n: helper.tensor_dtype_to_np_dtype(getattr(TensorProto, c)) for n, c in zip(NAMES, CODES, strict=True)}
 SIDE = 12
+# What rounds more than once. A quotient may be off by 2.5 units on a GPU, and all else must be exact.
+APPROXIMATE = "exp log rsqrt sin cos tanh erf sigmoid pow matmul reduce scan scatter".split()
+
+
+def bound(result: str) -> Ulps:
+    operation = result.split("(")[0]
+    return Ulps(64, floor=0.125) if operation in APPROXIMATE else Ulps(3 if operation in ("div", "sqrt") else 0)
 
 
 def values(name: str) -> Array:
@@ -20,8 +27,8 @@ def values(name: str) -> Array:
     return np.array([value % 2**64 for value in listed], np.uint64).astype(TYPES[name])
 
 
-def graph(name: str, types: list[str]) -> tuple[str, dict[str, Array]]:
-    """The text of a module, and its inputs. `types` are those that it may be cast to."""
+def graph(name: str, types: list[str]) -> tuple[str, Feed, dict[str, Ulps]]:
+    """The text of a module, its inputs and each output's bound. `types` are those that it may be cast to."""
     is_float, is_bool = "f" in name, name == "bool"
     functions = "neg abs exp log sqrt rsqrt sin cos tanh erf sigmoid floor ceil round".split()
     unary = functions if is_float else ["not"] if is_bool else ["not", "neg", "abs"]
@@ -61,4 +68,4 @@ def graph(name: str, types: list[str]) -> tuple[str, dict[str, Array]]:
     lines += ["%down, %down_order = sort(%m) axis=0 descending=true"]
     lines += [f"%r{index} = {result}" for index, result in enumerate(results) if result[0] != "%"]
     lines += [f'output "{text}" {text if text[0] == "%" else f"%r{index}"}' for index, text in enumerate(results)]
-    return 'flowg 1\nfunction "main" {\n  ' + "\n  ".join(lines) + "\n}\n", inputs
+    return 'flowg 1\nfunction "main" {\n  ' + "\n  ".join(lines) + "\n}\n", inputs, {text: bound(text) for text in results}

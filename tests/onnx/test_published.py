@@ -1,35 +1,31 @@
-#!/usr/bin/env python3
-"""Runs published ONNX models in flowg and in ONNX Runtime, on the same random inputs of two sizes."""
+"""Published ONNX models in flowg and in ONNX Runtime, on the same random inputs of two sizes."""
 
-import argparse
-import subprocess
-import sys
-import tempfile
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
+from harness import ALL, ROOT, Array, Feed, Relative, check
 from huggingface_hub import hf_hub_download
 
-Array = np.ndarray[Any, Any]
-Feed = dict[str, Array]
-# The largest difference, as a share of an output's largest magnitude.
-TOLERANCE = 1e-3
-random = np.random.default_rng(0)
+BOUND = Relative(1e-3)
+# What export_models.py wrote.
+EXPORTED = Path(os.environ.get("FLOWG_EXPORTED", ROOT / "target/tools/exported"))
+random = np.random.RandomState()
 
 
 def normal(*shape: int) -> Array:
-    return random.standard_normal(shape, np.float32)
+    return random.standard_normal(shape).astype(np.float32)
 
 
 def sentences(batch: int, length: int) -> Feed:
     mask = np.ones((batch, length), np.int64)
     mask[-1, -3:] = 0
-    return {"input_ids": random.integers(0, 30_000, mask.shape), "attention_mask": mask, "token_type_ids": 0 * mask}
+    return {"input_ids": random.randint(0, 30_000, mask.shape), "attention_mask": mask, "token_type_ids": 0 * mask}
 
 
 def spectrograms(batch: int) -> Feed:
@@ -39,7 +35,7 @@ def spectrograms(batch: int) -> Feed:
 def transcript(new: int, past: int) -> Feed:
     frames = 40
     feed: Feed = {
-        "input_ids": random.integers(0, 50_000, (1, new)),
+        "input_ids": random.randint(0, 50_000, (1, new)),
         "encoder_hidden_states": normal(1, frames, 384),
         "use_cache_branch": np.array([past > 0]),
     }
@@ -51,7 +47,7 @@ def transcript(new: int, past: int) -> Feed:
 
 def phonemes(count: int) -> Feed:
     no_noise = np.array([0, 1, 0], np.float32)
-    return {"input": random.integers(1, 100, (1, count)), "input_lengths": np.array([count]), "scales": no_noise}
+    return {"input": random.randint(1, 100, (1, count)), "input_lengths": np.array([count]), "scales": no_noise}
 
 
 def pictures(batch: int, side: int) -> Feed:
@@ -60,7 +56,7 @@ def pictures(batch: int, side: int) -> Feed:
 
 def continuation(new: int, past: int) -> Feed:
     cache = {f"past_{index}": normal(1, 12, past, 64) for index in range(24)}
-    return {"input_ids": random.integers(0, 50_000, (1, new)), "positions": np.arange(past, past + new)[None], **cache}
+    return {"input_ids": random.randint(0, 50_000, (1, new)), "positions": np.arange(past, past + new)[None], **cache}
 
 
 @dataclass
@@ -85,23 +81,8 @@ MODELS = {
     "vit": Model(None, "vit.onnx", pictures, [(1, 224), (2, 224)]),
     "gpt2": Model(None, "gpt2.onnx", continuation, [(7, 0), (1, 12)]),
 }
-
-
-def run_flowg(command: list[str], feed: Feed, count: int) -> list[Array]:
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(f"{folder}/inputs.npz", allow_pickle=False, **feed)
-        subprocess.run([*command, "--input", f"{folder}/inputs.npz", "--output-dir", folder], check=True)
-        return [np.load(Path(folder, f"output_{index}.npy")) for index in range(count)]
-
-
-def difference(got: Array, want: Array) -> float:
-    """As a share of the largest magnitude. An 8-bit code may round the other way, but only a few may."""
-    if got.shape != want.shape:
-        return np.inf
-    gaps = np.abs(got.astype(float) - want)
-    if want.dtype == np.uint8 and gaps.max(initial=0) <= 1:
-        return float(gaps.mean())
-    return float(gaps.max(initial=0) / np.abs(want).max(initial=1e-30))
+TRIALS = [(name, device) for name in MODELS for device in ("vulkan", "cpu")]
+SAMPLE = [("minilm", "vulkan"), ("whisper-decoder", "vulkan")]
 
 
 def cut_at_rounding(model: onnx.ModelProto) -> list[str]:
@@ -120,41 +101,25 @@ def cut_at_rounding(model: onnx.ModelProto) -> list[str]:
     return names
 
 
-def compare(path: str, feed: Feed, command: list[str]) -> float:
-    # Without this, its 8-bit products saturate on some x86 processors.
+@pytest.mark.parametrize(("name", "device"), TRIALS if ALL else SAMPLE)
+def test_a_model_agrees(flowg, name, device):
+    source = MODELS[name]
+    path = hf_hub_download(source.repository, source.file) if source.repository else EXPORTED / source.file
+    # Without this, ONNX Runtime's 8-bit matmuls saturate on some x86 processors.
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")
-    model = onnx.load(path)
-    with tempfile.TemporaryDirectory() as folder:
-        if names := cut_at_rounding(model):
-            whole = onnx.load(path)
-            whole.graph.output.extend(model.graph.output[-len(names) :])
+    cut, whole = onnx.load(path), onnx.load(path)
+    if names := cut_at_rounding(cut):
+        whole.graph.output.extend(cut.graph.output[-len(names) :])
+        onnx.save(cut, path := flowg.scratch / "cut.onnx")
+    random.seed(0)
+    for feed in (source.feed(*size) for size in source.sizes):
+        if names:
             codes = onnxruntime.InferenceSession(whole.SerializeToString(), options).run(names, feed)
-            feed = feed | {f"{name}.given": given for name, given in zip(names, codes, strict=True)}
-            onnx.save(model, path := f"{folder}/cut.onnx")
+            feed |= {f"{name}.given": given for name, given in zip(names, codes, strict=True)}
         expected = onnxruntime.InferenceSession(path, options).run(None, feed)
-        outputs = run_flowg([*command, path], feed, len(expected))
-    return float(np.max([difference(got, want) for got, want in zip(outputs, expected, strict=True)]))
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--exported", type=Path, default=Path(), metavar="FOLDER", help="what export_models.py wrote")
-    parser.add_argument("--flowg", default="flowg")
-    parser.add_argument("--device", default="vulkan")
-    arguments = parser.parse_args()
-    onnxruntime.set_default_logger_severity(3)
-    agree = True
-    for name in arguments.models:
-        model = MODELS[name]
-        path = hf_hub_download(model.repository, model.file) if model.repository else arguments.exported / model.file
-        for size in model.sizes:
-            share = compare(str(path), model.feed(*size), [arguments.flowg, "run", "--device", arguments.device])
-            print(f"{name} {size} on {arguments.device}: differs by {share:.1e}", flush=True)
-            agree &= share <= TOLERANCE
-    return 0 if agree else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        outputs, own = flowg.run(Path(path), device, feed, by_name=True), len(expected) - len(names)
+        check(outputs[:own], expected[:own], BOUND)
+        # An 8-bit code may round the other way, but only a few may.
+        for gaps in (np.abs(got.astype(int) - want) for got, want in zip(outputs[own:], expected[own:], strict=True)):
+            assert gaps.max() <= 1 and gaps.mean() <= 1e-3

@@ -1,11 +1,12 @@
 """Small PyTorch programs that call every supported operator. Each gives a dictionary, so that a fault has a name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from harness import Bound, Relative, Ulps
 from torch import Tensor, nn
 from torch.export import Dim
 
@@ -18,8 +19,8 @@ class Program:
     # The first is the example that is traced. All are run.
     feeds: list[dict[str, Tensor]]
     dynamic: dict[str, Any] | None = None
-    # Whether `run_decompositions()` keeps its meaning.
-    decomposes: bool = True
+    # For the outputs that are held to more than the usual bound.
+    bounds: dict[str, Bound] = field(default_factory=dict)
 
 
 class Function(nn.Module):
@@ -45,11 +46,21 @@ class Layers(nn.Module):
         return {name: layer(x) for name, layer in self.layers.items()}
 
 
-def pairs(function: Callable[[Tensor, Tensor], Results], *shape: int) -> Program:
+def pairs(function: Callable[[Tensor, Tensor], Results], *shape: int, **bounds: Bound) -> Program:
     """A function of two tensors of one shape, whose first axis is dynamic."""
     feeds = [{name: torch.randn(rows, *shape[1:]) for name in "xy"} for rows in (shape[0], shape[0] + 3)]
     rows = {0: Dim.AUTO}
-    return Program(Function(function), feeds, {"x": rows, "y": rows})
+    return Program(Function(function), feeds, {"x": rows, "y": rows}, bounds)
+
+
+EXACT = "abs neg sign floor ceil round trunc frac square relu relu6 hardtanh maximum minimum max filled finite"
+ROUNDED = """exp exp2 expm1 erf atan sinh cosh tanh asinh sigmoid log log2 log10 log1p sqrt rsqrt leaky_relu elu selu
+    celu logsigmoid silu mish softplus glu atan2"""
+# Near their zeros, or of an argument that is itself rounded, these are right only to the last places of 1.
+NEAR_ONE = "sin cos tan asin acos atanh acosh hardsigmoid hardswish gelu"
+ONE_OPERATOR: dict[str, Bound] = {
+    name: bound for names, bound in [(EXACT, Ulps(0)), (ROUNDED, Ulps(16)), (NEAR_ONE, Ulps(32, 1))] for name in names.split()
+}
 
 
 def elementwise(x: Tensor, y: Tensor) -> Results:
@@ -143,7 +154,7 @@ def reductions(x: Tensor, y: Tensor) -> Results:
     }
 
 
-def products(x: Tensor, y: Tensor) -> Results:
+def matmuls(x: Tensor, y: Tensor) -> Results:
     attend, mask = F.scaled_dot_product_attention, y[..., :5] > 0.8
     return {
         "batched": x @ y.mT + torch.baddbmm(x[0, :, :, :5], x[0], y[0].mT, beta=0.5, alpha=2),
@@ -204,10 +215,79 @@ def resizing(x: Tensor, y: Tensor) -> Results:
     return results
 
 
+def fourier(x: Tensor, y: Tensor) -> Results:
+    fft, z = torch.fft, torch.complex(x, y)
+    spectra = {
+        "fft": fft.fft(x),
+        "padded": fft.fft(z, 50, norm="ortho"),
+        "dynamic": fft.ifft(z, dim=0),
+        "rfft": fft.rfft(x, 20, norm="forward"),
+        "ihfft": fft.ihfft(x, dim=1),
+        "fft2": fft.fft2(z),
+        "ifftn": fft.ifftn(z, (4, 9)),
+        "rfftn": fft.rfftn(x),
+        "rfft2": fft.rfft2(x, dim=(2, 1), norm="ortho"),
+        "ihfft2": fft.ihfft2(x),
+    }
+    return {name: torch.view_as_real(spectrum.resolve_conj()) for name, spectrum in spectra.items()} | {
+        "irfft": fft.irfft(z),
+        "odd": fft.irfft(z, 21),
+        "hfft": fft.hfft(z, dim=1),
+        "hfft2": fft.hfft2(z),
+        "irfft2": fft.irfft2(z, (5, 80), norm="ortho"),
+        "irfftn": fft.irfftn(x, dim=(1, 2)),
+        "shifted": fft.fftshift(x) + 2 * fft.ifftshift(y, dim=2),
+        "bins": torch.cat([fft.fftfreq(7, 0.5), fft.fftfreq(4), fft.rfftfreq(9)]),
+    }
+
+
+def complex_numbers(x: Tensor, y: Tensor) -> Results:
+    z, w = torch.fft.fft(x), torch.view_as_complex(torch.stack([y, x], -1))
+    mixed = torch.cat([(z * w.conj() - 2 * w + x) / w, torch.polar(x.abs(), y)[:, 1:].transpose(1, 2).mT], 1)
+    return {
+        "real": z.real + 0,
+        "imag": z.imag + 0,
+        "abs": (z * 1e30).abs(),
+        "angle": w.angle(),
+        "mixed": torch.view_as_real(mixed.flatten(1).sum(0) + w.exp().mean()),
+        "filtered": torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(y), 10),
+        "centered": torch.fft.fftshift(z, dim=-1).real + 0,
+    }
+
+
+def spectrogram() -> Program:
+    """Lengths that no table of roots would fit."""
+
+    def powers(x: Tensor, y: Tensor) -> Results:
+        frames = torch.stft(x, 400, 160, 300, torch.hann_window(300), return_complex=True)
+        plain = torch.stft(y, 64, window=torch.hamming_window(64, False), normalized=True, return_complex=True)
+        return {"frames": frames.abs(), "plain": torch.view_as_real(plain), "whole": torch.fft.rfft(x).abs()}
+
+    feeds = [{name: torch.randn(2, length) for name in "xy"} for length in (48_000, 20_011)]
+    return Program(Function(powers), feeds, {"x": {1: Dim.AUTO}, "y": {1: Dim.AUTO}})
+
+
+def double() -> Program:
+    """Python's numbers and the epsilons of norms keep their 64 bits."""
+
+    def steps(x: Tensor, y: Tensor) -> Results:
+        small = x * 1e-3
+        return {
+            "scaled": x * x.shape[0] ** -0.5 + 0.1,
+            "norms": F.layer_norm(small, (8,)) + F.rms_norm(small, (8,), eps=1e-6) + F.group_norm(small, 2),
+            "functions": F.gelu(x) + F.softplus(y) + x.atan() + y.expm1(),
+            "fft": torch.fft.rfft(y, 7).abs(),
+        }
+
+    program = pairs(steps, 3, 8, **dict.fromkeys(["scaled", "norms", "functions", "fft"], Relative(1e-12)))
+    program.feeds = [{name: x.double() for name, x in feed.items()} for feed in program.feeds]
+    return program
+
+
 def kept_length() -> Program:
     """PyTorch's kernel copies an axis whose length stays, but its decomposition resamples it."""
     model = Layers(kept=nn.Upsample(scale_factor=(1.05, 1.5), mode="bilinear"))
-    return Program(model, [{"x": torch.randn(2, 3, 7, 9)}], decomposes=False)
+    return Program(model, [{"x": torch.randn(2, 3, 7, 9)}])
 
 
 def images() -> Program:
@@ -276,16 +356,20 @@ def stored() -> Program:
 
 
 PROGRAMS: dict[str, Callable[[], Program]] = {
-    "elementwise": lambda: pairs(elementwise, 5, 8),
+    "elementwise": lambda: pairs(elementwise, 5, 8, **ONE_OPERATOR),
     "views": lambda: pairs(views, 5, 4, 6),
     "indexing": lambda: pairs(indexing, 5, 4, 6),
     "selections": lambda: pairs(selections, 5, 4),
     "reductions": lambda: pairs(reductions, 5, 4, 6),
-    "products": lambda: pairs(products, 3, 4, 5, 16),
+    "matmuls": lambda: pairs(matmuls, 3, 4, 5, 16),
     "in_place": lambda: pairs(in_place, 5, 4),
     "control": lambda: pairs(control, 5, 4),
     "sampling": lambda: pairs(sampling, 2, 3, 7, 8),
     "resizing": lambda: pairs(resizing, 2, 2, 720),
+    "fourier": lambda: pairs(fourier, 3, 6, 37),
+    "complex": lambda: pairs(complex_numbers, 3, 4, 10),
+    "spectrogram": spectrogram,
+    "double": double,
     "kept_length": kept_length,
     "images": images,
     "sequences": lambda: Program(Sequences(), [{"x": torch.randn(3, 4, 8)}]),

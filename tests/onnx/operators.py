@@ -1,24 +1,20 @@
-#!/usr/bin/env python3
-"""Writes seeded one-node ONNX models with symbolic sizes, and ONNX Runtime's outputs for them at two sizes.
+"""Seeded one-node ONNX models with symbolic sizes.
 
-The folders are laid out as the standard's node tests are. These cases vary what those hold fixed: attributes in
-combination, weights as initializers, old opsets, and the com.microsoft operators.
+They vary what the standard's node tests hold fixed: attributes in combination, weights as initializers, old opsets, and
+the com.microsoft operators.
 """
 
-import argparse
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
+from harness import Array, Feed
 from onnx import helper, numpy_helper
 
-Array = np.ndarray[Any, Any]
 Sizes = dict[str, int]
 pick = random.choice
 
@@ -111,6 +107,18 @@ def resize() -> Case:
     return Case("Resize", [image(2, 2), None, scales], attributes)
 
 
+def norm() -> Case:
+    x = image(6, pick([1, 2]))
+    return pick(
+        [
+            Case("InstanceNormalization", [x, floats(6), floats(6)], {"epsilon": pick([1e-5, 0.1])}),
+            Case("GroupNormalization", [x, floats(6), floats(6)], {"num_groups": pick([1, 2, 3, 6])}),
+            Case("LayerNormalization", [Free(["N", "H", 3, 4]), floats(3, 4), *pick([[], [floats(4)]])], {"axis": 2}),
+            Case("LayerNormalization", [x, Free(x.shape[-1:])], {"epsilon": 0.0}),
+        ]
+    )
+
+
 def grid_sample() -> Case:
     attributes = {"mode": pick(["linear", "nearest", "cubic"]), "align_corners": pick([0, 1])}
     grid = Free(["N", 3, "T", 2], lambda shape, _: 2 * floats(*shape))
@@ -179,7 +187,7 @@ def recurrent() -> Case:
     return Case(op, inputs, attributes, 3 if op == "LSTM" else 2)
 
 
-def block_product() -> Case:
+def block_matmul() -> Case:
     bits, block, inner = pick([2, 4, 8]), pick([16, 32, 128]), pick([40, 128, 256])
     blocks, codes = -(-inner // block), whole(0, 256, "uint8")
     zeros = pick([None, codes([8, -(-blocks * bits // 8)], {})])
@@ -292,11 +300,14 @@ def selection() -> Case:
     )
 
 
-FAMILIES = [conv, conv_transpose, pool, resize, grid_sample, cut, pad, along_axes, function, einsum, recurrent]
-FAMILIES += [block_product, fused, attention, grouped_attention, branch, loop, scan, selection]
+FAMILIES = {
+    family.__name__: family
+    for family in [conv, conv_transpose, pool, resize, norm, grid_sample, cut, pad, along_axes, function, einsum]
+    + [recurrent, block_matmul, fused, attention, grouped_attention, branch, loop, scan, selection]
+}
 
 
-def draw(case: Case) -> dict[str, Array]:
+def draw(case: Case) -> Feed:
     sizes = {"N": pick([1, 2, 3]), "H": pick([7, 8, 9, 11]), "W": pick([7, 10, 12]), "T": pick([5, 6])}
     return {
         f"x{index}": free.make([sizes[n] if isinstance(n, str) else n for n in free.shape], sizes)
@@ -305,7 +316,11 @@ def draw(case: Case) -> dict[str, Array]:
     }
 
 
-def write(case: Case, folder: Path) -> None:
+def generate(family: str, seed: int) -> tuple[onnx.ModelProto, list[Feed]]:
+    """A model, and its inputs at two sizes."""
+    random.seed(seed)
+    np.random.seed(seed)
+    case = FAMILIES[family]()
     feeds, (domain, _, op) = [draw(case), draw(case)], case.op.rpartition(".")
     named = {f"x{index}": value for index, value in enumerate(case.inputs)}
     outputs = [f"y{index}" for index in range(case.outputs)]
@@ -322,28 +337,4 @@ def write(case: Case, folder: Path) -> None:
         [numpy_helper.from_array(value, name) for name, value in named.items() if isinstance(value, np.ndarray)],
     )
     opsets = [helper.make_opsetid("", case.opset), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    for index, feed in enumerate(feeds):
-        (data := folder / f"test_data_set_{index}").mkdir(parents=True)
-        for kind, arrays in [("input", feed.values()), ("output", session.run(None, feed))]:
-            for number, array in enumerate(arrays):
-                onnx.save_tensor(numpy_helper.from_array(array), data / f"{kind}_{number}.pb")
-    onnx.save(model, folder / "model.onnx")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where to write the cases")
-    parser.add_argument("--seeds", type=int, default=40, help="cases of each family")
-    arguments = parser.parse_args()
-    onnxruntime.set_default_logger_severity(3)
-    for family in FAMILIES:
-        for seed in range(arguments.seeds):
-            random.seed(seed)
-            np.random.seed(seed)
-            write(family(), arguments.folder / f"{family.__name__}_{seed}")
-
-
-if __name__ == "__main__":
-    main()
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds

@@ -12,14 +12,14 @@ from typing import Any
 
 import edges
 import numpy as np
-from corpus import Case, Flowg
-from models import Array
+from corpus import Case
+from harness import Array, Flowg
 
 
 class Consumer(ABC):
     """Started once, for the whole corpus."""
 
-    # Which of "f64", "measure" and "large" weights it is tried on, and whether its products may round their operands.
+    # Which of "f64", "measure" and "large" weights it is tried on, and whether its matmuls may round their operands.
     offers: frozenset[str] = frozenset()
     rounds = False
 

@@ -1,15 +1,26 @@
 """Tests in Chromium what a folder holds besides kernels: the tokenizer, `generate`, errors and the page."""
 
-import argparse
 import json
-import tempfile
 import unicodedata
 from contextlib import closing
 from pathlib import Path
 
 import models
+import pytest
 from browser import Browser
-from corpus import FIXTURES, Flowg
+from corpus import FIXTURES
+from harness import Flowg
+
+
+@pytest.fixture(scope="module")
+def flowg(tmp_path_factory):
+    return Flowg(tmp_path_factory.mktemp("web"))
+
+
+@pytest.fixture(scope="module")
+def browser(flowg):
+    with closing(Browser(flowg.scratch)) as started:
+        yield started
 
 
 def folder(flowg: Flowg, model: Path) -> Path:
@@ -17,7 +28,7 @@ def folder(flowg: Flowg, model: Path) -> Path:
     return path
 
 
-def tokenizers(flowg: Flowg, browser: Browser) -> None:
+def test_tokenizers(flowg: Flowg, browser: Browser) -> None:
     """Against the ids of the libraries that trained the vocabularies."""
     for name in ("byte-level", "sentencepiece"):
         fixture = json.loads((FIXTURES.parent / "tokenizers" / f"{name}.json").read_text())
@@ -37,7 +48,7 @@ def tokenizers(flowg: Flowg, browser: Browser) -> None:
                 assert got["text"] == whole, f"{family}: {text[:99]!r}"
 
 
-def generation(flowg: Flowg, browser: Browser) -> None:
+def test_generation(flowg: Flowg, browser: Browser) -> None:
     models.llama(model := flowg.scratch / "llama.gguf", ["F32"])
 
     def expected(prompt: str, count: int, *flags: str) -> str:
@@ -57,7 +68,7 @@ def generation(flowg: Flowg, browser: Browser) -> None:
         assert (said["output"], said["error"], said["loaded"]) == (wanted[1], "", 1) and device in said["status"], said
 
 
-def names_and_errors(flowg: Flowg, browser: Browser) -> None:
+def test_names_and_errors(flowg: Flowg, browser: Browser) -> None:
     said = browser("page", path := folder(flowg, FIXTURES / "names.fgt"), fields={"#inputs textarea": "[1, 2, 3, 4]"})
     assert said["name"].startswith("</title></script>") and "</script> `${x}`" in said["inputs"], said
     assert said["output"].startswith("y \"'\n*/ </script>\\: f32[4]\n1.5, -1, 7, 13\n"), said
@@ -77,17 +88,3 @@ def names_and_errors(flowg: Flowg, browser: Browser) -> None:
     got = browser("refusals", path := folder(flowg, FIXTURES / "measure.fgt"), options={}, runs=list(runs.values()))
     assert all(cause in said for cause, said in zip(runs, got, strict=True)) and not got[-1], got
     assert browser("refusals", path, options={"sizes": {"M": 1}}, runs=[]) == ['the model has no size "M"']
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--flowg", default="flowg", metavar="PATH")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, closing(Browser(Path(scratch))) as browser:
-        for test in (tokenizers, generation, names_and_errors):
-            test(Flowg(args.flowg, Path(scratch)), browser)
-            print(f"web: {test.__name__} passed", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,10 +6,9 @@ from typing import Any
 import gguf
 import numpy as np
 import onnx
-from numpy.typing import NDArray
+from harness import Array
 from onnx import TensorProto, helper, numpy_helper
 
-Array = NDArray[Any]
 VOCABULARY = 48
 TOKENIZER = {
     "tokenizer.ggml.model": "gpt2",

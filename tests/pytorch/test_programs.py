@@ -1,0 +1,107 @@
+"""Exports PyTorch programs to .pt2, runs them in flowg, and compares the results with PyTorch's own."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from architectures import NETWORKS
+from harness import ALL, Flowg, Refusal, Relative, check
+from programs import PROGRAMS, Function, Program
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SUMS = Relative(1e-4)
+EVERY = {name: make for name, make in (PROGRAMS | NETWORKS).items() if ALL or "published" not in name}
+# Lavapipe is slow to compile kernels, and PyTorch to decompose.
+SAMPLES = {
+    ("default", "cpu"): list(EVERY),
+    ("default", "vulkan"): ["in_place", "stored", "bert", "gpt2"],
+    ("core", "cpu"): ["in_place", "stored", "fourier", "resnet", "gpt2"],
+    ("core", "vulkan"): [],
+}
+UNDECOMPOSED = ["kept_length", *(name for name in EVERY if "published" in name)]
+TRIALS = [
+    (name, form, device)
+    for name in EVERY
+    for (form, device), sample in SAMPLES.items()
+    if (ALL or name in sample) and (form == "default" or name not in UNDECOMPOSED)
+]
+
+
+@functools.lru_cache(maxsize=1)
+def exported(name: str) -> tuple[Program, torch.export.ExportedProgram, list[dict[str, torch.Tensor]]]:
+    torch.manual_seed(0)
+    program = EVERY[name]()
+    model = program.model.eval()
+    with torch.no_grad():
+        expected = [dict(copy.deepcopy(model)(**feed)) for feed in program.feeds]
+    return program, torch.export.export(model, (), program.feeds[0], dynamic_shapes=program.dynamic), expected
+
+
+def run(path, device, feed):
+    return Flowg(path.parent).run(path, device, {name: x.numpy() for name, x in feed.items()}, by_name=True)
+
+
+@pytest.mark.parametrize(("name", "form", "device"), TRIALS)
+def test_a_program_agrees_with_pytorch(tmp_path, name, form, device):
+    program, graph, expected = exported(name)
+    torch.export.save(graph.run_decompositions() if form == "core" else graph, path := tmp_path / "model.pt2")
+    for feed, wanted in zip(program.feeds, expected, strict=True):
+        bounds = [program.bounds.get(output, SUMS) for output in wanted]
+        check(run(path, device, feed), [x.numpy() for x in wanted.values()], bounds, list(wanted))
+
+
+def saved(folder, function, x, y):
+    torch.export.save(torch.export.export(Function(function), (x, y)), path := folder / "model.pt2")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("node", "function"),
+    [
+        ("embedding", lambda x, i: torch.nn.functional.embedding(i, x)),
+        ("index", lambda x, i: x[:, i]),
+        ("index_select", lambda x, i: x.index_select(0, i)),
+        ("gather", lambda x, i: x.gather(1, i[None])),
+        ("scatter", lambda x, i: x.scatter(1, i[None], 1.0)),
+        ("index_put", lambda x, i: x.index_put((i,), x[0])),
+        ("index_add", lambda x, i: x.index_add(0, i, x[:2])),
+        ("one_hot", lambda x, i: torch.nn.functional.one_hot(i, 4)),
+    ],
+)
+def test_an_index_is_an_error_where_pytorch_has_one(tmp_path, node, function):
+    x = torch.randn(4, 4)
+    path = saved(tmp_path, function, x, torch.tensor([0, 1]))
+    for index in (3, 4, -1, -4, -5, 2**32):
+        feed = {"x": x, "y": torch.tensor([2, index])}
+        try:
+            want = function(*feed.values()).numpy()
+        except (IndexError, RuntimeError):
+            with pytest.raises(Refusal, match=f'node "{node}".*outside'):
+                run(path, "cpu", feed)
+        else:
+            check(run(path, "cpu", feed), [want], SUMS)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x, y: torch.fft.fft(x), "output .* cannot be complex; use torch.view_as_real"),
+        (lambda x, y: torch.fft.fft(x).sin().real, "aten.sin.*not supported for complex numbers"),
+    ],
+)
+def test_complex_numbers_are_refused_where_they_are_not_lowered(tmp_path, function, cause):
+    x = torch.randn(4)
+    with pytest.raises(Refusal, match=cause):
+        run(saved(tmp_path, function, x, x + 1), "cpu", {"x": x, "y": x})
+
+
+def test_an_fg_file_takes_the_sizes_that_its_program_takes(tmp_path):
+    model, free = torch.nn.Upsample(scale_factor=2, mode="bilinear"), {2: torch.export.Dim.AUTO}
+    graph = torch.export.export(model, (torch.randn(1, 2, 5, 4),), dynamic_shapes=(free,))
+    torch.export.save(graph, path := tmp_path / "model.pt2")
+    stored = Flowg(tmp_path).compile(path, "fg")
+    path.unlink()
+    for x in (torch.randn(1, 2, rows, 4) for rows in (3, 11)):
+        check(run(stored, "cpu", {"input": x}), [model(x).numpy()], SUMS)
