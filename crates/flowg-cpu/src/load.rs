@@ -23,10 +23,10 @@ pub(crate) fn plan_weights(schedule: &Schedule, level: Level, packed: usize) -> 
             .graph
             .nodes()
             .iter()
-            .filter(|node| matches!(node.op(), Op::MatMul { transpose_b: true, .. } | Op::ExpertMatMul { .. }))
+            .filter(|node| matches!(node.op(), Op::MatMul { transpose_b: true, .. } | Op::ExpertMatMul(_)))
         {
             if let Some(buffer) = block.buffers[node.operands()[1].index()]
-                && (block.graph.ty(node.operands()[1]).rank() == 2 || matches!(node.op(), Op::ExpertMatMul { .. }))
+                && (block.graph.ty(node.operands()[1]).rank() == 2 || matches!(node.op(), Op::ExpertMatMul(_)))
                 && let Some(&id) = schedule.constants.get(&buffer)
                 && !std::mem::replace(&mut seen[buffer], true)
                 && let Some(packing) = Packing::new(schedule.module.constant(id), level, packed, end)

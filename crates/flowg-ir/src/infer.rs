@@ -1,5 +1,6 @@
 //! The type rule of each operation.
 
+mod images;
 mod layers;
 mod map;
 
@@ -282,7 +283,7 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             Ok(Type::new(x.dtype(), shape))
         }
         Op::MatMul { transpose_b, .. } => matmul(exactly(operands)?, *transpose_b),
-        Op::RmsNorm { .. } => {
+        Op::RmsNorm(_) => {
             let [x, weight] = exactly(operands)?;
             float(x).and(float(weight))?;
             ensure!(weight.shape() == [last(x)?.clone()], "weight {weight} does not match the last axis of {x}");
@@ -303,9 +304,15 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
             Ok(Type::new(DType::I32, &x.shape()[..x.rank() - 1]))
         }
         Op::Sorted { axis, .. } => exactly(operands).and_then(|[x]| length(x, *axis).map(|_| x.clone())),
-        Op::Rope { .. } => layers::rope(exactly(operands)?),
-        Op::CachedAttention { cap, .. } => layers::attention(exactly(operands)?, cap.get()),
-        Op::ExpertMatMul { .. } => layers::expert_matmul(exactly(operands)?),
+        Op::Rope(_) => layers::rope(exactly(operands)?),
+        Op::CachedAttention(attention) => layers::attention(exactly(operands)?, attention.cap.get()),
+        Op::LayerNorm(_) => layers::layer_norm(operands),
+        Op::GroupNorm(norm) => layers::group_norm(operands, norm.groups),
+        Op::Conv(conv) => images::conv(operands, conv),
+        Op::ConvTranspose(conv) => images::conv_transpose(operands, conv),
+        Op::Pool(pool) => images::pool(exactly(operands)?, pool),
+        Op::Resize(resize) => images::resize(exactly(operands)?, resize),
+        Op::ExpertMatMul(_) => layers::expert_matmul(exactly(operands)?),
         Op::Measure { symbol, .. } => {
             let [count] = exactly(operands)?;
             ensure!(count.rank() == 0 && count.dtype().is_integer(), "it measures an integer of rank 0, not {count}");

@@ -1,4 +1,4 @@
-//! How a prompt ends a run on Ctrl-C, and lives on. Every device asks between the turns of a loop.
+//! How a prompt ends a run on Ctrl-C, and lives on. Every device asks between the iterations of a loop.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

@@ -53,7 +53,10 @@ mod types;
 mod uses;
 mod verify;
 
-pub use attributes::Fft;
+pub use attributes::{
+    CachedAttention, Conv, ConvTranspose, Coordinates, ExpertMatMul, Fft, GroupNorm, Interpolation, LayerNorm, Padding,
+    Pool, PoolOp, Resize, RmsNorm, Rope, Rounding, WeightLayout, Window,
+};
 pub use body::Body;
 pub use builder::Builder;
 pub use bytes::Bytes;

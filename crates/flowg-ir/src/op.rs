@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
+use crate::attributes::Attributes;
 use crate::graph::Effects;
-use crate::{Body, ConstId, CustomOp, DType, Dim, Fft, Real, Scalar, StateId, Type};
+use crate::{
+    Body, CachedAttention, ConstId, Conv, ConvTranspose, CustomOp, DType, Dim, ExpertMatMul, Fft, GroupNorm, LayerNorm,
+    Pool, Resize, RmsNorm, Rope, Scalar, StateId, Type,
+};
 
 /// Declares an enum whose variants each have one spelling, used in messages and stored formats.
 macro_rules! keywords {
@@ -160,7 +164,7 @@ keywords! {
 }
 
 keywords! {
-    /// How much a back end may round the operands of a product.
+    /// How much a back end may round the operands of a matmul.
     Precision {
         /// Operands keep the precision of their types.
         Exact = "exact",
@@ -231,7 +235,7 @@ impl AtomicOp {
 
 /// An operation. Nothing broadcasts or casts implicitly.
 ///
-/// A variant never gains a field: a wider operation becomes a new variant, here and in `.fg` files.
+/// A variant never gains a field. The composites that may grow hold a struct of attributes, which can.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
@@ -328,10 +332,12 @@ pub enum Op {
         precision: Precision,
     },
     /// `(x, weight)`: `x / sqrt(mean(x²) + epsilon) * weight` over the last axis.
-    RmsNorm {
-        /// Added to the mean square.
-        epsilon: Real,
-    },
+    RmsNorm(RmsNorm),
+    /// `(x, weight, bias?)`: mean 0 and variance 1 over the last axis, times the weight, plus the bias.
+    LayerNorm(LayerNorm),
+    /// `(x [N, C, ..], weight [C]?, bias [C]?)`: mean 0 and variance 1 in each group of channels of each image, times
+    /// the weight, plus the bias.
+    GroupNorm(GroupNorm),
     /// Softmax over the last axis.
     Softmax,
     /// `x * sigmoid(x)`.
@@ -346,30 +352,15 @@ pub enum Op {
         descending: bool,
     },
     /// `(x [T, H, D], cos [T, R/2], sin [T, R/2])`: rotates pairs among the first `R` of `D`.
-    Rope {
-        /// Whether pairs are `(2i, 2i + 1)` rather than `(i, i + R/2)`.
-        interleaved: bool,
-    },
+    Rope(Rope),
     /// `(q [T, H, D], keys [S, C, Hkv, D], values [S, C, Hkv, D], sequences [T], positions [T])`.
     ///
     /// Token `t` attends to slots `0..=positions[t]` of sequence `sequences[t]`, both clamped into
     /// range. Head `h` reads key-value head `h / (H / Hkv)`.
-    CachedAttention {
-        /// Multiplies the scores before the softmax.
-        scale: Real,
-        /// How far the operands may be rounded.
-        precision: Precision,
-        /// If not 0, a token sees only this many slots, ending with its own.
-        window: u32,
-        /// If not 0, a scaled score `s` becomes `cap * tanh(s / cap)`.
-        cap: Real,
-    },
+    CachedAttention(CachedAttention),
     /// `(x [R.., K], weights [E, N, K], experts [R..])`: each row times the transpose of the matrix that its i32 names,
     /// clamped into range. Floats up to f32 give f32 `[R.., N]`.
-    ExpertMatMul {
-        /// How far the operands may be rounded.
-        precision: Precision,
-    },
+    ExpertMatMul(ExpertMatMul),
     /// `(state [S, H, P, N], x [T, H, P], decay [T, H], b [T, G, N], c [T, G, N], sequences [T])`, f32 but for the last.
     ///
     /// Token after token, the state of its sequence becomes `decay * state + x * b`, and `y` is the sum over `N` of that
@@ -382,7 +373,7 @@ pub enum Op {
     While {
         /// From `(carried..., fixed...)` to the next `(condition, carried...)`.
         body: Body,
-        /// How many turns a device should prepare for, or 0 if nobody knows. It never changes the results.
+        /// How many iterations a device should prepare for, or 0 if nobody knows. It never changes the results.
         turns: Dim,
     },
     /// Gives a symbol the value of a rank-0 integer, clamped to `0..=bound`. The result is that value, as an i32.
@@ -419,6 +410,16 @@ pub enum Op {
     Entropy,
     /// `(real, imaginary)`: the discrete Fourier transform along the last axis, as two such parts. They are f32 or f64.
     Fft(Fft),
+    /// `(x [N, C, spatial..], weights [M, C / groups, kernel..], bias [M]?)`: the cross-correlation with each filter,
+    /// over zeros as padding. Attributes choose other layouts.
+    Conv(Arc<Conv>),
+    /// `(x [N, M, spatial..], weights [M, C / groups, kernel..], bias [C]?)`: each element adds its multiple of a
+    /// filter to the window that [`Op::Conv`] would have read for it.
+    ConvTranspose(Arc<ConvTranspose>),
+    /// Folds each window of each channel of `[N, C, spatial..]`.
+    Pool(Arc<Pool>),
+    /// Interpolates along some axes. Their lengths are numbers, unless each element is only repeated.
+    Resize(Arc<Resize>),
     /// An operation defined outside this crate.
     Custom(Arc<CustomOp>),
 }
@@ -451,7 +452,9 @@ impl Op {
             Self::Scan { .. } => "scan",
             Self::Sort { .. } => "sort",
             Self::MatMul { .. } => "matmul",
-            Self::RmsNorm { .. } => "rms_norm",
+            Self::RmsNorm(_) => "rms_norm",
+            Self::LayerNorm(_) => "layer_norm",
+            Self::GroupNorm(_) => "group_norm",
             Self::Softmax => "softmax",
             Self::Silu => "silu",
             Self::ArgMax => "argmax",
@@ -470,6 +473,10 @@ impl Op {
             Self::Assert(_) => "assert",
             Self::Entropy => "entropy",
             Self::Fft(_) => "fft",
+            Self::Conv(_) => "conv",
+            Self::ConvTranspose(_) => "conv_transpose",
+            Self::Pool(_) => "pool",
+            Self::Resize(_) => "resize",
             Self::Custom(_) => "custom",
         }
     }
@@ -477,9 +484,11 @@ impl Op {
     /// Whether every back end covers this directly. The rest go through [`crate::Builder::decompose`].
     pub fn is_primitive(&self) -> bool {
         use Op::*;
-        !matches!(self, RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | Custom(_))
-            && !matches!(self, ExpertMatMul { .. } | SelectiveScan | Sorted { .. } | Atomic(_) | Clock | Publish(_))
-            && !matches!(self, Fft(_))
+        let is_norm = matches!(self, RmsNorm(_) | LayerNorm(_) | GroupNorm(_) | Softmax);
+        let is_layer = matches!(self, Silu | Rope(_) | CachedAttention(_) | ExpertMatMul(_) | SelectiveScan | Fft(_));
+        let is_spatial = matches!(self, Conv(_) | ConvTranspose(_) | Pool(_) | Resize(_));
+        let is_other = matches!(self, ArgMax | Sorted { .. } | Atomic(_) | Clock | Publish(_) | Custom(_));
+        !(is_norm || is_layer || is_spatial || is_other)
     }
 
     /// Whether it must run even if nothing uses its results.
@@ -495,6 +504,21 @@ impl Op {
             draws: matches!(self, Self::Entropy),
         };
         self.bodies().iter().map(|body| body.effects).fold(own, Effects::and)
+    }
+
+    /// The same operation with another precision, if it multiplies matrices.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+        match self {
+            Self::MatMul { transpose_b, .. } => Self::MatMul { transpose_b, precision },
+            Self::ExpertMatMul(attributes) => Self::ExpertMatMul(attributes.precision(precision)),
+            Self::Conv(attributes) => Self::Conv(Arc::unwrap_or_clone(attributes).precision(precision).into()),
+            Self::ConvTranspose(mut attributes) => {
+                Arc::make_mut(&mut attributes).conv.precision = precision;
+                Self::ConvTranspose(attributes)
+            }
+            other => other,
+        }
     }
 
     /// The functions that it owns, if it is a branch, a loop or a map.
@@ -540,6 +564,8 @@ impl Op {
                 Self::Map { shape: shape.iter().map(&mut f).collect(), targets: *targets, body: body.map_dims(&mut f) }
             }
             Self::Measure { symbol, bound } => Self::Measure { symbol: symbol.clone(), bound: f(bound) },
+            Self::ConvTranspose(attributes) => Self::ConvTranspose(attributes.map_field_dims(&mut f).into()),
+            Self::Resize(attributes) => Self::Resize(attributes.map_field_dims(&mut f).into()),
             other => other.clone(),
         }
     }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use flowg_ir::{
-    Bindings, Builder, CustomOp, DType, Dim, FunctionGraph, Interpreter, Module, Op, Precision, Symbol, Tensor, Type,
+    Bindings, Builder, CachedAttention, CustomOp, DType, Dim, ExpertMatMul, FunctionGraph, Interpreter, Module, Op,
+    Precision, RmsNorm, Rope, Symbol, Tensor, Type,
 };
 
 fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
@@ -45,6 +46,25 @@ fn check(op: Op, inputs: &[Tensor], want: impl IntoIterator<Item = f64>) {
     }
 }
 
+#[test]
+fn fft_at_lengths_with_small_and_large_factors() {
+    let rng = &mut Rng::with_seed(7);
+    for (length, inverse) in [1, 2, 6, ROWS, 31, 37, 64, 96].into_iter().flat_map(|n| [(n, false), (n, true)]) {
+        let parts = [(); 2].map(|()| random(rng, &[2, length]));
+        let [real, imaginary] = parts.each_ref().map(Tensor::to_f64);
+        let bin = |part: usize, at: usize| {
+            let term = |n: usize| {
+                let angle = std::f64::consts::TAU * (n * at) as f64 / length as f64 * if inverse { 1.0 } else { -1.0 };
+                let ((sin, cos), from) = (angle.sin_cos(), at / length * length + n);
+                [real[from] * cos - imaginary[from] * sin, real[from] * sin + imaginary[from] * cos][part]
+            };
+            (0..length).map(term).sum::<f64>()
+        };
+        let want = (0..2).flat_map(|part| (0..2 * length).map(move |at| (part, at))).map(|(part, at)| bin(part, at));
+        check(Op::Fft(flowg_ir::Fft::default().inverse(inverse)), &parts, want);
+    }
+}
+
 /// No other axis in these tests has this length.
 const ROWS: usize = 11;
 
@@ -56,7 +76,11 @@ fn row_functions_match_their_formulas() {
         let (x, weight) = (inputs[0].to_f64(), inputs[1].to_f64());
         let row = |i: usize| x[i / width * width..][..width].iter();
         let rms = |i| (row(i).map(|v| v * v).sum::<f64>() / width as f64 + 0.25).sqrt();
-        check(Op::RmsNorm { epsilon: 0.25.into() }, &inputs, (0..x.len()).map(|i| x[i] / rms(i) * weight[i % width]));
+        check(
+            Op::RmsNorm(RmsNorm::default().epsilon(0.25)),
+            &inputs,
+            (0..x.len()).map(|i| x[i] / rms(i) * weight[i % width]),
+        );
         check(Op::Softmax, &inputs[..1], (0..x.len()).map(|i| x[i].exp() / row(i).map(|v| v.exp()).sum::<f64>()));
         check(Op::Silu, &inputs[..1], x.iter().map(|v| v / (1.0 + (-v).exp())));
         let first_peak = |row: &[f64]| row.iter().position(|v| row.iter().all(|other| v >= other)).unwrap() as f64;
@@ -79,18 +103,15 @@ fn rope_rotates_pairs_and_passes_the_rest() {
                 (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[i] * sin + head[j] * cos);
             }
         }
-        check(Op::Rope { interleaved }, &inputs, want);
+        check(Op::Rope(Rope::default().interleaved(interleaved)), &inputs, want);
     }
 }
 
 #[test]
 fn attention_evaluated_directly_equals_its_decomposition() {
     let mut rng = Rng::with_seed(3);
-    let attention = |window, cap: f32| Op::CachedAttention {
-        scale: 0.7.into(),
-        precision: Precision::Exact,
-        window,
-        cap: cap.into(),
+    let attention = |window, cap: f32| {
+        Op::CachedAttention(CachedAttention::default().scale(0.7).precision(Precision::Exact).window(window).cap(cap))
     };
     for _ in 0..30 {
         let [streams, context, kv_heads, group, width] = [3, 8, 3, 3, 6].map(|most| rng.usize(1..=most));
@@ -123,7 +144,7 @@ fn each_row_meets_its_own_expert() {
     let product = |i: usize| {
         (0..3).map(|k| x[i / 2 * 3 + k] * weights[(chosen[i / 2].clamp(0, 3) as usize * 2 + i % 2) * 3 + k]).sum()
     };
-    check(Op::ExpertMatMul { precision: Precision::Exact }, &inputs, (0..2 * ROWS).map(product));
+    check(Op::ExpertMatMul(ExpertMatMul::default().precision(Precision::Exact)), &inputs, (0..2 * ROWS).map(product));
 }
 
 #[test]

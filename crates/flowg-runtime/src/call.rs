@@ -169,7 +169,7 @@ impl Model {
 
     /// Prepares a run. `sizes` gives the symbols that no input's shape does.
     ///
-    /// An ONNX or PyTorch model is imported again if its general graph does not serve these inputs.
+    /// An ONNX or PyTorch model is imported again if its dynamic graph does not serve these inputs.
     pub fn call(&self, function: &str, given: &[(String, Datum)], sizes: &Bindings) -> Result<Call> {
         let inputs = self.inputs(function)?;
         let listed =

@@ -1,4 +1,4 @@
-//! Replacing symbols with numbers, and exact products with faster ones.
+//! Replacing symbols with numbers, and exact matmuls with faster ones.
 
 use std::collections::HashMap;
 
@@ -21,13 +21,9 @@ pub fn specialize(module: &Module, bindings: &Bindings) -> Result<Module> {
     rebuild(module, bindings, |op| op)
 }
 
-/// `module` with every matrix product allowed to round its operands.
+/// `module` with every matmul and convolution allowed to round its operands.
 pub(crate) fn reduce_precision(module: &Module) -> Result<Module> {
-    rebuild(module, &Bindings::new(), |op| match op {
-        Op::MatMul { transpose_b, .. } => Op::MatMul { transpose_b, precision: Precision::Reduced },
-        Op::ExpertMatMul { .. } => Op::ExpertMatMul { precision: Precision::Reduced },
-        op => op,
-    })
+    rebuild(module, &Bindings::new(), |op| op.with_precision(Precision::Reduced))
 }
 
 fn rebuild(module: &Module, bindings: &Bindings, change: impl Fn(Op) -> Op) -> Result<Module> {

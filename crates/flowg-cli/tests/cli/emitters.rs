@@ -1,4 +1,4 @@
-//! What each format says of a graph that it cannot express. `scripts/test-emitters` runs those that it can.
+//! What each format says of a graph that it cannot express. `tests/emitters` runs those that it can.
 
 use crate::Desk;
 

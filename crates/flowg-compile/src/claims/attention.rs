@@ -74,7 +74,7 @@ fn takes_width(width: &Dim) -> bool {
 /// How `tile_attention` cuts its work.
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionTiles {
-    /// The sides of one cooperative product.
+    /// The sides of one cooperative matmul.
     pub(crate) sides: [u32; 3],
     pub(crate) subgroups: u32,
     /// Keys that one step takes.

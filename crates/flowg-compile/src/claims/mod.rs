@@ -5,7 +5,7 @@ mod recurrence;
 mod sizes;
 mod views;
 
-use flowg_ir::{BinaryOp, Dim, FunctionGraph, Node, Op, Precision, Uses, Value};
+use flowg_ir::{ExpertMatMul, CachedAttention, BinaryOp, Dim, FunctionGraph, Node, Op, Precision, Uses, Value};
 
 pub use attention::PlainAttention;
 pub(crate) use attention::{AttentionTiles, plain_attention};
@@ -73,7 +73,7 @@ pub(crate) fn is_linear(graph: &FunctionGraph, node: &Node) -> bool {
 
 /// Whether `node` is an expert matmul with constant weights of whole tiles, which are then packed as one matrix.
 pub(crate) fn is_routed(graph: &FunctionGraph, node: &Node) -> bool {
-    matches!(node.op(), Op::ExpertMatMul { .. }) && {
+    matches!(node.op(), Op::ExpertMatMul(_)) && {
         let weights = node.operands()[1];
         let sizes: Option<Vec<_>> = graph.ty(weights).shape().iter().map(Dim::as_const).collect();
         matches!(sizes.as_deref(), Some(&[1..=MOST_GROUPS, columns @ (1..), (1..)]) if columns % i64::from(TILE) == 0)
@@ -99,21 +99,21 @@ pub(crate) fn is_claimed(graph: &FunctionGraph, uses: &Uses, node: &Node, target
     let is_narrow = |value: Value| graph.ty(value).dtype().bytes() <= 4;
     match node.op() {
         // The last step of a layer norm joins the first, which takes off the mean, only as a reduction.
-        Op::RmsNorm { .. } => {
+        Op::RmsNorm(_) => {
             is_narrow(node.operands()[0])
                 && graph.producer(node.operands()[0]).is_none_or(|source| *source.op() != Op::Binary(BinaryOp::Sub))
         }
-        Op::Silu | Op::Rope { .. } | Op::Softmax => true,
+        Op::Silu | Op::Rope(_) | Op::Softmax => true,
         Op::Clock => target.clock,
         Op::ArgMax => is_narrow(node.operands()[0]),
         Op::MatMul { .. } => {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
             is_narrow(node.results()[0]) && batch.as_const() <= Some(MOST_GROUPS)
         }
-        Op::CachedAttention { .. } => {
+        Op::CachedAttention(_) => {
             node.operands()[..3].iter().all(|&x| is_narrow(x)) && attention::takes_cache(ty(0).shape(), ty(1).shape())
         }
-        Op::ExpertMatMul { .. } => is_routed(graph, node) && is_narrow(node.results()[0]) && target.workgroup_barriers,
+        Op::ExpertMatMul(_) => is_routed(graph, node) && is_narrow(node.results()[0]) && target.workgroup_barriers,
         Op::SelectiveScan => {
             let number = graph.producer_index(node.results()[0]).expect("it is the node's result");
             is_narrow(node.results()[0]) && is_in_place(graph, uses, number)
@@ -160,7 +160,7 @@ impl Template {
         let shape = graph.ty(*node.operands().first()?).shape();
         match node.op() {
             Op::Reduce { .. } if unrolled_length(graph, node).is_some() => None,
-            Op::Reduce { .. } | Op::ArgMax | Op::RmsNorm { .. } => Some(Self::Reduce),
+            Op::Reduce { .. } | Op::ArgMax | Op::RmsNorm(_) => Some(Self::Reduce),
             Op::Scan { axis, .. } if is_long_scan(shape, *axis, target) => Some(Self::LongScan),
             Op::Sort { axis, .. } if target.multi_dispatch && is_long_sort(shape, *axis, target) => Some(Self::Radix),
             Op::Sorted { .. } => Some(Self::Radix),
@@ -170,7 +170,7 @@ impl Template {
                 Some(Self::linear(shape, &graph.ty(node.operands()[1]).shape()[0], *precision, target))
             }
             Op::MatMul { .. } => Some(Self::Matmul),
-            Op::ExpertMatMul { precision } => {
+            Op::ExpertMatMul(ExpertMatMul { precision, .. }) => {
                 let (rows, experts) =
                     (graph.ty(node.operands()[2]).elements(), &graph.ty(node.operands()[1]).shape()[0]);
                 // Tiles pay once several rows share each expert.
@@ -179,8 +179,8 @@ impl Template {
                 let tiles = *precision == Precision::Reduced && has_matmul_tiles(target) && !scattered;
                 Some(if tiles { Self::TileMatmul } else { Self::Matvec })
             }
-            Op::CachedAttention { .. } if is_batch(&shape[0]) => Some(Self::Attention),
-            Op::CachedAttention { precision, .. } => Some(Self::attention(&shape[0], &shape[2], *precision, target)),
+            Op::CachedAttention(_) if is_batch(&shape[0]) => Some(Self::Attention),
+            Op::CachedAttention(CachedAttention { precision, .. }) => Some(Self::attention(&shape[0], &shape[2], *precision, target)),
             _ => None,
         }
     }

@@ -11,7 +11,7 @@ mod storage;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Value};
+use flowg_ir::{Rope, Combiner, Dim, FunctionGraph, Node, Op, Value};
 
 pub(crate) use compact::compact_values;
 pub(crate) use signature::{Form, Signature, Survey};
@@ -179,7 +179,7 @@ impl<'a> Fusion<'a> {
         match node.op() {
             Op::Reshape(_) => true,
             Op::Scatter(_) | Op::Assign => node.updates_state() && only(1),
-            Op::Rope { interleaved: true } => {
+            Op::Rope(Rope { interleaved: true, .. }) => {
                 matches!(anchor.op(), Op::MatMul { .. })
                     && even(result_of(anchor))
                     && even(node.operands()[0])
@@ -364,7 +364,7 @@ impl<'a> Fusion<'a> {
             let Some(norm) = self.graph.producer_index(input).filter(|_| group.template == Template::Matvec) else {
                 continue;
             };
-            if matches!(self.node(norm).op(), Op::RmsNorm { .. })
+            if matches!(self.node(norm).op(), Op::RmsNorm(_))
                 && is_linear(self.graph, self.node(anchors[0]))
                 && self.graph.ty(input).dtype() == flowg_ir::DType::F32
                 && self.deadlines[norm] == usize::MAX

@@ -11,15 +11,15 @@ const MAX_INDEX_NODES: usize = 16;
 /// Whether `user` reads elements of `value` so often that computing them each time would be wasteful.
 fn rereads(user: &Node, value: Value) -> bool {
     match user.op() {
-        Op::MatMul { .. } | Op::CachedAttention { .. } | Op::Sort { .. } | Op::Broadcast(_) => true,
-        Op::ExpertMatMul { .. } | Op::Sorted { .. } => true,
+        Op::MatMul { .. } | Op::CachedAttention(_) | Op::Sort { .. } | Op::Broadcast(_) => true,
+        Op::ExpertMatMul(_) | Op::Sorted { .. } => true,
         Op::Map { shape, body, .. } => {
             let given =
                 body.inputs()[shape.len()..].iter().zip(user.operands()).filter(|(_, operand)| **operand == value);
             given.into_iter().any(|(&(_, input), _)| !is_gathered_once(body, input, &shape.iter().product()))
         }
         Op::SelectiveScan => user.operands()[2..].contains(&value),
-        Op::Rope { .. } | Op::RmsNorm { .. } => user.operands()[1..].contains(&value),
+        Op::Rope(_) | Op::RmsNorm(_) => user.operands()[1..].contains(&value),
         _ => false,
     }
 }

@@ -29,7 +29,7 @@ pub(super) fn unfused(module: &mut Module, graph: &FunctionGraph, target: &Targe
         let fused: HashSet<_> = ends.filter_map(|end| Some(plain_attention(graph, &uses, end)?.softmax)).collect();
         let stays = |(number, node): (usize, &Node)| match node.op() {
             Op::Softmax => fused.contains(&number),
-            Op::RmsNorm { .. } | Op::Sorted { .. } => true,
+            Op::RmsNorm(_) | Op::Sorted { .. } => true,
             _ => is_claimed(graph, &uses, node, target),
         };
         graph.nodes().iter().enumerate().map(stays).collect()

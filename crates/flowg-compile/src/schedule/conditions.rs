@@ -32,17 +32,15 @@ pub(crate) fn of_any_device(graph: &FunctionGraph, node: &Node) -> Needs {
             indexed.iter().map(|dim| (if_used(dim - 1), "it gathers from an empty axis")).collect()
         }
         Op::ArgMax => vec![(if_used(&shape(0)[result.rank()] - 1), "the last axis is empty")],
-        Op::CachedAttention { .. } => {
-            shape(1)[..2].iter().map(|dim| (if_used(dim - 1), "the cache is empty")).collect()
-        }
-        Op::ExpertMatMul { .. } => vec![(if_used(&shape(1)[0] - 1), "there are no experts")],
+        Op::CachedAttention(_) => shape(1)[..2].iter().map(|dim| (if_used(dim - 1), "the cache is empty")).collect(),
+        Op::ExpertMatMul(_) => vec![(if_used(&shape(1)[0] - 1), "there are no experts")],
         Op::Map { shape, .. } => {
             let tensors = node.operands().iter().chain(node.results()).map(|&value| graph.ty(value).elements());
             let fits = |count| (Dim::from(i32::MAX) - count, "a map and its arrays have fewer than 2^31 elements");
             let lengths = shape.iter().map(|len| (len.clone(), "an axis has a negative length"));
             tensors.chain([shape.iter().product()]).map(fits).chain(lengths).collect()
         }
-        Op::Rope { .. } => vec![(&shape(0)[2] - &shape(1)[1] * 2, "there are more angles than pairs")],
+        Op::Rope(_) => vec![(&shape(0)[2] - &shape(1)[1] * 2, "there are more angles than pairs")],
         _ => vec![],
     };
     conditions.extend(result.shape().iter().map(|dim| (dim.clone(), "an axis has a negative length")));

@@ -1,6 +1,6 @@
 //! How much a task computes and moves, for profiles and for estimates of time and energy.
 
-use flowg_ir::{Dim, FunctionGraph, Node, Op, Value};
+use flowg_ir::{CachedAttention, Dim, FunctionGraph, Node, Op, Value};
 
 use super::{Task, Template, bytes, result_of};
 use crate::PerKey;
@@ -43,11 +43,11 @@ pub fn operations(graph: &FunctionGraph, node: &Node) -> Dim {
         | Op::Slice { .. }
         | Op::Concat { .. }
         | Op::Pad { .. } => 0.into(),
-        Op::MatMul { .. } | Op::ExpertMatMul { .. } => &results * &operand(0).shape()[operand(0).rank() - 1] * 2,
+        Op::MatMul { .. } | Op::ExpertMatMul(_) => &results * &operand(0).shape()[operand(0).rank() - 1] * 2,
         Op::SelectiveScan => &results * &operand(0).shape()[3] * 5,
         Op::Reduce { .. } | Op::ArgMax => operand(0).elements(),
         Op::Scatter(_) => operand(1).elements(),
-        Op::RmsNorm { .. } | Op::Softmax | Op::Silu | Op::Rope { .. } => results * 4,
+        Op::RmsNorm(_) | Op::Softmax | Op::Silu | Op::Rope(_) => results * 4,
         Op::Sort { .. } | Op::Sorted { .. } => results * 16,
         Op::Map { shape, body, .. } => shape.iter().product::<Dim>() * size(body),
         _ => results,
@@ -70,10 +70,10 @@ impl Task {
                 let operand = |index: usize| graph.ty(node.operands()[index]);
                 match (node.op(), node.operands().iter().position(|&operand| operand == value)?) {
                     (Op::Gather, 0) => Some(whole.minimum(&bytes(graph.ty(result_of(node))))),
-                    (Op::ExpertMatMul { .. }, 1) => Some(rows(operand(2).elements())),
+                    (Op::ExpertMatMul(_), 1) => Some(rows(operand(2).elements())),
                     (Op::SelectiveScan, 0) => Some(rows(operand(5).elements()) * 2),
                     (Op::Map { .. }, _) => Some(whole.minimum(&operations(graph, node))),
-                    (Op::CachedAttention { .. }, 1 | 2) => Some(0.into()),
+                    (Op::CachedAttention(_), 1 | 2) => Some(0.into()),
                     _ => None,
                 }
             });
@@ -83,7 +83,8 @@ impl Task {
         let sinks = if self.group.template == Template::Recurrence { 1 } else { usize::MAX };
         let written = self.group.branches.iter().take(sinks).map(|branch| bytes(graph.ty(branch.sink.source(graph))));
         let per_key = nodes().find_map(|node| {
-            let (&Op::CachedAttention { window, .. }, &[query, keys, _, _, positions]) = (node.op(), node.operands())
+            let (&Op::CachedAttention(CachedAttention { window, .. }), &[query, keys, _, _, positions]) =
+                (node.op(), node.operands())
             else {
                 return None;
             };

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use flowg_ir::{Combiner, DType, Dim, FunctionGraph, Node, Op, Value};
+use flowg_ir::{Combiner, DType, Dim, FunctionGraph, Node, Op, Rope, Value};
 use foldhash::HashMap;
 
 use super::compact::Compact;
@@ -310,7 +310,7 @@ impl<'k> Fused<'k> {
                 let elements = (0..known(&self.shape(operands[0])[*axis])).map(|i| fold.enter(element(i)));
                 scalar::narrow(fold.leave(elements.reduce(|a, b| fold.combine(a, b)).unwrap_or(fold.identity)), dtype)
             }
-            Op::Rope { interleaved } => scalar::narrow(self.rope(operands, *interleaved, at), dtype),
+            Op::Rope(Rope { interleaved, .. }) => scalar::narrow(self.rope(operands, *interleaved, at), dtype),
             op => {
                 let elements: Vec<_> = operands.iter().map(|&operand| self.at(operand, at)).collect();
                 scalar::apply(op, &elements, self.graph.ty(operands[0]).dtype(), dtype)

@@ -7,7 +7,7 @@
 //!
 //! In an expert product each vector starts at the rows of its own expert.
 
-use flowg_ir::{Dim, Op, Precision, Value};
+use flowg_ir::{Dim, ExpertMatMul, Op, Precision, RmsNorm, Value};
 
 use super::packed::{LEVEL_PAIRS, Packed, Unit};
 use super::reduce::inverse_rms;
@@ -109,7 +109,8 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let as_bytes = target.integer_dot
         && matches!(
             node.op(),
-            Op::MatMul { precision: Precision::Reduced, .. } | Op::ExpertMatMul { precision: Precision::Reduced }
+            Op::MatMul { precision: Precision::Reduced, .. }
+                | Op::ExpertMatMul(ExpertMatMul { precision: Precision::Reduced, .. })
         )
         && weights.iter().flatten().all(|matrix| matrix.layout.has_byte_codes());
 
@@ -140,7 +141,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let norm = f.group.norm.map(|norm| f.node(norm));
     let vector = norm.unwrap_or(node).operands()[0];
     let norm = norm.and_then(|norm| match norm.op() {
-        Op::RmsNorm { epsilon } => Some((norm.operands()[1], epsilon.get())),
+        Op::RmsNorm(RmsNorm { epsilon, .. }) => Some((norm.operands()[1], epsilon.get())),
         _ => None,
     });
     let (_, input_rows) = f.shape(vector).split_last().expect("a matrix has a last axis");
@@ -169,7 +170,7 @@ impl<'k> Matvec<'_, 'k> {
         let (slice, row) = thread.div_rem(self.rows);
         let own_row = |(matrix, &anchor): (&Packed<'k>, &usize)| {
             let first = match f.node(anchor) {
-                node if matches!(node.op(), Op::ExpertMatMul { .. }) => {
+                node if matches!(node.op(), Op::ExpertMatMul(_)) => {
                     routing::expert(f, node, &self.outer) * f.columns(branch)
                 }
                 _ => k.index(0),

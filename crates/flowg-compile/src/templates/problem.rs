@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use flowg_ir::{Dim, Node, Op, Value};
+use flowg_ir::{CachedAttention, Dim, Node, Op, Value};
 
 use super::{Fused, known, scalar};
 use crate::kernel::{Index, Val};
@@ -51,7 +51,7 @@ impl<'f, 'k> Problem<'f, 'k> {
                 width,
             };
         }
-        let (&Op::CachedAttention { scale, window, cap, .. }, Ok(operands)) =
+        let (&Op::CachedAttention(CachedAttention { scale, window, cap, .. }), Ok(operands)) =
             (node.op(), <[Value; 5]>::try_from(node.operands()))
         else {
             unreachable!("the anchor is an attention")

@@ -2,7 +2,7 @@
 //!
 //! A few long lines are also split among workgroups, and the last of those to end combines their parts.
 
-use flowg_ir::{DType, Dim, Op, ReduceOp, Value};
+use flowg_ir::{DType, Dim, Op, ReduceOp, RmsNorm, Value};
 
 use super::{Fused, Launch, run_length, scalar, threads};
 use crate::Region;
@@ -182,7 +182,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     };
     let likely = likely_length(f.shape(input), axis, f.target);
     let is_long =
-        likely >= 16 << 10 && !spreads && f.target.coherent_workgroups && !matches!(node.op(), Op::RmsNorm { .. });
+        likely >= 16 << 10 && !spreads && f.target.coherent_workgroups && !matches!(node.op(), Op::RmsNorm(_));
     let lines = count
         .as_const()
         .filter(|&lines| is_long && (1..f.target.compute_units.into()).contains(&lines))
@@ -219,7 +219,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     }
     let result = match node.op() {
         Op::Reduce { op, .. } => line.reduce(*op, f.graph.ty(input).dtype()),
-        Op::RmsNorm { epsilon } => {
+        Op::RmsNorm(RmsNorm { epsilon, .. }) => {
             let [squares] = line.fold([k.f32(0.0)], |i| [line.element(i) * line.element(i)], |[a], [b]| [a + b]);
             let scale = inverse_rms(squares, line.len, epsilon.get());
             line.runs(|first, run, inside| {

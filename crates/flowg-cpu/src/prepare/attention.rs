@@ -1,7 +1,7 @@
 //! Attention, over a KV cache or spelled out in the graph.
 
 use flowg_compile::schedule::{Branch, PlainAttention, result_of};
-use flowg_ir::{BinaryOp, DType, Op, Value};
+use flowg_ir::{BinaryOp, CachedAttention, DType, Op, Value};
 
 use super::Preparer;
 use super::values::clamped;
@@ -26,8 +26,10 @@ impl Preparer<'_> {
 
     pub(super) fn cached_attention(&mut self, branch: &Branch) {
         let node = self.node(branch.anchors[0]);
-        let (&Op::CachedAttention { scale, window, cap, .. }, &[queries, keys, values, sequences, positions]) =
-            (node.op(), node.operands())
+        let (
+            &Op::CachedAttention(CachedAttention { scale, window, cap, .. }),
+            &[queries, keys, values, sequences, positions],
+        ) = (node.op(), node.operands())
         else {
             unreachable!("it is an attention")
         };

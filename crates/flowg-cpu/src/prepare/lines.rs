@@ -1,7 +1,7 @@
 //! Groups that work along one axis: reductions, norms and short sorts.
 
 use flowg_compile::schedule::{Branch, result_of};
-use flowg_ir::{BinaryOp, DType, Node, Op, ReduceOp, UnaryOp};
+use flowg_ir::{BinaryOp, DType, Node, Op, ReduceOp, RmsNorm, UnaryOp};
 
 use super::Preparer;
 use super::values::padded;
@@ -61,7 +61,7 @@ impl Preparer<'_> {
 
     /// Begins a chain.
     pub(super) fn norm(&mut self, node: &Node) -> Expr {
-        let (&Op::RmsNorm { epsilon }, &[x, weight]) = (node.op(), node.operands()) else {
+        let (&Op::RmsNorm(RmsNorm { epsilon, .. }), &[x, weight]) = (node.op(), node.operands()) else {
             unreachable!("it is a norm")
         };
         let (dtype, len) = (self.dtype(x), self.len(weight));
@@ -117,7 +117,7 @@ impl Preparer<'_> {
                 Op::Reduce { op, .. } if x.len == 0 => identity(op, x.dtype, self.len(result)),
                 Op::Reduce { op, .. } if spreads => self.chain(op, &x, self.around(input, last)[1]),
                 Op::Reduce { op, axis } => self.reduce(op, &x, self.around(input, axis)),
-                Op::RmsNorm { .. } => self.norm(node),
+                Op::RmsNorm(_) => self.norm(node),
                 Op::Sort { axis, descending } => self.along(Job::Sort { descending }, &x, self.around(input, axis)),
                 Op::ArgMax => self.along(Job::ArgMax, &x, self.around(input, last)),
                 ref op => unreachable!("{} anchors no line", op.name()),

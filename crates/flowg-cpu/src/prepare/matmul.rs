@@ -1,7 +1,7 @@
 //! Groups of matmuls: their operands are brought into the forms that the kernels read.
 
 use flowg_compile::schedule::{Group, result_of};
-use flowg_ir::{DType, Node, Op, Precision};
+use flowg_ir::{DType, ExpertMatMul, Node, Op, Precision};
 
 use super::Preparer;
 use super::values::{clamped, padded};
@@ -84,7 +84,7 @@ impl Preparer<'_> {
     fn factors(&mut self, node: &Node, x: &mut Operand, batches: usize) -> Factors {
         let (transpose_b, precision) = match *node.op() {
             Op::MatMul { transpose_b, precision } => (transpose_b, precision),
-            Op::ExpertMatMul { precision } => (true, precision),
+            Op::ExpertMatMul(ExpertMatMul { precision, .. }) => (true, precision),
             _ => unreachable!("it is a matmul"),
         };
         let weights = node.operands()[1];

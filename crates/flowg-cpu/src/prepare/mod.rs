@@ -151,9 +151,9 @@ impl<'a> Preparer<'a> {
             }
             None => self.finish(branch),
             Some(_) if let Some(code) = &group.code => self.each(self.node(branch.anchors[0]), code),
-            Some(Op::CachedAttention { .. }) => self.cached_attention(branch),
+            Some(Op::CachedAttention(_)) => self.cached_attention(branch),
             Some(_) if let Some(plain) = &group.attention => self.plain_attention(branch, plain),
-            Some(Op::MatMul { .. } | Op::ExpertMatMul { .. }) => self.matmul(group),
+            Some(Op::MatMul { .. } | Op::ExpertMatMul(_)) => self.matmul(group),
             Some(Op::SelectiveScan) => self.recurrence(self.node(branch.anchors[0])),
             Some(Op::Scan { .. } | Op::Sorted { .. }) => self.ordered(branch),
             Some(&Op::Sort { axis, .. })
@@ -263,7 +263,7 @@ impl<'a> Preparer<'a> {
         let written: u64 = branches.iter().map(|branch| dense(branch.sink.source(graph))).sum();
         let read = |&value: &Value| match anchors().find(|anchor| anchor.operands().contains(&value)).map(Node::op) {
             Some(Op::MatMul { .. }) if let Some(panels) = self.packed(value) => panels.place.len as u64,
-            Some(Op::CachedAttention { .. } | Op::ExpertMatMul { .. }) => dense(value).min(written),
+            Some(Op::CachedAttention(_) | Op::ExpertMatMul(_)) => dense(value).min(written),
             None if anchors().next().is_none() && task.name.contains("gather") => dense(value).min(written),
             _ => dense(value),
         };

@@ -1,6 +1,6 @@
 //! The expression of each value that needs no loop of its own.
 
-use flowg_ir::{BinaryOp, DType, Dim, Node, Op, UnaryOp, Value};
+use flowg_ir::{BinaryOp, DType, Dim, Node, Op, Rope, UnaryOp, Value};
 
 use super::Preparer;
 use super::lines::identity;
@@ -118,7 +118,7 @@ impl Preparer<'_> {
                 let total = (0..count).map(term).reduce(|total, term| total.binary(op.step(), &term));
                 total.unwrap_or_else(|| identity(op, dtype, len)).cast(dtype)
             }
-            Op::Rope { interleaved } => self.rope(node, &x, interleaved),
+            Op::Rope(Rope { interleaved, .. }) => self.rope(node, &x, interleaved),
             ref op => unreachable!("{} anchors a group", op.name()),
         }
     }

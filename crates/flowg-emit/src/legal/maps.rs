@@ -145,10 +145,10 @@ impl Spread<'_> {
         Ok(())
     }
 
-    /// A loop that turns while any element wants it to.
-    fn repeat(&self, b: &mut Builder<'_>, values: &mut Values, again: Register, turn: &[Step]) -> Result<()> {
+    /// A loop that goes on while any element wants it to.
+    fn repeat(&self, b: &mut Builder<'_>, values: &mut Values, again: Register, iteration: &[Step]) -> Result<()> {
         let (mut changed, mut used) = (BTreeSet::from([Key::Active]), BTreeSet::from([Key::Register(again)]));
-        Step::walk(turn, &mut |step| {
+        Step::walk(iteration, &mut |step| {
             used.extend(step.uses().into_iter().map(Key::Register));
             match *step {
                 Step::Set(variable, _) => changed.insert(Key::Register(variable)),
@@ -164,14 +164,14 @@ impl Spread<'_> {
             changed.iter().chain(used.difference(&changed).filter(|key| values.contains_key(key))).collect();
         let types: Vec<_> = keys.iter().map(|key| b.ty(values[key]).clone()).collect();
 
-        let mut inner = Builder::new(b.module_mut(), "turn");
+        let mut inner = Builder::new(b.module_mut(), "iteration");
         let mut own: Values = keys
             .iter()
             .zip(types)
             .zip(0..)
             .map(|((&&key, ty), at)| (key, inner.input(format!("in{at}"), ty)))
             .collect();
-        self.steps(&mut inner, &mut own, turn)?;
+        self.steps(&mut inner, &mut own, iteration)?;
         own.insert(Key::Active, self.active(&mut inner, &own, again)?);
         let any = inner.reduce(ReduceOp::Max, own[&Key::Active], 0)?;
         inner.output("again", any);

@@ -1,7 +1,8 @@
 //! Rewrites a function into what a graph format can say, so that its printer maps one node to one operation.
 //!
 //! After [`legalize`], a printer may rely on all of this:
-//! - There is no state, no encoded constant, no `Pad`, and no operation or type that [`Dialect::has`] denies.
+//! - There is no state, no encoded constant, no `Pad`, and no operation or type that [`Dialect::has`] and
+//!   [`Dialect::keeps`] both deny.
 //! - Integers are never divided by 0 nor overflow in a division, shift counts are below the width, and a float that
 //!   is cast to an integer fits it. There is no integer `Rem` or `Pow`.
 //! - `Gather` and `Scatter` have one index operand, of i32 or i64 and in range; that of a scatter has rank 1.
@@ -14,13 +15,14 @@ mod arithmetic;
 mod codec;
 mod effects;
 mod indexing;
+mod layout;
 mod maps;
 mod order;
 mod ports;
 mod types;
 
 use flowg_ir::passes::{Exposed, dce, expose_effects};
-use flowg_ir::{Builder, Combiner, DType, FunctionGraph, Module, Op, Result, Scalar, Value, with_bodies};
+use flowg_ir::{Builder, Combiner, DType, FunctionGraph, Module, Op, Result, Scalar, Type, Value, with_bodies};
 
 use crate::Error;
 
@@ -33,6 +35,10 @@ pub(crate) struct Dialect {
     pub(crate) symbolic: bool,
     /// Whether it has the operation for operands of this type.
     pub(crate) has: fn(&Op, DType) -> bool,
+    /// Whether it has a composite whole, for operands of these types.
+    pub(crate) keeps: fn(&Op, &[&Type]) -> bool,
+    /// Whether its convolutions and pools must be channels-first, with weights as `oihw`.
+    pub(crate) channels_first: bool,
     /// Whether its sorts and its minimum and maximum reductions treat NaN as the IR does.
     pub(crate) orders_nan: bool,
     /// Whether its scatter drops an update whose index is one past the end.
@@ -68,7 +74,10 @@ fn chosen(module: &Module) -> Result<&FunctionGraph, Error> {
 pub(crate) fn legalize(module: &Module, dialect: &Dialect) -> Result<Legal, Error> {
     let (function, mut module) = (chosen(module)?, module.clone());
     let graph = ports::without_state(&mut module, function)?;
-    let graph = decompose(&mut module, graph, dialect)?;
+    let mut graph = decompose(&mut module, graph, dialect)?;
+    if dialect.channels_first {
+        graph = layout::channels_first(&mut module, graph)?;
+    }
     ports::check_sizes(&module, &graph, dialect)?;
     let Exposed { function: mut graph, takes_entropy, mut assertions, .. } = expose_effects(&mut module, &graph)?;
     if !dialect.fails && !std::mem::take(&mut assertions).is_empty() {
@@ -103,6 +112,7 @@ fn decompose(module: &mut Module, mut graph: FunctionGraph, dialect: &Dialect) -
             Op::Custom(custom) if custom.body().is_none() => Ok(None),
             Op::Map { .. } => maps::spread(b, op, operands).inspect(|results| changed |= results.is_some()),
             _ if op.is_primitive() || (dialect.has)(op, DType::F32) => Ok(None),
+            _ if (dialect.keeps)(op, &Vec::from_iter(operands.iter().map(|&x| b.ty(x)))) => Ok(None),
             _ => {
                 changed = true;
                 b.decompose(op, operands).map(Some)

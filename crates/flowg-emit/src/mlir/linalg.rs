@@ -12,6 +12,8 @@ pub(crate) const LINALG: Mlir = Mlir {
         name: "linalg",
         symbolic: false,
         has,
+        keeps: |_, _| false,
+        channels_first: false,
         orders_nan: true,
         drops_updates: false,
         rough_powers: true,
@@ -133,14 +135,14 @@ impl Text {
     fn scatter(&mut self, merge: Option<BinaryOp>, [target, updates, rows]: [&Typed; 3]) -> Typed {
         let row_ty = Type::new(target.ty.dtype(), [1].into_iter().chain(lengths(&target.ty).split_off(1)));
         let [zero, count, one] = [0, lengths(&rows.ty)[0], 1].map(|value| self.index(value));
-        let (result, before, turn) = (self.value(&target.ty), self.value(&target.ty), self.fresh());
+        let (result, before, iteration) = (self.value(&target.ty), self.value(&target.ty), self.fresh());
         let head = format!(
-            "scf.for {turn} = {zero} to {count} step {one} iter_args({before} = {target}) -> {} {{",
+            "scf.for {iteration} = {zero} to {count} step {one} iter_args({before} = {target}) -> {} {{",
             target.text
         );
         self.open(std::slice::from_ref(&result), &head);
-        let row = self.extract(rows, std::slice::from_ref(&turn));
-        let (row, mut update) = (self.index_of(&row), self.slice(updates, &row_ty, 0, &turn, 1));
+        let row = self.extract(rows, std::slice::from_ref(&iteration));
+        let (row, mut update) = (self.index_of(&row), self.slice(updates, &row_ty, 0, &iteration, 1));
         if let Some(merge) = merge {
             let (old, all) = (self.slice(&before, &row_ty, 0, &row, 1), map(0..row_ty.rank()));
             update = self.pointwise(&row_ty, &[(&old, all.clone()), (&update, all)], |text, x| text.binary(merge, x));

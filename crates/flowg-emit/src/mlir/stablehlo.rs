@@ -1,6 +1,6 @@
 //! StableHLO, in MLIR's generic syntax, which does not change between its releases.
 
-use flowg_ir::{BinaryOp, DType, FunctionGraph, Node, Op, Precision, Type, UnaryOp};
+use flowg_ir::{BinaryOp, Conv, DType, FunctionGraph, Node, Op, Precision, Type, UnaryOp};
 
 use super::text::{Typed, lengths, list, types};
 use super::{Mlir, Printer};
@@ -12,6 +12,8 @@ pub(crate) const STABLEHLO: Mlir = Mlir {
         name: "stablehlo",
         symbolic: false,
         has,
+        keeps,
+        channels_first: false,
         orders_nan: true,
         drops_updates: true,
         rough_powers: false,
@@ -30,6 +32,21 @@ fn has(op: &Op, dtype: DType) -> bool {
         Op::Reduce { .. } => !matches!(dtype, DType::F16 | DType::BF16),
         _ => op.is_primitive(),
     }
+}
+
+fn keeps(op: &Op, operands: &[&Type]) -> bool {
+    let is_plain = |x: &&Type| matches!(x.dtype(), DType::F32 | DType::F64) && x.static_elements() > Some(0);
+    matches!(op, Op::Conv(conv) if !conv.window.ceil && conv.window.kernel.len() <= 3) && operands.iter().all(is_plain)
+}
+
+/// What each axis of an image, of the weights and of the result is.
+fn dimension_numbers(conv: &Conv) -> String {
+    let spatial = || (0..conv.window.kernel.len()).map(|axis| axis.to_string());
+    let mut image: Vec<_> = ["b".into()].into_iter().chain(spatial()).collect();
+    image.insert(if conv.channels_last { image.len() } else { 1 }, "f".into());
+    let usual: Vec<_> = ["o".into(), "i".into()].into_iter().chain(spatial()).collect();
+    let (weights, image) = (list(conv.layout.order(usual.len()).into_iter().map(|axis| &usual[axis])), list(image));
+    format!("dimension_numbers = #stablehlo.conv<[{image}]x[{weights}]->[{image}]>")
 }
 
 fn array<T: ToString>(name: &str, values: impl IntoIterator<Item = T>) -> String {
@@ -113,6 +130,28 @@ impl Printer<'_> {
         self.hlo("compare", &x.map(Typed::clone), &attribute, &x[0].ty.with_dtype(DType::Bool))
     }
 
+    fn convolution(&mut self, conv: &Conv, x: &[Typed], ty: &Type) -> Result<Typed, Error> {
+        let (rank, channels) = (ty.rank() - 2, if conv.channels_last { ty.rank() - 1 } else { 1 });
+        let lengths = &x[0].ty.shape()[if conv.channels_last { 1 } else { 2 }..][..rank];
+        let slides = conv.window.slides(lengths).map_err(|fault| Error::Unsupported(vec![fault.to_string()]))?;
+        let padding = list(slides.iter().map(|slide| format!("[{}, {}]", slide.before, slide.after)));
+        let precision = if conv.precision == Precision::Exact { "HIGHEST" } else { "DEFAULT" };
+        let attributes = [
+            dimension_numbers(conv),
+            array("window_strides", slides.iter().map(|slide| slide.stride)),
+            array("rhs_dilation", slides.iter().map(|slide| slide.dilation)),
+            format!("padding = dense<[{padding}]> : tensor<{rank}x2xi64>"),
+            format!("feature_group_count = {} : i64, batch_group_count = 1 : i64", conv.groups),
+            format!("precision_config = [#stablehlo<precision {precision}>, #stablehlo<precision {precision}>]"),
+        ];
+        let sums = self.hlo("convolution", &x[..2], &list(attributes), ty);
+        if x.len() == 2 {
+            return Ok(sums);
+        }
+        let bias = self.hlo("broadcast_in_dim", &x[2..], &array("broadcast_dimensions", [channels]), ty);
+        Ok(self.hlo("add", &[sums, bias], "", ty))
+    }
+
     fn stablehlo(&mut self, graph: &FunctionGraph, node: &Node, x: &[Typed]) -> Result<Vec<Typed>, Error> {
         let results: Vec<_> = node.results().iter().map(|&result| graph.ty(result)).collect();
         let (ty, dtype) = (results[0], results[0].dtype());
@@ -130,6 +169,7 @@ impl Printer<'_> {
                 &array("broadcast_dimensions", ty.rank() - x[0].ty.rank()..ty.rank()),
                 ty,
             ),
+            Op::Conv(ref conv) => self.convolution(conv, x, ty)?,
             Op::Reshape(_) => self.hlo("reshape", x, "", ty),
             Op::Transpose(ref permutation) => self.hlo("transpose", x, &array("permutation", permutation), ty),
             Op::Slice { axis, step: ..0, .. } => self.hlo("reverse", x, &array("dimensions", [axis]), ty),

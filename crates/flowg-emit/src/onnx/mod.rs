@@ -1,5 +1,6 @@
 //! The `onnx` format: a model of standard operators, with symbolic sizes kept.
 
+mod composites;
 mod graph;
 mod nodes;
 mod ports;
@@ -27,6 +28,8 @@ const DIALECT: Dialect = Dialect {
     name: "onnx",
     symbolic: true,
     has,
+    keeps: |op, operands| composites::operator(op, operands).is_some(),
+    channels_first: true,
     orders_nan: false,
     drops_updates: false,
     rough_powers: false,
@@ -71,7 +74,8 @@ impl Emitter for Onnx {
 }
 
 fn write(module: &Module, output: Output<'_>, most_bytes: u64) -> Result<(), Error> {
-    let printed = ports::print(&legalize(module, &DIALECT)?)?;
+    let mut printed = ports::print(&legalize(module, &DIALECT)?)?;
+    printed.tensors.extend(ports::defaults(module));
     let mut model = ModelProto {
         ir_version: if printed.opset > graph::OPSET { 13 } else { 10 },
         opset_import: vec![OperatorSetIdProto { version: printed.opset, ..Default::default() }],

@@ -148,8 +148,19 @@ impl Printer<'_> {
                 self.define(symbol, size);
                 self.cast(&number, DType::I32)
             }
-            _ => return Err(Error::no_operation("onnx", graph, node)),
+            _ => self.composite(graph, node, x)?,
         }])
+    }
+
+    fn composite(&mut self, graph: &FunctionGraph, node: &Node, x: &[&str]) -> Result<String, Error> {
+        let operands: Vec<_> = node.operands().iter().map(|&operand| graph.ty(operand)).collect();
+        let operator = super::composites::operator(node.op(), &operands);
+        let (name, attributes) = operator.ok_or_else(|| Error::no_operation("onnx", graph, node))?;
+        if let Op::Resize(_) = node.op() {
+            let sizes = self.shape(graph.ty(node.results()[0]).shape());
+            return Ok(self.node(name, &[x[0], "", "", &sizes], attributes));
+        }
+        Ok(self.node(name, x, attributes))
     }
 
     fn compare(&mut self, op: CompareOp, x: &[&str]) -> String {

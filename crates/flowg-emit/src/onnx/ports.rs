@@ -62,7 +62,6 @@ pub(super) fn print(Legal { module, graph, takes_entropy, assertions }: &Legal) 
         info.type_.mut_or_insert_default().mut_tensor_type().elem_type = code as i32;
         p.opset = if code > LAST_TYPE { LATER_OPSET } else { p.opset };
     }
-    p.tensors.extend(defaults(module));
     Ok(Printed { graph, tensors: p.tensors, opset: p.opset })
 }
 
@@ -81,7 +80,7 @@ fn port_names(graph: &FunctionGraph) -> [Vec<String>; 2] {
     [inputs, outputs]
 }
 
-fn defaults(module: &Module) -> impl Iterator<Item = (String, Tensor)> {
+pub(super) fn defaults(module: &Module) -> impl Iterator<Item = (String, Tensor)> {
     module.metadata().texts(DEFAULTS_KEY).unwrap_or_default().iter().filter_map(|name| {
         let constant = module.constants().iter().rfind(|constant| constant.name() == name)?;
         Some((name.clone(), constant.to_tensor()))

@@ -9,7 +9,9 @@ use onnx_protobuf::{
     type_proto,
 };
 
-/// The field number of `AttributeProto.i`.
+/// The field numbers of `AttributeProto.f` and `AttributeProto.i`. This library's schema leaves out a zero there, and
+/// the standard's readers then take the operator's default.
+const FLOAT_FIELD: u32 = 2;
 const INT_FIELD: u32 = 3;
 
 pub(super) fn element(dtype: DType) -> i32 {
@@ -61,14 +63,17 @@ fn attribute(name: &str, kind: AttributeType) -> AttributeProto {
 pub(super) fn int(name: &str, i: i64) -> AttributeProto {
     let mut attribute = AttributeProto { i, ..attribute(name, AttributeType::INT) };
     if i == 0 {
-        // This library's schema leaves out a zero, and the standard's readers then take the operator's default.
         attribute.special_fields.mut_unknown_fields().add_varint(INT_FIELD, 0);
     }
     attribute
 }
 
 pub(super) fn float(name: &str, f: f32) -> AttributeProto {
-    AttributeProto { f, ..attribute(name, AttributeType::FLOAT) }
+    let mut attribute = AttributeProto { f, ..attribute(name, AttributeType::FLOAT) };
+    if f == 0.0 {
+        attribute.special_fields.mut_unknown_fields().add_fixed32(FLOAT_FIELD, 0);
+    }
+    attribute
 }
 
 pub(super) fn ints(name: &str, values: impl IntoIterator<Item = usize>) -> AttributeProto {

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use flowg_compile::schedule::{Block, Exit, Schedule, schedule};
 use flowg_compile::{Condition, Port, Region, Target};
-use flowg_ir::{DType, Dim, DimOp, Module, Op, ReduceOp, Tensor, UnaryOp};
+use flowg_ir::{CachedAttention, DType, Dim, DimOp, Module, Op, ReduceOp, Tensor, UnaryOp};
 
 use crate::legal::{Dialect, assumptions, for_kernels};
 use crate::weights::Weights;
@@ -22,6 +22,8 @@ const DIALECT: Dialect = Dialect {
     name: "triton",
     symbolic: true,
     has,
+    keeps: |_, _| false,
+    channels_first: false,
     orders_nan: true,
     drops_updates: true,
     rough_powers: true,
@@ -33,7 +35,7 @@ fn has(op: &Op, _: DType) -> bool {
     match op {
         Op::Unary(UnaryOp::Sigmoid | UnaryOp::Rsqrt) | Op::Sort { .. } => false,
         Op::Scan { op, .. } => *op == ReduceOp::Sum,
-        Op::CachedAttention { window, cap, .. } => *window == 0 && cap.get() == 0.0,
+        Op::CachedAttention(CachedAttention { window, cap, .. }) => *window == 0 && cap.get() == 0.0,
         _ => op.is_primitive() || *op == Op::Softmax,
     }
 }

@@ -1,7 +1,7 @@
 //! The loops of each kind of group. Each template gives the number of programs to launch.
 
 use flowg_compile::schedule::{Branch, Sink, Template};
-use flowg_ir::{Combiner, DType, Dim, Node, Op, Precision, ReduceOp};
+use flowg_ir::{CachedAttention, Combiner, DType, Dim, Node, Op, Precision, ReduceOp};
 
 use super::elements::adds_atomically;
 use super::kernel::Kernel;
@@ -81,14 +81,14 @@ impl<'a> Kernel<'a> {
             Sink::Scatter(_, Combiner::Add) if adds_atomically(dtype) => None,
             Sink::Scatter(node, _) => Some(self.shape(self.node(node).operands()[2]).len()),
         };
-        let (turns, parallel) = shape.split_at(serial.unwrap_or(0));
+        let (ordered, parallel) = shape.split_at(serial.unwrap_or(0));
         let (size, count) = (side(&elements(parallel), 1, TILE), self.count(parallel));
         let flat = self.val(format!("{program} * {size} + tl.arange(0, {size})"));
-        let (mask, folded) = (self.val(format!("{flat} < {count}")), [elements(turns), elements(parallel)]);
+        let (mask, folded) = (self.val(format!("{flat} < {count}")), [elements(ordered), elements(parallel)]);
         if serial.is_some() {
-            let end = self.count(turns);
-            self.repeat(&end, 1, |k, turn| {
-                k.write(branch, &folded, &[turn.into(), flat], &mask);
+            let end = self.count(ordered);
+            self.repeat(&end, 1, |k, iteration| {
+                k.write(branch, &folded, &[iteration.into(), flat], &mask);
                 k.line("tl.debug_barrier()");
             });
         } else {
@@ -182,7 +182,7 @@ impl<'a> Kernel<'a> {
         programs
     }
 
-    /// For a product's batch, rows and columns: how many tiles there are, and their side.
+    /// For a matmul's batch, rows and columns: how many tiles there are, and their side.
     fn tiles(&self, branch: &Branch) -> [(Dim, i64); 3] {
         let node = self.node(branch.anchors[0]);
         let (ty, batch) = (self.graph.ty(node.results()[0]), self.shape(node.operands()[1]).len() - 2);
@@ -196,7 +196,7 @@ impl<'a> Kernel<'a> {
         ]
     }
 
-    /// The product of two tiles, which are zero where they do not exist.
+    /// The matmul of two tiles, which are zero where they do not exist.
     fn dot(a: &str, b: &str, dtype: DType, precision: Precision) -> String {
         match precision {
             _ if dtype != DType::F32 => {
@@ -226,23 +226,20 @@ impl<'a> Kernel<'a> {
 
         let zeros =
             format!("tl.zeros([{height}, {width}], tl.{}32)", if ty.dtype() == DType::F32 { "float" } else { "int" });
-        let products: Vec<_> =
-            branch.anchors.iter().map(|&anchor| (self.node(anchor), self.variable(&zeros))).collect();
+        let sums: Vec<_> = branch.anchors.iter().map(|&anchor| (self.node(anchor), self.variable(&zeros))).collect();
         let step = side(&self.shape(left)[last], LEAST_DOT, if ty.dtype() == DType::F32 { 32 } else { LEAST_DOT });
         self.repeat(&ends[2], step, |k, first| {
             let [down, along] = [0, 1].map(|axis| k.span(axis, first, step, &ends[2]));
             let a = k.masked(left, &inserted(&outer, last, &along.index), &rows, &along);
-            for (node, sum) in &products {
-                let &Op::MatMul { transpose_b, precision } = node.op() else {
-                    unreachable!("the anchors are products")
-                };
+            for (node, sum) in &sums {
+                let &Op::MatMul { transpose_b, precision } = node.op() else { unreachable!("the anchors are matmuls") };
                 let matrix =
                     if transpose_b { [&columns, &down] } else { [&down, &columns] }.map(|span| span.index.clone());
                 let b = k.masked(node.operands()[1], &[&batch[..], &matrix].concat(), &down, &columns);
                 k.line(&format!("{sum} += {}", Self::dot(&a, &b, ty.dtype(), precision)));
             }
         });
-        for (node, sum) in products {
+        for (node, sum) in sums {
             let result = self.narrow(&sum, ty.dtype());
             self.held.insert(node.results()[0], result);
         }
@@ -300,7 +297,7 @@ impl<'a> Kernel<'a> {
             }
         };
         let precision = |node: &Node| match node.op() {
-            Op::MatMul { precision, .. } | Op::CachedAttention { precision, .. } => *precision,
+            Op::MatMul { precision, .. } | Op::CachedAttention(CachedAttention { precision, .. }) => *precision,
             _ => Precision::Exact,
         };
         let q = self.masked(query, &inserted(&outer, rank - 1, &features.index), &rows, &features);
@@ -314,7 +311,7 @@ impl<'a> Kernel<'a> {
             let key = k.masked(keys, &entry(&slots, &features_down, by_rows), &features_down, &slots);
             let products = k.val(Self::dot(&q, &key, DType::F32, precision(scores.unwrap_or(node))));
             let logits = match (plain, node.op()) {
-                (None, Op::CachedAttention { scale, .. }) => {
+                (None, Op::CachedAttention(CachedAttention { scale, .. })) => {
                     format!("{products} * {}", k.literal(scale.get().into(), DType::F32))
                 }
                 _ => {

@@ -1,12 +1,11 @@
-//! Convolutions, as windows times weights.
+//! Convolutions. Images go channels-last, and weights into the layout that the decomposition reads as it lies.
 
-use flowg_ir::Dim;
-
-use super::plus;
-use super::window::{Slide, overlapped, padded, windows};
-use crate::error::require;
-use flowg_ir::dims;
+use flowg_ir::trace::window::Slide;
 use flowg_ir::trace::{Expr, Result};
+use flowg_ir::{Conv, ConvTranspose, Dim, Op, WeightLayout, Window};
+
+use super::{plus, window};
+use crate::error::require;
 
 /// `[N, C, spatial..]` under weights `[M, C / groups, kernel..]`.
 #[derive(Clone)]
@@ -14,33 +13,21 @@ pub(crate) struct Convolution<'g> {
     pub x: Expr<'g>,
     pub weights: Expr<'g>,
     pub bias: Option<Expr<'g>>,
-    pub slides: Vec<Slide>,
+    pub window: Window,
     pub groups: i64,
 }
 
 impl<'g> Convolution<'g> {
-    pub(crate) fn lower(&self) -> Result<Expr<'g>> {
-        let (zero, channels) = (self.x.like(0), self.weights.dim(1) * self.groups);
-        let agree = self.x.tracer.assume_equal(&self.x.dim(1), &channels);
-        require!(agree, "input has {} channels, weights expect {channels}", self.x.dim(1));
-        let x = self.x.channels_last().slice(self.x.last(), 0, channels);
-        Ok(self.weigh(windows(padded(x, &self.slides, zero), &self.slides, zero)))
+    pub(crate) fn slides(&self) -> Result<Vec<Slide>> {
+        window::slides(self.x.tracer, &self.window, &self.x.split_shape(2).1)
     }
 
-    /// From `[N, places.., K, C]` to `[N, M, places..]`.
-    pub(crate) fn weigh(&self, patches: Expr<'g>) -> Expr<'g> {
-        let (filters, within) = (self.weights.dim(0), self.slides.len() + 1);
-        let rows = self.weights.channels_last().merge(1..self.weights.rank());
-        let sums = if self.groups == 1 {
-            patches.merge(within..within + 2).times_transposed(rows)
-        } else if self.weights.dim(1) == 1.into() {
-            (patches.repeat(within + 1, filters.floor_div(&self.groups.into())) * rows.swap_last()).sum(within)
-        } else {
-            let grouped = patches.merge(0..within).unmerge(2, self.groups).move_axis(2, 0).merge(2..4);
-            let sums = grouped.times_transposed(rows.unmerge(0, self.groups)).move_axis(0, 1);
-            sums.reshape([patches.split_shape(within).0, dims![filters]].concat())
-        };
-        plus(sums, self.bias.map(|bias| bias.fit(&[filters]))).channels_first()
+    pub(crate) fn lower(&self) -> Result<Expr<'g>> {
+        self.slides()?;
+        let (filters, channels) = (self.filters()?, self.weights.dim(1) * self.groups);
+        let is_depthwise = self.groups > 1 && self.weights.dim(1) == 1.into();
+        let layout = if is_depthwise { WeightLayout::Hwio } else { WeightLayout::Ohwi };
+        self.push(Op::Conv(self.attributes(layout).into()), layout, [channels, filters])
     }
 
     /// `(result - mean) * factor + bias`, each of which has one number for each filter, folded into constant weights.
@@ -52,24 +39,35 @@ impl<'g> Convolution<'g> {
         })
     }
 
-    /// The transposed convolution onto axes of `lengths`. Its weights are `[C, M / groups, kernel..]`.
-    pub(crate) fn transposed(&self, lengths: &[Dim]) -> Result<Expr<'g>> {
-        let Self { x, weights, groups, .. } = *self;
-        let agree = x.rank() == weights.rank() && x.tracer.assume_equal(&x.dim(1), &weights.dim(0));
-        require!(agree, "input {} does not suit the weights {}", x.ty(), weights.ty());
-        let (places, kernel) = (x.split_shape(2).1, weights.split_shape(2).1);
-        // Each place gives a whole window of each filter: [G, kernel.. * M / G, C / G].
-        let rows = weights.channels_last().merge(1..weights.rank()).unmerge(0, groups).swap_last();
-        let pixels = x.channels_last().merge(0..x.last());
-        let products = match groups {
-            1 => pixels.times_transposed(rows.squeeze(0)),
-            _ => {
-                let grouped = pixels.unmerge(1, groups).move_axis(1, 0).times_transposed(rows);
-                grouped.unmerge(2, kernel.iter().product::<Dim>()).move_axis(0, 2)
-            }
-        };
-        let filters = weights.dim(1) * groups;
-        let spread = products.reshape([dims![x.dim(0)], places, kernel, dims![filters]].concat());
-        Ok(plus(overlapped(spread, &self.slides, lengths), self.bias.map(|bias| bias.fit(&[filters]))).channels_first())
+    /// The transposed convolution, cut to `lengths` from `starts` on. The window's own padding does not count.
+    pub(crate) fn transposed(&self, starts: Vec<Dim>, lengths: Vec<Dim>) -> Result<Expr<'g>> {
+        let mut conv = self.attributes(WeightLayout::Hwio);
+        conv.window.pads.clear();
+        let (layout, channels) = (conv.layout, [self.filters()?, self.weights.dim(1) * self.groups]);
+        let attributes = ConvTranspose::default().conv(conv).starts(starts).lengths(lengths);
+        self.push(Op::ConvTranspose(attributes.into()), layout, channels)
+    }
+
+    /// The weights' first axis, as a multiple of the groups.
+    fn filters(&self) -> Result<Dim> {
+        let filters = self.weights.dim(0).floor_div(&self.groups.into()) * self.groups;
+        let divides = self.x.tracer.assume_equal(&filters, &self.weights.dim(0));
+        require!(divides, "the weights {} do not fall into {} groups", self.weights.ty(), self.groups);
+        Ok(filters)
+    }
+
+    fn attributes(&self, layout: WeightLayout) -> Conv {
+        Conv::default().window(self.window.clone()).groups(self.groups as u32).channels_last(true).layout(layout)
+    }
+
+    /// Adds an operation from `taken` channels to `given` ones.
+    fn push(&self, op: Op, layout: WeightLayout, [taken, given]: [Dim; 2]) -> Result<Expr<'g>> {
+        let Self { x, weights, bias, .. } = *self;
+        require!(x.rank() == weights.rank(), "input {} does not suit the weights {}", x.ty(), weights.ty());
+        require!(x.tracer.assume_equal(&x.dim(1), &taken), "input has {} channels, weights expect {taken}", x.dim(1));
+        let weights = weights.slice(0, 0, self.filters()?).transpose(layout.order(weights.rank()));
+        let mut operands = vec![x.channels_last().slice(x.last(), 0, taken), weights];
+        operands.extend(bias.map(|bias| bias.fit(&[given])));
+        Ok(x.tracer.push(op, &operands).channels_first())
     }
 }

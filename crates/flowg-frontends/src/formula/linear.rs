@@ -1,11 +1,11 @@
-//! Matrix products and Einstein sums.
+//! Matmuls and Einstein sums.
 
 use flowg_ir::Dim;
 
 use crate::error::require;
 use flowg_ir::trace::{Expr, Result};
 
-/// NumPy's product, in which either operand may be a vector.
+/// NumPy's matmul, in which either operand may be a vector.
 pub(crate) fn matmul<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<Expr<'g>> {
     let agree =
         a.rank() > 0 && b.rank() > 0 && a.tracer.assume_equal(&a.dim(a.last()), &b.dim(b.rank().saturating_sub(2)));
@@ -82,7 +82,7 @@ impl<'g> Term<'g> {
         self.x.transpose(labels.iter().filter_map(|label| self.axis(label)))
     }
 
-    /// One matrix product, which sums over the shared axes that are not `needed`.
+    /// One matmul, which sums over the shared axes that are not `needed`.
     fn times(self, other: Self, needed: &[Label]) -> Self {
         let other = other.keeping(&[needed, &self.labels].concat());
         let own = self.keeping(&[needed, &other.labels].concat());

@@ -1,7 +1,7 @@
 //! ONNX models.
 //!
-//! Most models have one graph for all inputs, with symbols for their sizes: [`Source::general`]. Where the value of an
-//! input decides a shape that has no bound, [`Source::particular`] gives the graph for one set of inputs.
+//! Most models have one dynamic graph for all inputs, with symbols for their sizes: [`Source::general`]. Where the value of an
+//! input decides a shape that has no bound, [`Source::particular`] gives a graph specialized to one set of inputs.
 //!
 //! ```no_run
 //! use flowg_frontends::onnx::{General, Source};
@@ -62,7 +62,7 @@ pub struct Source {
     symbols: Vec<Symbol>,
 }
 
-/// What a graph takes upon itself beyond the general one.
+/// What a graph takes upon itself beyond the dynamic one.
 #[derive(Clone, Copy, Default)]
 struct Reach {
     computes_axes: bool,
@@ -80,7 +80,7 @@ enum Defaults {
     FixedInputs,
 }
 
-/// A model's graph for one set of inputs. It may give wrong results for any others.
+/// A model's graph, specialized to one set of inputs. It may give wrong results for any others.
 pub struct Particular {
     module: Module,
     inputs: Vec<Tensor>,
@@ -190,7 +190,7 @@ impl Source {
         &self.symbols
     }
 
-    /// The graph for all inputs whose sizes agree with `fixed` and meet the module's assumptions, if there is one.
+    /// The dynamic graph for all inputs whose sizes agree with `fixed` and meet the module's assumptions, if there is one.
     pub fn general(&self, fixed: &Bindings) -> crate::Result<General> {
         self.for_all_inputs(fixed, Reach::default())
     }
@@ -247,7 +247,7 @@ impl Source {
             }
             let entropy = tracer.push(Op::Entropy, &[]);
             let (results, layouts) = self.lower(&tracer, reach, entropy, |port| match self.default_of(port) {
-                None => port.general(&tracer, fixed, reach.narrow_ports).map(Some),
+                None => port.dynamic(&tracer, fixed, reach.narrow_ports).map(Some),
                 Some(_) if reach.defaults == Defaults::Constants || !port.is_plain() => Ok(None),
                 Some(default) => {
                     Ok(Some(port.with_default(&tracer, fixed, default, reach.defaults == Defaults::FixedInputs)))
@@ -283,7 +283,7 @@ impl Source {
             };
             let (results, layouts) = self.lower(&tracer, Reach::default(), entropy, |port| {
                 match given.iter().find(|(name, _)| name == port.name()) {
-                    Some((_, datum)) => port.particular(&tracer, datum, &mut inputs).map(Some),
+                    Some((_, datum)) => port.specialized(&tracer, datum, &mut inputs).map(Some),
                     None if port.has_default() => Ok(None),
                     None if port.declared.has_optional_type() => Ok(Some(Item::Absent)),
                     None => refuse!(Malformed, "input {port} is missing"),

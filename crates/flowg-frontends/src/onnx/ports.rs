@@ -60,7 +60,7 @@ impl Port {
     }
 
     /// The input for any value, with the symbols in `fixed` replaced. If `widened`, narrow values come as f32.
-    pub(super) fn general<'g>(&self, tracer: &'g Tracer, fixed: &Bindings, widened: bool) -> Result<Item<'g>> {
+    pub(super) fn dynamic<'g>(&self, tracer: &'g Tracer, fixed: &Bindings, widened: bool) -> Result<Item<'g>> {
         let input = |ty: Type| {
             tracer.input(&self.name, ty.map_dims(|dim| dim.substitute(|symbol| fixed.get(symbol).map(Dim::from))), None)
         };
@@ -88,7 +88,7 @@ impl Port {
     }
 
     /// The input for one value, whose tensors are added to `tensors`.
-    pub(super) fn particular<'g>(
+    pub(super) fn specialized<'g>(
         &self,
         tracer: &'g Tracer,
         datum: &Datum,

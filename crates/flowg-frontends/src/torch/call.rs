@@ -16,6 +16,8 @@ use flowg_ir::trace::{Expr, Result, Tracer};
 pub(super) enum Item<'g> {
     None,
     Tensor(Expr<'g>),
+    /// A tensor of complex numbers, with their two parts along one more axis.
+    Complex(Expr<'g>),
     /// One of Python's, at rank 0.
     Number(Expr<'g>),
     List(Vec<Item<'g>>),
@@ -28,8 +30,13 @@ impl<'g> Item<'g> {
     pub(super) fn value(&self) -> Option<Expr<'g>> {
         if let Self::Tensor(x) | Self::Number(x) = self { Some(*x) } else { None }
     }
+
+    pub(super) fn is_complex(&self) -> bool {
+        matches!(self, Self::Complex(_)) || matches!(self, Self::List(items) if items.iter().any(Self::is_complex))
+    }
 }
 
+#[derive(Clone)]
 pub(super) struct Given<'g> {
     pub name: &'g str,
     pub item: Item<'g>,
@@ -37,6 +44,7 @@ pub(super) struct Given<'g> {
     pub was_read: Cell<bool>,
 }
 
+#[derive(Clone)]
 pub(super) struct Call<'a, 'g> {
     pub tracer: &'g Tracer,
     pub scope: &'a Scope<'g>,
@@ -73,7 +81,7 @@ impl<'g> Call<'_, 'g> {
 
     fn value(&self, name: &str, item: &Item<'g>) -> Expr<'g> {
         item.value().unwrap_or_else(|| {
-            self.fault(name, "a tensor or a number");
+            self.fault(name, if item.is_complex() { "real" } else { "a tensor or a number" });
             self.tracer.placeholder()
         })
     }
@@ -85,6 +93,16 @@ impl<'g> Call<'_, 'g> {
     /// The first argument, as it is.
     pub(super) fn x(&self) -> Expr<'g> {
         self.nth(0)
+    }
+
+    /// The first argument as it lies, if it is complex too.
+    pub(super) fn stored(&self) -> Expr<'g> {
+        if let Item::Complex(z) = self.at(0) { z } else { self.x() }
+    }
+
+    /// Whether only one of the first argument and the first result is complex.
+    pub(super) fn changes_kind(&self) -> bool {
+        self.results.iter().flatten().next().is_some_and(|meta| meta.is_complex() != self.at(0).is_complex())
     }
 
     pub(super) fn tensor(&self, name: &str) -> Expr<'g> {
@@ -108,9 +126,10 @@ impl<'g> Call<'_, 'g> {
         self.items(name).iter().map(|item| self.value(name, item)).collect()
     }
 
-    /// The element type of the first result, which settles PyTorch's promotions.
+    /// The element type of the first result or of its parts, which settles PyTorch's promotions.
     pub(super) fn dtype(&self) -> DType {
-        let dtype = self.results.first().copied().flatten().map_or_else(|| Ok(self.x().dtype()), TensorMeta::dtype);
+        let dtype =
+            self.results.first().copied().flatten().map_or_else(|| Ok(self.stored().dtype()), TensorMeta::part_dtype);
         dtype.map_err(|fault| self.tracer.fail(fault)).unwrap_or(DType::F32)
     }
 

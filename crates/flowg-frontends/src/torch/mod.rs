@@ -94,7 +94,7 @@ impl Source {
         &self.ports.symbols
     }
 
-    /// The graph for all inputs whose sizes agree with `fixed` and meet the module's assumptions, if there is one.
+    /// The dynamic graph for all inputs whose sizes agree with `fixed` and meet the module's assumptions, if there is one.
     pub fn general(&self, fixed: &Bindings) -> crate::Result<General> {
         General::of(self.import(fixed, Changing::new()), &self.path)
     }
@@ -161,6 +161,10 @@ impl Source {
             });
         }
 
+        for name in graph.outputs.iter().filter_map(schema::Argument::name) {
+            let dtype = graph.tensor_values.get(name).map(schema::TensorMeta::dtype).transpose();
+            dtype.map_err(|fault| fault.within(format_args!("output {name:?}")))?;
+        }
         let results = import.run(graph, inputs)?;
         require!(
             results.len() == signature.output_specs.len(),

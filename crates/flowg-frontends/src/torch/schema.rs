@@ -244,12 +244,21 @@ impl TensorMeta {
         Ok(match self.dtype {
             _ if self.layout != STRIDED => refuse!(Unsupported, "sparse tensors are not supported"),
             code @ 1..=8 => [U8, I8, I16, I32, I64, F16, F32, F64][code as usize - 1],
-            9..=11 => refuse!(Unsupported, "tensors of complex numbers are not supported"),
+            9..=11 => refuse!(Unsupported, "an input, a weight or an output cannot be complex; use torch.view_as_real"),
             12 => Bool,
             13 => BF16,
             28 => U16,
             code => refuse!(Unsupported, "element type {code} is not supported"),
         })
+    }
+
+    pub(super) fn is_complex(&self) -> bool {
+        (9..=11).contains(&self.dtype)
+    }
+
+    /// The type of its elements or, if they are complex, of their parts.
+    pub(super) fn part_dtype(&self) -> Result<DType> {
+        if self.is_complex() { Ok([DType::F16, DType::F32, DType::F64][self.dtype as usize - 9]) } else { self.dtype() }
     }
 
     /// Whether, for the example inputs, the elements lie in row-major order with no gaps when the axes are so ordered.

@@ -68,7 +68,7 @@ fn each_node<'g>(graph: &'g Graph, visit: &mut impl FnMut(&'g Node)) {
 pub(super) fn check_operators(graph: &Graph) -> Result<()> {
     let mut missing = BTreeMap::new();
     each_node(graph, &mut |node| {
-        if ops::find(operator(node).0).is_none()
+        if ops::find(operator(node).0).or(ops::find_complex(operator(node).0)).is_none()
             && !node.target.ends_with(WRAPPERS[0])
             && !node.target.ends_with(WRAPPERS[1])
         {
@@ -97,6 +97,8 @@ pub(super) struct Import<'g> {
     writes: bool,
     /// Whether it has an LSTM, whose last states PyTorch may record with one axis too many.
     has_lstm: bool,
+    /// Whether any of its tensors has floats of 64 bits.
+    pub has_f64: bool,
 }
 
 impl<'g> Import<'g> {
@@ -105,7 +107,8 @@ impl<'g> Import<'g> {
         each_node(graph, &mut |node| {
             (writes, has_lstm) = (writes || operator(node).1, has_lstm || operator(node).0 == "lstm")
         });
-        Rc::new(Self { tracer, meanings, convolutions: RefCell::default(), writes, has_lstm })
+        let has_f64 = graph.tensor_values.values().any(|meta| meta.part_dtype() == Ok(DType::F64));
+        Rc::new(Self { tracer, meanings, convolutions: RefCell::default(), writes, has_lstm, has_f64 })
     }
 
     /// Takes margins not to be negative, as PyTorch's `words` demand.
@@ -153,6 +156,14 @@ impl<'g> Import<'g> {
     }
 }
 
+fn lowering(call: &Call<'_, '_>) -> Result<ops::Operator> {
+    let takes_complex = call.arguments.iter().any(|given| given.item.is_complex());
+    let is_complex = takes_complex || call.results.iter().flatten().any(|meta| meta.is_complex());
+    let found = if is_complex { ops::find_complex(call.name) } else { ops::find(call.name) };
+    let kind = if is_complex { "complex" } else { "real" };
+    found.ok_or_else(|| Fault::Unsupported(format!("the operator is not supported for {kind} numbers")))
+}
+
 /// The names of one graph.
 pub(super) struct Scope<'g> {
     pub import: Rc<Import<'g>>,
@@ -176,7 +187,11 @@ impl<'g> Scope<'g> {
         let tracer = self.import.tracer;
         let named = |name: &str| {
             let variable = self.lookup(name)?;
-            variable.read().map(if variable.is_number { Item::Number } else { Item::Tensor })
+            variable.read().map(match self.meta(Some(name)) {
+                Some(meta) if meta.is_complex() => Item::Complex,
+                _ if variable.is_number => Item::Number,
+                _ => Item::Tensor,
+            })
         };
         let int = |value: &i64| Item::Number(tracer.literal(*value, DType::I64));
         let float = |value: &super::schema::Float| Ok(Item::Number(tracer.literal(value.value()?, DType::F64)));
@@ -205,12 +220,14 @@ impl<'g> Scope<'g> {
     /// A result in the type that PyTorch found, whose fixed lengths it must have.
     fn typed(&self, value: Expr<'g>, meta: Option<&TensorMeta>) -> Result<Expr<'g>> {
         let Some(meta) = meta else { return Ok(value) };
-        if self.import.has_lstm && meta.sizes.len() > value.rank() {
+        if self.import.has_lstm && meta.sizes.len() > value.rank() && !meta.is_complex() {
             return Ok(value.cast(meta.dtype()?));
         }
         let length =
             |(axis, size): (usize, &super::schema::Size)| size.fixed().map_or_else(|| value.dim(axis), Dim::from);
-        Ok(value.fit(&Vec::from_iter(meta.sizes.iter().enumerate().map(length))).cast(meta.dtype()?))
+        let shape: Vec<_> =
+            meta.sizes.iter().enumerate().map(length).chain(meta.is_complex().then(|| 2.into())).collect();
+        Ok(value.fit(&shape).cast(meta.part_dtype()?))
     }
 
     fn wrap(&self, node: &'g Node) -> Result<Vec<Rc<Variable<'g>>>> {
@@ -226,13 +243,13 @@ impl<'g> Scope<'g> {
 
     fn call(&self, node: &'g Node, results: Vec<Option<&'g TensorMeta>>) -> Result<Vec<Rc<Variable<'g>>>> {
         let (name, in_place) = operator(node);
-        let Some(operator) = ops::find(name) else { refuse!(Unsupported, "the operator is not supported") };
         let given = |input: &'g super::schema::NamedArgument| {
             let (name, was_read) = (&*input.name, IDLE.contains(&&*input.name).into());
             Ok(Given { name, item: self.item(&input.arg)?, meta: self.meta(input.arg.name()), was_read })
         };
         let arguments = node.inputs.iter().map(given).collect::<Result<_>>()?;
         let mut call = Call { tracer: self.import.tracer, scope: self, name, arguments, results };
+        let operator = lowering(&call)?;
         let values = operator.lower(&call)?;
         call.tracer.check()?;
         if let Some(given) =
@@ -249,10 +266,13 @@ impl<'g> Scope<'g> {
                 target.write(value.fit(&target.read()?.shape()));
                 Ok(vec![target.clone()])
             }
-            (Some(source), sharing @ (Sharing::Views | Sharing::Perhaps), _) if self.import.writes => {
-                call.arguments[0].item = Item::Tensor(source.positions());
+            (Some(source), sharing @ (Sharing::Views | Sharing::Perhaps | Sharing::Lazily), _)
+                if self.import.writes =>
+            {
+                let kind = if call.at(0).is_complex() { Item::Complex } else { Item::Tensor };
+                call.arguments[0].item = kind(source.positions());
                 let view = |(&value, at): (&Expr<'g>, Expr<'g>)| {
-                    source.view(value, at.fit(&value.shape()), sharing == Sharing::Perhaps)
+                    source.view(value, at.fit(&value.shape()), sharing != Sharing::Views)
                 };
                 Ok(values.iter().zip(operator.lower(&call)?).map(view).collect())
             }

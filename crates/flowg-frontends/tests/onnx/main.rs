@@ -1,4 +1,4 @@
-//! The ONNX importer on models written here. Operators are checked against outside results by `scripts/test`.
+//! The ONNX importer on models written here. Operators are checked against outside results in `tests/onnx`.
 
 mod model;
 mod refusals;
@@ -18,7 +18,7 @@ fn a_chain_of_shape_operators_folds_to_symbols() {
     let graph =
         Graph::giving("y").input("x", FLOAT, "batch length 6").ints("first", &[1], &[0]).ints("rest", &[2], &[-1, 3]);
     let graph = graph.nodes("s = Shape x; n = Gather s first").with("to = Concat n rest", vec![int("axis", 0)]);
-    let module = general(&graph.nodes("y = Reshape x to").model());
+    let module = dynamic(&graph.nodes("y = Reshape x to").model());
     let main = &module.functions()[0];
     assert_eq!(main.ty(main.outputs()[0].1).to_string(), "f32[batch, 2*length, 3]");
     assert_eq!(main.nodes().len(), 1);
@@ -28,7 +28,7 @@ fn a_chain_of_shape_operators_folds_to_symbols() {
 fn a_slice_by_a_symbol_records_its_assumption() {
     let graph =
         Graph::giving("y").input("x", FLOAT, "T").floats("table", &[3], &[10.0, 20.0, 30.0]).ints("zero", &[1], &[0]);
-    let module = general(&graph.nodes("s = Shape x; part = Slice table zero s; y = Add x part").model());
+    let module = dynamic(&graph.nodes("s = Shape x; part = Slice table zero s; y = Add x part").model());
     assert_eq!(module.metadata().texts(ASSUMPTIONS_KEY).unwrap(), ["-T + 3"]);
     assert_eq!(run(&module, &[vector(&[1.0, 2.0])])[0].to_f32(), [11.0, 22.0]);
 }
@@ -40,8 +40,8 @@ fn batch_norm_folds_into_the_weights_and_layers_stay_channels_last() {
         graph.floats("scale", &[2], &[4.0, 6.0]).floats("ones", &[2], &[1.0; 2]).floats("variance", &[2], &[4.0; 2]);
     let exact = vec![attribute("epsilon", AttributeType::FLOAT)];
     let graph = graph.nodes("a = Conv x w").with("b = BatchNormalization a scale ones ones variance", exact);
-    let module = general(&graph.nodes("c = Relu b; y = Conv c w").model());
-    assert_eq!([count(&module, "matmul"), count(&module, "mul"), count(&module, "transpose")], [2, 0, 2]);
+    let module = dynamic(&graph.nodes("c = Relu b; y = Conv c w").model());
+    assert_eq!([count(&module, "conv"), count(&module, "mul"), count(&module, "transpose")], [2, 0, 2]);
     // The pixels (1, 0) and (0, 1) become (1, 7) and (3, 10) after the norm.
     let x = Tensor::from_f32([1, 2, 1, 2], &[1.0, 0.0, 0.0, 1.0]).unwrap();
     assert_eq!(run(&module, &[x])[0].to_f32(), [15.0, 23.0, 31.0, 49.0]);
@@ -50,7 +50,7 @@ fn batch_norm_folds_into_the_weights_and_layers_stay_channels_last() {
 #[test]
 fn integers_stay_exact_past_53_bits() {
     let graph = Graph::giving("y").ints("a", &[1], &[(1 << 62) + 1]).ints("b", &[], &[2]).nodes("y = Add a b");
-    let y = run(&general(&graph.model()), &[]).remove(0);
+    let y = run(&dynamic(&graph.model()), &[]).remove(0);
     assert_eq!((y.dtype(), y.to_i64()), (DType::I64, vec![(1 << 62) + 3]));
 }
 
@@ -60,10 +60,10 @@ fn a_loop_on_data_has_one_graph_for_all_inputs() {
     let body = subgraph("body", body.nodes("twice = Add v v; more = Less twice limit"));
     let graph = Graph::giving("y").input("x", FLOAT, "1").floats("limit", &[], &[20.0]).ints("most", &[], &[99]);
     let model = graph.nodes("start = Less x limit").with("y = Loop most start x", vec![body]).model();
-    let module = general(&model);
+    let module = dynamic(&model);
     assert_eq!(count(&module, "while"), 1);
     for (x, y) in [(3.0, 24.0), (11.0, 22.0), (50.0, 50.0)] {
-        assert_eq!(run_particular(&model, &[("x", vector(&[x]))]), [[y]]);
+        assert_eq!(run_specialized(&model, &[("x", vector(&[x]))]), [[y]]);
         assert_eq!(run(&module, &[vector(&[x])])[0].to_f32(), [y]);
     }
 }
@@ -72,8 +72,8 @@ fn a_loop_on_data_has_one_graph_for_all_inputs() {
 fn an_initializer_is_the_default_of_its_input() {
     let graph = Graph::giving("y").input("x", FLOAT, "1").input("k", FLOAT, "1").floats("k", &[1], &[2.0]);
     let model = graph.nodes("y = Mul x k").model();
-    assert_eq!(run(&general(&model), &[vector(&[3.0])])[0].to_f32(), [6.0]);
-    assert_eq!(run_particular(&model, &[("x", vector(&[3.0])), ("k", vector(&[5.0]))]), [[15.0]]);
+    assert_eq!(run(&dynamic(&model), &[vector(&[3.0])])[0].to_f32(), [6.0]);
+    assert_eq!(run_specialized(&model, &[("x", vector(&[3.0])), ("k", vector(&[5.0]))]), [[15.0]]);
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn a_function_takes_attributes_from_its_call_or_its_defaults() {
     let graph = Graph::giving("y z").input("x", FLOAT, "1").nodes("y = Leak x");
     let mut model = graph.with("z = Leak x", vec![slope("slope", 0.25)]).model();
     model.functions.push(function);
-    assert_eq!(run_particular(&model, &[("x", vector(&[-8.0]))]), [[-4.0], [-2.0]]);
+    assert_eq!(run_specialized(&model, &[("x", vector(&[-8.0]))]), [[-4.0], [-2.0]]);
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn a_long_chain_listed_backwards_imports_without_recursion() {
     const LENGTH: usize = 30_000;
     let graph = Graph::giving(&format!("v{LENGTH}")).input("v0", FLOAT, "1");
     let graph = (0..LENGTH).rev().fold(graph, |graph, index| graph.nodes(&format!("v{} = Add v{index} v0", index + 1)));
-    assert_eq!(run(&general(&graph.model()), &[vector(&[1.0])])[0].to_f32(), [LENGTH as f32 + 1.0]);
+    assert_eq!(run(&dynamic(&graph.model()), &[vector(&[1.0])])[0].to_f32(), [LENGTH as f32 + 1.0]);
 }
 
 #[test]
@@ -111,15 +111,15 @@ fn every_narrow_float_survives_a_cast_to_its_own_type() {
     for (narrow, code) in [(F8E4M3, 17), (F8E4M3Uz, 18), (F8E5M2, 19), (F8E5M2Uz, 20), (F4E2M1, 23), (F8E8M0, 24)] {
         let values: Vec<_> = (0..=255).map(|code| narrow.value(code)).filter(|value| value.is_finite()).collect();
         let model = Graph::giving("y").input("x", FLOAT, "N").with("y = Cast x", vec![int("to", code)]).model();
-        assert_eq!(run_particular(&model, &[("x", vector(&values))]), [values], "{narrow}");
+        assert_eq!(run_specialized(&model, &[("x", vector(&values))]), [values], "{narrow}");
     }
 }
 
 #[test]
-fn each_turn_of_a_loop_draws_other_random_numbers() {
+fn each_iteration_of_a_loop_draws_other_random_numbers() {
     let body = Graph::giving("go drawn").input("i", INT64, "").input("go", 9, "").nodes("drawn = RandomUniformLike x");
     let graph = Graph::giving("y").input("x", FLOAT, "1").ints("most", &[], &[40]).nodes("yes = Equal most most");
-    let module = general(&graph.with("y = Loop most yes", vec![subgraph("body", body)]).model());
+    let module = dynamic(&graph.with("y = Loop most yes", vec![subgraph("body", body)]).model());
     let mut drawn = run(&module, &[vector(&[0.0])])[0].to_f32();
     drawn.sort_by(f32::total_cmp);
     drawn.dedup();
@@ -127,12 +127,12 @@ fn each_turn_of_a_loop_draws_other_random_numbers() {
 }
 
 #[test]
-fn what_the_data_selects_can_be_cut_and_ranked_in_the_general_graph() {
+fn what_the_data_selects_can_be_cut_and_ranked_in_the_dynamic_graph() {
     let graph =
         Graph::giving("rest best").input("x", FLOAT, "N").ints("one", &[1], &[1]).ints("end", &[1], &[i64::MAX]);
     let graph = graph.floats("zero", &[], &[0.0]).ints("three", &[1], &[3]);
     let graph = graph.nodes("keep = Greater x zero; kept = Compress x keep; rest = Slice kept one end");
-    let module = general(&graph.nodes("count = Shape kept; k = Min count three; best = TopK kept k").model());
+    let module = dynamic(&graph.nodes("count = Shape kept; k = Min count three; best = TopK kept k").model());
     let results = |x: &[f32]| run(&module, &[vector(x)]).iter().map(Tensor::to_f32).collect::<Vec<_>>();
     assert_eq!(results(&[2.0, -1.0, 5.0, 1.0, 4.0]), [[5.0, 1.0, 4.0], [5.0, 4.0, 2.0]]);
     assert_eq!(results(&[-2.0, 7.0]), [vec![], vec![7.0]]);
@@ -140,7 +140,7 @@ fn what_the_data_selects_can_be_cut_and_ranked_in_the_general_graph() {
 }
 
 #[test]
-fn the_exported_graph_computes_what_each_particular_one_is_told() {
+fn the_exported_graph_computes_what_each_specialized_one_is_told() {
     fn axes(rng: &mut fastrand::Rng, rank: i64, count: usize) -> Vec<i64> {
         let mut all = Vec::from_iter(0..rank);
         rng.shuffle(&mut all);

@@ -98,7 +98,7 @@ pub(crate) fn open(model: &ModelProto) -> flowg_frontends::Result<Source> {
     Source::from_bytes("test.onnx", model.write_to_bytes().unwrap().into())
 }
 
-pub(crate) fn general(model: &ModelProto) -> Module {
+pub(crate) fn dynamic(model: &ModelProto) -> Module {
     match open(model).unwrap().general(&Bindings::new()).unwrap() {
         General::Graph(module) => module,
         General::Undetermined(reason) => panic!("{reason}"),
@@ -114,7 +114,7 @@ pub(crate) fn run(module: &Module, inputs: &[Tensor]) -> Vec<Tensor> {
 }
 
 /// The values of the outputs, through the graph for these inputs.
-pub(crate) fn run_particular(model: &ModelProto, given: &[(&str, Tensor)]) -> Vec<Vec<f32>> {
+pub(crate) fn run_specialized(model: &ModelProto, given: &[(&str, Tensor)]) -> Vec<Vec<f32>> {
     let given: Vec<_> = given.iter().map(|(name, tensor)| (name.to_string(), Datum::from(tensor.clone()))).collect();
     let particular = open(model).unwrap().particular(&given).unwrap();
     let outputs = particular.outputs(run(particular.module(), particular.inputs()));

@@ -144,7 +144,7 @@ fn calls_that_double_at_each_level_are_counted_before_they_are_written_out() {
 
 #[test]
 fn what_is_costly_to_import_is_left_to_the_device() {
-    let nodes = |graph: Graph| general(&graph.model()).functions()[0].nodes().len();
+    let nodes = |graph: Graph| dynamic(&graph.model()).functions()[0].nodes().len();
     let square = || Graph::giving("y").ints("s", &[2], &[40_000; 2]);
     assert!(nodes(square().nodes("z = ConstantOfShape s; p = MatMul z z; y = ReduceSum p")) > 2);
     let sized = square().nodes("z = ConstantOfShape s; p = MatMul z z; n = ReduceSum p; y = Range n n n").model();
@@ -152,7 +152,7 @@ fn what_is_costly_to_import_is_left_to_the_device() {
 
     let rows = || Graph::giving("y").input("x", FLOAT, "3 40").with("y = Unique x", vec![int("axis", 0)]);
     let x: Vec<_> = (0..120).map(|at| if at % 40 == 39 { [2.0, 1.0, 2.0][at / 40] } else { 5.0 }).collect();
-    let unique = run(&general(&rows().model()), &[flowg_ir::Tensor::from_f32([3, 40], &x).unwrap()]);
+    let unique = run(&dynamic(&rows().model()), &[flowg_ir::Tensor::from_f32([3, 40], &x).unwrap()]);
     assert_eq!(unique[0].to_f32(), x[40..]);
     assert!(nodes(rows()) < 100);
 }

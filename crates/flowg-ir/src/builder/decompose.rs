@@ -1,18 +1,26 @@
 //! The one decomposition of each composite.
 
-use super::Builder;
-use crate::trace::{Expr, Tracer};
+use super::{Builder, conv, norm, pool, resize};
+use crate::trace::{self, Expr, Tracer};
 use crate::{
-    AtomicOp, BinaryOp, Combiner, CompareOp, DType, Dim, Error, Op, Precision, ReduceOp, Result, Type, UnaryOp, Value,
+    AtomicOp, BinaryOp, CachedAttention, Combiner, CompareOp, DType, Dim, Error, Op, ReduceOp, Result, Type, UnaryOp,
+    Value,
 };
 
 impl Builder<'_> {
-    /// Adds the primitives that a composite stands for, or the body of a custom operation, which may
-    /// itself hold composites. A primitive is added as it is.
+    /// Adds the nodes that a composite stands for. A primitive is added as it is.
+    ///
+    /// They are primitives, but for the body of a custom operation, and the `RmsNorm` in a layer norm or a group norm.
     pub fn decompose(&mut self, op: &Op, operands: &[Value]) -> Result<Vec<Value>> {
         let types = self.infer(op, operands)?;
         let result = match (op, operands) {
-            (Op::RmsNorm { epsilon }, &[x, weight]) => self.expand_rms_norm(x, weight, epsilon.get())?,
+            (Op::RmsNorm(norm), &[x, weight]) => self.expand_rms_norm(x, weight, norm.epsilon.get())?,
+            (Op::LayerNorm(norm), _) => self.formula(operands, |x| norm::layer_norm(x, norm))?,
+            (Op::GroupNorm(norm), _) => self.formula(operands, |x| norm::group_norm(x, norm))?,
+            (Op::Conv(conv), _) => self.formula(operands, |x| conv::convolve(x, conv))?,
+            (Op::ConvTranspose(conv), _) => self.formula(operands, |x| conv::transposed(x, conv))?,
+            (Op::Pool(pool), _) => self.formula(operands, |x| pool::pool(x[0], pool))?,
+            (Op::Resize(resize), _) => self.formula(operands, |x| Ok(resize::resize(x[0], resize)))?,
             (Op::Softmax, &[x]) => self.expand_softmax(x)?,
             (Op::Silu, &[x]) => {
                 let x = self.widen(x)?;
@@ -21,19 +29,15 @@ impl Builder<'_> {
             }
             (&Op::Sorted { axis, descending }, _) => self.push(Op::Sort { axis, descending }, operands)?[0],
             (Op::ArgMax, &[x]) => self.expand_argmax(x)?,
-            (Op::Rope { interleaved }, &[x, cos, sin]) => self.expand_rope(x, cos, sin, *interleaved)?,
-            (Op::CachedAttention { scale, precision, window, cap }, &[q, keys, values, sequences, positions]) => self
-                .expand_attention(
-                [q, keys, values, sequences, positions],
-                [scale.get(), cap.get()],
-                *window,
-                *precision,
-            )?,
-            (Op::ExpertMatMul { precision }, &[x, weights, experts]) => {
+            (Op::Rope(rope), &[x, cos, sin]) => self.expand_rope(x, cos, sin, rope.interleaved)?,
+            (Op::CachedAttention(attention), &[q, keys, values, sequences, positions]) => {
+                self.expand_attention([q, keys, values, sequences, positions], attention)?
+            }
+            (Op::ExpertMatMul(matmul), &[x, weights, experts]) => {
                 let (chosen, mut shape) = (self.gather(weights, &[experts])?, self.ty(x).shape().to_vec());
                 shape.insert(shape.len() - 1, Dim::from(1));
                 let rows = self.reshape(x, shape)?;
-                let products = self.matmul(rows, chosen, true, *precision)?;
+                let products = self.matmul(rows, chosen, true, matmul.precision)?;
                 self.reshape(products, types[0].shape())?
             }
             (Op::SelectiveScan, &[state, x, decay, b, c, sequences]) => {
@@ -64,6 +68,19 @@ impl Builder<'_> {
         let results =
             tracer.splice(self, parameters.iter().copied().zip(operands.iter().copied()), &formula(&parameters));
         results.map_err(|fault| Error::invalid(format!("function {:?}: node {origin:?}", self.graph.name), fault))
+    }
+
+    /// The nodes of a formula with one result.
+    fn formula(
+        &mut self,
+        operands: &[Value],
+        formula: impl for<'t> FnOnce(&[Expr<'t>]) -> trace::Result<Expr<'t>>,
+    ) -> Result<Value> {
+        let results = self.traced(operands, |x| {
+            let tracer = x[0].tracer;
+            vec![formula(x).map_err(|fault| tracer.fail(fault)).unwrap_or_else(|()| tracer.placeholder())]
+        });
+        Ok(results?[0])
     }
 
     fn expand_atomic(&mut self, op: AtomicOp, target: Value, operands: &[Value]) -> Result<Vec<Value>> {
@@ -173,13 +190,9 @@ impl Builder<'_> {
         if let [whole] = parts[..] { Ok(whole) } else { self.concat(&parts, 2) }
     }
 
-    fn expand_attention(
-        &mut self,
-        operands: [Value; 5],
-        [scale, cap]: [f32; 2],
-        window: u32,
-        precision: Precision,
-    ) -> Result<Value> {
+    fn expand_attention(&mut self, operands: [Value; 5], attention: &CachedAttention) -> Result<Value> {
+        let &CachedAttention { precision, window, .. } = attention;
+        let (scale, cap) = (attention.scale.get(), attention.cap.get());
         let [q, keys, values, sequences, positions] = operands;
         let ([tokens, heads, width], [_, context, kv_heads, _]) = (self.axes(q), self.axes(keys));
         let one = Dim::from(1);

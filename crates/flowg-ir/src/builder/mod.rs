@@ -1,9 +1,13 @@
 //! Building functions.
 
+mod conv;
 mod decompose;
 mod fft;
+mod norm;
 mod ops;
+mod pool;
 mod recurrence;
+pub(crate) mod resize;
 
 use std::sync::Arc;
 

@@ -2,8 +2,8 @@
 
 use super::Builder;
 use crate::{
-    BinaryOp, Combiner, CompareOp, Constant, DType, Dim, Op, Precision, ReduceOp, Result, Scalar, StateId, Type,
-    UnaryOp, Value, Wire,
+    BinaryOp, CachedAttention, Combiner, CompareOp, Constant, DType, Dim, ExpertMatMul, Op, Precision, ReduceOp,
+    Result, RmsNorm, Rope, Scalar, StateId, Type, UnaryOp, Value, Wire,
 };
 
 fn dims<D: Into<Dim>>(shape: impl IntoIterator<Item = D>) -> Vec<Dim> {
@@ -214,14 +214,14 @@ impl Builder<'_> {
         Ok((results[0], results[1]))
     }
 
-    /// A matrix product; see [`Op::MatMul`].
+    /// See [`Op::MatMul`].
     pub fn matmul(&mut self, a: Value, b: Value, transpose_b: bool, precision: Precision) -> Result<Value> {
         self.one(Op::MatMul { transpose_b, precision }, &[a, b])
     }
 
     /// See [`Op::RmsNorm`].
     pub fn rms_norm(&mut self, x: Value, weight: Value, epsilon: f32) -> Result<Value> {
-        self.one(Op::RmsNorm { epsilon: epsilon.into() }, &[x, weight])
+        self.one(Op::RmsNorm(RmsNorm::default().epsilon(epsilon)), &[x, weight])
     }
 
     /// Softmax over the last axis.
@@ -241,17 +241,17 @@ impl Builder<'_> {
 
     /// See [`Op::Rope`].
     pub fn rope(&mut self, x: Value, cos: Value, sin: Value, interleaved: bool) -> Result<Value> {
-        self.one(Op::Rope { interleaved }, &[x, cos, sin])
+        self.one(Op::Rope(Rope::default().interleaved(interleaved)), &[x, cos, sin])
     }
 
     /// See [`Op::CachedAttention`]. The operands are queries, keys, values, sequences and positions.
     pub fn cached_attention(&mut self, operands: [Value; 5], scale: f32, precision: Precision) -> Result<Value> {
-        self.one(Op::CachedAttention { scale: scale.into(), precision, window: 0, cap: 0.0.into() }, &operands)
+        self.one(Op::CachedAttention(CachedAttention::default().scale(scale).precision(precision)), &operands)
     }
 
     /// See [`Op::ExpertMatMul`].
     pub fn expert_matmul(&mut self, x: Value, weights: Value, experts: Value, precision: Precision) -> Result<Value> {
-        self.one(Op::ExpertMatMul { precision }, &[x, weights, experts])
+        self.one(Op::ExpertMatMul(ExpertMatMul::default().precision(precision)), &[x, weights, experts])
     }
 
     /// Advances a state slot by [`Op::SelectiveScan`], and gives `y`. The operands are `x`, `decay`, `b`, `c` and the

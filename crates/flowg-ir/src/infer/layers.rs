@@ -1,8 +1,30 @@
-//! The type rules of the composites that language models are made of.
+//! The type rules of norms, and of the composites that language models are made of.
 
-use super::{Checked, float, negative, same};
+use super::{Checked, float, last, negative, same};
 use crate::error::ensure;
-use crate::{DType, Type};
+use crate::{DType, Dim, Type};
+
+/// A weight and perhaps a bias, each with `length` floats.
+fn affine(operands: &[&Type], length: &Dim) -> Checked {
+    ensure!(operands.len() <= 2, "it takes at most 3 operands, not {}", operands.len() + 1);
+    operands.iter().try_for_each(|each| {
+        ensure!(each.shape() == [length.clone()], "a weight or a bias must have {length} elements, and is {each}");
+        float(each)
+    })
+}
+
+pub(super) fn layer_norm(operands: &[&Type]) -> Checked<Type> {
+    let [x, _, ..] = *operands else { return Err("it needs a tensor and a weight".into()) };
+    float(x).and(affine(&operands[1..], last(x)?)).map(|()| x.clone())
+}
+
+pub(super) fn group_norm(operands: &[&Type], groups: u32) -> Checked<Type> {
+    let x = *operands.first().ok_or("it needs a tensor")?;
+    let [_, channels, ..] = x.shape() else { return Err(format!("{x} has no channels")) };
+    let divides = groups == 0 || channels.floor_div(&groups.into()) * i64::from(groups) == *channels;
+    ensure!(divides, "{channels} channels do not fall into {groups} groups");
+    float(x).and(affine(&operands[1..], channels)).map(|()| x.clone())
+}
 
 pub(super) fn rope([x, cos, sin]: [&Type; 3]) -> Checked<Type> {
     float(x).and(float(cos)).and(same(cos, sin))?;

@@ -5,7 +5,7 @@ pub(crate) mod element;
 pub(crate) mod fourier;
 mod indexing;
 mod map;
-mod products;
+mod matmul;
 mod recurrence;
 
 use std::borrow::Cow;
@@ -15,8 +15,8 @@ use element::{View, zeroed};
 use crate::error::ensure;
 use crate::graph::place;
 use crate::{
-    Bindings, Builder, Constant, DType, Dim, Error, ErrorKind, FunctionGraph, Module, Node, Op, Result, Tensor, Type,
-    Value, Wire, interrupt,
+    Bindings, Builder, CachedAttention, Constant, DType, Dim, Error, ErrorKind, FunctionGraph, Module, Node, Op,
+    Result, Tensor, Type, Value, Wire, interrupt,
 };
 
 /// Runs the functions of a module on the host, one node at a time.
@@ -293,16 +293,14 @@ impl Interpreter {
             // The decompositions of these copy a cache, a matrix or a state for each token, so they are not used. That of
             // the Fourier transform would round in every pass.
             op if !op.is_primitive()
-                && !matches!(
-                    op,
-                    Op::CachedAttention { .. } | Op::ExpertMatMul { .. } | Op::SelectiveScan | Op::Fft(_)
-                ) =>
+                && !matches!(op, Op::CachedAttention(_) | Op::ExpertMatMul(_) | Op::SelectiveScan | Op::Fft(_)) =>
             {
-                self.composite(op, operands).map_err(|error| error.cause().into())
+                let op = op.map_dims(|dim| dim.substitute(|name| bindings.get(name).map(Dim::from)));
+                self.composite(&op, operands).map_err(|error| error.cause().into())
             }
             op => {
                 let decodes_itself =
-                    |index| matches!((op, index), (Op::Gather, 0) | (Op::MatMul { .. } | Op::ExpertMatMul { .. }, 1));
+                    |index| matches!((op, index), (Op::Gather, 0) | (Op::MatMul { .. } | Op::ExpertMatMul(_), 1));
                 let operands: Vec<_> = (operands.into_iter().enumerate())
                     .map(|(index, held)| if decodes_itself(index) { held } else { decoded(held) })
                     .collect();
@@ -343,7 +341,12 @@ impl Interpreter {
         let types = operands.iter().map(|held| self.view(held)).map(|view| Type::new(view.dtype, view.shape));
         let inputs: Vec<_> = types.enumerate().map(|(index, ty)| b.input(index.to_string(), ty)).collect();
         b.decompose(op, &inputs)?.into_iter().for_each(|result| b.output("", result));
-        self.call(b.graph(), operands, &Bindings::new())
+        if b.module().constants().is_empty() {
+            return self.call(b.graph(), operands, &Bindings::new());
+        }
+        // Its tables are constants of another module.
+        let operands = operands.into_iter().map(|held| self.tensor(held).map(Held::Dense)).collect::<Result<_>>()?;
+        Self::new(b.module(), &Bindings::new())?.call(b.graph(), operands, &Bindings::new())
     }
 
     fn view<'a>(&'a self, held: &'a Held) -> View<'a> {
@@ -417,12 +420,12 @@ fn evaluate(
             out.copy_from_slice(target.bytes);
             indexing::scatter(*combiner, shape, updates, indices, out)
         }
-        (Op::MatMul { transpose_b, .. }, [a, b]) => products::matmul(a, b, *transpose_b, dtype, out),
-        (Op::CachedAttention { scale, window, cap, .. }, [q, keys, values, sequences, positions]) => {
+        (Op::MatMul { transpose_b, .. }, [a, b]) => matmul::matmul(a, b, *transpose_b, dtype, out),
+        (Op::CachedAttention(CachedAttention { scale, window, cap, .. }), [q, keys, values, sequences, positions]) => {
             let factors = [scale, cap].map(|factor| factor.get().into());
-            products::attention([q, keys, values, sequences, positions], factors, *window as usize, out)?
+            matmul::attention([q, keys, values, sequences, positions], factors, *window as usize, out)?
         }
-        (Op::ExpertMatMul { .. }, [x, weights, experts]) => products::expert_matmul(x, weights, experts, out)?,
+        (Op::ExpertMatMul(_), [x, weights, experts]) => matmul::expert_matmul(x, weights, experts, out)?,
         (Op::SelectiveScan, [state, x, decay, b, c, sequences]) => {
             recurrence::selective_scan([state, x, decay, b, c, sequences], out, &mut more[0])
         }

@@ -1,15 +1,18 @@
 //! The spelling of operations and their attributes, which `.fg` files use too.
 
+use std::sync::Arc;
+
 use super::scan::Scanner;
+use crate::attributes::Attributes;
 use crate::tables::{Declared, Tables};
-use crate::{ConstId, DType, Fft, Module, Op, Result, Scalar, StateId};
+use crate::{ConstId, DType, Module, Op, Result, Scalar, StateId};
 
 /// The shortest spelling that reads back to the same bits; a NaN is spelled as its bits.
 pub(crate) fn spell_f32(value: f32) -> String {
     if value.is_nan() { format!("{:#x}", value.to_bits()) } else { format!("{value:?}") }
 }
 
-pub(super) fn spell_f64(value: f64) -> String {
+pub(crate) fn spell_f64(value: f64) -> String {
     if value.is_nan() { format!("{:#x}", value.to_bits()) } else { format!("{value:?}") }
 }
 
@@ -41,16 +44,18 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
             format!("axis={axis} descending={descending}")
         }
         Op::MatMul { transpose_b, precision } => format!("transpose_b={transpose_b} precision={precision}"),
-        Op::RmsNorm { epsilon } => format!("epsilon={}", spell_f32(epsilon.get())),
-        Op::Rope { interleaved } => format!("interleaved={interleaved}"),
-        Op::CachedAttention { scale, precision, window, cap } => {
-            let window = if *window == 0 { String::new() } else { format!(" window={window}") };
-            let cap = if *cap == 0.0.into() { String::new() } else { format!(" cap={}", spell_f32(cap.get())) };
-            format!("scale={} precision={precision}{window}{cap}", spell_f32(scale.get()))
-        }
-        Op::ExpertMatMul { precision } => format!("precision={precision}"),
+        Op::RmsNorm(attributes) => attributes.spell_fields(),
+        Op::LayerNorm(attributes) => attributes.spell_fields(),
+        Op::GroupNorm(attributes) => attributes.spell_fields(),
+        Op::Rope(attributes) => attributes.spell_fields(),
+        Op::CachedAttention(attributes) => attributes.spell_fields(),
+        Op::ExpertMatMul(attributes) => attributes.spell_fields(),
+        Op::Fft(attributes) => attributes.spell_fields(),
+        Op::Conv(attributes) => attributes.spell_fields(),
+        Op::ConvTranspose(attributes) => attributes.spell_fields(),
+        Op::Pool(attributes) => attributes.spell_fields(),
+        Op::Resize(attributes) => attributes.spell_fields(),
         Op::Assert(message) => format!("{message:?}"),
-        Op::Fft(fft) => fft.spell(),
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gather | Op::Assign => String::new(),
         Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan | Op::Clock | Op::Entropy => String::new(),
     }
@@ -74,7 +79,6 @@ pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: 
         "clock" => Op::Clock,
         "assert" => Op::Assert(s.string()?.into()),
         "entropy" => Op::Entropy,
-        "fft" => Op::Fft(Fft::read(s)?),
         "publish" => Op::Publish(StateId(s.reference("state", module.states().len())? as u32)),
         "measure" => Op::Measure { symbol: s.word("a symbol")?.into(), bound: s.key("bound")?.dim()? },
         "literal" => match s.keyword()? {
@@ -111,18 +115,20 @@ pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: 
         "matmul" => {
             Op::MatMul { transpose_b: s.key("transpose_b")?.flag()?, precision: s.key("precision")?.keyword()? }
         }
-        "rms_norm" => Op::RmsNorm { epsilon: s.key("epsilon")?.f32()?.into() },
         "softmax" => Op::Softmax,
         "silu" => Op::Silu,
         "argmax" => Op::ArgMax,
-        "rope" => Op::Rope { interleaved: s.key("interleaved")?.flag()? },
-        "cached_attention" => Op::CachedAttention {
-            scale: s.key("scale")?.f32()?.into(),
-            precision: s.key("precision")?.keyword()?,
-            window: if s.eat("window") { s.expect("=").and_then(|_| s.integer())? } else { 0 },
-            cap: if s.eat("cap") { s.expect("=").and_then(|_| s.f32())? } else { 0.0 }.into(),
-        },
-        "expert_matmul" => Op::ExpertMatMul { precision: s.key("precision")?.keyword()? },
+        "rms_norm" => Op::RmsNorm(Attributes::read_fields(s)?),
+        "layer_norm" => Op::LayerNorm(Attributes::read_fields(s)?),
+        "group_norm" => Op::GroupNorm(Attributes::read_fields(s)?),
+        "rope" => Op::Rope(Attributes::read_fields(s)?),
+        "cached_attention" => Op::CachedAttention(Attributes::read_fields(s)?),
+        "expert_matmul" => Op::ExpertMatMul(Attributes::read_fields(s)?),
+        "fft" => Op::Fft(Attributes::read_fields(s)?),
+        "conv" => Op::Conv(Arc::new(Attributes::read_fields(s)?)),
+        "conv_transpose" => Op::ConvTranspose(Arc::new(Attributes::read_fields(s)?)),
+        "pool" => Op::Pool(Arc::new(Attributes::read_fields(s)?)),
+        "resize" => Op::Resize(Arc::new(Attributes::read_fields(s)?)),
         "selective_scan" => Op::SelectiveScan,
         _ => {
             let binary = || name.parse().map(Op::Binary).or_else(|_| name.parse().map(Op::Compare));

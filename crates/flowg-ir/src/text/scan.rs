@@ -76,6 +76,16 @@ impl<'t> Scanner<'t> {
         Ok(self)
     }
 
+    /// Refuses a `name=`, which would be an attribute that `owner` does not have.
+    pub(crate) fn no_key(&mut self, owner: &str) -> Result<()> {
+        self.position();
+        let (word, rest) = self.rest.split_at(self.rest.find(|c| !in_word(c)).unwrap_or(self.rest.len()));
+        if !word.is_empty() && rest.starts_with('=') {
+            return Err(self.error(format!("attribute {word:?} of {owner} is unknown to this version of flowg")));
+        }
+        Ok(())
+    }
+
     pub(crate) fn word(&mut self, what: &str) -> Result<&'t str> {
         self.position();
         let (word, rest) = self.rest.split_at(self.rest.find(|c| !in_word(c)).unwrap_or(self.rest.len()));

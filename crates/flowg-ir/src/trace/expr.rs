@@ -157,6 +157,11 @@ impl<'t> Expr<'t> {
         if self.dtype() == DType::F64 { self } else { self.cast(DType::F32) }
     }
 
+    /// The same for a float. Any other stays as it is.
+    pub fn wide_if_float(self) -> Self {
+        if self.dtype().is_float() { self.wide() } else { self }
+    }
+
     /// The same elements under another shape.
     pub fn reshape(self, shape: impl IntoIterator<Item = impl ToDim>) -> Self {
         self.apply(Op::Reshape(collect(shape)))
@@ -354,6 +359,11 @@ impl<'t> Expr<'t> {
 
     /// `[.., M, K]` times `[.., N, K]`. The leading axes broadcast, and half-precision floats give f32.
     pub fn times_transposed(self, rows: Self) -> Self {
+        self.times_transposed_at(rows, Precision::Exact)
+    }
+
+    /// The same at a precision.
+    pub fn times_transposed_at(self, rows: Self, precision: Precision) -> Self {
         let inner = rows.dim(rows.last());
         let a = self.fit(&[self.split_shape(self.last()).0, vec![inner]].concat());
         let (a, rows) = if rows.rank() <= 2 {
@@ -368,7 +378,7 @@ impl<'t> Expr<'t> {
             matches!(rows.producer(), Some((Op::Transpose(order), _)) if order.last() != Some(&rows.last()));
         let transpose_b = !crosswise || (rows.is_constant() && rows.rank() == 2);
         let b = if transpose_b { rows } else { rows.swap_last() };
-        self.tracer.push(Op::MatMul { transpose_b, precision: Precision::Exact }, &[a, b])
+        self.tracer.push(Op::MatMul { transpose_b, precision }, &[a, b])
     }
 
     /// `[.., M, K]` times `[.., K, N]`.

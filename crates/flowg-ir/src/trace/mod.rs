@@ -26,6 +26,7 @@ mod layout;
 mod record;
 mod sizes;
 mod values;
+pub mod window;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -139,12 +140,19 @@ impl Tracer {
 
     /// A constant of rank 1, converted to `dtype`.
     pub fn floats(&self, values: impl IntoIterator<Item = f64>, dtype: DType) -> Expr<'_> {
-        self.vector(DType::F64, values.into_iter().flat_map(f64::to_le_bytes).collect()).cast(dtype)
+        match (dtype, values.into_iter()) {
+            (DType::F32, values) => self.vector(dtype, values.flat_map(|x| (x as f32).to_le_bytes()).collect()),
+            (_, values) => self.vector(DType::F64, values.flat_map(f64::to_le_bytes).collect()).cast(dtype),
+        }
     }
 
     /// The same from integers.
     pub fn ints(&self, values: impl IntoIterator<Item = i64>, dtype: DType) -> Expr<'_> {
-        self.vector(DType::I64, values.into_iter().flat_map(i64::to_le_bytes).collect()).cast(dtype)
+        match (dtype, values.into_iter()) {
+            (DType::Bool, values) => self.vector(dtype, values.map(|x| u8::from(x != 0)).collect()),
+            (DType::I32, values) => self.vector(dtype, values.flat_map(|x| (x as i32).to_le_bytes()).collect()),
+            (_, values) => self.vector(DType::I64, values.flat_map(i64::to_le_bytes).collect()).cast(dtype),
+        }
     }
 
     /// A number of rank 0, converted to `dtype`.

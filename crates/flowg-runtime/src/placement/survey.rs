@@ -25,6 +25,7 @@ fn can_move(node: &Node, is_inner: bool) -> bool {
         Gather | Scatter(_) | Reduce { .. } | Scan { .. } | Sort { .. } | Sorted { .. } | MatMul { .. } => true,
         RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | ExpertMatMul { .. } => true,
         SelectiveScan | If(_) | While { .. } | Map { .. } | Atomic(_) | Custom(_) | Fft(_) | Assert(_) => true,
+        Conv(_) | ConvTranspose(_) | Pool(_) | Resize(_) | LayerNorm(_) | GroupNorm(_) => true,
         _ => false,
     };
     let borrows = node.wires().contains(&Wire::BorrowMut);

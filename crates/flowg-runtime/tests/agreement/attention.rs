@@ -1,6 +1,6 @@
 //! Attention over a cache, alone and behind the products that fill the cache.
 
-use flowg_ir::{Combiner, DType, Op, Precision, Type};
+use flowg_ir::{CachedAttention, Combiner, DType, Op, Precision, Type};
 
 use crate::case::{EXACT, REDUCED, check};
 
@@ -56,20 +56,22 @@ fn a_token_is_spoiled_only_by_the_values_that_it_sees() {
         let values = c.given(DType::F16, &[2, 60, 1, 32], (0..).map(odd));
         let sequence = c.given(DType::I32, &[40], (0..).map(|i| f64::from(i % 3 == 1)));
         let position = c.given(DType::I32, &[40], (20..).map(f64::from));
-        let op = Op::CachedAttention { scale: 0.1.into(), precision: Precision::Reduced, window: 25, cap: 0.0.into() };
+        let op = Op::CachedAttention(CachedAttention::default().scale(0.1).precision(Precision::Reduced).window(25u32));
         c.b.push(op, &[q, keys, values, sequence, position])
     });
 }
 
 #[test]
 fn windows_and_caps() {
-    for (tokens, window, cap) in [(1, 300, 2.0), (16, 1, 0.0), (70, 45, 2.0)] {
+    for (tokens, window, cap) in [(1, 300u32, 2.0), (16, 1, 0.0), (70, 45, 2.0)] {
         check(&format!("attention {tokens} in a window of {window}"), HALVES, |c| {
             let q = c.floats(&[tokens, 4, 32]);
             let [keys, values] = [(); 2].map(|()| c.random(DType::F16, &[2, 700, 2, 32]));
             let sequence = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(i % 5 == 1)));
             let position = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(702 - 10 * i)));
-            let op = Op::CachedAttention { scale: 0.3.into(), precision: Precision::Reduced, window, cap: cap.into() };
+            let op = Op::CachedAttention(
+                CachedAttention::default().scale(0.3).precision(Precision::Reduced).window(window).cap(cap),
+            );
             c.b.push(op, &[q, keys, values, sequence, position])
         });
     }
@@ -77,13 +79,14 @@ fn windows_and_caps() {
 
 #[test]
 fn windows_far_apart_at_any_width() {
-    for (tokens, width, window) in [(2, 2, 3), (5, 7, 1), (3, 20, 100), (4, 80, 3), (15, 4, 3), (15, 72, 100)] {
+    for (tokens, width, window) in [(2, 2, 3u32), (5, 7, 1), (3, 20, 100), (4, 80, 3), (15, 4, 3), (15, 72, 100)] {
         check(&format!("attention {tokens} {width} in distant windows of {window}"), EXACT, |c| {
             let q = c.floats(&[tokens, 2, width]);
             let [keys, values] = [(); 2].map(|()| c.random(DType::F32, &[1, 300, 1, width]));
             let sequence = c.given(DType::I32, &[tokens], std::iter::repeat(0.0));
             let position = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(i * 283 % 300)));
-            let op = Op::CachedAttention { scale: 0.3.into(), precision: Precision::Exact, window, cap: 0.0.into() };
+            let op =
+                Op::CachedAttention(CachedAttention::default().scale(0.3).precision(Precision::Exact).window(window));
             c.b.push(op, &[q, keys, values, sequence, position])
         });
     }

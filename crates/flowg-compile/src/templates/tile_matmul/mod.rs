@@ -135,7 +135,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let row_count: Dim = rows.iter().cloned().product();
     let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
     let sides = f.target.matrix.expect("chosen only for targets with matrices");
-    let experts = matches!(node.op(), Op::ExpertMatMul { .. }).then(|| known(&f.shape(node.operands()[1])[0]));
+    let experts = matches!(node.op(), Op::ExpertMatMul(_)).then(|| known(&f.shape(node.operands()[1])[0]));
     let reserved = 64 + 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
     let shape = Shape::choose(
         [f.target.guess(&row_count).div_ceil(experts.unwrap_or(1)), columns, known(depth).next_multiple_of(UNIT)],

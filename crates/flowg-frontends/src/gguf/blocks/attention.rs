@@ -1,6 +1,6 @@
 //! Grouped-query attention over a KV cache.
 
-use flowg_ir::{Combiner, DType, MetadataValue, Op, Precision, Type, Value};
+use flowg_ir::{CachedAttention, Combiner, DType, MetadataValue, Op, Precision, Type, Value};
 
 use super::rope::Rope;
 use super::{Built, Decoder};
@@ -87,8 +87,10 @@ impl Decoder<'_> {
         let keys = self.remember(format!("{layer}.keys"), k)?;
 
         self.b.set_origin(format!("{layer}.attention"));
-        let [scale, cap] = [attention.scale, attention.cap].map(|factor| (factor as f32).into());
-        let op = Op::CachedAttention { scale, precision: Precision::Reduced, window: attention.window, cap };
+        let [scale, cap] = [attention.scale, attention.cap].map(|factor| factor as f32);
+        let op = Op::CachedAttention(
+            CachedAttention::default().scale(scale).precision(Precision::Reduced).window(attention.window).cap(cap),
+        );
         let mixed = self.b.push(op, &[q, keys, values, self.inputs.sequences, self.inputs.positions])?[0];
         Ok(self.b.reshape(mixed, [tokens, (heads * head_width).into()])?)
     }

@@ -121,7 +121,10 @@ fn flex_attention<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 pub(super) fn rotate<'g>(x: Expr<'g>, cos: Expr<'g>, sin: Expr<'g>, interleaved: bool) -> Expr<'g> {
     let (pairs, by_token) = (cos.dim(2), x.transpose([0, 2, 1, 3]));
     let [cos, sin] = [cos, sin].map(|table| table.broadcast(dims![x.dim(0), x.dim(2), pairs]).merge(0..2));
-    let rotated = x.tracer.push(flowg_ir::Op::Rope { interleaved }, &[by_token.merge(0..2), cos, sin]);
+    let rotated = x.tracer.push(
+        flowg_ir::Op::Rope(flowg_ir::Rope::default().interleaved(interleaved)),
+        &[by_token.merge(0..2), cos, sin],
+    );
     rotated.reshape(by_token.shape()).transpose([0, 2, 1, 3])
 }
 

@@ -1,13 +1,14 @@
 //! Convolutions.
 
 use flowg_ir::Dim;
+use flowg_ir::trace::window::overlapped;
 
-use super::window::{auto_pad, per_axis, slides_over, stated_slides};
+use super::window::{auto_pad, padded_window, per_axis, stated_window};
 use super::{Expr, Node, Operator, Result, dims, many, one};
 use crate::error::require;
 use crate::formula::activation::swish;
 use crate::formula::conv::Convolution;
-use crate::formula::window::overlapped;
+use crate::formula::window::slides;
 
 pub(super) const ATTRIBUTES: &str = "auto_pad dilations group kernel_shape pads strides";
 
@@ -32,8 +33,8 @@ pub(super) fn convolution<'g>(
     weights: Expr<'g>,
     bias: Option<Expr<'g>>,
 ) -> Result<Convolution<'g>> {
-    let slides = slides_over(n, &kernel(n, weights)?, &x.split_shape(2).1)?;
-    Ok(Convolution { x, weights, bias, slides, groups: n.positive("group", Some(1))? })
+    let window = padded_window(n, &kernel(n, weights)?)?;
+    Ok(Convolution { x, weights, bias, window, groups: n.positive("group", Some(1))? })
 }
 
 fn conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
@@ -46,7 +47,8 @@ fn conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 fn transposed<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, weights, groups) = (n.input(0), n.input(1), n.positive("group", Some(1))?);
     let (kernel, places, mode) = (kernel(n, weights)?, x.split_shape(2).1, auto_pad(n)?);
-    let mut slides = stated_slides(n, &kernel)?;
+    let window = stated_window(n, &kernel)?;
+    let mut slides = window.stated()?;
     require!(kernel.len() == places.len(), "input {} does not suit the weights {}", x.ty(), weights.ty());
     let (extra, stated) = (per_axis(n, "output_padding", kernel.len(), 0)?, n.ints("output_shape").unwrap_or_default());
     require!(stated.is_empty() || stated.len() >= kernel.len(), "attribute \"output_shape\" is too short");
@@ -60,13 +62,14 @@ fn transposed<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
         }
         lengths.push(wanted.unwrap_or_else(|| whole - &slide.before - &slide.after));
     }
-    Convolution { x, weights, bias: n.optional(2), slides, groups }.transposed(&lengths)
+    let starts = slides.into_iter().map(|slide| slide.before).collect();
+    Convolution { x, weights, bias: n.optional(2), window, groups }.transposed(starts, lengths)
 }
 
 fn columns_to_image<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, lengths, kernel) = (n.input(0), n.input(1).sizes()?, n.input(2).ints()?);
     x.dims::<3>()?;
-    let slides = slides_over(n, &kernel, &lengths)?;
+    let slides = slides(n.tracer, &padded_window(n, &kernel)?, &lengths)?;
     let kernel: Vec<_> = kernel.into_iter().map(Dim::from).collect();
     let channels = x.dim(1).floor_div(&kernel.iter().product());
     let places = slides.iter().map(|slide| slide.places.clone()).collect();
@@ -76,15 +79,14 @@ fn columns_to_image<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 
 fn causal_conv<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, weights, [batch, channels, length]) = (n.input(0), n.input(1), n.input(0).dims()?);
-    let mut slides = stated_slides(n, &kernel(n, weights)?)?;
-    (slides[0].dilation, slides[0].places) = (n.positive("dilation", Some(1))?, length.clone());
-    require!(slides.len() == 1, "the weights must have rank 3, not {}", weights.ty());
-    let history = dims![batch, channels, slides[0].reach() - 1];
+    require!(weights.rank() == 3, "the weights must have rank 3, not {}", weights.ty());
+    let window = stated_window(n, &kernel(n, weights)?)?.dilations([n.positive("dilation", Some(1))? as u32]);
+    let history = dims![batch, channels, window.stated()?[0].reach() - 1];
     let joined = n
         .tracer
         .concat(&[n.optional(3).map_or_else(|| n.tracer.zeros(x.dtype(), &history), |past| past.fit(&history)), x], 2);
-    let y =
-        Convolution { x: joined, weights, bias: n.optional(2), slides, groups: n.tracer.fixed(&channels)? }.lower()?;
+    let y = Convolution { x: joined, weights, bias: n.optional(2), window, groups: n.tracer.fixed(&channels)?.max(1) }
+        .lower()?;
     let y = if n.choice("activation", &["none", "silu", "swish"])? == "none" { y } else { swish(y, 1.0) };
     Ok(vec![y, joined.slice(2, length, &history[2])])
 }

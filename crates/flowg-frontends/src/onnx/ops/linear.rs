@@ -1,4 +1,4 @@
-//! Matrix products, Einstein sums and determinants.
+//! Matmuls, Einstein sums and determinants.
 
 use super::{Expr, Node, Operator, Result, one, unrolled};
 use crate::error::require;

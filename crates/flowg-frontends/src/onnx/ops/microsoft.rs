@@ -11,7 +11,7 @@ use crate::error::{refuse, require};
 use crate::formula::activation::{gelu, swish, tanh_gelu};
 use crate::formula::index::checked;
 use crate::formula::linear::{matmul, scaled};
-use crate::formula::norm::{centered, root_mean_scaled};
+use crate::formula::norm;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Gelu", "", |n| Ok(gelu(n.input(0)))).wide(),
@@ -46,10 +46,12 @@ fn skip_norm<'g>(n: &Node<'g>, full: bool) -> Result<Vec<Expr<'g>>> {
     let (dtype, epsilon, wide) =
         (n.input(0).dtype(), n.float("epsilon", 1e-12), |index| n.optional(index).map(Expr::wide));
     let sum = plus(n.input(0).wide() + n.input(1).wide(), wide(if full { 4 } else { 3 }));
-    let (axis, shift) = (sum.last(), if full { wide(3) } else { None });
-    let deviation = if full { centered(sum, axis) } else { sum };
-    let y = plus(root_mean_scaled(deviation, axis, epsilon, n.input(2)), shift);
-    let inverse_deviation = ((deviation * deviation).mean(&[axis]) + epsilon).rsqrt();
+    let axis = sum.last();
+    let (y, inverse_deviation) = if full {
+        (norm::layer_norm(sum, axis, epsilon, n.input(2), wide(3)), norm::moments(sum, axis, epsilon)[1])
+    } else {
+        (norm::rms_norm(sum, axis, epsilon, n.input(2)), ((sum * sum).mean(&[axis]) + epsilon).rsqrt())
+    };
     Ok(vec![y.cast(dtype), sum.mean(&[axis]), inverse_deviation, sum.cast(dtype)])
 }
 
@@ -60,7 +62,7 @@ fn embed_and_norm<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     };
     let placed = rows(2, ids)? + rows(3, n.optional(8).unwrap_or_else(|| ids.positions(1)))?;
     let sum = plus(placed, n.optional(1).map(|segments| rows(4, segments)).transpose()?);
-    let y = root_mean_scaled(centered(sum, 2), 2, n.float("epsilon", 1e-12), n.input(5)) + n.input(6).wide();
+    let y = norm::layer_norm(sum, 2, n.float("epsilon", 1e-12), n.input(5), Some(n.input(6)));
     let lengths =
         n.optional(7).map_or_else(|| n.tracer.zeros(DType::I32, [batch]), |mask| mask.eq(1).cast(DType::I32).sum(1));
     Ok(vec![y.cast(n.input(2).dtype()), lengths, sum.cast(n.input(2).dtype())])

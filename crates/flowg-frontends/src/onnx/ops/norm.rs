@@ -3,10 +3,9 @@
 use flowg_ir::DType;
 use flowg_ir::ReduceOp::Sum;
 
-use super::{Expr, Node, Operator, Result, many, one, plus};
+use super::{Expr, Node, Operator, Result, many, one};
 use crate::error::{refuse, require};
-use crate::formula::axes_of;
-use crate::formula::norm::{centered, root_mean_scaled, standardized};
+use crate::formula::{axes_of, norm};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", "epsilon momentum spatial training_mode", batch_norm),
@@ -41,31 +40,26 @@ fn batch_norm<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 }
 
 fn instance_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    let x = n.input(0);
-    let [scale, bias] = [1, 2].map(|index| n.input(index).fit(&[x.dim(1)]).along(1, x.rank()));
-    Ok(standardized(x, x.dim(1), n.float("epsilon", 1e-5)) * scale + bias)
+    norm::group_norm(n.input(0), &n.input(0).dim(1), n.float("epsilon", 1e-5), [1, 2].map(|index| Some(n.input(index))))
 }
 
 fn group_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, groups) = (n.input(0), n.positive("num_groups", None)?.into());
     // Before version 21, a group had one scale and one bias.
     let times = if n.version < 21 { x.dim(1).floor_div(&groups) } else { 1.into() };
-    let [scale, bias] = [1, 2].map(|index| n.input(index).repeat(0, &times).fit(&[x.dim(1)]).along(1, x.rank()));
-    Ok(standardized(x, groups, n.float("epsilon", 1e-5)) * scale + bias)
+    norm::group_norm(x, &groups, n.float("epsilon", 1e-5), [1, 2].map(|index| Some(n.input(index).repeat(0, &times))))
 }
 
 fn layer_norm<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, epsilon) = (n.input(0).wide(), n.float("epsilon", 1e-5));
     let (axis, stash) = (n.axis(-1, x.rank())?, n.dtype("stash_type", DType::F32)?);
-    let (deviation, axes) = (centered(x, axis), Vec::from_iter(axis..x.rank()));
-    let y =
-        plus(root_mean_scaled(deviation, axis, epsilon, n.input(1)), n.optional(2).map(|bias| bias.cast(x.dtype())));
-    let inverse_deviation = ((deviation * deviation).mean(&axes) + epsilon).rsqrt();
-    Ok(vec![y.cast(n.input(0).dtype()), x.mean(&axes).cast(stash), inverse_deviation.cast(stash)])
+    let y = norm::layer_norm(x, axis, epsilon, n.input(1), n.optional(2));
+    let [mean, inverse_deviation] = norm::moments(x, axis, epsilon);
+    Ok(vec![y.cast(n.input(0).dtype()), mean.cast(stash), inverse_deviation.cast(stash)])
 }
 
 pub(super) fn rms_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    Ok(root_mean_scaled(n.input(0).wide(), n.axis(-1, n.input(0).rank())?, n.float("epsilon", 1e-5), n.input(1)))
+    Ok(norm::rms_norm(n.input(0).wide(), n.axis(-1, n.input(0).rank())?, n.float("epsilon", 1e-5), n.input(1)))
 }
 
 fn mean_variance_norm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

@@ -1,19 +1,19 @@
 //! Pools.
 
 use flowg_ir::ReduceOp::{Max, Sum};
-use flowg_ir::{Combiner, DType, Dim};
+use flowg_ir::trace::window::Slide;
+use flowg_ir::{Combiner, DType, Dim, Window};
 
-use super::window::{slides_over, stated_slides};
+use super::window::{padded_window, stated_window};
 use super::{Expr, Node, Operator, Result, many, one};
 use crate::error::{refuse, require};
 use crate::formula::index::checked;
 use crate::formula::pool::{average_pool, max_pool, max_pool_labels, sum_pool};
-use crate::formula::window::Slide;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("MaxPool", "auto_pad ceil_mode dilations kernel_shape pads storage_order strides", max_pools),
     one("AveragePool", "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", |n| {
-        Ok(average_pool(n.input(0), &slides(n)?, n.flag("count_include_pad")))
+        average_pool(n.input(0), window(n)?, n.flag("count_include_pad"))
     })
     .wide(),
     one("LpPool", "auto_pad ceil_mode dilations kernel_shape p pads strides", lp_pool).wide(),
@@ -32,22 +32,22 @@ fn kernel(n: &Node<'_>) -> Result<Vec<i64>> {
     Ok(kernel)
 }
 
-fn slides(n: &Node<'_>) -> Result<Vec<Slide>> {
-    slides_over(n, &kernel(n)?, &n.input(0).split_shape(2).1)
+fn window(n: &Node<'_>) -> Result<Window> {
+    padded_window(n, &kernel(n)?)
 }
 
 fn max_pools<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
-    let (x, slides) = (n.input(0), slides(n)?);
+    let (x, window) = (n.input(0), window(n)?);
     if !n.wants(1) {
-        return Ok(vec![max_pool(x, &slides)]);
+        return Ok(vec![max_pool(x, window)?]);
     }
     let flat = n.tracer.count(x.elements(), 0, 1).reshape(x.shape());
-    let mut index = max_pool_labels(x, &slides, flat);
+    let mut index = max_pool_labels(x, &window, flat)?;
     if n.flag("storage_order") {
         let order = || (0..2).chain((2..x.rank()).rev());
         index = flat.reshape(order().map(|axis| x.dim(axis))).transpose(order()).flatten().gather(&[index]);
     }
-    Ok(vec![max_pool(x, &slides), index.cast(DType::I64)])
+    Ok(vec![max_pool(x, window)?, index.cast(DType::I64)])
 }
 
 fn lp<'g>(n: &Node<'g>, sum: impl FnOnce(Expr<'g>) -> Result<Expr<'g>>) -> Result<Expr<'g>> {
@@ -56,11 +56,11 @@ fn lp<'g>(n: &Node<'g>, sum: impl FnOnce(Expr<'g>) -> Result<Expr<'g>>) -> Resul
 }
 
 fn lp_pool<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    lp(n, |x| Ok(sum_pool(x, &slides(n)?)))
+    lp(n, |x| sum_pool(x, window(n)?))
 }
 
 fn max_unpool<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    let (x, slides) = (n.input(0), stated_slides(n, &kernel(n)?)?);
+    let (x, slides) = (n.input(0), stated_window(n, &kernel(n)?)?.stated()?);
     require!(slides.len() + 2 == x.rank(), "the window does not suit {}", x.ty());
     let length =
         |(slide, axis): (&Slide, _)| (x.dim(axis) - 1) * slide.stride + slide.kernel - &slide.before - &slide.after;

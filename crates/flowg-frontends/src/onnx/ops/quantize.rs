@@ -1,4 +1,4 @@
-//! Quantization, and products of quantized integers, which are exact in i32.
+//! Quantization, and matmuls of quantized integers, which are exact in i32.
 
 use flowg_io::Narrow;
 use flowg_ir::DType;

@@ -1,4 +1,4 @@
-//! Recurrent cells. The inputs of all steps are projected by one product.
+//! Recurrent cells. The inputs of all steps are projected by one matmul.
 
 use flowg_ir::Dim;
 use onnx_protobuf::attribute_proto::AttributeType::STRINGS;

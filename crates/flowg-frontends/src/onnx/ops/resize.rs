@@ -1,11 +1,11 @@
 //! Resize and Upsample.
 
-use flowg_ir::Dim;
+use flowg_ir::{Coordinates, Dim, Interpolation, Resize, Rounding};
 
 use super::{Expr, Node, Operator, Result, one};
 use crate::error::require;
 use crate::formula::axes_of;
-use crate::formula::resize::{Method, Target};
+use crate::formula::resize::{self, Target};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one(
@@ -17,27 +17,34 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Upsample", "mode scales", resize),
 ];
 
-const MAPPINGS: &[&str] = &[
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-    "tf_crop_and_resize",
-];
+/// The variant that an attribute names. The first is its default.
+fn keyword<T: Copy + std::str::FromStr<Err = flowg_ir::Error>>(
+    n: &Node<'_>,
+    name: &str,
+    all: &[T],
+    spell: fn(T) -> &'static str,
+) -> Result<T> {
+    Ok(n.choice(name, &all.iter().map(|&variant| spell(variant)).collect::<Vec<_>>())?.parse()?)
+}
 
-fn method(n: &Node<'_>, legacy: bool) -> Result<Method> {
-    let rounding = n.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])?;
-    Ok(Method {
-        filter: n.choice("mode", &["nearest", "linear", "bilinear", "cubic"])?,
-        mapping: if legacy { "asymmetric" } else { n.choice("coordinate_transformation_mode", MAPPINGS)? },
-        rounding: if legacy { "legacy" } else { rounding },
-        cubic: n.float("cubic_coeff_a", -0.75),
-        antialias: n.flag("antialias"),
-        exclude_outside: n.flag("exclude_outside"),
-        single: false,
-    })
+fn method(n: &Node<'_>, legacy: bool) -> Result<Resize> {
+    use Rounding::*;
+    let interpolation = match n.choice("mode", &["nearest", "linear", "bilinear", "cubic"])? {
+        "nearest" => Interpolation::Nearest,
+        "cubic" => Interpolation::Cubic,
+        _ => Interpolation::Linear,
+    };
+    let method = Resize::default().interpolation(interpolation);
+    if legacy {
+        return Ok(method.coordinates(Coordinates::Asymmetric).rounding(Simple));
+    }
+    Ok(method
+        .coordinates(keyword(n, "coordinate_transformation_mode", Coordinates::ALL, Coordinates::name)?)
+        .rounding(keyword(n, "nearest_mode", &[RoundPreferFloor, RoundPreferCeil, Floor, Ceil], Rounding::name)?)
+        .cubic(n.float("cubic_coeff_a", -0.75) as f32)
+        .antialias(n.flag("antialias"))
+        .exclude_outside(n.flag("exclude_outside"))
+        .outside(n.float("extrapolation_value", 0.0) as f32))
 }
 
 /// The new length and the scale of each axis. A scale of `None` follows from the lengths.
@@ -74,11 +81,11 @@ fn resize<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (method, rank) = (method(n, legacy)?, input.rank());
     let axes = n.ints("axes").map_or_else(|| Ok((0..rank).collect()), |axes| axes_of(&axes, rank))?;
     let old: Vec<_> = axes.iter().map(|&axis| input.dim(axis)).collect();
-    let crops = method.mapping == "tf_crop_and_resize";
+    let crops = method.coordinates == Coordinates::TfCropAndResize;
     let regions = if crops { n.input(1).floats()? } else { [vec![0.0; axes.len()], vec![1.0; axes.len()]].concat() };
     require!(regions.len() == 2 * axes.len(), "its region needs {} numbers", 2 * axes.len());
     let target =
         |(i, (length, scale))| Target { axis: axes[i], length, scale, region: (regions[i], regions[axes.len() + i]) };
     let targets = targets(n, &old, legacy)?.into_iter().enumerate().map(target).collect();
-    method.resize(input, targets, n.float("extrapolation_value", 0.0))
+    resize::resize(input, method, targets)
 }

@@ -1,10 +1,11 @@
 //! Operators that read an image at coordinates that are themselves computed.
 
-use flowg_ir::Dim;
 use flowg_ir::ReduceOp::{Max, Sum};
+use flowg_ir::trace::window::weighed;
+use flowg_ir::{Dim, Precision};
 
 use super::conv::convolution;
-use super::{Expr, Node, Operator, Result, dims, one};
+use super::{Expr, Node, Operator, Result, dims, one, plus};
 use crate::error::require;
 use crate::formula::index::checked;
 use crate::formula::sample::{Taps, grid_sample, interpolate};
@@ -49,7 +50,7 @@ fn affine_grid<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 fn deform_conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (x, groups) = (n.input(0), n.positive("offset_group", Some(1))?);
     let convolution = convolution(n, x, n.input(1), n.optional(3))?;
-    let (slides, images) = (&convolution.slides, x.dim(0) * groups);
+    let (slides, images) = (convolution.slides()?, x.dim(0) * groups);
     let rank = slides.len();
     let (kernel, places): (Vec<Dim>, Vec<_>) =
         slides.iter().map(|slide| (slide.kernel.into(), slide.places.clone())).unzip();
@@ -66,7 +67,9 @@ fn deform_conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let read =
         n.optional(4).map_or(read, |mask| read * mask.reshape([dims![images], kernel, places, dims![1]].concat()));
     let by_group = read.merge(1..1 + rank).regroup(0..1, dims![x.dim(0), groups]);
-    Ok(convolution.weigh(by_group.move_axis(2, rank + 2).move_axis(1, rank + 2).merge(rank + 2..rank + 4)))
+    let patches = by_group.move_axis(2, rank + 2).move_axis(1, rank + 2).merge(rank + 2..rank + 4);
+    let sums = weighed(patches, convolution.weights, convolution.groups, Precision::Exact);
+    Ok(plus(sums, convolution.bias.map(|bias| bias.fit(&[sums.dim(rank + 1)]))).channels_first())
 }
 
 fn roi_align<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

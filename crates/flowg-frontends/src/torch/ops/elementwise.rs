@@ -173,9 +173,10 @@ pub(super) fn compared<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
         std::cmp::Ordering::Less => b,
     };
     let has_f64 = (0..2).any(|index| standing(index).2 && c.nth(index).dtype() == DType::F64);
-    let are_settled_numbers = (0..2).all(|index| !standing(index).2 && c.nth(index).is_constant());
+    let is_exact = |index| c.scope.import.has_f64 || c.nth(index).is_constant();
+    let are_exact_numbers = (0..2).all(|index| !standing(index).2 && is_exact(index));
     let dtype = match dtype {
-        DType::F64 if !(has_f64 || are_settled_numbers) => DType::F32,
+        DType::F64 if !(has_f64 || are_exact_numbers) => DType::F32,
         DType::Bool => DType::I32,
         dtype => dtype,
     };
@@ -190,7 +191,7 @@ pub(super) fn compared<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     })
 }
 
-fn angle<'g>(y: Expr<'g>, x: Expr<'g>) -> Expr<'g> {
+pub(super) fn angle<'g>(y: Expr<'g>, x: Expr<'g>) -> Expr<'g> {
     // The inverse tells the sign of a zero.
     let is_negative = |x: Expr<'g>| x.lt(0) | (1.0 / x).lt(0);
     let slope = y.abs().eq(x.abs()).select(y.ne(0).cast(y.dtype()), (y / x).abs());

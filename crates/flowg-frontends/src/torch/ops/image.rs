@@ -1,15 +1,18 @@
 //! Convolutions, pools, resizing and sampling.
 
-use flowg_ir::Dim;
+use flowg_ir::Coordinates::{self, AlignCorners, Asymmetric, HalfPixel, TfHalfPixelForNn};
+use flowg_ir::Interpolation::{self, Cubic, Linear, Nearest};
 use flowg_ir::ReduceOp::{Max, Sum};
+use flowg_ir::trace::window::{Slide, overlapped, padded, windows};
+use flowg_ir::{Dim, Padding, Resize, Rounding, Window};
 
 use super::{Call, Expr, Operator, Result, dims, many, one};
 use crate::error::{refuse, require};
 use crate::formula::conv::Convolution;
 use crate::formula::pool::{average_pool, max_pool, max_pool_labels, sum_pool};
-use crate::formula::resize::{Method, Target};
+use crate::formula::resize::{self, Target};
 use crate::formula::sample::grid_sample;
-use crate::formula::window::{Slide, overlapped, padded, windows};
+use crate::formula::window::{self, slides};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d", convolution),
@@ -22,12 +25,12 @@ pub(super) const OPERATORS: &[Operator] = &[
         adaptive(c, false)
     }),
     many("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", |c| Ok(vec![adaptive(c, true)?])),
-    one("upsample_nearest1d upsample_nearest2d upsample_nearest3d", |c| resize(c, "nearest", "asymmetric")),
+    one("upsample_nearest1d upsample_nearest2d upsample_nearest3d", |c| resize(c, Nearest, Asymmetric)),
     one("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", |c| {
-        resize(c, "nearest", "tf_half_pixel_for_nn")
+        resize(c, Nearest, TfHalfPixelForNn)
     }),
-    one("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", |c| resize(c, "linear", "half_pixel")),
-    one("upsample_bicubic2d", |c| resize(c, "cubic", "half_pixel")),
+    one("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", |c| resize(c, Linear, HalfPixel)),
+    one("upsample_bicubic2d", |c| resize(c, Cubic, HalfPixel)),
     one("grid_sampler grid_sampler_2d grid_sampler_3d", sample),
     one("im2col", image_to_columns),
     one("col2im", columns_to_image),
@@ -45,69 +48,63 @@ fn spatial_axes(c: &Call<'_, '_>) -> usize {
     c.name.chars().find_map(|letter| letter.to_digit(10)).unwrap_or(2) as usize
 }
 
-fn slides(c: &Call<'_, '_>, kernel: &[i64], strides: &[i64]) -> Result<Vec<Slide>> {
+fn window(c: &Call<'_, '_>, kernel: &[i64], strides: &[i64]) -> Result<Window> {
     let is_named = matches!(c.item("padding"), super::Item::Text(_));
     let pads = if is_named { vec![0; kernel.len()] } else { c.per_axis("padding", kernel.len(), 0) };
-    let mut slides = Slide::each(kernel, strides, &c.per_axis("dilation", kernel.len(), 1), &pads.repeat(2))?;
-    if is_named && c.text("padding", "") == "same" {
-        slides.iter_mut().for_each(|slide| slide.share(&(slide.reach() - 1).into(), true));
-    }
-    Ok(slides)
-}
-
-fn placed(c: &Call<'_, '_>, mut slides: Vec<Slide>, lengths: &[Dim]) -> Result<Vec<Slide>> {
-    let ceil = c.flag("ceil_mode", false);
-    slides.iter_mut().zip(lengths).try_for_each(|(slide, length)| slide.place(c.tracer, length, ceil))?;
-    Ok(slides)
+    let window = window::window(kernel, strides, &c.per_axis("dilation", kernel.len(), 1), &pads.repeat(2))?;
+    let is_same = is_named && c.text("padding", "") == "same";
+    Ok(if is_same { window.padding(Padding::SameUpper) } else { window.ceil(c.flag("ceil_mode", false)) })
 }
 
 fn convolution<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let (weights, bias, groups) = (c.operand("weight"), c.maybe_operand("bias"), c.int("groups", 1));
     require!((1..=i32::MAX.into()).contains(&groups), "it cannot have {groups} groups");
     let kernel = weights.split_shape(2).1.iter().map(|length| c.tracer.fixed(length)).collect::<Result<Vec<_>>>()?;
-    let (slides, extra) =
-        (slides(c, &kernel, &c.per_axis("stride", kernel.len(), 1))?, c.per_axis("output_padding", kernel.len(), 0));
+    let window = window(c, &kernel, &c.per_axis("stride", kernel.len(), 1))?;
+    let extra = c.per_axis("output_padding", kernel.len(), 0);
     batched(c.input(), kernel.len(), |x| {
-        let lengths = x.split_shape(2).1;
+        let convolution = Convolution { x, weights, bias, window, groups };
         if c.flag("transposed", c.name.contains("transpose")) {
-            require!(extra.len() == kernel.len(), "{extra:?} does not suit a window of {kernel:?}");
-            let grown = |((length, slide), extra): ((&Dim, &Slide), &i64)| {
-                (length - 1) * slide.stride + slide.reach() + *extra - &slide.before - &slide.after
-            };
-            let lengths: Vec<_> = lengths.iter().zip(&slides).zip(&extra).map(grown).collect();
-            return Convolution { x, weights, bias, slides, groups }.transposed(&lengths);
+            return transposed(&convolution, &extra);
         }
-        let convolution = Convolution { x, weights, bias, slides: placed(c, slides, &lengths)?, groups };
         let y = convolution.lower()?;
         c.scope.import.convolutions.borrow_mut().insert(y.id(), convolution);
         Ok(y)
     })
 }
 
+fn transposed<'g>(convolution: &Convolution<'g>, extra: &[i64]) -> Result<Expr<'g>> {
+    let slides = convolution.window.stated()?;
+    require!(extra.len() == slides.len(), "{extra:?} does not suit a window of {:?}", convolution.window.kernel);
+    let grown = |(axis, slide): (usize, &Slide)| {
+        (convolution.x.dim(2 + axis) - 1) * slide.stride + slide.reach() + extra[axis] - &slide.before - &slide.after
+    };
+    let starts = slides.iter().map(|slide| slide.before.clone()).collect();
+    convolution.transposed(starts, slides.iter().enumerate().map(grown).collect())
+}
+
 /// A pool's stride is by default its kernel.
-fn pool_slides<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Result<Vec<Slide>> {
+fn pool_window(c: &Call<'_, '_>) -> Result<Window> {
     let kernel = c.per_axis("kernel_size", spatial_axes(c), 0);
-    require!(kernel.len() + 2 == x.rank(), "a window of {kernel:?} does not suit {}", x.ty());
     let strides = if c.items("stride").is_empty() { kernel.clone() } else { c.per_axis("stride", kernel.len(), 1) };
-    placed(c, slides(c, &kernel, &strides)?, &x.split_shape(2).1)
+    window(c, &kernel, &strides)
 }
 
 fn maxima<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let places = |x: Expr<'g>| {
         let plane = x.split_shape(2).1;
         let labels = c.tracer.count(plane.iter().product::<Dim>(), 0, 1).reshape(plane).broadcast(x.shape());
-        Ok(max_pool_labels(x, &pool_slides(c, x)?, labels))
+        max_pool_labels(x, &pool_window(c)?, labels)
     };
-    let peaks = batched(c.x(), spatial_axes(c), |x| Ok(max_pool(x, &pool_slides(c, x)?)))?;
+    let peaks = batched(c.x(), spatial_axes(c), |x| max_pool(x, pool_window(c)?))?;
     Ok(if c.results.len() > 1 { vec![peaks, batched(c.x(), spatial_axes(c), places)?] } else { vec![peaks] })
 }
 
 fn averages<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let counts_padding = c.flag("count_include_pad", true);
-    batched(c.input(), spatial_axes(c), |x| {
-        let slides = pool_slides(c, x)?;
-        Ok(c.maybe_operand("divisor_override")
-            .map_or_else(|| average_pool(x, &slides, counts_padding), |by| sum_pool(x, &slides) / by))
+    batched(c.input(), spatial_axes(c), |x| match c.maybe_operand("divisor_override") {
+        Some(divisor) => Ok(sum_pool(x, pool_window(c)?)? / divisor),
+        None => average_pool(x, pool_window(c)?, counts_padding),
     })
 }
 
@@ -139,7 +136,7 @@ fn adaptive<'g>(c: &Call<'_, 'g>, takes_maximum: bool) -> Result<Expr<'g>> {
     })
 }
 
-fn resize<'g>(c: &Call<'_, 'g>, filter: &'static str, mapping: &'static str) -> Result<Expr<'g>> {
+fn resize<'g>(c: &Call<'_, 'g>, interpolation: Interpolation, coordinates: Coordinates) -> Result<Expr<'g>> {
     let (x, spatial, corners) = (c.x(), spatial_axes(c), c.flag("align_corners", false));
     require!(x.rank() == spatial + 2, "{} is no batch of images of {spatial} axes", x.ty());
     let names: &[&str] = if spatial == 1 { &["scales"] } else { &["scales_d", "scales_h", "scales_w"][3 - spatial..] };
@@ -154,20 +151,22 @@ fn resize<'g>(c: &Call<'_, 'g>, filter: &'static str, mapping: &'static str) -> 
             _ => refuse!(Malformed, "it has neither sizes nor scales"),
         };
         let is_fractional = scale.is_some_and(|scale| scale.fract() != 0.0);
-        if is_fractional && mapping == "asymmetric" && [old.clone(), &old * 2].contains(&length) {
+        if is_fractional && coordinates == Asymmetric && [old.clone(), &old * 2].contains(&length) {
             refuse!(
                 Unsupported,
                 "PyTorch's kernels disagree where such a scale turns {old} into {length}; give a size"
             );
         }
         // A linear filter copies an axis whose length stays.
-        let scale = scale.filter(|_| !(corners || filter == "linear" && length == old));
+        let scale = scale.filter(|_| !(corners || interpolation == Linear && length == old));
         Ok(Target { axis: 2 + index, length, scale, region: (0.0, 1.0) })
     };
-    let mapping = if corners { "align_corners" } else { mapping };
-    let (rounding, single) = ("floor", filter == "nearest");
-    let method = Method { filter, mapping, rounding, cubic: -0.75, antialias: false, exclude_outside: false, single };
-    method.resize(x, (0..spatial).map(target).collect::<Result<_>>()?, 0.0)
+    let mut method = Resize::default().interpolation(interpolation);
+    method.coordinates = if corners { AlignCorners } else { coordinates };
+    if interpolation == Nearest {
+        method.rounding = Rounding::FloorF32;
+    }
+    resize::resize(x, method, (0..spatial).map(target).collect::<Result<_>>()?)
 }
 
 fn sample<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
@@ -183,7 +182,7 @@ fn sample<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
 fn block_slides(c: &Call<'_, '_>, lengths: &[Dim]) -> Result<Vec<Slide>> {
     let kernel = c.per_axis("kernel_size", 2, 0);
     require!(kernel.len() == 2 && lengths.len() == 2, "a window of {kernel:?} does not suit the axes {lengths:?}");
-    placed(c, slides(c, &kernel, &c.per_axis("stride", 2, 1))?, lengths)
+    slides(c.tracer, &window(c, &kernel, &c.per_axis("stride", 2, 1))?, lengths)
 }
 
 fn image_to_columns<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {

@@ -1,4 +1,4 @@
-//! Matrix products and attention.
+//! Matmuls and attention.
 
 use flowg_ir::DType;
 
@@ -20,7 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("scaled_dot_product_attention", attention),
 ];
 
-/// An operand of a product, which keeps its half precision: the product is f32 all the same.
+/// An operand of a matmul, which keeps its half precision: the result is f32 all the same.
 fn factor<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Expr<'g> {
     x.cast(c.dtype())
 }
@@ -48,7 +48,7 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
         DType::Bool => mask.select(scores.like(0), scores.lowest()),
         _ => c.promote(mask),
     });
-    // A query that may see no key gives zeros. Settling that after the second product leaves one attention to fuse.
+    // A query that may see no key gives zeros. Settling that after the second matmul leaves one attention to fuse.
     let is_blind = bias.map(|bias| blind(bias.with_rank(1)));
     if c.flag("is_causal", false) {
         let visible = scores.positions(scores.last().saturating_sub(1)).ge(scores.positions(scores.last()));

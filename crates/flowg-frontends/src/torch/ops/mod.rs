@@ -3,9 +3,11 @@
 //! A row serves all overloads of its names, and their forms in place. An argument that the lowering does not read is
 //! refused, so an overload that it was not written for cannot pass unnoticed.
 
+mod complex;
 mod control;
 mod create;
 mod elementwise;
+mod fourier;
 mod image;
 mod index;
 mod join;
@@ -27,6 +29,8 @@ const TABLES: &[&[Operator]] = &[
     control::OPERATORS,
     create::OPERATORS,
     elementwise::OPERATORS,
+    fourier::ANY,
+    fourier::REAL,
     image::OPERATORS,
     index::OPERATORS,
     join::OPERATORS,
@@ -37,6 +41,8 @@ const TABLES: &[&[Operator]] = &[
     reduce::OPERATORS,
     view::OPERATORS,
 ];
+
+const COMPLEX_TABLES: &[&[Operator]] = &[complex::OPERATORS, fourier::ANY, fourier::COMPLEX];
 
 type One = for<'a, 'g> fn(&Call<'a, 'g>) -> Result<Expr<'g>>;
 type Many = for<'a, 'g> fn(&Call<'a, 'g>) -> Result<Vec<Expr<'g>>>;
@@ -54,6 +60,8 @@ pub(super) enum Sharing {
     Views,
     /// Only if strides allow it.
     Perhaps,
+    /// Yes, but they read it through a function, so no write can be followed.
+    Lazily,
 }
 
 /// One row of a table.
@@ -84,18 +92,23 @@ impl Operator {
         Self { sharing: Sharing::Perhaps, ..self }
     }
 
+    const fn lazy_view(self) -> Self {
+        Self { sharing: Sharing::Lazily, ..self }
+    }
+
     pub(super) fn sharing(&self, c: &Call<'_, '_>) -> Sharing {
         if self.sharing == Sharing::Copies
             || c.name.ends_with("_copy")
             || c.flag("copy", false)
-            || c.dtype() != c.x().dtype()
+            || c.dtype() != c.stored().dtype()
+            || self.sharing == Sharing::Perhaps && c.changes_kind()
         {
             return Sharing::Copies;
         }
         let is_contiguous = |meta: Option<&super::schema::TensorMeta>| meta.is_some_and(|meta| meta.is_contiguous());
         let both = is_contiguous(c.arguments.first().and_then(|given| given.meta))
             && c.results.iter().all(|meta| is_contiguous(*meta));
-        if both { Sharing::Views } else { self.sharing }
+        if both && self.sharing != Sharing::Lazily { Sharing::Views } else { self.sharing }
     }
 
     pub(super) fn lower<'g>(&self, call: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
@@ -106,10 +119,18 @@ impl Operator {
     }
 }
 
+fn by_name(tables: &[&[Operator]]) -> HashMap<&'static str, Operator> {
+    tables.concat().into_iter().flat_map(|row| row.names.split_whitespace().map(move |name| (name, row))).collect()
+}
+
 pub(super) fn find(name: &str) -> Option<Operator> {
-    static BY_NAME: LazyLock<HashMap<&str, Operator>> = LazyLock::new(|| {
-        TABLES.concat().into_iter().flat_map(|row| row.names.split_whitespace().map(move |name| (name, row))).collect()
-    });
+    static BY_NAME: LazyLock<HashMap<&str, Operator>> = LazyLock::new(|| by_name(TABLES));
     let copying = || BY_NAME.get(name.strip_suffix("_copy")?).filter(|row| row.sharing != Sharing::Copies);
     BY_NAME.get(name).or_else(copying).copied()
+}
+
+/// The lowering of a call that takes or gives complex numbers.
+pub(super) fn find_complex(name: &str) -> Option<Operator> {
+    static BY_NAME: LazyLock<HashMap<&str, Operator>> = LazyLock::new(|| by_name(COMPLEX_TABLES));
+    BY_NAME.get(name).copied().or_else(|| complex::from_real(name, find(name)?))
 }

@@ -1,11 +1,10 @@
 //! Normalizations.
 
-use flowg_ir::DType;
+use flowg_ir::{DType, Dim};
 
 use super::{Call, Expr, Operator, Result, many, one};
 use crate::error::{refuse, require};
-use crate::formula::norm::{centered, root_mean_scaled, standardized};
-use crate::formula::plus;
+use crate::formula::{norm, plus};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("layer_norm native_layer_norm", layer_norm),
@@ -30,14 +29,13 @@ fn weight<'g>(c: &Call<'_, 'g>) -> Expr<'g> {
 
 fn layer_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let (x, axis, epsilon) = (c.input(), first_axis(c), c.float("eps", 1e-5));
-    let (deviation, axes) = (centered(x, axis), Vec::from_iter(axis..x.rank()));
-    let y = plus(root_mean_scaled(deviation, axis, epsilon, weight(c)), c.maybe_operand("bias"));
-    Ok(vec![y, x.mean(&axes), ((deviation * deviation).mean(&axes) + epsilon).rsqrt()])
+    let [mean, inverse_deviation] = norm::moments(x, axis, epsilon);
+    Ok(vec![norm::layer_norm(x, axis, epsilon, weight(c), c.maybe_operand("bias")), mean, inverse_deviation])
 }
 
 fn rms_norm<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let least = if c.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-    Ok(root_mean_scaled(c.input(), first_axis(c), c.float("eps", least), weight(c)))
+    Ok(norm::rms_norm(c.input(), first_axis(c), c.float("eps", least), weight(c)))
 }
 
 /// Scales and shifts each channel.
@@ -68,7 +66,7 @@ fn instance_norm<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
         return batch_norm(c, false);
     }
     c.inference(c.has("running_mean"))?;
-    Ok(affine(c, standardized(c.input(), c.x().dim(1), c.float("eps", 1e-5))))
+    in_groups(c, &c.x().dim(1))
 }
 
 fn group_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
@@ -76,7 +74,11 @@ fn group_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Expr<'g>>> {
         refuse!(Malformed, "it has no groups")
     };
     ["N", "C", "HxW"].into_iter().for_each(|idle| _ = c.item(idle));
-    Ok(vec![affine(c, standardized(c.input(), groups, c.float("eps", 1e-5)))])
+    Ok(vec![in_groups(c, &groups)?])
+}
+
+fn in_groups<'g>(c: &Call<'_, 'g>, groups: &Dim) -> Result<Expr<'g>> {
+    norm::group_norm(c.input(), groups, c.float("eps", 1e-5), ["weight", "bias"].map(|name| c.maybe_operand(name)))
 }
 
 fn cosine_similarity<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {

@@ -1,4 +1,4 @@
-//! Matrix products and attention, where nearly all the time goes.
+//! Matmuls and attention, where nearly all the time goes.
 
 use rayon::prelude::*;
 
