@@ -172,6 +172,9 @@ def test_wide_tables_join(host):
         ('"x" "y"\n"1" 5 "a b"\n"2" 6 "c"\n', {"column_1": [1, 2], "x": [5, 6], "y": ["a b", "c"]}, ""),
         ('"x"\t"y"\n"r"\t5\t7\n"s"\t6\t8\n', {"column_1": ["r", "s"], "x": [5, 6], "y": [7, 8]}, ""),
         ('"","x"\n"1",5\n"2",NA\n', {"column_1": [1, 2], "x": [5, None]}, ""),
+        ("k,n,m\n,$,[kg]\na,1,2\n", {"k": ["a"], "n": [1], "m": [2]}, "line 2 is skipped as units"),
+        ("k,n\n,ask\na,1\nb,2\n", {"k": [None, "a", "b"], "n": ["ask", "1", "2"]}, "all are read as text"),
+        ("k,n,z\na,１．５,００７\nb,2,1\n", {"k": ["a", "b"], "n": [1.5, 2], "z": ["００７", "1"]}, ""),
         ("k,n,\na,1,\nb,2,ask\n", {"k": ["a", "b"], "n": [1, 2], "column_3": [None, "ask"]}, ""),
     ],
 )
@@ -184,6 +187,7 @@ def test_options_settle_the_layout(host):
     text = "k,n\na,1\nb,2\nTotal,3\n"
     assert read(host, text, ", total = false")["n"] == [1, 2, 3]
     assert read(host, "x,9\n" + text, ", skip = 1")["n"] == [1, 2]
+    refuses("line 1 may be a title", lambda: read(host, "Staff,\nname,city\nAda,\nBo,\n"))
     refuses("line 4 has 2 cells", lambda: read(host, "a,b,c\n1,2,3\n4,5,6\n7,8\n9,1\n2,3\n4,5\n"))
 
 
@@ -219,10 +223,13 @@ def sparse_table(rng):
 def test_no_row_of_a_sparse_table_is_taken_for_a_title(host, title):
     rng = random.Random(title)
     tables = [sparse_table(rng) for _ in range(TABLES)]
+    if "padding" in title:
+        # Above texts alone, such a title could be the header.
+        tables = [(names, rows) for names, rows in tables if any(isinstance(row[0], int | float) for row in rows)]
     for at, (names, rows) in enumerate(tables):
         lines = [",".join("" if cell is None else str(cell) for cell in row) + "\n" for row in [names, *rows]]
         host.write(f"{at}.csv", title.format(padding="," * (len(names) - 1)) + "".join(lines))
-    host.prints(f'for at in unroll(0..{TABLES}) {{ write("{{at}}.json", read_table("{{at}}.csv")) }}')
+    host.prints(f'for at in unroll(0..{len(tables)}) {{ write("{{at}}.json", read_table("{{at}}.csv")) }}')
     for at, (names, rows) in enumerate(tables):
         found = json.loads(host.read(f"{at}.json"))
         assert [row.get(names[0]) for row in found] == [row[0] for row in rows], host.read(f"{at}.csv")[:300]

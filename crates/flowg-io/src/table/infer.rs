@@ -3,9 +3,12 @@
 use flowg_ir::{DType, Tensor};
 
 use super::dictionary::Dictionary;
-use super::survey::{Cell, Dates, MARKS, Survey};
+use super::survey::{Cell, Dates, MARKS, Survey, is_value};
 use super::{Clock, Column, Kind, MAX_COLUMNS, Options, Style, Zone, date, number};
 use crate::text::{flag, is_missing};
+
+/// How many rows tell whether a column of text is mostly values.
+const SAMPLE_ROWS: usize = 200;
 
 /// A table's cells, which can be walked more than once.
 pub(super) trait Cells {
@@ -180,7 +183,7 @@ impl Filling {
         Some(())
     }
 
-    fn finish(mut self, name: String, why_text: Option<String>, notes: &mut Vec<String>) -> Column {
+    fn finish(mut self, name: String, notes: &mut Vec<String>) -> Column {
         let dtype = self.parser.dtype();
         let kind = match self.parser {
             Parser::Text(dictionary) => dictionary.finish(&mut self.values, false),
@@ -199,8 +202,14 @@ impl Filling {
         let rows = self.valid.len();
         let tensor = |dtype, bytes: Vec<u8>| Tensor::from_bytes(dtype, [rows], bytes).expect("each row has a value");
         let valid = self.valid.contains(&0).then(|| tensor(DType::Bool, self.valid));
-        Column { name, kind, values: tensor(dtype, self.values), valid, style: self.style, why_text }
+        Column { name, kind, values: tensor(dtype, self.values), valid, style: self.style, why_text: None }
     }
+}
+
+/// Whether a column of text would be numbers or dates, but for a few of its cells.
+fn is_mostly_values(column: &Column) -> bool {
+    let cells: Vec<_> = (0..SAMPLE_ROWS).filter_map(|row| column.cell(row)).collect();
+    2 * cells.iter().filter(|cell| is_value(cell)).count() > cells.len()
 }
 
 /// The number of rows, and what each column's cells are.
@@ -254,9 +263,13 @@ pub(super) fn columns<C: Cells>(
         return Err(format!("{place} is too large for f32; read the table with doubles"));
     }
     let finish = |(at, filling): (usize, Filling)| {
-        let stray = surveys[at].stray.as_ref().filter(|_| surveys[at].filled > 0);
-        let why_text = stray.map(|stray| format!("{} is unlike the values above it", place(at, stray)));
-        filling.finish(name(at), why_text, notes)
+        let (mut column, survey) = (filling.finish(name(at), notes), &surveys[at]);
+        let Some(stray) = &survey.stray else { return column };
+        let is_surprise = survey.has_other_than_strings && is_mostly_values(&column);
+        let why = format!("{} is unlike the column's other values", place(at, stray));
+        notes.extend(is_surprise.then(|| format!("{why}, so all are read as text")));
+        column.why_text = (is_surprise || survey.filled > 0).then_some(why);
+        column
     };
     let used = |(at, filling): &(usize, Filling)| !names[*at].is_empty() || filling.valid.contains(&1);
     Ok(fillings.into_iter().enumerate().filter(used).map(finish).collect())

@@ -152,6 +152,7 @@ pub(super) fn read(text: &str, options: &Options, notes: &mut Vec<String>) -> Re
     let values = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<&RawValue>, _>>();
     let values = values.map_err(|cause| format!("not valid JSON: {cause}"))?;
     let layout = match values[..] {
+        [] => return Err("it is empty".into()),
         [list] if list.get().starts_with('[') => Layout::Records(parse(list).unwrap_or_default()),
         [object] => Layout::of_object(object)?,
         _ => Layout::Records(values),

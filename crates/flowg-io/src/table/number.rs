@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
+use std::ops::RangeInclusive;
 
 const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
 const GROUPS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '’'];
@@ -21,11 +22,20 @@ fn ungrouped(whole: &str) -> Option<String> {
     (starts && last.len() == 3 && (even(3) || (mark == ',' && even(2)))).then(|| groups.concat())
 }
 
+/// A cell with ASCII in place of its full-width characters, which East Asian keyboards type.
+pub(super) fn half_width(cell: &str) -> Cow<'_, str> {
+    const FULL_WIDTH: RangeInclusive<char> = '！'..='～';
+    let narrow = |c: char| if FULL_WIDTH.contains(&c) { char::from((u32::from(c) - 0xfee0) as u8) } else { c };
+    if cell.contains(|c| FULL_WIDTH.contains(&c)) { cell.chars().map(narrow).collect() } else { cell.into() }
+}
+
 /// The cell as Rust would spell it, if it is a number at all when `mark` starts the fraction.
 pub(super) fn plain(cell: &str, mark: char) -> Option<Cow<'_, str>> {
     if mark == '.' && cell.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'-' | b'e')) && !cell.ends_with('-')
     {
         return Some(cell.into());
+    } else if let Cow::Owned(narrow) = half_width(cell) {
+        return plain(&narrow, mark).map(|word| word.into_owned().into());
     }
     let bare = |text| str::trim_matches(text, |c: char| c.is_whitespace() || CURRENCIES.contains(&c));
     let (cell, minus) = (bare(cell), ['-', '\u{2212}']);

@@ -12,6 +12,15 @@ const MONEY_DECIMALS: usize = 6;
 
 pub(super) const MARKS: [char; 2] = ['.', ','];
 
+pub(super) fn is_date(cell: &str) -> bool {
+    [true, false].into_iter().any(|day_first| date::parse(cell, day_first).is_some())
+}
+
+/// Whether a cell can be read as a number, a truth value or a date.
+pub(super) fn is_value(cell: &str) -> bool {
+    number::is_number(cell) || flag(cell).is_some() || is_date(cell)
+}
+
 /// A cell that is not empty, or that is quoted. `line` is what an error calls its row.
 #[derive(Clone, Copy)]
 pub(super) struct Cell<'a> {
@@ -169,8 +178,9 @@ impl Survey {
         if self.stray.is_some() || text.is_empty() || is_missing(text) {
             return;
         }
-        self.pluses += usize::from(text.starts_with('+'));
-        self.has_leading_zero |= matches!(text.trim_start_matches(['+', '-']).as_bytes(), [b'0', b'0'..=b'9', ..]);
+        let narrow = if text.is_ascii() { text.into() } else { number::half_width(text) };
+        self.pluses += usize::from(narrow.starts_with('+'));
+        self.has_leading_zero |= matches!(narrow.trim_start_matches(['+', '-']).as_bytes(), [b'0', b'0'..=b'9', ..]);
         match text.parse::<i64>() {
             Ok(whole) if text.len() <= SURE_DIGITS => self.see_whole(whole < 0),
             _ => self.see_any(text, cell.line),

@@ -42,7 +42,7 @@ fn columns_take_a_type_that_holds_them() {
     assert_eq!(id.values().to_i64(), [(1 << 53) + 1, 1]);
     assert_eq!((at.values().to_i64()[0], &*at.cell(0).unwrap()), (3_601_000_000, "1970-01-01T02:00:01+01:00"));
     assert_eq!(serial.cell(0).unwrap(), "123456789012345678901");
-    assert_eq!(mixed.why_text().unwrap(), "line 3, column \"mixed\": \"x\" is unlike the values above it");
+    assert_eq!(mixed.why_text().unwrap(), "line 3, column \"mixed\": \"x\" is unlike the column's other values");
 }
 
 #[test]

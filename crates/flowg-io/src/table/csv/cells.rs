@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::io::{self, Write};
 
-use super::layout::is_value;
 use crate::csv::inert_number;
+use crate::table::survey::is_value;
 use crate::table::{Table, is_numeral};
 
 /// What ends a cell in a spreadsheet whose locale has another separator than the file, and that so misses its quotes.
@@ -48,6 +48,9 @@ fn write_row(out: &mut dyn Write, cells: impl Iterator<Item = String>, separator
 }
 
 pub(in crate::table) fn write(out: &mut dyn Write, table: &Table, separator: u8) -> io::Result<()> {
+    if table.columns.is_empty() {
+        return Ok(());
+    }
     let names = table.columns.iter().map(|column| text(column.name.clone(), is_value(&column.name)));
     write_row(out, names, separator)?;
     for row in 0..table.rows() {

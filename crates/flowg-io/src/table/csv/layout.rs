@@ -1,20 +1,13 @@
 //! Where the table in a CSV file starts: which of its first rows are titles, and whether the next holds names.
 
 use crate::csv::{Row, Sample};
-use crate::table::{date, number};
-use crate::text::{flag, is_missing};
+use crate::table::number;
+use crate::table::survey::{is_date, is_value};
+use crate::text::is_missing;
 
 /// The most rows that may stand above a table.
 const MOST_TITLES: usize = 100;
 const YEARS: std::ops::RangeInclusive<i64> = 1700..=2200;
-
-fn is_date(cell: &str) -> bool {
-    [true, false].into_iter().any(|day_first| date::parse(cell, day_first).is_some())
-}
-
-pub(super) fn is_value(cell: &str) -> bool {
-    number::is_number(cell) || flag(cell).is_some() || is_date(cell)
-}
 
 fn is_label(cell: &str) -> bool {
     !cell.is_empty() && !is_value(cell) && !is_missing(cell)
@@ -105,6 +98,18 @@ pub(super) fn has_row_names(header: Row<'_>, below: &[Sample], separator: u8) ->
     is_longer && (are_quoted || names.len() == below.len() && !may_be_cut && (are_numbered || !holds_values(below, 0)))
 }
 
+/// Whether a row has nothing but units, as `$`, `kg` or `[m/s]`, each above a column of numbers.
+pub(super) fn has_only_units(row: Row<'_>, below: &[Sample]) -> bool {
+    const SYMBOLS: &str = "mm cm m km mg g kg t ml l ms s min h Hz W kW kWh V A Pa hPa K °C °F m² m³ m/s km/h EUR USD GBP";
+    let is_unit = |cell: &str| {
+        let is_bracketed = cell.starts_with(['(', '[']) && cell.ends_with([')', ']']);
+        let is_sign = cell.chars().count() == 1 && number::unit(cell).is_some();
+        is_label(cell) && (is_bracketed || is_sign || SYMBOLS.split(' ').any(|symbol| symbol == cell))
+    };
+    let mut filled = (0..row.extent()).filter(|&at| !row.cell(at).is_empty());
+    filled.all(|at| is_unit(row.cell(at)) && holds_values(below, at) && column(below, at).all(is_value))
+}
+
 /// The first rows of a file, and what its later ones look like.
 struct Top<'a> {
     rows: &'a [Sample],
@@ -170,20 +175,30 @@ impl<'a> Top<'a> {
     }
 }
 
-/// How many rows of one label each stand above a row that is clearly a header, however empty the table's rows are.
-fn lone_titles(rows: &[Sample]) -> usize {
+/// How many rows of one label each stand above a row of names, and whether that is clearly the header.
+fn lone_titles(rows: &[Sample]) -> Option<(usize, bool)> {
     let is_lone = |row: &&Sample| row.row().filled().count() == 1 && row.row().filled().all(is_label);
     let count = rows.iter().take(MOST_TITLES).take_while(is_lone).count();
-    let Some((next, below)) = rows[count..].split_first() else { return 0 };
+    let (next, below) = rows[count..].split_first()?;
     let header = next.row();
     let names_values = (0..header.extent()).any(|at| is_label(header.cell(at)) && holds_values(below, at));
-    let has_names = header.filled().count() > 1 && header.filled().all(is_label);
-    if has_names && (names_values || count == 1 && next.follows_gap) { count } else { 0 }
+    let has_names = count > 0 && header.filled().count() > 1 && header.filled().all(is_label);
+    has_names.then_some((count, names_values || count == 1 && next.follows_gap))
 }
 
 /// How many of the first rows are titles. A row that could belong to the table is none.
 pub(super) fn titles(rows: &[Sample], separator: u8) -> Result<usize, String> {
-    Ok(sparse_titles(rows, separator)?.max(lone_titles(rows)))
+    let sparse = sparse_titles(rows, separator)?;
+    let is_padded = |row: Row<'_>| row.extent() == 1 && row.record.len() > 1;
+    match lone_titles(rows) {
+        Some((count, true)) => Ok(count.max(sparse)),
+        Some((count, false)) if sparse == 0 && is_padded(rows[0].row()) => Err(format!(
+            "line {} may be a title or the header; set skip = {} if it is a title, and skip = 0 if not",
+            rows[0].line,
+            rows[count].line - 1
+        )),
+        _ => Ok(sparse),
+    }
 }
 
 /// The same for rows that have fewer cells than the table's.

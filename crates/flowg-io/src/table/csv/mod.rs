@@ -10,7 +10,7 @@ pub(super) use self::cells::write;
 use self::layout::Verdict;
 use self::total::LastRow;
 use super::infer::{self, Cells};
-use super::survey::Cell;
+use super::survey::{Cell, is_value};
 use super::{Column, Options};
 use crate::csv::{Dialect, Lines, Row, Sample};
 
@@ -142,18 +142,19 @@ fn sheet<'a>(dialect: Dialect<'a>, options: &Options, notes: &mut Vec<String>) -
     let has_header = options.header.map_or_else(|| has_header(first.row(), below, notes), Ok)?;
     let unnamed = usize::from(has_header && layout::has_row_names(first.row(), below, dialect.separator));
     let name = |cell: &str| if has_header { cells::restored(cell.trim()).into() } else { String::new() };
-    let is_typed = below.iter().any(|row| row.record != first.record && row.row().filled().any(layout::is_value));
+    let is_typed = below.iter().any(|row| row.record != first.record && row.row().filled().any(is_value));
+    let mut first_line = if has_header || titles > 0 { first.line + usize::from(has_header) } else { 0 };
+    if let Some((units, rest)) = below.split_first().filter(|_| has_header && options.skip.is_none())
+        && layout::has_only_units(units.row(), rest)
+    {
+        notes.push(format!("line {} is skipped as units: {}", units.line, crate::csv::excerpt(units.row().raw)));
+        first_line = units.line + 1;
+    }
     Ok(Sheet {
         dialect,
-        lines: if has_header {
-            first.line + 1
-        } else if titles > 0 {
-            first.line
-        } else {
-            0
-        }..usize::MAX,
+        lines: first_line..usize::MAX,
         header: has_header.then(|| first.record.clone()),
-        skips_headers: is_typed && first.record.len() > 1 && !first.row().filled().all(layout::is_value),
+        skips_headers: is_typed && first.record.len() > 1 && !first.row().filled().all(is_value),
         names: std::iter::repeat_n(String::new(), unnamed).chain(first.record.iter().map(name)).collect(),
         needed: unnamed + first.row().extent(),
         seen: Seen::default(),
