@@ -33,6 +33,20 @@ def test_sums_of_integers_do_not_wrap(desk):
     desk.compare("", cases, exact, small=small, large=large, long=long, labels=labels)
 
 
+@pytest.mark.vulkan
+def test_weighted_sums_of_narrow_types_have_room(desk):
+    rng = np.random.default_rng(1)
+    given = {"u": rng.integers(256, size=(3, 9), dtype=np.uint8), "k": rng.integers(2**29, size=(3, 9), dtype=np.int32)}
+    u, k, h = given["u"].astype(int), given["k"].astype(int), np.array([60000.0, 300])
+    cases = {
+        "(u @ u.T, k @ k.T, k @ k[0], k[0] @ k[1])": (u @ u.T, k @ k.T, k @ k[0], k[0] @ k[1]),
+        "(signal.convolve(u[0], u[1]), image.correlate(u, u[:1, :1]))": (np.convolve(u[0], u[1]), u * u[0, 0]),
+        "ml.r2(u[0], u[1])": 1 - ((u[0] - u[1]) ** 2).mean() / u[0].var(),
+        "(sum(h), h @ h, norm(h), nn.rms_norm(h))": (h.sum(), h @ h, (h @ h) ** 0.5, h / (h @ h / 2) ** 0.5),
+    }
+    desk.compare("signal image ml nn", cases, ulps(4), h=h.astype(np.float16), **given)
+
+
 @pytest.mark.parametrize("fold", ["sum(x)", "cumsum(x)", "prod(x)", "sum(-x)", "sum(u64(x) * 2)"])
 def test_a_sum_past_64_bits_fails(desk, fold):
     refuses("does not fit in", lambda: desk.evaluate("", fold, x=np.full(3, 2**62)))

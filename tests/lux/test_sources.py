@@ -152,6 +152,8 @@ def test_a_compiled_program_takes_other_rows_and_texts(desk):
     run = ["run", "report.fg", "--device", desk.device, "--allow-read", "days.csv"]
     desk.write("days.csv", "city,sold\nRome,3000000000\nBern,5\nOslo,7\nRome,1\n")
     assert desk.flowg(*run) == "4 [Bern, Oslo, Rome] [5, 7, 3000000001] 1\n"
+    desk.write("days.csv", "city,sold,note\nRome,1,new\n")
+    refuses('it has a new column "note"', lambda: desk.flowg(*run))
     desk.write("days.csv", "city,sold\nRome,0.5\n")
     refuses("now has 0.5, where it had whole numbers", lambda: desk.flowg(*run))
 

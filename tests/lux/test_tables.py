@@ -233,3 +233,21 @@ def test_no_row_of_a_sparse_table_is_taken_for_a_title(host, title):
     for at, (names, rows) in enumerate(tables):
         found = json.loads(host.read(f"{at}.json"))
         assert [row.get(names[0]) for row in found] == [row[0] for row in rows], host.read(f"{at}.csv")[:300]
+
+
+def test_statistics_leave_out_empty_integers(desk):
+    desk.write("in.csv", "k,n\na,5\nb,\nc,7\nd,12\n")
+    column = pd.read_csv(desk.folder / "in.csv").n
+    start = 'let n = read_table("in.csv").n\n'
+    found = desk.evaluate("stats", start + "(mean(n), stats.std(n), stats.median(n), stats.histogram(n, 2).0)")
+    ulps(1)(found, column.mean(), column.std(ddof=0), column.median(), np.histogram(column.dropna(), 2)[0])
+
+
+def test_a_device_without_doubles_refuses_them_and_takes_a_cast(host):
+    host.write("in.csv", "price\n0.1\n2.5\n")
+    host.write("whole.lux", 'print(sum(read_table("in.csv").price))')
+    host.write("cast.lux", 'print(sum(f32(read_table("in.csv").price)))')
+    portable = {"FLOWG_TARGET": "portable"}
+    refuses("f64", lambda: host.flowg("run", "whole.lux", "--device", "vulkan", env=portable))
+    assert host.flowg("run", "whole.lux", env=portable) == "2.6\n"
+    assert host.flowg("run", "cast.lux", "--device", "vulkan", env=portable) == "2.6\n"

@@ -71,6 +71,10 @@ impl Interval {
         next.low >= self.low - USUAL_STEP && next.high <= self.high + USUAL_STEP
     }
 
+    pub(crate) fn times(self, other: Self) -> Self {
+        self.corners(other, i128::saturating_mul)
+    }
+
     /// The sum of up to `count` such values.
     pub(crate) fn summed(self, count: Self) -> Self {
         self.corners(Self { low: 0, ..count }, i128::saturating_mul)
@@ -88,7 +92,7 @@ impl Interval {
         Some(match op {
             BinaryOp::Add => self.corners(other, i128::saturating_add),
             BinaryOp::Sub => self.corners(other, i128::saturating_sub),
-            BinaryOp::Mul => self.corners(other, i128::saturating_mul),
+            BinaryOp::Mul => self.times(other),
             BinaryOp::Min => self.corners(other, i128::min),
             BinaryOp::Max => self.corners(other, i128::max),
             BinaryOp::Div if other.low > 0 => self.corners(other, |a, b| a / b),

@@ -19,17 +19,30 @@ impl Evaluator {
     /// As NumPy's `matmul`: a vector is a row on the left and a column on the right, and leading axes broadcast.
     pub(super) fn matmul(&mut self, a: &Val, b: &Val) -> Result<Val> {
         let (a, b) = (&self.numbers(a)?, &self.numbers(b)?);
-        let dtype = match self.promote(&[a.clone(), b.clone()])?.0 {
-            dtype if dtype.is_float() => dtype,
-            dtype => {
-                super::convert::join(dtype, if dtype.is_signed() || dtype.bytes() < 4 { DType::I32 } else { dtype })?
-            }
-        };
+        let dtype = self.promote(&[a.clone(), b.clone()])?.0;
+        if !dtype.is_float() {
+            return self.matmul_of_integers(a, b, if dtype == DType::U64 { dtype } else { DType::I64 });
+        }
         let mut operand = |value: &Val| match value {
             Val::Array(id, _) if self.trace.dtype(*id).is_float() && dtype != DType::F64 => Ok(*id),
             _ => self.array_of(value, dtype),
         };
         let (a, b) = (operand(a)?, operand(b)?);
+        self.contracted(a, b).map(Val::from)
+    }
+
+    /// The result has 64 bits, as a sum's has. It is computed in 32 where those are known to be enough.
+    fn matmul_of_integers(&mut self, a: &Val, b: &Val, wide: DType) -> Result<Val> {
+        let (a, b) = (self.array(a)?, self.array(b)?);
+        let terms = self.size_interval(&self.trace.shape(a).pop().unwrap_or_default());
+        let is_narrow = self.interval(a).times(self.interval(b)).summed(terms).fits(DType::I32);
+        let dtype = if is_narrow { DType::I32 } else { wide };
+        let (a, b) = (self.cast(a, dtype)?, self.cast(b, dtype)?);
+        let result = self.contracted(a, b)?;
+        Ok(self.trace.cast(result, wide)?.into())
+    }
+
+    fn contracted(&mut self, a: Id, b: Id) -> Result<Id> {
         let (left, right) = (self.trace.shape(a), self.trace.shape(b));
         let (Some(inner), Some(other)) = (left.last(), right.get(right.len().saturating_sub(2))) else {
             fail!("`@` takes vectors and matrices, not {} and {}", self.trace.ty(a), self.trace.ty(b));
@@ -40,6 +53,8 @@ impl Evaluator {
         let (one, precision) = (Dim::from(1), Precision::Exact);
         let result = match (&left[..], &right[..]) {
             ([_], [_]) => {
+                let is_half = |x: Id| matches!(self.trace.dtype(x), DType::F16 | DType::BF16);
+                let a = if is_half(a) { self.trace.cast(a, DType::F32)? } else { a };
                 let terms = self.binary("*", &a.into(), &b.into())?;
                 let terms = self.array(&terms)?;
                 self.trace.one(Op::Reduce { op: flowg_ir::ReduceOp::Sum, axis: 0 }, &[terms])?
@@ -60,7 +75,7 @@ impl Evaluator {
                 self.trace.reshape(result, &shape)?
             }
         };
-        Ok(result.into())
+        Ok(result)
     }
 
     fn matrices(&mut self, mut a: Id, b: Id) -> Result<Id> {
