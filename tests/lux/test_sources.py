@@ -6,7 +6,7 @@ import wave
 
 import numpy as np
 import pytest
-from desk import exact, refuses, same
+from desk import Desk, exact, refuses, same
 from PIL import Image
 
 PASSWORD, KEY = "madeUpWord41", "madeUpKey97"
@@ -165,3 +165,56 @@ def test_a_compiled_transform_takes_any_length(desk):
         x = np.random.default_rng(length).normal(size=length).astype(np.float32)
         spectrum = np.fft.rfft(x.astype(float))
         same(desk.run("f.fg", "--input", desk.save("x.npy", x=x)), spectrum.real, spectrum.imag)
+
+
+BEFORE, AFTER = "k,n,x\na,1,0.5\nb,2,1.5\n", "k,n,x\nc,2,0.5\nb,1,2.5\nb,2,4\n"
+
+
+def compiled_before_the_table_changed(desk, body, table, emitter="fg"):
+    desk.write("t.csv", BEFORE)
+    desk.write("p.lux", f'let t = read_table("t.csv")\n{body}')
+    desk.flowg("compile", "p.lux", "--emit", emitter, "-o", "made")
+    desk.write("t.csv", table)
+    return desk.flowg("run", "made", "--device", desk.device, "--allow-read", "t.csv")
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize(
+    ("body", "printed"),
+    [
+        ("print(len(t))", "3"),
+        ('if len(t) > 2 { print("many") } else { print("few") }', "many"),
+        ("print(zeros_like(t.n))", "[0, 0, 0]"),
+        ("print(bincount(t.n, int(max(t.n + 1))))", "[0, 1, 2]"),
+    ],
+)
+def test_a_compiled_program_follows_the_length_of_its_table(desk, body, printed):
+    assert compiled_before_the_table_changed(desk, body, AFTER) == printed + "\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "table", "emitter", "cause"),
+    [
+        ("print(texts(t.k))", AFTER, "fg", "has other texts"),
+        ("print(fields(t))", BEFORE.replace("x", "y"), "fg", 'column "x"'),
+        ("print(const(mean(t.x)))", BEFORE.replace("0.5", "0.7"), "fg", "constants that were computed from it"),
+        ("print(ones([int(max(t.n))]))", BEFORE.replace("2", "3"), "fg", "this was 2 when"),
+        ("print(unroll(0..len(t)))", AFTER, "fg", "now has the shape [3]"),
+        ("print(len(t))", AFTER, "spirv", "now has the shape [3]"),
+    ],
+)
+def test_a_compiled_program_never_gives_what_its_table_once_held(tmp_path, body, table, emitter, cause):
+    desk = Desk("vulkan" if emitter == "spirv" else "cpu", tmp_path)
+    refuses(cause, lambda: compiled_before_the_table_changed(desk, body, table, emitter))
+
+
+def test_a_compiled_program_follows_the_shapes_of_other_files(host):
+    def save(height):
+        Image.new("L", (2, height)).save(host.folder / "in.png")
+        np.savez(host.folder / "in.npz", a=np.ones(2, np.float32), b=np.ones(height))
+
+    save(3)
+    host.write("p.lux", 'let {a, b} = read_array("in.npz")\nprint(read_image("in.png").shape, sum(a) * len(b))')
+    host.flowg("compile", "p.lux", "--emit", "fg")
+    save(5)
+    assert host.flowg("run", "p.fg", "--device", "cpu", "--allow-read", ".") == "(5, 2, 1) 10\n"

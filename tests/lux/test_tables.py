@@ -247,7 +247,7 @@ def test_a_device_without_doubles_refuses_them_and_takes_a_cast(host):
     host.write("in.csv", "price\n0.1\n2.5\n")
     host.write("whole.lux", 'print(sum(read_table("in.csv").price))')
     host.write("cast.lux", 'print(sum(f32(read_table("in.csv").price)))')
-    portable = {"FLOWG_TARGET": "portable"}
-    refuses("f64", lambda: host.flowg("run", "whole.lux", "--device", "vulkan", env=portable))
-    assert host.flowg("run", "whole.lux", env=portable) == "2.6\n"
-    assert host.flowg("run", "cast.lux", "--device", "vulkan", env=portable) == "2.6\n"
+    lacking = {"FLOWG_TARGET": "float64=0"}
+    refuses("f64", lambda: host.flowg("run", "whole.lux", "--device", "vulkan", env=lacking))
+    assert host.flowg("run", "whole.lux", env=lacking) == "2.6\n"
+    assert host.flowg("run", "cast.lux", "--device", "vulkan", env=lacking) == "2.6\n"

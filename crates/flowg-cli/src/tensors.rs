@@ -217,9 +217,7 @@ pub(crate) fn run(job: &Job, inputs: &Inputs, output_dir: Option<&Path>, format:
         }
         for (index, (name, datum)) in performance.outputs.iter().enumerate() {
             match (output_dir, datum.tensors()) {
-                (Some(folder), _) => {
-                    write(folder, index, format, name, datum)?
-                }
+                (Some(folder), _) => write(folder, index, format, name, datum)?,
                 (None, tensors) if tensors.is_empty() => print(format!("{name}: {datum}"))?,
                 (None, tensors) => {
                     tensors.iter().try_for_each(|tensor| print(format!("{name}: {}", summary(tensor))))?

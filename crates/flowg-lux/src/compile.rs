@@ -26,6 +26,8 @@ pub struct Program {
     /// The axes of its files that it uses, with their lengths.
     axes: Vec<(String, usize)>,
     has_texts: bool,
+    /// Whether it holds something of a file that no input shows, such as its length.
+    skips_files: bool,
     /// A URL whose secrets it prints or writes.
     leak: Option<String>,
 }
@@ -55,6 +57,7 @@ impl Evaluator {
             stamps: self.source.stamps(),
             axes: self.sources.used_axes.clone(),
             has_texts: effects.reads.iter().any(|read| read.meaning.is_none()),
+            skips_files: self.sources.skips_files,
             leak: self.sources.leak.clone(),
         })
     }
@@ -124,9 +127,18 @@ impl Program {
         Err(Error::new(ErrorKind::Denied, format!("{}: {url}: {cause}", self.source.name())))
     }
 
-    /// Its graph for files of any sizes and texts, but for those that it needs to know while it is compiled.
+    /// The program with an input for all that it holds of its files, so that a later run can tell if they differ.
+    pub fn standalone(&self) -> Result<Self, Error> {
+        if !self.skips_files {
+            return Ok(self.clone());
+        }
+        self.source.compile_with(&self.sizes, &Openness { checks_all: true, ..Openness::default() })
+    }
+
+    /// The graph of a [standalone](Self::standalone) program for files of any sizes and texts, but for those that it
+    /// needs to know while it is compiled.
     pub fn dynamic(&self) -> Module {
-        let (mut openness, mut module) = (Openness::default(), self.module.clone());
+        let (mut openness, mut module) = (Openness { checks_all: true, ..Openness::default() }, self.module.clone());
         let mut open = |axes: Vec<(&String, &String)>, texts: bool| {
             let mut wider = Openness { texts: texts || openness.texts, ..openness.clone() };
             wider.symbols.extend(axes.into_iter().map(|(axis, symbol)| (axis.clone(), symbol.clone())));

@@ -130,9 +130,12 @@ pub(crate) struct Read {
     /// The hash of the file, if the graph holds constants that were computed from it.
     #[serde(default)]
     pub(crate) digest: Option<String>,
-    /// Whether the program uses all columns of the table, and so may mean any that it has.
+    /// The names of the file's columns, if the program uses all of them or asks for their names.
     #[serde(default)]
-    pub(crate) takes_all: bool,
+    pub(crate) columns: Option<Vec<String>>,
+    /// Whether the program uses only the shape. The input then has that and a further axis of 0, so no elements.
+    #[serde(default)]
+    pub(crate) is_shape: bool,
 }
 
 /// Which function read a file, and with what options.

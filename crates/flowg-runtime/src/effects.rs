@@ -142,13 +142,17 @@ impl Sources {
     /// What each stands for, by the program's name of that.
     fn assign<'a>(&'a self, host: &'a Host) -> Result<BTreeMap<&'a str, &'a str>> {
         let (names, mut found) = (host.sources().map(|(_, source)| source).collect::<BTreeSet<_>>(), BTreeMap::new());
-        let named = |text: &'a str| names.iter().find_map(|&name| Some((name, text.strip_prefix(name)?.strip_prefix('=')?)));
+        let named =
+            |text: &'a str| names.iter().find_map(|&name| Some((name, text.strip_prefix(name)?.strip_prefix('=')?)));
         found.extend(self.given.iter().filter_map(|text| named(text)));
         for text in self.given.iter().filter(|text| named(text).is_none()) {
             let fits = |name: &&str| !found.contains_key(name) && url::shortened(name) == url::shortened(text);
             let name = host.withheld().into_iter().find(fits).ok_or_else(|| {
                 let names: Vec<_> = names.iter().map(|name| url::masked(name)).collect();
-                Error::Input(format!("{} is none of the program's sources, {names:?}; give NAME=SOURCE", url::masked(text)))
+                Error::Input(format!(
+                    "{} is none of the program's sources, {names:?}; give NAME=SOURCE",
+                    url::masked(text)
+                ))
             })?;
             found.insert(name, text);
         }

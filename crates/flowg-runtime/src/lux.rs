@@ -86,10 +86,12 @@ impl Script {
     pub(crate) fn emitted(&self, model: &Model, format: &str) -> Result<Module> {
         let program = self.program.as_ref().ok_or_else(|| model.no_graph())?;
         program.check_secrets()?;
-        if !["fg", "text"].contains(&format) {
-            return emitted(model.graph()?, format);
-        }
-        Model::from_module(model.name(), program.dynamic()).with_precision(model.precision)?.graph().cloned()
+        let module = match format {
+            "fg" | "text" => program.standalone()?.dynamic(),
+            "spirv" => program.standalone()?.module().clone(),
+            _ => return emitted(model.graph()?, format),
+        };
+        Model::from_module(model.name(), module).with_precision(model.precision)?.graph().cloned()
     }
 
     /// The program is compiled again for the sizes and the files at hand, and the files that it reads follow the given inputs.
@@ -198,7 +200,10 @@ impl Call {
     /// runs once for each frame. A further performance adds its frames to the videos of those before.
     pub fn perform(&self, session: &mut dyn Session, console: &mut dyn Write) -> Result<Performance> {
         let Some(Performer { program, host }) = &self.program else {
-            return Ok(Performance { outputs: self.outputs(session.run(self.function(), self.inputs())?)?, request: None });
+            return Ok(Performance {
+                outputs: self.outputs(session.run(self.function(), self.inputs())?)?,
+                request: None,
+            });
         };
         let (host, has_performed) = &mut *host.lock().unwrap_or_else(PoisonError::into_inner);
         let reads_frames = program.as_ref().is_some_and(Program::reads_frames);

@@ -62,7 +62,10 @@ fn limits_are_named() {
         (format!("print({}1{})", "(".repeat(10_000), ")".repeat(10_000)), "brackets nest more than"),
         (format!("print({}1)", "-".repeat(100_000)), "levels"),
         ("print(cumsum(ones([100_000, 10_000_000]), 1)[5, 5])".into(), "memory"),
-        ("print(map i in 0..2 { var n = i\nwhile n >= 0 { n |= 1 }\nn })".into(), "more iterations than the device allows"),
+        (
+            "print(map i in 0..2 { var n = i\nwhile n >= 0 { n |= 1 }\nn })".into(),
+            "more iterations than the device allows",
+        ),
     ];
     for (program, cause) in programs {
         desk.write("limit.lux", program);

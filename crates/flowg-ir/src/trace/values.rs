@@ -34,7 +34,9 @@ impl Expr<'_> {
         let is_costly = |id: Id| {
             may_wait && !facts.borrow().stored.contains_key(&id) && trace.ty(id).static_elements() > Some(MOST_COMPUTED)
         };
-        let how = Evaluation { given: &given, remembers: true, is_costly: &is_costly, most_iterations: u64::MAX };
+        let sizes = &crate::Bindings::new();
+        let how =
+            Evaluation { given: &given, sizes, remembers: true, is_costly: &is_costly, most_iterations: u64::MAX };
         let value = trace.evaluate(self.id, &how)?;
         read.take()
             .into_iter()

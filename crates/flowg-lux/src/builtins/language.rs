@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use flowg_ir::trace::{self, Evaluation, Id};
-use flowg_ir::{CompareOp, Constant, DType, Op};
+use flowg_ir::{Bindings, CompareOp, Constant, DType, Op};
 
 use super::{Builtin, builtin};
 use crate::array_ops::ArrayOps;
@@ -48,7 +48,7 @@ pub(super) const ALL: &[Builtin] = &[
             }
             Val::Array(_, Labels::OpenTexts) => fail!("these texts are known only to a run"),
             Val::Array(id, labels) => {
-                let (tensor, inputs) = e.now(*id)?;
+                let (tensor, inputs) = e.now(*id, &Bindings::new())?;
                 e.sources.freeze(inputs);
                 Ok(Val::Array(e.trace.constant(Constant::new("const", tensor))?, labels.clone()))
             }
@@ -64,7 +64,11 @@ pub(super) const ALL: &[Builtin] = &[
     }),
     builtin("tuple(items)", |e, x| Val::tuple(e.members(&x[0])?)),
     builtin("fields(record)", |e, x| {
-        Val::list(x[0].as_record().ok_or_else(|| e.expected("a record", &x[0]))?.names.iter().cloned().map(Val::Text))
+        let record = x[0].as_record().ok_or_else(|| e.expected("a record", &x[0]))?;
+        if !e.in_library() {
+            e.sources.note_listing(&x[0].arrays());
+        }
+        Val::list(record.names.iter().cloned().map(Val::Text))
     }),
     builtin("record(names, values)", |e, x| {
         let (names, values) = (e.members(&x[0])?, e.members(&x[1])?);
@@ -96,7 +100,10 @@ pub(super) const ALL: &[Builtin] = &[
         }
     }),
     builtin("texts(x)", |e, x| match (x[0].labels(), x[0].items()) {
-        (Labels::Texts(all), _) => Ok(Val::Array(e.trace.iota(&[all.len().into()], 0)?, x[0].labels())),
+        (Labels::Texts(all), _) => {
+            e.sources.lists_texts = true;
+            Ok(Val::Array(e.trace.iota(&[all.len().into()], 0)?, x[0].labels()))
+        }
         (_, Some([])) => Ok(Val::Array(e.trace.iota(&[0.into()], 0)?, Labels::Texts(Default::default()))),
         (_, Some(items)) if items.iter().all(|item| matches!(item, Val::Text(_)) || item.labels().are_texts()) => {
             let (codes, labels) = e.alike(items)?;
@@ -140,12 +147,17 @@ pub(super) const ALL: &[Builtin] = &[
 
 impl Evaluator {
     /// An array's elements, computed at compile time, and the inputs that went into them.
-    fn now(&mut self, id: Id) -> Result<(flowg_ir::Tensor, Vec<Id>)> {
+    fn now(&mut self, id: Id, sizes: &Bindings) -> Result<(flowg_ir::Tensor, Vec<Id>)> {
         self.known(&self.trace.most(&self.trace.ty(id).elements()))?;
         let inputs = RefCell::new(Vec::new());
         let given = |input| self.sources.data(input).inspect(|_| inputs.borrow_mut().push(input));
-        let how =
-            Evaluation { given: &given, remembers: false, is_costly: &|_| false, most_iterations: MAX_ITERATIONS };
+        let how = Evaluation {
+            given: &given,
+            sizes,
+            remembers: false,
+            is_costly: &|_| false,
+            most_iterations: MAX_ITERATIONS,
+        };
         match self.trace.evaluate(id, &how) {
             Err(trace::Fault::Undetermined(_)) => {
                 fail!("this depends on an input, on state or on a loop, so it is not known at compile time")
@@ -167,9 +179,10 @@ impl Evaluator {
 /// A number that a file decides is checked again in each run, since a compiled program reads that anew.
 fn whole_now(e: &mut Evaluator, value: &Val) -> Result<Val> {
     let id = e.converted(value, DType::I64)?;
-    let (tensor, inputs) = e.now(id)?;
+    let sizes = e.sources.open_sizes();
+    let (tensor, inputs) = e.now(id, &sizes)?;
     let [whole] = tensor.to_i64()[..] else { return Err(e.expected("one number", value)) };
-    if !inputs.is_empty() {
+    if !inputs.is_empty() || sizes.iter().next().is_some() {
         let is_same = e.trace.compare(CompareOp::Eq, id, whole)?;
         let message = format!("this was {whole} when the program was compiled; compile it again for the new data");
         e.require(is_same, &Val::Text(message.into()))?;

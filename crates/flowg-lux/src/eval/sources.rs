@@ -7,7 +7,7 @@ use flowg_io::table::Style;
 use flowg_io::url;
 use flowg_ir::files::{destination, recording_inputs};
 use flowg_ir::trace::Id;
-use flowg_ir::{DType, Dim, Op, Symbol, Tensor, Type};
+use flowg_ir::{Bindings, DType, Dim, Op, Symbol, Tensor, Type};
 use foldhash::{HashMap, HashSet};
 
 use super::Evaluator;
@@ -15,7 +15,7 @@ use crate::array_ops::ArrayOps;
 use crate::effects::{Decoder, Effects, Read};
 use crate::fault::{Fault, Result, fail};
 use crate::files::Span;
-use crate::host::{digest, is_same_file, rounded};
+use crate::host::{digest, is_same_file, rounded, shape_of};
 use crate::labels::{Labels, fingerprint};
 use crate::value::Val;
 
@@ -33,6 +33,8 @@ pub(crate) struct Openness {
     /// The symbol for each axis that is not fixed, by the axis's own name.
     pub(crate) symbols: BTreeMap<String, String>,
     pub(crate) texts: bool,
+    /// Whether a run looks at every file, also at one of which only the shape, the names or the texts are used.
+    pub(crate) checks_all: bool,
 }
 
 /// One call of a function that reads a file.
@@ -83,6 +85,10 @@ pub(crate) struct Sources {
     styles: HashMap<Id, Style>,
     /// The files that constants were computed from.
     frozen: HashSet<String>,
+    /// The readings whose names of columns the program has asked for.
+    listed: HashSet<Reading>,
+    /// Whether it has asked for the different texts of a column.
+    pub(crate) lists_texts: bool,
     imported: BTreeSet<PathBuf>,
     written: Vec<(String, Span)>,
     /// For each column that one stray cell made text, where that cell is.
@@ -95,6 +101,8 @@ pub(crate) struct Sources {
     /// Of the finished module: the axes of its files, and a URL whose secrets its effects hold.
     pub(crate) used_axes: Vec<(String, usize)>,
     pub(crate) leak: Option<String>,
+    /// Whether it lacks inputs that [`Openness::checks_all`] would give it.
+    pub(crate) skips_files: bool,
 }
 
 fn holds(value: &serde_json::Value, secret: &str) -> bool {
@@ -161,6 +169,33 @@ impl Sources {
     /// Notes that a constant has been computed from these inputs.
     pub(crate) fn freeze(&mut self, ids: impl IntoIterator<Item = Id>) {
         self.frozen.extend(ids.into_iter().filter_map(|id| Some(self.inputs.get(&id)?.reading.path.clone())));
+    }
+
+    /// Notes that the names of the tables that these arrays are columns of have been asked for.
+    pub(crate) fn note_listing(&mut self, ids: &[Id]) {
+        self.listed.extend(ids.iter().filter_map(|id| Some(self.inputs.get(id)?.reading.clone())));
+    }
+
+    /// What the sizes that are left open are now.
+    pub(crate) fn open_sizes(&self) -> Bindings {
+        let axes = self.inputs.values().flat_map(|input| input.axes.iter().zip(input.data.shape()));
+        axes.filter_map(|(axis, &len)| Some((self.openness.symbols.get(axis)?, len as i64))).collect()
+    }
+
+    /// The names of the columns of each table whose result a new column would change.
+    fn whole_tables(&self, needed: &BTreeSet<Id>) -> HashMap<Reading, Vec<String>> {
+        let used = self.inputs.iter().filter(|(id, _)| needed.contains(id));
+        let used: HashSet<_> = used.map(|(_, input)| (&input.reading, &input.read.part)).collect();
+        let mut tables = HashMap::<_, Vec<_>>::default();
+        for input in
+            self.inputs.values().filter(|x| matches!(x.reading.decoder, Decoder::Columns(_)) && !x.read.is_cast)
+        {
+            tables.entry(&input.reading).or_default().push(input.read.part.clone());
+        }
+        tables.retain(|&reading, names| {
+            self.listed.contains(reading) || names.iter().all(|name| used.contains(&(reading, name)))
+        });
+        tables.into_iter().map(|(reading, names)| (reading.clone(), names)).collect()
     }
 
     fn add(&mut self, id: Id, mut input: Input) {
@@ -250,7 +285,8 @@ impl Evaluator {
             after,
             rate: part.rate,
             digest: None,
-            takes_all: false,
+            columns: None,
+            is_shape: false,
         };
         self.sources.styles.insert(id, part.style);
         self.sources.add(id, Input { reading: reading.clone(), read, data: part.data, axes });
@@ -316,21 +352,38 @@ impl Evaluator {
         })
     }
 
-    /// The inputs that the host fills and a run `needs`, and the data of those that come from files.
+    /// The inputs by which a run sees what the `needed` ones do not show of the files: other shapes, and listed texts.
+    fn witnesses(&mut self, needed: &BTreeSet<Id>) -> Result<Vec<(Id, Input)>> {
+        let Sources { inputs, lists_texts, .. } = &self.sources;
+        let is_listed = |input: &Input| *lists_texts && input.read.meaning.is_none();
+        let shown = inputs.iter().filter(|(id, input)| needed.contains(id) || is_listed(input));
+        let (mut axes, mut witnesses) = (shown.map(|(_, input)| &input.axes).collect::<HashSet<_>>(), Vec::new());
+        for (&id, input) in inputs.iter().filter(|(id, x)| !needed.contains(id) && x.read.decoder != Decoder::Frame) {
+            if is_listed(input) {
+                witnesses.push((id, input.clone()));
+            } else if !input.axes.is_empty() && axes.insert(&input.axes) {
+                let name = format!("{}:shape", input.read.input);
+                let read = Read { input: name, is_shape: true, meaning: Some(Labels::None), ..input.read.clone() };
+                let ty = Type::new(DType::U8, [self.trace.shape(id), vec![0.into()]].concat());
+                witnesses.push((self.trace.given(ty), Input { read, data: shape_of(&input.data)?, ..input.clone() }));
+            }
+        }
+        Ok(witnesses)
+    }
+
+    /// The inputs that the host fills and a run needs, and the data of those that come from files.
     pub(super) fn host_inputs(&mut self, needed: &BTreeSet<Id>) -> Result<(Vec<(String, Id)>, Vec<Tensor>)> {
+        let (witnesses, mut tables) = (self.witnesses(needed)?, self.sources.whole_tables(needed));
         let (sources, effects) = (&mut self.sources, &mut self.recorder.effects);
-        let used: Vec<_> = sources.inputs.iter().filter(|(id, _)| needed.contains(id)).collect();
-        let used_parts: HashSet<_> = used.iter().map(|(_, input)| (&input.reading, &input.read.part)).collect();
-        let is_unused = |input: &&Input| !used_parts.contains(&(&input.reading, &input.read.part));
-        let partly_used: HashSet<_> = sources.inputs.values().filter(is_unused).map(|input| &input.reading).collect();
+        sources.skips_files = !witnesses.is_empty() && !sources.openness.checks_all;
+        let witnesses = witnesses.iter().map(|(id, input)| (id, input)).filter(|_| sources.openness.checks_all);
         let (mut inputs, mut data, mut axes, mut digests) = (Vec::new(), Vec::new(), Vec::new(), HashMap::default());
         for path in &sources.frozen {
             digests.insert(path, digest(&self.source.fetch(path, None)?));
         }
-        for (&id, input) in used {
-            let (digest, takes_all) =
-                (digests.get(&input.reading.path).cloned(), !partly_used.contains(&input.reading));
-            effects.reads.push(Read { digest, takes_all, ..input.read.clone() });
+        for (&id, input) in sources.inputs.iter().filter(|(id, _)| needed.contains(id)).chain(witnesses) {
+            let (digest, columns) = (digests.get(&input.reading.path).cloned(), tables.remove(&input.reading));
+            effects.reads.push(Read { digest, columns, ..input.read.clone() });
             inputs.push((input.read.input.clone(), id));
             data.push(input.data.clone());
             axes.extend(input.axes.iter().cloned().zip(input.data.shape().iter().copied()));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flowg_io::table::{self, Options, Table};
 use flowg_io::{Contents, Source};
 use flowg_ir::files::destination;
-use flowg_ir::{DType, Tensor, Type};
+use flowg_ir::{DType, Dim, Tensor, Type};
 
 use super::columns::cells;
 use super::fit::{Allowance, fitted};
@@ -24,6 +24,11 @@ pub(crate) fn is_same_file(a: &str, b: &str) -> bool {
 
 pub(crate) fn digest(file: &Source) -> String {
     blake3::hash(file.bytes()).to_hex().to_string()
+}
+
+/// A tensor with no elements that tells another's shape.
+pub(crate) fn shape_of(values: &Tensor) -> Result<Tensor, Error> {
+    Ok(Tensor::from_bytes(DType::U8, [values.shape(), &[0]].concat(), Vec::new())?)
 }
 
 /// An input's data, and its texts if its codes have yet to be put among those of the whole run.
@@ -63,7 +68,21 @@ impl Read {
         }
     }
 
-    fn fit(&self, file: &Source, (values, labels): (Tensor, Labels), dtype: DType) -> Result<Filled, Error> {
+    fn check_shape(&self, file: &Source, shape: &[usize], ty: &Type) -> Result<(), Error> {
+        let wanted = &ty.shape()[..ty.rank().saturating_sub(self.is_shape.into())];
+        let fits = |(len, wanted): (&usize, &Dim)| wanted.as_const().is_none_or(|wanted| wanted == *len as i64);
+        if shape.len() == wanted.len() && shape.iter().zip(wanted).all(fits) {
+            return Ok(());
+        }
+        Err(self.changed(file, format!("now has the shape {shape:?}, where the program needs {wanted:?}")))
+    }
+
+    fn fit(&self, file: &Source, (values, labels): (Tensor, Labels), ty: &Type) -> Result<Filled, Error> {
+        self.check_shape(file, values.shape(), ty)?;
+        if self.is_shape {
+            return Ok((shape_of(&values)?, None));
+        }
+        let dtype = ty.dtype();
         let is_first = matches!(self.decoder, Decoder::Table(_));
         let allowed = Allowance {
             floats_round: self.is_cast || is_first || self.decoder == Decoder::Array { doubles: false },
@@ -91,7 +110,7 @@ impl Read {
     }
 
     fn array(&self, file: &Source, ty: &Type) -> Result<Tensor, Error> {
-        let is_wanted = |name: Option<&str>| name.unwrap_or_default() == self.part && !self.is_cast;
+        let is_wanted = |name: Option<&str>| name.unwrap_or_default() == self.part && !self.is_cast && !self.is_shape;
         match flowg_io::parse(file, &|name| is_wanted(name).then(|| ty.clone()))? {
             Some(Contents::One(tensor)) if self.part.is_empty() => Ok(tensor),
             Some(Contents::Named(ref all)) if let Some((_, x)) = all.iter().find(|(name, _)| *name == self.part) => {
@@ -105,7 +124,7 @@ impl Read {
     fn decode(&self, file: &Source, ty: &Type) -> Result<Filled, Error> {
         let (values, rate) = match &self.decoder {
             Decoder::Array { .. } => (self.array(file, ty)?, None),
-            Decoder::Image => return Ok((flowg_io::image::decode(file)?, None)),
+            Decoder::Image => (flowg_io::image::decode(file)?, None),
             Decoder::Gif => flowg_io::gif::read(file).map(|(frames, rate)| (frames, Some(rate)))?,
             Decoder::Sound => flowg_io::wav::read(file).map(|sound| (sound.samples, Some(sound.rate.into())))?,
             _ => {
@@ -118,7 +137,10 @@ impl Read {
         if let Some((was, now)) = self.rate.zip(rate).filter(|(was, now)| (was - now).abs() > 1e-9 * was) {
             return Err(self.changed(file, format!("now has a rate of {now}, not {was}")));
         }
-        self.fit(file, (values, Labels::None), ty.dtype())
+        if self.decoder == Decoder::Image && !self.is_shape && values.dtype() != ty.dtype() {
+            return Err(self.changed(file, format!("now has levels of {}", values.dtype())));
+        }
+        self.fit(file, (values, Labels::None), ty)
     }
 }
 
@@ -127,10 +149,12 @@ fn read_table(file: &Source, options: Options, reads: &[(&Read, &Type)]) -> Resu
     let texts = reads.iter().filter(|(read, _)| read.expected().is_none_or(|labels| labels.are_texts()));
     let table = table::read(file, &texts.fold(options, |options, (read, _)| options.text(&read.part)))?;
     table.notes().iter().for_each(|note| file.tell(note));
-    let known: BTreeSet<_> = reads.iter().map(|(read, _)| &*read.part).collect();
-    let new = table.columns().iter().map(|column| column.name()).find(|name| !known.contains(name));
-    if let Some(name) = new.filter(|_| reads.iter().any(|(read, _)| read.takes_all)) {
-        let cause = format!("it has a new column {name:?}, and the program uses all columns; compile that again");
+    let Some(known) = reads.iter().find_map(|(read, _)| read.columns.as_ref()) else { return Ok(table) };
+    let (known, found) = (known.iter().map(String::as_str), table.columns().iter().map(|column| column.name()));
+    let [known, found] = [known.collect::<BTreeSet<_>>(), found.collect()];
+    if let Some(name) = found.symmetric_difference(&known).next() {
+        let change = if found.contains(name) { "has a new" } else { "no longer has the" };
+        let cause = format!("it {change} column {name:?}, and the program takes all columns; compile that again");
         return Err(Error::new(ErrorKind::Stale, format!("{}: {cause}", file.name())));
     }
     Ok(table)
@@ -148,7 +172,7 @@ fn fill(file: &Source, reads: &[(&Read, &Type)]) -> Result<Vec<Filled>, Error> {
     let table = read_table(file, options, reads)?;
     let column = |(read, ty): &(&Read, &Type)| {
         let column = table.column(&read.part).ok_or_else(|| read.changed(file, "is no longer a column"))?;
-        read.fit(file, cells(column)?, ty.dtype())
+        read.fit(file, cells(column)?, ty)
     };
     reads.iter().map(column).collect()
 }

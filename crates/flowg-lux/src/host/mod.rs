@@ -14,7 +14,7 @@ use flowg_ir::{DType, Metadata, Tensor};
 
 pub(crate) use columns::{cells, rounded};
 pub(crate) use deliver::extension;
-pub(crate) use files::{digest, is_same_file};
+pub(crate) use files::{digest, is_same_file, shape_of};
 pub(crate) use format::spell_float;
 pub(crate) use metrics::METRIC_WORDS;
 pub use metrics::{Header, Status};

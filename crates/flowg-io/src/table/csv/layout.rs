@@ -100,7 +100,8 @@ pub(super) fn has_row_names(header: Row<'_>, below: &[Sample], separator: u8) ->
 
 /// Whether a row has nothing but units, as `$`, `kg` or `[m/s]`, each above a column of numbers.
 pub(super) fn has_only_units(row: Row<'_>, below: &[Sample]) -> bool {
-    const SYMBOLS: &str = "mm cm m km mg g kg t ml l ms s min h Hz W kW kWh V A Pa hPa K °C °F m² m³ m/s km/h EUR USD GBP";
+    const SYMBOLS: &str =
+        "mm cm m km mg g kg t ml l ms s min h Hz W kW kWh V A Pa hPa K °C °F m² m³ m/s km/h EUR USD GBP";
     let is_unit = |cell: &str| {
         let is_bracketed = cell.starts_with(['(', '[']) && cell.ends_with([')', ']']);
         let is_sign = cell.chars().count() == 1 && number::unit(cell).is_some();

@@ -14,6 +14,8 @@ use crate::{Bindings, Builder, Dim, Interpreter, Op, Tensor};
 pub struct Evaluation<'a> {
     /// The value of a parameter, if it is known.
     pub given: &'a dyn Fn(Id) -> Option<Tensor>,
+    /// The values of the symbols that it may depend on.
+    pub sizes: &'a Bindings,
     /// Whether to remember what is computed on the way, for the demands that follow.
     pub remembers: bool,
     /// Whether a value is too costly to compute.
@@ -30,7 +32,7 @@ struct Needs<'t> {
 }
 
 impl Trace {
-    /// Computes a value now. It is undetermined if it depends on a symbol, on state or on a parameter with no value.
+    /// Computes a value now. It is undetermined if it depends on state, or on a symbol or a parameter with no value.
     pub fn evaluate(&self, wanted: Id, how: &Evaluation<'_>) -> Result<Tensor> {
         let wanted = self.resolve(wanted);
         let Needs { nodes, mut known } = self.needs(wanted, how)?;
@@ -43,7 +45,10 @@ impl Trace {
 
         let mut module = self.module.without_functions();
         let mut b = Builder::new(&mut module, "");
-        let input = |(id, value): (&Id, &Tensor)| (*id, b.input(id.0.to_string(), value.ty()));
+        let input = |(&id, value): (&Id, &Tensor)| {
+            let is_bound = self.ty(id).eval(how.sizes).is_ok_and(|shape| shape == value.shape());
+            (id, b.input(id.0.to_string(), if is_bound { self.ty(id).clone() } else { value.ty() }))
+        };
         let inputs: HashMap<_, _> = known.iter().map(input).collect();
         let mut writer = Writer::new(self, &mut b, inputs);
         nodes.values().try_for_each(|node| writer.node(node))?;
@@ -52,7 +57,7 @@ impl Trace {
         let function = b.finish()?;
         module.add_function(function)?;
 
-        let mut interpreter = Interpreter::new(&module, &Bindings::new())?.with_max_iterations(how.most_iterations);
+        let mut interpreter = Interpreter::new(&module, how.sizes)?.with_max_iterations(how.most_iterations);
         let values = interpreter.run("", &known.into_values().collect::<Vec<_>>());
         let mut values = values.map_err(|error| Fault::Malformed(error.to_string().replace("function \"\": ", "")))?;
         for (&id, value) in outputs.iter().zip(&values).filter(|_| how.remembers) {
@@ -84,14 +89,14 @@ impl Trace {
             } else if (how.is_costly)(id) {
                 refuse!(Undetermined, "it depends on {}, which is too large to compute before a run", entry.ty);
             }
-            pending.extend(self.measures_behind(node)?);
+            pending.extend(self.measures_behind(node, how.sizes)?);
             pending.extend(&node.operands);
         }
         Ok(needs)
     }
 
-    /// The measures that give a node's symbols their values.
-    fn measures_behind(&self, node: &TracedNode) -> Result<Vec<Id>> {
+    /// The measures that give a node's symbols their values, where `sizes` does not.
+    fn measures_behind(&self, node: &TracedNode, sizes: &Bindings) -> Result<Vec<Id>> {
         let (mut symbols, own) = (Vec::new(), node.op.bodies().iter().flat_map(|body| body.measured()));
         node.op.map_dims(|dim| {
             symbols.extend(dim.symbols().into_iter().map(String::from));
@@ -102,7 +107,7 @@ impl Trace {
             Some(measure) => Ok(measure.results[0]),
             None => refuse!(Undetermined, "it depends on the size {symbol}"),
         };
-        symbols.iter().map(measure).collect()
+        symbols.iter().filter(|symbol| sizes.get(symbol).is_none()).map(measure).collect()
     }
 }
 
