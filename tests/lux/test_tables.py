@@ -173,6 +173,8 @@ def test_wide_tables_join(host):
         ('"x"\t"y"\n"r"\t5\t7\n"s"\t6\t8\n', {"column_1": ["r", "s"], "x": [5, 6], "y": [7, 8]}, ""),
         ('"","x"\n"1",5\n"2",NA\n', {"column_1": [1, 2], "x": [5, None]}, ""),
         ("k,n,m\n,$,[kg]\na,1,2\n", {"k": ["a"], "n": [1], "m": [2]}, "line 2 is skipped as units"),
+        ("k,n,m\n,-,$\na,1,2\n", {"k": ["a"], "n": [1], "m": [2]}, "line 2 is skipped as units"),
+        ("k,n\n-,-\na,1\n", {"k": ["-", "a"], "n": [None, 1]}, ""),
         ("k,n\n,ask\na,1\nb,2\n", {"k": [None, "a", "b"], "n": ["ask", "1", "2"]}, "all are read as text"),
         ("k,n,z\na,１．５,００７\nb,2,1\n", {"k": ["a", "b"], "n": [1.5, 2], "z": ["００７", "1"]}, ""),
         ("k,n,\na,1,\nb,2,ask\n", {"k": ["a", "b"], "n": [1, 2], "column_3": [None, "ask"]}, ""),

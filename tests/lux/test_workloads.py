@@ -42,6 +42,11 @@ def test_one_submit(desk: Desk) -> None:
         assert desk.err.count("vkQueueSubmit: run") == is_vulkan, (name, desk.err)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_no_workload_needs_doubles(host: Desk, name: str) -> None:
+    assert ": f64[" not in host.flowg("compile", EXAMPLES / f"workloads/{name}.lux", "--emit", "text", "-o", "-")
+
+
 def generated(model: dict[str, Array], prompt: list[int], count: int) -> list[int]:
     """Every token attends afresh to all before it, with no cache."""
     kind, tokens = gguf.GGMLQuantizationType.Q8_0, list(prompt)

@@ -107,8 +107,8 @@ pub(super) fn has_only_units(row: Row<'_>, below: &[Sample]) -> bool {
         let is_sign = cell.chars().count() == 1 && number::unit(cell).is_some();
         is_label(cell) && (is_bracketed || is_sign || SYMBOLS.split(' ').any(|symbol| symbol == cell))
     };
-    let mut filled = (0..row.extent()).filter(|&at| !row.cell(at).is_empty());
-    filled.all(|at| is_unit(row.cell(at)) && holds_values(below, at) && column(below, at).all(is_value))
+    let mut filled = (0..row.extent()).filter(|&at| !row.cell(at).is_empty() && !is_missing(row.cell(at)));
+    row.filled().any(is_unit) && filled.all(|at| is_unit(row.cell(at)) && holds_values(below, at) && column(below, at).all(is_value))
 }
 
 /// The first rows of a file, and what its later ones look like.
