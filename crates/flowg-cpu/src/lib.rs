@@ -52,6 +52,12 @@ pub enum Error {
     /// The inputs are not what the function takes.
     #[error("{0}")]
     Input(String),
+    /// An assertion of the graph failed, with this message.
+    #[error("{0}")]
+    Assertion(String),
+    /// The run was asked to end.
+    #[error("{}", flowg_ir::interrupt::MESSAGE)]
+    Interrupted,
     /// The instruction set or the threads that were asked for cannot be had.
     #[error("{0}")]
     Setting(String),

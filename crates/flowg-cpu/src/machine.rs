@@ -251,7 +251,7 @@ impl Machine {
         loop {
             self.run_block(number, block, measured.as_ref().unwrap_or(bindings))?;
             if interrupt::is_requested() {
-                return Err(Error::Input(interrupt::MESSAGE.into()));
+                return Err(Error::Interrupted);
             }
             let start_of = |buffer: usize, len| self.pool.memory().buffers[buffer].start(len);
             for (buffer, copy) in &self.watched {
@@ -274,7 +274,7 @@ impl Machine {
         let failed = routine.outputs.last().filter(|_| !routine.effects.assertions.is_empty());
         let failure = failed.and_then(|port| routine.effects.failure(self.pool.memory().buffers[port.buffer].start(4)));
         if let Some(failure) = failure {
-            return Err(Error::Input(failure.into()));
+            return Err(Error::Assertion(failure.into()));
         }
         self.last = Some((number, measured));
         Ok(())

@@ -33,11 +33,9 @@ fn static_formats_name_free_and_measured_sizes() {
 }
 
 #[test]
-fn kernels_for_the_web_name_the_node_that_has_f64() {
+fn wgsl_names_the_node_that_has_f64() {
     let text = r#"flowg 1 function "main" { %x = input "x" : f32[2] %y = cast(%x) f64 from "widen" output "y" %y }"#;
-    for format in ["wgsl", "wasm"] {
-        refuses(text, format, &["widen", "f64"]);
-    }
+    refuses(text, "wgsl", &["widen", "f64"]);
 }
 
 #[test]

@@ -117,7 +117,8 @@ fn a_calibration_prices_runs_and_a_budget_stops_them() {
 
 #[test]
 fn what_a_gpu_cannot_compute_falls_to_the_cpu() {
-    let desk = Desk::new();
+    let mut desk = Desk::new();
+    desk.environment.push(("FLOWG_TARGET", "float64=0"));
     desk.write("mixed.fgt", MIXED);
     let run = "run mixed.fgt --random-inputs --dim N=9";
     desk.refuses(&format!("{run} --device vulkan"), 1, "f64");
@@ -130,7 +131,7 @@ fn what_a_gpu_cannot_compute_falls_to_the_cpu() {
         assert!(a.ty() == b.ty() && a.to_f32().iter().zip(b.to_f32()).all(|(a, b)| (a - b).abs() < 1e-4));
     }
     let shown = desk.run("inspect mixed.fgt --dim N=9 --device vulkan,cpu --placement").out;
-    assert!(shown.contains("on cpu at level 1") && shown.contains("f64 does not run on a GPU"), "{shown}");
+    assert!(shown.contains("on cpu at level 1") && shown.contains("this device has no f64"), "{shown}");
 }
 
 #[test]

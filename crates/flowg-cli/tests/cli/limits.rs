@@ -104,7 +104,7 @@ fn of_lux() {
         (format!("var s = \"ab\"\n{}", "s = s + s\n".repeat(40)), "more than 16777216 steps"),
         (format!("var s = [1]\n{}", "s = [s, s]\n".repeat(40)), "hold 4194304 values"),
         ("print(unroll(0..1_000_000_000))".into(), "65536"),
-        ("var n = sum(arange(3))\nwhile n > 0 { n = n % 5 + 1 }\nprint(const(n))".into(), "limit of 1048576 turns"),
+        ("var n = sum(arange(3))\nwhile n > 0 { n |= 1 }\nprint(const(n))".into(), "limit of 1048576 iterations"),
         ("print(const(cumsum(ones([2_000_000_000])))[1])".into(), "more than the host has"),
         (format!("print({}1{})", "[".repeat(100_000), "]".repeat(100_000)), "nest more than 200"),
         (" ".repeat((64 << 20) + 1), "longer than 67108864 bytes"),

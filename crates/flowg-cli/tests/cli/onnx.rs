@@ -28,7 +28,7 @@ pub(crate) fn model(operator: &str, inputs: &[&str]) -> Vec<u8> {
 }
 
 #[test]
-fn sizes_that_break_an_assumption_import_again_or_are_refused() {
+fn sizes_that_break_an_assumption_import_again() {
     let desk = Desk::new();
     desk.write("sum.bin", model("Add", &["a", "b"]));
     desk.write("three.csv", "value\n1\n2\n3\n");
@@ -43,7 +43,7 @@ fn sizes_that_break_an_assumption_import_again_or_are_refused() {
         desk.run("run sum.fg --device ref --input output_0.pb --input a=three.csv").out,
         "y: f32[3] = 3, 6, 9\n"
     );
-    desk.refuses("run sum.fg --input three.csv --input one.json", 1, "fails for a_0 = 3, b_0 = 1");
+    assert_eq!(desk.run("run sum.fg --input three.csv --input one.json").out, "y: f32[3] = 11, 12, 13\n");
     desk.refuses("run sum.bin --input three.csv", 1, "input \"b\" of main(a: f32[a_0], b: f32[b_0]) is missing");
 }
 

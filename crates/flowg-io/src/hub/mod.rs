@@ -185,16 +185,15 @@ impl Hub<'_> {
     /// Where the model `OWNER/REPO[@REVISION][/FILE]` lies on this machine. It is downloaded unless the cache has it, while
     /// `progress` is told the bytes done and their total.
     pub fn locate(&self, model: &str, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, Error> {
-        let mut find = || {
-            let name = Name::parse(model).ok_or("expected hf:OWNER/REPO or hf:OWNER/REPO/FILE")?;
-            let cache = Cache::of(&name.repository)?;
-            match flag("HF_HUB_OFFLINE") {
-                true => cached(self, &cache, &name).map_err(|cause| format!("{cause}, and HF_HUB_OFFLINE is set")),
-                false => download(self, &cache, &name, progress),
-            }
-        };
         // What follows a mistyped name may be a URL's password or query.
         let shown = model.split('?').next().filter(|_| !model.contains("://")).unwrap_or("URL");
-        find().map_err(|cause: String| Error::new(Path::new(&format!("hf:{shown}")), cause))
+        let place = PathBuf::from(format!("hf:{shown}"));
+        let name =
+            Name::parse(model).ok_or_else(|| Error::new(&place, "expected hf:OWNER/REPO or hf:OWNER/REPO/FILE"))?;
+        let found = Cache::of(&name.repository).and_then(|cache| match flag("HF_HUB_OFFLINE") {
+            true => cached(self, &cache, &name).map_err(|cause| format!("{cause}, and HF_HUB_OFFLINE is set")),
+            false => download(self, &cache, &name, progress),
+        });
+        found.map_err(|cause| Error::of_access(place, cause))
     }
 }
