@@ -104,7 +104,7 @@ impl Lines {
         match self.count {
             0 => None,
             1 => Some(format!("line {named} is {what}")),
-            ..=NAMED_LINES => Some(format!("lines {named} are {what}")),
+            2..=NAMED_LINES => Some(format!("lines {named} are {what}")),
             count => Some(format!("lines {named} and {} more are {what}", count - NAMED_LINES)),
         }
     }

@@ -264,10 +264,13 @@ impl Evaluator {
             _ if !dtype.is_signed() || divisor.is_some() && trace.below(a).is_some() => trace.binary(op, a, b)?,
             _ => {
                 let rest = trace.binary(BinaryOp::Rem, a, b)?;
-                let signs = [trace.compare(CompareOp::Lt, rest, 0)?, trace.compare(CompareOp::Lt, b, 0)?];
-                let (differ, inexact) =
-                    (trace.binary(BinaryOp::Xor, signs[0], signs[1])?, trace.compare(CompareOp::Ne, rest, 0)?);
-                let overshoots = trace.binary(BinaryOp::And, differ, inexact)?;
+                let mut overshoots = trace.compare(CompareOp::Lt, rest, 0)?;
+                if divisor.is_none() {
+                    let is_negative = trace.compare(CompareOp::Lt, b, 0)?;
+                    let differ = trace.binary(BinaryOp::Xor, overshoots, is_negative)?;
+                    let inexact = trace.compare(CompareOp::Ne, rest, 0)?;
+                    overshoots = trace.binary(BinaryOp::And, differ, inexact)?;
+                }
                 let (truncated, moved) = if sign == "%" {
                     (rest, trace.binary(BinaryOp::Add, rest, b)?)
                 } else {

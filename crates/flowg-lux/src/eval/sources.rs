@@ -27,6 +27,9 @@ const SECRET_VALUE_BYTES: usize = 8;
 const MAX_MOVES: usize = 64;
 const DICTIONARY: &str = "host.texts";
 
+/// An input, with its name.
+type Port = (String, Id);
+
 /// What a program's files may vary in once it is compiled.
 #[derive(Clone, Default)]
 pub(crate) struct Openness {
@@ -372,7 +375,7 @@ impl Evaluator {
     }
 
     /// The inputs that the host fills and a run needs, and the data of those that come from files.
-    pub(super) fn host_inputs(&mut self, needed: &BTreeSet<Id>) -> Result<(Vec<(String, Id)>, Vec<Tensor>)> {
+    pub(super) fn host_inputs(&mut self, needed: &BTreeSet<Id>) -> Result<(Vec<Port>, Vec<Tensor>)> {
         let (witnesses, mut tables) = (self.witnesses(needed)?, self.sources.whole_tables(needed));
         let (sources, effects) = (&mut self.sources, &mut self.recorder.effects);
         sources.skips_files = !witnesses.is_empty() && !sources.openness.checks_all;

@@ -23,7 +23,7 @@ fn median(mut numbers: Vec<usize>) -> usize {
 }
 
 /// The cells of a column that say something.
-fn column<'a>(rows: &'a [Sample], at: usize) -> impl Iterator<Item = &'a str> {
+fn column(rows: &[Sample], at: usize) -> impl Iterator<Item = &str> {
     rows.iter().map(move |row| row.row().cell(at)).filter(|cell| !cell.is_empty() && !is_missing(cell))
 }
 
@@ -108,7 +108,8 @@ pub(super) fn has_only_units(row: Row<'_>, below: &[Sample]) -> bool {
         is_label(cell) && (is_bracketed || is_sign || SYMBOLS.split(' ').any(|symbol| symbol == cell))
     };
     let mut filled = (0..row.extent()).filter(|&at| !row.cell(at).is_empty() && !is_missing(row.cell(at)));
-    row.filled().any(is_unit) && filled.all(|at| is_unit(row.cell(at)) && holds_values(below, at) && column(below, at).all(is_value))
+    row.filled().any(is_unit)
+        && filled.all(|at| is_unit(row.cell(at)) && holds_values(below, at) && column(below, at).all(is_value))
 }
 
 /// The first rows of a file, and what its later ones look like.
