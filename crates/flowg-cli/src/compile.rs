@@ -34,8 +34,8 @@ pub(crate) struct Arguments {
     dimensions: Dimensions,
     #[command(flatten)]
     rounding: Rounding,
-    /// What to build kernels for: portable, or a device of this machine
-    #[arg(long, value_name = "portable|DEVICE", default_value = "portable")]
+    /// What to build kernels for: portable, an NVIDIA generation such as sm_90, or a device of this machine
+    #[arg(long, value_name = "portable|sm_NN|DEVICE", default_value = "portable")]
     target: String,
     /// Print each function on stderr, as this pass of the compiler leaves it; repeatable
     #[arg(long, value_name = "PASS", value_parser = pass)]
@@ -91,15 +91,16 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
 
     let target = match arguments.target.as_str() {
         "portable" => Target::portable(),
+        name if let Some(Ok(number @ 75..)) = name.strip_prefix("sm_").map(str::parse) => Target::cuda(number),
         device => flowg_runtime::select(device)?
             .info()
             .target
-            .ok_or_else(|| anyhow!("device {device} is no Vulkan device"))?,
+            .ok_or_else(|| anyhow!("device {device} is neither a Vulkan nor a CUDA device"))?,
     };
     if emitter.compiles() && LanguageModel::recognizes(&model) {
         let language = LanguageModel::new(Model::from_module(model.name(), module.clone()))?;
-        // Only this format comes back to flowg; the hosts of the others sample by themselves.
-        module = if emitter.name() == "spirv" { language.entries_with_sampling()? } else { language.entries()? }
+        // Only these formats come back to flowg; the hosts of the others sample by themselves.
+        module = if ["spirv", "ptx"].contains(&emitter.name()) { language.entries_with_sampling()? } else { language.entries()? }
             .unwrap_or(module);
         if let Err(reason) = language.tokenizer() {
             note(format!("the output takes token ids and no text: {reason}"));
@@ -110,7 +111,7 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
         std::io::Write::write_all(&mut std::io::stderr(), listing.as_bytes())?;
     }
     let mut outputs = module.functions().iter().flat_map(|function| function.outputs());
-    let is_for_flowg = ["fg", "spirv", "text", "dot", "schedule", "plan", "kernels"].contains(&emitter.name());
+    let is_for_flowg = ["fg", "spirv", "ptx", "text", "dot", "schedule", "plan", "kernels"].contains(&emitter.name());
     if !is_for_flowg && outputs.any(|(name, _)| name.starts_with("host.")) && module.metadata().get(EFFECTS).is_some() {
         note("outside flowg, what the program would print or write is in the outputs host.N");
     }

@@ -51,7 +51,7 @@ mod templates;
 mod lower;
 
 pub use error::Error;
-pub use executable::Executable;
+pub use executable::{Executable, Language};
 #[doc(hidden)]
 pub use foreign::check_kernel;
 pub use kernel::Kernel;

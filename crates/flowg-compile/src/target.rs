@@ -35,6 +35,12 @@ pub struct Target {
     /// Whether 64-bit words can be compared and exchanged atomically. In a compiled plan: whether a kernel does so.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub atomics64: bool,
+    /// Whether four subgroups can multiply together in the background, as [`GroupMatMul`](crate::kernel::GroupMatMul) has it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub group_matmul: bool,
+    /// Whether a dispatch can start before the one before it has ended, and wait for it later.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub dependent_launch: bool,
     /// Whether the threads of a workgroup can wait for one another. If not, they may run one after another.
     #[serde(skip, default = "yes")]
     pub workgroup_barriers: bool,
@@ -87,6 +93,8 @@ impl Target {
             clock: false,
             float64: true,
             atomics64: true,
+            group_matmul: false,
+            dependent_launch: false,
             workgroup_barriers: true,
             coherent_workgroups: true,
             vector_unit: false,
@@ -97,6 +105,24 @@ impl Target {
             tuning: BTreeMap::new(),
             usual: Bindings::new(),
             winners: BTreeMap::new(),
+        }
+    }
+
+    /// What every NVIDIA card of a compute capability has under CUDA, such as 80 for `sm_80`.
+    pub fn cuda(compute_capability: u32) -> Self {
+        let is_hopper = compute_capability == 90;
+        Self {
+            subgroup: 32,
+            shared_bytes: if is_hopper { 227 << 10 } else { 48 << 10 },
+            max_threads: 1024,
+            compute_units: if is_hopper { 132 } else { 64 },
+            integer_dot: true,
+            matrix: Some([16, 16, if compute_capability < 80 { 8 } else { 16 }]),
+            clock: true,
+            group_matmul: is_hopper,
+            dependent_launch: compute_capability >= 90,
+            custom_kernels: false,
+            ..Self::portable()
         }
     }
 

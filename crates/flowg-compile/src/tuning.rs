@@ -28,6 +28,8 @@ pub const PARAMETERS: &[(&str, &[u32])] = &[
     ("tile_matmul.depth", &[32, 64, 128, 256]),
     ("tile_matmul.across", &[1, 2, 4]),
     ("tile_matmul.down", &[1, 2, 4]),
+    ("tile_matmul.distance", &[0, 1, 2, 3, 4]),
+    ("tile_matmul.group_rows", &[16, 64, 256, 1 << 20]),
     ("tile_matmul.batch", &[1, 2, 4, 8]),
 ];
 

@@ -1,18 +1,18 @@
-//! The `spirv` format: a folder of kernels, weights and `plan.json`, which docs/plan.md describes.
+//! The formats `spirv` and `ptx`: a folder of kernels, weights and `plan.json`, which docs/plan.md describes.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use flowg_compile::{BUFFER_ALIGNMENT, Contents, Executable, Plan, Target};
+use flowg_compile::{BUFFER_ALIGNMENT, Contents, Executable, Language, Plan, Target};
 use flowg_io::Error as FileError;
 use flowg_ir::{Bytes, Metadata, Module};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::{Emitter, Error, Output, spirv};
+use crate::{Emitter, Error, Output, ptx, spirv};
 
 const FORMAT: &str = "flowg-plan";
 /// The latest. A plan is written in the first [version](version_of) that can hold it.
@@ -45,6 +45,8 @@ struct Envelope<'a> {
 
 #[derive(Serialize, Deserialize)]
 struct Body {
+    #[serde(default)]
+    language: Language,
     target: Target,
     plan: Plan,
     kernel_checksums: Vec<String>,
@@ -66,15 +68,18 @@ pub(crate) struct Range {
     pub(crate) bytes: u64,
 }
 
-pub(crate) struct Folder;
+pub(crate) enum Folder {
+    Spirv,
+    Ptx,
+}
 
 impl Emitter for Folder {
     fn name(&self) -> &str {
-        "spirv"
+        if let Self::Ptx = self { "ptx" } else { "spirv" }
     }
 
     fn suffix(&self) -> Option<&str> {
-        Some(".spirv")
+        Some(if let Self::Ptx = self { ".ptx" } else { ".spirv" })
     }
 
     fn compiles(&self) -> bool {
@@ -83,29 +88,33 @@ impl Emitter for Folder {
 
     fn emit(&self, module: &Module, target: &Target, output: Output<'_>) -> Result<(), Error> {
         let Output::Path(path) = output else {
-            return Err(Error::Stream(io::Error::other("spirv is a folder, so it needs a path")));
+            return Err(Error::Stream(io::Error::other(format!("{} is a folder, so it needs a path", self.name()))));
         };
-        let executable = spirv::compile(module, target)?;
+        let executable =
+            if let Self::Ptx = self { ptx::compile(module, target)? } else { spirv::compile(module, target)? };
         Ok(flowg_io::write_folder(path, belongs, |folder| write(&executable, folder))?)
     }
 }
 
 fn belongs(file: &Path) -> bool {
-    let kernel =
-        file.parent() == Some(Path::new(KERNELS)) && file.extension().is_some_and(|extension| extension == "spv");
+    let kernel = file.parent() == Some(Path::new(KERNELS))
+        && file.extension().is_some_and(|extension| extension == "spv" || extension == "ptx");
     kernel || file == Path::new(PLAN) || file == Path::new(WEIGHTS)
+}
+
+fn kernel_path(folder: &Path, name: &str, language: Language) -> PathBuf {
+    folder.join(KERNELS).join(name).with_extension(if language == Language::Ptx { "ptx" } else { "spv" })
 }
 
 fn checksum(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_string()
 }
 
-/// Version 2 adds kernels with descriptors, and version 3 effects, 64-bit capabilities and control words in Control.
-fn version_of(plan: &Plan, target: &Target) -> u32 {
-    if plan.entries.iter().any(|entry| !entry.effects.is_empty() || entry.steering.is_some())
-        || target.float64
-        || target.atomics64
-    {
+/// Version 2 adds kernels with descriptors, and version 3 PTX, effects, 64-bit capabilities and words in Control.
+fn version_of(executable: &Executable) -> u32 {
+    let (plan, target) = (executable.plan(), executable.target());
+    let asks_more = plan.entries.iter().any(|entry| !entry.effects.is_empty() || entry.steering.is_some());
+    if asks_more || target.float64 || target.atomics64 || executable.language() != Language::Spirv {
         3
     } else {
         1 + u32::from(plan.kernels.iter().any(|kernel| kernel.descriptors))
@@ -117,16 +126,17 @@ fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
     fs::create_dir(folder.join(KERNELS))?;
     let kernels = plan.kernels.par_iter().enumerate().map(|(index, kernel)| {
         let code = executable.code(index);
-        fs::write(folder.join(KERNELS).join(format!("{}.spv", kernel.name)), &code).map(|()| checksum(&code))
+        fs::write(kernel_path(folder, &kernel.name, executable.language()), &code).map(|()| checksum(&code))
     });
     let body = serde_json::value::to_raw_value(&Body {
+        language: executable.language(),
         target: executable.target().clone(),
         plan: plan.clone(),
         kernel_checksums: kernels.collect::<io::Result<_>>()?,
         weights: write_weights(executable, &folder.join(WEIGHTS))?,
         metadata: executable.metadata().clone(),
     })?;
-    let version = version_of(plan, executable.target());
+    let version = version_of(executable);
     let envelope = Envelope { format: FORMAT.into(), version, checksum: checksum(body.get().as_bytes()), body: &body };
     fs::write(folder.join(PLAN), serde_json::to_string_pretty(&envelope)? + "\n")
 }
@@ -193,21 +203,30 @@ fn read_body(path: &Path) -> Result<Body, FileError> {
     serde_json::from_str(envelope.body.get()).map_err(|cause| damaged(path, cause))
 }
 
-fn read_kernel(path: &Path, expected: &str) -> Result<Bytes, FileError> {
+fn read_kernel(path: &Path, expected: &str, language: Language) -> Result<Bytes, FileError> {
     let code = map(path)?;
     if checksum(&code) != expected {
         return Err(damaged(path, "its checksum does not match"));
     }
+    // A copy, since the file may change before a device compiles it.
     match code.as_chunks() {
-        // A copy, since the file may change before a device compiles it.
+        _ if language == Language::Ptx => Ok(code.to_vec().into()),
         ([magic, _, _, _, _, ..], []) if *magic == SPIRV_MAGIC.to_le_bytes() => Ok(code.to_vec().into()),
         _ => Err(damaged(path, "it is not SPIR-V")),
     }
 }
 
-pub(crate) fn read(folder: &Path) -> Result<Executable, FileError> {
+/// Reads a folder that one of these emitters wrote, checking every file against its checksum.
+pub fn load(folder: &Path) -> Result<Executable, Error> {
+    Ok(read(folder)?)
+}
+
+fn read(folder: &Path) -> Result<Executable, FileError> {
     let (plan_path, weights_path) = (folder.join(PLAN), folder.join(WEIGHTS));
-    let Body { target, plan, kernel_checksums, weights, metadata } = read_body(&plan_path)?;
+    let Body { language, target, plan, kernel_checksums, weights, metadata } = read_body(&plan_path)?;
+    if !matches!(language, Language::Spirv | Language::Ptx) {
+        return Err(damaged(&plan_path, "its kernels are neither SPIR-V nor PTX"));
+    }
     let mut kernels = Vec::new();
     for (index, kernel) in plan.kernels.iter().enumerate() {
         // The name becomes a path, so it must not lead out of the folder.
@@ -215,7 +234,7 @@ pub(crate) fn read(folder: &Path) -> Result<Executable, FileError> {
         let expected = kernel_checksums.get(index).filter(|_| plain);
         let expected = expected
             .ok_or_else(|| damaged(&plan_path, format!("kernel {:?} has a bad name or no checksum", kernel.name)))?;
-        kernels.push(read_kernel(&folder.join(KERNELS).join(format!("{}.spv", kernel.name)), expected)?);
+        kernels.push(read_kernel(&kernel_path(folder, &kernel.name, language), expected, language)?);
     }
 
     let file = map(&weights_path)?;
@@ -231,5 +250,5 @@ pub(crate) fn read(folder: &Path) -> Result<Executable, FileError> {
     if blake3::Hasher::new().update_rayon(&file).finalize().to_string() != weights.checksum {
         return Err(damaged(&weights_path, "its checksum does not match"));
     }
-    Ok(Executable::new(plan, target, images, move |kernel| kernels[kernel].clone()).with_metadata(metadata))
+    Ok(Executable::new(language, plan, target, images, move |kernel| kernels[kernel].clone()).with_metadata(metadata))
 }

@@ -17,6 +17,8 @@ mod legal;
 mod listing;
 mod mlir;
 mod onnx;
+#[doc(hidden)]
+pub mod ptx;
 mod registry;
 #[doc(hidden)]
 pub mod spirv;
@@ -33,6 +35,8 @@ use flowg_io::PendingFile;
 use flowg_ir::{FunctionGraph, Module, Node};
 
 pub use flowg_compile::Target;
+#[doc(hidden)]
+pub use folder::load;
 pub use registry::Registry;
 #[doc(hidden)]
 pub use wasm::WasmProgram;

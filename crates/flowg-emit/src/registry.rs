@@ -52,7 +52,8 @@ impl Registry {
         Self {
             emitters: vec![
                 Arc::new(graph::Binary),
-                Arc::new(folder::Folder),
+                Arc::new(folder::Folder::Spirv),
+                Arc::new(folder::Folder::Ptx),
                 Arc::new(web::Folder::Wgsl),
                 Arc::new(web::Folder::Wasm),
                 Arc::new(onnx::Onnx),

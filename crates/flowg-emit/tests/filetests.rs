@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use flowg_compile::schedule::{Template, pass_names, print_after};
 use flowg_compile::{Target, compile, passes};
-use flowg_emit::{Output, Registry, WasmProgram, WebProgram, spirv};
+use flowg_emit::{Output, Registry, WasmProgram, WebProgram, ptx, spirv};
 use flowg_ir::{Bindings, DType, Interpreter, Module, Tensor};
 use rspirv::binary::Disassemble;
 
@@ -23,6 +23,7 @@ fn target_named(name: &str) -> Target {
     let mut target = Target::portable();
     match name {
         "portable" => {}
+        "hopper" => target = Target::cuda(90),
         "serial" => target = WasmProgram::target(),
         "subgroups" | "matrices" => {
             (target.subgroup, target.max_threads, target.shared_bytes) = (32, 1024, 48 << 10);
@@ -168,6 +169,11 @@ fn spirv_text(case: &Case) -> String {
     compile(&case.module, &case.target).unwrap().kernels().iter().map(disassembled).collect()
 }
 
+fn ptx_text(case: &Case) -> String {
+    let executable = ptx::compile(&case.module, &Target::cuda(90)).unwrap();
+    (0..executable.plan().kernels.len()).map(|it| String::from_utf8(executable.code(it).to_vec()).unwrap()).collect()
+}
+
 fn onnx_text(case: &Case) -> String {
     let model: onnx_protobuf::ModelProto = onnx_protobuf::Message::parse_from_bytes(&emitted("onnx", case)).unwrap();
     let line = |node: &onnx_protobuf::NodeProto| format!("{:?} = {}{:?}\n", node.output, node.op_type, node.input);
@@ -180,6 +186,7 @@ fn printers() {
     for case in cases("printers") {
         let own = [
             ("spvasm", spirv_text(&case)),
+            ("ptx", ptx_text(&case)),
             ("wgsl", WebProgram::compile(&case.module, &case.target).unwrap().sources().join("\n")),
             ("wat", WasmProgram::compile(&case.module).unwrap().kernels_text().to_owned()),
             ("onnx.txt", onnx_text(&case)),

@@ -1,6 +1,6 @@
 //! What every device offers.
 
-use flowg_compile::Target;
+use flowg_compile::{Language, Target};
 use flowg_ir::{Bindings, Module, Tensor};
 use serde::Serialize;
 
@@ -91,8 +91,12 @@ impl Workload {
             return Err(model.no_graph());
         }
         model.check_kernels()?;
+        let (code, device) = match model.executable().map(|executable| executable.language()) {
+            Some(Language::Ptx) => ("PTX", "CUDA"),
+            _ => ("SPIR-V", "Vulkan"),
+        };
         let refuse =
-            || Error::Device(format!("{}: it holds SPIR-V and no graph, so it needs a Vulkan device", model.name()));
+            || Error::Device(format!("{}: it holds {code} and no graph, so it needs a {device} device", model.name()));
         Ok(self.expected_of(model.module().ok_or_else(refuse)?))
     }
 

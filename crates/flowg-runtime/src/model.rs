@@ -133,7 +133,7 @@ impl Model {
             if !path.join("plan.json").exists() {
                 return refuse("the folder has no plan.json from `--emit spirv`, and no config.json of a checkpoint");
             }
-            return Ok(Self::new(name, "spirv", Form::Compiled(flowg_emit::spirv::load(path)?)));
+            return Ok(Self::new(name, "spirv", Form::Compiled(flowg_emit::load(path)?)));
         }
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lux")) {
             return Self::from_lux(flowg_lux::Source::open(path)?);

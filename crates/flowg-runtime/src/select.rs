@@ -7,21 +7,19 @@ use crate::reference::Reference;
 use crate::vm::VmDevice;
 use crate::{Device, DeviceInfo, DeviceKind, Error, Objective, Placer, Result};
 
-/// Describes every device. If Vulkan offers none, or `cpu` cannot be set up, the second value says why.
+/// Describes every device. If there is no GPU, or `cpu` cannot be set up, the second value says why.
 pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
-    let (gpus, problem) = vulkan().map_or_else(|error| (Vec::new(), Some(error.into())), |devices| (devices, None));
-    let cpu = Processor::detect();
-    let devices = gpus
-        .iter()
-        .map(Device::info)
+    let (cuda, vulkan, cpu) = (family("cuda").unwrap_or_default(), family("vulkan"), Processor::detect());
+    let devices = (cuda.iter().chain(vulkan.iter().flatten()).map(Device::info))
         .chain(webgpu().ok().map(|device| device.info()))
         .chain(cpu.iter().map(Device::info))
         .chain(wasm().ok().map(|device| device.info()))
         .chain([Reference.info()]);
-    (devices.collect(), cpu.err().map(Error::from).or(problem))
+    let devices = devices.collect();
+    (devices, cpu.err().map(Error::from).or(vulkan.err().filter(|_| cuda.is_empty()).map(Error::from)))
 }
 
-/// The device `cpu`, `ref`, `webgpu`, `wasm`, `vulkan:N`, the best `vulkan` one, `auto`, or a list such as `vulkan,cpu`.
+/// The device `cpu`, `ref`, `webgpu`, `wasm`, `vulkan:N`, `cuda:N`, the best `vulkan` or `cuda` one, `auto`, or a list such as `vulkan,cpu`.
 ///
 /// `auto` places a workload on the best hardware GPU and `cpu`, for the least time, and loads on a software Vulkan
 /// driver only a model that is already SPIR-V. See [`Placer`].
@@ -40,7 +38,7 @@ impl Placer {
         let cpu = || Processor::detect().and_then(|cpu| threads.map_or(Ok(cpu), |threads| cpu.with_threads(threads)));
         if name == "auto" {
             let cpu: Box<dyn Device> = Box::new(cpu()?);
-            return match best_vulkan() {
+            return match best("vulkan") {
                 Err(error @ flowg_vm::Error::Environment { .. }) => Err(error.into()),
                 Ok(gpu) if gpu.info().kind < DeviceKind::Cpu => {
                     Ok(Self::new(Box::new(gpu), [cpu]).with_objective(Objective::Latency))
@@ -60,7 +58,7 @@ impl Placer {
                 "webgpu" => webgpu()?,
                 "wasm" => wasm()?,
                 "auto" => return Err(Error::Device("auto cannot be one of a list of devices".into())),
-                _ => Box::new(select_vulkan(name)?),
+                _ => Box::new(select_gpu(name)?),
             };
             if devices.iter().any(|earlier| earlier.info().id == device.info().id) {
                 return Err(Error::Device(format!("the list of devices has {} twice", device.info().id)));
@@ -85,34 +83,41 @@ fn wasm() -> Result<Box<dyn Device>> {
     Err(Error::Device("this flowg was built without its feature wasm".into()))
 }
 
-pub(crate) fn select_vulkan(name: &str) -> Result<VmDevice> {
-    let refuse = |cause: &str| {
-        Error::Device(format!("{cause}; the devices are auto, vulkan, vulkan:N, webgpu, cpu, wasm and ref"))
-    };
-    match name {
-        "auto" | "vulkan" => Ok(best_vulkan()?),
-        "ref" | "cpu" | "webgpu" | "wasm" => {
-            Err(Error::Device(format!("{name} has no Vulkan kernels to build; name a Vulkan device")))
+/// A device whose kernels are built for it alone.
+pub(crate) fn select_gpu(name: &str) -> Result<VmDevice> {
+    match name.split_once(':').map_or((name, None), |(family, index)| (family, Some(index.parse::<usize>()))) {
+        ("auto", None) => Ok(best("vulkan")?),
+        (name @ ("vulkan" | "cuda"), None) => Ok(best(name)?),
+        ("ref" | "cpu" | "webgpu" | "wasm", None) => {
+            Err(Error::Device(format!("{name} has no kernels to build for itself; name a Vulkan or CUDA device")))
         }
-        _ => {
-            let index: Option<usize> = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());
-            let index = index.ok_or_else(|| refuse(&format!("unknown device {name:?}")))?;
-            let device = vulkan()?.into_iter().nth(index);
+        (api @ ("vulkan" | "cuda"), Some(Ok(index))) => {
+            let device = family(api)?.into_iter().nth(index);
             let device =
                 device.ok_or_else(|| Error::Device(format!("there is no {name}; `flowg devices` lists them")))?;
             device.adapter.target()?;
             Ok(device)
         }
+        _ => Err(Error::Device(format!(
+            "unknown device {name:?}; the devices are auto, vulkan, vulkan:N, cuda, cuda:N, webgpu, cpu, wasm and ref"
+        ))),
     }
 }
 
-fn vulkan() -> Result<Vec<VmDevice>, flowg_vm::Error> {
-    Ok(VmDevice::numbered("vulkan", Adapter::vulkan()?))
+/// The devices of `vulkan` or of `cuda`. There is at least one.
+fn family(name: &str) -> Result<Vec<VmDevice>, flowg_vm::Error> {
+    let adapters = match name {
+        "vulkan" => Adapter::vulkan()?,
+        #[cfg(feature = "cuda")]
+        "cuda" => Adapter::cuda()?,
+        _ => return Err(flowg_vm::Error::NoDriver(format!("this flowg was built without its feature {name}"))),
+    };
+    Ok(VmDevice::numbered(name, adapters))
 }
 
-fn best_vulkan() -> Result<VmDevice, flowg_vm::Error> {
+fn best(name: &str) -> Result<VmDevice, flowg_vm::Error> {
     let is_unusable = |device: &VmDevice| matches!(device.adapter.target(), Err(flowg_vm::Error::Unsupported { .. }));
-    let best = vulkan()?.into_iter().min_by_key(|device| (is_unusable(device), device.adapter.description().kind));
+    let best = family(name)?.into_iter().min_by_key(|device| (is_unusable(device), device.adapter.description().kind));
     let best = best.expect("a driver with no device is an error");
     best.adapter.target()?;
     Ok(best)

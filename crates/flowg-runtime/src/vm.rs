@@ -1,12 +1,12 @@
-//! The devices that the VM drives: `vulkan:N`, `webgpu` and `wasm`.
+//! The devices that the VM drives: `vulkan:N`, `cuda:N`, `webgpu` and `wasm`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use flowg_compile::{Executable, Target};
-use flowg_emit::{WasmProgram, WebProgram, spirv};
+use flowg_compile::{Executable, Language, Target};
+use flowg_emit::{WasmProgram, WebProgram, ptx, spirv};
 use flowg_ir::{Bindings, Tensor};
-use flowg_vm::{Adapter, Kind, Language, Machine, Ticket};
+use flowg_vm::{Adapter, Kind, Machine, Ticket};
 
 use crate::energy::{Dispatches, metered};
 use crate::{AnyTensor, Device, DeviceInfo, DeviceKind, Probe, Receipt, Result, Session, Signature};
@@ -42,15 +42,16 @@ impl VmDevice {
 
     fn executable(&self, workload: &Workload, target: &Target) -> Result<Executable> {
         let language = self.adapter.description().language;
-        if let (Language::Spirv, Some(stored)) = (language, workload.model.executable()) {
+        if let Some(stored) = workload.model.executable().filter(|stored| stored.language() == language) {
             return workload.model.check_kernels().map(|()| stored.clone());
         }
         let module = workload.graph()?;
         Ok(match language {
             Language::Spirv => spirv::compile(&module, target)?,
+            Language::Ptx if cfg!(feature = "cuda") => ptx::compile(&module, target)?,
             Language::Wgsl if cfg!(feature = "webgpu") => WebProgram::compile(&module, target)?.into_executable(),
             Language::Wasm if cfg!(feature = "wasm") => WasmProgram::compile(&module)?.into_executable(),
-            Language::Wgsl | Language::Wasm => unreachable!("a build without a driver has no such adapter"),
+            _ => unreachable!("a build without a driver has no such adapter"),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flowg_compile::Target;
+use flowg_compile::{Language, Target};
 
 use crate::error::Result;
 use crate::hal;
@@ -17,17 +17,6 @@ pub enum Kind {
     Integrated,
     /// A driver that runs on the CPU.
     Software,
-}
-
-/// The language of the kernels that a device takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Language {
-    /// One SPIR-V module for each kernel.
-    Spirv,
-    /// One WGSL source for each kernel.
-    Wgsl,
-    /// One WebAssembly module, which is the code of every kernel and exports each by name.
-    Wasm,
 }
 
 /// What there is to tell of a device.
@@ -63,6 +52,12 @@ impl Adapter {
     /// The Vulkan devices, in the loader's order. `FLOWG_VALIDATE` is read here.
     pub fn vulkan() -> Result<Vec<Self>> {
         Ok(crate::vulkan::adapters()?.into_iter().map(Self::new).collect())
+    }
+
+    /// The CUDA devices, in the driver's order.
+    #[cfg(feature = "cuda")]
+    pub fn cuda() -> Result<Vec<Self>> {
+        Ok(crate::cuda::adapters()?.into_iter().map(Self::new).collect())
     }
 
     /// The fastest WebGPU device, among the back ends that `WGPU_BACKEND` allows.

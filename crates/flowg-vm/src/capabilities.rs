@@ -27,10 +27,33 @@ pub(crate) struct Capabilities {
     pub(crate) clock: bool,
     pub(crate) float64: bool,
     pub(crate) atomics64: bool,
+    pub(crate) group_matmul: bool,
+    pub(crate) dependent_launch: bool,
     pub(crate) tuning: BTreeMap<String, u32>,
 }
 
 impl Capabilities {
+    /// Those of a device that offers just one choice.
+    pub(crate) fn of(target: &Target) -> Self {
+        Self {
+            subgroups: (target.subgroup > 1).then_some(target.subgroup..=target.subgroup),
+            subgroups_per_workgroup: u32::MAX,
+            shared_bytes: target.shared_bytes,
+            max_threads: target.max_threads,
+            compute_units: target.compute_units,
+            integer_dot: target.integer_dot,
+            prefers_integer_dot: target.integer_dot,
+            matrices: target.matrix.into_iter().collect(),
+            prefers_matrices: true,
+            clock: target.clock,
+            float64: target.float64,
+            atomics64: target.atomics64,
+            group_matmul: target.group_matmul,
+            dependent_launch: target.dependent_launch,
+            tuning: BTreeMap::new(),
+        }
+    }
+
     /// What the user's overrides leave.
     pub(crate) fn allowed(&self) -> Result<Self> {
         let mut allowed = self.clone();
@@ -69,7 +92,14 @@ impl Capabilities {
                 ("matrix", 1) if !self.matrices.is_empty() => self.prefers_matrices = true,
                 ("float64", 0) => self.float64 = false,
                 ("atomics64", 0) => self.atomics64 = false,
-                ("subgroup" | "integer_dot" | "matrix" | "float64" | "atomics64", _) => {
+                ("matrix_depth", depth) => self.matrices.retain(|sides| sides[2] == depth),
+                ("group_matmul", 0) => self.group_matmul = false,
+                ("dependent_launch", 0) => self.dependent_launch = false,
+                (
+                    "subgroup" | "integer_dot" | "matrix" | "float64" | "atomics64" | "group_matmul"
+                    | "dependent_launch",
+                    _,
+                ) => {
                     return Err(refuse(format!("the device does not offer {name}={value}")));
                 }
                 _ => drop(self.tuning.insert(name.into(), value)),
@@ -102,6 +132,8 @@ impl Capabilities {
             target.matrix = self.matrices.iter().copied().max_by_key(|&[m, n, k]| ([m, n, k] == [16; 3], m * n * k));
         }
         (target.clock, target.float64, target.atomics64) = (self.clock, self.float64, self.atomics64);
+        target.group_matmul = self.group_matmul && target.matrix == Some([16; 3]);
+        target.dependent_launch = self.dependent_launch;
         target.tuning = self.tuning.clone();
         target
     }
@@ -118,18 +150,15 @@ impl Capabilities {
         if target.max_threads > self.threads(target.subgroup) {
             lacks.push(format!("workgroups of {}", target.max_threads));
         }
-        if target.integer_dot && !self.integer_dot {
-            lacks.push("integer dot products".into());
-        }
-        if target.clock && !self.clock {
-            lacks.push("a clock".into());
-        }
-        if target.float64 && !self.float64 {
-            lacks.push("f64".into());
-        }
-        if target.atomics64 && !self.atomics64 {
-            lacks.push("64-bit atomics".into());
-        }
+        let features = [
+            ("integer dot products", target.integer_dot, self.integer_dot),
+            ("a clock", target.clock, self.clock),
+            ("f64", target.float64, self.float64),
+            ("64-bit atomics", target.atomics64, self.atomics64),
+            ("asynchronous matmuls", target.group_matmul, self.group_matmul),
+            ("dependent launch", target.dependent_launch, self.dependent_launch),
+        ];
+        lacks.extend(features.into_iter().filter(|&(_, needs, has)| needs && !has).map(|(name, ..)| name.into()));
         if let Some([m, n, k]) = target.matrix.filter(|shape| !self.matrices.contains(shape)) {
             lacks.push(format!("{m}x{n}x{k} cooperative matrices"));
         }
@@ -155,7 +184,7 @@ mod tests {
             clock: false,
             float64: true,
             atomics64: true,
-            tuning: BTreeMap::new(),
+            ..Capabilities::of(&Target::portable())
         };
         card.apply(overrides).map(|()| card)
     }

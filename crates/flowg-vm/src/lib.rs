@@ -30,6 +30,8 @@ mod executor;
 mod hal;
 mod tensor;
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod vulkan;
 #[cfg(feature = "wasm")]
 mod wasm;
@@ -37,7 +39,7 @@ mod wasm;
 mod webgpu;
 
 #[doc(hidden)]
-pub use adapter::{Adapter, Description, Kind, Language};
+pub use adapter::{Adapter, Description, Kind};
 pub use cache::cache_folder;
 #[doc(hidden)]
 pub use error::Error;

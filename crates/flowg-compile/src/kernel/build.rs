@@ -5,7 +5,9 @@ use std::cell::RefCell;
 use foldhash::HashMap;
 
 use super::index::{Forms, IntoIndex};
-use super::{Access, Atomic, Builtin, Elem, Expr, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty, Val, prune};
+use super::{
+    Access, Atomic, Builtin, Elem, Expr, GroupMatMul, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty, Val, prune,
+};
 
 /// A kernel being written. Handles borrow it, so that arithmetic on them reads as arithmetic.
 pub(crate) struct Builder {
@@ -235,6 +237,15 @@ impl Builder {
         self.push(Stmt::Barrier(scope));
     }
 
+    pub(crate) fn await_matmuls(&self, pending: u32) {
+        self.push(Stmt::AwaitMatMuls(pending));
+    }
+
+    /// See [`Kernel::resident`].
+    pub(crate) fn expect_resident(&self, workgroups: u32) {
+        self.state.borrow_mut().kernel.resident = workgroups;
+    }
+
     pub(crate) fn var<'k>(&'k self, initial: Val<'k>) -> Var<'k> {
         let ty = initial.ty();
         self.state.borrow_mut().kernel.variables.push(ty);
@@ -266,7 +277,7 @@ impl Builder {
     pub(crate) fn load<'k>(&'k self, buffer: usize, words: u32, index: Index<'k>) -> Val<'k> {
         let (ty, expr) = (Ty::Vector(Elem::U32, words), Expr::Load(Memory::Buffer(buffer), index.val().id));
         let access = self.state.borrow().kernel.buffers[buffer];
-        if access == Access::Read { self.pure(ty, expr) } else { self.fresh(ty, expr) }
+        if access.is_read_only() { self.pure(ty, expr) } else { self.fresh(ty, expr) }
     }
 
     /// Stores the `index`-th run of as many words as `value` has.
@@ -362,6 +373,12 @@ impl<'k> Shared<'k> {
     /// The tile whose columns start `stride` elements apart.
     pub(crate) fn columns(self, ty: Ty, index: Index<'k>, stride: u32) -> Val<'k> {
         self.k.fresh(ty, Expr::LoadTile(self.tile(index, stride, true)))
+    }
+
+    /// See [`GroupMatMul`].
+    pub(crate) fn start_matmul(self, sums: &[Var<'k>], operands: [Index<'k>; 2], stride: u32, depth: u32) {
+        let (sums, operands) = (sums.iter().map(|sum| sum.number).collect(), operands.map(|start| start.val().id));
+        self.k.push(Stmt::StartMatMul(GroupMatMul { sums, shared: self.number, operands, stride, depth }));
     }
 
     pub(crate) fn set_rows(self, index: Index<'k>, stride: u32, tile: Val<'k>) {

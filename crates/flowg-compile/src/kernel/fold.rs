@@ -1,6 +1,6 @@
 //! What is known of an operation when its kernel is written.
 //!
-//! Drivers take `x × 0` and `x - x` for zero, and `x / x` for one, even when told to keep NaN. So constants are folded
+//! Drivers take `x × 0` and `x - x` for zero, `x / x` for one and `x / 0` for anything, even when told to keep NaN. So constants are folded
 //! here first, and those cases become arithmetic on bits, in which a driver sees no such pattern.
 
 use super::{Binary, Expr, Ty, Unary, Val};
@@ -60,15 +60,17 @@ impl<'k> Val<'k> {
     }
 
     fn folded_floats(self, op: Binary, other: Self) -> Option<Self> {
-        let signed_zero = || (self.top_word() ^ other.top_word()).bits(Ty::I32).lt(0).select(self.splat(-0.0), 0.0);
+        let signed =
+            |size: f64| (self.top_word() ^ other.top_word()).bits(Ty::I32).lt(0).select(self.splat(-size), size);
         let (defined, result) = match (op, self.as_float(), other.as_float()) {
             (Binary::Add, Some(a), Some(b)) => return Some(self.splat(a + b)),
             (Binary::Sub, Some(a), Some(b)) => return Some(self.splat(a - b)),
             (Binary::Mul, Some(a), Some(b)) => return Some(self.splat(a * b)),
             (Binary::Div, Some(a), Some(b)) => return Some(self.splat(a / b)),
-            (Binary::Mul, Some(0.0), _) => (other.is_finite(), signed_zero()),
-            (Binary::Mul, _, Some(0.0)) => (self.is_finite(), signed_zero()),
-            (Binary::Div, Some(0.0), _) => (!other.is_nan() & other.ne(0.0), signed_zero()),
+            (Binary::Mul, Some(0.0), _) => (other.is_finite(), signed(0.0)),
+            (Binary::Mul, _, Some(0.0)) => (self.is_finite(), signed(0.0)),
+            (Binary::Div, Some(0.0), _) => (!other.is_nan() & other.ne(0.0), signed(0.0)),
+            (Binary::Div, _, Some(0.0)) => (!self.is_nan() & self.ne(0.0), signed(f64::INFINITY)),
             (Binary::Sub, ..) if self.id == other.id => (self.is_finite(), self.splat(0.0)),
             (Binary::Div, ..) if self.id == other.id => (self.is_finite() & self.ne(0.0), self.splat(1.0)),
             _ => return None,

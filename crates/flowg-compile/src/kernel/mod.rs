@@ -33,6 +33,8 @@ pub use crate::foreign::Foreign;
 pub struct Kernel {
     /// Invocations in a workgroup, along x.
     pub threads: u32,
+    /// How many of its workgroups should fit on a compute unit at once, which bounds its registers; 0 for any number.
+    pub resident: u32,
     /// The buffer arguments.
     pub buffers: Vec<Access>,
     /// How many `u32` arguments follow the buffers.
@@ -54,12 +56,21 @@ pub struct Kernel {
 /// How a kernel uses a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
+    /// Nothing ever writes it, so the kernel may read it while the dispatch before it still runs.
+    Constant,
     /// Nothing writes it while the kernel runs.
     Read,
     /// The kernel writes it.
     Write,
     /// Workgroups pass data to one another through it, ordered by [`Scope::Device`] barriers.
     Coherent,
+}
+
+impl Access {
+    /// Whether the kernel leaves it as it is.
+    pub fn is_read_only(self) -> bool {
+        matches!(self, Self::Constant | Self::Read)
+    }
 }
 
 /// An SSA value, usable from its definition to the end of the block that defines it.
@@ -251,6 +262,27 @@ pub struct Tile {
     pub column_major: bool,
 }
 
+/// The rows of a [`GroupMatMul`]: those of four subgroups' tiles.
+pub const GROUP_ROWS: u32 = 64;
+
+/// `sums += a × bᵀ` by four neighbouring subgroups, on f16 operands in a workgroup array of vectors of eight.
+///
+/// An operand's vector for line `i` and elements `8j..8j + 8` lies at its start plus `i + j × stride`. Each subgroup
+/// gets the next 16 of `a`'s lines, and a tile for every 16 of `b`'s.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupMatMul {
+    /// The variables of the tiles.
+    pub sums: Vec<usize>,
+    /// The array.
+    pub shared: usize,
+    /// Where `a` and `b` start.
+    pub operands: [Id; 2],
+    /// From one vector of a line to its next.
+    pub stride: u32,
+    /// The elements in a line: a multiple of 16.
+    pub depth: u32,
+}
+
 /// The definition of a value.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "the names say it all")]
@@ -302,6 +334,10 @@ pub enum Stmt {
     /// Array, index and value.
     Store(Memory, Id, Id),
     StoreTile(Tile, Id),
+    /// It goes on in the background. Until it is awaited, only another may touch its sums, and nothing write its operands.
+    StartMatMul(GroupMatMul),
+    /// Waits until at most this many of the latest are still under way.
+    AwaitMatMuls(u32),
     If(Id, Vec<Stmt>),
     /// Runs `head`, then `body` and round again while the condition that `head` defines holds.
     While {
@@ -371,7 +407,7 @@ impl Kernel {
     }
 
     /// The bytes of workgroup memory that it declares.
-    pub(crate) fn shared_bytes(&self) -> u32 {
+    pub fn shared_bytes(&self) -> u32 {
         self.shared.iter().map(|(ty, len)| ty.bytes() * len).sum()
     }
 }

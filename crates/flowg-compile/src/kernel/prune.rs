@@ -31,7 +31,8 @@ fn sweep(block: &mut Vec<Stmt>, used: &mut [bool]) {
                 sweep(head, used);
                 vec![]
             }
-            Stmt::Barrier(_) => vec![],
+            Stmt::StartMatMul(matmul) => matmul.operands.into(),
+            Stmt::Barrier(_) | Stmt::AwaitMatMuls(_) => vec![],
         };
         for id in operands {
             used[id.0 as usize] = true;

@@ -1,6 +1,6 @@
 //! The rules of the Kernel IR, which printers rely on.
 
-use super::{Access, Atomic, Binary, Builtin, Elem, Expr, Id, Kernel, Memory, Role, Stmt, Tile, Ty, Unary};
+use super::{Atomic, Binary, Builtin, Elem, Expr, Id, Kernel, Memory, Role, Stmt, Tile, Ty, Unary};
 
 /// A rule of the Kernel IR that a kernel breaks.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -84,6 +84,15 @@ impl Verifier<'_> {
             Stmt::Set(variable, value) => require(self.variable(variable)? == self.ty(value)?, "the types differ"),
             Stmt::Store(memory, index, value) => self.access(memory, index, self.ty(value)?, true),
             Stmt::StoreTile(tile, value) => self.tile(tile, self.ty(value)?),
+            Stmt::StartMatMul(ref matmul) => {
+                matmul
+                    .operands
+                    .iter()
+                    .try_for_each(|&start| self.access(Memory::Shared(matmul.shared), start, Ty::U32X4, false))?;
+                let is_tile = |&sum: &usize| self.variable(sum) == Ok(Ty::Matrix(Role::Sum, 16, 16));
+                let suits = (1..=16).contains(&matmul.sums.len()) && matmul.depth.is_multiple_of(16);
+                require(suits && matmul.sums.iter().all(is_tile), "it is no matmul of whole tiles")
+            }
             _ => Ok(()),
         }
     }
@@ -93,7 +102,7 @@ impl Verifier<'_> {
         let suits = match memory {
             Memory::Buffer(buffer) => {
                 let access = *self.kernel.buffers.get(buffer).ok_or("there is no such buffer")?;
-                require(!writes || access != Access::Read, "the buffer is only to be read")?;
+                require(!writes || !access.is_read_only(), "the buffer is only to be read")?;
                 matches!(ty, Ty::Vector(Elem::U32, 1 | 2 | 4) | Ty::LONG)
             }
             Memory::Shared(array) => self.kernel.shared.get(array).ok_or("there is no such array")?.0 == ty,
@@ -182,6 +191,7 @@ fn binary_gives(op: Binary, [a, b]: [Ty; 2], to: Ty) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernel::Access;
 
     #[test]
     fn each_kind_of_fault_is_named() {

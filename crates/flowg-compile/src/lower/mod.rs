@@ -127,7 +127,9 @@ impl<'a> Lowering<'a> {
         pass: usize,
     ) -> Option<(Kernel, Vec<Dim>, Launch)> {
         let (graph, destinations) = (&block.graph, group.destinations(&block.graph));
-        let accesses = [vec![Access::Read; survey.reads.len()], vec![Access::Write; destinations.len()]].concat();
+        let is_packed = |&value: &Value| constant_of(graph, value).is_some_and(|id| self.layouts.contains_key(&id));
+        let reads = survey.reads.iter().map(|value| if is_packed(value) { Access::Constant } else { Access::Read });
+        let accesses = reads.chain(destinations.iter().map(|_| Access::Write)).collect();
         let mut k = Builder::new(accesses, self.target.subgroup);
         k.packs = target.vector_unit;
         let leaf = |(&value, buffer): (&Value, usize)| {
@@ -155,6 +157,7 @@ impl<'a> Lowering<'a> {
             scalars: kernel.scalars,
             threads: kernel.threads,
             subgroup: kernel.uses_subgroups().then_some(self.target.subgroup),
+            shared_bytes: kernel.shared_bytes(),
             descriptors: kernel.foreign.is_some(),
         });
         self.program.kernels.push(kernel);

@@ -8,7 +8,7 @@ use super::{Lowering, support};
 use crate::kernel::Kernel;
 use crate::schedule::{Schedule, conditions, of_a_gpu, schedule};
 use crate::tuning::Tunable;
-use crate::{Contents, Error, Executable, KernelInfo, Plan, Target};
+use crate::{Contents, Error, Executable, KernelInfo, Language, Plan, Target};
 
 /// A compiled module.
 #[derive(Clone, Debug, Default)]
@@ -51,11 +51,14 @@ impl Program {
     /// The same for a device, which gets each kernel as `print` spells it. `target` is what it was compiled for.
     pub fn into_executable(
         self,
+        language: Language,
         target: &Target,
         print: impl Fn(&Kernel, &KernelInfo) -> Bytes + Send + Sync + 'static,
     ) -> Executable {
         let (needs, kernels, infos) = (self.needs(target), self.kernels, self.plan.kernels.clone());
-        Executable::new(self.plan, needs, self.contents, move |kernel| print(&kernels[kernel], &infos[kernel]))
+        Executable::new(language, self.plan, needs, self.contents, move |kernel| {
+            print(&kernels[kernel], &infos[kernel])
+        })
     }
 }
 

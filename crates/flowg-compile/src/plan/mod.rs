@@ -78,6 +78,9 @@ pub struct KernelInfo {
     pub threads: u32,
     /// The subgroup size that the pipeline must be created with, in full subgroups, if the code relies on one.
     pub subgroup: Option<u32>,
+    /// The bytes of workgroup memory that it uses.
+    #[serde(default)]
+    pub shared_bytes: u32,
     /// Whether it takes its buffers as the storage bindings of set 0 instead, and any scalars as a uniform after them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub descriptors: bool,

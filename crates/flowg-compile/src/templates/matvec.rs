@@ -125,6 +125,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
         rows *= 2;
     }
     let slices = threads / rows;
+    k.expect_resident(target.tuned("matvec.resident", 1024).max(1024) / threads);
 
     let partials = threads * (weights.iter().map(Vec::len).max().unwrap_or(1) as u32 + 1);
     let unit_bytes = if as_bytes { 2 * (BLOCK + 8) } else { 4 * UNIT };

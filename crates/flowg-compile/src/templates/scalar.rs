@@ -174,9 +174,9 @@ fn divide<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
 fn float_quotient<'k>(a: Val<'k>, b: Val<'k>) -> Val<'k> {
     let rough = a / b;
     let rest = double::remainder(a, rough, b);
-    // The remainder of a tiny dividend may have been flushed in part.
+    // Where any of the three is tiny, a part of the remainder may have been flushed.
     let least = if a.ty() == Ty::F64 { 1e-280 } else { 1e-28 };
-    let is_exact = a.abs().gt(least) & rest.abs().gt(0.0) & rest.abs().lt(f32::INFINITY);
+    let is_exact = a.abs().min(b.abs()).min(rough.abs()).gt(least) & rest.abs().gt(0.0) & rest.abs().lt(f32::INFINITY);
     is_exact.select((rest / b).mul_add(1.0, rough), rough)
 }
 

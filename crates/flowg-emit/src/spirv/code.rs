@@ -197,6 +197,7 @@ impl Printer<'_> {
                 self.jump(again, again);
                 self.jump(header, after);
             }
+            Stmt::StartMatMul(_) | Stmt::AwaitMatMuls(_) => unreachable!("no Vulkan target has such matmuls"),
             Stmt::Barrier(scope) => self.barrier(scope),
         }
     }

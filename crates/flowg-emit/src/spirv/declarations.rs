@@ -138,7 +138,7 @@ impl Declarations {
         self.b.decorate(block, Decoration::Block, []);
         self.b.member_decorate(block, 0, Decoration::Offset, [Operand::LiteralBit32(0)]);
         match access {
-            Access::Read => self.b.member_decorate(block, 0, Decoration::NonWritable, []),
+            Access::Constant | Access::Read => self.b.member_decorate(block, 0, Decoration::NonWritable, []),
             Access::Coherent => self.b.member_decorate(block, 0, Decoration::Coherent, []),
             Access::Write => {}
         }

@@ -5,12 +5,10 @@
 mod code;
 mod declarations;
 
-use std::path::Path;
-
-use flowg_compile::{Executable, Kernel, Target};
+use flowg_compile::{Executable, Kernel, Language, Target};
 use flowg_ir::{Bytes, Module};
 
-use crate::{Error, folder};
+use crate::Error;
 
 /// The SPIR-V module of `kernel`, with the entry point `main`.
 pub fn words(kernel: &Kernel) -> Vec<u32> {
@@ -19,12 +17,12 @@ pub fn words(kernel: &Kernel) -> Vec<u32> {
 
 /// Compiles every function of `module`.
 pub fn compile(module: &Module, target: &Target) -> Result<Executable, Error> {
+    // A target that was made for another back end keeps only what Vulkan can have.
+    let mut target = target.clone();
+    (target.group_matmul, target.dependent_launch) = (false, false);
     let print =
         |kernel: &Kernel, _: &_| Bytes::from(Vec::from_iter(words(kernel).into_iter().flat_map(u32::to_le_bytes)));
-    Ok(flowg_compile::compile(module, target)?.into_executable(target, print).with_metadata(module.metadata().clone()))
-}
-
-/// Reads a folder that the `spirv` emitter wrote, checking every file against its checksum.
-pub fn load(path: &Path) -> Result<Executable, Error> {
-    Ok(folder::read(path)?)
+    Ok(flowg_compile::compile(module, &target)?
+        .into_executable(Language::Spirv, &target, print)
+        .with_metadata(module.metadata().clone()))
 }

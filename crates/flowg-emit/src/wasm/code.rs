@@ -119,7 +119,7 @@ impl<'a> Printer<'a> {
             }
             // On this target no thread reads what another has written.
             Stmt::Barrier(_) => {}
-            Stmt::StoreTile(..) => unreachable!("{NOT_FOR_THIS_TARGET}"),
+            Stmt::StoreTile(..) | Stmt::StartMatMul(_) | Stmt::AwaitMatMuls(_) => unreachable!("{NOT_FOR_THIS_TARGET}"),
         }
     }
 

@@ -8,7 +8,7 @@ mod code;
 
 use std::io;
 
-use flowg_compile::{Executable, Plan, Program, Target};
+use flowg_compile::{Executable, Language, Plan, Program, Target};
 use flowg_ir::{Bytes, Module};
 use rayon::prelude::*;
 
@@ -91,7 +91,7 @@ impl WasmProgram {
     /// The same for the VM.
     pub fn into_executable(self) -> Executable {
         let binary = Bytes::from(self.binary);
-        self.program.into_executable(&Self::target(), move |_, _| binary.clone())
+        self.program.into_executable(Language::Wasm, &Self::target(), move |_, _| binary.clone())
     }
 
     /// The kernels' functions, in WebAssembly's text format.

@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use flowg_compile::kernel::Access;
 use flowg_compile::{Buffer, KernelInfo, Plan, Program, Region, Step};
 use flowg_ir::Dim;
 
@@ -94,7 +93,7 @@ impl Fitting<'_> {
         let (accesses, usage) = (&self.program.kernels()[step.kernel].buffers, &self.usages[step.kernel]);
         let used = (0..step.buffers.len()).filter(|&argument| usage.is_used(argument));
         let bindings: usize = used.clone().map(|argument| self.parts(step.buffers[argument]).len()).sum();
-        let (mut reads, writes): (Vec<_>, Vec<_>) = used.partition(|&argument| accesses[argument] == Access::Read);
+        let (mut reads, writes): (Vec<_>, Vec<_>) = used.partition(|&argument| accesses[argument].is_read_only());
         let is_written = |read: usize| writes.iter().any(|&write| step.buffers[write] == step.buffers[read]);
         let usual =
             |read: usize| self.buffer(step.buffers[read]).bytes.substitute(|_| Some(USUAL_LENGTH.into())).as_const();

@@ -104,7 +104,7 @@ fn scalar(number: usize) -> String {
 }
 
 fn storage(binding: usize, access: Access, element: &str) -> String {
-    let access = if access == Access::Read { "read" } else { "read_write" };
+    let access = if access.is_read_only() { "read" } else { "read_write" };
     format!("@group(0) @binding({binding}) var<storage, {access}> b{binding}: array<{element}>;\n")
 }
 
@@ -221,7 +221,9 @@ impl Printer<'_> {
             // On this target, the threads that share a buffer are those of one workgroup.
             Stmt::Barrier(Scope::Device) => self.line("storageBarrier(); workgroupBarrier();"),
             Stmt::Barrier(_) => self.line("workgroupBarrier();"),
-            Stmt::Store(Memory::Table(_), ..) | Stmt::StoreTile(..) => unreachable!("{NOT_FOR_THIS_TARGET}"),
+            Stmt::Store(Memory::Table(_), ..) | Stmt::StoreTile(..) | Stmt::StartMatMul(_) | Stmt::AwaitMatMuls(_) => {
+                unreachable!("{NOT_FOR_THIS_TARGET}")
+            }
         }
     }
 

@@ -5,7 +5,7 @@ mod code;
 
 use std::collections::BTreeMap;
 
-use flowg_compile::{Executable, Plan, Program, Target};
+use flowg_compile::{Executable, Language, Plan, Program, Target};
 use flowg_ir::Module;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use rayon::prelude::*;
@@ -85,7 +85,7 @@ impl WebProgram {
             let part = |start: u64| whole.slice(start..whole.len().min(start + bindings::PART_BYTES));
             contents.extend(parts.iter().copied().zip(starts.map(part)));
         }
-        Executable::new(self.plan, Self::target(), contents, move |kernel| {
+        Executable::new(Language::Wgsl, self.plan, Self::target(), contents, move |kernel| {
             self.sources[kernel].clone().into_bytes().into()
         })
     }

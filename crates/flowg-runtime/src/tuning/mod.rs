@@ -10,7 +10,7 @@ use flowg_vm::{Adapter, Description};
 
 use witness::{Witness, agree};
 
-use crate::select::select_vulkan;
+use crate::select::select_gpu;
 use crate::{Error, Result, Session, Timing, Workload};
 
 /// The share of its time that a kernel must save for a setting to count as better and not as noise.
@@ -62,7 +62,7 @@ pub fn tune<E: From<Error>>(
     mut profile: impl FnMut(&mut dyn Session) -> Result<Vec<Timing>, E>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Vec<Tuned>, E> {
-    let device = select_vulkan(device)?;
+    let device = select_gpu(device)?;
     let refuse = |cause: &str| Error::Input(format!("{}: {cause}", workload.model.name()));
     let module =
         workload.model.module().ok_or_else(|| refuse("it is compiled already; tune the model that it came from"))?;

@@ -10,6 +10,11 @@ pub(crate) fn processors(threads: usize) -> Vec<(String, Processor)> {
     Processor::simd_levels().into_iter().map(named).collect()
 }
 
+/// `vulkan`, or `cuda` if `FLOWG_TEST_CUDA` is set.
+pub(crate) fn gpu() -> &'static str {
+    if std::env::var_os("FLOWG_TEST_CUDA").is_some() { "cuda" } else { "vulkan" }
+}
+
 /// Each with the name of its device.
 pub(crate) type Sessions = Vec<(String, Box<dyn Session>)>;
 
@@ -27,7 +32,7 @@ pub(crate) fn host_sessions(label: &str, workload: &Workload) -> Sessions {
         .collect()
 }
 
-/// Those, and last one on `vulkan` unless `FLOWG_TEST_CPU_ONLY` is set, as it is for long runs of random graphs.
+/// Those, and last one on [the GPU](gpu) unless `FLOWG_TEST_CPU_ONLY` is set, as it is for long runs of random graphs.
 /// `FLOWG_TEST_DEVICES` names more, such as `webgpu wasm`.
 pub(crate) fn sessions(label: &str, workload: &Workload) -> Sessions {
     let mut sessions = host_sessions(label, workload);
@@ -41,7 +46,7 @@ pub(crate) fn sessions(label: &str, workload: &Workload) -> Sessions {
         }
     }
     if std::env::var_os("FLOWG_TEST_CPU_ONLY").is_none() {
-        sessions.push(load(label, "vulkan".into(), &*select("vulkan").unwrap(), workload));
+        sessions.push(load(label, gpu().into(), &*select(gpu()).unwrap(), workload));
     }
     sessions
 }

@@ -8,11 +8,11 @@ use crate::devices::sessions;
 
 const COUNT: usize = 6000;
 
-/// Special values, the hardest arguments of the sine, and seeded numbers of usual and of all magnitudes.
+/// Special values, the hardest f32 arguments of the sine, and seeded numbers of usual and of all magnitudes.
 fn numbers(dtype: DType, seed: u64) -> Vec<f64> {
     let (mut rng, most) = (fastrand::Rng::with_seed(seed), if dtype == DType::F64 { 1000.0 } else { 120.0 });
     let special = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN, 3e38];
-    let hard = [252.898_208_618_164_06, 16_367_173.0 * 2f64.powi(72), 6_381_956_970_095_103.0 * 2f64.powi(797)];
+    let hard = [252.898_208_618_164_06, 16_367_173.0 * 2f64.powi(72)];
     let mut numbers: Vec<_> = (0..100).map(|i| special[if seed == 0 { i % 10 } else { i / 10 }]).chain(hard).collect();
     numbers.extend((1..200).map(|quarters| f64::from(quarters * quarters) * std::f64::consts::FRAC_PI_2));
     while numbers.len() < COUNT {

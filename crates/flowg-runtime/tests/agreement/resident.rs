@@ -3,7 +3,7 @@
 use flowg_ir::{Bindings, Module, Tensor};
 use flowg_runtime::{AnyTensor, AsyncSession, Device, Model, Session, Workload, select};
 
-use crate::devices::sessions;
+use crate::devices::{gpu, sessions};
 
 const SQUARE: &str = r#"flowg 1
     symbol N min=0
@@ -49,7 +49,7 @@ fn sums_of_squares(count: i32) -> Vec<i32> {
 
 #[test]
 fn two_models_on_vulkan_pass_a_tensor_with_no_copy_to_the_host() {
-    let device = select("vulkan").unwrap();
+    let device = select(gpu()).unwrap();
     let (mut first, mut second) = (load(&*device, SQUARE), load(&*device, RUNNING_SUMS));
     let squares = first.run_resident("main", &[numbers(500).into()]).unwrap().remove(0);
     assert_eq!((first.transfers().to_device, first.transfers().to_host), (2000, 0));

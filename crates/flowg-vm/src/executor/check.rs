@@ -15,6 +15,7 @@ pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
         let subgroup = kernel.subgroup.unwrap_or(1);
         if !(1..=target.max_threads).contains(&kernel.threads)
             || ![1, target.subgroup].contains(&subgroup)
+            || kernel.shared_bytes > target.shared_bytes && !kernel.descriptors
             || !kernel.threads.is_multiple_of(subgroup)
             || kernel.descriptors && kernel.buffers == 0
         {

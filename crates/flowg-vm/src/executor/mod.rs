@@ -88,6 +88,11 @@ impl Machine {
         expected: &[(String, Bindings)],
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<Self> {
+        let (description, language) = (adapter.description(), executable.language());
+        if description.language != language {
+            let cause = format!("it does not run kernels in {}", format!("{language:?}").to_uppercase());
+            return Err(Error::Unsupported { device: description.name, cause });
+        }
         let driver = adapter.hal.open(&executable)?;
         let mut limits = driver.limits();
         limits.block_bytes = limits.block_bytes.min(adapter.block_bytes);

@@ -72,20 +72,11 @@ impl Adapter {
             .find(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE))
             .map(|(index, family)| (index, family.timestamp_valid_bits));
         let capabilities = Capabilities {
-            subgroups: None,
-            subgroups_per_workgroup: u32::MAX,
             shared_bytes: limits.max_compute_shared_memory_size,
             max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]),
-            compute_units: Target::portable().compute_units,
-            integer_dot: false,
-            prefers_integer_dot: false,
-            matrices: Vec::new(),
             // Lavapipe emulates them, and takes many seconds to compile each kernel that uses them.
             prefers_matrices: properties.device_type != vk::PhysicalDeviceType::CPU,
-            clock: false,
-            float64: false,
-            atomics64: false,
-            tuning: Default::default(),
+            ..Capabilities::of(&Target::minimal())
         };
         let mut adapter = Self {
             instance: instance.clone(),

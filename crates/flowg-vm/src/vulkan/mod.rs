@@ -12,14 +12,14 @@ mod recording;
 use std::sync::Arc;
 
 use ash::vk;
-use flowg_compile::{Executable, KernelInfo, Target};
+use flowg_compile::{Executable, KernelInfo, Language, Target};
 use flowg_ir::Bytes;
 
 use adapter::Adapter;
 pub(crate) use adapter::adapters;
 use device::Device;
 
-use crate::adapter::{Description, Language};
+use crate::adapter::Description;
 use crate::error::{Error, Result};
 use crate::hal::{self, Block, Command, Driver, Limits, Memory, Recording};
 

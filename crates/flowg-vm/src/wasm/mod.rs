@@ -8,13 +8,13 @@ mod heap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use flowg_compile::{BUFFER_ALIGNMENT, Executable, KernelInfo};
+use flowg_compile::{BUFFER_ALIGNMENT, Executable, KernelInfo, Language};
 use flowg_ir::Bytes;
 use wasmtime::{Engine, Instance, MemoryType, Store, TypedFunc};
 
 use heap::Heap;
 
-use crate::adapter::{Description, Kind, Language};
+use crate::adapter::{Description, Kind};
 use crate::error::{Error, Result, size};
 use crate::hal::{self, Block, Command, Dispatch, Driver, HeapBuffer, Limits, Mapping, Memory, Recording, Span};
 

@@ -8,11 +8,11 @@ mod recording;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
-use flowg_compile::{Executable, KernelInfo};
+use flowg_compile::{Executable, KernelInfo, Language};
 use flowg_ir::Bytes;
 use wgpu::BufferUsages;
 
-use crate::adapter::{Description, Kind, Language};
+use crate::adapter::{Description, Kind};
 use crate::error::{Error, Result, size};
 use crate::hal::{self, Block, Command, Driver, HeapBuffer, Limits, Mapping, Memory, Recording};
 

@@ -1,0 +1,97 @@
+//! Matrix tiles of 16 rows and columns: `mma` for one subgroup, and `wgmma` for four.
+//!
+//! Both keep sums alike. Of each eight columns, a lane has two neighbours in row `lane / 4` and two more eight rows down.
+
+use flowg_compile::kernel::{Builtin, GroupMatMul, Id, Memory, Role, Tile, Ty};
+
+use super::writer::{Class, Register, Writer, list};
+
+/// Tiles lie in arrays of vectors of four words.
+const VECTOR_BYTES: u32 = 16;
+
+impl Writer<'_> {
+    /// The tile's address, plus each of some fields of the lane's number times a step. A field is its first bit and its width.
+    fn lane_address(&mut self, tile: Tile, fields: &[([u32; 2], u32)]) -> Register {
+        let (lane, start) =
+            (self.builtin(Builtin::Lane), self.address(Memory::Shared(tile.shared), tile.index, VECTOR_BYTES));
+        let zero = self.word("mov.u32", &[&0]);
+        let offset = fields.iter().fold(zero, |sum, ([first, width], step)| {
+            let field = self.word("bfe.u32", &[&lane, first, width]);
+            self.word("mad.lo.u32", &[&field, step, &sum])
+        });
+        self.word("add.u32", &[&start, &offset])
+    }
+
+    /// The place of each pair of a lane's sums.
+    fn sum_places(&mut self, tile: Tile) -> [String; 4] {
+        assert!(!tile.column_major, "sums lie row by row");
+        let row = tile.stride * VECTOR_BYTES;
+        let address = self.lane_address(tile, &[([2, 3], row), ([0, 2], 8)]);
+        [0, 8 * row, 32, 8 * row + 32].map(|offset| format!("[{address}+{offset}]"))
+    }
+
+    pub(super) fn store_tile(&mut self, tile: Tile, value: Id) {
+        for (place, pair) in self.sum_places(tile).iter().zip(self.value(value).chunks(2)) {
+            self.line(format_args!("st.shared.v2.b32 {place}, {}", list(pair)));
+        }
+    }
+
+    pub(super) fn load_tile(&mut self, tile: Tile, ty: Ty) -> Vec<Register> {
+        let (registers, line) = (self.registers(ty), tile.stride * VECTOR_BYTES);
+        // Each eight lanes name the lines of one block of 8 by 8. These are the steps from the first block to the others.
+        let (down, along) = (8 * line, VECTOR_BYTES);
+        let (steps, transposed) = match (ty, tile.column_major) {
+            (Ty::Matrix(Role::A, ..), false) => (vec![down, along], ""),
+            (Ty::Matrix(Role::B, 8, _), true) => (vec![down], ""),
+            (Ty::Matrix(Role::B, ..), true) => (vec![along, down], ""),
+            (Ty::Matrix(Role::B, 8, _), false) => (vec![along], ".trans"),
+            (Ty::Matrix(Role::B, ..), false) => (vec![down, along], ".trans"),
+            (Ty::Matrix(Role::Sum, ..), _) => {
+                for (place, pair) in self.sum_places(tile).iter().zip(registers.chunks(2)) {
+                    self.line(format_args!("ld.shared.v2.b32 {}, {place}", list(pair)));
+                }
+                return registers;
+            }
+            _ => unreachable!("a left operand lies row by row"),
+        };
+        let blocks =
+            steps.into_iter().zip(3..).take(registers.len().ilog2() as usize).map(|(step, bit)| ([bit, 1], step));
+        let address = self.lane_address(tile, &blocks.chain([([0, 3], line)]).collect::<Vec<_>>());
+        let (count, operand) = (registers.len(), list(&registers));
+        self.line(format_args!("ldmatrix.sync.aligned.m8n8.x{count}{transposed}.shared.b16 {operand}, [{address}]"));
+        registers
+    }
+
+    pub(super) fn multiply_tiles(&mut self, operands: [Id; 3]) -> Vec<Register> {
+        let (sums, [a, b, c]) = (self.registers(self.ty(operands[2])), operands.map(|it| self.value(it)));
+        let opcode = format!("mma.sync.aligned.m16n8k{}.row.col.f32.f16.f16.f32", 4 * a.len());
+        for ((sums, b), c) in sums.chunks(4).zip(b.chunks(b.len() / 2)).zip(c.chunks(4)) {
+            self.line(format_args!("{opcode} {}, {}, {}, {}", list(sums), list(&a), list(b), list(c)));
+        }
+        sums
+    }
+
+    /// An operand's descriptor, with no swizzle: its address, the step along the depth and the step over eight lines,
+    /// each counted in vectors.
+    fn descriptor(&mut self, matmul: &GroupMatMul, start: Id) -> Register {
+        let address = self.address(Memory::Shared(matmul.shared), start, VECTOR_BYTES);
+        let vectors = self.word("bfe.u32", &[&address, &4, &14]);
+        let low = self.word("or.b32", &[&vectors, &(matmul.stride << 16)]);
+        let high = self.word("mov.u32", &[&8]);
+        self.op(Class::Long, "mov.b64", &[&list(&[low, high])])
+    }
+
+    pub(super) fn start_matmul(&mut self, matmul: &GroupMatMul) {
+        let sums: Vec<_> = matmul.sums.iter().flat_map(|&sum| self.variables[sum].clone()).collect();
+        let opcode = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.f16.f16", 16 * matmul.sums.len());
+        let (first, adds) =
+            (matmul.operands.map(|start| self.descriptor(matmul, start)), self.op(Class::Predicate, "mov.pred", &[&1]));
+        let at = |step: u32| first.map(|first| self.op(Class::Long, "add.u64", &[&first, &(2 * step * matmul.stride)]));
+        let steps: Vec<_> = (0..matmul.depth / 16).map(at).collect();
+        self.line("wgmma.fence.sync.aligned");
+        for [a, b] in steps {
+            self.line(format_args!("{opcode} {}, {a}, {b}, {adds}, 1, 1, 0, 0", list(&sums)));
+        }
+        self.line("wgmma.commit_group.sync.aligned");
+    }
+}
