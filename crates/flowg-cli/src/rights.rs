@@ -184,9 +184,9 @@ pub(crate) struct Granting {
 }
 
 fn parse_device(text: &str) -> Result<String, &'static str> {
-    let is_numbered = text.strip_prefix("vulkan:").is_some_and(|number| number.parse::<u32>().is_ok());
-    let is_known = is_numbered || ["vulkan", "webgpu", "cpu", "wasm", "ref"].contains(&text);
-    is_known.then(|| text.into()).ok_or("expected vulkan, vulkan:N, webgpu, cpu, wasm or ref")
+    let is_numbered = matches!(text.split_once(':'), Some(("vulkan" | "cuda", number)) if number.parse::<u32>().is_ok());
+    let is_known = is_numbered || ["vulkan", "cuda", "webgpu", "cpu", "wasm", "ref"].contains(&text);
+    is_known.then(|| text.into()).ok_or("expected vulkan, vulkan:N, cuda, cuda:N, webgpu, cpu, wasm or ref")
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {

@@ -13,7 +13,7 @@ mod staging;
 use flowg_ir::{Dim, Op, UnaryOp, Value};
 
 use shape::{Problem, Shape};
-use staging::{Fetched, Operands};
+use staging::{Operands, Queue};
 
 use super::packed::LEVEL_PAIRS;
 use super::routing::{self, Routed};
@@ -35,6 +35,21 @@ struct TileMatmul<'f, 'k> {
     tile: Shared<'k>,
     /// In an expert matmul, the rows that the tile takes.
     routed: Option<Routed<'k>>,
+}
+
+/// A subgroup's part of the workgroup's tile.
+struct Share<'k> {
+    subgroup: Index<'k>,
+    /// Which part of each step's depth it takes.
+    slice: Index<'k>,
+    /// The staged line at which its left operand starts.
+    top: Index<'k>,
+    /// The staged line at which each of its tiles of weights starts, matmul after matmul.
+    lines: Vec<Index<'k>>,
+    /// Strips of tiles, one below the other.
+    sums: Vec<Vec<Var<'k>>>,
+    /// The runs of neighbours among `lines`.
+    runs: usize,
 }
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
@@ -118,67 +133,89 @@ impl<'k> TileMatmul<'_, 'k> {
         strip.len() as u32 * self.sides[1] / 4 + 1
     }
 
-    /// Adds the staged step's products to a subgroup's sums. Its left operand starts at the line `top`, and its tiles of
-    /// weights at `lines`.
-    fn multiply_in_subgroups(&self, sums: &[Vec<Var<'k>>], top: Index<'k>, lines: &[Index<'k>]) {
-        let (shape, [m, n, side]) = (self.shape, self.sides);
-        for piece in (0..shape.depth / 8).step_by(side as usize / 8) {
-            let at = |line: Index<'k>| line * shape.stride() + piece;
+    /// Adds a staged step's products to a subgroup's sums, or starts to.
+    fn multiply(&self, share: &Share<'k>, step: Index<'k>) {
+        let (Share { top, lines, sums, .. }, shape, [m, n, side]) = (share, self.shape, self.sides);
+        if shape.is_grouped {
+            let start = |line| shape.place(step, line, self.f.k.index(0));
+            for (sums, lines) in sums[0].chunks(lines.len() / share.runs).zip(lines.chunks(lines.len() / share.runs)) {
+                let operands = [start(*top / GROUP_ROWS * GROUP_ROWS), start(lines[0])];
+                self.tile.start_matmul(sums, operands, shape.stride(), shape.depth);
+            }
+            return;
+        }
+        let pieces = shape.depth / 8 / shape.slices;
+        for piece in (0..pieces).step_by(side as usize / 8) {
+            let at = |line: Index<'k>| shape.place(step, line, share.slice * pieces + piece);
             let b = lines.iter().map(|&line| self.tile.columns(Ty::Matrix(Role::B, side, n), at(line), shape.stride()));
             let b: Vec<_> = b.collect();
             for (sums, i) in sums.iter().zip(0u32..) {
-                let a = self.tile.rows(Ty::Matrix(Role::A, m, side), at(top + i * m), shape.stride());
+                let a = self.tile.rows(Ty::Matrix(Role::A, m, side), at(*top + i * m), shape.stride());
                 sums.iter().zip(&b).for_each(|(sum, &b)| sum.update(|sum| a.mul_add(b, sum)));
             }
         }
     }
 
-    /// Starts the same for four subgroups, as `count` matmuls that each have neighbouring lines of weights.
-    fn multiply_in_groups(&self, step: Index<'k>, sums: &[Var<'k>], top: Index<'k>, lines: &[Index<'k>], count: usize) {
-        let (shape, first) = (self.shape, self.f.k.index(0));
-        let a = shape.place(step, top / GROUP_ROWS * GROUP_ROWS, first);
-        for (sums, lines) in sums.chunks(sums.len() / count).zip(lines.chunks(lines.len() / count)) {
-            self.tile.start_matmul(sums, [a, shape.place(step, lines[0], first)], shape.stride(), shape.depth);
+    /// Returns once no subgroup multiplies any more.
+    fn await_all(&self) {
+        if self.shape.is_grouped {
+            self.f.k.await_matmuls(0);
         }
+        self.f.k.barrier(Scope::Workgroup);
     }
 
-    /// Goes through the depth. `multiply` takes a staged step, and `release` returns once the next may be staged.
-    fn steps(&self, operands: &Operands<'_, 'k>, band: Val<'k>, multiply: &dyn Fn(Index<'k>), release: &dyn Fn()) {
-        let (k, shape) = (self.f.k, self.shape);
-        let steps = operands.steps();
+    /// Goes through the depth. Each step multiplies what is staged, stages the next, and requests a later one.
+    fn steps(&self, operands: &Operands<'_, 'k>, share: &Share<'k>) {
+        let (k, shape, steps) = (self.f.k, self.shape, operands.steps());
         let fetch = |step: Index<'k>| operands.fetch(step.clamp(steps));
         let first = fetch(k.index(0));
-        let hold =
-            |fetched: Fetched<'k>| fetched.into_iter().map(|words| words.into_iter().map(|word| k.var(word)).collect());
-        let waiting: Vec<Vec<Vec<Var<'k>>>> =
-            (1..=shape.distance).map(|step| hold(fetch(k.index(step))).collect()).collect();
-        operands.stage(k.index(0), &first, band);
+        let mut queue = Queue::new(&first, shape.distance);
+        (1..shape.distance).for_each(|step| queue.push(fetch(k.index(step))));
+        operands.stage(k.index(0), &first);
         k.barrier(Scope::Workgroup);
 
-        let step = |step: Index<'k>, held: Option<&Vec<Vec<Var<'k>>>>| {
-            let read =
-                |held: &Vec<Vec<Var<'k>>>| held.iter().map(|words| words.iter().map(|it| it.get()).collect()).collect();
-            let next = held.map_or_else(|| fetch(step + 1), read);
-            multiply(step);
-            if !shape.is_grouped {
-                release();
-            }
-            operands.stage(step + 1, &next, band);
-            if let Some(held) = held {
-                held.concat()
-                    .iter()
-                    .zip(fetch(step + 1 + shape.distance).concat())
-                    .for_each(|(var, word)| var.set(word));
-            }
+        let mut step = |step: Index<'k>| {
+            // Loads go at the start of a step, since a barrier may wait for them.
             if shape.is_grouped {
-                release();
+                self.multiply(share, step);
+            }
+            queue.push(fetch(step + shape.distance));
+            if !shape.is_grouped {
+                self.multiply(share, step);
+                k.barrier(Scope::Workgroup);
+            }
+            operands.stage(step + 1, &queue.pop());
+            if shape.is_grouped {
+                k.await_matmuls(share.runs as u32);
             }
             k.barrier(Scope::Workgroup);
         };
-        let unrolled = shape.distance.max(1);
-        let some = |first: Index<'k>, count: u32| (0..count).for_each(|i| step(first + i, waiting.get(i as usize)));
-        k.repeat(steps / unrolled, |round| some(round * unrolled, unrolled));
-        some(k.index(steps / unrolled * unrolled), steps % unrolled);
+        // The queue's registers take turns, so a round has a step for each set of them.
+        let (rounds, rest) = (steps / shape.distance, steps % shape.distance);
+        k.repeat(rounds, |round| (0..shape.distance).for_each(|i| step(round * shape.distance + i)));
+        (0..rest).for_each(|i| step(k.index(rounds * shape.distance + i)));
+        if shape.is_grouped {
+            self.await_all();
+        }
+    }
+
+    /// Adds the sums of the other slices to those of the first.
+    fn join_slices(&self, share: &Share<'k>) {
+        let (k, [m, n, _], others) = (self.f.k, self.sides, 1..self.shape.slices);
+        for strip in share.sums.iter().filter(|_| !others.is_empty()) {
+            let stride = self.outgoing_stride(strip);
+            let place = |subgroup: Index<'k>, j: u32| subgroup * (m * stride) + j * n / 4;
+            strip.iter().zip(0..).for_each(|(sum, j)| self.tile.set_rows(place(share.subgroup, j), stride, sum.get()));
+            k.barrier(Scope::Workgroup);
+            k.when(share.slice.lt(1), || {
+                for (sum, j) in strip.iter().zip(0..) {
+                    let of_slice = |slice: u32| place(share.subgroup + slice * self.shape.grid[0] * self.shape.grid[1], j);
+                    let parts = others.clone().map(|slice| self.tile.rows(Ty::Matrix(Role::Sum, m, n), of_slice(slice), stride));
+                    sum.update(|own| parts.fold(own, |sum, part| sum + part));
+                }
+            });
+            k.barrier(Scope::Workgroup);
+        }
     }
 
     fn branch(&self, branch: &Branch, group: Index<'k>) {
@@ -186,39 +223,30 @@ impl<'k> TileMatmul<'_, 'k> {
         let weights = f.weights(branch);
         let width = shape.columns / weights.len() as u32;
         let subgroup = k.builtin(Builtin::Subgroup).below(shape.subgroups());
+        let (slice, position) = subgroup.div_rem(shape.grid[0] * shape.grid[1]);
         // The subgroups that multiply together are neighbours, and lie one above the other.
         let (down, across) = match shape.is_grouped {
-            true => (subgroup % shape.grid[0], subgroup / shape.grid[0]),
-            false => subgroup.div_rem(shape.grid[1]),
+            true => (position % shape.grid[0], position / shape.grid[0]),
+            false => position.div_rem(shape.grid[1]),
         };
         let (own_height, own_width) = (shape.height / shape.grid[0], width / shape.grid[1]);
-        // The staged line at which each of this subgroup's tiles of weights starts, matmul after matmul.
-        let lines: Vec<_> = (0..weights.len() as u32)
-            .flat_map(|matmul| {
-                (0..own_width / n).map(move |j| across * own_width + (shape.height + matmul * width + j * n))
-            })
-            .collect();
+        let lines_of = |matmul: u32| (0..own_width / n).map(move |j| across * own_width + (shape.height + matmul * width + j * n));
+        let lines: Vec<_> = (0..weights.len() as u32).flat_map(lines_of).collect();
         let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
-        let sums: Vec<Vec<_>> = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();
+        let sums = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();
+        let runs = if shape.grid[1] == 1 { 1 } else { weights.len() };
+        let share = Share { subgroup, slice, top: down * own_height, lines, sums, runs };
 
         let first_row = group * width + self.routed.map_or(k.index(0), |routed| routed.expert * f.columns(branch));
-        let (top, matmuls) = (down * own_height, if shape.grid[1] == 1 { 1 } else { weights.len() });
         let operands = Operands { matmul: self, weights, first_row };
-        self.in_bands(subgroup, &sums, |band| {
-            if shape.is_grouped {
-                let multiply = |step| self.multiply_in_groups(step, &sums[0], top, &lines, matmuls);
-                self.steps(&operands, band, &multiply, &|| k.await_matmuls(matmuls as u32));
-                k.await_matmuls(0);
-                k.barrier(Scope::Workgroup);
-            } else {
-                let multiply = |_| self.multiply_in_subgroups(&sums, top, &lines);
-                self.steps(&operands, band, &multiply, &|| k.barrier(Scope::Workgroup));
+        self.steps(&operands, &share);
+        self.redo_in_bands(&operands, &share);
+        self.join_slices(&share);
+        k.when(slice.lt(1), || {
+            for (sums, i) in share.sums.iter().zip(0u32..) {
+                self.finish(branch, subgroup, sums, share.top + i * m, group * width + across * own_width);
             }
         });
-
-        for (sums, i) in sums.iter().zip(0u32..) {
-            self.finish(branch, subgroup, sums, top + i * m, group * width + across * own_width);
-        }
     }
 
     /// Writes a subgroup's strip of tiles. Which lane holds which sum is the driver's secret, so they go through memory.

@@ -4,8 +4,8 @@ use crate::Target;
 use crate::kernel::{GROUP_ROWS, Index};
 use crate::weights::UNIT;
 
-/// More workgroup memory than this costs a subgroup's tiles more in occupancy than it gains in depth.
-const SUBGROUP_ROOM: u32 = 64 << 10;
+/// More KiB of workgroup memory than this cost a subgroup's tiles more in occupancy than it gains in depth.
+const SUBGROUP_ROOM: u32 = 64;
 /// Copies of the staged tile under asynchronous matmuls: one is written while two may still be read.
 const STAGES: u32 = 3;
 
@@ -33,9 +33,11 @@ pub(super) struct Shape {
     pub(super) depth: u32,
     /// Subgroups down and across.
     pub(super) grid: [u32; 2],
+    /// Copies of that grid, which each take a part of a step's depth.
+    pub(super) slices: u32,
     /// Runs of results that a lane has under way together.
     pub(super) batch: u32,
-    /// For how many steps the operands wait in registers before they are staged; at 0, only while one step multiplies.
+    /// How many steps ahead of the one that is multiplied the operands are requested.
     pub(super) distance: u32,
     /// Whether four subgroups multiply together, straight from workgroup memory.
     pub(super) is_grouped: bool,
@@ -71,7 +73,7 @@ impl Shape {
     }
 
     pub(super) fn subgroups(self) -> u32 {
-        self.grid[0] * self.grid[1]
+        self.grid[0] * self.grid[1] * self.slices
     }
 
     pub(super) fn workgroups(self, problem: Problem) -> u32 {
@@ -81,7 +83,7 @@ impl Shape {
     pub(super) fn choose(problem: Problem, sides: [u32; 3], target: &Target) -> Self {
         let grouped = target.group_matmul.then(|| Self::for_groups(problem, sides, target)).flatten();
         let mut shape = grouped.unwrap_or_else(|| Self::for_subgroups(problem, sides, target));
-        shape.distance = target.tuned("tile_matmul.distance", shape.distance).max(shape.is_grouped.into());
+        shape.distance = target.tuned("tile_matmul.distance", shape.distance);
         shape
     }
 
@@ -92,7 +94,7 @@ impl Shape {
                 (target.tuned("tile_matmul.height", height), target.tuned("tile_matmul.columns", columns));
             let across = target.tuned("tile_matmul.across", if height == GROUP_ROWS && columns >= 128 { 2 } else { 1 });
             let depth = target.tuned("tile_matmul.depth", 64);
-            Self { height, columns, depth, grid: [height / m, across], batch: 4, distance: 2, is_grouped: true }
+            Self { height, columns, depth, grid: [height / m, across], batch: 4, slices: 1, distance: 2, is_grouped: true }
         };
         let fits = |s: &Self| {
             let sums = s.height * s.columns / (s.subgroups() * target.subgroup);
@@ -114,10 +116,10 @@ impl Shape {
 
     /// The largest tile that still gives most compute units work.
     fn for_subgroups(problem: Problem, [m, n, side]: [u32; 3], target: &Target) -> Self {
-        let (Problem { rows, columns, depth, .. }, room) = (problem, problem.room.min(SUBGROUP_ROOM));
+        let (Problem { rows, columns, depth, .. }, room) = (problem, problem.room.min(target.tuned("tile_matmul.room", SUBGROUP_ROOM) << 10));
         let shape = |[down, across]: [u32; 2]| {
             let (height, columns) = (down * m, across * n);
-            Self { height, columns, depth: UNIT, grid: [2, 2], batch: 8, distance: 0, is_grouped: false }
+            Self { height, columns, depth: UNIT, grid: [2, 2], batch: 8, slices: 1, distance: 1, is_grouped: false }
         };
         let suits = |s: &Self| {
             let mostly_used = s.columns < 2 * columns && s.height < 2 * rows.max(2 * m);
@@ -156,6 +158,8 @@ impl Shape {
             }
             shape = deeper;
         }
+        let most_slices = (shape.depth / side).min(target.max_threads / target.subgroup / shape.subgroups());
+        shape.slices = target.tuned("tile_matmul.slices", 1).min(most_slices).max(1);
         shape
     }
 }

@@ -1,13 +1,46 @@
 //! The operands' way into workgroup memory: fetched as words, then decoded and staged as halves.
 
 use super::TileMatmul;
-use super::bands::{Band, LARGE, SCALE};
-use crate::kernel::{Index, Val};
+use crate::kernel::{Index, Val, Var};
 use crate::templates::packed::{Packed, Unit};
 use crate::weights::UNIT;
 
 /// What one thread has fetched of one step: a list of words for each of its tasks, the left operand's first.
 pub(super) type Fetched<'k> = Vec<Vec<Val<'k>>>;
+
+/// Steps that were fetched and are not yet staged, in registers that last from one iteration of a loop to the next.
+pub(super) struct Queue<'k> {
+    /// None if only one step ever waits, which it then does within an iteration.
+    registers: Vec<Vec<Vec<Var<'k>>>>,
+    only: Fetched<'k>,
+    pushed: usize,
+    popped: usize,
+}
+
+impl<'k> Queue<'k> {
+    /// With room for `len` steps that are like `like`.
+    pub(super) fn new(like: &Fetched<'k>, len: u32) -> Self {
+        let room = |words: &Vec<Val<'k>>| words.iter().map(|word| word.k.var(word.k.constant(word.ty(), 0))).collect();
+        let registers = (0..len).filter(|_| len > 1).map(|_| like.iter().map(room).collect()).collect();
+        Self { registers, only: Vec::new(), pushed: 0, popped: 0 }
+    }
+
+    pub(super) fn push(&mut self, fetched: Fetched<'k>) {
+        match self.pushed.checked_rem(self.registers.len()) {
+            Some(at) => self.registers[at].concat().iter().zip(fetched.concat()).for_each(|(var, word)| var.set(word)),
+            None => self.only = fetched,
+        }
+        self.pushed += 1;
+    }
+
+    pub(super) fn pop(&mut self) -> Fetched<'k> {
+        self.popped += 1;
+        match (self.popped - 1).checked_rem(self.registers.len()) {
+            Some(at) => self.registers[at].iter().map(|words| words.iter().map(|var| var.get()).collect()).collect(),
+            None => std::mem::take(&mut self.only),
+        }
+    }
+}
 
 /// The operands of one branch of a workgroup.
 pub(super) struct Operands<'a, 'k> {
@@ -48,10 +81,10 @@ impl<'k> Operands<'_, 'k> {
         f.padded(depth, step * shape.depth + piece * 8, 8, |i| f.along(left, &outer, i))
     }
 
-    fn stage_left(&self, step: Index<'k>, round: Index<'k>, halves: impl FnOnce() -> Val<'k>) {
+    fn stage_left(&self, step: Index<'k>, round: Index<'k>, halves: Val<'k>) {
         let (TileMatmul { f, shape, tile, .. }, task) = (*self.matmul, self.left_task(round));
         let (line, piece) = shape.line_and_piece(task);
-        f.k.when(task.lt(shape.height * shape.depth / 8), || tile.set(shape.place(step, line, piece), halves()));
+        f.k.when(task.lt(shape.height * shape.depth / 8), || tile.set(shape.place(step, line, piece), halves));
     }
 
     /// The matmuls of a branch start at different threads, to share the work.
@@ -71,23 +104,17 @@ impl<'k> Operands<'_, 'k> {
         tasks
     }
 
-    pub(super) fn fetch(&self, step: Index<'k>) -> Fetched<'k> {
-        let TileMatmul { f, shape, .. } = *self.matmul;
-        let left = |round: u32| vec![Val::halves(&f.rounding(|| self.left_elements(step, f.k.index(round))))];
+    fn fetch_weights(&self, step: Index<'k>) -> Fetched<'k> {
         // Units past the end of a row meet zeros, so any will do for them.
-        let weights = |WeightTask { matrix, row, unit, .. }: WeightTask<'k>| {
-            matrix.fetch(row, (step * (shape.depth / UNIT) + unit).clamp(matrix.layout.units())).words
+        let fetch = |WeightTask { matrix, row, unit, .. }: WeightTask<'k>| {
+            matrix.fetch(row, (step * (self.matmul.shape.depth / UNIT) + unit).clamp(matrix.layout.units())).words
         };
-        let left: Vec<_> = (0..self.left_rounds()).map(left).collect();
-        left.into_iter().chain(self.weight_tasks().into_iter().map(weights)).collect()
+        self.weight_tasks().into_iter().map(fetch).collect()
     }
 
-    /// Stages what was fetched for `step`. Of the left operand that is only the part in `band`.
-    pub(super) fn stage(&self, step: Index<'k>, fetched: &Fetched<'k>, band: Val<'k>) {
-        let (TileMatmul { f, shape, tile, .. }, k) = (*self.matmul, self.matmul.f.k);
-        let (left, weights) = fetched.split_at(self.left_rounds() as usize);
-        left.iter().zip(0u32..).for_each(|(halves, round)| self.stage_left(step, f.k.index(round), || halves[0]));
-        for (WeightTask { matrix, row, unit, line, exists }, words) in self.weight_tasks().into_iter().zip(weights) {
+    fn stage_weights(&self, step: Index<'k>, fetched: &[Vec<Val<'k>>]) {
+        let (TileMatmul { shape, tile, .. }, k) = (*self.matmul, self.matmul.f.k);
+        for (WeightTask { matrix, row, unit, line, exists }, words) in self.weight_tasks().into_iter().zip(fetched) {
             let fetched = Unit { matrix, row, words: words.clone() };
             k.when(exists, || {
                 for i in 0..4 {
@@ -96,16 +123,27 @@ impl<'k> Operands<'_, 'k> {
                 }
             });
         }
-        k.when(band.ne(Band::All as u32), || self.restage_band(step, band));
     }
 
-    /// Replaces what this thread has staged of the left operand by its part in a band.
-    fn restage_band(&self, step: Index<'k>, band: Val<'k>) {
-        let takes_large = band.eq(Band::Large as u32);
-        let part = |x: Val<'k>| x.abs().lt(LARGE).ne(takes_large).select(takes_large.select(x * (1.0 / SCALE), x), 0.0);
+    /// The weights are requested first, since they need not wait for the dispatch before this one.
+    pub(super) fn fetch(&self, step: Index<'k>) -> Fetched<'k> {
+        let (f, weights) = (self.matmul.f, self.fetch_weights(step));
+        let left = |round: u32| vec![Val::halves(&f.rounding(|| self.left_elements(step, f.k.index(round))))];
+        (0..self.left_rounds()).map(left).chain(weights).collect()
+    }
+
+    pub(super) fn stage(&self, step: Index<'k>, fetched: &Fetched<'k>) {
+        let (k, (left, weights)) = (self.matmul.f.k, fetched.split_at(self.left_rounds() as usize));
+        left.iter().zip(0u32..).for_each(|(halves, round)| self.stage_left(step, k.index(round), halves[0]));
+        self.stage_weights(step, weights);
+    }
+
+    /// Fetches and stages a step, with `change` of each whole element of the left operand in its place.
+    pub(super) fn stage_changed(&self, step: Index<'k>, change: impl Fn(Val<'k>) -> Val<'k>) {
         self.matmul.f.k.repeat(self.left_rounds(), |round| {
-            let parts: Vec<_> = self.left_elements(step.clamp(self.steps()), round).into_iter().map(part).collect();
-            self.stage_left(step, round, || Val::halves(&parts));
+            let changed: Vec<_> = self.left_elements(step, round).into_iter().map(change).collect();
+            self.stage_left(step, round, Val::halves(&changed));
         });
+        self.stage_weights(step, &self.fetch_weights(step));
     }
 }
