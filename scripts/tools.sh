@@ -119,6 +119,15 @@ build_flowg() {
   flowg=${CARGO_TARGET_DIR:-target}/debug/flowg
 }
 
+# Sets `everything` to a FLOWG_TARGET with lavapipe's cooperative matrices. They are off unless asked for, and older
+# versions have none.
+find_matrices() {
+  everything=matrix=1
+  [[ $(FLOWG_TARGET=$everything "$flowg" devices) == *matrices* ]] && return
+  echo "This lavapipe has no cooperative matrices: their kernels are not tested."
+  everything=
+}
+
 # build_example NAME: builds a crate of examples/ into `examples`, with the workspace's versions of its dependencies.
 build_example() {
   examples=$tools/examples/debug

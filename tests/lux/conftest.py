@@ -1,4 +1,7 @@
-"""Each test that takes a `desk` runs on `cpu`, and on `vulkan` if it is marked so or FLOWG_TEST_ALL is 1."""
+"""Each test that takes a `desk` runs on `cpu`, and on `vulkan` if it is marked so or FLOWG_TEST_ALL is 1.
+
+FLOWG_TEST_DEVICES names others in their place.
+"""
 
 import os
 
@@ -15,7 +18,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "desk" in metafunc.fixturenames:
         on_both = RUNS_ALL or metafunc.definition.get_closest_marker("vulkan")
-        metafunc.parametrize("desk", ["cpu", "vulkan"] if on_both else ["cpu"], indirect=True)
+        named = os.environ.get("FLOWG_TEST_DEVICES", "").split()
+        metafunc.parametrize("desk", named or (["cpu", "vulkan"] if on_both else ["cpu"]), indirect=True)
 
 
 @pytest.fixture

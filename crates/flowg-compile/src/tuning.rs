@@ -30,7 +30,6 @@ pub const PARAMETERS: &[(&str, &[u32])] = &[
     ("tile_matmul.down", &[1, 2, 4]),
     ("tile_matmul.distance", &[1, 2, 3, 4]),
     ("tile_matmul.slices", &[1, 2, 4, 8]),
-    ("tile_matmul.room", &[64, 100, 200]),
     ("tile_matmul.group_rows", &[16, 64, 256, 1 << 20]),
     ("tile_matmul.batch", &[1, 2, 4, 8]),
 ];

@@ -178,10 +178,10 @@ class WebGpu {
     let dispatches = once;
     const repeats = entry.steering?.repeats ?? [];
     for (const { steps: span, times } of repeats) {
-      const turn = once.filter(({ step }) => step >= span.start && step < span.end);
-      const copies = Math.min(evaluate(times, sizes), Math.floor(REPEATED_STEPS / repeats.length / (turn.length || 1)));
+      const iteration = once.filter(({ step }) => step >= span.start && step < span.end);
+      const copies = Math.min(evaluate(times, sizes), Math.floor(REPEATED_STEPS / repeats.length / (iteration.length || 1)));
       const at = dispatches.filter(({ step }) => step < span.end).length;
-      dispatches = dispatches.slice(0, at).concat(Array(Math.max(copies - 1, 0)).fill(turn).flat(), dispatches.slice(at));
+      dispatches = dispatches.slice(0, at).concat(Array(Math.max(copies - 1, 0)).fill(iteration).flat(), dispatches.slice(at));
     }
 
     let end = 0;

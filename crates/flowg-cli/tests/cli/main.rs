@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 mod accidents;
+mod architecture;
 mod commands;
 mod emitters;
 mod energy;

@@ -87,3 +87,19 @@ fn a_chat_model_of_version_1_answers_on_the_processor() {
 fn a_compiled_chat_model_of_version_1_answers_on_vulkan() {
     chats_as_it_did("v1-chat.spirv", "vulkan");
 }
+
+/// Both hold `loop.fgt`: they halve `x` until all of it is below one, and then negate it with a kernel of their own.
+#[test]
+fn folders_of_versions_2_and_3_loop_and_bind() {
+    let desk = Desk::new();
+    desk.write("x.json", "[40, -3, 0.5, 7]");
+    for version in [2, 3] {
+        let folder = format!("{}/../../fixtures/plan/v{version}.spirv", env!("CARGO_MANIFEST_DIR"));
+        let plan: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(format!("{folder}/plan.json")).unwrap()).unwrap();
+        assert_eq!(plan["version"], version);
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_flowg"));
+        let outcome = desk.finish(command.args(["run", &folder, "--input", "x.json", "--allow-kernels"]), "");
+        assert!(outcome.out.contains("-0.625, 0.046875, -0.0078125, -0.109375"), "{}{}", outcome.out, outcome.err);
+    }
+}

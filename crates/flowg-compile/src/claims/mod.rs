@@ -5,7 +5,7 @@ mod recurrence;
 mod sizes;
 mod views;
 
-use flowg_ir::{ExpertMatMul, CachedAttention, BinaryOp, Dim, FunctionGraph, Node, Op, Precision, Uses, Value};
+use flowg_ir::{BinaryOp, CachedAttention, Dim, ExpertMatMul, FunctionGraph, Node, Op, Precision, Uses, Value};
 
 pub use attention::PlainAttention;
 pub(crate) use attention::{AttentionTiles, plain_attention};
@@ -180,7 +180,9 @@ impl Template {
                 Some(if tiles { Self::TileMatmul } else { Self::Matvec })
             }
             Op::CachedAttention(_) if is_batch(&shape[0]) => Some(Self::Attention),
-            Op::CachedAttention(CachedAttention { precision, .. }) => Some(Self::attention(&shape[0], &shape[2], *precision, target)),
+            Op::CachedAttention(CachedAttention { precision, .. }) => {
+                Some(Self::attention(&shape[0], &shape[2], *precision, target))
+            }
             _ => None,
         }
     }

@@ -106,8 +106,8 @@ impl Tracer {
         let next = self.w.with(BinaryOp::Add, index, 1);
         let more = self.w.compare(CompareOp::Lt, next, end);
         [Step::Set(counter, next), Step::Set(again, more)].into_iter().for_each(|step| self.w.push(step));
-        let turn = self.w.close();
-        self.w.push(Step::While(again, turn));
+        let iteration = self.w.close();
+        self.w.push(Step::While(again, iteration));
         Ok(())
     }
 
@@ -265,8 +265,8 @@ impl Tracer {
         self.w.open();
         let arguments = [self.get(&variables[1..], &carried[1..]), fixed.to_vec()].concat();
         self.call(body, arguments).and_then(|next| self.set(&variables, &next))?;
-        let turn = self.w.close();
-        self.w.push(Step::While(variables[0][0], turn));
+        let iteration = self.w.close();
+        self.w.push(Step::While(variables[0][0], iteration));
         Ok(self.get(&variables[1..], &carried[1..]))
     }
 }

@@ -11,7 +11,7 @@ mod storage;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use flowg_ir::{Rope, Combiner, Dim, FunctionGraph, Node, Op, Value};
+use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Rope, Value};
 
 pub(crate) use compact::compact_values;
 pub(crate) use signature::{Form, Signature, Survey};

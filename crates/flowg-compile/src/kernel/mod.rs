@@ -267,19 +267,20 @@ pub const GROUP_ROWS: u32 = 64;
 
 /// `sums += a × bᵀ` by four neighbouring subgroups, on f16 operands in a workgroup array of vectors of eight.
 ///
-/// An operand's vector for line `i` and elements `8j..8j + 8` lies at its start plus `i + j × stride`. Each subgroup
-/// gets the next 16 of `a`'s lines, and a tile for every 16 of `b`'s.
+/// An operand lies in blocks of 64 elements of the depth. In each, line `i` has its `j`-th vector at `8i + (j ^ i % 8)`,
+/// which spreads both lines and vectors over the banks. Each subgroup gets the next 16 of `a`'s lines, and a tile for
+/// every 16 of `b`'s.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupMatMul {
     /// The variables of the tiles.
     pub sums: Vec<usize>,
-    /// The array.
+    /// The array, which is the kernel's first.
     pub shared: usize,
-    /// Where `a` and `b` start.
+    /// Where `a` and `b` start: multiples of 64.
     pub operands: [Id; 2],
-    /// From one vector of a line to its next.
+    /// From one block to the next.
     pub stride: u32,
-    /// The elements in a line: a multiple of 16.
+    /// The elements in a line: a multiple of 64.
     pub depth: u32,
 }
 

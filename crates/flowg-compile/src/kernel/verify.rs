@@ -90,7 +90,8 @@ impl Verifier<'_> {
                     .iter()
                     .try_for_each(|&start| self.access(Memory::Shared(matmul.shared), start, Ty::U32X4, false))?;
                 let is_tile = |&sum: &usize| self.variable(sum) == Ok(Ty::Matrix(Role::Sum, 16, 16));
-                let suits = (1..=16).contains(&matmul.sums.len()) && matmul.depth.is_multiple_of(16);
+                let suits =
+                    (1..=16).contains(&matmul.sums.len()) && matmul.depth.is_multiple_of(64) && matmul.shared == 0;
                 require(suits && matmul.sums.iter().all(is_tile), "it is no matmul of whole tiles")
             }
             _ => Ok(()),

@@ -8,7 +8,7 @@ mod support;
 use std::ops::Range;
 use std::sync::Arc;
 
-use flowg_ir::{ExpertMatMul, ConstId, CustomOp, Dim, FunctionGraph, Op, Precision, Value};
+use flowg_ir::{ConstId, CustomOp, Dim, ExpertMatMul, FunctionGraph, Op, Precision, Value};
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
@@ -69,7 +69,8 @@ impl<'a> Lowering<'a> {
         for (graph, node) in nodes() {
             let rounds = matches!(
                 node.op(),
-                Op::MatMul { precision: Precision::Reduced, .. } | Op::ExpertMatMul(ExpertMatMul { precision: Precision::Reduced, .. })
+                Op::MatMul { precision: Precision::Reduced, .. }
+                    | Op::ExpertMatMul(ExpertMatMul { precision: Precision::Reduced, .. })
             );
             exact.extend(node.operands().iter().filter(|_| !rounds).filter_map(|&operand| constant_of(graph, operand)));
         }

@@ -1,4 +1,4 @@
-//! The matrix product that runs everywhere and takes any operands: tiles in workgroup memory, 4 × 4 sums a thread.
+//! The matmul that runs everywhere and takes any operands: tiles in workgroup memory, 4 × 4 sums a thread.
 
 use flowg_ir::{Dim, Op, Value};
 
@@ -7,7 +7,7 @@ use crate::fuse::Branch;
 use crate::kernel::{Index, Scope, Shared, Ty, Val};
 use crate::weights::UNIT;
 
-/// The most columns of all of a branch's products together in a workgroup's tile.
+/// The most columns of all of a branch's matmuls together in a workgroup's tile.
 const COLUMNS: u32 = 64;
 /// Vectors from one line of a tile to the next; the odd one spreads lines over the banks.
 const STRIDE: u32 = UNIT / 4 + 1;
@@ -29,13 +29,13 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (k, (first, node)) = (f.k, f.anchor());
     let (depth, outer) = f.shape(node.operands()[0]).split_last().expect("a matrix has a last axis");
     let (batch, rows) = outer.split_at(f.shape(node.operands()[1]).len() - 2);
-    let products = first.anchors.len() as u32;
+    let matmuls = first.anchors.len() as u32;
     let roomy = f.target.max_threads >= 256 && f.target.shared_bytes >= (64 + COLUMNS) * STRIDE * 16;
     let is_narrow = |branch: &Branch| {
         let columns = f.shape(f.node(branch.anchors[0]).results()[0]).last().and_then(Dim::as_const);
         columns.is_some_and(|columns| columns <= i64::from(COLUMNS / 2))
     };
-    let breadth = if products == 1 && f.group.branches.iter().all(is_narrow) { COLUMNS / 2 } else { COLUMNS };
+    let breadth = if matmuls == 1 && f.group.branches.iter().all(is_narrow) { COLUMNS / 2 } else { COLUMNS };
     let height = if roomy { 64 } else { 32 };
     let tile = k.shared(Ty::U32X4, (height + breadth) * STRIDE);
     let matmul = Matmul { f, height, breadth, rows, batch: f.unflatten(batch, k.group(2)), depth, tile };
@@ -43,7 +43,7 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let mut start = Dim::from(0);
     for branch in &f.group.branches {
         let columns = f.shape(f.node(branch.anchors[0]).results()[0]).last().expect("a matrix has a last axis");
-        let count = columns.ceil_div(&(breadth / products).into());
+        let count = columns.ceil_div(&(breadth / matmuls).into());
         let group = k.group(1).val() - f.dim(&start).val();
         k.when(group.lt(f.dim(&count).val()), || matmul.branch(branch, columns, group.index()));
         start = &start + &count;
@@ -89,7 +89,7 @@ impl<'k> Matmul<'_, 'k> {
         let sums: Vec<_> = branch.anchors.iter().map(|_| [(); 4].map(|()| [(); 4].map(|()| k.var(zero)))).collect();
         // A thread's four columns are staged apart, so that neighbouring threads read neighbouring lines.
         let line =
-            |product: u32, column: Index<'k>| column % 4 * (width / 4) + column / 4 + (self.height + product * width);
+            |matmul: u32, column: Index<'k>| column % 4 * (width / 4) + column / 4 + (self.height + matmul * width);
 
         k.repeat(f.dim(self.depth).div_ceil(UNIT), |step| {
             k.share(self.height * UNIT / 4, |task| {
@@ -97,10 +97,10 @@ impl<'k> Matmul<'_, 'k> {
                 let outer = self.row((top + row).clamp(rows));
                 self.stage(row, step, (piece, 4), |depth| f.along(left, &outer, depth));
             });
-            for (&anchor, product) in branch.anchors.iter().zip(0..) {
+            for (&anchor, matmul) in branch.anchors.iter().zip(0..) {
                 k.share(width, |column| {
                     let source = (group * width + column).clamp(f.dim(columns));
-                    self.stage(line(product, column), step, (k.index(0), UNIT), |depth| {
+                    self.stage(line(matmul, column), step, (k.index(0), UNIT), |depth| {
                         self.right(anchor, source, depth)
                     });
                 });
@@ -109,8 +109,8 @@ impl<'k> Matmul<'_, 'k> {
             k.repeat(UNIT / 4, |piece| {
                 let read = |line: Index<'k>| self.tile.get(line * STRIDE + piece).bits(Ty::Vector(zero.ty().elem(), 4));
                 let a = [0, 1, 2, 3].map(|i| read(down * 4 + i));
-                for (sums, product) in sums.iter().zip(0..) {
-                    let b = [0, 1, 2, 3].map(|j| read(line(product, across * 4 + j)));
+                for (sums, matmul) in sums.iter().zip(0..) {
+                    let b = [0, 1, 2, 3].map(|j| read(line(matmul, across * 4 + j)));
                     for (sum, (a, b)) in sums.as_flattened().iter().zip(a.iter().flat_map(|a| b.map(|b| (a, b)))) {
                         sum.update(|sum| a.lanes().zip(b.lanes()).fold(sum, |sum, (a, b)| a.mul_add(b, sum)));
                     }

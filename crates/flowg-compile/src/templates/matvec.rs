@@ -5,7 +5,7 @@
 //! and the precision allows it. A norm of the vector is folded in: its weights apply while staging, and its scale to
 //! the finished sums. The first weights are requested before all that, so their latency hides it.
 //!
-//! In an expert product each vector starts at the rows of its own expert.
+//! In an expert matmul each vector starts at the rows of its own expert.
 
 use flowg_ir::{Dim, ExpertMatMul, Op, Precision, RmsNorm, Value};
 
@@ -53,7 +53,7 @@ impl<'k> Staged<'k> {
         }
     }
 
-    /// Adds to each sum the product of its weights with the `unit`-th staged unit.
+    /// Adds to each sum the dot product of its weights with the `unit`-th staged unit.
     fn accumulate(self, unit: Index<'k>, weights: &[Unit<'k>], sums: &[Var<'k>]) {
         for half in 0..2 {
             let block = unit * 2 + half;
@@ -98,7 +98,7 @@ struct Matvec<'f, 'k> {
     /// The weights and epsilon of a folded norm.
     norm: Option<(Value, f32)>,
     staged: Staged<'k>,
-    /// Each product's partial sums, one per thread, then the norm's.
+    /// Each matmul's partial sums, one per thread, then the norm's.
     partials: Shared<'k>,
 }
 
@@ -213,9 +213,9 @@ impl<'k> Matvec<'_, 'k> {
         // Threads of one subgroup add up first, so that few partial sums are left for the few threads that finish.
         let width = f.target.subgroup.max(self.rows);
         let (parts, squares_at) = (self.threads / width, self.threads * sums.len() as u32);
-        for (sum, product) in sums.iter().zip(0..) {
+        for (sum, matmul) in sums.iter().zip(0..) {
             let sum = k.across_strides(self.rows, sum.get(), |a, b| a + b);
-            let place = thread / width * self.rows + thread % self.rows + product * self.threads;
+            let place = thread / width * self.rows + thread % self.rows + matmul * self.threads;
             k.when((thread % width).lt(self.rows), || self.partials.set(place, sum));
         }
         if self.norm.is_some() {
@@ -231,8 +231,8 @@ impl<'k> Matvec<'_, 'k> {
                 let parts = (0..self.threads / f.target.subgroup).map(|part| self.partials.get(squares_at + part));
                 inverse_rms(Val::sum(parts), k.index(self.depth), epsilon)
             });
-            let total = |product: u32, i: u32| {
-                let first = thread * run + i + product * self.threads;
+            let total = |matmul: u32, i: u32| {
+                let first = thread * run + i + matmul * self.threads;
                 let sum = Val::sum((0..parts).map(|part| self.partials.get(first + part * self.rows)));
                 scale.map_or(sum, |scale| sum * scale)
             };

@@ -8,7 +8,7 @@ use crate::kernel::{Index, Scope, Shared, Ty};
 /// Rows whose choice a thread looks at: the bits of a word.
 const OWN_ROWS: u32 = 32;
 
-/// The expert of a row of an expert product.
+/// The expert of a row of an expert matmul.
 pub(super) fn expert<'k>(f: &Fused<'k>, node: &Node, row: &[Index<'k>]) -> Index<'k> {
     f.clamped(node.operands()[2], row, &f.shape(node.operands()[1])[0])
 }

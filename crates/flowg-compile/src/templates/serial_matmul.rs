@@ -1,4 +1,4 @@
-//! The matrix product for one thread with vectors of four.
+//! The matmul for one thread with vectors of four.
 //!
 //! A workgroup copies a block of rows into a buffer. It then copies four columns at a time, decoding them if need be,
 //! and passes them over the rows, two by two, with a vector of partial sums along the depth for each result.
@@ -17,7 +17,7 @@ const COLUMNS: u32 = 4;
 /// Vectors in one step along the depth.
 const QUADS: u32 = UNIT / 4;
 
-struct Product<'f, 'k> {
+struct SerialMatmul<'f, 'k> {
     f: &'f Fused<'k>,
     rows: &'k [Dim],
     batch: Vec<Index<'k>>,
@@ -45,7 +45,8 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let height = if count(rows).as_const() == Some(1) { 1 } else { 2 };
     let sets = (all_rows.val() - top.val()).min(BLOCK).below(BLOCK + 1).div_ceil(height);
     let (steps, [left, right]) = (f.dim(depth).div_ceil(UNIT), [(); 2].map(|()| k.buffer(Access::Write)));
-    let p = Product { f, rows, batch: f.unflatten(batch, k.group(2)), depth, steps, height, sets, top, left, right };
+    let p =
+        SerialMatmul { f, rows, batch: f.unflatten(batch, k.group(2)), depth, steps, height, sets, top, left, right };
 
     k.repeat(sets * height, |row| {
         let (outer, (set, within)) = (p.row((top + row).clamp(all_rows)), row.div_rem(height));
@@ -70,7 +71,7 @@ fn totals<'k>(sums: &[Val<'k>]) -> Val<'k> {
     pick(a, b, [0, 2]) + pick(a, b, [1, 3])
 }
 
-impl<'k> Product<'_, 'k> {
+impl<'k> SerialMatmul<'_, 'k> {
     /// The coordinates of a row, without the last.
     fn row(&self, row: Index<'k>) -> Vec<Index<'k>> {
         [&self.batch[..], &self.f.unflatten(self.rows, row)].concat()
@@ -81,18 +82,18 @@ impl<'k> Product<'_, 'k> {
         let columns = f.dim(f.shape(result).last().expect("a matrix has a last axis"));
         let ty = Ty::Vector(scalar::zero(k, f.graph.ty(result).dtype()).ty().elem(), 4);
         k.repeat(columns.div_ceil(COLUMNS), |panel| {
-            for (&anchor, product) in branch.anchors.iter().zip(0..) {
+            for (&anchor, matmul) in branch.anchors.iter().zip(0..) {
                 k.repeat(COLUMNS, |within| {
-                    self.copy_column(anchor, product, (panel * COLUMNS + within).clamp(columns), within)
+                    self.copy_column(anchor, matmul, (panel * COLUMNS + within).clamp(columns), within)
                 });
             }
             k.repeat(self.sets, |set| {
-                let products: Vec<_> =
-                    (0..branch.anchors.len() as u32).map(|product| self.sums(ty, set, product)).collect();
+                let matmuls: Vec<_> =
+                    (0..branch.anchors.len() as u32).map(|matmul| self.sums(ty, set, matmul)).collect();
                 for i in 0..self.height {
                     let (row, results) = (
                         self.top + set * self.height + i,
-                        products.iter().map(|rows| rows[i as usize].lanes().collect()),
+                        matmuls.iter().map(|rows| rows[i as usize].lanes().collect()),
                     );
                     let finish = || f.finish(branch, &self.row(row), panel * COLUMNS, &results.collect::<Vec<_>>());
                     k.when(row.lt(f.dim(&count(self.rows))), finish);
@@ -101,7 +102,7 @@ impl<'k> Product<'_, 'k> {
         });
     }
 
-    fn copy_column(&self, anchor: usize, product: u32, column: Index<'k>, within: Index<'k>) {
+    fn copy_column(&self, anchor: usize, matmul: u32, column: Index<'k>, within: Index<'k>) {
         let (f, node) = (self.f, self.f.node(anchor));
         let element = |i| {
             let last =
@@ -110,14 +111,14 @@ impl<'k> Product<'_, 'k> {
         };
         f.k.repeat(self.steps, |step| {
             for (four, quad) in f.padded(self.depth, step * UNIT, UNIT, element).chunks(4).zip(0u32..) {
-                let place = ((self.steps * product + step) * QUADS + quad) * COLUMNS + within;
+                let place = ((self.steps * matmul + step) * QUADS + quad) * COLUMNS + within;
                 f.k.store(self.right, place, f.k.vector(four).bits(Ty::U32X4));
             }
         });
     }
 
-    /// For each row of a set, its products with the four columns.
-    fn sums(&self, ty: Ty, set: Index<'k>, product: u32) -> Vec<Val<'k>> {
+    /// For each row of a set, its dot products with the four columns.
+    fn sums(&self, ty: Ty, set: Index<'k>, matmul: u32) -> Vec<Val<'k>> {
         let k = self.f.k;
         let sums: Vec<_> = (0..self.height * COLUMNS).map(|_| k.var(k.constant(ty, 0))).collect();
         let quads = self.steps * QUADS;
@@ -126,7 +127,7 @@ impl<'k> Product<'_, 'k> {
             let row = |i| k.load(self.left, 4, (set * quads + quad) * self.height + i).bits(ty);
             let rows: Vec<_> = (0..self.height).map(row).collect();
             for j in 0..COLUMNS {
-                let column = k.load(self.right, 4, (quads * product + quad) * COLUMNS + j).bits(ty);
+                let column = k.load(self.right, 4, (quads * matmul + quad) * COLUMNS + j).bits(ty);
                 let own = sums.iter().skip(j as usize).step_by(COLUMNS as usize);
                 own.zip(&rows).for_each(|(sum, row)| sum.update(|sum| row.mul_add(column, sum)));
             }

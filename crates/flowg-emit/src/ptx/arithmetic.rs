@@ -34,6 +34,11 @@ fn conversion(from: Elem, to: Elem) -> String {
     format!("cvt{rounding}.{}.{}", suffix(to), suffix(from))
 }
 
+/// The low word of the 33-bit multiplier that Granlund and Montgomery divide by. `divisor` is no power of two.
+fn reciprocal(divisor: u32) -> u32 {
+    ((1u128 << (33 + divisor.ilog2())) / u128::from(divisor) + 1) as u32
+}
+
 impl Writer<'_> {
     pub(super) fn unary(&mut self, op: Unary, ty: Ty, a: Id) -> Vec<Register> {
         let (from, parts) = (self.ty(a).elem(), self.value(a));
@@ -100,16 +105,29 @@ impl Writer<'_> {
 
     pub(super) fn binary(&mut self, op: Binary, a: Id, b: Id) -> Vec<Register> {
         let (elem, constant) = (self.ty(a).elem(), self.constants[b.0 as usize]);
-        // A division by a number that the assembler sees becomes a multiplication.
-        let divisor = constant.filter(|&it| it != 0 && elem == Elem::U32 && matches!(op, Binary::Div | Binary::Rem));
+        if let (Binary::Div | Binary::Rem, Elem::U32, Some(divisor @ 1..)) = (op, elem, constant) {
+            return self.value(a).into_iter().map(|a| self.divide(op, a, divisor)).collect();
+        }
         let pairs = self.value(a).into_iter().zip(self.value(b).into_iter().cycle());
-        let one = |(a, b): (Register, Register)| {
-            self.scalar_binary(op, elem, a, &divisor.map_or(b.to_string(), |it| it.to_string()))
-        };
-        pairs.map(one).collect()
+        pairs.map(|(a, b)| self.scalar_binary(op, elem, a, b)).collect()
     }
 
-    fn scalar_binary(&mut self, op: Binary, elem: Elem, a: Register, b: &str) -> Register {
+    /// The assembler divides by a constant as slowly as by any number, so this shifts, or multiplies by a reciprocal.
+    fn divide(&mut self, op: Binary, a: Register, divisor: u32) -> Register {
+        if divisor.is_power_of_two() {
+            let (opcode, operand) =
+                if op == Binary::Div { ("shr.u32", divisor.ilog2()) } else { ("and.b32", divisor - 1) };
+            return self.word(opcode, &[&a, &operand]);
+        }
+        let high = self.word("mul.hi.u32", &[&a, &reciprocal(divisor)]);
+        let rest = self.word("sub.u32", &[&a, &high]);
+        let half = self.word("shr.u32", &[&rest, &1]);
+        let mean = self.word("add.u32", &[&half, &high]);
+        let quotient = self.word("shr.u32", &[&mean, &divisor.ilog2()]);
+        if op == Binary::Div { quotient } else { self.word("mad.lo.u32", &[&quotient, &divisor.wrapping_neg(), &a]) }
+    }
+
+    fn scalar_binary(&mut self, op: Binary, elem: Elem, a: Register, b: Register) -> Register {
         let (ty, bits, is_float) = (suffix(elem), a.0.name(), Ty::Vector(elem, 1).is_float());
         let exactly = if elem == Elem::F64 || is_float && op == Binary::Sub { ".rn" } else { "" };
         let mut compare = |how: &str| self.op(Class::Predicate, &format!("setp.{how}.{ty}"), &[&a, &b]);
@@ -162,5 +180,19 @@ impl Writer<'_> {
             chosen
         };
         lanes.map(one).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_reciprocal_gives_every_quotient() {
+        for divisor in (3..3000).chain([65_537, (1 << 31) + 1, u32::MAX]).filter(|it: &u32| !it.is_power_of_two()) {
+            let last = u32::MAX / divisor * divisor;
+            for a in [0, 1, divisor - 1, divisor, 1 << 31, last - 1, last, u32::MAX] {
+                let high = ((u64::from(a) * u64::from(super::reciprocal(divisor))) >> 32) as u32;
+                assert_eq!(((a - high) / 2 + high) >> divisor.ilog2(), a / divisor, "{a} / {divisor}");
+            }
+        }
     }
 }

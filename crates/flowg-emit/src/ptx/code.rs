@@ -20,7 +20,7 @@ pub(super) fn print(kernel: &Kernel, name: &str, target: &Target) -> String {
 
     let mut text = format!(".version 8.0\n.target {}\n.address_size 64\n\n", generation.name());
     if !kernel.shared.is_empty() {
-        text += ".extern .shared .align 128 .b8 workgroup[];\n";
+        text += ".extern .shared .align 1024 .b8 workgroup[];\n";
     }
     for (number, table) in kernel.tables.iter().enumerate() {
         let words: Vec<_> = table.iter().map(|word| format!("{word:#x}")).collect();

@@ -71,13 +71,12 @@ impl Writer<'_> {
         sums
     }
 
-    /// An operand's descriptor, with no swizzle: its address, the step along the depth and the step over eight lines,
-    /// each counted in vectors.
+    /// An operand's descriptor: its address and the step over eight lines, in vectors, and the swizzle of 128 bytes.
     fn descriptor(&mut self, matmul: &GroupMatMul, start: Id) -> Register {
+        const SWIZZLED: u32 = 1 << 30;
         let address = self.address(Memory::Shared(matmul.shared), start, VECTOR_BYTES);
-        let vectors = self.word("bfe.u32", &[&address, &4, &14]);
-        let low = self.word("or.b32", &[&vectors, &(matmul.stride << 16)]);
-        let high = self.word("mov.u32", &[&8]);
+        let low = self.word("bfe.u32", &[&address, &4, &14]);
+        let high = self.word("mov.u32", &[&(SWIZZLED | 64)]);
         self.op(Class::Long, "mov.b64", &[&list(&[low, high])])
     }
 
@@ -86,7 +85,9 @@ impl Writer<'_> {
         let opcode = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.f16.f16", 16 * matmul.sums.len());
         let (first, adds) =
             (matmul.operands.map(|start| self.descriptor(matmul, start)), self.op(Class::Predicate, "mov.pred", &[&1]));
-        let at = |step: u32| first.map(|first| self.op(Class::Long, "add.u64", &[&first, &(2 * step * matmul.stride)]));
+        let at = |step: u32| {
+            first.map(|first| self.op(Class::Long, "add.u64", &[&first, &(step / 4 * matmul.stride + step % 4 * 2)]))
+        };
         let steps: Vec<_> = (0..matmul.depth / 16).map(at).collect();
         self.line("wgmma.fence.sync.aligned");
         for [a, b] in steps {

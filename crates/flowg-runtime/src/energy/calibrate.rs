@@ -7,7 +7,7 @@ use flowg_ir::{Bindings, Codec, Module, Tensor};
 
 use super::{Calibration, Dispatches};
 use crate::placement::Sketch;
-use crate::select::select_vulkan;
+use crate::select::select_gpu;
 use crate::{Device, DeviceKind, Error, Model, Result, Session, Workload};
 
 struct OnDevice<'a>(&'a dyn Device);
@@ -44,6 +44,6 @@ pub fn calibrate(device: &dyn Device, progress: &mut dyn FnMut(u64, u64)) -> Res
     let path = Calibration::path(&info)
         .ok_or_else(|| Error::Device("there is no folder to keep the result in; set XDG_DATA_HOME".into()))?;
     let mut hardware = Hardware::from(&info);
-    hardware.pci_address = select_vulkan(&info.id).ok().and_then(|vulkan| vulkan.adapter.description().pci_address);
+    hardware.pci_address = select_gpu(&info.id).ok().and_then(|vulkan| vulkan.adapter.description().pci_address);
     flowg_energy::calibrate(&hardware, &OnDevice(device), &path, progress)
 }

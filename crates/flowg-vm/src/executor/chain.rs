@@ -57,8 +57,8 @@ pub(crate) struct Launch {
     pub(crate) bytes: u64,
 }
 
-/// The dispatches of one run, and the memory that they need.
-pub(crate) struct Chain {
+/// An entry at given sizes: the chain of dispatches of one run, and the memory that they need.
+pub(crate) struct BoundEntry {
     pub(crate) entry: usize,
     pub(crate) residence: Residence,
     pub(crate) inputs: Vec<Transfer>,
@@ -167,7 +167,7 @@ fn append(end: &mut u64, bytes: u64) -> u64 {
     std::mem::replace(end, end.saturating_add(padded(bytes)))
 }
 
-impl Chain {
+impl BoundEntry {
     /// Evaluates an entry of a checked plan.
     pub(crate) fn new(
         plan: &Plan,

@@ -93,7 +93,7 @@ mod tests {
     use flowg_ir::Module;
 
     use super::*;
-    use crate::executor::chain::Chain;
+    use crate::executor::chain::BoundEntry;
     use crate::hal::Limits;
 
     const DOUBLE: &str =
@@ -114,7 +114,7 @@ mod tests {
         };
         let accepts = |candidate: &Plan| {
             plan(candidate, &target)
-                .and_then(|()| Chain::new(candidate, 0, &Bindings::new(), Default::default(), &limits))
+                .and_then(|()| BoundEntry::new(candidate, 0, &Bindings::new(), Default::default(), &limits))
                 .is_ok()
         };
         assert!(accepts(&sound));

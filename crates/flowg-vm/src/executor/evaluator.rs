@@ -6,7 +6,7 @@ use std::sync::Arc;
 use flowg_compile::Executable;
 use flowg_ir::Bindings;
 
-use super::chain::{Chain, Residence};
+use super::chain::{BoundEntry, Residence};
 use super::check;
 use crate::error::{Error, Result};
 use crate::hal::Limits;
@@ -41,7 +41,7 @@ pub(crate) struct Evaluator {
     pub(crate) executable: Executable,
     pub(crate) limits: Limits,
     fixed: Bindings,
-    chains: Recent<(Bindings, Arc<Chain>)>,
+    chains: Recent<(Bindings, Arc<BoundEntry>)>,
 }
 
 impl Evaluator {
@@ -51,7 +51,7 @@ impl Evaluator {
         Ok(Self { executable, limits, fixed: fixed.clone(), chains: Recent::new() })
     }
 
-    pub(crate) fn chain(&mut self, name: &str, bindings: &Bindings, residence: Residence) -> Result<Arc<Chain>> {
+    pub(crate) fn chain(&mut self, name: &str, bindings: &Bindings, residence: Residence) -> Result<Arc<BoundEntry>> {
         let plan = self.executable.plan();
         let entry = plan.entries.iter().position(|entry| entry.name == name);
         let entry = entry.ok_or_else(|| Error::Input(format!("no function {name:?} was loaded")))?;
@@ -65,16 +65,16 @@ impl Evaluator {
                 all.set(symbol, fixed);
             }
             check::bindings(plan, &all)?;
-            Ok((bindings.clone(), Arc::new(Chain::new(plan, entry, &all, residence.clone(), &self.limits)?)))
+            Ok((bindings.clone(), Arc::new(BoundEntry::new(plan, entry, &all, residence.clone(), &self.limits)?)))
         };
-        let is_wanted = |(known, chain): &(Bindings, Arc<Chain>)| {
+        let is_wanted = |(known, chain): &(Bindings, Arc<BoundEntry>)| {
             chain.entry == entry && known == bindings && chain.residence == residence
         };
         Ok(self.chains.get_or_make(is_wanted, evaluate)?.1.clone())
     }
 
     /// The kernel of each of a chain's launches.
-    pub(crate) fn kernels<'a>(&'a self, chain: &'a Chain) -> impl Iterator<Item = usize> + 'a {
+    pub(crate) fn kernels<'a>(&'a self, chain: &'a BoundEntry) -> impl Iterator<Item = usize> + 'a {
         let steps = &self.executable.plan().entries[chain.entry].steps;
         chain.launches.iter().map(|launch| steps[launch.step].kernel)
     }

@@ -23,7 +23,7 @@ use std::time::Duration;
 use flowg_compile::{Contents, Executable, Region};
 use flowg_ir::{Bindings, Bytes, DType, Tensor, Type, interrupt};
 
-use chain::{Chain, Residence, Route};
+use chain::{BoundEntry, Residence, Route};
 use evaluator::Evaluator;
 use layout::Layout;
 use outcome::{Output, outcome};
@@ -147,7 +147,7 @@ impl Machine {
     /// Refuses inputs that a chain does not take, and makes room for its working memory.
     fn prepare<'a>(
         &mut self,
-        chain: &'a Chain,
+        chain: &'a BoundEntry,
         given: impl Iterator<Item = (DType, &'a [usize])> + Clone,
     ) -> Result<()> {
         let takes = chain.inputs.iter().map(|input| (input.dtype, &input.shape[..]));
@@ -165,7 +165,7 @@ impl Machine {
     }
 
     /// Submits a prepared chain, with those of its inputs that come from the host.
-    fn launch(&mut self, chain: &Arc<Chain>, inputs: &[Option<&Tensor>]) -> Result<Ticket> {
+    fn launch(&mut self, chain: &Arc<BoundEntry>, inputs: &[Option<&Tensor>]) -> Result<Ticket> {
         /// Shared by all machines, so that none takes another's ticket for its own.
         static TICKETS: AtomicU64 = AtomicU64::new(0);
 

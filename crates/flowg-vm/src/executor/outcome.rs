@@ -3,7 +3,7 @@
 use flowg_compile::{Plan, Port};
 use flowg_ir::{Bytes, Tensor, Type};
 
-use super::chain::{Chain, Route, Transfer};
+use super::chain::{BoundEntry, Route, Transfer};
 use crate::error::{Error, Result};
 
 /// An output of this many bytes is worth not copying.
@@ -17,7 +17,7 @@ pub(crate) enum Output {
 }
 
 /// The outputs, or none if the run has not ended. Large ones are views of `mapped` if it `may_lend` them.
-pub(crate) fn outcome(plan: &Plan, chain: &Chain, mapped: &Bytes, may_lend: bool) -> Result<Option<Vec<Output>>> {
+pub(crate) fn outcome(plan: &Plan, chain: &BoundEntry, mapped: &Bytes, may_lend: bool) -> Result<Option<Vec<Output>>> {
     let entry = &plan.entries[chain.entry];
     let mut measured = None;
     if let Some((steering, status)) = entry.steering.as_ref().zip(chain.status.as_ref()) {

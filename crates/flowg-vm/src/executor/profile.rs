@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use flowg_compile::Plan;
 
-use super::chain::Chain;
+use super::chain::BoundEntry;
 
 /// The work of all runs so far. Loading and resetting are not counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,7 +45,7 @@ pub(crate) struct Profile(BTreeMap<(usize, usize), Timing>);
 
 impl Profile {
     /// Adds a submit of the last of `chain`'s dispatches, which took `intervals`.
-    pub(crate) fn add(&mut self, plan: &Plan, chain: &Chain, intervals: &[f64]) {
+    pub(crate) fn add(&mut self, plan: &Plan, chain: &BoundEntry, intervals: &[f64]) {
         let entry = &plan.entries[chain.entry];
         for (launch, nanoseconds) in chain.launches.iter().rev().zip(intervals.iter().rev()) {
             let step = &entry.steps[launch.step];

@@ -2,7 +2,7 @@
 
 use flowg_compile::{BUFFER_ALIGNMENT, Plan};
 
-use super::chain::{Chain, Route, Transfer};
+use super::chain::{BoundEntry, Route, Transfer};
 use super::pipelines::Pipelines;
 use crate::hal::{Block, Command, Dispatch, Span};
 
@@ -17,7 +17,7 @@ pub(crate) struct Staging {
 pub(crate) struct Recorder<'a> {
     plan: &'a Plan,
     pipelines: &'a Pipelines,
-    chain: &'a Chain,
+    chain: &'a BoundEntry,
     mapped: &'a Block,
     /// Where each buffer lies, by index.
     spans: Vec<Option<Span>>,
@@ -29,7 +29,7 @@ impl<'a> Recorder<'a> {
     pub(crate) fn new(
         plan: &'a Plan,
         pipelines: &'a Pipelines,
-        chain: &'a Chain,
+        chain: &'a BoundEntry,
         mut spans: Vec<Option<Span>>,
         staging: &'a Staging,
     ) -> Self {

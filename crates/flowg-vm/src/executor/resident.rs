@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flowg_ir::Bindings;
 
 use super::Machine;
-use super::chain::{Chain, Residence};
+use super::chain::{BoundEntry, Residence};
 use super::memory::allocate;
 use super::outcome::Output;
 use crate::error::Result;
@@ -49,7 +49,7 @@ impl Machine {
     }
 
     /// Copies the outputs of the run that has just ended out of Registers, which the next run overwrites.
-    fn detach(&self, chain: &Chain, spans: &[Option<Span>], outputs: Vec<Output>) -> Result<Vec<AnyTensor>> {
+    fn detach(&self, chain: &BoundEntry, spans: &[Option<Span>], outputs: Vec<Output>) -> Result<Vec<AnyTensor>> {
         let (mut tensors, mut copies) = (Vec::new(), Vec::new());
         for (output, transfer) in outputs.into_iter().zip(&chain.outputs) {
             tensors.push(match output {

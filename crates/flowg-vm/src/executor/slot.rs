@@ -5,7 +5,7 @@ use std::sync::Arc;
 use flowg_ir::Tensor;
 use rayon::prelude::*;
 
-use super::chain::{Chain, NEAR_BYTES, Route};
+use super::chain::{BoundEntry, NEAR_BYTES, Route};
 use super::evaluator::Recent;
 use super::memory::allocate;
 use super::record::Staging;
@@ -17,7 +17,7 @@ const MAPPED_BYTES: u64 = 64 << 10;
 
 /// A chain, recorded against one slot's staging memory.
 pub(crate) struct Recordings {
-    pub(crate) chain: Arc<Chain>,
+    pub(crate) chain: Arc<BoundEntry>,
     pub(crate) first: Recorded,
     /// What goes on with a run whose loops have not ended.
     pub(crate) resume: Option<Recorded>,
@@ -61,7 +61,7 @@ impl Slot {
     }
 
     /// Puts the inputs that come from the host where the chain's recording takes them, and zeroes its status.
-    pub(crate) fn stage(&self, chain: &Chain, inputs: &[Option<&Tensor>]) {
+    pub(crate) fn stage(&self, chain: &BoundEntry, inputs: &[Option<&Tensor>]) {
         for (transfer, input) in chain.inputs.iter().zip(inputs) {
             let near = self.staging.near.as_ref().filter(|_| transfer.route == Route::Direct);
             let Some(input) = input else { continue };

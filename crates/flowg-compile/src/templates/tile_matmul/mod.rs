@@ -175,18 +175,18 @@ impl<'k> TileMatmul<'_, 'k> {
         k.barrier(Scope::Workgroup);
 
         let mut step = |step: Index<'k>| {
-            // Loads go at the start of a step, since a barrier may wait for them.
             if shape.is_grouped {
+                // The loads go early, since the barrier waits for them. The branch keeps the assembler from moving them.
                 self.multiply(share, step);
-            }
-            queue.push(fetch(step + shape.distance));
-            if !shape.is_grouped {
+                queue.push(fetch(step + shape.distance));
+                let next = queue.pop();
+                k.when((step + 1).lt(steps), || operands.stage(step + 1, &next));
+                k.await_matmuls(share.runs as u32);
+            } else {
+                queue.push(fetch(step + shape.distance));
                 self.multiply(share, step);
                 k.barrier(Scope::Workgroup);
-            }
-            operands.stage(step + 1, &queue.pop());
-            if shape.is_grouped {
-                k.await_matmuls(share.runs as u32);
+                operands.stage(step + 1, &queue.pop());
             }
             k.barrier(Scope::Workgroup);
         };
@@ -209,8 +209,11 @@ impl<'k> TileMatmul<'_, 'k> {
             k.barrier(Scope::Workgroup);
             k.when(share.slice.lt(1), || {
                 for (sum, j) in strip.iter().zip(0..) {
-                    let of_slice = |slice: u32| place(share.subgroup + slice * self.shape.grid[0] * self.shape.grid[1], j);
-                    let parts = others.clone().map(|slice| self.tile.rows(Ty::Matrix(Role::Sum, m, n), of_slice(slice), stride));
+                    let of_slice =
+                        |slice: u32| place(share.subgroup + slice * self.shape.grid[0] * self.shape.grid[1], j);
+                    let parts = others
+                        .clone()
+                        .map(|slice| self.tile.rows(Ty::Matrix(Role::Sum, m, n), of_slice(slice), stride));
                     sum.update(|own| parts.fold(own, |sum, part| sum + part));
                 }
             });
@@ -230,7 +233,8 @@ impl<'k> TileMatmul<'_, 'k> {
             false => position.div_rem(shape.grid[1]),
         };
         let (own_height, own_width) = (shape.height / shape.grid[0], width / shape.grid[1]);
-        let lines_of = |matmul: u32| (0..own_width / n).map(move |j| across * own_width + (shape.height + matmul * width + j * n));
+        let lines_of =
+            |matmul: u32| (0..own_width / n).map(move |j| across * own_width + (shape.height + matmul * width + j * n));
         let lines: Vec<_> = (0..weights.len() as u32).flat_map(lines_of).collect();
         let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
         let sums = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();

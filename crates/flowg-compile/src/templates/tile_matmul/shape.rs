@@ -4,8 +4,8 @@ use crate::Target;
 use crate::kernel::{GROUP_ROWS, Index};
 use crate::weights::UNIT;
 
-/// More KiB of workgroup memory than this cost a subgroup's tiles more in occupancy than it gains in depth.
-const SUBGROUP_ROOM: u32 = 64;
+/// More workgroup memory than this costs a subgroup's tiles more in occupancy than it gains in depth.
+const SUBGROUP_ROOM: u32 = 64 << 10;
 /// Copies of the staged tile under asynchronous matmuls: one is written while two may still be read.
 const STAGES: u32 = 3;
 
@@ -45,31 +45,23 @@ pub(super) struct Shape {
 
 impl Shape {
     /// Vectors from one line to the next, of which the odd one spreads lines over the banks; or if it is grouped, from
-    /// one piece of the depth to the next.
+    /// one block of the depth to the next.
     pub(super) fn stride(self) -> u32 {
-        if self.is_grouped { self.height + self.columns } else { self.depth / 8 + 1 }
+        if self.is_grouped { 8 * (self.height + self.columns) } else { self.depth / 8 + 1 }
     }
 
     /// Where a line's `piece`-th eight elements lie for a step. The left operand's lines come before the weights'.
     pub(super) fn place<'k>(self, step: Index<'k>, line: Index<'k>, piece: Index<'k>) -> Index<'k> {
-        match self.is_grouped {
-            true => step % STAGES * (self.len() / STAGES) + piece * self.stride() + line,
-            false => line * self.stride() + piece,
-        }
-    }
-
-    /// The line and the piece that a task stages, such that neighbouring tasks meet different banks.
-    pub(super) fn line_and_piece(self, task: Index<'_>) -> (Index<'_>, Index<'_>) {
         if !self.is_grouped {
-            return task.div_rem(self.depth / 8);
+            return line * self.stride() + piece;
         }
-        let (eight_lines, piece) = (task / 8).div_rem(self.depth / 8);
-        (eight_lines * 8 + task % 8, piece)
+        let swizzled = ((piece % 8).val() ^ (line % 8).val()).below(8);
+        step % STAGES * (self.len() / STAGES) + piece / 8 * self.stride() + line * 8 + swizzled
     }
 
     /// Vectors in the staged tile.
     pub(super) fn len(self) -> u32 {
-        self.stride() * if self.is_grouped { STAGES * self.depth / 8 } else { self.height + self.columns }
+        self.stride() * if self.is_grouped { STAGES * self.depth / 64 } else { self.height + self.columns }
     }
 
     pub(super) fn subgroups(self) -> u32 {
@@ -82,7 +74,9 @@ impl Shape {
 
     pub(super) fn choose(problem: Problem, sides: [u32; 3], target: &Target) -> Self {
         let grouped = target.group_matmul.then(|| Self::for_groups(problem, sides, target)).flatten();
-        let mut shape = grouped.unwrap_or_else(|| Self::for_subgroups(problem, sides, target));
+        let mut shape = grouped
+            .or_else(|| Self::for_few_rows(problem, sides, target))
+            .unwrap_or_else(|| Self::for_subgroups(problem, sides, target));
         shape.distance = target.tuned("tile_matmul.distance", shape.distance);
         shape
     }
@@ -94,11 +88,21 @@ impl Shape {
                 (target.tuned("tile_matmul.height", height), target.tuned("tile_matmul.columns", columns));
             let across = target.tuned("tile_matmul.across", if height == GROUP_ROWS && columns >= 128 { 2 } else { 1 });
             let depth = target.tuned("tile_matmul.depth", 64);
-            Self { height, columns, depth, grid: [height / m, across], batch: 4, slices: 1, distance: 2, is_grouped: true }
+            Self {
+                height,
+                columns,
+                depth,
+                grid: [height / m, across],
+                batch: 4,
+                slices: 1,
+                distance: 2,
+                is_grouped: true,
+            }
         };
         let fits = |s: &Self| {
             let sums = s.height * s.columns / (s.subgroups() * target.subgroup);
             s.height >= GROUP_ROWS
+                && s.depth >= 64
                 && s.columns >= 16 * s.grid[1] * problem.matmuls
                 && 16 * s.len() <= problem.room
                 && s.subgroups() * target.subgroup * (sums + 64) <= 1 << 16
@@ -114,9 +118,27 @@ impl Shape {
         shapes.into_iter().filter(|shape| is_large && fits(shape)).min_by_key(time)
     }
 
+    /// With few rows, as when several sequences decode, the time goes into reading the weights. Narrow, deep tiles whose
+    /// subgroups share out the depth keep many loads under way.
+    fn for_few_rows(problem: Problem, [m, n, side]: [u32; 3], target: &Target) -> Option<Self> {
+        let height = problem.rows.max(1).next_multiple_of(m);
+        let is_wide = problem.columns > 2 * n * target.compute_units;
+        let columns = target.tuned("tile_matmul.columns", if is_wide { 4 * n } else { 2 * n });
+        let across = target.tuned("tile_matmul.across", 2).min(columns / (problem.matmuls * n));
+        let depth = target.tuned("tile_matmul.depth", 16 * side);
+        let slices = target.tuned("tile_matmul.slices", 4).min(depth / side);
+        let shape =
+            Self { height, columns, depth, grid: [1, across], slices, batch: 8, distance: 2, is_grouped: false };
+        let fits = 16 * shape.len() <= problem.room.min(SUBGROUP_ROOM)
+            && (1..=target.max_threads).contains(&(shape.subgroups() * target.subgroup));
+        let is_deep =
+            problem.depth >= 2 * depth && problem.depth.next_multiple_of(depth) <= problem.depth + problem.depth / 8;
+        (height <= 2 * m && is_deep && fits).then_some(shape)
+    }
+
     /// The largest tile that still gives most compute units work.
     fn for_subgroups(problem: Problem, [m, n, side]: [u32; 3], target: &Target) -> Self {
-        let (Problem { rows, columns, depth, .. }, room) = (problem, problem.room.min(target.tuned("tile_matmul.room", SUBGROUP_ROOM) << 10));
+        let (Problem { rows, columns, depth, .. }, room) = (problem, problem.room.min(SUBGROUP_ROOM));
         let shape = |[down, across]: [u32; 2]| {
             let (height, columns) = (down * m, across * n);
             Self { height, columns, depth: UNIT, grid: [2, 2], batch: 8, slices: 1, distance: 1, is_grouped: false }

@@ -76,14 +76,14 @@ impl<'k> Operands<'_, 'k> {
     /// A task's eight elements of the left operand.
     fn left_elements(&self, step: Index<'k>, round: Index<'k>) -> Vec<Val<'k>> {
         let TileMatmul { f, shape, left, .. } = *self.matmul;
-        let (line, piece) = shape.line_and_piece(self.left_task(round));
+        let (line, piece) = self.left_task(round).div_rem(shape.depth / 8);
         let ((outer, _), depth) = (self.matmul.row(line), f.shape(left).last().expect("a matrix has a last axis"));
         f.padded(depth, step * shape.depth + piece * 8, 8, |i| f.along(left, &outer, i))
     }
 
     fn stage_left(&self, step: Index<'k>, round: Index<'k>, halves: Val<'k>) {
         let (TileMatmul { f, shape, tile, .. }, task) = (*self.matmul, self.left_task(round));
-        let (line, piece) = shape.line_and_piece(task);
+        let (line, piece) = task.div_rem(shape.depth / 8);
         f.k.when(task.lt(shape.height * shape.depth / 8), || tile.set(shape.place(step, line, piece), halves));
     }
 
@@ -125,11 +125,12 @@ impl<'k> Operands<'_, 'k> {
         }
     }
 
-    /// The weights are requested first, since they need not wait for the dispatch before this one.
     pub(super) fn fetch(&self, step: Index<'k>) -> Fetched<'k> {
-        let (f, weights) = (self.matmul.f, self.fetch_weights(step));
+        // They need not wait for the dispatch before this one.
+        let (f, early) = (self.matmul.f, self.matmul.f.target.dependent_launch.then(|| self.fetch_weights(step)));
         let left = |round: u32| vec![Val::halves(&f.rounding(|| self.left_elements(step, f.k.index(round))))];
-        (0..self.left_rounds()).map(left).chain(weights).collect()
+        let left: Vec<_> = (0..self.left_rounds()).map(left).collect();
+        [left, early.unwrap_or_else(|| self.fetch_weights(step))].concat()
     }
 
     pub(super) fn stage(&self, step: Index<'k>, fetched: &Fetched<'k>) {
