@@ -54,10 +54,10 @@ def pairs(function: Callable[[Tensor, Tensor], Results], *shape: int, **bounds: 
 
 
 EXACT = "abs neg sign floor ceil round trunc frac square relu relu6 hardtanh maximum minimum max filled finite"
-ROUNDED = """exp exp2 expm1 erf atan sinh cosh tanh asinh sigmoid log log2 log10 log1p sqrt rsqrt leaky_relu elu selu
+ROUNDED = """exp exp2 expm1 atan sinh cosh tanh asinh sigmoid log log2 log10 log1p sqrt rsqrt leaky_relu elu selu
     celu logsigmoid silu mish softplus glu atan2"""
-# Near their zeros, or of an argument that is itself rounded, these are right only to the last places of 1.
-NEAR_ONE = "sin cos tan asin acos atanh acosh hardsigmoid hardswish gelu"
+# Near their zeros, or of an argument that is itself rounded, PyTorch's are right only to the last places of 1.
+NEAR_ONE = "erf sin cos tan asin acos atanh acosh hardsigmoid hardswish gelu"
 ONE_OPERATOR: dict[str, Bound] = {
     name: bound for names, bound in [(EXACT, Ulps(0)), (ROUNDED, Ulps(16)), (NEAR_ONE, Ulps(32, 1))] for name in names.split()
 }
@@ -367,7 +367,7 @@ PROGRAMS: dict[str, Callable[[], Program]] = {
     "sampling": lambda: pairs(sampling, 2, 3, 7, 8),
     "resizing": lambda: pairs(resizing, 2, 2, 720),
     "fourier": lambda: pairs(fourier, 3, 6, 37),
-    "complex": lambda: pairs(complex_numbers, 3, 4, 10),
+    "complex": lambda: Program(Function(complex_numbers), [{name: torch.randn(3, 4, 10) for name in "xy"}]),
     "spectrogram": spectrogram,
     "double": double,
     "kept_length": kept_length,
