@@ -59,7 +59,7 @@ class Browser:
         with (root / "browser.log").open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
 
-    def __call__(self, job: str, folder: Path, **request: object) -> Any:  # noqa: ANN401
+    def __call__(self, job: str, folder: Path, **request: object) -> Any:
         self.jobs.put({"job": job, "folder": f"/{folder.relative_to(self.root)}", **request})
         try:
             answer = self.answers.get(timeout=TIMEOUT)

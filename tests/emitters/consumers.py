@@ -189,7 +189,7 @@ class Iree(Mlir):
         signature = path.read_text().split(") -> (", 1)[1].split("\n  ) {", 1)[0]
         results = re.findall(r"^ *(tensor<\w+>)", signature, re.MULTILINE)
 
-        def buffer(value: Array) -> Any:  # noqa: ANN401
+        def buffer(value: Array) -> Any:
             kind = {"b": "BOOL", "i": "INT", "u": "INT", "f": "FLOAT", "V": "BFLOAT"}[value.dtype.kind]
             element = getattr(rt.HalElementType, f"{kind}_{8 * value.itemsize}")
             bits = np.require(value, requirements="C").view(f"u{value.itemsize}")
@@ -223,11 +223,11 @@ class Triton(Consumer):
         os.environ.setdefault("TRITON_INTERPRET", "1")
         import torch
 
-        def tensor(value: Array) -> Any:  # noqa: ANN401
+        def tensor(value: Array) -> Any:
             bits = torch.from_numpy(value.copy().view(f"i{value.itemsize}"))
             return bits.view(getattr(torch, value.dtype.name))
 
-        def array(value: Any) -> Array:  # noqa: ANN401
+        def array(value: Any) -> Array:
             bits: Array = value.view(getattr(torch, f"int{8 * value.itemsize}")).cpu().numpy()
             return bits.view(str(value.dtype).removeprefix("torch."))
 

@@ -162,7 +162,20 @@ def large(flowg: Flowg) -> Case:
 LLAMAS = {"llama-f32": ["F32"], "llama-q4_k": ["Q4_K"], "llama-mixed": ENCODINGS}
 MAKERS: dict[str, Callable[[Flowg], Case]] = {
     make.__name__: make
-    for make in (bert, convolutional, images, computed, control, lux, measure, layers, kernel, names, many_operands, large)
+    for make in (
+        bert,
+        convolutional,
+        images,
+        computed,
+        control,
+        lux,
+        measure,
+        layers,
+        kernel,
+        names,
+        many_operands,
+        large,
+    )
 }
 
 
@@ -186,7 +199,9 @@ class Corpus:
         if not any(folder.glob("random_*.fgt")):
             settings = {"FLOWG_TEST_CPU_ONLY": "1", "FLOWG_RANDOM_GRAPHS": str(RANDOM_GRAPHS)}
             command = "cargo test -q --workspace --locked --test agreement -- --exact graphs::random_graphs".split()
-            subprocess.run(command, cwd=ROOT, env=os.environ | settings | {"FLOWG_WRITE_GRAPHS": str(folder)}, check=True)
+            subprocess.run(
+                command, cwd=ROOT, env=os.environ | settings | {"FLOWG_WRITE_GRAPHS": str(folder)}, check=True
+            )
         return folder
 
     def case(self, name: str, has_f64: bool) -> Case:

@@ -68,4 +68,8 @@ def graph(name: str, types: list[str]) -> tuple[str, Feed, dict[str, Ulps]]:
     lines += ["%down, %down_order = sort(%m) axis=0 descending=true"]
     lines += [f"%r{index} = {result}" for index, result in enumerate(results) if result[0] != "%"]
     lines += [f'output "{text}" {text if text[0] == "%" else f"%r{index}"}' for index, text in enumerate(results)]
-    return 'flowg 1\nfunction "main" {\n  ' + "\n  ".join(lines) + "\n}\n", inputs, {text: bound(text) for text in results}
+    return (
+        'flowg 1\nfunction "main" {\n  ' + "\n  ".join(lines) + "\n}\n",
+        inputs,
+        {text: bound(text) for text in results},
+    )

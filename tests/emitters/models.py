@@ -88,7 +88,7 @@ class Network:
     def number(self, value: float) -> str:
         return self.constant(np.array(value, np.float32))
 
-    def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:  # noqa: ANN401
+    def __call__(self, op: str, *inputs: str, **attributes: Any) -> str:
         name = f"{op}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name

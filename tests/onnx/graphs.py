@@ -16,7 +16,7 @@ def normal(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def save(folder: Path, text: str, opset: int = 21, external: bool = False, **constants: Any) -> Path:  # noqa: ANN401
+def save(folder: Path, text: str, opset: int = 21, external: bool = False, **constants: Any) -> Path:
     """`text` is a graph without its name. Python's floats become f32, and its integers i64."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> main {text}')
     for name, value in constants.items():

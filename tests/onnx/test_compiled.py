@@ -97,6 +97,8 @@ def test_each_conv_leaves_as_one_conv(flowg):
 
 
 def test_an_emitted_max_pool_keeps_nan_and_infinity(flowg):
-    path = save(flowg.scratch, "(float[1, 1, 8] x) => (float[1, 1, 4] y) { y = MaxPool<kernel_shape = [2], strides = [2]>(x) }")
+    path = save(
+        flowg.scratch, "(float[1, 1, 8] x) => (float[1, 1, 4] y) { y = MaxPool<kernel_shape = [2], strides = [2]>(x) }"
+    )
     x = np.array([[[np.nan, 1, 1, np.nan, -np.inf, -np.inf, -3, np.inf]]], np.float32)
     check(onnx_runtime(flowg.compile(path, "onnx"), {"x": x}), [x.reshape(1, 1, 4, 2).max(3)], BOUND)

@@ -33,7 +33,10 @@ FUNCTIONS = {
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("operator", FUNCTIONS)
 def test_a_function_is_right_to_its_last_places(flowg, operator, device):
-    (function, most), path = FUNCTIONS[operator], save(flowg.scratch, f"(float[n] x) => (float[n] y) {{ y = {operator}(x) }}")
+    (function, most), path = (
+        FUNCTIONS[operator],
+        save(flowg.scratch, f"(float[n] x) => (float[n] y) {{ y = {operator}(x) }}"),
+    )
     x = np.outer([1, -1], np.geomspace(1e-9, most, 500)).ravel().astype(np.float32)
     check(flowg.run(path, device, {"x": x}), [function(x.astype(np.float64)).astype(np.float32)], Ulps(16))
 
@@ -117,7 +120,8 @@ def test_a_dft_of_a_million_points(flowg):
 def test_a_loop_takes_its_count_from_an_input(flowg, device, count):
     """The longest is past the limit of what is written out."""
     text = """(int64 count, float[4] x) => (float[4] last, float[?, 4] all) {
-        last, all = Loop(count, "", x) <body = step (int64 i, bool go, float[4] v) => (bool again, float[4] next, float[4] kept) {
+        last, all = Loop(count, "", x) <body = step
+                (int64 i, bool go, float[4] v) => (bool again, float[4] next, float[4] kept) {
             again = Identity(go) next = Add(v, one) kept = Neg(next)
         }>
     }"""

@@ -59,7 +59,9 @@ ROUNDED = """exp exp2 expm1 atan sinh cosh tanh asinh sigmoid log log2 log10 log
 # Near their zeros, or of an argument that is itself rounded, PyTorch's are right only to the last places of 1.
 NEAR_ONE = "erf sin cos tan asin acos atanh acosh hardsigmoid hardswish gelu"
 ONE_OPERATOR: dict[str, Bound] = {
-    name: bound for names, bound in [(EXACT, Ulps(0)), (ROUNDED, Ulps(16)), (NEAR_ONE, Ulps(32, 1))] for name in names.split()
+    name: bound
+    for names, bound in [(EXACT, Ulps(0)), (ROUNDED, Ulps(16)), (NEAR_ONE, Ulps(32, 1))]
+    for name in names.split()
 }
 
 

@@ -1,6 +1,6 @@
 //! How much a task computes and moves, for profiles and for estimates of time and energy.
 
-use flowg_ir::{CachedAttention, Dim, FunctionGraph, Node, Op, Value};
+use flowg_ir::{CachedAttention, Conv, Dim, FunctionGraph, Node, Op, Type, Value};
 
 use super::{Task, Template, bytes, result_of};
 use crate::PerKey;
@@ -44,6 +44,10 @@ pub fn operations(graph: &FunctionGraph, node: &Node) -> Dim {
         | Op::Concat { .. }
         | Op::Pad { .. } => 0.into(),
         Op::MatMul { .. } | Op::ExpertMatMul(_) => &results * &operand(0).shape()[operand(0).rank() - 1] * 2,
+        Op::Conv(conv) => results * filter_length(operand(1), conv) * 2,
+        Op::ConvTranspose(transposed) => operand(0).elements() * filter_length(operand(1), &transposed.conv) * 2,
+        Op::Pool(pool) => results * pool.window.kernel.iter().map(|&length| Dim::from(length)).product::<Dim>(),
+        Op::LayerNorm(_) | Op::GroupNorm(_) => results * 7,
         Op::SelectiveScan => &results * &operand(0).shape()[3] * 5,
         Op::Reduce { .. } | Op::ArgMax => operand(0).elements(),
         Op::Scatter(_) => operand(1).elements(),
@@ -52,6 +56,11 @@ pub fn operations(graph: &FunctionGraph, node: &Node) -> Dim {
         Op::Map { shape, body, .. } => shape.iter().product::<Dim>() * size(body),
         _ => results,
     }
+}
+
+/// The weights in one filter of a convolution.
+fn filter_length(weights: &Type, conv: &Conv) -> Dim {
+    conv.layout.inverse_order(weights.rank())[1..].iter().map(|&axis| &weights.shape()[axis]).product()
 }
 
 impl Task {
