@@ -74,10 +74,11 @@ impl Error {
 
 /// Returns a formatted cause unless the condition holds.
 macro_rules! ensure {
-    ($condition:expr, $($cause:tt)+) => {
-        if !$condition {
+    ($condition:expr, $($cause:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
             return Err(format!($($cause)+));
         }
-    };
+    }};
 }
 pub(crate) use ensure;

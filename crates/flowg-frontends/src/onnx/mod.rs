@@ -62,6 +62,8 @@ pub struct Source {
     symbols: Vec<Symbol>,
 }
 
+type Named<'g> = (String, Expr<'g>);
+
 /// What a graph takes upon itself beyond the dynamic one.
 #[derive(Clone, Copy, Default)]
 struct Reach {
@@ -301,7 +303,7 @@ impl Source {
         reach: Reach,
         entropy: Expr<'g>,
         mut input: impl FnMut(&Port) -> Result<Option<Item<'g>>>,
-    ) -> Result<(Vec<(String, Expr<'g>)>, Vec<Layout>)> {
+    ) -> Result<(Vec<Named<'g>>, Vec<Layout>)> {
         let scope = Scope::root(entropy, Store::new(self.on_disk.clone()), &self.model, reach.computes_axes);
         for (name, stored) in &self.initializers {
             scope.define(name, Item::constant(tracer, name, stored.clone()));

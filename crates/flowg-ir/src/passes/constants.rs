@@ -105,7 +105,7 @@ fn is_worth_folding(function: &FunctionGraph, value: Value, stored: usize) -> bo
 }
 
 /// The nodes to replace: the last of each run of nodes that fold.
-fn frontier<'a>(function: &'a FunctionGraph, folds: impl Fn(Value) -> bool) -> Vec<(usize, &'a Node)> {
+fn frontier(function: &FunctionGraph, folds: impl Fn(Value) -> bool) -> Vec<(usize, &Node)> {
     let mut needed = vec![false; function.value_count()];
     function.outputs().iter().for_each(|(_, output)| needed[output.index()] = true);
     let mut frontier = Vec::new();
