@@ -7,6 +7,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from consumers import jax_function, weights_beside
@@ -42,8 +43,9 @@ def test_none_is_wrong_as_stablehlo(flowg, monkeypatch):
         except Refusal:
             continue
         graph, weights, function = onnx.load(model).graph, weights_beside(emitted), jax_function(emitted.read_text())
+        entropy = [np.uint32(7)] * ('flowg.name = "entropy"' in emitted.read_text())
         for data in model.parent.glob("test_data_set_*"):
-            outputs = function([*judge.read_inputs(graph, data).values(), *weights])
+            outputs = function([*judge.read_inputs(graph, data).values(), *entropy, *weights])
             assert judge.compare(outputs, graph, data, None) == judge.PASS, model.parent.name
         passed += 1
     assert passed >= least
