@@ -57,7 +57,7 @@ pub(crate) fn decode(source: &Source) -> Result<Cow<'_, str>, Error> {
 }
 
 /// Whether a cell among numbers or dates says that it has no value.
-pub(crate) fn is_missing(word: &str) -> bool {
+pub fn is_missing(word: &str) -> bool {
     let marks = ["n/a", "na", "#n/a", "null", "none", "-", "–", "—", "?", "\\N"];
     !word.ends_with(|c: char| c.is_ascii_digit()) && marks.iter().any(|mark| word.eq_ignore_ascii_case(mark))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flowg_io::table::{Clock, is_numeral};
+use flowg_io::table::{Clock, are_ranked, is_numeral};
 use flowg_ir::DType;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ const NULL_INTEGER: i64 = 0x7fff_ffff_4e55_4c4c;
 pub(crate) enum Labels {
     #[default]
     None,
-    /// Positions in this sorted list, or -1 for an empty cell.
+    /// Positions in this list, which is in their order, or -1 for an empty cell.
     Texts(Arc<[String]>),
     /// The same in a compiled program, for a list that each run makes of all the texts that it meets.
     OpenTexts,
@@ -82,6 +82,14 @@ impl Labels {
 
     pub(crate) fn are_texts(&self) -> bool {
         matches!(self, Self::Texts(_) | Self::OpenTexts)
+    }
+
+    /// Its texts if they have an order of their own.
+    pub(crate) fn categories(&self) -> Option<Arc<[String]>> {
+        match self {
+            Self::Texts(texts) if are_ranked(texts) => Some(texts.clone()),
+            _ => None,
+        }
     }
 
     /// Its texts if all spell numbers, as postal codes do.

@@ -15,6 +15,7 @@ pub enum Kind {
     /// Numbers or booleans.
     Plain,
     /// `i32` places in a dictionary. A reader sorts it: by code points or, if it took the texts for numerals, by value.
+    /// Ordered categories keep their own order.
     Text(Arc<[String]>),
     /// `i32` days since 1970-01-01.
     Date,
@@ -149,12 +150,12 @@ impl Column {
     }
 
     fn number(&self, row: usize) -> String {
-        match self.style.decimals {
-            Some(decimals) if self.values.dtype() == DType::F64 => {
-                super::number::with_decimals(f64::from_le_bytes(self.values.bytes().as_chunks().0[row]), decimals)
-            }
-            _ => text::spell_one(&self.values, row),
+        if self.values.dtype() != DType::F64 {
+            return text::spell_one(&self.values, row);
         }
+        let bits = u64::from_le_bytes(self.values.bytes().as_chunks().0[row]);
+        let usual = || super::number::spell(f64::from_bits(bits), self.style.decimals);
+        self.style.spellings.get(&bits).map_or_else(usual, ToString::to_string)
     }
 
     /// A cell as text; `None` if it is empty or past the end.

@@ -31,3 +31,10 @@ impl Dictionary {
         Kind::Text(words.into_iter().map(|(word, _)| word.into()).collect())
     }
 }
+
+/// Whether texts have an order of their own, as ordered categories do: that of neither their letters nor their values.
+pub fn are_ranked(texts: &[String]) -> bool {
+    let go_by_value =
+        || texts.iter().all(|text| is_numeral(text)) && texts.is_sorted_by(|a, b| compare_numerals(a, b).is_le());
+    !(texts.is_sorted() || go_by_value())
+}

@@ -3,6 +3,7 @@
 use flowg_ir::{DType, Tensor};
 
 use super::dictionary::Dictionary;
+use super::spellings::Spellings;
 use super::survey::{Cell, Dates, MARKS, Survey, is_value};
 use super::{Clock, Column, Kind, MAX_COLUMNS, Options, Style, Zone, date, number};
 use crate::text::{flag, is_missing};
@@ -110,7 +111,8 @@ impl Customs {
         let are_finite = survey.numbers[0].decimals.is_some() || survey.filled == 0;
         let are_plain = !survey.has_other_than_flags || survey.are_numbers() && !survey.has_ornament && are_finite;
         let mut style = Style::default();
-        let parser = if survey.stray.is_some() {
+        let are_words = !survey.has_clear_value && (survey.has_null_word || survey.filled > 0);
+        let parser = if survey.stray.is_some() || are_words {
             Parser::Text(Dictionary::default())
         } else if is_text || are_strings && are_plain {
             Parser::Numerals(Dictionary::default())
@@ -228,7 +230,32 @@ fn survey<C: Cells>(cells: &mut C, options: &Options) -> Result<(usize, Vec<Surv
         return Err(format!("its {rows} records share too few of their {count} keys to be a table"));
     }
     surveys.resize(count, Survey::new(options));
+    surveys.iter_mut().for_each(Survey::close);
     Ok((rows, surveys))
+}
+
+/// Lets a copy spell each plain fraction as the file does. Those that are names become text.
+fn keep_spellings(cells: &mut impl Cells, surveys: &[Survey], choices: &mut [(Parser, Style)]) -> Result<(), String> {
+    let mut all = Vec::new();
+    for (survey, (parser, style)) in surveys.iter().zip(&mut *choices) {
+        let is_uneven =
+            matches!(parser, Parser::Number('.', DType::F64)) && style.decimals.is_none() && !survey.has_ornament;
+        if is_uneven && !survey.has_exponent && survey.numbers[0].decimals.is_some() {
+            style.decimals = Some((survey.has_point_zero || !survey.has_bare_whole).into());
+        }
+        all.push((is_uneven && survey.has_unusual).then(Spellings::default));
+    }
+    if all.iter().any(Option::is_some) {
+        cells.walk(|cell| all[cell.column].iter_mut().for_each(|spellings| spellings.see(cell.text.trim())))?;
+    }
+    for (spellings, (parser, style)) in all.into_iter().zip(choices) {
+        match spellings {
+            Some(spellings) if spellings.are_names => *parser = Parser::Numerals(Dictionary::default()),
+            Some(spellings) => style.spellings = spellings.finish(style.decimals),
+            None => {}
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn columns<C: Cells>(
@@ -246,12 +273,16 @@ pub(super) fn columns<C: Cells>(
     };
     let name = |at: usize| if names[at].is_empty() { format!("column_{}", at + 1) } else { names[at].clone() };
     let place = |at, (line, text): &(usize, String)| format!("{} {line}, column {:?}: {text:?}", C::UNIT, name(at));
-    let mut fillings = Vec::new();
+    let mut choices = Vec::new();
     for (at, survey) in surveys.iter().enumerate() {
         let ask = |question| format!("{} {question}", place(at, survey.doubt.as_ref().expect("a cell raised it")));
         let (parser, style) = customs.choose(survey, options.texts.contains(&name(at))).map_err(ask)?;
-        fillings.push(Filling::new(parser, Style { is_json: C::HAS_STRINGS && !survey.has_string, ..style }, rows));
+        choices.push((parser, Style { is_json: C::HAS_STRINGS && !survey.has_string, ..style }));
     }
+    if !C::HAS_STRINGS {
+        keep_spellings(cells, &surveys, &mut choices)?;
+    }
+    let mut fillings: Vec<_> = choices.into_iter().map(|(parser, style)| Filling::new(parser, style, rows)).collect();
 
     let mut overflow = None;
     cells.walk(|cell| {
@@ -264,7 +295,11 @@ pub(super) fn columns<C: Cells>(
     }
     let finish = |(at, filling): (usize, Filling)| {
         let (mut column, survey) = (filling.finish(name(at), notes), &surveys[at]);
-        let Some(stray) = &survey.stray else { return column };
+        let Some(stray) = &survey.stray else {
+            let is_wordy = survey.has_null_word && survey.filled == 0;
+            column.why_text = is_wordy.then(|| format!("column {:?} has no number, so it is text", column.name));
+            return column;
+        };
         let is_surprise = survey.has_other_than_strings && is_mostly_values(&column);
         let why = format!("{} is unlike the column's other values", place(at, stray));
         notes.extend(is_surprise.then(|| format!("{why}, so all are read as text")));

@@ -25,14 +25,19 @@ mod number;
 mod options;
 #[cfg(feature = "media")]
 mod parquet;
+mod spellings;
 mod style;
 mod survey;
 
 use std::path::Path;
 use std::{fmt, io};
 
+#[doc(hidden)]
+pub use crate::text::is_missing;
 pub use clock::{Clock, Zone};
 pub use column::{Column, Kind};
+#[doc(hidden)]
+pub use dictionary::are_ranked;
 #[doc(hidden)]
 pub use number::{compare_numerals, is_numeral};
 pub use options::Options;

@@ -87,8 +87,9 @@ pub(super) fn is_spelled_by(value: f64, numeral: &str) -> bool {
     significant(&value.to_string()) == significant(numeral)
 }
 
-/// The shortest spelling, with zeros added up to so many decimals.
-pub(super) fn with_decimals(value: f64, decimals: u8) -> String {
+/// The shortest spelling. With `decimals` it has no exponent, and zeros added up to so many.
+pub(super) fn spell(value: f64, decimals: Option<u8>) -> String {
+    let Some(decimals) = decimals else { return format!("{value:?}") };
     let shortest = value.to_string();
     let (whole, fraction) = shortest.split_once('.').unwrap_or((&shortest, ""));
     if !value.is_finite() || decimals == 0 { shortest } else { format!("{whole}.{fraction:0<0$}", decimals.into()) }

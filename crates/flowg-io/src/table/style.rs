@@ -1,5 +1,7 @@
 //! How a file stored a column, so that a copy can store it alike.
 
+use std::collections::BTreeMap;
+
 use flowg_ir::DType;
 use serde::{Deserialize, Serialize};
 
@@ -8,8 +10,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Style {
-    /// The decimals that every number had.
+    /// The decimals that every number had at least.
     pub(super) decimals: Option<u8>,
+    /// The numbers that were spelled otherwise, by their bits.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", with = "pairs")]
+    pub(super) spellings: BTreeMap<u64, Box<str>>,
+    /// Whether the texts were ordered categories.
+    pub(super) is_ordered: bool,
     pub(super) times: Option<TimeSpelling>,
     /// Whether the texts were JSON values other than strings.
     pub(super) is_json: bool,
@@ -73,7 +80,41 @@ impl Annotation {
     }
 }
 
+/// Spellings are stored as a list, since each tells its own value.
+mod pairs {
+    use super::{BTreeMap, Deserialize};
+
+    pub(super) fn serialize<S: serde::Serializer>(all: &BTreeMap<u64, Box<str>>, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(all.values())
+    }
+
+    pub(super) fn deserialize<'a, D: serde::Deserializer<'a>>(from: D) -> Result<BTreeMap<u64, Box<str>>, D::Error> {
+        let pair = |cell: Box<str>| Some((cell.parse::<f64>().ok()?.to_bits(), cell));
+        Ok(Vec::<Box<str>>::deserialize(from)?.into_iter().filter_map(pair).collect())
+    }
+}
+
 impl Style {
+    /// The same for the column of another file: without the spellings of single cells.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_any_cells(self) -> Self {
+        Self { spellings: BTreeMap::new(), ..self }
+    }
+
+    /// The same for texts that are ordered categories.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn ordered(self) -> Self {
+        Self { is_ordered: true, ..self }
+    }
+
+    /// Whether the texts were ordered categories.
+    #[doc(hidden)]
+    pub fn is_ordered(&self) -> bool {
+        self.is_ordered
+    }
+
     pub(super) fn annotation(&self) -> Annotation {
         self.parquet.as_ref().map_or(Annotation::Usual, |declared| declared.annotation)
     }

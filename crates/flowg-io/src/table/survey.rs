@@ -1,7 +1,7 @@
 //! What the cells of one column of text have in common, which decides its type.
 
 use super::style::TimeSpelling;
-use super::{Options, date, number};
+use super::{Options, date, number, spellings};
 use crate::text::{flag, is_missing};
 
 /// The digits that every f64 keeps, and those that tell any two apart.
@@ -70,6 +70,18 @@ pub(super) struct Survey {
     /// Whether a number has groups, a unit or another sign than a numeral.
     pub has_ornament: bool,
     pub has_other_than_flags: bool,
+    /// Whether a cell is a word for a missing value.
+    pub has_null_word: bool,
+    /// Whether one is neither that nor a word that may be a name as well as a float, as `Nan` may.
+    pub has_clear_value: bool,
+    /// Whether numbers are spelled as `2`, as `2.0`, as `2e-5`, and as `2.10` or `2E5`.
+    pub has_bare_whole: bool,
+    pub has_point_zero: bool,
+    pub has_exponent: bool,
+    pub has_unusual: bool,
+    /// The first cell like `1-` or `(1)`. It is a grade or a footnote, unless the column has an amount.
+    grade: Option<(usize, String)>,
+    has_amount: bool,
     /// With a decimal point, and with a comma.
     pub numbers: [Numbers; 2],
     /// With the month first, and with the day.
@@ -97,6 +109,10 @@ impl Numbers {
             word.trim_start_matches('-').split_once('.').unwrap_or((word.trim_start_matches('-'), ""));
         if !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
             self.has_fraction = true;
+            let has_digits =
+                word.bytes().take_while(|byte| !b"eE".contains(byte)).any(|byte| matches!(byte, b'1'..=b'9'));
+            // The last is how minus infinity is written.
+            self.passes_f64 |= has_digits && (value == 0.0 || value.is_infinite()) && word != "-1e999";
             return if value.is_finite() {
                 self.see_decimals(None)
             };
@@ -161,6 +177,12 @@ impl Survey {
     }
 
     fn see_any(&mut self, text: &str, line: usize) {
+        self.has_point_zero |= text.ends_with(".0");
+        self.has_exponent |= text.contains(['e', 'E']);
+        self.has_unusual = self.has_unusual || spellings::is_unusual(text);
+        if text.ends_with(['-', '\u{2212}', ')']) {
+            self.grade.get_or_insert_with(|| (line, text.into()));
+        }
         self.has_other_than_flags = self.has_other_than_flags || flag(text).is_none();
         let (numbers, dates) = ([0, 1].map(|way| self.number(way, text)), [0, 1].map(|way| self.date(way, text)));
         for way in [0, 1] {
@@ -176,8 +198,13 @@ impl Survey {
         self.has_other_than_strings |= !cell.is_string;
         let text = cell.text.trim();
         if self.stray.is_some() || text.is_empty() || is_missing(text) {
+            self.has_null_word |= !text.is_empty();
             return;
         }
+        let may_be_name = |word: &str| text.eq_ignore_ascii_case(word) && !["inf", "nan", "NaN"].contains(&text);
+        self.has_clear_value = self.has_clear_value || !["inf", "infinity", "nan"].into_iter().any(may_be_name);
+        self.has_bare_whole = self.has_bare_whole || text.trim_start_matches('-').bytes().all(|x| x.is_ascii_digit());
+        self.has_amount = self.has_amount || text.chars().filter(|c| c.is_numeric()).count() > 2;
         let narrow = if text.is_ascii() { text.into() } else { number::half_width(text) };
         self.pluses += usize::from(narrow.starts_with('+'));
         self.has_leading_zero |= matches!(narrow.trim_start_matches(['+', '-']).as_bytes(), [b'0', b'0'..=b'9', ..]);
@@ -189,6 +216,14 @@ impl Survey {
             self.stray = Some((cell.line, text.chars().take(60).collect()));
         } else {
             self.filled += 1;
+        }
+    }
+
+    /// Decides what only the whole column can.
+    pub(super) fn close(&mut self) {
+        let has_fraction = self.numbers.iter().any(|numbers| !numbers.fails && numbers.has_fraction);
+        if self.stray.is_none() && self.are_numbers() && !self.has_amount && !has_fraction && self.unit.is_none() {
+            self.stray = self.grade.take();
         }
     }
 

@@ -24,6 +24,8 @@ pub(super) const ALL: &[Builtin] = &[
         if labels != Labels::None {
             let (present, dtype) = (e.is_present(id, &labels)?, e.trace.dtype(id));
             id = end_of(&mut e.trace, dtype, false).and_then(|loser| e.trace.select(present, id, loser))?;
+        } else if e.has_gaps(id) {
+            id = without_gaps(e, id, ReduceOp::Max)?.0;
         }
         let (id, axis) = along(e, id, &x[1])?;
         let (len, last) = (e.trace.shape(id).swap_remove(axis), e.trace.move_axis(id, axis, e.trace.rank(id) - 1)?);
@@ -87,6 +89,32 @@ fn terms(e: &mut Evaluator, value: &Val, op: ReduceOp) -> Result<(Id, Labels)> {
     Ok((id, labels))
 }
 
+/// Floats with what changes no fold in place of their empty cells, and where they have none.
+fn without_gaps(e: &mut Evaluator, id: Id, op: ReduceOp) -> Result<(Id, Id)> {
+    let neutral = match op {
+        ReduceOp::Sum => 0.0,
+        ReduceOp::Product => 1.0,
+        ReduceOp::Min => f64::INFINITY,
+        _ => f64::NEG_INFINITY,
+    };
+    let (dtype, trace) = (e.trace.dtype(id), &mut e.trace);
+    let (present, neutral) =
+        (trace.elementwise(Op::Compare(CompareOp::Eq), &[id, id])?, trace.literal(neutral, dtype)?);
+    Ok((trace.select(present, id, neutral)?, present))
+}
+
+/// The same if a program folds a column. The library's formulas count their terms, so they skip cells themselves.
+fn skipping_gaps(e: &mut Evaluator, id: Id, op: ReduceOp) -> Result<(Id, Option<Id>)> {
+    if e.in_library() || !e.has_gaps(id) {
+        return Ok((id, None));
+    }
+    without_gaps(e, id, op).map(|(filled, present)| (filled, Some(present)))
+}
+
+fn nan_unless(trace: &mut Trace, present: Id, floats: Id) -> Result<Id> {
+    trace.literal(f64::NAN, trace.dtype(floats)).and_then(|null| trace.select(present, floats, null))
+}
+
 /// Neighbouring axes are folded as one.
 fn reduce_axes(trace: &mut Trace, mut id: Id, op: ReduceOp, axes: &[usize]) -> Result<Id> {
     for run in axes.chunk_by(|a, b| a + 1 == *b).rev() {
@@ -108,7 +136,11 @@ fn extreme(e: &mut Evaluator, id: Id, labels: Labels, op: ReduceOp, axes: &[usiz
         e.require_size(&(&shape[axis] - 1), &format!("there are no elements to take the {op} of"))?;
     }
     if labels == Labels::None {
-        return Ok(reduce_axes(&mut e.trace, id, op, axes)?.into());
+        let (id, present) = skipping_gaps(e, id, op)?;
+        let found = reduce_axes(&mut e.trace, id, op, axes)?;
+        let Some(present) = present else { return Ok(found.into()) };
+        let has_any = reduce_axes(&mut e.trace, present, ReduceOp::Max, axes)?;
+        return Ok(nan_unless(&mut e.trace, has_any, found)?.into());
     }
     let (present, trace) = (e.is_present(id, &labels)?, &mut e.trace);
     let filled = end_of(trace, dtype, op == ReduceOp::Min).and_then(|loser| trace.select(present, id, loser))?;
@@ -134,6 +166,7 @@ fn reduce(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
         extreme(e, id, labels, op, &axes)?
     } else {
         let count = axes.iter().map(|&axis| &shape[axis]).product();
+        let (id, _) = skipping_gaps(e, id, op)?;
         sums::exact(e, id, op, &count, &|trace, terms| reduce_axes(trace, terms, op, &axes))?.into()
     };
     if !e.flag(&x[2])? {
@@ -149,7 +182,8 @@ fn scan(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
     let is_extreme = matches!(op, ReduceOp::Min | ReduceOp::Max);
     let value = if is_extreme { x[0].clone() } else { e.numbers(&x[0])? };
     let (id, labels) = e.labelled_array(&value)?;
-    let (mut id, axis) = along(e, id, &x[1])?;
+    let (id, axis) = along(e, id, &x[1])?;
+    let (mut id, filled) = skipping_gaps(e, id, op)?;
     let present = (labels != Labels::None).then(|| e.is_present(id, &labels)).transpose()?;
     let fold = |trace: &mut Trace, terms| trace.one(Op::Scan { op, axis }, &[terms]);
     let (result, labels) = if is_extreme {
@@ -164,12 +198,14 @@ fn scan(e: &mut Evaluator, x: &[Val], op: ReduceOp) -> Result<Val> {
         let totals = sums::exact(e, id, op, &count, &fold)?;
         (totals, Labels::Integers(e.trace.dtype(totals)))
     };
+    let result = filled.map_or(Ok(result), |filled| nan_unless(&mut e.trace, filled, result))?;
     present.map_or(Ok(result.into()), |present| e.emptied(result, present, labels))
 }
 
 /// The sum of the weights for each label.
 fn sum_by(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     let (labels, count, (weights, _)) = (e.integers(&x[0])?, e.size(&x[1])?, terms(e, &x[2], ReduceOp::Sum)?);
+    let weights = if e.has_gaps(weights) { without_gaps(e, weights, ReduceOp::Sum)?.0 } else { weights };
     let (labels, size) = (
         if e.trace.dtype(labels) == DType::Bool { e.trace.cast(labels, DType::I32)? } else { labels },
         e.trace.ty(labels).elements(),

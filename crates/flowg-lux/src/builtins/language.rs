@@ -79,6 +79,9 @@ pub(super) const ALL: &[Builtin] = &[
     }),
     builtin("_has_field(record, name)", |e, x| Ok(Val::Bool(x[0].field(&e.string(&x[1])?).is_some()))),
     builtin("_is_labelled(x)", |_, x| Ok(Val::Bool(x[0].labels() != Labels::None))),
+    builtin("_has_gaps(x)", |e, x| {
+        Ok(Val::Bool(matches!(&x[0], Val::Array(id, labels) if *labels != Labels::None || e.has_gaps(*id))))
+    }),
     builtin("_codes(x)", |e, x| Ok(e.raw(&x[0])?.into())),
     builtin("is_null(x)", |e, x| {
         let (id, labels) = e.labelled_array(&x[0])?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flowg_io::table::{self, Clock, Kind, Zone, compare_numerals, is_numeral};
+use flowg_io::table::{self, Clock, Kind, Zone, are_ranked, compare_numerals, is_numeral};
 use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, CompareOp, Constant, DType, Op, Tensor, UnaryOp};
 
@@ -72,7 +72,9 @@ impl Evaluator {
         }
         let null =
             if dtype.is_float() { self.trace.literal(f64::NAN, dtype)? } else { self.trace.literal(false, dtype)? };
-        self.trace.select(present, values, null)
+        let numbers = self.trace.select(present, values, null)?;
+        self.sources.gaps.insert(numbers);
+        Ok(numbers)
     }
 
     /// Integers with nulls as f64, for a place that has no other mark for those. Any other value stays as it is.
@@ -105,7 +107,9 @@ impl Evaluator {
             }
         };
         let table = self.trace.constant(Constant::new("numerals", table))?;
-        Ok(Val::Array(self.looked_up(table, codes)?, labels))
+        let numbers = self.looked_up(table, codes)?;
+        self.sources.gaps.insert(numbers);
+        Ok(Val::Array(numbers, labels))
     }
 
     /// A value for arithmetic. Texts that all spell numbers become those; other texts, and dates, are refused.
@@ -239,6 +243,29 @@ impl Evaluator {
         Ok((values.iter().map(recode).collect::<Result<_>>()?, Labels::OpenTexts))
     }
 
+    /// Texts that meet ordered categories take their order, so they must be among them.
+    fn as_categories(&mut self, values: &[Val], categories: &Arc<[String]>) -> Result<(Vec<Id>, Labels)> {
+        let codes: foldhash::HashMap<_, _> = categories.iter().map(String::as_str).zip(0i32..).collect();
+        let code = |text: &str| {
+            codes.get(text).copied().ok_or_else(|| Fault::new(format!("{text:?} is none of the ordered categories")))
+        };
+        let recode = |value: &Val| match value {
+            Val::Text(text) => self.trace.literal(code(text)?, DType::I32),
+            Val::Array(id, Labels::Texts(own)) if own == categories => Ok(*id),
+            Val::Array(_, Labels::Texts(own)) if are_ranked(own) => {
+                fail!("the columns have different ordered categories")
+            }
+            Val::Array(id, Labels::Texts(own)) => {
+                let table =
+                    [Ok(-1)].into_iter().chain(own.iter().map(|text| code(text))).collect::<Result<Vec<_>>>()?;
+                let table = self.trace.constant(Constant::new("codes", Tensor::from_i32([table.len()], &table)?))?;
+                self.looked_up(table, *id)
+            }
+            _ => Err(self.expected("text", value)),
+        };
+        Ok((values.iter().map(recode).collect::<Result<_>>()?, Labels::Texts(categories.clone())))
+    }
+
     fn as_texts(&mut self, values: &[Val]) -> Result<(Vec<Id>, Labels)> {
         let (mut texts, mut go_by_value) = (Vec::new(), false);
         for value in values {
@@ -296,7 +323,10 @@ impl Evaluator {
         }
         let has_texts = values.iter().any(|value| matches!(value, Val::Text(_)) || value.labels().are_texts());
         if has_texts && (!values.iter().any(is_number) || values.iter().any(|value| matches!(value, Val::Text(_)))) {
-            return self.as_texts(values);
+            return match values.iter().find_map(|value| value.labels().categories()) {
+                Some(categories) => self.as_categories(values, &categories),
+                None => self.as_texts(values),
+            };
         }
         let values = values.iter().map(|value| self.numbers(value)).collect::<Result<Vec<_>>>()?;
         let Some(own) = self.nullable_type(&values)? else {
@@ -353,7 +383,10 @@ impl Evaluator {
             let (a, b) = (self.numbers(a)?, self.numbers(b)?);
             return self.on_nullable(sign, &a, &b);
         }
-        let (ids, labels) = self.alike(&[a.clone(), b.clone()])?;
+        let operands = [a.clone(), b.clone()];
+        // Categories may equal any text, whatever their order.
+        let is_unordered = ["==", "!="].contains(&sign) && [a, b].iter().any(|x| x.labels().categories().is_some());
+        let (ids, labels) = if is_unordered { self.as_texts(&operands)? } else { self.alike(&operands)? };
         let present = [self.is_present(ids[0], &labels)?, self.is_present(ids[1], &labels)?];
         let (trace, float) = (&mut self.trace, self.float);
         let present = trace.binary(BinaryOp::And, present[0], present[1])?;

@@ -1,7 +1,7 @@
 //! The operator `@`.
 
 use flowg_ir::trace::Id;
-use flowg_ir::{DType, Dim, Op, Precision};
+use flowg_ir::{BinaryOp, CompareOp, DType, Dim, Op, Precision, UnaryOp};
 
 use super::Evaluator;
 use crate::array_ops::ArrayOps;
@@ -35,11 +35,32 @@ impl Evaluator {
     fn matmul_of_integers(&mut self, a: &Val, b: &Val, wide: DType) -> Result<Val> {
         let (a, b) = (self.array(a)?, self.array(b)?);
         let terms = self.size_interval(&self.trace.shape(a).pop().unwrap_or_default());
-        let is_narrow = self.interval(a).times(self.interval(b)).summed(terms).fits(DType::I32);
-        let dtype = if is_narrow { DType::I32 } else { wide };
+        let each = self.interval(a).times(self.interval(b));
+        let dtype = if each.summed(terms).fits(DType::I32) { DType::I32 } else { wide };
         let (a, b) = (self.cast(a, dtype)?, self.cast(b, dtype)?);
         let result = self.contracted(a, b)?;
+        if !(each.fits(DType::I32) || each.fits(DType::U32) || each.summed(terms).fits(wide)) {
+            let is_true = self.is_true_product(a, b, result)?;
+            self.require(
+                is_true,
+                &Val::Text(format!("a sum of products does not fit in {wide}; take it of `f64(x)`").into()),
+            )?;
+        }
         Ok(self.trace.cast(result, wide)?.into())
+    }
+
+    /// Where `result` has not wrapped, which would put it 2^64 or more away from the product of floats. That tells
+    /// nothing if terms far past 64 bits cancel, so those fail too.
+    fn is_true_product(&mut self, a: Id, b: Id, result: Id) -> Result<Id> {
+        let abs = |e: &mut Self, x| e.trace.one(Op::Unary(UnaryOp::Abs), &[x]);
+        let (a, b) = (self.trace.cast(a, DType::F32)?, self.trace.cast(b, DType::F32)?);
+        let (rough, found) = (self.contracted(a, b)?, self.trace.cast(result, DType::F32)?);
+        let error = self.trace.binary(BinaryOp::Sub, rough, found)?;
+        let (error, a, b) = (abs(self, error)?, abs(self, a)?, abs(self, b)?);
+        let noise = self.contracted(a, b)?;
+        let noise = self.trace.with(BinaryOp::Div, noise, 1 << 10)?;
+        let doubt = self.trace.binary(BinaryOp::Max, error, noise)?;
+        self.trace.compare(CompareOp::Le, doubt, 1i64 << 62)
     }
 
     fn contracted(&mut self, a: Id, b: Id) -> Result<Id> {

@@ -86,6 +86,8 @@ pub(crate) struct Sources {
     /// The inputs for the codes of texts in the program, among open ones.
     codes: Vec<(Id, Vec<String>)>,
     styles: HashMap<Id, Style>,
+    /// The columns of floats in which NaN is an empty cell.
+    pub(super) gaps: HashSet<Id>,
     /// The files that constants were computed from.
     frozen: HashSet<String>,
     /// The readings whose names of columns the program has asked for.
@@ -261,6 +263,7 @@ impl Evaluator {
     pub(crate) fn file_input(&mut self, reading: &Reading, part: Part<'_>) -> Result<Val> {
         // Numerals in the order of their values have no place among texts in the order of their letters.
         let is_open = self.sources.openness.texts && matches!(&part.labels, Labels::Texts(texts) if texts.is_sorted());
+        let is_open = is_open && !part.style.is_ordered();
         let labels = if is_open { Labels::OpenTexts } else { part.labels.clone() };
         let after = self.recorder.effects.effects.len();
         if let Some(id) = self.sources.known.get(&(reading.clone(), part.name.into(), part.data.dtype())) {
@@ -291,7 +294,12 @@ impl Evaluator {
             columns: None,
             is_shape: false,
         };
-        self.sources.styles.insert(id, part.style);
+        let is_compiled = self.sources.openness.checks_all;
+        let are_floats = matches!(reading.decoder, Decoder::Columns(_)) && part.data.dtype().is_float();
+        if are_floats && (is_compiled || part.data.to_f64().iter().any(|value| value.is_nan())) {
+            self.sources.gaps.insert(id);
+        }
+        self.sources.styles.insert(id, if is_compiled { part.style.for_any_cells() } else { part.style });
         self.sources.add(id, Input { reading: reading.clone(), read, data: part.data, axes });
         Ok(Val::Array(id, labels))
     }
@@ -306,6 +314,9 @@ impl Evaluator {
             let input = Input { read, data: rounded(&input.data, dtype)?, ..input.clone() };
             let own = self.trace.given(self.trace.ty(id).with_dtype(dtype));
             self.sources.add(own, input);
+            if self.sources.gaps.contains(&id) {
+                self.sources.gaps.insert(own);
+            }
             return Ok(Some(own));
         }
         let is_move = |op: &Op| matches!(op, Op::Reshape(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Gather);
@@ -340,9 +351,34 @@ impl Evaluator {
         Style::default()
     }
 
+    /// Whether a vector of floats is computed row by row from a column that may have empty cells.
+    pub(crate) fn has_gaps(&self, id: Id) -> bool {
+        let (mut pending, mut seen) = (vec![id], HashSet::default());
+        while let Some(id) = pending.pop().filter(|_| !self.sources.gaps.is_empty()) {
+            if self.trace.rank(id) != 1 || !self.trace.dtype(id).is_float() || !seen.insert(id) {
+                continue;
+            } else if self.sources.gaps.contains(&id) {
+                return true;
+            }
+            let Some(node) = self.trace.node(id) else { continue };
+            pending.extend(match node.op {
+                Op::Reshape(_) | Op::Slice { .. } | Op::Gather | Op::Sort { .. } | Op::Scan { .. } => {
+                    &node.operands[..1]
+                }
+                Op::Unary(_) | Op::Binary(_) | Op::Cast(_) | Op::Select => &node.operands[..],
+                Op::Concat { .. } | Op::Pad { .. } | Op::Scatter(_) => &node.operands[..],
+                _ => &[],
+            });
+        }
+        false
+    }
+
     /// Keeps what is known of a value whose computation is about to be forgotten.
     pub(crate) fn remember(&mut self, id: Id) {
         self.interval(id);
+        if self.has_gaps(id) {
+            self.sources.gaps.insert(id);
+        }
         let style = self.style(id);
         self.sources.styles.insert(id, style);
     }

@@ -80,6 +80,7 @@ pub(super) fn column(name: &str, values: &Tensor, labels: &Labels, style: Style)
         _ => values.clone(),
     };
     let valid = valid.contains(&0).then(|| Tensor::from_bytes(DType::Bool, values.shape(), valid)).transpose()?;
+    let style = if labels.categories().is_some() { style.ordered() } else { style };
     Ok(Column::new(name, kind, values, valid)?.with_style(style))
 }
 

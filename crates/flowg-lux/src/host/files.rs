@@ -94,6 +94,11 @@ impl Read {
                 .map_err(|now| self.changed(file, format!("now has {now}")))
         };
         match (self.expected(), &labels) {
+            (wanted, Labels::Texts(texts))
+                if table::are_ranked(texts) && (wanted.is_some() || fingerprint(&labels) != self.labels) =>
+            {
+                Err(self.changed(file, "has ordered categories that the program does not hold"))
+            }
             (Some(Labels::OpenTexts), Labels::Texts(texts)) => Ok((values, Some(texts.clone()))),
             (Some(wanted), _) => Ok((fit(&wanted)?, None)),
             (None, _) if fingerprint(&labels) == self.labels => Ok((values, None)),

@@ -1,6 +1,6 @@
 //! What a file holds now, in the types that a program was compiled for. Nothing is lost that it did not ask to lose.
 
-use flowg_io::table::Clock;
+use flowg_io::table::{Clock, is_missing};
 use flowg_ir::{DType, Tensor};
 
 use super::columns::{tensor, words};
@@ -30,6 +30,7 @@ fn numbers<'a>(values: &'a Tensor, labels: &'a Labels) -> Box<dyn Iterator<Item 
     }
     Box::new(words(values).map(move |word| match labels {
         _ if *labels != Labels::None && word == labels.empty() as u64 => Number::Null,
+        Labels::Texts(texts) if is_missing(&texts[word as usize]) => Number::Null,
         Labels::Texts(texts) => {
             let text = &texts[word as usize];
             text.parse().map_or_else(|_| Number::Float(text.parse().unwrap_or(f64::NAN)), Number::Whole)
@@ -91,6 +92,7 @@ pub(super) fn fitted(
     let null = (*wanted != Labels::None).then(|| wanted.empty());
     let one = |number| match (number, labels, wanted) {
         (Number::Null, ..) if !dtype.is_float() => integer(number, dtype, null),
+        (Number::Null, ..) => float(number, dtype, allowed),
         (_, _, Labels::None) if are_numbers && dtype.is_float() => float(number, dtype, allowed),
         (_, _, Labels::None) if are_numbers => integer(number, dtype, null),
         (_, _, Labels::Integers(own)) if are_numbers => integer(number, *own, null),

@@ -188,8 +188,32 @@ fn lone_titles(rows: &[Sample]) -> Option<(usize, bool)> {
     has_names.then_some((count, names_values || count == 1 && next.follows_gap))
 }
 
+/// Whether a row has as many cells as those right below it, and only such texts as their columns have.
+fn is_like_data(row: Row<'_>, below: &[Sample]) -> bool {
+    let words = |cell: &str| cell.split_whitespace().count();
+    let fits = |at: usize| {
+        let (cell, most) = (row.cell(at), column(&below[1..], at).map(words).max().unwrap_or(0));
+        cell.is_empty() || !holds_values(&below[1..], at) && words(cell) <= most && !cell.starts_with('#')
+    };
+    below.first().is_some_and(|next| !next.follows_gap && next.record.len() == row.record.len())
+        && (0..row.record.len()).all(fits)
+}
+
 /// How many of the first rows are titles. A row that could belong to the table is none.
 pub(super) fn titles(rows: &[Sample], separator: u8) -> Result<usize, String> {
+    let count = likely_titles(rows, separator)?;
+    let is_joined = rows.iter().take(count + 1).skip(1).all(|row| !row.follows_gap && !row.row().is_blank());
+    if count > 0 && is_joined && rows[..count].iter().all(|row| is_like_data(row.row(), &rows[count..])) {
+        return Err(format!(
+            "line {} may be a title or data; set skip = {} if it is a title, and skip = 0 with header = false if not",
+            rows[0].line,
+            rows[count].line - 1
+        ));
+    }
+    Ok(count)
+}
+
+fn likely_titles(rows: &[Sample], separator: u8) -> Result<usize, String> {
     let sparse = sparse_titles(rows, separator)?;
     let is_padded = |row: Row<'_>| row.extent() == 1 && row.record.len() > 1;
     match lone_titles(rows) {

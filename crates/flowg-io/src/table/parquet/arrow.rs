@@ -57,6 +57,10 @@ impl Remarks {
         timestamp.timezone.as_deref().filter(|name| !name.is_empty())
     }
 
+    pub(super) fn is_ordered(&self, column: usize) -> bool {
+        self.fields.get(column).and_then(|field| field.dictionary.as_ref()).is_some_and(|own| own.is_ordered)
+    }
+
     pub(super) fn field(&self, column: usize) -> Option<Value> {
         serde_json::to_value(self.fields.get(column)?).ok()
     }
@@ -103,8 +107,12 @@ fn field(column: &Column, declared: &Declared) -> Field {
     let own = declared.arrow.clone().filter(|_| !matches!(column.kind, Kind::Time(_)));
     let mut field: Field = own.and_then(|own| serde_json::from_value(own).ok()).unwrap_or_default();
     field.type_.get_or_insert_with(|| usual_type(column, unit));
-    // The order of categories is not kept, so it must not be said to have a meaning.
-    field.dictionary.iter_mut().for_each(|dictionary| dictionary.is_ordered = false);
+    let categories = super::categories::of(column);
+    if let Some(words) = categories {
+        let bit_width = [8, 16].into_iter().find(|bits| words.len() < 1 << (bits - 1)).unwrap_or(32);
+        field.dictionary.get_or_insert_default().index_type = Some(Box::new(ipc::Int { bit_width, is_signed: true }));
+    }
+    field.dictionary.iter_mut().for_each(|dictionary| dictionary.is_ordered = categories.is_some());
     Field { name: Some(column.name.clone()), nullable: !declared.is_required, children: Some(Vec::new()), ..field }
 }
 

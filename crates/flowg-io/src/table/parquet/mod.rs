@@ -1,6 +1,7 @@
 //! Tables as Parquet. A column's [style](super::Style) keeps what its type says beyond its values.
 
 mod arrow;
+mod categories;
 mod decimal;
 mod read;
 mod write;

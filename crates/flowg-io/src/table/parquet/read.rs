@@ -14,7 +14,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescriptor;
 
 use super::arrow::Remarks;
-use super::{decimal, refusal};
+use super::{categories, decimal, refusal};
 use crate::table::dictionary::Dictionary;
 use crate::table::style::{Annotation, Declared, Unit};
 use crate::table::{Clock, Column, Kind, MAX_COLUMNS, Options, Style, Zone};
@@ -198,7 +198,13 @@ fn column(file: &dyn FileReader, index: usize, remarks: &Remarks, floats: DType)
             let zone = name.map(|name| Zone::named(name).ok_or_else(|| refusal(format!("there is no zone {name:?}"))));
             cells.times(physical, unit, zone.transpose()?)?
         }
-        _ if physical == Physical::BYTE_ARRAY => cells.texts()?,
+        _ if physical == Physical::BYTE_ARRAY => match cells.texts()? {
+            (Kind::Text(words), dtype, mut codes) if remarks.is_ordered(index) => {
+                style.is_ordered = true;
+                (categories::read(file, index, &words, &mut codes)?, dtype, codes)
+            }
+            texts => texts,
+        },
         _ => cells.numbers(&about)?,
     };
     style.parquet = Some(Box::new(Declared {

@@ -13,7 +13,7 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 use parquet::schema::types::Type;
 
-use super::{arrow, decimal, refusal};
+use super::{arrow, categories, decimal, refusal};
 use crate::table::style::{Annotation, Declared, Unit};
 use crate::table::{Clock, Column, Kind, Table};
 
@@ -163,9 +163,15 @@ pub(in crate::table) fn write(out: &mut dyn Write, table: &Table) -> Result<()> 
         .set_compression(Compression::SNAPPY)
         .set_key_value_metadata(Some(arrow::metadata(&columns)));
     let mut file = SerializedFileWriter::new(Vec::new(), schema.into(), properties.build().into())?;
+    let descriptors = file.schema_descr().columns().to_vec();
     for start in (0..table.rows()).step_by(GROUP_ROWS) {
         let (rows, mut group) = (start..table.rows().min(start + GROUP_ROWS), file.next_row_group()?);
-        for ((column, declared), field) in columns.iter().zip(&fields) {
+        for (((column, declared), field), about) in columns.iter().zip(&fields).zip(&descriptors) {
+            if let Some(words) = categories::of(column).filter(|_| field.get_physical_type() == Physical::BYTE_ARRAY) {
+                let (bytes, closed) = categories::chunk(column, words, rows.clone(), about.clone())?;
+                group.append_column(&bytes, closed)?;
+                continue;
+            }
             let mut writer = group.next_column()?.ok_or_else(|| refusal("the schema lacks a column"))?;
             Chunk { column, declared, rows: rows.clone(), writer: &mut writer }.write(field.get_physical_type())?;
             writer.close()?;
