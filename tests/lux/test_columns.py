@@ -56,6 +56,19 @@ def test_a_compiled_program_takes_new_nulls_among_floats(host):
         assert host.flowg("run", "sum.fg", "--allow-read", "in.csv", "--device", "cpu").strip() == total
 
 
+def test_a_compiled_program_takes_the_first_empty_integer(host):
+    def compiled(source, cells):
+        host.write("in.csv", table_of("1 2"))
+        host.write("own.lux", f'let t = read_table("in.csv")\n{source}')
+        host.flowg("compile", "own.lux", "--emit", "fg", "-o", "own.fg")
+        host.write("in.csv", table_of(cells))
+        return host.flowg("run", "own.fg", "--allow-read", "in.csv", "--device", "cpu").strip()
+
+    assert compiled("print(sum(t.cell), mean(t.cell), max(t.cell), sum(t.cell / 2))", "1 NA 4") == "5 2.5 4 2.5"
+    # As floats these two would be equal.
+    assert compiled("print(sum(t.cell ** 1 == t.cell[0]))", f"{2**53} {2**53 + 1}") == "1"
+
+
 def test_a_first_row_that_could_be_data_is_not_dropped(host):
     host.write("in.csv", "Ann,,\nBob,x,y\nCy,3,4\nDi,5,6\n")
     refuses("line 1 may be a title or data", lambda: host.prints('read_table("in.csv")'))

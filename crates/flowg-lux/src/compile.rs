@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use flowg_ir::{Bindings, DType, Module, Tensor, Type};
 
+use crate::effects::{Decoder, Read};
 use crate::eval::{Evaluator, Openness};
 use crate::fault::Fault;
+use crate::labels::Labels;
 use crate::source::Stamp;
 use crate::{Error, ErrorKind, Source};
 
@@ -26,10 +28,17 @@ pub struct Program {
     /// The axes of its files that it uses, with their lengths.
     axes: Vec<(String, usize)>,
     has_texts: bool,
+    /// Whether it reads integers that have no empty cell.
+    has_integers: bool,
     /// Whether it holds something of a file that no input shows, such as its length.
     skips_files: bool,
     /// A URL whose secrets it prints or writes.
     leak: Option<String>,
+}
+
+fn float_outputs(module: &Module) -> Vec<DType> {
+    let main = &module.functions()[0];
+    main.outputs().iter().map(|(_, output)| main.ty(*output).dtype()).filter(|dtype| dtype.is_float()).collect()
 }
 
 impl Evaluator {
@@ -47,11 +56,17 @@ impl Evaluator {
         let inputs = self.types_of(&ports);
         let (module, data) = self.verdict(built).map_err(|error| error.with_inputs(&inputs))?;
         let effects = &self.recorder.effects;
+        let is_whole = |(read, data): (&Read, &Tensor)| {
+            matches!(read.decoder, Decoder::Columns(_))
+                && read.meaning == Some(Labels::None)
+                && data.dtype() == DType::I64
+        };
         Ok(Program {
+            has_integers: effects.reads.iter().zip(&data).any(is_whole),
             module,
             inputs,
             data,
-            frame: effects.reads.iter().position(|read| read.decoder == crate::effects::Decoder::Frame),
+            frame: effects.reads.iter().position(|read| read.decoder == Decoder::Frame),
             source: self.source.clone(),
             sizes: sizes.clone(),
             stamps: self.source.stamps(),
@@ -138,6 +153,17 @@ impl Program {
     /// The graph of a [standalone](Self::standalone) program for files of any sizes and texts, but for those that it
     /// needs to know while it is compiled.
     pub fn dynamic(&self) -> Module {
+        let (openness, module) = self.with_open_shapes();
+        let openness = Openness { nulls: true, ..openness };
+        let with_nulls = self.has_integers.then(|| self.source.compile_with(&self.sizes, &openness).ok()).flatten();
+        with_nulls
+            .map(|program| program.module)
+            .filter(|own| float_outputs(own) == float_outputs(&module))
+            .unwrap_or(module)
+    }
+
+    /// The graph for as many sizes and texts as it can take, and which those are.
+    fn with_open_shapes(&self) -> (Openness, Module) {
         let (mut openness, mut module) = (Openness { checks_all: true, ..Openness::default() }, self.module.clone());
         let mut open = |axes: Vec<(&String, &String)>, texts: bool| {
             let mut wider = Openness { texts: texts || openness.texts, ..openness.clone() };
@@ -149,7 +175,7 @@ impl Program {
             open(vec![], true);
         }
         if self.axes.is_empty() || open(self.axes.iter().map(|(axis, _)| (axis, axis)).collect(), false) {
-            return module;
+            return (openness, module);
         }
         // An axis that cannot vary alone may do so together with the others of its length.
         let mut tied: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -161,6 +187,6 @@ impl Program {
         for axes in tied.values().filter(|axes| axes.len() > 1) {
             open(axes.iter().map(|&axis| (axis, axes[0])).collect(), false);
         }
-        module
+        (openness, module)
     }
 }

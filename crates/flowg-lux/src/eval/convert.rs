@@ -153,6 +153,10 @@ impl Evaluator {
         let id = match value {
             Val::Int(dim) if dtype != DType::Bool => self.trace.size(dim, dtype)?,
             Val::Int(dim) => self.trace.size(dim, DType::I32)?,
+            // Without nulls they would stay integers here, and keep all their digits.
+            Val::Array(_, Labels::Integers(_)) if dtype.is_float() && self.sources.openness.nulls => {
+                fail!("integers with empty cells would become floats")
+            }
             Val::Array(id, labels @ Labels::Integers(_)) => return self.unlabelled(*id, labels, dtype),
             Val::Array(id, _) => *id,
             Val::Range(ends) => {

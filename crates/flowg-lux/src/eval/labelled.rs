@@ -132,7 +132,8 @@ impl Evaluator {
     pub(crate) fn converted(&mut self, value: &Val, dtype: DType) -> Result<Id> {
         let Val::Array(id, labels) = value else { return self.array_of(value, dtype) };
         match labels {
-            Labels::None | Labels::Integers(_) => self.array_of(value, dtype),
+            Labels::None => self.array_of(value, dtype),
+            Labels::Integers(_) => self.unlabelled(*id, labels, dtype),
             Labels::Texts(_) if let Some(numerals) = labels.numerals() => {
                 let numbers = self.numerals_as(*id, numerals, if dtype.is_float() { dtype } else { DType::F64 })?;
                 self.array_of(&numbers, dtype)
@@ -344,8 +345,11 @@ impl Evaluator {
     fn on_nullable(&mut self, sign: &str, a: &Val, b: &Val) -> Result<Val> {
         let own = self.nullable_type(&[a.clone(), b.clone()])?.filter(|_| !["/", "**"].contains(&sign));
         let Some(own) = own else {
-            let mut plain =
-                |x: &Val| if x.labels() == Labels::None { Ok(x.clone()) } else { self.array(x).map(Val::from) };
+            let mut plain = |x: &Val| match x.labels() {
+                Labels::None => Ok(x.clone()),
+                _ if sign == "**" => self.array(x).map(Val::from),
+                _ => self.converted(x, DType::F64).map(Val::from),
+            };
             let (a, b) = (plain(a)?, plain(b)?);
             return self.binary(sign, &a, &b);
         };

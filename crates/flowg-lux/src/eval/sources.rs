@@ -36,6 +36,8 @@ pub(crate) struct Openness {
     /// The symbol for each axis that is not fixed, by the axis's own name.
     pub(crate) symbols: BTreeMap<String, String>,
     pub(crate) texts: bool,
+    /// Whether a column of `i64` that has no empty cell may get some.
+    pub(crate) nulls: bool,
     /// Whether a run looks at every file, also at one of which only the shape, the names or the texts are used.
     pub(crate) checks_all: bool,
 }
@@ -74,7 +76,7 @@ struct Input {
 
 #[derive(Default)]
 pub(crate) struct Sources {
-    openness: Openness,
+    pub(super) openness: Openness,
     inputs: BTreeMap<Id, Input>,
     /// The same by their reading, their part and their element type.
     known: HashMap<(Reading, String, DType), Id>,
@@ -265,6 +267,9 @@ impl Evaluator {
         let is_open = self.sources.openness.texts && matches!(&part.labels, Labels::Texts(texts) if texts.is_sorted());
         let is_open = is_open && !part.style.is_ordered();
         let labels = if is_open { Labels::OpenTexts } else { part.labels.clone() };
+        let is_column = matches!(reading.decoder, Decoder::Columns(_));
+        let is_whole = is_column && labels == Labels::None && part.data.dtype() == DType::I64;
+        let labels = if is_whole && self.sources.openness.nulls { Labels::Integers(DType::I64) } else { labels };
         let after = self.recorder.effects.effects.len();
         if let Some(id) = self.sources.known.get(&(reading.clone(), part.name.into(), part.data.dtype())) {
             self.sources.inputs.entry(*id).and_modify(|input| input.read.after = after);
@@ -295,7 +300,7 @@ impl Evaluator {
             is_shape: false,
         };
         let is_compiled = self.sources.openness.checks_all;
-        let are_floats = matches!(reading.decoder, Decoder::Columns(_)) && part.data.dtype().is_float();
+        let are_floats = is_column && part.data.dtype().is_float();
         if are_floats && (is_compiled || part.data.to_f64().iter().any(|value| value.is_nan())) {
             self.sources.gaps.insert(id);
         }

@@ -56,6 +56,9 @@ fn integer(number: Number, dtype: DType, null: Option<i64>) -> Result<u64, Strin
     let least = if dtype.is_signed() { -span / 2 } else { 0 };
     match number {
         Number::Null => null.map(i64::cast_unsigned).ok_or("an empty cell, where it had none".into()),
+        Number::Whole(whole) if null.is_some_and(|null| whole == null.into()) => {
+            Err(format!("{whole}, which marks empty cells"))
+        }
         Number::Whole(whole) if (least..least + span).contains(&whole) => Ok(whole as u64),
         Number::Whole(whole) => Err(format!("{whole}, which {dtype} does not hold")),
         Number::Float(value) if value.fract() == 0.0 && value.abs() < 2f64.powi(53) => {
