@@ -1,4 +1,4 @@
-"""NVIDIA's assembler takes the PTX of every template for each generation, and spills next to nothing in the hot kernels."""
+"""NVIDIA's assembler takes every template's PTX for each generation, and spills next to nothing in hot kernels."""
 
 import json
 import re

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from graphs import normal, onnx_runtime, save
-from harness import Relative, Ulps, check
+from harness import Refusal, Relative, Ulps, check
 
 DEVICES = ["ref", "cpu", "vulkan"]
 ERF = np.vectorize(math.erf)
@@ -134,3 +134,14 @@ def test_a_norm_in_f64_stays_in_f64(flowg):
     x, scale = normal(3, 8).astype(np.float64) / 3, np.linspace(0.1, 2, 8)
     want = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.25) * scale
     check(flowg.run(save(flowg.scratch, text, scale=scale), "cpu", {"x": x}), [want], Relative(1e-14))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sum_of_integers_does_not_wrap(flowg, device):
+    x = np.array([2**31 - 1, 2**31 - 3, 2**31 - 8], np.int32)
+    mean = save(flowg.scratch, "(int32[3] x) => (int32[1] y) { y = ReduceMean(x) }")
+    assert flowg.run(mean, device, {"x": x})[0].tolist() == [2**31 - 4]
+    total = save(flowg.scratch, "(int32[3] x) => (int32[1] y) { y = ReduceSum(x) }")
+    assert flowg.run(total, device, {"x": np.array([2**31 - 1, 9, -10], np.int32)})[0].tolist() == [2**31 - 2]
+    with pytest.raises(Refusal, match='node "y".*a sum does not fit in i32'):
+        flowg.run(total, device, {"x": x})

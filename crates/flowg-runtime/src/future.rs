@@ -9,11 +9,12 @@ use futures_channel::oneshot;
 use crate::{AnyTensor, Error, Result, Session};
 
 type Reply<T> = oneshot::Sender<Result<T>>;
+type Task = Box<dyn FnOnce(&mut dyn Session) + Send>;
 
 enum Job {
     Run(String, Vec<Tensor>, Reply<Vec<Tensor>>),
     /// It has the session to itself, with no run queued.
-    Other(Box<dyn FnOnce(&mut dyn Session) + Send>),
+    Other(Task),
 }
 
 /// A [`Session`] on a thread of its own. Work is queued by the call, not by the first poll, and is done in that order.

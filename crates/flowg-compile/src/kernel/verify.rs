@@ -208,7 +208,8 @@ mod tests {
             ..Kernel::default()
         };
         assert_eq!(sound.verify(), Ok(()));
-        let faults: [(fn(&mut Kernel), &str); 6] = [
+        type Damage = fn(&mut Kernel);
+        let faults: [(Damage, &str); 6] = [
             (|kernel| kernel.body.swap(0, 1), "not in scope"),
             (|kernel| kernel.body.push(kernel.body[0].clone()), "defined twice"),
             (|kernel| kernel.buffers[1] = Access::Read, "only to be read"),

@@ -227,7 +227,7 @@ pub(super) fn add_to(jinja: &mut Environment<'static>) {
         Ok::<_, Error>(like(value, methods::strip(&python::str(value)?, "strip", &plain(given))?))
     });
     jinja.add_filter("title", |value: &Value| {
-        python::str(value).map(|text| methods::title(&text, |c| is_space(c) || "-({[<".contains(c)))
+        python::str(value).map(|text| methods::title(&text, usize::MAX, |c| is_space(c) || "-({[<".contains(c)))
     });
     jinja.add_filter("center", |state: &State, value: &Value, given: Given| {
         methods::pad(state, &python::str(value)?, "center", &plain(given))

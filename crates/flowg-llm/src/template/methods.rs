@@ -112,11 +112,12 @@ pub(super) fn pad(state: &State, text: &str, method: &str, given: &[Value]) -> R
 }
 
 /// `text` with a capital after each character that `is_break` accepts, and small letters elsewhere.
-pub(super) fn title(text: &str, is_break: impl Fn(char) -> bool) -> String {
+/// Where a capital is several letters, as that of ß is, `most` says how many of them stay capitals.
+pub(super) fn title(text: &str, most: usize, is_break: impl Fn(char) -> bool) -> String {
     let (mut titled, mut is_start) = (String::new(), true);
     for c in text.chars() {
         if is_start {
-            titled.extend(c.to_uppercase())
+            titled.extend(c.to_uppercase().take(most).chain(c.to_uppercase().skip(most).flat_map(char::to_lowercase)))
         } else {
             titled.extend(c.to_lowercase())
         }
@@ -144,7 +145,7 @@ fn of_string(state: &State, text: &str, method: &str, given: &[Value]) -> Result
             };
             Tuple::from(parts.map(Value::from)).into()
         }
-        "title" => title(text, |c| !c.is_lowercase() && !c.is_uppercase()).into(),
+        "title" => title(text, 1, |c| !c.is_lowercase() && !c.is_uppercase()).into(),
         "swapcase" => {
             let swap =
                 |c: char| if c.is_uppercase() { c.to_lowercase().to_string() } else { c.to_uppercase().to_string() };

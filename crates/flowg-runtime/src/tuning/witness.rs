@@ -84,6 +84,14 @@ impl Session for Witness<'_> {
         self.inner.receipt()
     }
 
+    fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
+        self.inner.read_state(slot)
+    }
+
+    fn write_state(&mut self, slot: &str, bytes: &[u8]) -> Result<()> {
+        self.inner.write_state(slot, bytes)
+    }
+
     fn start_profile(&mut self) -> Result<()> {
         self.inner.start_profile()
     }

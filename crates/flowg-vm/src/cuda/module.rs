@@ -70,14 +70,6 @@ impl Function {
             cu::cuModuleGetFunction(&mut function.raw.0, function.module.0, name.as_ptr()).to(&action)?;
             let most = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             cu::cuFuncSetAttribute(function.raw.0, most, kernel.shared_bytes as i32).to(&action)?;
-            if let Some(percent) = std::env::var("FLOWG_X_CARVE").ok().and_then(|it| it.parse().ok()) {
-                cu::cuFuncSetAttribute(
-                    function.raw.0,
-                    Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                    percent,
-                )
-                .to(&action)?;
-            }
         }
         Ok(function)
     }

@@ -194,7 +194,7 @@ impl BoundEntry {
             let is_near = limits.upload_memory && padded(room) <= NEAR_BYTES - near_bytes;
             (input.route, input.offset) = match residence.inputs.get(position) {
                 Some(true) => (Route::Resident, 0),
-                _ if is_near && !(residence.outputs && !evaluation.is_one_port(port.buffer)) => {
+                _ if is_near && (!residence.outputs || evaluation.is_one_port(port.buffer)) => {
                     (Route::Direct, append(&mut near_bytes, room))
                 }
                 _ => (Route::Staged, append(&mut mapped_bytes, input.bytes)),

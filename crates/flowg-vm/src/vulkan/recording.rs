@@ -220,7 +220,15 @@ impl Recording for CommandBuffer {
     fn wait(&mut self) -> Result<()> {
         // SAFETY: the fence was submitted, and is reset only once it has been signalled.
         unsafe {
-            self.device.wait_for_fences(&[self.fence], true, u64::MAX).to("finish a run")?;
+            // A wait that fails for want of memory leaves the submit running, and its buffers must outlive it.
+            let short = [vk::Result::ERROR_OUT_OF_HOST_MEMORY, vk::Result::ERROR_OUT_OF_DEVICE_MEMORY];
+            let waited = loop {
+                match self.device.wait_for_fences(&[self.fence], true, u64::MAX) {
+                    Err(error) if short.contains(&error) => std::thread::sleep(std::time::Duration::from_millis(1)),
+                    waited => break waited,
+                }
+            };
+            waited.to("finish a run")?;
             self.device.reset_fences(&[self.fence]).to("finish a run")?;
         }
         self.device.adapter.instance.check()

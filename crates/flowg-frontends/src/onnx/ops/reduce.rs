@@ -11,13 +11,13 @@ use crate::formula::{axes_of, axis_of};
 const REDUCTION: &str = "axes keepdims noop_with_empty_axes";
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("ReduceSum", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Sum))).wide(),
+    one("ReduceSum", REDUCTION, |n| reduce(n, |x, axes| axes.fold(roomy(x), Sum))).wide(),
     one("ReduceProd", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Product))).wide(),
     one("ReduceMin", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Min))),
     one("ReduceMax", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Max))),
-    one("ReduceMean", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x, Sum) / axes.count(x))).wide(),
-    one("ReduceSumSquare", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x * x, Sum))).wide(),
-    one("ReduceL1", REDUCTION, |n| reduce(n, |x, axes| axes.fold(x.abs(), Sum))).wide(),
+    one("ReduceMean", REDUCTION, |n| reduce(n, |x, axes| axes.fold(roomy(x), Sum) / axes.count(roomy(x)))).wide(),
+    one("ReduceSumSquare", REDUCTION, |n| reduce(n, |x, axes| axes.fold(roomy(x) * roomy(x), Sum))).wide(),
+    one("ReduceL1", REDUCTION, |n| reduce(n, |x, axes| axes.fold(roomy(x).abs(), Sum))).wide(),
     one("ReduceL2", REDUCTION, |n| reduce(n, |x, axes| axes.fold(real(x) * real(x), Sum).sqrt())).wide(),
     one("ReduceLogSum", REDUCTION, |n| reduce(n, |x, axes| axes.fold(real(x), Sum).log())).wide(),
     one("ReduceLogSumExp", REDUCTION, |n| reduce(n, |x, axes| log_sum_exp(real(x), axes))).wide(),
@@ -36,11 +36,25 @@ fn real(x: Expr<'_>) -> Expr<'_> {
     if x.dtype().is_float() { x } else { x.cast(DType::F64) }
 }
 
+/// `x` in a type in which its sums do not wrap.
+fn roomy(x: Expr<'_>) -> Expr<'_> {
+    if x.dtype().is_integer() && x.dtype().bytes() < 8 { x.cast(DType::I64) } else { x }
+}
+
+/// A result in its input's type. An integer that does not fit fails the run.
+fn narrowed(result: Expr<'_>, dtype: DType) -> Expr<'_> {
+    let narrow = result.cast(dtype);
+    if result.dtype() == DType::I64 && dtype != DType::I64 {
+        result.tracer.require(narrow.cast(DType::I64).eq(result), &format!("a sum does not fit in {dtype}"));
+    }
+    narrow
+}
+
 fn reduce<'g>(n: &Node<'g>, fold: fn(Expr<'g>, &dyn Axes<'g>) -> Expr<'g>) -> Result<Expr<'g>> {
     let x = n.input(0);
     if let Some(list) = n.computed(1) {
         let axes = ChosenAxes::new(list, x.shape())?;
-        let kept = fold(x, &axes).cast(x.dtype());
+        let kept = narrowed(fold(x, &axes), x.dtype());
         return if n.int("keepdims", 1) != 0 { Ok(kept) } else { computed::squeeze(kept, list) };
     }
     let mut axes = axes_of(&n.list("axes", 1)?.unwrap_or_default(), x.rank())?;
@@ -48,7 +62,7 @@ fn reduce<'g>(n: &Node<'g>, fold: fn(Expr<'g>, &dyn Axes<'g>) -> Expr<'g>) -> Re
         axes.extend(0..x.rank());
     }
     axes.sort_unstable();
-    let kept = fold(x, &axes).cast(x.dtype());
+    let kept = narrowed(fold(x, &axes), x.dtype());
     Ok(if n.int("keepdims", 1) != 0 { kept } else { axes.into_iter().rev().fold(kept, Expr::squeeze) })
 }
 
