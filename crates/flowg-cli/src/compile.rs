@@ -100,8 +100,12 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
     if emitter.compiles() && LanguageModel::recognizes(&model) {
         let language = LanguageModel::new(Model::from_module(model.name(), module.clone()))?;
         // Only these formats come back to flowg; the hosts of the others sample by themselves.
-        module = if ["spirv", "ptx"].contains(&emitter.name()) { language.entries_with_sampling()? } else { language.entries()? }
-            .unwrap_or(module);
+        module = if ["spirv", "ptx"].contains(&emitter.name()) {
+            language.entries_with_sampling()?
+        } else {
+            language.entries()?
+        }
+        .unwrap_or(module);
         if let Err(reason) = language.tokenizer() {
             note(format!("the output takes token ids and no text: {reason}"));
         }

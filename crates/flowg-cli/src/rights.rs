@@ -184,7 +184,8 @@ pub(crate) struct Granting {
 }
 
 fn parse_device(text: &str) -> Result<String, &'static str> {
-    let is_numbered = matches!(text.split_once(':'), Some(("vulkan" | "cuda", number)) if number.parse::<u32>().is_ok());
+    let is_numbered =
+        matches!(text.split_once(':'), Some(("vulkan" | "cuda", number)) if number.parse::<u32>().is_ok());
     let is_known = is_numbered || ["vulkan", "cuda", "webgpu", "cpu", "wasm", "ref"].contains(&text);
     is_known.then(|| text.into()).ok_or("expected vulkan, vulkan:N, cuda, cuda:N, webgpu, cpu, wasm or ref")
 }

@@ -65,9 +65,9 @@ pub use flowg_lux::{Header, Source as LuxSource, Status};
 pub use flowg_vm::{AnyTensor, DeviceTensor, Timing};
 pub use future::AsyncSession;
 pub use load::{LoadOptions, locate};
+pub use lux::{Monitor, Performance};
 #[doc(hidden)]
 pub use lux::{Probe, served};
-pub use lux::{Monitor, Performance};
 pub use model::Model;
 pub use placement::{Objective, Part, Placement, Placer};
 pub use select::{list, select, select_with_threads};
