@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use flowg_compile::schedule::Schedule;
-use flowg_ir::Op;
+use flowg_ir::{DType, FunctionGraph, Op, Value};
 
 use crate::Error;
 use crate::memory::{Buffer, LINE};
@@ -14,6 +14,13 @@ use crate::weights::{Packing, Panels};
 
 /// About how many bytes are repacked between two reports of progress.
 const REPORTED: usize = 16 << 20;
+
+/// The bytes that a matmul's operand only widens to i32, or else that operand.
+pub(crate) fn unwidened(graph: &FunctionGraph, operand: Value) -> Value {
+    let source =
+        graph.producer(operand).filter(|node| *node.op() == Op::Cast(DType::I32)).map(|node| node.operands()[0]);
+    source.filter(|&source| matches!(graph.ty(source).dtype(), DType::I8 | DType::U8)).unwrap_or(operand)
+}
 
 /// The matrices to repack into the buffer `packed`, with the buffers of their constants.
 pub(crate) fn plan_weights(schedule: &Schedule, level: Level, packed: usize) -> Vec<(usize, Packing)> {
@@ -25,7 +32,7 @@ pub(crate) fn plan_weights(schedule: &Schedule, level: Level, packed: usize) -> 
             .iter()
             .filter(|node| matches!(node.op(), Op::MatMul { transpose_b: true, .. } | Op::ExpertMatMul(_)))
         {
-            if let Some(buffer) = block.buffers[node.operands()[1].index()]
+            if let Some(buffer) = block.buffers[unwidened(&block.graph, node.operands()[1]).index()]
                 && (block.graph.ty(node.operands()[1]).rank() == 2 || matches!(node.op(), Op::ExpertMatMul(_)))
                 && let Some(&id) = schedule.constants.get(&buffer)
                 && !std::mem::replace(&mut seen[buffer], true)

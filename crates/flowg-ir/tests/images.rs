@@ -135,6 +135,7 @@ fn a_resize_repeats_or_interpolates() {
         (to(2), &[0.0, 12.0]),
         (linear(6), &[0.0, 1.0, 3.0, 6.0, 10.0, 12.0]),
         (linear(5).coordinates(Coordinates::AlignCorners), &[0.0, 2.0, 4.0, 8.0, 12.0]),
+        (linear(3).axes([0]), &[0.0, 4.0, 12.0, 0.0, 4.0, 12.0, 0.0, 4.0, 12.0]),
         (Resize::default().axes([0]).lengths([Dim::symbol("N") * 2]), &[0.0, 4.0, 12.0, 0.0, 4.0, 12.0]),
     ] {
         check(Op::Resize(resize.into()), &[(&x, vec![0, 1])], want);
@@ -185,7 +186,7 @@ fn what_does_not_suit_is_refused() {
         ("conv(%x, %w, %w) window=(kernel=[3])", "the bias must have 6 elements"),
         ("pool(%x) window=(kernel=[2] strides=[0])", "do not suit a window"),
         ("pool(%x) window=(kernel=[9])", "negative length"),
-        ("resize(%x) axes=[0] lengths=[3]", "it depends on the size N"),
+        ("resize(%x) axes=[0] lengths=[3] coordinates=tf_crop_and_resize", "a crop depends on the sizes N and 3"),
         ("resize(%x) axes=[2] lengths=[99999999] interpolation=cubic", "past the limit"),
         ("group_norm(%x) groups=3", "4 channels do not fall into 3 groups"),
     ] {

@@ -6,7 +6,7 @@ mod decompose;
 mod ownership;
 mod reductions;
 
-use flowg_ir::passes::{FoldConstants, Pass, PassManager, cse, dce, from_fn};
+use flowg_ir::passes::{FoldConstants, Pass, PassManager, cse, dce, from_fn, sink_dequantization};
 use flowg_ir::{FunctionGraph, Module, Result};
 
 use crate::Target;
@@ -26,6 +26,7 @@ pub fn on_functions(target: &Target) -> PassManager<'_> {
 pub fn on_blocks(target: &Target) -> PassManager<'_> {
     PassManager::new()
         .with(for_target("decompose", decompose::unclaimed, target))
+        .with(from_fn("sink-dequantization", sink_dequantization))
         .with(from_fn("split-concat", concat::split))
         .with(FoldConstants::up_to(0))
         .with(from_fn("canonicalize", canonicalize::canonicalize))

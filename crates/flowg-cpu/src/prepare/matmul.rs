@@ -8,6 +8,7 @@ use super::values::{clamped, padded};
 use crate::expr::{Affine, Expr, Kind, Sink, Source};
 use crate::kernels::coded::Quantized;
 use crate::kernels::dense::Element;
+use crate::load::unwidened;
 use crate::memory::{LINE, Place};
 use crate::phases::Cut;
 use crate::phases::block::{FEW_ROWS, Words};
@@ -90,7 +91,7 @@ impl Preparer<'_> {
         let weights = node.operands()[1];
         // Whether there are few rows for each matrix.
         x.is_few = x.expr.len / x.depth / if node.operands().len() > 2 { batches } else { 1 } <= FEW_ROWS;
-        let right = match self.packed(weights).filter(|_| transpose_b) {
+        let right = match self.packed(unwidened(&self.block.graph, weights)).filter(|_| transpose_b) {
             Some(panels) => panels.clone(),
             None => {
                 let weights = self.value(weights).cast(x.expr.dtype);

@@ -12,6 +12,13 @@ use crate::{
 pub(crate) const MOST_COMPUTED: usize = 1 << 20;
 /// Up to this many 64-bit elements are folded even where that stores more, since devices are slow with them.
 const FEW_ELEMENTS: usize = 64;
+/// Up to this many bytes are widened by folding, which costs less than doing so in each run.
+const FEW_BYTES: usize = 1024;
+
+/// Whether a constant of this type is taken for quantized weights, which folding does not widen.
+pub(crate) fn holds_quantized_weights(ty: &Type) -> bool {
+    matches!(ty.dtype(), DType::I8 | DType::U8) && ty.static_elements() > Some(FEW_BYTES)
+}
 
 /// Whether an operation's attributes name no symbol.
 pub(crate) fn is_static(op: &Op) -> bool {
@@ -44,8 +51,8 @@ pub(crate) fn stored_elements(
 
 /// Constant folding: computes what only constants affect, with the reference interpreter.
 ///
-/// It never makes a module much larger: a broadcast or a pattern of indices stays an operation, and encoded weights stay
-/// encoded. Equal computations in several functions or bodies share one constant. One value serves one module.
+/// It never makes a module much larger: a broadcast or a pattern of indices stays an operation, and encoded or
+/// quantized weights stay so. Equal computations in several functions or bodies share one constant. One value serves one module.
 pub struct FoldConstants {
     most_elements: usize,
     /// A number for each distinct computation.
@@ -71,36 +78,48 @@ impl FoldConstants {
         Self { most_elements, numbers: HashMap::default(), folded: HashMap::default() }
     }
 
-    /// By [`Value::index`], the stored elements and the number of each value that only constants affect.
-    fn survey(&mut self, module: &Module, function: &FunctionGraph) -> Vec<Option<(usize, usize)>> {
-        let mut known: Vec<Option<(usize, usize)>> = vec![None; function.value_count()];
+    /// By [`Value::index`], what is known of each value that only constants affect.
+    fn survey(&mut self, module: &Module, function: &FunctionGraph) -> Vec<Option<Known>> {
+        let mut known: Vec<Option<Known>> = vec![None; function.value_count()];
         for node in function.nodes() {
             let Some(operands) = node.operands().iter().map(|x| known[x.index()]).collect::<Option<Vec<_>>>() else {
                 continue;
             };
             let is_free = matches!(node.op(), Op::Constant(_) | Op::Reshape(_));
             for (index, &result) in node.results().iter().enumerate() {
-                let stored =
-                    stored_elements(module, node.op(), function.ty(result), operands.iter().map(|x| Some(x.0)));
-                known[result.index()] =
-                    stored.filter(|&stored| is_free || stored <= self.most_elements).map(|stored| {
-                        let (key, next) =
-                            ((node.op().clone(), operands.iter().map(|x| x.1).collect(), index), self.numbers.len());
-                        (stored, *self.numbers.entry(key).or_insert(next))
-                    });
+                let ty = function.ty(result);
+                let stored = stored_elements(module, node.op(), ty, operands.iter().map(|x| Some(x.stored)));
+                let Some(stored) = stored.filter(|&stored| is_free || stored <= self.most_elements) else { continue };
+                let key = (node.op().clone(), operands.iter().map(|x| x.number).collect(), index);
+                let next = self.numbers.len();
+                let is_quantized = holds_quantized_weights(ty) || operands.iter().any(|x| x.is_quantized);
+                let number = *self.numbers.entry(key).or_insert(next);
+                known[result.index()] = Some(Known { stored, is_quantized, number });
             }
         }
         known
     }
 }
 
+/// A value that only constants affect.
+#[derive(Clone, Copy)]
+struct Known {
+    /// How many stored elements it is made from.
+    stored: usize,
+    /// Whether those may be bytes.
+    is_quantized: bool,
+    /// Which computation gives it.
+    number: usize,
+}
+
 /// Whether a constant would be no larger than what a value is made from, and is not what the value is already.
-fn is_worth_folding(function: &FunctionGraph, value: Value, stored: usize) -> bool {
+fn is_worth_folding(function: &FunctionGraph, value: Value, known: Known) -> bool {
     let (ty, node) = (function.ty(value), function.producer(value).expect("inputs are not constant"));
     let few = if ty.dtype().bytes() == 8 { FEW_ELEMENTS } else { 1 };
+    let room = if known.is_quantized { known.stored / ty.dtype().bytes() } else { known.stored };
     match (node.op(), ty.static_elements().unwrap_or(usize::MAX)) {
         (Op::Constant(_), count) => count <= 1 && ty.dtype() != DType::U64,
-        (_, count) => function.uniform(value).is_none() && (1..=stored.max(few)).contains(&count),
+        (_, count) => function.uniform(value).is_none() && (1..=room.max(few)).contains(&count),
     }
 }
 
@@ -163,8 +182,8 @@ impl Pass for FoldConstants {
 
     fn run(&mut self, module: &mut Module, function: &FunctionGraph) -> Result<FunctionGraph> {
         let known = self.survey(module, function);
-        let folds = |x: Value| known[x.index()].is_some_and(|(stored, _)| is_worth_folding(function, x, stored));
-        let number = |x: &Value| known[x.index()].expect("what folds is known").1;
+        let folds = |x: Value| known[x.index()].is_some_and(|known| is_worth_folding(function, x, known));
+        let number = |x: &Value| known[x.index()].expect("what folds is known").number;
         let frontier: HashMap<_, _> = frontier(function, folds).into_iter().collect();
         if frontier.is_empty() {
             return Ok(function.clone());

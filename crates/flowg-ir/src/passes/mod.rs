@@ -5,12 +5,14 @@
 mod constants;
 mod effects;
 mod manager;
+mod quantized;
 
 pub use constants::{FoldConstants, remove_unused_constants};
-pub(crate) use constants::{MOST_COMPUTED, is_static, stored_elements};
+pub(crate) use constants::{MOST_COMPUTED, holds_quantized_weights, is_static, stored_elements};
 pub use effects::{Exposed, expose_effects};
 use foldhash::HashMap;
 pub use manager::{Pass, PassManager, from_fn};
+pub use quantized::sink_dequantization;
 
 use crate::{FunctionGraph, Module, Node, Op, Result, Value, rewrite};
 

@@ -91,6 +91,9 @@ impl<'t> Expr<'t> {
     /// The remainder with the divisor's sign.
     pub fn modulo(self, divisor: impl Operand<'t>) -> Self {
         let divisor = divisor.beside(self);
+        if let Some(rest) = self.tracer.fold_modulo(self, divisor) {
+            return rest;
+        }
         let rest = self % divisor;
         (rest.ne(0) & (rest.lt(0) ^ divisor.lt(0))).select(rest + divisor, rest)
     }

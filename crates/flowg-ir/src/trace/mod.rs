@@ -22,7 +22,9 @@ mod control;
 mod expr;
 mod fault;
 mod finish;
+mod fractions;
 mod layout;
+mod quantized;
 mod record;
 mod sizes;
 mod values;
@@ -35,6 +37,7 @@ pub use arithmetic::Operand;
 pub use expr::{Expr, ToDim};
 pub use fault::{Fault, Result};
 use foldhash::HashMap;
+pub(crate) use fractions::simplest_fraction;
 pub use record::{Carried, Evaluation, Id, Ports, Region, Trace, TracedNode};
 
 use crate::passes::{is_static, stored_elements};
@@ -210,6 +213,7 @@ impl Tracer {
         let Some(ty) = self.result_types(&op, operands).and_then(|mut types| types.pop()) else { return placeholder() };
         let simpler = (self.trivial(&op, operands, &ty))
             .or_else(|| self.fold_sizes(&op, operands, &ty))
+            .or_else(|| self.transpose_bytes(&op, operands))
             .or_else(|| self.sink_transposes(&op, operands));
         simpler.or_else(|| self.record(op, operands)?.pop()).unwrap_or_else(placeholder)
     }

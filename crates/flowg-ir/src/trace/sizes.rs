@@ -12,7 +12,7 @@ use super::fault::{Fault, refuse};
 use super::{Expr, Tracer};
 
 /// The most elements that are followed as expressions.
-const MAX_SIZES: usize = 64;
+pub(super) const MAX_SIZES: usize = 64;
 
 impl Tracer {
     /// Whether `dim >= 0` is evident, or already assumed.
@@ -95,6 +95,11 @@ impl Tracer {
             return None;
         }
         let lists = operands.iter().map(|x| x.sizes().ok()).collect::<Option<Vec<_>>>()?;
+        self.folded(op, operands, &lists, ty).map(|sizes| self.sizes(sizes, ty.clone()))
+    }
+
+    /// The elements of that result, from those of each operand.
+    pub(super) fn folded(&self, op: &Op, operands: &[Expr<'_>], lists: &[Vec<Dim>], ty: &Type) -> Option<Vec<Dim>> {
         let pairs = || lists[0].iter().zip(&lists[1]);
         let sizes: Vec<Dim> = match op {
             Op::Cast(DType::I32 | DType::I64) => lists[0].clone(),
@@ -109,17 +114,22 @@ impl Tracer {
             }
             Op::Reduce { op: ReduceOp::Product, .. } if ty.rank() == 0 => vec![lists[0].iter().product()],
             Op::Reduce { op: ReduceOp::Sum, .. } if ty.rank() == 0 => vec![lists[0].iter().sum()],
-            Op::Reshape(_) => lists[0].clone(),
-            Op::Broadcast(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Concat { .. } | Op::Pad { .. } => {
-                rearrange(op, operands, &lists, operands.len())?
-            }
-            Op::Gather => rearrange(op, operands, &lists, 1)?,
-            Op::Scatter(crate::Combiner::Replace) => rearrange(op, operands, &lists, 2)?,
-            _ => return None,
+            _ => rearranged(op, operands, lists)?,
         };
         // An expression that overflowed has no symbols; the operation itself then wraps as it should.
         let sound = |dim: &Dim| dim.as_const().is_some() || !dim.symbols().is_empty();
-        sizes.iter().all(sound).then(|| self.sizes(sizes, ty.clone()))
+        sizes.iter().all(sound).then_some(sizes)
+    }
+
+    /// The remainders of sizes by positive divisors, if both are expressions.
+    pub(super) fn fold_modulo<'t>(&'t self, x: Expr<'t>, divisor: Expr<'t>) -> Option<Expr<'t>> {
+        let both = self.broadcast_together(&[x, divisor]);
+        if !both.iter().any(|x| x.holds_sizes()) || !both.iter().all(|x| x.holds_sizes() || x.is_constant()) {
+            return None;
+        }
+        let rest = |(a, b): (Dim, Dim)| self.prefers(&(&b - 1)).then(|| &a - a.floor_div(&b) * b);
+        let rests = both[0].sizes().ok()?.into_iter().zip(both[1].sizes().ok()?).map(rest);
+        Some(self.sizes(rests.collect::<Option<_>>()?, both[0].ty()))
     }
 
     /// The larger of two sizes, without a maximum where their order is known.
@@ -134,8 +144,12 @@ impl Tracer {
     }
 
     fn binary(&self, op: BinaryOp, a: &Dim, b: &Dim) -> Option<Dim> {
-        // Integers divide towards zero and expressions downwards, which is the same for these.
-        let quotient = || (self.assume(a) && self.assume(&(b - 1))).then(|| a.floor_div(b));
+        // Integers divide towards zero and expressions downwards, so the dividend's sign must be known.
+        let is_negated = || !self.proves(a) && self.proves(&(a * -1));
+        let quotient = || match is_negated() {
+            true => self.assume(&(b - 1)).then(|| (a * -1).floor_div(b) * -1),
+            false => (self.assume(a) && self.assume(&(b - 1))).then(|| a.floor_div(b)),
+        };
         Some(match op {
             BinaryOp::Add => a + b,
             BinaryOp::Sub => a - b,
@@ -143,7 +157,7 @@ impl Tracer {
             BinaryOp::Div => quotient()?,
             BinaryOp::Rem => {
                 let rest = a - quotient()? * b;
-                self.assume(&rest).then_some(rest)?
+                (is_negated() || self.assume(&rest)).then_some(rest)?
             }
             BinaryOp::Max => self.larger(a, b),
             BinaryOp::Min if self.proves(&(a - b)) => b.clone(),
@@ -153,7 +167,7 @@ impl Tracer {
         })
     }
 
-    fn compare(&self, op: CompareOp, a: &Dim, b: &Dim) -> Option<bool> {
+    pub(super) fn compare(&self, op: CompareOp, a: &Dim, b: &Dim) -> Option<bool> {
         let at_least = |a: &Dim, b: &Dim| match self.proves(&(a - b)) {
             true => Some(true),
             false => self.proves(&(b - a - 1)).then_some(false),
@@ -173,10 +187,17 @@ impl Tracer {
     }
 }
 
-/// Runs an operation that only moves the elements of its first `moved` operands, on labels that stand for them.
-fn rearrange(op: &Op, operands: &[Expr<'_>], lists: &[Vec<Dim>], moved: usize) -> Option<Vec<Dim>> {
+/// Runs an operation that only moves elements, on labels that stand for those in `lists`.
+pub(super) fn rearranged<T: Clone>(op: &Op, operands: &[Expr<'_>], lists: &[Vec<T>]) -> Option<Vec<T>> {
+    let moved = match op {
+        Op::Reshape(_) => return Some(lists[0].clone()),
+        Op::Broadcast(_) | Op::Transpose(_) | Op::Slice { .. } | Op::Concat { .. } | Op::Pad { .. } => operands.len(),
+        Op::Gather => 1,
+        Op::Scatter(crate::Combiner::Replace) => 2,
+        _ => return None,
+    };
     let mut next = 0;
-    let mut labelled = |x: &Expr<'_>, list: &Vec<Dim>| {
+    let mut labelled = |x: &Expr<'_>, list: &Vec<T>| {
         let labels: Vec<_> = (next..).take(list.len()).collect();
         next += labels.len() as i32;
         Tensor::from_i32(x.ty().static_shape()?, &labels).ok()
@@ -204,7 +225,14 @@ impl Expr<'_> {
     /// The elements, as expressions over the symbols.
     pub fn sizes(self) -> Result<Vec<Dim>> {
         let known = self.tracer.facts.borrow().sizes.get(&self.id).cloned();
-        known.map_or_else(|| Ok(self.ints()?.into_iter().map(Dim::from).collect()), Ok)
+        if let Some(sizes) = known {
+            return Ok(sizes);
+        }
+        self.tracer.check()?;
+        match self.ints() {
+            Err(fault @ Fault::Undetermined(_)) => self.derived_sizes().ok_or(fault),
+            values => Ok(values?.into_iter().map(Dim::from).collect()),
+        }
     }
 
     /// Whether its elements are followed as expressions over the symbols.

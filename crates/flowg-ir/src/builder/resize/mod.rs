@@ -1,7 +1,11 @@
-//! The decomposition of a resize, one axis at a time: each new index is a weighted sum of a few old ones, from a table.
+//! The decomposition of a resize, one axis at a time: each new index is a weighted sum of a few old ones.
+//!
+//! Where both lengths are numbers, the indices and the weights are tables.
+
+mod dynamic;
 
 use crate::error::ensure;
-use crate::trace::{Expr, Fault};
+use crate::trace::{Expr, Fault, simplest_fraction};
 use crate::{Coordinates, DType, Dim, Interpolation, Resize, Rounding};
 
 /// The most entries in the table of one axis.
@@ -12,6 +16,8 @@ pub(crate) enum Change {
     Repeat(i64),
     Empty,
     Tabulate(Stretch),
+    /// A length is symbolic. A stated scale is a numerator and a denominator.
+    Compute(Option<[i64; 2]>),
 }
 
 pub(crate) struct Stretch {
@@ -39,6 +45,7 @@ pub(super) fn resize<'t>(input: Expr<'t>, resize: &Resize) -> Expr<'t> {
             Ok(Change::Repeat(times)) => x = x.repeat(axis, times),
             Ok(Change::Empty) => x = x.slice(axis, 0, 0),
             Ok(Change::Tabulate(stretch)) => x = resize.stretched(x, axis, &stretch),
+            Ok(Change::Compute(scale)) => x = resize.computed(x, axis, &resize.lengths[index], scale),
             Err(cause) => x.tracer.fail(Fault::Malformed(cause)),
         }
     }
@@ -56,9 +63,12 @@ impl Resize {
             Some(times) if self.repeats(times) => return Ok(Change::Repeat(times)),
             _ => {}
         }
-        let fixed =
-            |dim: &Dim| dim.as_const().map(|length| length as f64).ok_or(format!("it depends on the size {dim}"));
-        let (old, new) = (fixed(old)?, fixed(new)?);
+        let (Some(old), Some(new)) = (old.as_const(), new.as_const()) else {
+            ensure!(self.coordinates != Coordinates::TfCropAndResize, "a crop depends on the sizes {old} and {new}");
+            let terms = |scale| simplest_fraction(scale).filter(|_| scale > 0.0).ok_or(format!("{scale} is no scale"));
+            return Ok(Change::Compute(scale.map(terms).transpose()?));
+        };
+        let (old, new) = (old as f64, new as f64);
         ensure!(new >= 0.0 && (old > 0.0 || new == 0.0), "an axis of {old} cannot become one of {new}");
         if new == 0.0 {
             return Ok(Change::Empty);
