@@ -177,7 +177,12 @@ def recurrent() -> Case:
     direction = pick(["forward", "reverse", "bidirectional"])
     ways = 1 + (direction == "bidirectional")
     attributes: dict[str, Any] = {"direction": direction, "hidden_size": 3}
-    inputs: list[Free | Array | None] = [Free(["H", "N", 2]), floats(ways, 3 * gates, 2), floats(ways, 3 * gates, 3)]
+    steps: list[int | str] = ["H", 7, 40]
+    inputs: list[Free | Array | None] = [
+        Free([pick(steps), "N", 2]),
+        floats(ways, 3 * gates, 2),
+        floats(ways, 3 * gates, 3),
+    ]
     inputs += [floats(ways, 6 * gates), pick([None, Free(["N"], whole(0, 7, "int32"))]), Free([ways, "N", 3])]
     if op == "GRU":
         attributes["linear_before_reset"] = pick([0, 1])
@@ -220,6 +225,21 @@ def fused() -> Case:
     return case
 
 
+def fused_layer() -> Case:
+    parameters = {"Relu": [], "Tanh": [], "Sigmoid": [], "LeakyRelu": [0.3], "HardSigmoid": [0.4, 0.3]}
+    if random.random() < 0.4:
+        name, values = pick(list((parameters | {"Elu": [0.7], "Softplus": [], "ScaledTanh": [2.0, 0.6]}).items()))
+        attributes = dict(zip(["activation_alpha", "activation_beta"], values, strict=False))
+        inputs: list[Free | Array | None] = [Free(["H", 6]), floats(5, 6), floats(5)]
+        return Case("com.microsoft.FusedGemm", inputs, {"activation": name, "transB": 1, "alpha": 0.5, **attributes})
+    name, values = pick(list((parameters | {"Clip": [-0.2, 0.5]}).items()))
+    added = Case("", [image(3, 2), floats(3, 3, 3, 3), floats(3), image(3, 2)], {"pads": [1] * 4})
+    case = pick([conv(), added])
+    case.op = "com.microsoft.FusedConv"
+    case.attributes |= {"activation": name} | ({"activation_params": values} if values else {})
+    return case
+
+
 def attention() -> Case:
     x, causal = Free(["N", "H", 8]), {"num_heads": 2, "unidirectional": pick([0, 1])}
     flags = Free(["N", "H"], lambda shape, _: np.tile(np.arange(shape[1]) < 4, (shape[0], 1)).astype(np.int32))
@@ -249,6 +269,18 @@ def grouped_attention() -> Case:
     attributes |= pick([{}, {"local_window_size": 3}])
     inputs = [*qkv, past, past, *lengths, floats(32, 8), floats(32, 8)]
     return Case("com.microsoft.GroupQueryAttention", inputs, attributes, 3)
+
+
+def borrowing_attention() -> Case:
+    """It brings no keys. Sequences may be shorter than the KV cache, and a first prompt padded."""
+    forms: list[tuple[int | str, int | str, int]] = [("N", 1, 3), ("N", "H", 3), (1, 3, 0)]
+    batch, new, most_padding = pick(forms)
+    cache, none = Free([batch, 2, "H", 16]), Free([batch, pick([0, "none"]), 32])
+    last = Free([batch], lambda shape, sizes: sizes["H"] - whole(1, 2 + most_padding, "int32")(shape, sizes))
+    total = Free([], lambda _, sizes: np.array(sizes["H"], np.int32))
+    attributes = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": pick([0, 1])} | pick([{}, {"local_window_size": 4}])
+    inputs = [Free([batch, new, 64]), none, none, cache, cache, last, total, floats(32, 8), floats(32, 8)]
+    return Case("com.microsoft.GroupQueryAttention", list(inputs), attributes, 3)
 
 
 def subgraph(text: str) -> onnx.GraphProto:
@@ -304,11 +336,12 @@ FAMILIES = {
     family.__name__: family
     for family in [conv, conv_transpose, pool, resize, norm, grid_sample, cut, pad, along_axes, function, einsum]
     + [recurrent, block_matmul, fused, attention, grouped_attention, branch, loop, scan, selection]
+    + [fused_layer, borrowing_attention]
 }
 
 
 def draw(case: Case) -> Feed:
-    sizes = {"N": pick([1, 2, 3]), "H": pick([7, 8, 9, 11]), "W": pick([7, 10, 12]), "T": pick([5, 6])}
+    sizes = {"N": pick([1, 2, 3]), "H": pick([7, 8, 9, 11]), "W": pick([7, 10, 12]), "T": pick([5, 6]), "none": 0}
     return {
         f"x{index}": free.make([sizes[n] if isinstance(n, str) else n for n in free.shape], sizes)
         for index, free in enumerate(case.inputs)

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 from graphs import onnx_runtime
-from harness import ALL, Refusal, Relative, check
+from harness import ALL, Relative, check
 from operators import FAMILIES, generate
 
 SEEDS = range(40)
@@ -32,11 +32,6 @@ def test_each_device_agrees(flowg, family, seed):
 @pytest.mark.parametrize("family", EMITTED)
 def test_what_is_emitted_agrees(flowg, family, seed):
     path, runs = case(flowg, family, seed)
+    onnx.checker.check_model(emitted := flowg.compile(path, "onnx"), full_check=True)
     for feed, expected in runs:
-        try:
-            emitted = flowg.compile(path, "onnx")
-        except Refusal as refusal:
-            assert family == "resize", refusal
-            emitted = flowg.compile(path, "onnx", dict(zip("HW", feed["x0"].shape[2:], strict=True)))
-        onnx.checker.check_model(emitted, full_check=True)
         check(onnx_runtime(emitted, feed), expected, BOUND)

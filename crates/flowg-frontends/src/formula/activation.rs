@@ -7,6 +7,9 @@ use flowg_ir::Op;
 use super::transcendental::{expm1, log1p};
 use flowg_ir::trace::Expr;
 
+/// An activation with its parameters.
+pub(crate) type Activation = Box<dyn for<'g> Fn(Expr<'g>) -> Expr<'g>>;
+
 pub(crate) fn sign(x: Expr<'_>) -> Expr<'_> {
     x.gt(0).select(x.like(1), if x.dtype().is_signed() { below_zero(x, x.like(-1)) } else { x })
 }

@@ -1,9 +1,7 @@
 //! Resizing.
 
-use flowg_ir::trace::{Expr, Result};
-use flowg_ir::{Coordinates, Dim, Op, Resize};
-
-use crate::error::refuse;
+use flowg_ir::trace::{Expr, Result, Tracer};
+use flowg_ir::{DType, Dim, Op, Resize};
 
 /// What is asked of one axis.
 pub(crate) struct Target {
@@ -19,13 +17,14 @@ impl Target {
     fn changes(&self, old: &Dim) -> bool {
         self.length != *old || self.scale.is_some_and(|scale| scale != 1.0) || self.region != (0.0, 1.0)
     }
+}
 
-    /// Whether the scale gives a length that is not whole.
-    fn is_fractional(&self, old: &Dim) -> bool {
-        let (Some(scale), Some(old), Some(new @ 1..)) = (self.scale, old.as_const(), self.length.as_const()) else {
-            return false;
-        };
-        (old as f64 * scale - new as f64).abs() > 1e-6 * new as f64
+/// The length that a scale makes of `old`: their product in floats of type `dtype`, rounded down.
+pub(crate) fn scaled_length(tracer: &Tracer, old: &Dim, scale: f64, dtype: DType) -> Result<Dim> {
+    if scale.fract() == 0.0 {
+        Ok(old * scale as i64)
+    } else {
+        (tracer.size(old, dtype) * scale).cast(DType::I64).size()
     }
 }
 
@@ -35,9 +34,12 @@ pub(crate) fn resize(input: Expr<'_>, method: Resize, mut targets: Vec<Target>) 
     if targets.is_empty() {
         return Ok(input);
     }
-    // Releases of the standard disagree on whether the corner lies at the fractional length or at the whole one.
-    if method.coordinates == Coordinates::AlignCorners && targets.iter().any(|t| t.is_fractional(&input.dim(t.axis))) {
-        refuse!(Unsupported, "aligning corners at a fractional length has no agreed meaning; give sizes, not scales");
+    // An empty axis cannot be stretched to a given length.
+    for Target { axis, length, scale, .. } in &targets {
+        let old = input.dim(*axis);
+        if old.as_const().is_none() && scale.is_none() && length.as_const() != Some(0) {
+            input.tracer.prefers(&(old - 1));
+        }
     }
     let channels_last = input.lies_channels_last();
     let stored_axis = |target: &Target| match target.axis {

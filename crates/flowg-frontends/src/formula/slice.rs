@@ -1,6 +1,6 @@
 //! Cutting and extending an axis.
 
-use flowg_ir::Dim;
+use flowg_ir::{DType, Dim};
 
 use crate::error::require;
 use flowg_ir::trace::{Expr, Result, Tracer};
@@ -129,4 +129,10 @@ pub(crate) fn reshaped<'g>(x: Expr<'g>, asked: &[Dim]) -> Result<Expr<'g>> {
     let count: Dim = shape.iter().product();
     require!(x.tracer.assume_equal(&count, &x.elements()), "{} cannot take the shape {asked:?}", x.ty());
     Ok(x.flatten().fit(&[count]).reshape(shape))
+}
+
+/// How many numbers a range of floats has, or less than 0 if its step leads away from its end.
+pub(crate) fn float_range_length<'g>(start: Expr<'g>, end: Expr<'g>, step: Expr<'g>) -> Result<Dim> {
+    let [start, end, step] = [start, end, step].map(|x| x.cast(DType::F64));
+    ((end - start) / step).ceil().cast(DType::I64).size()
 }

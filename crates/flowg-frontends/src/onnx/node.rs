@@ -54,6 +54,7 @@ impl<'g> Item<'g> {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Node<'g> {
     pub tracer: &'g Tracer,
     pub scope: Rc<Scope<'g>>,
@@ -69,10 +70,20 @@ impl<'g> Node<'g> {
         self.items.get(index).cloned().unwrap_or(Item::Absent)
     }
 
+    /// The same node with other items as some of its inputs.
+    pub(super) fn with_inputs(&self, others: impl IntoIterator<Item = (usize, Item<'g>)>) -> Self {
+        let mut node = self.clone();
+        for (index, other) in others {
+            node.items.resize(node.items.len().max(index + 1), Item::Absent);
+            node.items[index] = other;
+        }
+        node
+    }
+
     /// `x` as `dtype`. The nodes that follow can still have an f16 value as it was before.
     pub(super) fn rounded(&self, x: Expr<'g>, dtype: DType) -> Expr<'g> {
         let rounded = x.cast(dtype);
-        if (x.dtype(), dtype) == (DType::F32, DType::F16) && !x.is_constant() {
+        if (x.dtype(), dtype) == (DType::F32, DType::F16) && (!x.is_constant() || x.is_dequantized()) {
             self.scope.import.unrounded.borrow_mut().insert(rounded.id(), x);
         }
         rounded

@@ -159,6 +159,8 @@ pub(super) struct Import<'g> {
     pub iterations: RefCell<Vec<Expr<'g>>>,
     /// Whether axes and lengths that the inputs' values give are left to the device.
     pub computes_axes: bool,
+    /// Whether PyTorch wrote the model, whose meaning it then has where runtimes disagree.
+    pub is_from_pytorch: bool,
     functions: Functions<'g>,
     /// The initializers of subgraphs, so that the iterations of a loop share them.
     initializers: RefCell<HashMap<*const GraphProto, Vec<(&'g str, Item<'g>)>>>,
@@ -187,6 +189,7 @@ impl<'g> Scope<'g> {
             convolutions,
             iterations,
             computes_axes,
+            is_from_pytorch: model.producer_name == "pytorch",
             functions: functions(model),
             initializers,
             steps,

@@ -7,6 +7,7 @@ use onnx_protobuf::attribute_proto::AttributeType::{SPARSE_TENSOR, TENSOR};
 
 use super::{Expr, Item, Node, Operator, Result, items, many, one};
 use crate::error::{refuse, require};
+use crate::formula::slice::float_range_length;
 use crate::onnx::walk::name_of;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -48,7 +49,7 @@ fn range<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let [start, limit, delta] = [0, 1, 2].map(|index| n.input(index).scalar());
     require!(delta.float()? != 0.0, "the step is zero");
     let count = if start.dtype().is_float() {
-        Dim::from(((limit.float()? - start.float()?) / delta.float()?).ceil() as i64)
+        float_range_length(start, limit, delta)?
     } else {
         let step = delta.int()?;
         ((limit.size()? - start.size()?) * step.signum() - 1).floor_div(&step.saturating_abs().into()) + 1

@@ -13,7 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Det", "", determinant).wide(),
 ];
 
-fn gemm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+pub(super) fn gemm<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let input = |index| n.unrounded(n.input(index));
     let [a, b] =
         [(0, "transA"), (1, "transB")].map(|(i, flag)| if n.flag(flag) { input(i).swap_last() } else { input(i) });

@@ -9,13 +9,12 @@ use crate::formula::index::checked;
 use crate::formula::linear::matmul;
 use crate::formula::slice::parts;
 
+/// The attributes of attention that projects its input.
+pub(super) const PROJECTED: &str =
+    "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes scale unidirectional";
+
 pub(super) const OPERATORS: &[Operator] = &[
-    many(
-        "Attention",
-        "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes scale unidirectional",
-        projected_attention,
-    )
-    .wide(),
+    many("Attention", PROJECTED, projected_attention).wide(),
     many("MultiHeadAttention", "mask_filter_value num_heads scale unidirectional", multi_head_attention).wide(),
     many(
         "GroupQueryAttention",
@@ -28,7 +27,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Refuses flags and inputs that select a form with no lowering.
-fn without(n: &Node<'_>, flags: &[&str], inputs_from: usize) -> Result<()> {
+pub(super) fn without(n: &Node<'_>, flags: &[&str], inputs_from: usize) -> Result<()> {
     if let Some(flag) = flags.iter().find(|flag| n.int(flag, 0) > 0) {
         refuse!(Unsupported, "attribute {flag:?} is supported only as 0");
     }
@@ -70,15 +69,25 @@ fn attend<'g>(
 
 fn projected_attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     without(n, &["do_rotary", "past_present_share_buffer"], 6)?;
-    let (heads, [_, width]) = (n.positive("num_heads", None)?, n.input(1).dims()?);
+    let projections = plus(matmul(n.input(0), n.input(1))?, n.optional(2));
+    attend_to_projections(n, projections, [3, 4].map(|index| n.optional(index)), n.optional(5))
+}
+
+/// Attention among queries, keys and values that lie side by side, and the next KV cache if the node wants it.
+pub(super) fn attend_to_projections<'g>(
+    n: &Node<'g>,
+    projections: Expr<'g>,
+    [mask, past]: [Option<Expr<'g>>; 2],
+    bias: Option<Expr<'g>>,
+) -> Result<Vec<Expr<'g>>> {
+    let (heads, [_, _, width]) = (n.positive("num_heads", None)?, projections.dims()?);
     let stated = n.ints("qkv_hidden_sizes").map(|sizes| sizes.into_iter().map(Dim::from).collect());
     let widths = stated.unwrap_or_else(|| vec![width.floor_div(&3.into()); 3]);
-    let [q, k, v] = parts(plus(matmul(n.input(0), n.input(1))?, n.optional(2)), 2, &widths)?[..] else {
+    let [q, k, v] = parts(projections, 2, &widths)?[..] else {
         refuse!(Malformed, "attribute \"qkv_hidden_sizes\" must hold 3 numbers");
     };
-    let [k, v] =
-        [(k, 0), (v, 1)].map(|(x, i)| extended(n.optional(4).map(|past| past.at(0, i)), split_heads(x, heads)));
-    let y = attend(n, [split_heads(q, heads), k, v], n.optional(3), n.optional(5))?;
+    let [k, v] = [(k, 0), (v, 1)].map(|(x, i)| extended(past.map(|past| past.at(0, i)), split_heads(x, heads)));
+    let y = attend(n, [split_heads(q, heads), k, v], mask, bias)?;
     Ok(if n.wants(1) { vec![y, n.tracer.stack(&[k, v], 0)] } else { vec![y] })
 }
 
@@ -107,28 +116,38 @@ fn group_query_attention<'g>(n: &Node<'g>) -> Result<Vec<Expr<'g>>> {
         [(0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)]
             .map(|(first, count)| packed.slice(1, first, count))
     };
+    // A layer that borrows another's KV cache brings no keys of its own.
+    let (added, lacking) = (k.dim(2), &new - k.dim(2));
+    let is_sound = n.tracer.assume(&lacking) && n.tracer.assume(&(&lacking * &added * -1));
+    require!(is_sound, "{new} queries need as many new keys or none, not {added}");
     // Input 5 holds the last position of each sequence. A first prompt may be padded behind, and still starts at 0.
-    let start = (n.input(5).index().flatten() + 1 - new.clone()).max(0);
-    let position = start.unsqueeze(1) + n.tracer.count(&new, 1, 2);
+    let last = n.input(5).index().flatten();
+    let start = |count: &Dim| (last + 1 - count.clone()).max(0);
+    let position = start(&new).unsqueeze(1) + n.tracer.count(&new, 1, 2);
     if n.flag("do_rotary") {
         let rows = checked(n.optional(9).unwrap_or(position), n.input(7).dim(0))?;
-        let [cos, sin] = [7, 8].map(|table| n.input(table).gather(&[rows]));
-        [q, k] = [q, k].map(|x| rotate(x, cos, sin, n.flag("rotary_interleaved")));
+        let table = |index, x: Expr<'g>| n.input(index).gather(&[rows]).slice(1, 0, x.dim(2));
+        [q, k] = [q, k].map(|x| rotate(x, table(7, x), table(8, x), n.flag("rotary_interleaved")));
     }
     let (total, kept) = (n.input(6).size()?, n.optional(3).map_or(0.into(), |past| past.dim(2)));
     let length = if n.tracer.assume(&(&total - &kept)) { total } else { kept };
     checked(n.input(5), length.clone())?;
-    let slot = n.tracer.count(&length, 2, 3) - start.along(0, 3);
+    let slot = n.tracer.count(&length, 2, 3) - start(&added).along(0, 3);
     let [k, v] = [(k, 3), (v, 4)].map(|(x, past)| {
+        // Slots past the new ones are clamped to a row of zeros.
+        let x = x.fit(&k.shape()).pad(2, 0, 1, x.like(0));
         let fresh = x.gather(&[n.tracer.count(x.dim(0), 0, 3), n.tracer.count(x.dim(1), 1, 3), slot]);
         let old = n.optional(past).map_or(x.like(0), |past| past.pad(2, 0, &length - past.dim(2), x.like(0)));
-        slot.lt(0).unsqueeze(3).select(old, slot.lt(new.clone()).unsqueeze(3).select(fresh, 0))
+        slot.lt(0).unsqueeze(3).select(old, fresh)
     });
     let scores = plus(soft_capped(scores(q, k, stated_scale(n)), n.float("softcap", 0.0)), n.optional(10));
-    let behind = position.unsqueeze(1).unsqueeze(3) - scores.positions(3);
+    let (newest, key) = (position.min(last.unsqueeze(1)).unsqueeze(1).unsqueeze(3), scores.positions(3));
     let window = n.int("local_window_size", -1).min(i32::MAX.into());
-    let visible = if window > 0 { behind.ge(0) & behind.lt(window) } else { behind.ge(0) };
-    Ok(vec![join_heads(mix(visible.select(scores, scores.lowest()).softmax(3), v)), k, v])
+    let oldest = (window > 0).then(|| position.unsqueeze(1).unsqueeze(3) - (window - 1));
+    let visible = oldest.map_or(key.le(newest), |oldest| key.le(newest) & key.ge(oldest));
+    let y = mix(visible.select(scores, scores.lowest()).softmax(3), v);
+    // Far into the padding, a window holds no key.
+    Ok(vec![join_heads(oldest.map_or(y, |oldest| oldest.le(newest).select(y, 0))), k, v])
 }
 
 fn rotary_embedding<'g>(n: &Node<'g>) -> Result<Expr<'g>> {

@@ -1,6 +1,8 @@
 //! The lowering of each operator. A family of operators is one file with one table.
 
+mod activation;
 mod attention;
+mod blocks;
 mod cast;
 mod computed;
 mod control;
@@ -13,6 +15,7 @@ mod linear;
 mod loss;
 mod microsoft;
 mod microsoft_attention;
+mod microsoft_quantized;
 mod norm;
 mod pool;
 mod quantize;
@@ -71,7 +74,16 @@ const DOMAINS: &[(&str, &[&[Operator]])] = &[
         ],
     ),
     ("ai.onnx.preview", &[attention::PREVIEW]),
-    ("com.microsoft", &[microsoft::OPERATORS, microsoft_attention::OPERATORS]),
+    (
+        "com.microsoft",
+        &[
+            blocks::OPERATORS,
+            microsoft::OPERATORS,
+            microsoft_attention::OPERATORS,
+            microsoft_quantized::OPERATORS,
+            recurrent::MICROSOFT,
+        ],
+    ),
 ];
 
 type One = for<'g> fn(&Node<'g>) -> Result<Expr<'g>>;

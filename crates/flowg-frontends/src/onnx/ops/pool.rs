@@ -32,7 +32,7 @@ fn kernel(n: &Node<'_>) -> Result<Vec<i64>> {
     Ok(kernel)
 }
 
-fn window(n: &Node<'_>) -> Result<Window> {
+pub(super) fn window(n: &Node<'_>) -> Result<Window> {
     padded_window(n, &kernel(n)?)
 }
 

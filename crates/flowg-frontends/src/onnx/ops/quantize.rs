@@ -4,6 +4,7 @@ use flowg_io::Narrow;
 use flowg_ir::DType;
 use flowg_ir::ReduceOp::{Max, Min};
 
+use super::blocks::dequantized_matrix;
 use super::cast::{decode, encode, integer_range};
 use super::conv::{self, convolution};
 use super::{Expr, Item, Node, Operator, Result, items, many, one};
@@ -59,9 +60,35 @@ fn quantize<'g>(n: &Node<'g>) -> Result<Vec<Item<'g>>> {
 }
 
 fn dequantize<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
-    let x = decode(&n.item(0))?.wide();
-    let (scale, zero) = (spread(n, 1, x)?, n.has(2).then(|| spread(n, 2, x)).transpose()?);
-    Ok((zero.map_or(x, |zero| x - zero.wide()) * scale.wide()).cast(n.dtype("output_dtype", scale.dtype())?))
+    let dtype = n.dtype("output_dtype", decode(&n.item(1))?.dtype())?;
+    if let Some(matrix) = dequantized_matrix(n)? {
+        return Ok(n.rounded(matrix, dtype));
+    }
+    let (x, element) = (decode(&n.item(0))?, n.item(0).stored()?.0);
+    // As bytes, narrow integers go the way of 8-bit weights.
+    let is_narrow_integer = matches!(element, Element::Narrow(_)) && integer_range(element).is_some();
+    let codes = if is_narrow_integer && x.is_constant() { x.cast(DType::I8) } else { x };
+    let y = dequantized(codes, spread(n, 1, x)?, n.has(2).then(|| spread(n, 2, x)).transpose()?);
+    Ok(if y.is_dequantized() { n.rounded(y, dtype) } else { y.cast(dtype) })
+}
+
+/// A zero point as one number if it is the same throughout, and none if that is 0.
+fn simplified(zero: Option<Expr<'_>>) -> Option<Expr<'_>> {
+    let zero = zero?;
+    match zero.is_constant().then(|| zero.tensor().map_err(|fault| zero.tracer.fail(fault))) {
+        Some(Ok(values)) => match values.to_f64()[..] {
+            [first, ref rest @ ..] if rest.iter().all(|&other| other == first) => {
+                (first != 0.0).then(|| zero.like(first))
+            }
+            _ => Some(zero),
+        },
+        _ => Some(zero),
+    }
+}
+
+/// The floats that codes stand for.
+pub(super) fn dequantized<'g>(codes: Expr<'g>, scale: Expr<'g>, zero: Option<Expr<'g>>) -> Expr<'g> {
+    simplified(zero).map_or(codes.wide(), |zero| codes.wide() - zero.wide()) * scale.wide()
 }
 
 /// The u8 codes, the scale and the zero point.
@@ -75,7 +102,7 @@ pub(super) fn quantize_dynamically(x: Expr<'_>) -> [Expr<'_>; 3] {
 /// Quantized values less their zero point: floats for the 8-bit float types, and otherwise i32.
 fn centered<'g>(x: Expr<'g>, zero: Option<Expr<'g>>) -> Expr<'g> {
     let dtype = if x.dtype().is_float() { x.dtype() } else { DType::I32 };
-    zero.map_or(x.cast(dtype), |zero| x.cast(dtype) - zero.cast(dtype))
+    simplified(zero).map_or(x.cast(dtype), |zero| x.cast(dtype) - zero.cast(dtype))
 }
 
 /// One number for all, or one for each row.
@@ -115,7 +142,7 @@ fn quantized_matmul<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     requantize(n, sums, per_row(n.input(1).wide()) * per_column(n.input(4).wide()))
 }
 
-fn quantized_conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
+pub(super) fn quantized_conv<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let sums = integer_conv(n, [0, 2, 3, 5], n.optional(8))?;
     requantize(n, sums, n.input(1).scalar() * n.input(4).along(1, sums.rank()))
 }

@@ -1,11 +1,11 @@
 //! Resize and Upsample.
 
-use flowg_ir::{Coordinates, Dim, Interpolation, Resize, Rounding};
+use flowg_ir::{Coordinates, DType, Dim, Interpolation, Resize, Rounding};
 
 use super::{Expr, Node, Operator, Result, one};
-use crate::error::require;
+use crate::error::{refuse, require};
 use crate::formula::axes_of;
-use crate::formula::resize::{self, Target};
+use crate::formula::resize::{self, Target, scaled_length};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one(
@@ -54,12 +54,8 @@ fn targets(n: &Node<'_>, old: &[Dim], legacy: bool) -> Result<Vec<(Dim, Option<f
     if let Some(scales) = scales {
         let sound = scales.len() == old.len() && scales.iter().all(|&scale| scale > 0.0);
         require!(sound, "it needs {} positive scales, not {scales:?}", old.len());
-        let target = |(old, scale): (&Dim, f64)| {
-            // The product is rounded to f32, as exporters and ONNX Runtime do: 10 times 0.7 is 7.
-            let new =
-                if scale.fract() == 0.0 { old * scale as i64 } else { Dim::from((fixed(old)? * scale) as f32 as i64) };
-            Ok((new, Some(scale)))
-        };
+        // The product is rounded to f32, as exporters and ONNX Runtime do: 10 times 0.7 is 7.
+        let target = |(old, scale)| Ok((scaled_length(n.tracer, old, scale, DType::F32)?, Some(scale)));
         return old.iter().zip(scales).map(target).collect();
     }
     let sizes = n.input(3).sizes()?;
@@ -76,6 +72,26 @@ fn targets(n: &Node<'_>, old: &[Dim], legacy: bool) -> Result<Vec<(Dim, Option<f
     old.iter().map(|old| Ok((Dim::from((fixed(old)? * scale + 0.5) as i64), Some(scale)))).collect()
 }
 
+/// ONNX Runtime and PyTorch align the last corner at the whole length. From version 19, the standard's tests align it
+/// at the length with its fraction.
+fn whole_length(n: &Node<'_>, target: &Target, old: &Dim) -> Result<()> {
+    let Some(scale) = target.scale.filter(|scale| scale.fract() != 0.0) else { return Ok(()) };
+    let is_whole = match (old.as_const(), target.length.as_const()) {
+        (Some(old), Some(new)) => new == 0 || (old as f64 * scale - new as f64).abs() <= 1e-6 * new as f64,
+        _ => {
+            let ceiling = (n.tracer.size(old, DType::F32) * scale).ceil().cast(DType::I64).size()?;
+            n.tracer.assume(&(&target.length - ceiling))
+        }
+    };
+    if !is_whole {
+        refuse!(
+            Unsupported,
+            "from opset 19, corners at a fractional length have no agreed place; give sizes, not scales"
+        );
+    }
+    Ok(())
+}
+
 fn resize<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     let (input, legacy) = (n.input(0), n.version < 11 || n.proto.op_type == "Upsample");
     let (method, rank) = (method(n, legacy)?, input.rank());
@@ -86,6 +102,9 @@ fn resize<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
     require!(regions.len() == 2 * axes.len(), "its region needs {} numbers", 2 * axes.len());
     let target =
         |(i, (length, scale))| Target { axis: axes[i], length, scale, region: (regions[i], regions[axes.len() + i]) };
-    let targets = targets(n, &old, legacy)?.into_iter().enumerate().map(target).collect();
+    let targets: Vec<_> = targets(n, &old, legacy)?.into_iter().enumerate().map(target).collect();
+    if method.coordinates == Coordinates::AlignCorners && n.version >= 19 && !n.scope.import.is_from_pytorch {
+        targets.iter().zip(&old).try_for_each(|(target, old)| whole_length(n, target, old))?;
+    }
     resize::resize(input, method, targets)
 }

@@ -88,7 +88,7 @@ fn trilu<'g>(n: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 /// Reverses the first `lengths[b]` steps of each sequence `b` of `[T, B, ...]`.
-pub(super) fn reverse_each<'g>(x: Expr<'g>, lengths: Expr<'g>) -> Expr<'g> {
+fn reverse_each<'g>(x: Expr<'g>, lengths: Expr<'g>) -> Expr<'g> {
     let (time, lengths) = (x.tracer.count(x.dim(0), 0, 2), lengths.cast(DType::I32).fit(&[x.dim(1)]));
     x.gather(&[time.lt(lengths).select(lengths - 1 - time, time), x.tracer.count(x.dim(1), 1, 2)])
 }

@@ -25,7 +25,7 @@ fn factor<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Expr<'g> {
     x.cast(c.dtype())
 }
 
-pub(super) fn linear<'g>(x: Expr<'g>, weights: Expr<'g>, bias: Option<Expr<'g>>) -> Result<Expr<'g>> {
+fn linear<'g>(x: Expr<'g>, weights: Expr<'g>, bias: Option<Expr<'g>>) -> Result<Expr<'g>> {
     Ok(plus(matmul(x, weights.swap_last())?, bias))
 }
 
