@@ -61,10 +61,10 @@ use_triton() {
   triton_python=$prefix/bin/python
   [ -e "$prefix/.ready" ] && return
   if have micromamba; then
-    conda_packages "$prefix" python=3.11 pip pytorch-cpu=2.10 'libblas=*=*openblas'
+    conda_packages "$prefix" python=3.11 pip pytorch-cpu=2.10 'torchvision=*=cpu*' 'libblas=*=*openblas'
   else
     python3 -m venv "$prefix"
-    torch=torch
+    torch='torch torchvision'
   fi
   "$triton_python" -m pip install -q --no-compile --root-user-action ignore -c scripts/requirements.txt gguf onnx pytest triton $torch
   touch "$prefix/.ready"

@@ -336,6 +336,16 @@ class Sequences(nn.Module):
         return results | {"encoder": self.encoder(x), "norms": self.norms(x)}
 
 
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        kinds = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
+        self.layers = nn.ModuleDict({name: kind(4, 6, 2, bidirectional=True) for name, kind in kinds.items()})
+
+    def forward(self, x: Tensor) -> Results:
+        return {name: layer(x)[0] for name, layer in self.layers.items()}
+
+
 class Stored(nn.Module):
     """Weights that are strided, shared, empty and of half precision, and buffers, one of which a run changes."""
 
@@ -375,5 +385,6 @@ PROGRAMS: dict[str, Callable[[], Program]] = {
     "kept_length": kept_length,
     "images": images,
     "sequences": lambda: Program(Sequences(), [{"x": torch.randn(3, 4, 8)}]),
+    "long_sequences": lambda: Program(Recurrent(), [{"x": torch.randn(43, 2, 4)}]),
     "stored": stored,
 }

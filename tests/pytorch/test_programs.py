@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -84,24 +87,78 @@ def test_an_index_is_an_error_where_pytorch_has_one(tmp_path, node, function):
             check(run(path, "cpu", feed), [want], SUMS)
 
 
+def test_complex_numbers_are_refused_where_they_are_not_lowered(tmp_path):
+    x = torch.randn(4)
+    with pytest.raises(Refusal, match="aten.sin.*not supported for complex numbers"):
+        run(saved(tmp_path, lambda x, y: torch.fft.fft(x).sin().real, x, x + 1), "cpu", {"x": x, "y": x})
+
+
+def test_complex_inputs_weights_and_outputs_are_pairs(tmp_path):
+    x, y, turns = (torch.randn(3, 4, dtype=torch.cfloat) for _ in range(3))
+    strided = torch.randn(5, 3, dtype=torch.cfloat)[1:].T
+    path = saved(tmp_path, lambda x, y: x * turns + y / strided, x, y)
+    feed = {"x": torch.view_as_real(x), "y": torch.view_as_real(y)}
+    check(run(path, "cpu", feed), [torch.view_as_real(x * turns + y / strided).numpy()], SUMS)
+
+
+class Found(NamedTuple):
+    boxes: torch.Tensor
+    scores: torch.Tensor
+
+
+@dataclass
+class Features:
+    last: torch.Tensor
+    absent: None
+    layers: list[torch.Tensor]
+
+
+torch.utils._pytree._register_namedtuple(Found, serialized_type_name="Found")
+torch.export.register_dataclass(Features, serialized_type_name="Features")
+
+
 @pytest.mark.parametrize(
-    ("function", "cause"),
+    ("function", "names"),
     [
-        (lambda x, y: torch.fft.fft(x), "output .* cannot be complex; use torch.view_as_real"),
-        (lambda x, y: torch.fft.fft(x).sin().real, "aten.sin.*not supported for complex numbers"),
+        (lambda x, y: Found(x + y, x - y), ["boxes", "scores"]),
+        (lambda x, y: Features(x + y, None, [-x, -y]), ["last", "layers.0", "layers.1"]),
+        (lambda x, y: {"all": [Found(-x, -y)], "none": None, 3: x * y}, ["all.0.boxes", "all.0.scores", "3"]),
+        (lambda x, y: (x + y, {"gap": x - y}), ["output_0", "1.gap"]),
     ],
 )
-def test_complex_numbers_are_refused_where_they_are_not_lowered(tmp_path, function, cause):
-    x = torch.randn(4)
-    with pytest.raises(Refusal, match=cause):
-        run(saved(tmp_path, function, x, x + 1), "cpu", {"x": x, "y": x})
+def test_outputs_carry_their_names(tmp_path, function, names):
+    text = Flowg(tmp_path)("compile", saved(tmp_path, function, torch.randn(4), torch.randn(4)), "--emit", "text")
+    assert re.findall(r'output "(.*)"', text) == names
 
 
-def test_an_fg_file_takes_the_sizes_that_its_program_takes(tmp_path):
-    model, free = torch.nn.Upsample(scale_factor=2, mode="bilinear"), {2: torch.export.Dim.AUTO}
-    graph = torch.export.export(model, (torch.randn(1, 2, 5, 4),), dynamic_shapes=(free,))
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_non_max_suppression(tmp_path, device):
+    torchvision = pytest.importorskip("torchvision")
+
+    def boxes(count):
+        corners = torch.rand(count, 2) * 3
+        return {"x": torch.cat([corners, corners + torch.rand(count, 2) + 0.5], 1), "y": torch.randn(count)}
+
+    def detect(x, y):
+        kept = torchvision.ops.nms(x, y, 0.3)
+        return kept, x[kept], torchvision.ops.batched_nms(x, y, (x[:, 0] > 1).long(), 0.1)
+
+    torch.manual_seed(0)
+    rows = {0: torch.export.Dim("rows", max=500)}
+    graph = torch.export.export(Function(detect), (), boxes(20), dynamic_shapes={"x": rows, "y": rows})
+    torch.export.save(graph, path := tmp_path / "model.pt2")
+    for feed in (boxes(9), boxes(300)):
+        check(run(path, device, feed), [x.numpy() for x in detect(**feed)], SUMS)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest", "nearest-exact"])
+@pytest.mark.parametrize("target", [{"scale_factor": 2}, {"scale_factor": (0.7, 2.5)}, {"size": (22, 46)}], ids=str)
+def test_resizing_has_one_graph_for_every_size(tmp_path, target, mode):
+    model, free = torch.nn.Upsample(**target, mode=mode), {2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}
+    graph = torch.export.export(model, (torch.randn(1, 2, 9, 8),), dynamic_shapes=(free,))
     torch.export.save(graph, path := tmp_path / "model.pt2")
     stored = Flowg(tmp_path).compile(path, "fg")
     path.unlink()
-    for x in (torch.randn(1, 2, rows, 4) for rows in (3, 11)):
+    for x in (torch.randn(1, 2, *size) for size in [(26, 14), (10, 7)]):
         check(run(stored, "cpu", {"input": x}), [model(x).numpy()], SUMS)
+    assert "resize(" in Flowg(tmp_path)("compile", stored, "--emit", "text")

@@ -63,7 +63,7 @@ fn what_cannot_be_read_is_refused_by_name() {
         ("\"name\": \"max\"", "\"name\": \"most\"", "(aten.clamp_.default): argument \"most\" is not supported"),
         ("\"use_pickle\": false", "\"use_pickle\": true", "tensor \"total\": it is pickled"),
         ("\"storage_offset\": {\"as_int\": 2}", "\"storage_offset\": {\"as_int\": 3}", "does not fit its 24 bytes"),
-        ("\"dtype\": 7", "\"dtype\": 10", "cannot be complex"),
+        ("\"dtype\": 7", "\"dtype\": 99", "element type 99 is not supported"),
         ("\"major\": 8", "\"major\": 9", "version 9 of PyTorch's schema"),
         ("model_weights_config.json", "model.pt", "save it again with PyTorch 2.9 or later"),
         ("models/model.json", "data.pkl", "write the model with torch.export.save"),

@@ -123,9 +123,10 @@ impl Archive {
         let (Some(shape), Some(strides), Some(offset)) = (shape, strides, count(&meta.storage_offset)) else {
             refuse!(Malformed, "its sizes and strides are no counts")
         };
-        let (dtype, width) = (meta.dtype()?, meta.dtype()?.bytes());
+        let (dtype, parts) = (meta.dtype()?, meta.is_complex().then_some(2));
+        let (width, stored) = (dtype.bytes() * parts.unwrap_or(1), Vec::from_iter(shape.iter().copied().chain(parts)));
         if shape.contains(&0) {
-            return Ok(Tensor::from_bytes(dtype, shape, Vec::new())?);
+            return Ok(Tensor::from_bytes(dtype, stored, Vec::new())?);
         }
         let storage = self.member(&format!("{folder}/{}", payload.path_name))?;
         let last = shape
@@ -136,7 +137,7 @@ impl Archive {
             refuse!(Malformed, "{dtype}{shape:?} with strides {strides:?} does not fit its {} bytes", storage.len())
         };
         if meta.is_contiguous() {
-            return Ok(Tensor::from_bytes(dtype, shape, storage.slice(offset * width..(last + 1) * width))?);
+            return Ok(Tensor::from_bytes(dtype, stored, storage.slice(offset * width..(last + 1) * width))?);
         }
         let total = shape.iter().fold(width, |bytes, &length| bytes.saturating_mul(length));
         self.spend(total as u64)?;
@@ -152,7 +153,7 @@ impl Archive {
                 (index[axis], at) = (0, at - (shape[axis] - 1) * strides[axis]);
             }
         }
-        Ok(Tensor::from_bytes(dtype, shape, bytes)?)
+        Ok(Tensor::from_bytes(dtype, stored, bytes)?)
     }
 }
 

@@ -129,7 +129,7 @@ impl<'g> Call<'_, 'g> {
     /// The element type of the first result or of its parts, which settles PyTorch's promotions.
     pub(super) fn dtype(&self) -> DType {
         let dtype =
-            self.results.first().copied().flatten().map_or_else(|| Ok(self.stored().dtype()), TensorMeta::part_dtype);
+            self.results.first().copied().flatten().map_or_else(|| Ok(self.stored().dtype()), TensorMeta::dtype);
         dtype.map_err(|fault| self.tracer.fail(fault)).unwrap_or(DType::F32)
     }
 

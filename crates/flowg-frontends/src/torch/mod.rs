@@ -161,10 +161,6 @@ impl Source {
             });
         }
 
-        for name in graph.outputs.iter().filter_map(schema::Argument::name) {
-            let dtype = graph.tensor_values.get(name).map(schema::TensorMeta::dtype).transpose();
-            dtype.map_err(|fault| fault.within(format_args!("output {name:?}")))?;
-        }
         let results = import.run(graph, inputs)?;
         require!(
             results.len() == signature.output_specs.len(),

@@ -1,6 +1,6 @@
 //! The inputs that a caller gives, the symbols in their shapes, and the names of the outputs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use flowg_ir::{DType, Dim, Symbol, Type};
 use serde_json::Value;
@@ -84,7 +84,8 @@ impl Ports {
                         Size::Fixed(length) => Ok(Dim::from(*length)),
                         Size::Free(expression) => ports.length(program, &expression.expr_str, name, axis),
                     };
-                    Ok(Type::new(meta.dtype()?, meta.sizes.iter().enumerate().map(length).collect::<Result<Vec<_>>>()?))
+                    let shape = meta.sizes.iter().enumerate().map(length).collect::<Result<Vec<_>>>()?;
+                    Ok(Type::new(meta.dtype()?, shape.into_iter().chain(meta.is_complex().then(|| 2.into()))))
                 }
                 (Argument::One(_), None) => Ok(Type::scalar(DType::I64)),
                 _ => refuse!(Malformed, "it has no type"),
@@ -110,15 +111,41 @@ impl Ports {
     }
 }
 
-/// The name of each result: its key, if the program gives one flat dictionary, and else `output_N`.
+/// The keys of a node of PyTorch's tree of results, if it is a dictionary, a named tuple or a data class.
+fn keys(program: &Program, node: &Value) -> Option<Vec<String>> {
+    let context = node["context"].as_str()?;
+    if node["type"] == "collections.namedtuple" {
+        return Some(program.graph_module.treespec_namedtuple_fields.get(context)?.field_names.clone());
+    }
+    let listed: Vec<Value> = serde_json::from_str(context).ok()?;
+    // A data class lists the fields that it has, and then those that are `None`.
+    let listed = listed.first().and_then(Value::as_array).unwrap_or(&listed);
+    Some(listed.iter().map(|key| key.as_str().map_or_else(|| key.to_string(), String::from)).collect())
+}
+
+/// Adds the way to each result under a node, with dots between its steps. One with no key in it is `None`.
+fn add_paths(program: &Program, node: &Value, path: &[&str], has_key: bool, paths: &mut Vec<Option<String>>) {
+    if node["type"].is_null() {
+        return paths.push(has_key.then(|| path.join(".")));
+    }
+    let children = node["children_spec"].as_array().map_or(&[][..], Vec::as_slice);
+    let keys = keys(program, node).filter(|keys| keys.len() == children.len());
+    for (index, child) in children.iter().enumerate() {
+        let step = keys.as_ref().map_or_else(|| index.to_string(), |keys| keys[index].clone());
+        add_paths(program, child, &[path, &[&step]].concat(), has_key || keys.is_some(), paths);
+    }
+}
+
+/// The name of each result: the keys and indices that lead to it, or `output_N` if there are only indices.
 pub(super) fn output_names(program: &Program, count: usize) -> Vec<String> {
-    let keys = || {
-        let spec: Value =
-            serde_json::from_str(&program.graph_module.module_call_graph.first()?.signature.as_ref()?.out_spec).ok()?;
-        let is_flat = spec[1]["children_spec"].as_array()?.iter().all(|child| child["type"].is_null());
-        serde_json::from_str::<Vec<String>>(spec[1]["context"].as_str()?)
-            .ok()
-            .filter(|keys| is_flat && keys.len() == count)
+    let numbered = |index: usize| format!("output_{index}");
+    let named = || {
+        let signature = program.graph_module.module_call_graph.first()?.signature.as_ref()?;
+        let (spec, mut paths) = (serde_json::from_str::<Value>(&signature.out_spec).ok()?, Vec::new());
+        add_paths(program, &spec[1], &[], false, &mut paths);
+        let names = paths.into_iter().enumerate().map(|(index, path)| path.unwrap_or_else(|| numbered(index)));
+        Some(Vec::from_iter(names))
+            .filter(|names| names.len() == count && HashSet::<_>::from_iter(names).len() == count)
     };
-    keys().unwrap_or_else(|| (0..count).map(|index| format!("output_{index}")).collect())
+    named().unwrap_or_else(|| (0..count).map(numbered).collect())
 }

@@ -40,6 +40,14 @@ pub(super) struct GraphModule {
     pub signature: Signature,
     #[serde(default)]
     pub module_call_graph: Vec<ModuleCall>,
+    /// By the name of their type.
+    #[serde(default)]
+    pub treespec_namedtuple_fields: HashMap<String, NamedTuple>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct NamedTuple {
+    pub field_names: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -238,13 +246,14 @@ pub(super) struct TensorMeta {
 }
 
 impl TensorMeta {
+    /// The type of its elements or, if they are complex, of their parts.
     pub(super) fn dtype(&self) -> Result<DType> {
         use DType::*;
         const STRIDED: i64 = 7;
         Ok(match self.dtype {
             _ if self.layout != STRIDED => refuse!(Unsupported, "sparse tensors are not supported"),
             code @ 1..=8 => [U8, I8, I16, I32, I64, F16, F32, F64][code as usize - 1],
-            9..=11 => refuse!(Unsupported, "an input, a weight or an output cannot be complex; use torch.view_as_real"),
+            code @ 9..=11 => [F16, F32, F64][code as usize - 9],
             12 => Bool,
             13 => BF16,
             28 => U16,
@@ -254,11 +263,6 @@ impl TensorMeta {
 
     pub(super) fn is_complex(&self) -> bool {
         (9..=11).contains(&self.dtype)
-    }
-
-    /// The type of its elements or, if they are complex, of their parts.
-    pub(super) fn part_dtype(&self) -> Result<DType> {
-        if self.is_complex() { Ok([DType::F16, DType::F32, DType::F64][self.dtype as usize - 9]) } else { self.dtype() }
     }
 
     /// Whether, for the example inputs, the elements lie in row-major order with no gaps when the axes are so ordered.

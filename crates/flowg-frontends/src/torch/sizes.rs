@@ -9,6 +9,8 @@ enum Term {
     Size(Dim),
     /// A number that is not whole. It combines only with constants.
     Real(f64),
+    /// A symbolic size times such a number. It can only be rounded down.
+    Scaled(Dim, f64),
     /// Holds where none of these is negative.
     Condition(Vec<Dim>),
 }
@@ -23,7 +25,7 @@ impl Term {
         match self {
             Self::Size(dim) => dim.as_const().map(|whole| whole as f64),
             Self::Real(number) => Some(*number),
-            Self::Condition(_) => None,
+            Self::Scaled(..) | Self::Condition(_) => None,
         }
     }
 
@@ -133,9 +135,13 @@ fn combine(function: &str, sizes: Vec<Dim>) -> Option<Term> {
 /// The size that a symbol stands for, or `INPUT.AXIS`.
 type Lookup<'a> = &'a mut dyn FnMut(&str) -> Option<Dim>;
 
+/// A size times a float, rounded down, if that is an expression.
+type Scale<'a> = &'a dyn Fn(&Dim, f64) -> Option<Dim>;
+
 struct Parser<'a> {
     rest: &'a str,
     lookup: Lookup<'a>,
+    scale: Scale<'a>,
 }
 
 impl<'a> Parser<'a> {
@@ -149,11 +155,27 @@ impl<'a> Parser<'a> {
         Some(taken)
     }
 
+    fn apply(&self, function: &str, arguments: Vec<Term>) -> Option<Term> {
+        match (function, &arguments[..]) {
+            ("Mul", [Term::Size(size), Term::Real(factor)] | [Term::Real(factor), Term::Size(size)])
+                if size.as_const().is_none() =>
+            {
+                Some(Term::Scaled(size.clone(), *factor))
+            }
+            ("TruncToInt" | "math.trunc" | "FloorToInt" | "floor" | "math.floor", [Term::Scaled(size, factor)]) => {
+                (self.scale)(size, *factor).map(Term::Size)
+            }
+            (name, [Term::Scaled(..)]) if !name.is_empty() => None,
+            _ => apply(function, arguments),
+        }
+    }
+
     fn term(&mut self, level: usize, depth: usize) -> Option<Term> {
         let Some(operators) = LEVELS.get(level) else { return self.atom(depth) };
         let mut left = self.term(level + 1, depth)?;
         while let Some((_, function)) = operators.iter().find(|(token, _)| self.eat(token)) {
-            left = apply(function, vec![left, self.term(level + 1, depth)?])?;
+            let right = self.term(level + 1, depth)?;
+            left = self.apply(function, vec![left, right])?;
         }
         Some(left)
     }
@@ -195,12 +217,12 @@ impl<'a> Parser<'a> {
             self.eat(",").then_some(())?;
             arguments.push(self.term(0, depth)?);
         }
-        apply(word, arguments)
+        self.apply(word, arguments)
     }
 }
 
-fn parse<'a>(text: &'a str, lookup: Lookup<'a>) -> Option<Term> {
-    let mut parser = Parser { rest: text, lookup };
+fn parse<'a>(text: &'a str, lookup: Lookup<'a>, scale: Scale<'a>) -> Option<Term> {
+    let mut parser = Parser { rest: text, lookup, scale };
     parser.term(0, 0).filter(|_| parser.rest.trim().is_empty())
 }
 
@@ -211,12 +233,12 @@ pub(super) fn symbols(text: &str) -> impl Iterator<Item = &str> {
 
 /// A size, unless it joins a symbol with a fraction, or has a name that `lookup` does not know.
 pub(super) fn size(text: &str, mut lookup: impl FnMut(&str) -> Option<Dim>) -> Option<Dim> {
-    parse(text, &mut lookup)?.size()
+    parse(text, &mut lookup, &|_, _| None)?.size()
 }
 
-/// What must not be negative for a condition to hold, on the same terms.
-pub(super) fn condition(text: &str, mut lookup: impl FnMut(&str) -> Option<Dim>) -> Option<Vec<Dim>> {
-    if let Term::Condition(all) = parse(text, &mut lookup)? { Some(all) } else { None }
+/// What must not be negative for a condition to hold.
+pub(super) fn condition(text: &str, mut lookup: impl FnMut(&str) -> Option<Dim>, scale: Scale<'_>) -> Option<Vec<Dim>> {
+    if let Term::Condition(all) = parse(text, &mut lookup, scale)? { Some(all) } else { None }
 }
 
 #[cfg(test)]
@@ -237,7 +259,8 @@ mod tests {
         assert_eq!(value("math.trunc(0.29*torch.sym_float(100))"), Some(28));
         assert_eq!(value("S / 2"), None);
         assert_eq!(value(&"(".repeat(100_000)), None);
-        let holds = |text: &str| condition(text, seven).unwrap().iter().all(|dim| dim.as_const() >= Some(0));
+        let holds =
+            |text: &str| condition(text, seven, &|_, _| None).unwrap().iter().all(|dim| dim.as_const() >= Some(0));
         assert!(holds("(L['boxes'][0].size()[1] % 2) == 1 and (3 < 2 or 4 != 5)"));
         assert!(!holds("L['boxes'][0].size()[1] > 7"));
         assert!(holds("(L['boxes'][0].size()[1] / 4) > 1.5 and 1e-05*7 < 1.0") && !holds("(6 / 4) > 1.5"));

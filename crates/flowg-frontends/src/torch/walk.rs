@@ -13,6 +13,7 @@ use super::sizes;
 use super::variable::Variable;
 use crate::error::{Fault, refuse, require};
 use crate::formula::conv::Convolution;
+use crate::formula::resize::scaled_length;
 use flowg_ir::trace::{Expr, Result, Tracer};
 
 /// Arguments that change no value, or whose effect shows in the result's type.
@@ -107,7 +108,7 @@ impl<'g> Import<'g> {
         each_node(graph, &mut |node| {
             (writes, has_lstm) = (writes || operator(node).1, has_lstm || operator(node).0 == "lstm")
         });
-        let has_f64 = graph.tensor_values.values().any(|meta| meta.part_dtype() == Ok(DType::F64));
+        let has_f64 = graph.tensor_values.values().any(|meta| meta.dtype() == Ok(DType::F64));
         Rc::new(Self { tracer, meanings, convolutions: RefCell::default(), writes, has_lstm, has_f64 })
     }
 
@@ -120,10 +121,11 @@ impl<'g> Import<'g> {
         Ok(())
     }
 
-    /// Takes a condition on sizes to hold. One that computes with fractions can be checked only for fixed sizes.
+    /// Takes a condition on sizes to hold. Most that compute with fractions can be checked only for fixed sizes.
     pub(super) fn demand(&self, condition: &str, lookup: impl Fn(&str) -> Option<Dim>) -> Result<()> {
         let mut seen = Vec::new();
-        match sizes::condition(condition, |name| lookup(name).inspect(|dim| seen.push(dim.clone()))) {
+        let scale = |size: &Dim, factor| scaled_length(self.tracer, size, factor, DType::F64).ok();
+        match sizes::condition(condition, |name| lookup(name).inspect(|dim| seen.push(dim.clone())), &scale) {
             Some(margins) => self.guard(&margins, condition),
             None if seen.iter().any(|dim| dim.as_const().is_none()) => {
                 refuse!(Undetermined, "it holds only for sizes with {condition}")
@@ -227,7 +229,7 @@ impl<'g> Scope<'g> {
             |(axis, size): (usize, &super::schema::Size)| size.fixed().map_or_else(|| value.dim(axis), Dim::from);
         let shape: Vec<_> =
             meta.sizes.iter().enumerate().map(length).chain(meta.is_complex().then(|| 2.into())).collect();
-        Ok(value.fit(&shape).cast(meta.part_dtype()?))
+        Ok(value.fit(&shape).cast(meta.dtype()?))
     }
 
     fn wrap(&self, node: &'g Node) -> Result<Vec<Rc<Variable<'g>>>> {

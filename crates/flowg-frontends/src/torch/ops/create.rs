@@ -1,9 +1,10 @@
 //! Operators that make tensors, copy them or change their type.
 
-use flowg_ir::{DType, Dim};
+use flowg_ir::DType;
 
 use super::{Call, Expr, Operator, Result, one};
 use crate::error::require;
+use crate::formula::slice::float_range_length;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("clone _to_copy lift_fresh_copy", |c| Ok(c.x())),
@@ -38,7 +39,7 @@ fn range<'g>(c: &Call<'_, 'g>) -> Result<Expr<'g>> {
     let count = if [start, end, step].iter().any(|x| x.dtype().is_float()) {
         match (start.is_constant() && start.float()? == 0.0, end.dtype().is_float(), step.float()?) {
             (true, false, 1.0) => end.size()?,
-            (.., step) => Dim::from(((end.float()? - start.float()?) / step).ceil() as i64),
+            _ => float_range_length(start, end, step)?,
         }
     } else {
         let step = step.int()?;

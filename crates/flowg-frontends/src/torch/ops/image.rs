@@ -4,13 +4,13 @@ use flowg_ir::Coordinates::{self, AlignCorners, Asymmetric, HalfPixel, TfHalfPix
 use flowg_ir::Interpolation::{self, Cubic, Linear, Nearest};
 use flowg_ir::ReduceOp::{Max, Sum};
 use flowg_ir::trace::window::{Slide, overlapped, padded, windows};
-use flowg_ir::{Dim, Padding, Resize, Rounding, Window};
+use flowg_ir::{DType, Dim, Padding, Resize, Rounding, Window};
 
 use super::{Call, Expr, Operator, Result, dims, many, one};
 use crate::error::{refuse, require};
 use crate::formula::conv::Convolution;
 use crate::formula::pool::{average_pool, max_pool, max_pool_labels, sum_pool};
-use crate::formula::resize::{self, Target};
+use crate::formula::resize::{self, Target, scaled_length};
 use crate::formula::sample::grid_sample;
 use crate::formula::window::{self, slides};
 
@@ -146,19 +146,24 @@ fn resize<'g>(c: &Call<'_, 'g>, interpolation: Interpolation, coordinates: Coord
         let scale = factors.get(index).copied().or(c.optional(names[index])).map(Expr::float).transpose()?;
         let length = match (sizes.get(index), scale) {
             (Some(size), _) => size.clone(),
-            (_, Some(scale)) if scale.fract() == 0.0 => &old * scale as i64,
-            (_, Some(scale)) => Dim::from((c.tracer.fixed(&old)? as f64 * scale) as i64),
+            (_, Some(scale)) => scaled_length(c.tracer, &old, scale, DType::F64)?,
             _ => refuse!(Malformed, "it has neither sizes nor scales"),
         };
         let is_fractional = scale.is_some_and(|scale| scale.fract() != 0.0);
-        if is_fractional && coordinates == Asymmetric && [old.clone(), &old * 2].contains(&length) {
+        // Whether the length is so many times the old one. If the sizes do not tell, it is assumed not to be.
+        let may_be_times = |times: i64| {
+            let excess = if scale > Some(times as f64) { &length - &old * times } else { &old * times - &length };
+            length == &old * times || excess.as_const().is_none() && !c.tracer.assume(&(excess - 1))
+        };
+        if is_fractional && coordinates == Asymmetric && [1, 2].into_iter().any(may_be_times) {
             refuse!(
                 Unsupported,
                 "PyTorch's kernels disagree where such a scale turns {old} into {length}; give a size"
             );
         }
         // A linear filter copies an axis whose length stays.
-        let scale = scale.filter(|_| !(corners || interpolation == Linear && length == old));
+        let stays = || length == old || is_fractional && may_be_times(1);
+        let scale = scale.filter(|_| !(corners || interpolation == Linear && stays()));
         Ok(Target { axis: 2 + index, length, scale, region: (0.0, 1.0) })
     };
     let mut method = Resize::default().interpolation(interpolation);

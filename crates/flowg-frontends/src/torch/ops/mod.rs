@@ -6,6 +6,7 @@
 mod complex;
 mod control;
 mod create;
+mod detection;
 mod elementwise;
 mod fourier;
 mod image;
@@ -28,6 +29,7 @@ use flowg_ir::trace::{Expr, Result};
 const TABLES: &[&[Operator]] = &[
     control::OPERATORS,
     create::OPERATORS,
+    detection::OPERATORS,
     elementwise::OPERATORS,
     fourier::ANY,
     fourier::REAL,
