@@ -35,7 +35,12 @@ pub struct Target {
     /// Whether 64-bit words can be compared and exchanged atomically. In a compiled plan: whether a kernel does so.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub atomics64: bool,
-    /// Whether four subgroups can multiply together in the background, as [`GroupMatMul`](crate::kernel::GroupMatMul) has it.
+    /// Whether the lanes hold a tile of 16 by 16 as [`Ty::Matrix`](crate::kernel::Ty::Matrix) describes, so that a kernel
+    /// may build tiles in its registers and read them there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mma_layout: bool,
+    /// Whether four subgroups can multiply together in the background, as [`GroupMatMul`](crate::kernel::GroupMatMul) has
+    /// it, and threads can [copy](crate::kernel::AsyncCopy) its operands in the background.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub group_matmul: bool,
     /// Whether a dispatch can start before the one before it has ended, and wait for it later.
@@ -93,6 +98,7 @@ impl Target {
             clock: false,
             float64: true,
             atomics64: true,
+            mma_layout: false,
             group_matmul: false,
             dependent_launch: false,
             workgroup_barriers: true,
@@ -119,6 +125,7 @@ impl Target {
             integer_dot: true,
             matrix: Some([16, 16, if compute_capability < 80 { 8 } else { 16 }]),
             clock: true,
+            mma_layout: compute_capability >= 80,
             group_matmul: is_hopper,
             dependent_launch: compute_capability >= 90,
             custom_kernels: false,
@@ -138,6 +145,11 @@ impl Target {
             mapped_state: false,
             ..Self::portable()
         }
+    }
+
+    /// Whether kernels may reach into tiles.
+    pub(crate) fn has_open_tiles(&self) -> bool {
+        self.mma_layout && self.matrix == Some([16; 3]) && self.subgroup == 32
     }
 
     /// The template parameter `name`: its override, or else `default`.

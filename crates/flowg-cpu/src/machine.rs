@@ -36,6 +36,8 @@ pub struct Timing {
     pub nanoseconds: f64,
     /// Bytes read and written.
     pub bytes: u64,
+    /// Arithmetic operations; a multiplication and an addition are two.
+    pub operations: u64,
 }
 
 /// The phases of a block, by the values of the symbols that it names.
@@ -221,6 +223,8 @@ impl Machine {
             timing.count += 1;
             timing.nanoseconds += nanoseconds;
             timing.bytes = timing.bytes.saturating_add(*bytes);
+            let operations = task.work(&blocks[number].graph, |_| None).operations.eval(bindings);
+            timing.operations = timing.operations.saturating_add(operations.map_or(0, |count| count.max(0) as u64));
         }
         Ok(())
     }

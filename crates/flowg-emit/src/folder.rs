@@ -90,8 +90,14 @@ impl Emitter for Folder {
         let Output::Path(path) = output else {
             return Err(Error::Stream(io::Error::other(format!("{} is a folder, so it needs a path", self.name()))));
         };
-        let executable =
-            if let Self::Ptx = self { ptx::compile(module, target)? } else { spirv::compile(module, target)? };
+        let executable = if let Self::Ptx = self {
+            ptx::compile(module, target)?
+        } else {
+            // No Vulkan driver promises that layout, and a folder may go to any.
+            let mut target = target.clone();
+            target.mma_layout = false;
+            spirv::compile(module, &target)?
+        };
         Ok(flowg_io::write_folder(path, belongs, |folder| write(&executable, folder))?)
     }
 }

@@ -41,7 +41,12 @@ fn cases(folder: &str) -> Vec<Case> {
     assert!(!paths.is_empty(), "{} has no case", folder.display());
     let case = |path: PathBuf| {
         let text = fs::read_to_string(&path).unwrap();
-        let target = target_named(text.lines().find_map(|line| line.strip_prefix("# target: ")).unwrap_or("portable"));
+        let mut words = text.lines().find_map(|line| line.strip_prefix("# target: ")).unwrap_or("portable").split(' ');
+        let mut target = target_named(words.next().unwrap());
+        target.tuning = words
+            .map(|word| word.split_once('=').unwrap())
+            .map(|(name, n)| (name.into(), n.parse().unwrap()))
+            .collect();
         let module = Module::from_text(&text).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
         Case { path, module, target }
     };

@@ -1,7 +1,7 @@
 //! The attentions that templates take: over a cache, or spelled out as a matmul, elementwise steps, a softmax and
 //! another matmul.
 
-use flowg_ir::{DType, Dim, FunctionGraph, Node, Op, Uses, Value};
+use flowg_ir::{CompareOp, DType, Dim, FunctionGraph, Node, Op, Uses, Value};
 
 use super::is_elementwise;
 use crate::Target;
@@ -20,6 +20,8 @@ pub struct PlainAttention {
     pub steps: Vec<usize>,
     /// The softmax of the last step.
     pub softmax: usize,
+    /// The comparison and the selection that make zeros of its NaNs, as PyTorch's export has them for rows that see no key.
+    pub guard: Option<[usize; 2]>,
 }
 
 /// The attention that ends in the node `last`, if one does.
@@ -32,7 +34,14 @@ pub(crate) fn plain_attention(graph: &FunctionGraph, uses: &Uses, last: usize) -
             |&node: &usize| nodes[node].operands().iter().any(|&x| graph.producer(x).is_some_and(Node::names_state));
         graph.producer_index(value).filter(|node| uses.has_one_user(value) && !reads_state(node))
     };
-    let softmax = private(weights).filter(|&node| *nodes[node].op() == Op::Softmax && weights != values)?;
+    let last_step = private(weights).filter(|_| weights != values)?;
+    let (softmax, guard) = match guarded(graph, uses, last_step) {
+        Some([softmax, comparison]) => (softmax, Some([comparison, last_step])),
+        None => (last_step, None),
+    };
+    if *nodes[softmax].op() != Op::Softmax {
+        return None;
+    }
 
     let suits = |scores: &Node| {
         let [query, keys] = [0, 1].map(|operand| scores.operands()[operand]);
@@ -44,13 +53,15 @@ pub(crate) fn plain_attention(graph: &FunctionGraph, uses: &Uses, last: usize) -
             && shape.last() == graph.ty(values).shape().last()
             && shape.last().is_some_and(takes_width)
             // A matmul that may end one attention does not begin another.
-            && graph.producer(query).is_none_or(|source| *source.op() != Op::Softmax)
+            && graph.producer(query).is_none_or(|source| !matches!(source.op(), Op::Softmax | Op::Select))
     };
     let mut paths = vec![(private(nodes[softmax].operands()[0])?, vec![])];
     loop {
         let (node, mut steps) = paths.pop()?;
         match nodes[node].op() {
-            Op::MatMul { .. } if suits(&nodes[node]) => return Some(PlainAttention { scores: node, steps, softmax }),
+            Op::MatMul { .. } if suits(&nodes[node]) => {
+                return Some(PlainAttention { scores: node, steps, softmax, guard });
+            }
             op if is_elementwise(op) && steps.len() < MAX_STEPS => {
                 steps.push(node);
                 paths.extend(
@@ -60,6 +71,25 @@ pub(crate) fn plain_attention(graph: &FunctionGraph, uses: &Uses, last: usize) -
             _ => {}
         }
     }
+}
+
+/// If a node is `select(x != x, 0, x)` and nothing else needs those: the nodes that give `x` and the comparison.
+fn guarded(graph: &FunctionGraph, uses: &Uses, number: usize) -> Option<[usize; 2]> {
+    let (Op::Select, &[is_nan, zero, x]) = (graph.nodes()[number].op(), graph.nodes()[number].operands()) else {
+        return None;
+    };
+    let [source, comparison] = [graph.producer_index(x)?, graph.producer_index(is_nan)?];
+    let suits = *graph.nodes()[comparison].op() == Op::Compare(CompareOp::Ne)
+        && graph.nodes()[comparison].operands() == [x, x]
+        && graph.uniform(zero)?.as_f64() == 0.0
+        && uses.has_one_user(is_nan)
+        && !uses.is_output(x)
+        && uses.users(x).iter().all(|user| [comparison, number].contains(user))
+        && graph.nodes()[source]
+            .operands()
+            .iter()
+            .all(|&logits| !graph.producer(logits).is_some_and(Node::names_state));
+    suits.then_some([source, comparison])
 }
 
 /// Whether the attention templates take a query and keys of these shapes.
@@ -81,6 +111,8 @@ pub(crate) struct AttentionTiles {
     pub(crate) block: u32,
     /// Features in a head.
     pub(crate) width: u32,
+    /// Scores or sums of a token that pass through workgroup memory at once.
+    pub(crate) strip: u32,
 }
 
 impl AttentionTiles {
@@ -97,12 +129,15 @@ impl AttentionTiles {
             16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes
                 && shape.subgroups * target.subgroup <= target.max_threads
         };
-        let usual = Some(Self { sides, subgroups: 4, block: 2 * n, width }).filter(|usual| suits && fits(usual))?;
+        let usual = Some(Self { sides, subgroups: 4, block: 2 * n, width, strip: 2 * n })
+            .filter(|usual| suits && fits(usual))?;
         // Too few workgroups to fill the device wait for their loads, so smaller ones take longer steps.
         let is_small = work.div_ceil(usual.tokens()) <= target.compute_units / 2 && width <= 4 * n && n == 16;
-        let (subgroups, block) = if is_small { (2, 4 * n) } else { (usual.subgroups, usual.block) };
-        let subgroups = target.tuned("tile_attention.subgroups", subgroups);
-        let tuned = Self { subgroups, block: target.tuned("tile_attention.block", block), ..usual };
+        let is_open = target.has_open_tiles();
+        let subgroups = target.tuned("tile_attention.subgroups", if is_small { 2 } else { usual.subgroups });
+        let block =
+            target.tuned("tile_attention.block", if is_small || is_open && width <= 128 { 4 * n } else { usual.block });
+        let tuned = Self { subgroups, block, strip: if is_open { usual.strip } else { block }, ..usual };
         Some(if fits(&tuned) { tuned } else { usual })
     }
 
@@ -121,7 +156,7 @@ impl AttentionTiles {
 
     /// Vectors from one token's scores to the next one's.
     pub(crate) fn strip_stride(self) -> u32 {
-        self.block / 4 + 1
+        self.strip / 4 + 1
     }
 
     pub(crate) fn strips_len(self) -> u32 {

@@ -21,8 +21,10 @@ use crate::weights::TILE;
 const NARROW: u32 = 256;
 /// What every device allows along an axis of the workgroups, which a matmul's batches or experts take.
 const MOST_GROUPS: i64 = 65_535;
-/// The longest reduction that needs no loop: the window of a pool or of a depthwise convolution.
+/// The longest reduction that needs no loop.
 const UNROLLED: i64 = 9;
+/// The shortest window over channels that is better off as an anchor, with an epilogue and loads that neighbours share.
+const ANCHORED: i64 = 8;
 /// The most operands of a concatenation, each of which is a branch in its kernel.
 pub(crate) const MOST_PARTS: usize = 32;
 
@@ -85,7 +87,9 @@ pub(crate) fn is_routed(graph: &FunctionGraph, node: &Node) -> bool {
 /// The length of the axis that `node` reduces, if that is short enough to be written out as an expression.
 pub(crate) fn unrolled_length(graph: &FunctionGraph, node: &Node) -> Option<u32> {
     let Op::Reduce { axis, .. } = node.op() else { return None };
-    graph.ty(node.operands()[0]).shape()[*axis].as_const().filter(|&len| len <= UNROLLED).map(|len| len as u32)
+    let (len, after) = graph.ty(node.operands()[0]).shape()[*axis..].split_first()?;
+    let is_window = *axis >= 2 && matches!(after, [channels] if channels.as_const() >= Some(8));
+    len.as_const().filter(|&len| len <= UNROLLED && !(is_window && len >= ANCHORED)).map(|len| len as u32)
 }
 
 /// Whether a node is a custom operation that the target runs as its kernel.
@@ -207,9 +211,12 @@ impl Template {
     fn linear(input: &[Dim], columns: &Dim, precision: Precision, target: &Target) -> Self {
         let (_, rows) = input.split_last().expect("a matrix has a last axis");
         let rows = rows.iter().cloned().product();
-        if few(&rows) && target.workgroup_barriers {
+        // Tiles that are filled in registers overtake a matvec sooner.
+        let most = if target.has_open_tiles() { 2 } else { MATVEC_ROWS as u32 };
+        let has_tiles = precision == Precision::Reduced && has_matmul_tiles(target);
+        if few(&rows) && target.workgroup_barriers && (!has_tiles || known(&rows) <= most) {
             Self::Matvec
-        } else if precision == Precision::Reduced && has_matmul_tiles(target) {
+        } else if has_tiles {
             Self::TileMatmul
         } else if is_batch(&rows) && known(columns) <= NARROW && target.subgroup > 1 {
             Self::Matvec

@@ -7,7 +7,7 @@ use crate::Target;
 /// The most rows for which a matmul with weights is done row by row.
 pub(super) const MATVEC_ROWS: i64 = 4;
 /// The most tokens that are taken to be of different sequences, and so attend one by one.
-pub(crate) const BATCH_TOKENS: i64 = 32;
+pub(crate) const BATCH_TOKENS: i64 = 64;
 /// The most lines that are taken for long when nothing is known of their length.
 const FEW_LINES: i64 = 64;
 /// The longest line that one workgroup scans sooner than two passes do.

@@ -1,15 +1,33 @@
-//! Finds the f32 values that all their readers round to f16, and that can therefore be stored compactly.
-//!
-//! A compact value's buffer has two planes of 16-bit elements. The first holds each element as an f16, and is all that
-//! matrix tiles read. Where an element is too large for that, the second holds its exponent and leading bits.
+//! Finds the f32 values that all their readers round to f16, and that can therefore be stored in less room.
 
 use flowg_ir::{DType, FunctionGraph, Op};
 
 use crate::Target;
 use crate::claims::{Template, Views, plain_attention, result_of};
 
-/// By [`Value::index`](flowg_ir::Value::index), whether each value is compact if it is stored.
-pub(crate) fn compact_values(graph: &FunctionGraph, target: &Target) -> Vec<bool> {
+/// How the elements of a value lie in its buffer, row by row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Storage {
+    /// In its own type.
+    Plain,
+    /// In two planes of 16-bit elements. The first holds each element as an f16, and is all that matrix tiles read. Where
+    /// an element is too large for that, the second holds its exponent and leading bits.
+    Compact,
+    /// In the first of those planes alone, since no element is too large.
+    Halves,
+}
+
+/// By [`Value::index`](flowg_ir::Value::index), how each value lies if it is stored, given which of them fit halves.
+pub(crate) fn storage_of_values(graph: &FunctionGraph, fit_halves: &[bool], target: &Target) -> Vec<Storage> {
+    let storage = |(is_rounded, &fits): (bool, &bool)| match (is_rounded, fits) {
+        (false, _) => Storage::Plain,
+        (true, false) => Storage::Compact,
+        (true, true) => Storage::Halves,
+    };
+    rounded_values(graph, target).into_iter().zip(fit_halves).map(storage).collect()
+}
+
+fn rounded_values(graph: &FunctionGraph, target: &Target) -> Vec<bool> {
     let mut compact = vec![false; graph.value_count()];
     if target.matrix.is_none() {
         return compact;

@@ -4,6 +4,7 @@
 //! built around *anchors*, the nodes that need a template's loops. What follows an anchor element by element joins it as
 //! its epilogue. Matmuls of one input with several weights then merge, and a norm of that input may join them too.
 
+mod bounds;
 mod compact;
 mod signature;
 mod storage;
@@ -13,7 +14,8 @@ use std::sync::Arc;
 
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Rope, Value};
 
-pub(crate) use compact::compact_values;
+pub(crate) use bounds::fit_halves;
+pub(crate) use compact::{Storage, storage_of_values};
 pub(crate) use signature::{Form, Signature, Survey};
 
 use crate::Target;
@@ -42,11 +44,14 @@ pub struct Group {
     pub attention: Option<PlainAttention>,
     /// What each element does, if the anchor is a map.
     pub code: Option<Arc<Code>>,
+    /// Whether an f16 is sure to hold the input of its matrix tiles.
+    pub(crate) input_fits: bool,
 }
 
 impl Group {
     fn new(template: Template, anchors: Vec<usize>, sink: Sink) -> Self {
-        Self { template, branches: vec![Branch { anchors, sink }], norm: None, attention: None, code: None }
+        let branches = vec![Branch { anchors, sink }];
+        Self { template, branches, norm: None, attention: None, code: None, input_fits: false }
     }
 
     /// The values whose buffers it writes.
@@ -249,8 +254,13 @@ impl<'a> Fusion<'a> {
     fn attention(&mut self, last: usize) {
         let Some(plain) = plain_attention(self.graph, &self.uses, last) else { return };
         let is_cast = |node: usize| matches!(self.node(node).op(), Op::Cast(flowg_ir::DType::F16));
-        let members =
-            [&[plain.scores, plain.softmax], &plain.steps[..], &self.epilogue(last, is_cast, |_| false)].concat();
+        let members = [
+            &[plain.scores, plain.softmax],
+            &plain.steps[..],
+            plain.guard.as_slice().as_flattened(),
+            &self.epilogue(last, is_cast, |_| false),
+        ]
+        .concat();
         let template = Template::for_plain_attention(self.graph, self.node(last), self.target);
         self.propose(template, vec![last], &members).attention = Some(plain);
     }

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use flowg_ir::{Combiner, FunctionGraph, Op, Type, Value};
 use foldhash::HashMap;
 
-use super::{Group, Sink};
+use super::{Group, Sink, Storage};
 use crate::Target;
 use crate::claims::{Template, result_of};
 use crate::weights::Layout;
@@ -16,17 +16,16 @@ pub(crate) type Signature = Vec<Token>;
 /// How a stored value lies in its buffer.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Form {
-    /// Dense and row-major.
-    Plain,
-    /// As [`compact_values`](super::compact_values) describes.
-    Compact,
+    /// Element after element.
+    Dense(Storage),
     /// As a matrix of weights.
     Packed(Layout),
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Token {
-    Template(Template),
+    /// With [`Group::input_fits`].
+    Template(Template, bool),
     Read(Type, Form),
     Compute(Op, usize),
     /// The value that the token at this position gave.
@@ -57,7 +56,7 @@ impl Survey {
         let mut hasher = DefaultHasher::new();
         (env!("CARGO_PKG_VERSION"), &self.signature, target.subgroup, target.integer_dot).hash(&mut hasher);
         for token in &self.signature {
-            if let Token::Read(ty, Form::Plain | Form::Compact) = token {
+            if let Token::Read(ty, Form::Dense(_)) = token {
                 // The first axis is the one that varies from job to job; a cache's length does not shape a kernel.
                 ty.shape().first().map(|dim| target.guess(dim).checked_ilog2()).hash(&mut hasher);
             }
@@ -66,7 +65,8 @@ impl Survey {
     }
 
     pub(crate) fn of(graph: &FunctionGraph, stored: &[bool], group: &Group, form: impl Fn(Value) -> Form) -> Self {
-        let survey = Self { signature: vec![Token::Template(group.template)], reads: vec![], nodes: vec![] };
+        let signature = vec![Token::Template(group.template, group.input_fits)];
+        let survey = Self { signature, reads: vec![], nodes: vec![] };
         let mut walk = Walk { graph, stored, form, seen: HashMap::default(), survey };
         for branch in &group.branches {
             // In their own order, which the order of the epilogue's operands need not be.

@@ -1,6 +1,6 @@
 //! Decides which of the nodes outside groups are stored, and gives those a group each.
 
-use flowg_ir::{Dim, FunctionGraph, Node, Op, Value};
+use flowg_ir::{BinaryOp, Dim, FunctionGraph, Node, Op, Value};
 
 use super::{Fusion, Group, MAX_NODES, Sink};
 use crate::claims::{MOST_PARTS, Template, is_elementwise, unrolled_length};
@@ -54,6 +54,12 @@ fn reads(fusion: &Fusion<'_>) -> Vec<usize> {
             _ => 1,
         };
         reads[number] = fusion.users_of(number).iter().map(count).sum::<usize>().min(2);
+        // Paths that meet again element by element, as in `x × sigmoid(x)`, share each element.
+        let is_free = |node: usize| fusion.owner[node].is_none() && is_elementwise(fusion.node(node).op());
+        if fusion.users_of(number).len() > 1 && is_free(number) && fusion.epilogue(number, is_free, |_| false).len() > 1
+        {
+            reads[number] = 1;
+        }
     }
     reads
 }
@@ -67,6 +73,47 @@ fn is_read_before(fusion: &Fusion<'_>, number: usize, deadline: usize) -> bool {
         None => fusion.node(user).operands().len() == 1 && user < deadline && is_read_before(fusion, user, deadline),
     };
     fusion.uses.is_view(fusion.node(number)) && fusion.users_of(number).iter().all(is_early)
+}
+
+/// Whether a node only scales a view for an attention, which can do that as it stages its operand.
+fn scales_for_attention(fusion: &Fusion<'_>, number: usize) -> bool {
+    fn ends_in_attention(fusion: &Fusion<'_>, number: usize) -> bool {
+        fusion.users_of(number).iter().all(|&user| match fusion.owner[user] {
+            Some(owner) => {
+                fusion.candidates[owner].as_ref().is_some_and(|candidate| candidate.group.attention.is_some())
+            }
+            None => {
+                matches!(fusion.node(user).op(), Op::Transpose(_) | Op::Reshape(_)) && ends_in_attention(fusion, user)
+            }
+        })
+    }
+    let (Op::Binary(BinaryOp::Mul), &[x, factor]) = (fusion.node(number).op(), fusion.node(number).operands()) else {
+        return false;
+    };
+    fusion.graph.uniform(factor).is_some()
+        && fusion.graph.producer(x).is_some_and(|source| fusion.uses.is_view(source))
+        && ends_in_attention(fusion, number)
+}
+
+/// Whether overlapping windows slide over a value, perhaps once it is padded.
+fn is_under_windows(fusion: &Fusion<'_>, number: usize) -> bool {
+    // Any size that is larger than a window will do for a symbol.
+    let elements = |node| fusion.graph.ty(fusion.result(node)).elements().substitute(|_| Some(64.into())).as_const();
+    fusion.users_of(number).iter().any(|&user| match fusion.node(user).op() {
+        Op::Pad { .. } => is_under_windows(fusion, user),
+        Op::Gather => {
+            fusion.uses.is_view(fusion.node(user)) && elements(user).map(|count| count / 2) >= elements(number)
+        }
+        _ => false,
+    })
+}
+
+/// Whether a node gathers whole vectors of channels from far apart, for windows that would each do so again.
+fn scatters_channels(fusion: &Fusion<'_>, number: usize) -> bool {
+    let channels = fusion.graph.ty(fusion.result(number)).shape().last().and_then(Dim::as_const);
+    matches!(fusion.node(number).op(), Op::Transpose(order) if order.last().is_some_and(|last| last + 1 < order.len()))
+        && channels >= Some(8)
+        && is_under_windows(fusion, number)
 }
 
 pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
@@ -118,7 +165,13 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
             || fusion.users_of(number).iter().any(|&user| needs_memory(fusion.node(user), fusion.result(number)))
             || matches!(node.op(), Op::Concat { .. }) && node.operands().len() == MOST_PARTS
             || size > MAX_NODES
-            || reads[number] > 1 && !fusion.uses.is_view(node) && !is_formula && !is_index && !is_among_scalars;
+            || scatters_channels(fusion, number)
+            || reads[number] > 1
+                && !fusion.uses.is_view(node)
+                && !is_formula
+                && !is_index
+                && !is_among_scalars
+                && !scales_for_attention(fusion, number);
         if !stored[result] {
             sizes[result] = parts;
             continue;

@@ -143,7 +143,7 @@ impl Builder {
         change(self.state.borrow_mut().blocks.last_mut().expect("the outermost block stays open"))
     }
 
-    fn push(&self, stmt: Stmt) {
+    pub(super) fn push(&self, stmt: Stmt) {
         self.in_block(|block| block.stmts.push(stmt));
     }
 
@@ -185,6 +185,11 @@ impl Builder {
         (self.state.borrow_mut().blocks.pop().expect("pushed above").stmts, result)
     }
 
+    /// What `write` finds out by writing code, which is dropped.
+    pub(crate) fn aside<T>(&self, write: impl FnOnce() -> T) -> T {
+        self.block(write).1
+    }
+
     /// `if condition { body }`.
     pub(crate) fn when(&self, condition: Val<'_>, body: impl FnOnce()) {
         match condition.as_constant() {
@@ -192,6 +197,15 @@ impl Builder {
             Some(_) => body(),
             None => self.push(Stmt::If(condition.id, self.block(body).0)),
         }
+    }
+
+    /// What `load` gives if `condition` holds, and else zeros. Assemblers bring loads and their uses together, unless
+    /// each is in a branch of its own.
+    pub(crate) fn prefetch<'k>(&'k self, condition: Val<'k>, load: impl Fn() -> Vec<Val<'k>>) -> Vec<Val<'k>> {
+        let types: Vec<_> = self.aside(|| load().into_iter().map(Val::ty).collect());
+        let vars: Vec<_> = types.into_iter().map(|ty| self.var(self.constant(ty, 0))).collect();
+        self.when(condition, || vars.iter().zip(load()).for_each(|(var, value)| var.set(value)));
+        vars.into_iter().map(Var::get).collect()
     }
 
     /// `while condition() { body }`.
@@ -218,6 +232,12 @@ impl Builder {
                 );
             }
         }
+    }
+
+    /// As [`Self::repeat`], with `len` steps to an iteration.
+    pub(crate) fn repeat_unrolled<'k>(&'k self, count: u32, len: u32, mut step: impl FnMut(Index<'k>)) {
+        self.repeat(count / len, |round| (0..len).for_each(|i| step(round * len + i)));
+        (count - count % len..count).for_each(|i| step(self.index(i)));
     }
 
     /// Shares the tasks `0..count` out among the workgroup's threads, in straight-line code if they are few.
@@ -337,8 +357,8 @@ impl<'k> Var<'k> {
 /// An array in workgroup memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Shared<'k> {
-    k: &'k Builder,
-    number: usize,
+    pub(super) k: &'k Builder,
+    pub(super) number: usize,
     ty: Ty,
 }
 
@@ -376,9 +396,15 @@ impl<'k> Shared<'k> {
     }
 
     /// See [`GroupMatMul`].
-    pub(crate) fn start_matmul(self, sums: &[Var<'k>], operands: [Index<'k>; 2], stride: u32, depth: u32) {
+    pub(crate) fn start_matmul(
+        self,
+        sums: &[Var<'k>],
+        operands: [Index<'k>; 2],
+        [stride, pitch]: [u32; 2],
+        depth: u32,
+    ) {
         let (sums, operands) = (sums.iter().map(|sum| sum.number).collect(), operands.map(|start| start.val().id));
-        self.k.push(Stmt::StartMatMul(GroupMatMul { sums, shared: self.number, operands, stride, depth }));
+        self.k.push(Stmt::StartMatMul(GroupMatMul { sums, shared: self.number, operands, stride, pitch, depth }));
     }
 
     pub(crate) fn set_rows(self, index: Index<'k>, stride: u32, tile: Val<'k>) {

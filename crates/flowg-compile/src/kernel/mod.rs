@@ -7,6 +7,7 @@
 //! need them; a kernel uses none that its [`Target`](crate::Target) does not list.
 
 mod build;
+mod copy;
 mod fold;
 mod index;
 mod lanes;
@@ -108,6 +109,11 @@ pub enum Ty {
     /// One to four components; one is a scalar.
     Vector(Elem, u32),
     /// A tile of rows × columns that the invocations of a subgroup hold together.
+    ///
+    /// Which lane holds what is known only with [`mma_layout`](crate::Target::mma_layout). A tile is then four blocks of
+    /// 8 by 8, in each of which lane `l` has elements `2 (l % 4)` and the next of row `l / 4`, or for [`Role::B`] of that
+    /// column. Blocks go down, then across. `Compose` takes a lane's eight sums or its four words of two halves, and
+    /// `Extract` gives a sum.
     Matrix(Role, u32, u32),
 }
 
@@ -267,21 +273,39 @@ pub const GROUP_ROWS: u32 = 64;
 
 /// `sums += a × bᵀ` by four neighbouring subgroups, on f16 operands in a workgroup array of vectors of eight.
 ///
-/// An operand lies in blocks of 64 elements of the depth. In each, line `i` has its `j`-th vector at `8i + (j ^ i % 8)`,
-/// which spreads both lines and vectors over the banks. Each subgroup gets the next 16 of `a`'s lines, and a tile for
-/// every 16 of `b`'s.
+/// The operands lie in blocks of 64 elements of the depth. In each, line `i` of `a` has its `j`-th vector at
+/// `8i + (j ^ i % 8)`, which spreads both lines and vectors over the banks, and line `i` of `b` at `i + j × pitch`. Both
+/// keep together what lies together in a buffer, as copies need. Each subgroup gets the next 16 of `a`'s lines, and a tile
+/// for every 16 of `b`'s.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupMatMul {
     /// The variables of the tiles.
     pub sums: Vec<usize>,
     /// The array, which is the kernel's first.
     pub shared: usize,
-    /// Where `a` and `b` start: multiples of 64.
+    /// Where `a` and `b` start: a multiple of 64, and one of 8.
     pub operands: [Id; 2],
     /// From one block to the next.
     pub stride: u32,
+    /// From one vector of a line of `b` to the next.
+    pub pitch: u32,
     /// The elements in a line: a multiple of 64.
     pub depth: u32,
+}
+
+/// One, two or four words on their way from a buffer to a workgroup array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AsyncCopy {
+    /// The array, whose elements say how many.
+    pub shared: usize,
+    /// The index there.
+    pub to: Id,
+    /// The buffer, which the kernel only reads.
+    pub buffer: usize,
+    /// The index there.
+    pub from: Id,
+    /// Unless it holds, zeros arrive.
+    pub condition: Id,
 }
 
 /// The definition of a value.
@@ -339,6 +363,10 @@ pub enum Stmt {
     StartMatMul(GroupMatMul),
     /// Waits until at most this many of the latest are still under way.
     AwaitMatMuls(u32),
+    /// It goes on in the background. Other threads see the words after it is awaited, and then a barrier.
+    StartCopy(AsyncCopy),
+    /// Makes a batch of the copies since the last such statement, and waits until at most this many are under way.
+    AwaitCopies(u32),
     If(Id, Vec<Stmt>),
     /// Runs `head`, then `body` and round again while the condition that `head` defines holds.
     While {

@@ -32,7 +32,8 @@ fn sweep(block: &mut Vec<Stmt>, used: &mut [bool]) {
                 vec![]
             }
             Stmt::StartMatMul(matmul) => matmul.operands.into(),
-            Stmt::Barrier(_) | Stmt::AwaitMatMuls(_) => vec![],
+            Stmt::StartCopy(copy) => vec![copy.to, copy.from, copy.condition],
+            Stmt::Barrier(_) | Stmt::AwaitMatMuls(_) | Stmt::AwaitCopies(_) => vec![],
         };
         for id in operands {
             used[id.0 as usize] = true;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use super::{Atomic, Builtin, Elem, Expr, GroupMatMul, Id, Kernel, Memory, Stmt, Tile, Ty};
+use super::{AsyncCopy, Atomic, Builtin, Elem, Expr, GroupMatMul, Id, Kernel, Memory, Stmt, Tile, Ty};
 
 fn lower(name: impl fmt::Debug) -> String {
     let mut text = String::new();
@@ -89,12 +89,17 @@ impl Printer<'_, '_> {
                 self.line(&format!("{memory}[{}] = {}", self.name(index), self.name(value)))
             }
             Stmt::StoreTile(tile, value) => self.line(&format!("{} = {}", self.tile(tile), self.name(value))),
-            Stmt::StartMatMul(GroupMatMul { ref sums, shared, operands, stride, depth }) => {
+            Stmt::StartMatMul(GroupMatMul { ref sums, shared, operands, stride, pitch, depth }) => {
                 let [a, b] = operands.map(|start| format!("shared{shared}[{}]", self.name(start)));
                 let sums = sums.iter().map(|sum| format!("var{sum}")).collect::<Vec<_>>().join(", ");
-                self.line(&format!("start {sums} += matmul({a}, {b}, stride {stride}, depth {depth})"))
+                self.line(&format!("start {sums} += matmul({a}, {b}, stride {stride}, pitch {pitch}, depth {depth})"))
             }
             Stmt::AwaitMatMuls(pending) => self.line(&format!("await all matmuls but {pending}")),
+            Stmt::StartCopy(AsyncCopy { shared, to, buffer, from, condition }) => {
+                let [to, from, condition] = [to, from, condition].map(|id| self.name(id));
+                self.line(&format!("start shared{shared}[{to}] = select({condition}, buffer{buffer}[{from}], 0)"))
+            }
+            Stmt::AwaitCopies(pending) => self.line(&format!("await all batches of copies but {pending}")),
             Stmt::If(condition, ref body) => {
                 self.line(&format!("if {} {{", self.name(condition)))?;
                 self.block(body)?;

@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use super::{Binary, Builder, Expr, Id, Index, Ty, Unary};
+use super::{Binary, Builder, Expr, Id, Index, Role, Ty, Unary};
 
 /// A value in the kernel being written.
 #[derive(Clone, Copy)]
@@ -191,6 +191,16 @@ impl<'k> Val<'k> {
         (0..self.ty().lanes()).map(move |lane| self.lane(lane))
     }
 
+    /// This lane's sums of a tile. See [`Ty::Matrix`].
+    pub(crate) fn sums(self) -> [Self; 8] {
+        std::array::from_fn(|i| self.k.pure(Ty::F32, Expr::Extract(self.id, i as u32)))
+    }
+
+    /// The tile of which this lane has these sums, or words of two halves.
+    pub(crate) fn tile(role: Role, parts: &[Self]) -> Self {
+        parts[0].k.pure(Ty::Matrix(role, 16, 16), Expr::Compose(parts.iter().map(|part| part.id).collect()))
+    }
+
     /// A word of two halves, this one low.
     pub(crate) fn pack_halves(self, high: Self) -> Self {
         if let (Expr::Select(condition, a, b), Expr::Select(same, c, d)) = (self.definition(), high.definition())
@@ -198,6 +208,9 @@ impl<'k> Val<'k> {
         {
             let [condition, a, b, c, d] = [condition, a, b, c, d].map(|id| Self::new(self.k, id));
             return condition.select(a.pack_halves(c), b.pack_halves(d));
+        }
+        if [self, high].iter().all(|half| half.as_constant() == Some(0)) {
+            return self.k.u32(0);
         }
         let pair = self.k.vector(&[self.before_rounding(), high.before_rounding()]);
         match pair.definition() {

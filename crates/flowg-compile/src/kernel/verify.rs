@@ -94,6 +94,12 @@ impl Verifier<'_> {
                     (1..=16).contains(&matmul.sums.len()) && matmul.depth.is_multiple_of(64) && matmul.shared == 0;
                 require(suits && matmul.sums.iter().all(is_tile), "it is no matmul of whole tiles")
             }
+            Stmt::StartCopy(copy) => {
+                let (ty, _) = *self.kernel.shared.get(copy.shared).ok_or("there is no such array")?;
+                self.access(Memory::Shared(copy.shared), copy.to, ty, true)?;
+                self.access(Memory::Buffer(copy.buffer), copy.from, ty, false)?;
+                require(self.ty(copy.condition)? == Ty::BOOL, "a condition is a truth value")
+            }
             _ => Ok(()),
         }
     }
@@ -144,8 +150,15 @@ impl Verifier<'_> {
             }
             Expr::Compose(ref parts) => {
                 let types = parts.iter().map(|&part| self.ty(part)).collect::<Checked<Vec<_>>>()?;
-                (2..=4).contains(&parts.len()) && types == vec![Ty::Vector(ty.elem(), 1); ty.lanes() as usize]
+                match ty {
+                    Ty::Vector(elem, lanes) => {
+                        (2..=4).contains(&lanes) && types == vec![Ty::Vector(elem, 1); lanes as usize]
+                    }
+                    Ty::Matrix(Role::Sum, 16, 16) => types == [Ty::F32; 8],
+                    Ty::Matrix(_, rows, columns) => [rows, columns] == [16; 2] && types == [Ty::U32; 4],
+                }
             }
+            Expr::Extract(a, lane) if self.ty(a)? == Ty::Matrix(Role::Sum, 16, 16) => lane < 8 && ty == Ty::F32,
             Expr::Extract(a, lane) => lane < self.ty(a)?.lanes() && ty == Ty::Vector(self.ty(a)?.elem(), 1),
             Expr::ShuffleXor(a, _) => self.ty(a)? == ty,
             Expr::Get(variable) => self.variable(variable)? == ty,

@@ -135,7 +135,7 @@ impl<'a> Lowering<'a> {
         k.packs = target.vector_unit;
         let leaf = |(&value, buffer): (&Value, usize)| {
             let layout = constant_of(graph, value).and_then(|id| self.layouts.get(&id));
-            (value, Leaf { buffer, layout, is_compact: block.compact[value.index()] })
+            (value, Leaf { buffer, layout, storage: block.storage[value.index()] })
         };
         let reads = survey.reads.iter().zip(0..).map(leaf).collect();
         let writes = destinations.iter().zip(survey.reads.len()..).map(leaf).collect();
@@ -221,8 +221,7 @@ impl<'a> Lowering<'a> {
         let mut previous = arguments.is_none().then_some(0);
         let form = |value: Value| match constant_of(graph, value).and_then(|id| self.layouts.get(&id)) {
             Some(layout) => Form::Packed(layout.clone()),
-            None if block.compact[value.index()] => Form::Compact,
-            None => Form::Plain,
+            None => Form::Dense(block.storage[value.index()]),
         };
         let surveys: Vec<_> =
             block.tasks.par_iter().map(|task| Survey::of(graph, &stored, &task.group, form)).collect();

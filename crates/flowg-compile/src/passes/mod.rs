@@ -3,6 +3,7 @@
 mod canonicalize;
 mod concat;
 mod decompose;
+mod images;
 mod ownership;
 mod reductions;
 
@@ -10,6 +11,9 @@ use flowg_ir::passes::{FoldConstants, Pass, PassManager, cse, dce, from_fn, sink
 use flowg_ir::{FunctionGraph, Module, Result};
 
 use crate::Target;
+
+/// The most elements of a constant that folding reads. Importers have folded what is larger, or left it on purpose.
+const MOST_FOLDED: usize = 1 << 20;
 
 type ForTarget = fn(&mut Module, &FunctionGraph, &Target) -> Result<FunctionGraph>;
 
@@ -25,10 +29,12 @@ pub fn on_functions(target: &Target) -> PassManager<'_> {
 /// The passes over each straight block. They leave only what templates take, with nothing dead or computed twice.
 pub fn on_blocks(target: &Target) -> PassManager<'_> {
     PassManager::new()
+        .with(from_fn("canonicalize", canonicalize::canonicalize))
+        .with(for_target("channels-last", images::channels_last, target))
         .with(for_target("decompose", decompose::unclaimed, target))
         .with(from_fn("sink-dequantization", sink_dequantization))
         .with(from_fn("split-concat", concat::split))
-        .with(FoldConstants::up_to(0))
+        .with(FoldConstants::up_to(MOST_FOLDED))
         .with(from_fn("canonicalize", canonicalize::canonicalize))
         .with(from_fn("cse", cse))
         .with(for_target("lower-sorts", decompose::sorts, target))

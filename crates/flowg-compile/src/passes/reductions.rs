@@ -4,7 +4,8 @@ use flowg_ir::{Dim, FunctionGraph, Module, Node, Op, Result, rewrite};
 
 use crate::Target;
 
-/// The threads of the first step for each compute unit, and the fewest elements that repay the second for each of those.
+/// The most threads of the first step for each compute unit, and the fewest elements for each thread. Fewer elements than
+/// such threads do not repay the second step.
 const THREADS: u32 = 2048;
 const LEAST_EACH: u32 = 8;
 
@@ -14,9 +15,10 @@ fn rows_left(graph: &FunctionGraph, node: &Node, target: &Target) -> Option<u32>
     let (ty, wanted) = (graph.ty(node.operands()[0]), THREADS * target.compute_units);
     let (width, columns) =
         (target.guess(&ty.shape()[axis + 1..].iter().product()), graph.ty(node.results()[0]).elements());
-    let rows = 1 << (wanted / target.guess(&columns).max(1)).checked_ilog2()?;
+    let (len, columns) = (target.guess(&ty.shape()[axis]), target.guess(&columns).max(1));
+    let rows: u32 = 1 << (wanted / columns).min(len / LEAST_EACH).checked_ilog2()?;
     let is_exact = ty.dtype().bytes() >= 4 || !ty.dtype().is_float();
-    (width > 1 && rows >= 16 && is_exact && target.guess(&ty.shape()[axis]) / rows >= LEAST_EACH).then_some(rows)
+    (width > 1 && rows >= 16 && is_exact && len.saturating_mul(columns) >= wanted).then_some(rows)
 }
 
 pub(super) fn split(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {

@@ -10,7 +10,7 @@ use super::flatten::{Flow, flatten, has_control};
 use super::levels::{Lifetime, levels, share_buffers};
 use super::{Block, Exit, Group, Observer, Routine, Schedule, Task, Template, natural, result_of};
 use crate::element::scalarize;
-use crate::fuse::{Form, Survey, compact_values, fuse};
+use crate::fuse::{Form, Storage, Survey, fit_halves, fuse, storage_of_values};
 use crate::{Buffer, Effects, Error, Port, Region, Target, error, passes};
 
 /// The steps between the passes on functions and those on blocks, which change a function's ports.
@@ -123,7 +123,12 @@ impl<'a> Planner<'a> {
     }
 
     /// The tasks of a block whose levels start at `first`, and the places of its values.
-    fn tasks(&mut self, graph: &FunctionGraph, first: usize) -> Result<(Vec<Task>, Vec<Option<Place>>), Error> {
+    fn tasks(
+        &mut self,
+        graph: &FunctionGraph,
+        fit_halves: &[bool],
+        first: usize,
+    ) -> Result<(Vec<Task>, Vec<Option<Place>>), Error> {
         let (mut groups, stored) = fuse(graph, self.target);
         groups.retain(|group| !writes_nothing(graph, group));
         let places = self.places(graph, &stored);
@@ -137,7 +142,9 @@ impl<'a> Planner<'a> {
                 let refuse = |cause| Error::Unsupported(vec![format!("{}: {cause}", error::place(graph, number))]);
                 group.code = Some(scalarize(&self.schedule.module, node.op(), &types).map_err(refuse)?.into());
             }
-            let survey = Survey::of(graph, &stored, &group, |_| Form::Plain);
+            group.input_fits = group.template == Template::TileMatmul
+                && fit_halves[graph.nodes()[group.branches[0].anchors[0]].operands()[0].index()];
+            let survey = Survey::of(graph, &stored, &group, |_| Form::Dense(Storage::Plain));
             let writes = group.destinations(graph).iter().map(place).collect();
             accesses.push((survey.reads.iter().map(place).collect(), writes));
             let name = task_name(graph, &group, &survey.nodes);
@@ -183,7 +190,8 @@ impl<'a> Planner<'a> {
         let mut passes = passes::on_blocks(self.target).after_each(self.observer);
         for (number, (graph, exit)) in given.iter().enumerate() {
             let simplified = passes.run_on(&mut self.schedule.module, graph)?;
-            let (tasks, block_places) = self.tasks(&simplified, starts[number])?;
+            let fit_halves = fit_halves(&self.schedule.module, &simplified, self.target);
+            let (tasks, block_places) = self.tasks(&simplified, &fit_halves, starts[number])?;
             let end = tasks.last().map_or(starts[number], |task| task.level + 1);
             if let Exit::Branch { flag: slot, .. } | Exit::Measure { count: slot, .. } = *exit {
                 let place = self.slot(slot);
@@ -191,7 +199,7 @@ impl<'a> Planner<'a> {
             }
             let required = conditions([*graph, &simplified], of_any_device)?;
             routine.blocks.push(Block {
-                compact: compact_values(&simplified, self.target),
+                storage: storage_of_values(&simplified, &fit_halves, self.target),
                 graph: simplified,
                 buffers: vec![],
                 tasks,

@@ -21,6 +21,7 @@ pub(crate) use memory::bytes;
 pub use work::{Work, operations};
 
 pub use crate::claims::{PlainAttention, Template, result_of};
+use crate::fuse::Storage;
 pub use crate::fuse::{Branch, Group, Sink};
 use crate::{Buffer, Condition, Effects, Error, Port, Target};
 
@@ -66,8 +67,8 @@ pub struct Block {
     pub graph: FunctionGraph,
     /// By [`Value::index`], the buffer of each stored value. Any other is computed inside the groups that use it.
     pub buffers: Vec<Option<usize>>,
-    /// By [`Value::index`], whether matrix tiles read each value as f16, if it is stored.
-    pub(crate) compact: Vec<bool>,
+    /// By [`Value::index`], how each value lies if it is stored.
+    pub(crate) storage: Vec<Storage>,
     /// In running order.
     pub tasks: Vec<Task>,
     /// What must hold of the sizes before it starts. Until then, its sizes may be negative.
@@ -145,7 +146,9 @@ pub type Observer<'a> = dyn Fn(&str, &Module, &FunctionGraph) + 'a;
 pub fn pass_names() -> Vec<String> {
     let target = Target::portable();
     let (early, late) = (crate::passes::on_functions(&target), crate::passes::on_blocks(&target));
-    early.names().chain([memory::EXPOSE_EFFECTS, memory::FLATTEN]).chain(late.names()).map(Into::into).collect()
+    let mut seen = std::collections::HashSet::new();
+    let all = early.names().chain([memory::EXPOSE_EFFECTS, memory::FLATTEN]).chain(late.names());
+    all.filter(|&name| seen.insert(name)).map(Into::into).collect()
 }
 
 /// Runs the passes on every function, then fuses and orders it.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{Block, Exit, Routine, Schedule, Task};
+use crate::fuse::Storage;
 use crate::plan::{write_buffers, write_ports};
 
 impl fmt::Display for Schedule {
@@ -38,7 +39,11 @@ fn write_routine(f: &mut fmt::Formatter<'_>, routine: &Routine) -> fmt::Result {
 fn write_task(f: &mut fmt::Formatter<'_>, block: &Block, task: &Task) -> fmt::Result {
     let buffers = |values: &[flowg_ir::Value]| {
         let name = |value: &flowg_ir::Value| {
-            let form = if block.compact[value.index()] { " compact" } else { "" };
+            let form = match block.storage[value.index()] {
+                Storage::Plain => "",
+                Storage::Compact => " compact",
+                Storage::Halves => " halves",
+            };
             Some(format!("b{}{form}", block.buffers[value.index()]?))
         };
         values.iter().filter_map(name).collect::<Vec<_>>().join(", ")

@@ -179,7 +179,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             Partial::merge(p, &(0..parts).map(read).collect::<Vec<_>>(), &[])
         };
         let finish = |head: Index<'k>, features: &[Index<'k>], whole: Partial<Val<'k>>| {
-            p.finish([token, first_head + head, features[0]], whole.sums[1..].iter().copied(), whole.sums[0]);
+            let (at, total) = ([token, first_head + head, features[0]], whole.sums[0]);
+            p.finish(at, whole.sums[1..].iter().copied(), total, |mean| p.is_zeroed(total).select(k.f32(0.0), mean));
         };
         k.when(active.lt(2), || each_pair(&|head, features| finish(head, features, of_workgroup(head, features))));
 

@@ -1,4 +1,4 @@
-//! Reads and writes an f32 value that is [stored compactly](crate::fuse::compact_values).
+//! Reads and writes an f32 value that is [stored compactly](crate::fuse::Storage::Compact).
 
 use flowg_ir::DType;
 

@@ -28,6 +28,14 @@ pub(super) fn remainder<'k>(a: Val<'k>, b: Val<'k>, c: Val<'k>) -> Val<'k> {
     halves(b).into_iter().fold(a, |rest, b| halves(c).into_iter().fold(rest, |rest, c| (-b).mul_add(c, rest)))
 }
 
+/// The nearest integer, halves to even. Lavapipe's own instruction leaves numbers past 2²⁴ as they are.
+pub(super) fn round(x: Val<'_>) -> Val<'_> {
+    let whole = x.abs().unary(Unary::Floor);
+    let (rest, is_odd) = (x.abs() - whole, (whole * 0.5).unary(Unary::Floor).ne(whole * 0.5));
+    let nearest = (rest.gt(0.5) | rest.eq(0.5) & is_odd).select(whole + 1.0, whole);
+    (nearest.bits(Ty::U64) | x.bits(Ty::U64) >> 63 << 63).bits(Ty::F64)
+}
+
 /// 2 to the power of an i32 from -1022 to 1023.
 fn power_of_two(n: Val<'_>) -> Val<'_> {
     Val::join(Ty::U64, n.k.u32(0), (n + 1023).bits(Ty::U32) << 20).bits(Ty::F64)

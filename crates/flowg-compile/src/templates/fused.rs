@@ -10,7 +10,7 @@ use super::packed::{LEVEL_PAIRS, Packed};
 use super::{known, run_length, scalar};
 use crate::Target;
 use crate::claims::result_of;
-use crate::fuse::{Branch, Group, Sink};
+use crate::fuse::{Branch, Group, Sink, Storage};
 use crate::kernel::{Builder, Index, Scope, Shared, Ty, Val, View};
 use crate::weights::Layout;
 
@@ -22,7 +22,7 @@ const WORD: i64 = 1 << 32;
 pub(crate) struct Leaf<'a> {
     pub(crate) buffer: usize,
     pub(crate) layout: Option<&'a Layout>,
-    pub(crate) is_compact: bool,
+    pub(crate) storage: Storage,
 }
 
 /// One group on its way to becoming a kernel.
@@ -139,12 +139,14 @@ impl<'k> Fused<'k> {
         if let Some(constant) = dim.as_const() {
             return self.k.index(constant as u32);
         }
-        let mut scalars = self.scalars.borrow_mut();
+        // A factor that is left out of the argument tells which accesses are aligned.
+        let (mut scalars, factor) = (self.scalars.borrow_mut(), run_length(dim, 8));
+        let dim = &dim.floor_div(&factor.into());
         let number = scalars.iter().position(|known| known == dim).unwrap_or_else(|| {
             scalars.push(dim.clone());
             scalars.len() - 1
         });
-        self.k.argument(number).index()
+        self.k.argument(number).index() * factor
     }
 
     pub(super) fn flatten(&self, shape: &[Dim], at: &[Index<'k>]) -> Index<'k> {
@@ -163,9 +165,15 @@ impl<'k> Fused<'k> {
     }
 
     /// The coordinates in shape `to` of the element at `at` in shape `from`.
-    fn reshape(&self, from: &[Dim], to: &[Dim], at: &[Index<'k>]) -> Vec<Index<'k>> {
+    pub(super) fn reshape(&self, from: &[Dim], to: &[Dim], at: &[Index<'k>]) -> Vec<Index<'k>> {
         let kept = from.iter().zip(to).take_while(|(a, b)| a == b).count();
         [&at[..kept], &self.unflatten(&to[kept..], self.flatten(&from[kept..], &at[kept..]))].concat()
+    }
+
+    /// The coordinates in shape `from` of the element that a broadcast puts at `at`.
+    pub(super) fn unbroadcast(&self, from: &[Dim], at: &[Index<'k>]) -> Vec<Index<'k>> {
+        let kept = |(dim, &i): (&Dim, _)| if dim.as_const() == Some(1) { self.k.index(0) } else { i };
+        from.iter().zip(&at[at.len() - from.len()..]).map(kept).collect()
     }
 
     /// One element of `value`. The coordinates must lie inside its shape.
@@ -183,11 +191,11 @@ impl<'k> Fused<'k> {
                 let (&column, row) = at.split_last().expect("a packed constant has a last axis");
                 Packed { k: self.k, layout, buffer, levels: None }.element(self.flatten(self.shape(value), row), column)
             }
-            Some(leaf) if leaf.is_compact => {
+            Some(leaf) if leaf.storage == Storage::Compact => {
                 let (planes, position) = (self.compact(leaf, value), self.flatten(self.shape(value), at));
                 if self.is_rounding.get() { planes.rounded(position) } else { planes.get(position) }
             }
-            Some(leaf) => self.view(leaf.buffer, value).get(self.flatten(self.shape(value), at)),
+            Some(leaf) => self.view(leaf, value).get(self.flatten(self.shape(value), at)),
             None => self.compute(self.graph.producer(value).expect("inputs lie in buffers"), at),
         })
     }
@@ -234,17 +242,20 @@ impl<'k> Fused<'k> {
 
     /// An element of an integer tensor, brought into the range of an axis of this size.
     pub(super) fn clamped(&self, indices: Value, at: &[Index<'k>], size: &Dim) -> Index<'k> {
-        let index = self.at(indices, at);
-        index.max(0).position().index().clamp(self.dim(size))
+        match self.affine(indices, at).filter(|(_, most)| (size - most).lower_bound() > Some(0)) {
+            Some((index, _)) => index,
+            None => self.at(indices, at).max(0).position().index().clamp(self.dim(size)),
+        }
     }
 
-    fn view(&self, buffer: usize, value: Value) -> View<'k> {
-        View::new(self.k, buffer, self.graph.ty(value).dtype())
+    fn view(&self, leaf: &Leaf<'k>, value: Value) -> View<'k> {
+        let dtype = if leaf.storage == Storage::Halves { DType::F16 } else { self.graph.ty(value).dtype() };
+        View::new(self.k, leaf.buffer, dtype)
     }
 
     /// The buffer of a value that the group writes.
     pub(super) fn result(&self, value: Value) -> View<'k> {
-        self.view(self.writes[&value].buffer, value)
+        self.view(&self.writes[&value], value)
     }
 
     pub(super) fn dim_value(&self, dim: &Dim, dtype: DType) -> Val<'k> {
@@ -268,11 +279,7 @@ impl<'k> Fused<'k> {
             Op::Clock => k.clock(),
             Op::Iota { axis, .. } => scalar::cast(at[*axis].val(), dtype),
             Op::Reshape(to) => self.at(operands[0], &self.reshape(to, self.shape(operands[0]), at)),
-            Op::Broadcast(_) => {
-                let from = self.shape(operands[0]);
-                let kept = |(dim, &i): (&Dim, _)| if dim.as_const() == Some(1) { k.index(0) } else { i };
-                self.at(operands[0], &from.iter().zip(&at[at.len() - from.len()..]).map(kept).collect::<Vec<_>>())
-            }
+            Op::Broadcast(_) => self.at(operands[0], &self.unbroadcast(self.shape(operands[0]), at)),
             Op::Transpose(order) => {
                 let mut from = at.to_vec();
                 order.iter().zip(at).for_each(|(&axis, &i)| from[axis] = i);
@@ -430,7 +437,7 @@ impl<'k> Fused<'k> {
                     places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).unzip();
                 let elements: Vec<_> = positions.into_iter().zip(self.k.together(values)).collect();
                 match &self.writes[&destination] {
-                    leaf if leaf.is_compact => self.compact(leaf, destination).set(&elements),
+                    leaf if leaf.storage == Storage::Compact => self.compact(leaf, destination).set(&elements),
                     _ => view.set(&elements),
                 }
             }

@@ -1,5 +1,6 @@
 //! The kernel templates. Each writes the loops of one kind of group and leaves what is fused around them to [`Fused`].
 
+mod affine;
 mod attention;
 mod compact;
 mod double;
@@ -24,6 +25,7 @@ mod tally;
 mod tile_attention;
 mod tile_matmul;
 mod trig;
+mod window;
 
 use flowg_ir::{Dim, FunctionGraph};
 
@@ -75,6 +77,7 @@ pub(crate) fn write(fused: &Fused<'_>) -> Launch {
     match fused.group.template {
         Template::Map => tally::write(fused).unwrap_or_else(|| map::write(fused)),
         Template::Each => each::write(fused),
+        Template::Reduce if window::applies(fused) => window::write(fused),
         Template::Reduce => reduce::write(fused),
         Template::Scan => line::scan(fused),
         Template::Sort if rank::applies(fused) => rank::write(fused),
@@ -94,7 +97,8 @@ pub(crate) fn write(fused: &Fused<'_>) -> Launch {
 
 /// The largest power of two, up to `limit`, that is known to divide `dim`.
 fn run_length(dim: &Dim, limit: u32) -> u32 {
-    dim.as_const().map_or(1, |n| 1 << n.trailing_zeros().min(limit.ilog2()))
+    let divides = |run: &u32| dim.floor_div(&(*run).into()) * i64::from(*run) == *dim;
+    (1..=limit.ilog2()).rev().map(|power| 1 << power).find(divides).unwrap_or(1)
 }
 
 /// The workgroup size called `name`, within what the target allows.

@@ -3,7 +3,7 @@
 use flowg_ir::{DType, Field, FieldKind};
 
 use crate::kernel::{Builder, Index, Shared, Ty, Val};
-use crate::weights::{Coded, Format, Layout, QUAD_ORDER, TILE, UNIT};
+use crate::weights::{Coded, Format, Layout, Plane, QUAD_ORDER, TILE, UNIT};
 
 /// Entries in [`Packed::levels`].
 pub(crate) const LEVEL_PAIRS: u32 = 256;
@@ -31,17 +31,25 @@ impl<'k> Packed<'k> {
         (row / TILE).clamp(self.layout.rows.div_ceil(TILE)) * TILE + row % TILE
     }
 
-    pub(crate) fn fetch(self, row: Index<'k>, unit: Index<'k>) -> Unit<'k> {
+    /// The loads of a unit: a vector from each plane.
+    pub(crate) fn entries(self, row: Index<'k>, unit: Index<'k>) -> Vec<Val<'k>> {
         let (tile, lane) = row.div_rem(TILE);
-        let mut words = Vec::new();
-        for plane in &self.layout.planes {
+        let load = |plane: &Plane| {
             let entry = tile * (self.layout.tile_bytes / plane.bytes) + plane.start / plane.bytes;
             let entry = entry + unit / plane.span * TILE + lane;
             // Two rows share the word of a two-byte entry.
-            let index = if plane.bytes == 2 { entry / 2 } else { entry };
-            words.extend(self.k.load(self.buffer, plane.bytes.div_ceil(4), index).lanes());
-        }
-        Unit { matrix: self, row, words }
+            self.k.load(self.buffer, plane.bytes.div_ceil(4), if plane.bytes == 2 { entry / 2 } else { entry })
+        };
+        self.layout.planes.iter().map(load).collect()
+    }
+
+    /// The unit whose [entries](Self::entries) come next.
+    pub(crate) fn unit(self, row: Index<'k>, entries: &mut impl Iterator<Item = Val<'k>>) -> Unit<'k> {
+        Unit { matrix: self, row, words: entries.take(self.layout.planes.len()).flat_map(Val::lanes).collect() }
+    }
+
+    pub(crate) fn fetch(self, row: Index<'k>, unit: Index<'k>) -> Unit<'k> {
+        self.unit(row, &mut self.entries(row, unit).into_iter())
     }
 
     pub(crate) fn element(self, row: Index<'k>, column: Index<'k>) -> Val<'k> {
@@ -167,18 +175,28 @@ impl<'k> Unit<'k> {
     }
 
     /// Elements `2 × pair` and the next as a word of two halves. Needs f16 arithmetic.
-    pub(crate) fn halves(&self, pair: u32) -> Val<'k> {
+    ///
+    /// With `spares_shifts`, high nibbles are scaled where they lie, which saves instructions and takes registers.
+    pub(crate) fn halves(&self, pair: u32, spares_shifts: bool) -> Val<'k> {
         if !self.matrix.layout.has_byte_codes() || self.zero().abs() > 1024.0 {
             return self.element(2 * pair).pack_halves(self.element(2 * pair + 1));
         }
         let both = |value: Val<'k>| value.pack_halves(value).bits(Ty::F16X2);
         let Affine { zero, scale, offset } = self.affine(pair / 8);
         // Small integers in the mantissas of two halves of 2¹⁰.
-        let (codes, zero) = match self.matrix.levels {
-            Some(table) => (self.levels(pair / 2, table) >> (8 * (pair % 2)) & 0x00FF_00FF ^ 0x0080_0080, 128.0),
-            None => (self.codes(pair / 2, pair % 2, 0x0001_0001), zero),
+        let floats = |codes: Val<'k>| (codes | 0x6400_6400).bits(Ty::F16X2);
+        let is_high_nibble = spares_shifts
+            && self.coded().codec.code().width() == 4
+            && matches!(self.coded().codec.code().kind(), FieldKind::Unsigned { zero: 0..=16 })
+            && pair / 2 % 2 == 1;
+        let codes = match self.matrix.levels {
+            Some(table) => {
+                floats(self.levels(pair / 2, table) >> (8 * (pair % 2)) & 0x00FF_00FF ^ 0x0080_0080) - 1152.0
+            }
+            None if is_high_nibble => floats(self.words[pair as usize / 4] >> (8 * (pair % 2)) & 0x00F0_00F0)
+                .mul_add(1.0 / 16.0, -(64.0 + zero)),
+            None => floats(self.codes(pair / 2, pair % 2, 0x0001_0001)) - (1024.0 + zero),
         };
-        let codes = (codes | 0x6400_6400).bits(Ty::F16X2) - (1024.0 + zero);
         offset.map_or_else(|| codes * both(scale), |offset| codes.mul_add(both(scale), both(offset))).bits(Ty::U32)
     }
 }

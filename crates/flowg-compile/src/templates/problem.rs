@@ -5,7 +5,7 @@ use std::f32::consts::LOG2_E;
 use flowg_ir::{CachedAttention, Dim, Node, Op, Value};
 
 use super::{Fused, known, scalar};
-use crate::kernel::{Index, Val};
+use crate::kernel::{Index, Ty, Val};
 
 enum Source<'k> {
     Cached {
@@ -136,12 +136,22 @@ impl<'f, 'k> Problem<'f, 'k> {
         }
     }
 
-    /// Writes a run of a head's features, from their weighted sums and the sum of the weights.
+    pub(super) fn is_guarded(&self) -> bool {
+        self.f.group.attention.as_ref().is_some_and(|plain| plain.guard.is_some())
+    }
+
+    /// Whether a guard makes zeros of the row whose weights have this sum. A softmax is NaN for a whole row or not at all.
+    pub(super) fn is_zeroed(&self, total: Val<'k>) -> Val<'k> {
+        if self.is_guarded() { !total.gt(0.0) } else { self.f.k.constant(Ty::BOOL, 0) }
+    }
+
+    /// Writes a run of a head's features, from their weighted sums and the sum of the weights, with `change` of each.
     pub(super) fn finish(
         &self,
         [token, head, first]: [Index<'k>; 3],
         sums: impl Iterator<Item = Val<'k>>,
         total: Val<'k>,
+        change: impl Fn(Val<'k>) -> Val<'k>,
     ) {
         let inverse = total.splat(1.0) / total;
         let (outer, inverse) = match self.source {
@@ -151,6 +161,6 @@ impl<'f, 'k> Problem<'f, 'k> {
                 ([self.f.unflatten(batch, head), vec![token]].concat(), no_keys.select(total.splat(0.0), inverse))
             }
         };
-        self.f.finish(self.f.anchor().0, &outer, first, &[sums.map(|sum| sum * inverse).collect()]);
+        self.f.finish(self.f.anchor().0, &outer, first, &[sums.map(|sum| change(sum * inverse)).collect()]);
     }
 }

@@ -137,6 +137,7 @@ fn unary(op: UnaryOp, x: Val<'_>) -> Val<'_> {
         UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round if !x.is_float() => x,
         UnaryOp::Floor => x.unary(Unary::Floor),
         UnaryOp::Ceil => x.unary(Unary::Ceil),
+        UnaryOp::Round if is_double => double::round(x),
         UnaryOp::Round => x.unary(Unary::RoundEven),
         UnaryOp::Exp if is_double => double::exp(x),
         UnaryOp::Log if is_double => double::log(x),

@@ -5,4 +5,4 @@ mod layout;
 mod repack;
 
 pub use contents::Contents;
-pub(crate) use layout::{Coded, Format, Layout, QUAD_ORDER, TILE, UNIT};
+pub(crate) use layout::{Coded, Format, Layout, Plane, QUAD_ORDER, TILE, UNIT};

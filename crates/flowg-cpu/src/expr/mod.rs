@@ -12,6 +12,7 @@ mod fused;
 mod program;
 mod sink;
 mod source;
+mod window;
 
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
@@ -96,6 +97,7 @@ pub(crate) enum Kind {
     Join(Vec<(usize, Expr)>),
     /// Rows of a table, of so many elements each, by their i64 numbers.
     Gather(Expr, usize, Expr),
+    Window(window::Window),
 }
 
 #[derive(Clone)]

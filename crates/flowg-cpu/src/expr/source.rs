@@ -7,6 +7,7 @@ use flowg_ir::{Codec, DType};
 
 use super::fused::{Fused, Output};
 use super::program::Program;
+use super::window::Window;
 use super::{Affine, CHUNK, Expr, Kind, Run, decode, load, register};
 use crate::memory::{Place, Scratch, Span};
 use crate::pool::Context;
@@ -52,6 +53,7 @@ enum How {
     View(Affine, Box<Source>),
     Join(Vec<Part>),
     Gather(Box<Source>, usize, Box<Source>),
+    Window(Window),
 }
 
 pub(crate) struct Source {
@@ -145,6 +147,7 @@ impl Source {
             Kind::Apply(..) => Fused::new(expr).map_or_else(|| How::Program(Program::new(expr)), How::Fused),
             Kind::View(map, source) => How::View(map.clone(), boxed(source)),
             Kind::Gather(table, width, rows) => How::Gather(boxed(table), *width, boxed(rows)),
+            Kind::Window(window) => How::Window(window.clone()),
             Kind::Join(parts) => {
                 let mut end = 0;
                 let part = |(span, part): &(usize, Expr)| {
@@ -246,6 +249,7 @@ impl Source {
                 }
                 source.read(reader, images.all(), out, scratch);
             }
+            How::Window(window) => window.read(reader.cx, runs, out, scratch),
             How::Join(parts) => join(parts, reader, runs, out, scratch),
             How::Gather(table, width, rows) => {
                 let (mut wanted, mut count) = (Runs::new(count, &mut scratch), 0);

@@ -24,7 +24,11 @@ pub(crate) enum Scores {
     /// Each token sees the KV cache up to its position. The sources give i64 that are in range.
     Cached { scale: f32, window: usize, cap: f32, sequences: Source, positions: Source },
     /// What the softmax takes, from the products: by head, key and token if there are many rows, or else by head, token and key.
-    Plain(Source),
+    Plain {
+        logits: Source,
+        /// Whether a row whose softmax is NaN gives zeros.
+        is_guarded: bool,
+    },
 }
 
 pub(crate) struct Attention {
@@ -102,7 +106,7 @@ impl Attention {
             *start = self.width
                 * match self.scores {
                     Scores::Cached { .. } => (rows.sequence * self.slots + slot) * self.heads + rows.head,
-                    Scores::Plain(_) => rows.head * self.slots + slot,
+                    Scores::Plain { .. } => rows.head * self.slots + slot,
                 };
         }
         source.read_rows(cx, (starts, self.width), &[], cast_slice_mut(out), scratch);
@@ -124,7 +128,7 @@ impl Attention {
                 let scores = &mut scores[..seen(row)];
                 softmax::products(cx.level, query, &keys[passed(row) * width..], scores);
                 self.cap(cx.level, scores);
-                if let Scores::Plain(source) = &self.scores {
+                if let Scores::Plain { logits: source, .. } = &self.scores {
                     let start = (rows.head * self.tokens + rows.first + row) * self.slots + slots.start;
                     let (held, logits) = (Resident { bytes: cast_slice(scores), pitch: 0 }, &mut logits[..slots.len()]);
                     source.read_rows(cx, (&[start], slots.len()), &[held], cast_slice_mut(logits), scratch.rest());
@@ -138,6 +142,7 @@ impl Attention {
         }
         for (out, total) in out.chunks_mut(width).zip(totals) {
             out.iter_mut().for_each(|x| *x /= *total);
+            self.guard(*total, out);
         }
     }
 
@@ -165,7 +170,7 @@ impl Attention {
             let mut products = Sums::new(cast_slice_mut(scores), panels, true);
             dense::multiply(cx.level, Element::F32, &block, &mut products);
             self.cap(cx.level, scores);
-            if let Scores::Plain(source) = &self.scores {
+            if let Scores::Plain { logits: source, .. } = &self.scores {
                 let (starts, logits) = (&mut starts[..slots.len()], &mut logits[..slots.len() * count]);
                 for (start, slot) in starts.iter_mut().zip(slots.clone()) {
                     *start = (rows.head * self.slots + slot) * self.tokens + rows.first;
@@ -191,6 +196,13 @@ impl Attention {
         for (row, out) in out.chunks_mut(width).enumerate() {
             let inverse = totals[row].recip();
             out.iter_mut().zip(sums[row..].iter().step_by(lanes)).for_each(|(out, sum)| *out = sum * inverse);
+            self.guard(totals[row], out);
+        }
+    }
+
+    fn guard(&self, total: f32, row: &mut [f32]) {
+        if matches!(self.scores, Scores::Plain { is_guarded: true, .. }) && (total.is_nan() || total == 0.0) {
+            row.fill(0.0);
         }
     }
 
@@ -238,7 +250,7 @@ impl Phase for Attention {
         for (i, row) in rows.clone().enumerate() {
             let token = row / self.sharing;
             (starts[i], owners[i], visible[i]) = match self.scores {
-                Scores::Plain(_) => ((head * self.tokens + row) * self.width, 0, self.slots),
+                Scores::Plain { .. } => ((head * self.tokens + row) * self.width, 0, self.slots),
                 Scores::Cached { .. } => (
                     ((token * self.heads + head) * self.sharing + row % self.sharing) * self.width,
                     of_sequence[token - tokens.start] as usize,

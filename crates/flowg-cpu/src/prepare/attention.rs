@@ -71,6 +71,7 @@ impl Preparer<'_> {
         if tokens >= MANY_ROWS {
             logits = logits.transpose(&[heads, tokens, slots], &[0, 2, 1]);
         }
-        self.attention(branch, operands, Scores::Plain(Source::new(&logits)), [tokens, heads, 1, slots, width]);
+        let scores = Scores::Plain { logits: Source::new(&logits), is_guarded: plain.guard.is_some() };
+        self.attention(branch, operands, scores, [tokens, heads, 1, slots, width]);
     }
 }

@@ -84,7 +84,9 @@ impl Preparer<'_> {
             let partial = self.reduce(op, &x, [outer * pieces, piece, inner]);
             return self.reduce(op, &partial, [outer, pieces, inner]);
         }
-        if inner == 1 {
+        if let Some(folded) = x.fold_windows(op.step(), [outer, len, inner]) {
+            return folded;
+        } else if inner == 1 {
             let results = self.chain(op, x, len);
             self.end_chain(None);
             return results;

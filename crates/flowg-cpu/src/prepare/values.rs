@@ -82,6 +82,10 @@ impl Preparer<'_> {
             Op::Silu if dtype == DType::F64 => x[0].binary(BinaryOp::Mul, &apply(Function::Unary(UnaryOp::Sigmoid))),
             Op::Silu => apply(Function::Silu),
             Op::Reshape(_) => x[0].clone(),
+            // A window's fold is done a vector of channels at a time, however few of them are read.
+            Op::Transpose(ref order) if x[0].follows(|kind| matches!(kind, Kind::Window(_))) => {
+                Expr::memory(dtype, self.stage(&x[0])).transpose(&self.shape(operands[0]), order)
+            }
             Op::Transpose(ref order) => x[0].transpose(&self.shape(operands[0]), order),
             Op::Broadcast(_) => {
                 let (from, mut steps) = (self.shape(operands[0]), vec![0; shape.len()]);
@@ -110,6 +114,11 @@ impl Preparer<'_> {
             Op::Pad { axis, ref before, .. } => {
                 let (around, before) = (self.around(operands[0], axis), self.eval(before) as usize);
                 padded(&x[0], around, [before, shape[axis] - around[1] - before], &x[1])
+            }
+            Op::Reduce { op, axis }
+                if let Some(folded) = x[0].fold_windows(op.step(), self.around(operands[0], axis)) =>
+            {
+                folded
             }
             Op::Reduce { op, axis } => {
                 let ([outer, count, inner], wide) = (self.around(operands[0], axis), x[0].cast(register(dtype)));

@@ -73,6 +73,11 @@ impl Writer<'_> {
             Stmt::StoreTile(tile, value) => self.store_tile(tile, value),
             Stmt::StartMatMul(ref matmul) => self.start_matmul(matmul),
             Stmt::AwaitMatMuls(pending) => self.line(format_args!("wgmma.wait_group.sync.aligned {pending}")),
+            Stmt::StartCopy(copy) => self.start_copy(copy),
+            Stmt::AwaitCopies(pending) => {
+                self.line("cp.async.commit_group");
+                self.line(format_args!("cp.async.wait_group {pending}"));
+            }
             Stmt::If(condition, ref body) => {
                 let (after, condition) = (self.label(), self.scalar(condition));
                 self.line(format_args!("@!{condition} bra {after}"));

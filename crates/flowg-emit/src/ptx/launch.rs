@@ -13,6 +13,7 @@ pub(super) const HEADER_BYTES: usize = 16;
 fn depends(kernel: &Kernel, block: &[Stmt]) -> Option<bool> {
     block.iter().find_map(|stmt| match stmt {
         Stmt::Let(_, Expr::Load(Memory::Buffer(buffer), _)) => Some(kernel.buffers[*buffer] != Access::Constant),
+        Stmt::StartCopy(copy) => Some(kernel.buffers[copy.buffer] != Access::Constant),
         Stmt::Let(_, Expr::Atomic(..) | Expr::Clock) | Stmt::Store(Memory::Buffer(_), ..) => Some(true),
         Stmt::If(_, body) => depends(kernel, body),
         Stmt::While { head, body, .. } => depends(kernel, head).or_else(|| depends(kernel, body)),

@@ -1,6 +1,6 @@
 //! Loads, stores and atomics.
 
-use flowg_compile::kernel::{Access, Atomic, Id, Memory, Ty};
+use flowg_compile::kernel::{Access, AsyncCopy, Atomic, Id, Memory, Ty};
 
 use super::writer::{Class, Register, Writer, list};
 
@@ -54,6 +54,16 @@ impl Writer<'_> {
         let (address, space, (width, operand)) =
             (self.address(memory, index, ty.bytes()), self.space(memory), moved(&registers));
         self.line(format_args!("st.{space}.{width} [{address}], {operand}"));
+    }
+
+    pub(super) fn start_copy(&mut self, copy: AsyncCopy) {
+        let bytes = self.kernel.shared[copy.shared].0.bytes();
+        let to = self.address(Memory::Shared(copy.shared), copy.to, bytes);
+        let from = self.address(Memory::Buffer(copy.buffer), copy.from, bytes);
+        let read = self.word("selp.u32", &[&bytes, &0, &{ self.scalar(copy.condition) }]);
+        // Only the widest can pass the first cache by.
+        let cache = if bytes == 16 { "cg" } else { "ca" };
+        self.line(format_args!("cp.async.{cache}.shared.global [{to}], [{from}], {bytes}, {read}"));
     }
 
     pub(super) fn atomic(&mut self, op: Atomic, memory: Memory, index: Id, value: Id) -> Register {

@@ -71,22 +71,26 @@ impl Writer<'_> {
         sums
     }
 
-    /// An operand's descriptor: its address and the step over eight lines, in vectors, and the swizzle of 128 bytes.
-    fn descriptor(&mut self, matmul: &GroupMatMul, start: Id) -> Register {
+    /// An operand's descriptor, in vectors: its address, the step along the depth, and the step over eight lines. Without
+    /// a pitch it is swizzled over 128 bytes.
+    fn descriptor(&mut self, matmul: &GroupMatMul, start: Id, pitch: Option<u32>) -> Register {
         const SWIZZLED: u32 = 1 << 30;
         let address = self.address(Memory::Shared(matmul.shared), start, VECTOR_BYTES);
-        let low = self.word("bfe.u32", &[&address, &4, &14]);
-        let high = self.word("mov.u32", &[&(SWIZZLED | 64)]);
+        let vectors = self.word("bfe.u32", &[&address, &4, &14]);
+        let low = self.word("or.b32", &[&vectors, &(pitch.unwrap_or(0) << 16)]);
+        let high = self.word("mov.u32", &[&if pitch.is_some() { 8 } else { SWIZZLED | 64 }]);
         self.op(Class::Long, "mov.b64", &[&list(&[low, high])])
     }
 
     pub(super) fn start_matmul(&mut self, matmul: &GroupMatMul) {
         let sums: Vec<_> = matmul.sums.iter().flat_map(|&sum| self.variables[sum].clone()).collect();
         let opcode = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.f16.f16", 16 * matmul.sums.len());
-        let (first, adds) =
-            (matmul.operands.map(|start| self.descriptor(matmul, start)), self.op(Class::Predicate, "mov.pred", &[&1]));
+        let first = [(0, None), (1, Some(matmul.pitch))]
+            .map(|(i, pitch)| (self.descriptor(matmul, matmul.operands[i], pitch), pitch));
+        let adds = self.op(Class::Predicate, "mov.pred", &[&1]);
         let at = |step: u32| {
-            first.map(|first| self.op(Class::Long, "add.u64", &[&first, &(step / 4 * matmul.stride + step % 4 * 2)]))
+            let offset = |pitch: Option<u32>| step / 4 * matmul.stride + step % 4 * 2 * pitch.unwrap_or(1);
+            first.map(|(first, pitch)| self.op(Class::Long, "add.u64", &[&first, &offset(pitch)]))
         };
         let steps: Vec<_> = (0..matmul.depth / 16).map(at).collect();
         self.line("wgmma.fence.sync.aligned");

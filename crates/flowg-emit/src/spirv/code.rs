@@ -1,7 +1,9 @@
 //! The function of a SPIR-V module: one instruction or a few for each statement of the kernel.
 
 use flowg_compile::PUSH_CONSTANT_BYTES;
-use flowg_compile::kernel::{Atomic, Binary, Builtin, Elem, Expr, Id, Kernel, Memory, Scope, Stmt, Tile, Ty, Unary};
+use flowg_compile::kernel::{
+    Access, Atomic, Binary, Builtin, Elem, Expr, Id, Kernel, Memory, Role, Scope, Stmt, Tile, Ty, Unary,
+};
 use rspirv::dr::{InsertPoint, Instruction, Operand};
 use rspirv::spirv::{
     self, BuiltIn, Capability, Decoration, FunctionControl, GlslStd450Op as Glsl, LoopControl, MemoryAccess,
@@ -17,7 +19,7 @@ struct Printer<'a> {
     kernel: &'a Kernel,
     d: Declarations,
     glsl: Word,
-    /// Matrix tiles need Vulkan's memory model, in which workgroup accesses must say that they are shared.
+    /// Matrix tiles need Vulkan's memory model, in which accesses to what threads share must say so.
     vulkan_model: bool,
     values: Vec<Word>,
     variables: Vec<Word>,
@@ -129,10 +131,15 @@ impl Printer<'_> {
         let index = self.word(index);
         match memory {
             Memory::Buffer(buffer) => {
-                let pointer = self.d.buffer_pointer(ty, self.kernel.buffers[buffer]);
+                let (mut access, mut operands) = (self.kernel.buffers[buffer], aligned(ty.bytes()));
+                if self.vulkan_model && access == Access::Coherent {
+                    access = Access::Write;
+                    operands[0] = Operand::MemoryAccess(MemoryAccess::ALIGNED | MemoryAccess::NON_PRIVATE_POINTER);
+                }
+                let pointer = self.d.buffer_pointer(ty, access);
                 let base = self.instruction(Op::Bitcast, pointer, ids(&[self.arguments[buffer]]));
                 let array = self.d.u32(0);
-                (self.chain(StorageClass::PhysicalStorageBuffer, ty, &[base, array, index]), aligned(ty.bytes()))
+                (self.chain(StorageClass::PhysicalStorageBuffer, ty, &[base, array, index]), operands)
             }
             Memory::Shared(array) => {
                 let access = self.vulkan_model.then_some(Operand::MemoryAccess(MemoryAccess::NON_PRIVATE_POINTER));
@@ -197,7 +204,9 @@ impl Printer<'_> {
                 self.jump(again, again);
                 self.jump(header, after);
             }
-            Stmt::StartMatMul(_) | Stmt::AwaitMatMuls(_) => unreachable!("no Vulkan target has such matmuls"),
+            Stmt::StartMatMul(_) | Stmt::AwaitMatMuls(_) | Stmt::StartCopy(_) | Stmt::AwaitCopies(_) => {
+                unreachable!("no Vulkan target works in the background")
+            }
             Stmt::Barrier(scope) => self.barrier(scope),
         }
     }
@@ -246,11 +255,14 @@ impl Printer<'_> {
                 result
             }
             Expr::Select(condition, a, b) => self.op(Op::Select, ty, &[condition, a, b].map(|id| self.word(id))),
+            Expr::Compose(ref parts) if matches!(ty, Ty::Matrix(..)) => self.compose_tile(ty, parts),
             Expr::Compose(ref parts) => {
                 let parts: Vec<_> = parts.iter().map(|&id| self.word(id)).collect();
                 self.op(Op::CompositeConstruct, ty, &parts)
             }
-            Expr::Extract(a, lane) => self.with(Op::CompositeExtract, ty, &[self.word(a)], vec![lane.into()]),
+            Expr::Extract(a, lane) => {
+                self.with(Op::CompositeExtract, ty, &[self.word(a)], vec![component(self.type_of(a), lane).into()])
+            }
             Expr::ShuffleXor(a, mask) => {
                 self.d.require(&[Capability::GroupNonUniformShuffle]);
                 let words = [self.d.u32(spirv::Scope::Subgroup as u32), self.word(a), self.d.u32(mask)];
@@ -282,6 +294,23 @@ impl Printer<'_> {
                 }
             }
         }
+    }
+
+    fn compose_tile(&mut self, ty: Ty, parts: &[Id]) -> Word {
+        let mut elements: Vec<_> = parts.iter().map(|&id| self.word(id)).collect();
+        if ty.elem() == Elem::F16 {
+            let halves = |word: Word| {
+                let pair = self.op(Op::Bitcast, Ty::Vector(Elem::F16, 2), &[word]);
+                [0u32, 1]
+                    .map(|lane| self.with(Op::CompositeExtract, Ty::Vector(Elem::F16, 1), &[pair], vec![lane.into()]))
+            };
+            elements = elements.into_iter().flat_map(halves).collect();
+        }
+        let zero = self.d.constant(ty, 0);
+        let insert = |tile, (element, i): (Word, u32)| {
+            self.with(Op::CompositeInsert, ty, &[element, tile], vec![component(ty, i).into()])
+        };
+        elements.into_iter().zip(0..).fold(zero, insert)
     }
 
     fn builtin(&mut self, builtin: Builtin) -> Word {
@@ -381,4 +410,9 @@ impl Printer<'_> {
         }
         result
     }
+}
+
+/// SPIR-V's number for a part of a value. In the left operand and the sums, NVIDIA's driver has the blocks across, then down.
+fn component(ty: Ty, part: u32) -> u32 {
+    if matches!((ty, part), (Ty::Matrix(Role::A | Role::Sum, ..), 2..6)) { part ^ 6 } else { part }
 }

@@ -119,7 +119,11 @@ impl<'a> Printer<'a> {
             }
             // On this target no thread reads what another has written.
             Stmt::Barrier(_) => {}
-            Stmt::StoreTile(..) | Stmt::StartMatMul(_) | Stmt::AwaitMatMuls(_) => unreachable!("{NOT_FOR_THIS_TARGET}"),
+            Stmt::StoreTile(..)
+            | Stmt::StartMatMul(_)
+            | Stmt::AwaitMatMuls(_)
+            | Stmt::StartCopy(_)
+            | Stmt::AwaitCopies(_) => unreachable!("{NOT_FOR_THIS_TARGET}"),
         }
     }
 

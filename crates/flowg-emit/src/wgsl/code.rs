@@ -221,7 +221,12 @@ impl Printer<'_> {
             // On this target, the threads that share a buffer are those of one workgroup.
             Stmt::Barrier(Scope::Device) => self.line("storageBarrier(); workgroupBarrier();"),
             Stmt::Barrier(_) => self.line("workgroupBarrier();"),
-            Stmt::Store(Memory::Table(_), ..) | Stmt::StoreTile(..) | Stmt::StartMatMul(_) | Stmt::AwaitMatMuls(_) => {
+            Stmt::Store(Memory::Table(_), ..)
+            | Stmt::StoreTile(..)
+            | Stmt::StartMatMul(_)
+            | Stmt::AwaitMatMuls(_)
+            | Stmt::StartCopy(_)
+            | Stmt::AwaitCopies(_) => {
                 unreachable!("{NOT_FOR_THIS_TARGET}")
             }
         }

@@ -20,6 +20,9 @@ pub(crate) fn holds_quantized_weights(ty: &Type) -> bool {
     matches!(ty.dtype(), DType::I8 | DType::U8) && ty.static_elements() > Some(FEW_BYTES)
 }
 
+/// Up to this many elements of a scatter are folded even where that stores more, as those of a mask are.
+const SMALL_SCATTER: usize = 1 << 16;
+
 /// Whether an operation's attributes name no symbol.
 pub(crate) fn is_static(op: &Op) -> bool {
     let mut is_static = true;
@@ -119,6 +122,8 @@ fn is_worth_folding(function: &FunctionGraph, value: Value, known: Known) -> boo
     let room = if known.is_quantized { known.stored / ty.dtype().bytes() } else { known.stored };
     match (node.op(), ty.static_elements().unwrap_or(usize::MAX)) {
         (Op::Constant(_), count) => count <= 1 && ty.dtype() != DType::U64,
+        // No device can fuse it into its readers.
+        (Op::Scatter(_), 1..=SMALL_SCATTER) => true,
         (_, count) => function.uniform(value).is_none() && (1..=room.max(few)).contains(&count),
     }
 }

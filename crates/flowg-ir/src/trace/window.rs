@@ -121,6 +121,14 @@ pub fn windows<'t>(x: Expr<'t>, slides: &[Slide], fill: Expr<'t>) -> Expr<'t> {
 pub fn overlapped<'t>(mut x: Expr<'t>, slides: &[Slide], lengths: &[Dim]) -> Expr<'t> {
     let (tracer, rank) = (x.tracer, slides.len());
     for ((slide, length), axis) in slides.iter().zip(lengths).zip(1..) {
+        // Windows that just touch need no sum.
+        if (slide.kernel, slide.dilation) == (slide.stride, 1)
+            && slide.before == 0.into()
+            && x.dim(axis) * slide.stride == *length
+        {
+            x = x.move_axis(rank + 1, axis + 1).merge(axis..axis + 2);
+            continue;
+        }
         // Without dilation, only every stride-th element of the kernel can meet a given position.
         let taps = if slide.dilation == 1 { (slide.kernel - 1) / slide.stride + 1 } else { slide.kernel };
         let (position, tap) = (tracer.count(length, 0, 2) + slide.before.clone(), tracer.count(taps, 1, 2));

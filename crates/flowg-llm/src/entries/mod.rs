@@ -55,7 +55,7 @@ impl Entry {
     /// Those for a host that samples by itself.
     pub(crate) const FOR_HOSTS: [Self; 5] = [Self::Logits, Self::Step, Self::LastLogits, Self::Prompt, Self::Greedy];
     /// The sizes of batch that have a `Decode`.
-    pub(crate) const BATCHES: [usize; 6] = [1, 2, 4, 8, 16, 32];
+    pub(crate) const BATCHES: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
 
     /// Those with which an engine serves one sequence at a time.
     pub(crate) fn for_one_slot() -> impl Iterator<Item = Self> {
@@ -73,7 +73,8 @@ impl Entry {
             Self::Pass(Rows::Hidden) => "pass_hidden",
             Self::Prefill => "read",
             Self::Decode(batch) => {
-                ["decode_1", "decode_2", "decode_4", "decode_8", "decode_16", "decode_32"][batch.ilog2() as usize]
+                ["decode_1", "decode_2", "decode_4", "decode_8", "decode_16", "decode_32", "decode_64"]
+                    [batch.ilog2() as usize]
             }
             Self::Share => "share",
             Self::Penalize => "penalize",

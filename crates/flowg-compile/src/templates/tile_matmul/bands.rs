@@ -3,10 +3,8 @@
 //!
 //! That path is apart from the usual one, and slow. Sharing their loop cost the usual one an eighth of its speed.
 
-use flowg_ir::DType;
-
 use super::staging::Operands;
-use super::{Share, TileMatmul};
+use super::{Direct, Pipeline, Share, TileMatmul};
 use crate::kernel::{Builtin, Scope, Ty, Val};
 
 const LARGE: f32 = 32_768.0;
@@ -30,7 +28,7 @@ impl<'k> TileMatmul<'_, 'k> {
     /// Computes the sums again if they have overflowed.
     pub(super) fn redo_in_bands(&self, operands: &Operands<'_, 'k>, share: &Share<'k>) {
         let k = self.f.k;
-        if self.f.graph.ty(self.left).dtype() == DType::F16 {
+        if self.f.group.input_fits {
             return;
         }
         k.when(self.has_overflowed(share), || {
@@ -40,10 +38,17 @@ impl<'k> TileMatmul<'_, 'k> {
                 let part = |x: Val<'k>| {
                     x.abs().lt(LARGE).ne(takes_large).select(takes_large.select(x * (1.0 / SCALE), x), 0.0)
                 };
-                k.repeat(operands.steps(), |step| {
-                    operands.stage_changed(step, part);
-                    k.barrier(Scope::Workgroup);
-                    self.multiply(share, step);
+                k.repeat(operands.steps, |step| {
+                    if self.shape.pipeline == Pipeline::Direct {
+                        let direct = Direct { operands, share };
+                        direct.stage_left(step, &direct.fetch_left(step, part));
+                        k.barrier(Scope::Workgroup);
+                        direct.multiply(step, &direct.fetch_weights(step));
+                    } else {
+                        operands.stage_changed(step, part);
+                        k.barrier(Scope::Workgroup);
+                        self.multiply(share, step);
+                    }
                     self.await_all();
                 });
                 k.when(takes_large, || share.sums.concat().iter().for_each(|sum| sum.update(|sum| sum * SCALE)));

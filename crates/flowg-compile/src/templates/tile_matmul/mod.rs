@@ -1,26 +1,32 @@
 //! A matrix times packed weights on matrix tiles: the kernel that decides the speed of a prefill.
 //!
-//! Both operands pass through workgroup memory as halves, and the weights are decoded on the way. Their loads run some
-//! steps ahead of the multiplication.
-//!
-//! Where each subgroup multiplies by itself there is one copy of the tile. Two would save a barrier a step, but halve its
-//! depth, and ran at half the speed on an H100. Asynchronous matmuls have three, and run while the next is staged.
+//! The operands pass through workgroup memory as halves, and the weights are decoded on the way. Their loads run some steps
+//! ahead of the multiplication. [`Pipeline`] has the three ways of doing that.
 
 mod bands;
+mod choice;
+mod direct;
+mod queue;
+mod results;
+mod ring;
 mod shape;
 mod staging;
 
-use flowg_ir::{Dim, Op, UnaryOp, Value};
+use flowg_ir::{DType, Dim, Op, UnaryOp, Value};
 
-use shape::{Problem, Shape};
-use staging::{Operands, Queue};
+use direct::Direct;
+use queue::Queue;
+use results::Split;
+use ring::{Ring, WIDTHS};
+use shape::{Pipeline, Problem, Route, Shape};
+use staging::Operands;
 
-use super::packed::LEVEL_PAIRS;
+use super::packed::{LEVEL_PAIRS, Packed};
 use super::routing::{self, Routed};
 use super::{Fused, Launch, known};
 use crate::fuse::Branch;
 use crate::kernel::{Builtin, GROUP_ROWS, Index, Role, Scope, Shared, Ty, Val, Var};
-use crate::weights::UNIT;
+use crate::weights::{Format, UNIT};
 
 #[derive(Clone, Copy)]
 struct TileMatmul<'f, 'k> {
@@ -35,6 +41,8 @@ struct TileMatmul<'f, 'k> {
     tile: Shared<'k>,
     /// In an expert matmul, the rows that the tile takes.
     routed: Option<Routed<'k>>,
+    ring: Ring<'k>,
+    split: Option<Split>,
 }
 
 /// A subgroup's part of the workgroup's tile.
@@ -44,7 +52,9 @@ struct Share<'k> {
     slice: Index<'k>,
     /// The staged line at which its left operand starts.
     top: Index<'k>,
-    /// The staged line at which each of its tiles of weights starts, matmul after matmul.
+    /// The column of each matmul's part of the tile at which it starts.
+    left: Index<'k>,
+    /// The staged column at which each of its tiles of weights starts, matmul after matmul.
     lines: Vec<Index<'k>>,
     /// Strips of tiles, one below the other.
     sums: Vec<Vec<Var<'k>>>,
@@ -57,10 +67,16 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let left = node.operands()[0];
     let (depth, rows) = f.shape(left).split_last().expect("a matrix has a last axis");
     let row_count: Dim = rows.iter().cloned().product();
-    let columns = f.group.branches.iter().flat_map(|branch| f.weights(branch)).map(|matrix| matrix.layout.rows).sum();
+    let all_weights = || f.group.branches.iter().flat_map(|branch| f.weights(branch));
+    let columns = all_weights().map(|matrix| matrix.layout.rows).sum();
     let sides = f.target.matrix.expect("chosen only for targets with matrices");
     let experts = matches!(node.op(), Op::ExpertMatMul(_)).then(|| known(&f.shape(node.operands()[1])[0]));
-    let reserved = 64 + 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
+    // The first part is for the workgroup's votes.
+    let reserved = 320 + 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
+    let is_halves = |matrix: Packed<'_>| matrix.layout.format == Format::Dense(DType::F16);
+    let entries = |matrix: Packed<'_>, width| {
+        matrix.layout.planes.iter().filter(|plane| plane.bytes.div_ceil(4) == width).count() as u32
+    };
     let problem = Problem {
         rows: f.target.guess(&row_count).div_ceil(experts.unwrap_or(1)),
         columns,
@@ -68,15 +84,22 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         matmuls: first.anchors.len() as u32,
         is_costly: has_costly_epilogue(f, first),
         room: f.target.shared_bytes - reserved,
+        may_split: experts.is_none() && row_count.as_const().is_some() && f.target.coherent_workgroups,
+        routes: [left_route(f, left), if all_weights().all(is_halves) { Route::Copy } else { Route::Ring }],
+        entries: WIDTHS.map(|width| all_weights().map(|matrix| entries(matrix, width)).max().unwrap_or(0)),
     };
     let shape = Shape::choose(problem, sides, f.target);
     let subgroups = shape.subgroups();
     let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
     let tile = k.shared(Ty::U32X4, outgoing.max(shape.len()));
-    let matmul = TileMatmul { f, shape, sides, threads: subgroups * f.target.subgroup, left, rows, tile, routed: None };
-    k.threads(matmul.threads);
-    f.stage_levels();
     let count = |branch| f.columns(branch).div_ceil(shape.columns / first.anchors.len() as u32);
+    let across = f.group.branches.iter().map(count).sum::<u32>();
+    let (threads, split) = (subgroups * f.target.subgroup, (shape.splits > 1).then(|| Split::new(k, across)));
+    let ring = Ring::new(k, shape.ring_vectors(problem, threads), shape.ahead(), threads);
+    let matmul = TileMatmul { f, shape, sides, threads, left, rows, tile, routed: None, ring, split };
+    k.threads(threads);
+    k.expect_resident(shape.resident);
+    f.stage_levels();
     let multiply = |routed| {
         let mut start = 0;
         for branch in &f.group.branches {
@@ -89,11 +112,25 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         Some(_) => routing::each_tile(f, matmul.threads, shape.height, |routed| multiply(Some(routed))),
         None => {
             multiply(None);
-            [row_count.ceil_div(&shape.height.into()), 1.into()]
+            [row_count.ceil_div(&shape.height.into()), shape.splits.into()]
         }
     };
+    let scratch = split.map_or(vec![], |split| split.scratch(&down, shape.splits * shape.height * shape.columns));
     // Workgroups that start together share weights.
-    Launch::of(down, f.group.branches.iter().map(count).sum::<u32>(), batches)
+    Launch { scratch, ..Launch::of(down, across, batches) }
+}
+
+/// The best route that the way in which the left operand lies in memory allows.
+fn left_route(f: &Fused<'_>, left: Value) -> Route {
+    let (depth, rows) = f.shape(left).split_last().expect("a matrix has a last axis");
+    let outer = f.unflatten(rows, f.k.group(0).clamp(f.dim(&rows.iter().product())));
+    let eight = || f.rounding(|| f.padded(depth, f.k.group(1) * 8, 8, |i| f.along(left, &outer, i)));
+    let are_copies = || (Val::halves(&eight()).is_copy(), eight().chunks(4).all(|four| Val::words_of(four).is_copy()));
+    match f.target.group_matmul.then(|| f.k.aside(are_copies)) {
+        Some((true, _)) => Route::Copy,
+        Some((_, true)) => Route::Ring,
+        _ => Route::Registers,
+    }
 }
 
 /// Whether a transcendental function follows a branch's matmuls.
@@ -128,26 +165,26 @@ impl<'k> TileMatmul<'_, 'k> {
         (self.f.unflatten(self.rows, row), exists)
     }
 
-    /// Vectors from one row of a strip of sums to the next, on their way out.
-    fn outgoing_stride(&self, strip: &[Var<'k>]) -> u32 {
-        strip.len() as u32 * self.sides[1] / 4 + 1
-    }
-
     /// Adds a staged step's products to a subgroup's sums, or starts to.
     fn multiply(&self, share: &Share<'k>, step: Index<'k>) {
         let (Share { top, lines, sums, .. }, shape, [m, n, side]) = (share, self.shape, self.sides);
-        if shape.is_grouped {
-            let start = |line| shape.place(step, line, self.f.k.index(0));
+        if shape.is_grouped() {
+            let first = self.f.k.index(0);
             for (sums, lines) in sums[0].chunks(lines.len() / share.runs).zip(lines.chunks(lines.len() / share.runs)) {
-                let operands = [start(*top / GROUP_ROWS * GROUP_ROWS), start(lines[0])];
-                self.tile.start_matmul(sums, operands, shape.stride(), shape.depth);
+                let operands = [
+                    shape.place(step, *top / GROUP_ROWS * GROUP_ROWS, first),
+                    shape.weights_place(step, lines[0], first),
+                ];
+                self.tile.start_matmul(sums, operands, [shape.stride(), shape.columns], shape.depth);
             }
             return;
         }
         let pieces = shape.depth / 8 / shape.slices;
         for piece in (0..pieces).step_by(side as usize / 8) {
             let at = |line: Index<'k>| shape.place(step, line, share.slice * pieces + piece);
-            let b = lines.iter().map(|&line| self.tile.columns(Ty::Matrix(Role::B, side, n), at(line), shape.stride()));
+            let b = lines
+                .iter()
+                .map(|&line| self.tile.columns(Ty::Matrix(Role::B, side, n), at(line + shape.height), shape.stride()));
             let b: Vec<_> = b.collect();
             for (sums, i) in sums.iter().zip(0u32..) {
                 let a = self.tile.rows(Ty::Matrix(Role::A, m, side), at(*top + i * m), shape.stride());
@@ -158,7 +195,7 @@ impl<'k> TileMatmul<'_, 'k> {
 
     /// Returns once no subgroup multiplies any more.
     fn await_all(&self) {
-        if self.shape.is_grouped {
+        if self.shape.is_grouped() {
             self.f.k.await_matmuls(0);
         }
         self.f.k.barrier(Scope::Workgroup);
@@ -166,58 +203,50 @@ impl<'k> TileMatmul<'_, 'k> {
 
     /// Goes through the depth. Each step multiplies what is staged, stages the next, and requests a later one.
     fn steps(&self, operands: &Operands<'_, 'k>, share: &Share<'k>) {
-        let (k, shape, steps) = (self.f.k, self.shape, operands.steps());
-        let fetch = |step: Index<'k>| operands.fetch(step.clamp(steps));
+        let (k, shape, steps) = (self.f.k, self.shape, operands.steps);
+        let fetch = |step: Index<'k>| operands.fetch(step.clamp(steps), Route::Registers);
         let first = fetch(k.index(0));
         let mut queue = Queue::new(&first, shape.distance);
         (1..shape.distance).for_each(|step| queue.push(fetch(k.index(step))));
-        operands.stage(k.index(0), &first);
+        let ahead = shape.ahead();
+        let copy = |step: Index<'k>| {
+            k.when(step.lt(steps), || operands.start_copies(step));
+            k.await_copies(ahead - 1);
+        };
+        (0..ahead).for_each(|step| copy(k.index(step)));
+        operands.stage(k.index(0), first);
         k.barrier(Scope::Workgroup);
 
-        let mut step = |step: Index<'k>| {
-            if shape.is_grouped {
-                // The loads go early, since the barrier waits for them. The branch keeps the assembler from moving them.
-                self.multiply(share, step);
+        // The queue's registers take turns, so an iteration has a step for each set of them.
+        k.repeat_unrolled(steps, shape.distance, |step| {
+            if shape.is_grouped() {
+                let decodes = shape.routes != [Route::Copy; 2];
+                if !decodes {
+                    self.multiply(share, step);
+                }
                 queue.push(fetch(step + shape.distance));
-                let next = queue.pop();
-                k.when((step + 1).lt(steps), || operands.stage(step + 1, &next));
-                k.await_matmuls(share.runs as u32);
+                if ahead > 0 {
+                    copy(step + ahead);
+                }
+                // Half of the subgroups decode first, while the others keep the matrix units busy.
+                let (next, goes_on) = (queue.pop(), (step + 1).lt(steps));
+                let decodes_first = !share.subgroup.lt(4);
+                k.when(goes_on & decodes_first, || operands.stage(step + 1, next.clone()));
+                if decodes {
+                    self.multiply(share, step);
+                }
+                k.when(goes_on & !decodes_first, || operands.stage(step + 1, next));
+                k.await_matmuls(if shape.overlaps() { share.runs as u32 } else { 0 });
             } else {
                 queue.push(fetch(step + shape.distance));
                 self.multiply(share, step);
                 k.barrier(Scope::Workgroup);
-                operands.stage(step + 1, &queue.pop());
+                operands.stage(step + 1, queue.pop());
             }
             k.barrier(Scope::Workgroup);
-        };
-        // The queue's registers take turns, so a round has a step for each set of them.
-        let (rounds, rest) = (steps / shape.distance, steps % shape.distance);
-        k.repeat(rounds, |round| (0..shape.distance).for_each(|i| step(round * shape.distance + i)));
-        (0..rest).for_each(|i| step(k.index(rounds * shape.distance + i)));
-        if shape.is_grouped {
+        });
+        if shape.is_grouped() {
             self.await_all();
-        }
-    }
-
-    /// Adds the sums of the other slices to those of the first.
-    fn join_slices(&self, share: &Share<'k>) {
-        let (k, [m, n, _], others) = (self.f.k, self.sides, 1..self.shape.slices);
-        for strip in share.sums.iter().filter(|_| !others.is_empty()) {
-            let stride = self.outgoing_stride(strip);
-            let place = |subgroup: Index<'k>, j: u32| subgroup * (m * stride) + j * n / 4;
-            strip.iter().zip(0..).for_each(|(sum, j)| self.tile.set_rows(place(share.subgroup, j), stride, sum.get()));
-            k.barrier(Scope::Workgroup);
-            k.when(share.slice.lt(1), || {
-                for (sum, j) in strip.iter().zip(0..) {
-                    let of_slice =
-                        |slice: u32| place(share.subgroup + slice * self.shape.grid[0] * self.shape.grid[1], j);
-                    let parts = others
-                        .clone()
-                        .map(|slice| self.tile.rows(Ty::Matrix(Role::Sum, m, n), of_slice(slice), stride));
-                    sum.update(|own| parts.fold(own, |sum, part| sum + part));
-                }
-            });
-            k.barrier(Scope::Workgroup);
         }
     }
 
@@ -228,53 +257,27 @@ impl<'k> TileMatmul<'_, 'k> {
         let subgroup = k.builtin(Builtin::Subgroup).below(shape.subgroups());
         let (slice, position) = subgroup.div_rem(shape.grid[0] * shape.grid[1]);
         // The subgroups that multiply together are neighbours, and lie one above the other.
-        let (down, across) = match shape.is_grouped {
+        let (down, across) = match shape.is_grouped() {
             true => (position % shape.grid[0], position / shape.grid[0]),
             false => position.div_rem(shape.grid[1]),
         };
         let (own_height, own_width) = (shape.height / shape.grid[0], width / shape.grid[1]);
-        let lines_of =
-            |matmul: u32| (0..own_width / n).map(move |j| across * own_width + (shape.height + matmul * width + j * n));
+        let lines_of = |matmul: u32| (0..own_width / n).map(move |j| across * own_width + (matmul * width + j * n));
         let lines: Vec<_> = (0..weights.len() as u32).flat_map(lines_of).collect();
         let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
         let sums = (0..own_height / m).map(|_| lines.iter().map(|_| k.var(zero)).collect()).collect();
         let runs = if shape.grid[1] == 1 { 1 } else { weights.len() };
-        let share = Share { subgroup, slice, top: down * own_height, lines, sums, runs };
+        let share = Share { subgroup, slice, top: down * own_height, left: across * own_width, lines, sums, runs };
 
         let first_row = group * width + self.routed.map_or(k.index(0), |routed| routed.expert * f.columns(branch));
-        let operands = Operands { matmul: self, weights, first_row };
-        self.steps(&operands, &share);
+        let steps = weights[0].layout.columns.div_ceil(shape.depth).div_ceil(shape.splits);
+        let first_step = if shape.splits > 1 { k.group(2).val().below(shape.splits) * steps } else { k.index(0) };
+        let operands = Operands { matmul: self, weights, first_row, first_step, steps };
+        match shape.pipeline {
+            Pipeline::Direct => Direct { operands: &operands, share: &share }.steps(),
+            _ => self.steps(&operands, &share),
+        }
         self.redo_in_bands(&operands, &share);
-        self.join_slices(&share);
-        k.when(slice.lt(1), || {
-            for (sums, i) in share.sums.iter().zip(0u32..) {
-                self.finish(branch, subgroup, sums, share.top + i * m, group * width + across * own_width);
-            }
-        });
-    }
-
-    /// Writes a subgroup's strip of tiles. Which lane holds which sum is the driver's secret, so they go through memory.
-    fn finish(&self, branch: &Branch, subgroup: Index<'k>, sums: &[Var<'k>], top: Index<'k>, left: Index<'k>) {
-        let (f, k, [m, n, _]) = (self.f, self.f.k, self.sides);
-        let (matmuls, lanes) = (branch.anchors.len() as u32, f.target.subgroup);
-        let (vectors, stride) = (sums.len() as u32 * n / 4 / matmuls, self.outgoing_stride(sums));
-        let origin = subgroup * (m * stride);
-        sums.iter().zip(0u32..).for_each(|(sum, j)| self.tile.set_rows(origin + j * n / 4, stride, sum.get()));
-        k.barrier(Scope::Subgroup);
-        let rounds = (m * vectors).div_ceil(lanes);
-        let batch = rounds.min(f.target.tuned("tile_matmul.batch", if lanes < 32 { 1 } else { self.shape.batch }));
-        k.repeat(rounds / batch, |i| {
-            let prepare = |j: u32| {
-                let task = (i * batch + j) * lanes + k.builtin(Builtin::Lane).below(lanes);
-                let (line, vector) = task.clamp(m * vectors).div_rem(vectors);
-                let read =
-                    |matmul: u32| self.tile.get(origin + line * stride + vector + matmul * vectors).bits(Ty::F32X4);
-                let results: Vec<Vec<Val<'k>>> = (0..matmuls).map(|matmul| read(matmul).lanes().collect()).collect();
-                let (outer, exists) = self.row(top + line);
-                (task.lt(m * vectors) & exists, f.prepare(branch, &outer, left + vector * 4, &results))
-            };
-            (0..batch).map(prepare).collect::<Vec<_>>().into_iter().for_each(|(exists, write)| k.when(exists, write));
-        });
-        k.barrier(Scope::Subgroup);
+        self.finish(branch, &share, group * width);
     }
 }

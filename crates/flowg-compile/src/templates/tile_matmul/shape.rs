@@ -1,13 +1,32 @@
 //! How a workgroup's tile is cut, and where its operands lie in workgroup memory.
 
+use super::ring::WIDTHS;
 use crate::Target;
-use crate::kernel::{GROUP_ROWS, Index};
+use crate::kernel::Index;
 use crate::weights::UNIT;
 
-/// More workgroup memory than this costs a subgroup's tiles more in occupancy than it gains in depth.
-const SUBGROUP_ROOM: u32 = 64 << 10;
-/// Copies of the staged tile under asynchronous matmuls: one is written while two may still be read.
-const STAGES: u32 = 3;
+/// How the operands reach the matrix units.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pipeline {
+    /// Each subgroup loads its tiles from one stage. Two would save a barrier a step, but halve its depth, and ran at half
+    /// the speed on an H100.
+    Staged,
+    /// Four subgroups multiply together, straight from one stage, while others are filled.
+    Grouped,
+    /// Only the left operand is staged, in two stages that take turns.
+    Direct,
+}
+
+/// How one operand reaches its stage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    /// It is loaded, decoded and stored.
+    Registers,
+    /// It is copied in the background to the [ring](super::ring), and decoded from there.
+    Ring,
+    /// It is copied there in the background.
+    Copy,
+}
 
 /// What there is to know of a matmul before its kernel is written.
 #[derive(Clone, Copy)]
@@ -22,6 +41,12 @@ pub(super) struct Problem {
     pub(super) is_costly: bool,
     /// The bytes of workgroup memory that are left for the tile.
     pub(super) room: u32,
+    /// Whether several workgroups may share a tile.
+    pub(super) may_split: bool,
+    /// The best routes that the left operand and the weights allow.
+    pub(super) routes: [Route; 2],
+    /// The most vectors of each of [`WIDTHS`] in a unit of the weights.
+    pub(super) entries: [u32; 3],
 }
 
 #[derive(Clone, Copy)]
@@ -39,149 +64,100 @@ pub(super) struct Shape {
     pub(super) batch: u32,
     /// How many steps ahead of the one that is multiplied the operands are requested.
     pub(super) distance: u32,
-    /// Whether four subgroups multiply together, straight from workgroup memory.
-    pub(super) is_grouped: bool,
+    pub(super) pipeline: Pipeline,
+    /// Copies of the staged tile.
+    pub(super) stages: u32,
+    /// Of the left operand and of the weights.
+    pub(super) routes: [Route; 2],
+    /// Workgroups that each take a part of the depth.
+    pub(super) splits: u32,
+    /// See [`Kernel::resident`](crate::Kernel::resident).
+    pub(super) resident: u32,
 }
 
+pub(super) const PLAIN: Shape = Shape {
+    height: 0,
+    columns: 0,
+    depth: UNIT,
+    grid: [2, 2],
+    slices: 1,
+    batch: 8,
+    distance: 1,
+    pipeline: Pipeline::Staged,
+    stages: 1,
+    routes: [Route::Registers; 2],
+    splits: 1,
+    resident: 0,
+};
+
 impl Shape {
+    pub(super) fn is_grouped(self) -> bool {
+        self.pipeline == Pipeline::Grouped
+    }
+
+    /// Whether a step's matmuls may go on into the next step, which takes a stage from the copies.
+    pub(super) fn overlaps(self) -> bool {
+        self.stages > 3 || self.routes == PLAIN.routes
+    }
+
+    /// How many steps ahead the copies start. They go to the stage that the matmuls have left last.
+    pub(super) fn ahead(self) -> u32 {
+        if self.routes == PLAIN.routes { 0 } else { self.stages - 1 - u32::from(self.overlaps()) }
+    }
+
+    /// The vectors of each width that a thread has in the ring for a step.
+    pub(super) fn ring_vectors(self, problem: Problem, threads: u32) -> [u32; 3] {
+        let left = (self.height * self.depth / 8).div_ceil(threads);
+        let weights = problem.matmuls * (self.columns / problem.matmuls * self.depth / UNIT).div_ceil(threads);
+        let [left, weights] =
+            [(left, 0), (weights, 1)].map(|(tasks, i)| if self.routes[i] == Route::Ring { tasks } else { 0 });
+        std::array::from_fn(|i| weights * problem.entries[i] + if WIDTHS[i] == 4 { 2 * left } else { 0 })
+    }
+
+    /// The workgroup memory of its stages and its ring.
+    pub(super) fn bytes(self, problem: Problem, target: &Target) -> u32 {
+        let threads = self.subgroups() * target.subgroup;
+        let words: u32 =
+            self.ring_vectors(problem, threads).iter().zip(WIDTHS).map(|(count, width)| count * width).sum();
+        16 * self.len() + 4 * words * threads * self.ahead()
+    }
+
     /// Vectors from one line to the next, of which the odd one spreads lines over the banks; or if it is grouped, from
     /// one block of the depth to the next.
     pub(super) fn stride(self) -> u32 {
-        if self.is_grouped { 8 * (self.height + self.columns) } else { self.depth / 8 + 1 }
+        if self.is_grouped() { 8 * (self.height + self.columns) } else { self.depth / 8 + 1 }
     }
 
-    /// Where a line's `piece`-th eight elements lie for a step. The left operand's lines come before the weights'.
+    /// Where the `piece`-th eight elements of a column of the weights lie for a step. They follow the left operand.
+    pub(super) fn weights_place<'k>(self, step: Index<'k>, column: Index<'k>, piece: Index<'k>) -> Index<'k> {
+        if !self.is_grouped() {
+            return self.place(step, column + self.height, piece);
+        }
+        let stage = step % self.stages * (self.len() / self.stages);
+        stage + piece / 8 * self.stride() + piece % 8 * self.columns + column + 8 * self.height
+    }
+
+    /// The same for a line of the left operand.
     pub(super) fn place<'k>(self, step: Index<'k>, line: Index<'k>, piece: Index<'k>) -> Index<'k> {
-        if !self.is_grouped {
-            return line * self.stride() + piece;
+        let stage = step % self.stages * (self.len() / self.stages);
+        if !self.is_grouped() {
+            return stage + line * self.stride() + piece;
         }
         let swizzled = ((piece % 8).val() ^ (line % 8).val()).below(8);
-        step % STAGES * (self.len() / STAGES) + piece / 8 * self.stride() + line * 8 + swizzled
+        stage + piece / 8 * self.stride() + line * 8 + swizzled
     }
 
-    /// Vectors in the staged tile.
+    /// Vectors in all stages.
     pub(super) fn len(self) -> u32 {
-        self.stride() * if self.is_grouped { STAGES * self.depth / 64 } else { self.height + self.columns }
+        let strides = match self.pipeline {
+            Pipeline::Staged => self.height + self.columns,
+            Pipeline::Grouped => self.depth / 64,
+            Pipeline::Direct => self.height,
+        };
+        self.stages * strides * self.stride()
     }
 
     pub(super) fn subgroups(self) -> u32 {
         self.grid[0] * self.grid[1] * self.slices
-    }
-
-    pub(super) fn workgroups(self, problem: Problem) -> u32 {
-        problem.rows.div_ceil(self.height).saturating_mul(problem.columns.div_ceil(self.columns))
-    }
-
-    pub(super) fn choose(problem: Problem, sides: [u32; 3], target: &Target) -> Self {
-        let grouped = target.group_matmul.then(|| Self::for_groups(problem, sides, target)).flatten();
-        let mut shape = grouped
-            .or_else(|| Self::for_few_rows(problem, sides, target))
-            .unwrap_or_else(|| Self::for_subgroups(problem, sides, target));
-        shape.distance = target.tuned("tile_matmul.distance", shape.distance);
-        shape
-    }
-
-    /// The tile for asynchronous matmuls that should take the least time, unless the problem is too small for them.
-    fn for_groups(problem: Problem, [m, ..]: [u32; 3], target: &Target) -> Option<Self> {
-        let shape = |[height, columns]: [u32; 2]| {
-            let (height, columns) =
-                (target.tuned("tile_matmul.height", height), target.tuned("tile_matmul.columns", columns));
-            let across = target.tuned("tile_matmul.across", if height == GROUP_ROWS && columns >= 128 { 2 } else { 1 });
-            let depth = target.tuned("tile_matmul.depth", 64);
-            Self {
-                height,
-                columns,
-                depth,
-                grid: [height / m, across],
-                batch: 4,
-                slices: 1,
-                distance: 2,
-                is_grouped: true,
-            }
-        };
-        let fits = |s: &Self| {
-            let sums = s.height * s.columns / (s.subgroups() * target.subgroup);
-            s.height >= GROUP_ROWS
-                && s.depth >= 64
-                && s.columns >= 16 * s.grid[1] * problem.matmuls
-                && 16 * s.len() <= problem.room
-                && s.subgroups() * target.subgroup * (sums + 64) <= 1 << 16
-                && sums <= 128
-        };
-        // A step takes as long as its sums and its staging do together, and a compute unit takes its tiles in turn.
-        let time = |s: &Self| {
-            let step = s.height * s.columns + 96 * s.height + 48 * s.columns;
-            u64::from(s.workgroups(problem).div_ceil(target.compute_units)) * u64::from(step)
-        };
-        let is_large = problem.rows >= target.tuned("tile_matmul.group_rows", GROUP_ROWS) && problem.depth >= 128;
-        let shapes = [[128, 256], [128, 128], [64, 256], [64, 128], [128, 64], [64, 64]].map(shape);
-        shapes.into_iter().filter(|shape| is_large && fits(shape)).min_by_key(time)
-    }
-
-    /// With few rows, as when several sequences decode, the time goes into reading the weights. Narrow, deep tiles whose
-    /// subgroups share out the depth keep many loads under way.
-    fn for_few_rows(problem: Problem, [m, n, side]: [u32; 3], target: &Target) -> Option<Self> {
-        let height = problem.rows.max(1).next_multiple_of(m);
-        let is_wide = problem.columns > 2 * n * target.compute_units;
-        let columns = target.tuned("tile_matmul.columns", if is_wide { 4 * n } else { 2 * n });
-        let across = target.tuned("tile_matmul.across", 2).min(columns / (problem.matmuls * n));
-        let depth = target.tuned("tile_matmul.depth", 16 * side);
-        let slices = target.tuned("tile_matmul.slices", 4).min(depth / side);
-        let shape =
-            Self { height, columns, depth, grid: [1, across], slices, batch: 8, distance: 2, is_grouped: false };
-        let fits = 16 * shape.len() <= problem.room.min(SUBGROUP_ROOM)
-            && (1..=target.max_threads).contains(&(shape.subgroups() * target.subgroup));
-        let is_deep =
-            problem.depth >= 2 * depth && problem.depth.next_multiple_of(depth) <= problem.depth + problem.depth / 8;
-        (height <= 2 * m && is_deep && fits).then_some(shape)
-    }
-
-    /// The largest tile that still gives most compute units work.
-    fn for_subgroups(problem: Problem, [m, n, side]: [u32; 3], target: &Target) -> Self {
-        let (Problem { rows, columns, depth, .. }, room) = (problem, problem.room.min(SUBGROUP_ROOM));
-        let shape = |[down, across]: [u32; 2]| {
-            let (height, columns) = (down * m, across * n);
-            Self { height, columns, depth: UNIT, grid: [2, 2], batch: 8, slices: 1, distance: 1, is_grouped: false }
-        };
-        let suits = |s: &Self| {
-            let mostly_used = s.columns < 2 * columns && s.height < 2 * rows.max(2 * m);
-            // The smallest tile of all reads so much that it is worth leaving half the units idle to avoid it.
-            let enough = if s.height == 2 * m { target.compute_units / 2 } else { target.compute_units * 2 / 3 };
-            16 * s.len() <= room && mostly_used && s.workgroups(problem) >= enough
-        };
-        // A shallow matmul is mostly epilogue, which wants many threads rather than many sums in each.
-        let largest = if depth <= 16 * side { 1 } else { 0 };
-        let shapes = [[8, 8], [4, 8], [8, 4], [4, 4], [2, 4]].map(shape);
-        let usual = shapes.into_iter().skip(largest).find(suits).unwrap_or(shape([2, 2]));
-        let mut shape = Self {
-            height: target.tuned("tile_matmul.height", usual.height),
-            columns: target.tuned("tile_matmul.columns", usual.columns),
-            ..usual
-        };
-        // A workgroup that has a compute unit to itself hides its latency with more subgroups and deeper steps.
-        let workgroups = shape.workgroups(problem);
-        let (alone, roomy) = (workgroups <= target.compute_units, 8 * target.subgroup <= target.max_threads);
-        let across = if alone && roomy { 4 } else { 2 };
-        // So does one that spends as long on an activation as on its sums.
-        let activates = problem.is_costly && depth <= 32 * side && roomy && !alone;
-        // More loads under way in the epilogue take the registers that a second workgroup would need.
-        shape.batch = if alone || depth >= 64 * side { 8 } else { 4 };
-        shape.grid[0] = target.tuned("tile_matmul.down", if activates { 4 } else { 2 }).min(shape.height / m);
-        shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (problem.matmuls * n));
-        let deepest = match workgroups <= 2 * target.compute_units {
-            true => 16 * side,
-            false if depth < 64 * side && !activates => 2 * side,
-            false => 4 * side,
-        };
-        while shape.depth < target.tuned("tile_matmul.depth", deepest) {
-            let deeper = Self { depth: 2 * shape.depth, ..shape };
-            if depth.next_multiple_of(deeper.depth) > depth + depth / 8 || 16 * deeper.len() > room {
-                break;
-            }
-            shape = deeper;
-        }
-        let most_slices = (shape.depth / side).min(target.max_threads / target.subgroup / shape.subgroups());
-        shape.slices = target.tuned("tile_matmul.slices", 1).min(most_slices).max(1);
-        shape
     }
 }

@@ -1,46 +1,13 @@
-//! The operands' way into workgroup memory: fetched as words, then decoded and staged as halves.
+//! The operands' way into workgroup memory: fetched as vectors of words, then decoded and staged as halves.
 
 use super::TileMatmul;
-use crate::kernel::{Index, Val, Var};
-use crate::templates::packed::{Packed, Unit};
+use super::shape::Route;
+use crate::kernel::{Index, Shared, Ty, Val};
+use crate::templates::packed::Packed;
 use crate::weights::UNIT;
 
-/// What one thread has fetched of one step: a list of words for each of its tasks, the left operand's first.
-pub(super) type Fetched<'k> = Vec<Vec<Val<'k>>>;
-
-/// Steps that were fetched and are not yet staged, in registers that last from one iteration of a loop to the next.
-pub(super) struct Queue<'k> {
-    /// None if only one step ever waits, which it then does within an iteration.
-    registers: Vec<Vec<Vec<Var<'k>>>>,
-    only: Fetched<'k>,
-    pushed: usize,
-    popped: usize,
-}
-
-impl<'k> Queue<'k> {
-    /// With room for `len` steps that are like `like`.
-    pub(super) fn new(like: &Fetched<'k>, len: u32) -> Self {
-        let room = |words: &Vec<Val<'k>>| words.iter().map(|word| word.k.var(word.k.constant(word.ty(), 0))).collect();
-        let registers = (0..len).filter(|_| len > 1).map(|_| like.iter().map(room).collect()).collect();
-        Self { registers, only: Vec::new(), pushed: 0, popped: 0 }
-    }
-
-    pub(super) fn push(&mut self, fetched: Fetched<'k>) {
-        match self.pushed.checked_rem(self.registers.len()) {
-            Some(at) => self.registers[at].concat().iter().zip(fetched.concat()).for_each(|(var, word)| var.set(word)),
-            None => self.only = fetched,
-        }
-        self.pushed += 1;
-    }
-
-    pub(super) fn pop(&mut self) -> Fetched<'k> {
-        self.popped += 1;
-        match (self.popped - 1).checked_rem(self.registers.len()) {
-            Some(at) => self.registers[at].iter().map(|words| words.iter().map(|var| var.get()).collect()).collect(),
-            None => std::mem::take(&mut self.only),
-        }
-    }
-}
+/// A way to set an element of a workgroup array.
+type Put<'k> = fn(Shared<'k>, Index<'k>, Val<'k>);
 
 /// The operands of one branch of a workgroup.
 pub(super) struct Operands<'a, 'k> {
@@ -48,6 +15,9 @@ pub(super) struct Operands<'a, 'k> {
     pub(super) weights: Vec<Packed<'k>>,
     /// The row of the weights that the tile's first column is.
     pub(super) first_row: Index<'k>,
+    /// The workgroup's part of the depth, from which all other steps here are counted.
+    pub(super) first_step: Index<'k>,
+    pub(super) steps: u32,
 }
 
 /// One unit of one line of the weights.
@@ -56,35 +26,65 @@ struct WeightTask<'k> {
     row: Index<'k>,
     /// Which of the step's units it is.
     unit: Index<'k>,
-    line: Index<'k>,
+    column: Index<'k>,
     exists: Val<'k>,
 }
 
 impl<'k> Operands<'_, 'k> {
-    pub(super) fn steps(&self) -> u32 {
-        self.weights[0].layout.columns.div_ceil(self.matmul.shape.depth)
-    }
-
     fn left_rounds(&self) -> u32 {
         (self.matmul.shape.height * self.matmul.shape.depth / 8).div_ceil(self.matmul.threads)
     }
 
-    fn left_task(&self, round: Index<'k>) -> Index<'k> {
-        self.matmul.f.k.threads(self.matmul.threads) + round * self.matmul.threads
+    /// The line of this thread's task in a round, and which eight of a step's elements it takes.
+    fn left_task(&self, round: Index<'k>) -> (Index<'k>, Index<'k>) {
+        let TileMatmul { f, shape, threads, .. } = *self.matmul;
+        (f.k.threads(threads) + round * threads).div_rem(shape.depth / 8)
     }
 
-    /// A task's eight elements of the left operand.
-    fn left_elements(&self, step: Index<'k>, round: Index<'k>) -> Vec<Val<'k>> {
+    /// The `piece`-th eight elements that a step takes of a line of the left operand.
+    pub(super) fn left_elements(&self, step: Index<'k>, line: Index<'k>, piece: Index<'k>) -> Vec<Val<'k>> {
         let TileMatmul { f, shape, left, .. } = *self.matmul;
-        let (line, piece) = self.left_task(round).div_rem(shape.depth / 8);
         let ((outer, _), depth) = (self.matmul.row(line), f.shape(left).last().expect("a matrix has a last axis"));
-        f.padded(depth, step * shape.depth + piece * 8, 8, |i| f.along(left, &outer, i))
+        f.padded(depth, (self.first_step + step) * shape.depth + piece * 8, 8, |i| f.along(left, &outer, i))
     }
 
-    fn stage_left(&self, step: Index<'k>, round: Index<'k>, halves: Val<'k>) {
-        let (TileMatmul { f, shape, tile, .. }, task) = (*self.matmul, self.left_task(round));
-        let (line, piece) = task.div_rem(shape.depth / 8);
-        f.k.when(task.lt(shape.height * shape.depth / 8), || tile.set(shape.place(step, line, piece), halves));
+    /// A vector of halves for each task.
+    fn fetch_left(&self, step: Index<'k>) -> Vec<Val<'k>> {
+        let f = self.matmul.f;
+        let fetch = |(line, piece)| Val::halves(&f.rounding(|| self.left_elements(step, line, piece)));
+        (0..self.left_rounds()).map(|round| fetch(self.left_task(f.k.index(round)))).collect()
+    }
+
+    fn put_left(&self, step: Index<'k>, (line, piece): (Index<'k>, Index<'k>), halves: Val<'k>, put: Put<'k>) {
+        let TileMatmul { f, shape, tile, .. } = *self.matmul;
+        f.k.when(line.lt(shape.height), || put(tile, shape.place(step, line, piece), halves));
+    }
+
+    /// Twice as many vectors of floats. Neighbouring threads take neighbouring ones, as copies need.
+    fn fetch_floats(&self, step: Index<'k>) -> Vec<Val<'k>> {
+        let TileMatmul { f, shape, threads, left, .. } = *self.matmul;
+        let fetch = |round: u32| {
+            let (line, piece) = (f.k.threads(threads) + round * threads).div_rem(shape.depth / 4);
+            let ((outer, _), depth) = (self.matmul.row(line), f.shape(left).last().expect("a matrix has a last axis"));
+            Val::words_of(
+                &f.padded(depth, (self.first_step + step) * shape.depth + piece * 4, 4, |i| f.along(left, &outer, i)),
+            )
+        };
+        (0..2 * self.left_rounds()).map(fetch).collect()
+    }
+
+    /// Of each two rounds, an even thread stages the first with its neighbour's floats, and that one the second.
+    fn stage_floats(&self, step: Index<'k>, fetched: &[Val<'k>]) {
+        let TileMatmul { f, shape, threads, .. } = *self.matmul;
+        let (pair, parity) = f.k.threads(threads).div_rem(2);
+        for (floats, round) in fetched.chunks(2).zip(0u32..) {
+            let [first, second] = [0, 1].map(|i| Val::halves(&Vec::from_iter(floats[i].bits(Ty::F32X4).lanes())));
+            let is_even = parity.lt(1);
+            let other = is_even.select(second, first).shuffle_xor(1);
+            let words = [is_even.select(first, other), is_even.select(other, second)].into_iter().flat_map(Val::lanes);
+            let task = ((parity + 2 * round) * (threads / 2) + pair).div_rem(shape.depth / 8);
+            self.put_left(step, task, f.k.vector(&Vec::from_iter(words)), Shared::set);
+        }
     }
 
     /// The matmuls of a branch start at different threads, to share the work.
@@ -97,54 +97,79 @@ impl<'k> Operands<'_, 'k> {
                 let task = (f.k.threads(threads) + number * count) % threads + round * threads;
                 // Threads with no task fetch another's, which costs less than a branch around the loads.
                 let (unit, column) = (task % count).div_rem(width);
-                let (row, line) = (matrix.safe_row(self.first_row + column), column + (shape.height + number * width));
-                tasks.push(WeightTask { matrix, row, unit, line, exists: task.lt(count) });
+                let (row, column) = (matrix.safe_row(self.first_row + column), column + number * width);
+                tasks.push(WeightTask { matrix, row, unit, column, exists: task.lt(count) });
             }
         }
         tasks
     }
 
-    fn fetch_weights(&self, step: Index<'k>) -> Fetched<'k> {
+    fn fetch_weights(&self, step: Index<'k>) -> Vec<Val<'k>> {
+        let first = (self.first_step + step) * (self.matmul.shape.depth / UNIT);
         // Units past the end of a row meet zeros, so any will do for them.
         let fetch = |WeightTask { matrix, row, unit, .. }: WeightTask<'k>| {
-            matrix.fetch(row, (step * (self.matmul.shape.depth / UNIT) + unit).clamp(matrix.layout.units())).words
+            matrix.entries(row, (first + unit).clamp(matrix.layout.units()))
         };
-        self.weight_tasks().into_iter().map(fetch).collect()
+        self.weight_tasks().into_iter().flat_map(fetch).collect()
     }
 
-    fn stage_weights(&self, step: Index<'k>, fetched: &[Vec<Val<'k>>]) {
+    fn stage_weights(&self, step: Index<'k>, fetched: &mut impl Iterator<Item = Val<'k>>, put: Put<'k>) {
         let (TileMatmul { shape, tile, .. }, k) = (*self.matmul, self.matmul.f.k);
-        for (WeightTask { matrix, row, unit, line, exists }, words) in self.weight_tasks().into_iter().zip(fetched) {
-            let fetched = Unit { matrix, row, words: words.clone() };
+        for WeightTask { matrix, row, unit, column, exists } in self.weight_tasks() {
+            let fetched = matrix.unit(row, fetched);
             k.when(exists, || {
                 for i in 0..4 {
-                    let halves = k.vector(&[0, 1, 2, 3].map(|j| fetched.halves(4 * i + j)));
-                    tile.set(shape.place(step, line, unit * 4 + i), halves);
+                    let halves = k.vector(&[0, 1, 2, 3].map(|j| fetched.halves(4 * i + j, shape.is_grouped())));
+                    put(tile, shape.weights_place(step, column, unit * 4 + i), halves);
                 }
             });
         }
     }
 
-    pub(super) fn fetch(&self, step: Index<'k>) -> Fetched<'k> {
+    /// This thread's vectors of a step, of the operands that take a route. The left one's come first.
+    pub(super) fn fetch(&self, step: Index<'k>, route: Route) -> Vec<Val<'k>> {
+        let [left, weights] = self.matmul.shape.routes.map(|own| own == route);
+        let weights = || if weights { self.fetch_weights(step) } else { vec![] };
         // They need not wait for the dispatch before this one.
-        let (f, early) = (self.matmul.f, self.matmul.f.target.dependent_launch.then(|| self.fetch_weights(step)));
-        let left = |round: u32| vec![Val::halves(&f.rounding(|| self.left_elements(step, f.k.index(round))))];
-        let left: Vec<_> = (0..self.left_rounds()).map(left).collect();
-        [left, early.unwrap_or_else(|| self.fetch_weights(step))].concat()
+        let early = self.matmul.f.target.dependent_launch.then(weights);
+        let left = left.then(|| if route == Route::Ring { self.fetch_floats(step) } else { self.fetch_left(step) });
+        [left.unwrap_or_default(), early.unwrap_or_else(weights)].concat()
     }
 
-    pub(super) fn stage(&self, step: Index<'k>, fetched: &Fetched<'k>) {
-        let (k, (left, weights)) = (self.matmul.f.k, fetched.split_at(self.left_rounds() as usize));
-        left.iter().zip(0u32..).for_each(|(halves, round)| self.stage_left(step, k.index(round), halves[0]));
-        self.stage_weights(step, weights);
+    fn put(&self, step: Index<'k>, route: Route, fetched: Vec<Val<'k>>, put: Put<'k>) {
+        let [has_left, has_weights] = self.matmul.shape.routes.map(|own| own == route);
+        let vectors = u32::from(has_left) * self.left_rounds() * if route == Route::Ring { 2 } else { 1 };
+        let (left, weights) = fetched.split_at(vectors as usize);
+        if route == Route::Ring {
+            self.stage_floats(step, left);
+        } else {
+            let task = |round: u32| self.left_task(self.matmul.f.k.index(round));
+            left.iter().zip(0..).for_each(|(&halves, round)| self.put_left(step, task(round), halves, put));
+        }
+        if has_weights {
+            self.stage_weights(step, &mut weights.iter().copied(), put);
+        }
+    }
+
+    /// Starts the operands that pass no register on their way.
+    pub(super) fn start_copies(&self, step: Index<'k>) {
+        self.matmul.ring.start_copies(step, &self.fetch(step, Route::Ring));
+        self.put(step, Route::Copy, self.fetch(step, Route::Copy), Shared::start_copy);
+    }
+
+    /// Stages what was fetched into registers of a step, and what has arrived in the ring.
+    pub(super) fn stage(&self, step: Index<'k>, fetched: Vec<Val<'k>>) {
+        self.put(step, Route::Ring, self.matmul.ring.arrived(step, &self.fetch(step, Route::Ring)), Shared::set);
+        self.put(step, Route::Registers, fetched, Shared::set);
     }
 
     /// Fetches and stages a step, with `change` of each whole element of the left operand in its place.
     pub(super) fn stage_changed(&self, step: Index<'k>, change: impl Fn(Val<'k>) -> Val<'k>) {
         self.matmul.f.k.repeat(self.left_rounds(), |round| {
-            let changed: Vec<_> = self.left_elements(step, round).into_iter().map(change).collect();
-            self.stage_left(step, round, Val::halves(&changed));
+            let (line, piece) = self.left_task(round);
+            let changed: Vec<_> = self.left_elements(step, line, piece).into_iter().map(change).collect();
+            self.put_left(step, (line, piece), Val::halves(&changed), Shared::set);
         });
-        self.stage_weights(step, &self.fetch_weights(step));
+        self.stage_weights(step, &mut self.fetch_weights(step).into_iter(), Shared::set);
     }
 }

@@ -1,11 +1,13 @@
 //! Attention for many tokens on cooperative matrices, in one pass over the keys with a running softmax.
 //!
 //! A workgroup takes some tokens of one head, and each subgroup a strip of them. Scores pass through workgroup memory
-//! to the lanes, which turn them into weights. Values are requested before the scores are computed, and the next keys
+//! to the lanes, which turn them into weights, unless they can do so [in registers](in_registers). Values are requested before the scores are computed, and the next keys
 //! before the values are used.
 //!
 //! A weight of zero would not hide a value of a cache that is not finite, so those are staged as zeros. If there were any,
 //! each token adds the ones that it sees at the end.
+
+mod in_registers;
 
 use super::attention::NO_SCORE;
 use super::problem::Problem;
@@ -33,6 +35,17 @@ struct TileAttention<'f, 'k> {
     sums: Vec<Var<'k>>,
     /// Not zero once this thread has staged a zero for a value that is not finite.
     left_out: Var<'k>,
+    /// Under a guard, not zero once it has met a product that is not finite, which rounding to halves may have caused.
+    overflowed: Var<'k>,
+}
+
+/// What a token sees of one sequence.
+struct Seen<'k> {
+    token: Index<'k>,
+    /// The slots that it sees of its own.
+    slots: [Index<'k>; 2],
+    /// Their end, or zero if this is another.
+    end: Val<'k>,
 }
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
@@ -47,7 +60,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let groups = tokens.ceil_div(&shape.tokens().into());
     let (head, top) = (k.group(0), (f.dim(&groups).val() - 1 - k.group(1).val()).index() * shape.tokens());
     let strip_top = k.builtin(Builtin::Subgroup).below(shape.subgroups) * m;
-    let (part, row) = k.builtin(Builtin::Lane).below(f.target.subgroup).div_rem(m);
+    let lane = k.builtin(Builtin::Lane).below(f.target.subgroup);
+    let (part, row) = if f.target.has_open_tiles() { (lane / 2 % 2, lane / 4 + lane % 2 * 8) } else { lane.div_rem(m) };
     let token = top + strip_top + row;
     let (sequence, seen) = p.context(token.clamp(f.dim(tokens)));
     let (sequence, first_seen) = (sequence.val(), p.first(seen));
@@ -66,9 +80,13 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         total: k.var(k.f32(0.0)),
         sums: (0..shape.width / n).map(|_| k.var(zero)).collect(),
         left_out: k.var(k.u32(0)),
+        overflowed: k.var(k.u32(0)),
     };
 
-    t.fetch(0, shape.tokens(), false, &|line, feature| p.query([(top + line).clamp(f.dim(tokens)), head, feature]))();
+    let rows = f.target.has_open_tiles().then(|| t.rows(top + strip_top));
+
+    let query = |line, feature| p.query([(top + line).clamp(f.dim(tokens)), head, feature]);
+    t.stage(0, shape.tokens(), &t.fetch(shape.tokens(), query));
     k.barrier(Scope::Workgroup);
     let query_tile =
         |i: u32| t.staged.rows(Ty::Matrix(Role::A, m, side), strip_top * shape.stride() + i * side / 8, shape.stride());
@@ -78,7 +96,13 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let [lowest, highest] = k.across(threads, [sequence; 2], |[a, b], [c, d]| [a.min(c), b.max(d)]);
     k.repeat((highest - lowest + 1).index(), |i| {
         let current = lowest.index() + i;
-        let visible = sequence.eq(current.val()).select(seen.val(), 0);
+        let seen_by = |token: Index<'k>| {
+            let (sequence, end) = p.context(token);
+            Seen { token, slots: [p.first(end), end], end: sequence.val().eq(current.val()).select(end.val(), 0) }
+        };
+        let own = seen_by(token.clamp(f.dim(tokens)));
+        let (visible, rows) =
+            (own.end, rows.as_ref().map(|rows| (rows, rows.each_ref().map(|row| seen_by(row.token)))));
         k.barrier(Scope::Workgroup);
         let len = k.max_across(threads, visible);
         let start = match first_seen.as_constant() {
@@ -88,28 +112,38 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let at = |step: Index<'k>, line: Index<'k>, feature| {
             [current, (start + step * shape.block + line).clamp(len.max(1).index()), head, feature]
         };
-        let fetch_keys = |step| t.fetch(0, shape.block, false, &|line, feature| p.key(at(step, line, feature)));
-        fetch_keys(k.index(0))();
+        let keys = |step| t.fetch(shape.block, |line, feature| p.key(at(step, line, feature)));
+        let exists = |step: Index<'k>| (start + step * shape.block).lt(len.index());
+        t.stage(0, shape.block, &keys(k.index(0)));
         k.barrier(Scope::Workgroup);
         k.repeat((len - start.val()).index().div_ceil(shape.block), |step| {
-            let stage_values =
-                t.fetch(shape.block, shape.block, p.is_cached(), &|line, feature| p.value(at(step, line, feature)));
-            t.score(&queries);
-            t.weigh(start + step * shape.block, first_seen, visible, |slot, product| {
-                p.score([token.clamp(f.dim(tokens)), head, slot.clamp(seen)], product)
+            let values =
+                k.prefetch(exists(step), || t.fetch(shape.block, |line, feature| p.value(at(step, line, feature))));
+            let (first, products) = (start + step * shape.block, t.products(&queries));
+            let weights = rows.as_ref().map(|(rows, seen)| t.weigh_in_registers(rows, seen, first, &products));
+            if weights.is_none() {
+                t.weigh(&own, first, &products);
+            }
+            k.when(exists(step), || {
+                t.stage(shape.block, shape.block, &values);
+                if p.is_cached() {
+                    t.leave_out(&values);
+                }
             });
-            stage_values();
             k.barrier(Scope::Workgroup);
-            let stage_keys = fetch_keys(step + 1);
-            t.accumulate();
-            stage_keys();
+            let keys = k.prefetch(exists(step + 1), || keys(step + 1));
+            t.accumulate(&weights.unwrap_or_else(|| t.load_weights()));
+            k.when(exists(step + 1), || t.stage(0, shape.block, &keys));
             k.barrier(Scope::Workgroup);
         });
     });
 
-    let total = k.across_strides(m, t.total.get(), |a, b| a + b);
+    let total = rows.map_or_else(|| k.across_strides(m, t.total.get(), |a, b| a + b), |rows| t.total_of_rows(&rows));
+    // A guard must not hide the NaNs of an overflow.
+    let is_sound = p.is_guarded().then(|| k.max_across(threads, t.overflowed.get()).eq(0));
+    let is_zeroed = is_sound.map_or(p.is_zeroed(total), |is_sound| is_sound & p.is_zeroed(total));
     let left_out = p.is_cached().then(|| k.max_across(threads, t.left_out.get()).ne(0));
-    for (sums, first) in t.sums.chunks((shape.block / n) as usize).zip((0..).step_by(shape.block as usize)) {
+    for (sums, first) in t.sums.chunks((shape.strip / n) as usize).zip((0..).step_by(shape.strip as usize)) {
         sums.iter()
             .zip(0u32..)
             .for_each(|(sum, j)| t.strips.set_rows(t.strip + j * n / 4, shape.strip_stride(), sum.get()));
@@ -127,7 +161,9 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         k.when(token.lt(f.dim(tokens)), || {
             for vector in (0..own).map(|i| part * own + i) {
                 let (feature, sums) = (vector * 4 + first, t.strips.get(t.line + vector).bits(Ty::F32X4));
-                p.finish([token, head, feature], sums.lanes(), total);
+                p.finish([token, head, feature], sums.lanes(), total, |mean| {
+                    is_zeroed.select(k.f32(0.0), mean_of_halves(mean))
+                });
             }
         });
         k.barrier(Scope::Subgroup);
@@ -135,43 +171,47 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     Launch::of(&p.heads, groups, 1)
 }
 
+/// A mean of halves as one that an f16 holds. Its weights were rounded and their total was not, which may carry it too far.
+fn mean_of_halves(mean: Val<'_>) -> Val<'_> {
+    mean.abs().lt(66_000.0).select(mean.min(65_504.0).max(-65_504.0), mean)
+}
+
 impl<'f, 'k> TileAttention<'f, 'k> {
-    /// Requests `count` lines of features, and returns what stages them from `first_line` on.
-    fn fetch(
-        &self,
-        first_line: u32,
-        count: u32,
-        only_finite: bool,
-        element: &dyn Fn(Index<'k>, Index<'k>) -> Val<'k>,
-    ) -> impl Fn() + use<'k> {
-        let (k, shape, staged) = (self.f.k, self.shape, self.staged);
-        let left_out = self.left_out;
-        let threads = shape.subgroups * self.f.target.subgroup;
-        let fetch = |round: u32| {
-            let (line, piece) = (k.threads(threads) + round * threads).div_rem(shape.width / 8);
-            let floats: [_; 8] = self.f.rounding(|| std::array::from_fn(|i| element(line, piece * 8 + i as u32)));
-            (line.lt(count), (line + first_line) * shape.stride() + piece, floats)
-        };
-        let fetched: Vec<_> = (0..(count * shape.width / 8).div_ceil(threads)).map(fetch).collect();
-        move || {
-            for (wanted, place, floats) in &fetched {
-                k.when(*wanted, || {
-                    let halves = Val::halves(floats);
-                    staged.set(*place, halves);
-                    if only_finite {
-                        // An exponent of all ones carries into the sign.
-                        let flags = |word: Val<'k>| ((word & 0x7C00_7C00) + 0x0400_0400) & 0x8000_8000;
-                        let any = halves.lanes().map(flags).fold(k.u32(0), |any, flags| any | flags);
-                        k.when(any.ne(0), || {
-                            let finite: Vec<_> =
-                                halves.lanes().map(|word| word & !((flags(word) >> 15) * 0xFFFF)).collect();
-                            staged.set(*place, k.vector(&finite));
-                            left_out.set(any);
-                        });
-                    }
-                });
-            }
+    /// This thread's tasks among `count` lines: whether each exists, its line, and which eight features it takes.
+    fn tasks(&self, count: u32) -> impl Iterator<Item = (Val<'k>, Index<'k>, Index<'k>)> + use<'k> {
+        let (k, threads, pieces) = (self.f.k, self.shape.subgroups * self.f.target.subgroup, self.shape.width / 8);
+        (0..(count * pieces).div_ceil(threads)).map(move |round| {
+            let (line, piece) = (k.threads(threads) + round * threads).div_rem(pieces);
+            (line.lt(count), line, piece)
+        })
+    }
+
+    /// Its vectors of halves of `count` lines of features.
+    fn fetch(&self, count: u32, element: impl Fn(Index<'k>, Index<'k>) -> Val<'k>) -> Vec<Val<'k>> {
+        let eight = |line, piece: Index<'k>| Vec::from_iter((0..8).map(|i| element(line, piece * 8 + i)));
+        self.tasks(count).map(|(_, line, piece)| Val::halves(&self.f.rounding(|| eight(line, piece)))).collect()
+    }
+
+    /// Stages them from `first_line` on.
+    fn stage(&self, first_line: u32, count: u32, fetched: &[Val<'k>]) {
+        for ((exists, line, piece), &halves) in self.tasks(count).zip(fetched) {
+            self.f.k.when(exists, || self.staged.set((line + first_line) * self.shape.stride() + piece, halves));
         }
+    }
+
+    /// Stages a block of values again with zeros for those that are not finite, if there are any.
+    fn leave_out(&self, fetched: &[Val<'k>]) {
+        // An exponent of all ones carries into the sign.
+        let (k, carried) = (self.f.k, |word: Val<'k>| (word & 0x7C00_7C00) + 0x0400_0400);
+        let any = fetched.iter().flat_map(|halves| halves.lanes()).fold(k.u32(0), |any, word| any | carried(word))
+            & 0x8000_8000;
+        k.when(any.ne(0), || {
+            let finite = |word: Val<'k>| word & !(((carried(word) & 0x8000_8000) >> 15) * 0xFFFF);
+            let finite: Vec<_> =
+                fetched.iter().map(|halves| k.vector(&Vec::from_iter(halves.lanes().map(finite)))).collect();
+            self.stage(self.shape.block, self.shape.block, &finite);
+            self.left_out.set(any);
+        });
     }
 
     /// Adds, to four of this token's sums, the values among `slots` that are not finite as halves.
@@ -187,36 +227,40 @@ impl<'f, 'k> TileAttention<'f, 'k> {
             .set(self.line + vector, k.vector(&sums.iter().map(|sum| sum.get().bits(Ty::U32)).collect::<Vec<_>>()));
     }
 
-    fn score(&self, queries: &[Val<'k>]) {
+    /// The tiles of the strip's products with the staged keys.
+    fn products(&self, queries: &[Val<'k>]) -> Vec<Val<'k>> {
         let (k, shape, [m, n, side]) = (self.f.k, self.shape, self.shape.sides);
-        for first in (0..shape.block).step_by(n as usize) {
-            let scores = queries.iter().zip(0u32..).fold(k.constant(Ty::Matrix(Role::Sum, m, n), 0), |sum, (q, i)| {
+        let tile = |first: u32| {
+            queries.iter().zip(0u32..).fold(k.constant(Ty::Matrix(Role::Sum, m, n), 0), |sum, (q, i)| {
                 let start = k.index(first * shape.stride() + i * side / 8);
                 q.mul_add(self.staged.columns(Ty::Matrix(Role::B, side, n), start, shape.stride()), sum)
-            });
-            self.strips.set_rows(self.strip + first / 4, shape.strip_stride(), scores);
-        }
-        k.barrier(Scope::Subgroup);
+            })
+        };
+        (0..shape.block).step_by(n as usize).map(tile).collect()
     }
 
-    /// Turns the scores of the keys from `first` on into weights, of which only those in `start..visible` get any.
-    fn weigh(
-        &self,
-        first: Index<'k>,
-        start: Index<'k>,
-        visible: Val<'k>,
-        score: impl Fn(Index<'k>, Val<'k>) -> Val<'k>,
-    ) {
+    /// The score of the key `offset` slots after `first`, or minus infinity if the token does not see it.
+    fn masked(&self, seen: &Seen<'k>, first: Index<'k>, offset: u32, product: Val<'k>) -> Val<'k> {
+        if self.p.is_guarded() {
+            self.overflowed.update(|before| product.is_finite().select(before, 1));
+        }
+        let (slot, [start, end]) = (first + offset, seen.slots);
+        let is_seen = (seen.end - first.val()).bits(Ty::I32).gt(offset) & !slot.lt(start);
+        is_seen.select(self.p.score([seen.token, self.f.k.group(0), slot.clamp(end)], product), f32::NEG_INFINITY)
+    }
+
+    /// Turns the products with the keys from `first` on into weights, which it leaves in the strip.
+    fn weigh(&self, seen: &Seen<'k>, first: Index<'k>, products: &[Val<'k>]) {
         let (k, shape, [m, n, _]) = (self.f.k, self.shape, self.shape.sides);
+        for (&tile, j) in products.iter().zip(0u32..) {
+            self.strips.set_rows(self.strip + j * n / 4, shape.strip_stride(), tile);
+        }
+        k.barrier(Scope::Subgroup);
         let own = shape.block / self.parts;
-        let remaining = (visible - (first + self.part * own).val()).bits(Ty::I32);
-        let scores =
+        let products =
             (0..own / 4).flat_map(|i| self.strips.get(self.line + self.part * (own / 4) + i).bits(Ty::F32X4).lanes());
-        let sees = |i: u32| remaining.gt(i) & !(first + self.part * own + i).lt(start);
-        let scores: Vec<_> = scores
-            .zip(0u32..)
-            .map(|(s, i)| sees(i).select(score(first + self.part * own + i, s), f32::NEG_INFINITY))
-            .collect();
+        let scores: Vec<_> =
+            products.zip(0..).map(|(product, i)| self.masked(seen, first + self.part * own, i, product)).collect();
         let before = self.largest.get();
         let largest = k.across_strides(m, Val::tree(&scores, Val::max), Val::max).max(before);
         let (rescale, weights) =
@@ -235,14 +279,19 @@ impl<'f, 'k> TileAttention<'f, 'k> {
         }
     }
 
-    fn accumulate(&self) {
-        let (k, shape, [m, n, side]) = (self.f.k, self.shape, self.shape.sides);
+    /// The weights that [`Self::weigh`] has left. The sums so far are rescaled to suit them.
+    fn load_weights(&self) -> Vec<Val<'k>> {
+        let (shape, [m, n, side]) = (self.shape, self.shape.sides);
         let tile = |ty, vector: u32| self.strips.rows(ty, self.strip + vector, shape.strip_stride());
         let rescale = tile(Ty::Matrix(Role::Sum, m, n), shape.block / 8);
-        let weights: Vec<_> =
-            (0..shape.block / side).map(|i| tile(Ty::Matrix(Role::A, m, side), i * side / 8)).collect();
+        self.sums.iter().for_each(|sum| sum.update(|sum| sum * rescale));
+        (0..shape.block / side).map(|i| tile(Ty::Matrix(Role::A, m, side), i * side / 8)).collect()
+    }
+
+    fn accumulate(&self, weights: &[Val<'k>]) {
+        let (k, shape, [_, n, side]) = (self.f.k, self.shape, self.shape.sides);
         for (sum, j) in self.sums.iter().zip(0u32..) {
-            sum.set(weights.iter().zip(0u32..).fold(sum.get() * rescale, |sum, (weights, i)| {
+            sum.set(weights.iter().zip(0u32..).fold(sum.get(), |sum, (weights, i)| {
                 let start = k.index((shape.block + i * side) * shape.stride() + j * n / 8);
                 weights.mul_add(self.staged.rows(Ty::Matrix(Role::B, side, n), start, shape.stride()), sum)
             }));
