@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use flowg_ir::Bindings;
 use flowg_llm::{Benchmark, LanguageModel};
-use flowg_runtime::{Call, EnergyEstimate, Timing, Workload};
+use flowg_runtime::{Call, EnergyEstimate, Session, Timing, Workload};
 use serde_json::json;
 
 use crate::options::Execution;
@@ -66,9 +66,9 @@ impl Measured {
         Self { test, tokens, samples_ms, median_ms, energy, per_second: tokens.unwrap_or(1) as f64 * 1e3 / median_ms }
     }
 
-    fn show_profile(&self, timings: &[Timing]) {
+    fn show_profile(&self, timings: &[Timing], session: &dyn Session, execution: &Execution) {
         note(format!("== {}", self.test));
-        profile::show(timings);
+        profile::show(timings, &session.receipt().device, execution.placing.threads);
     }
 }
 
@@ -88,7 +88,7 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
             let result =
                 Measured::new(test.to_string(), Some(test.tokens()), &benchmark.measure(&mut *session, test, repeats)?);
             if execution.profile {
-                result.show_profile(&benchmark.profile(&mut *session, test)?);
+                result.show_profile(&benchmark.profile(&mut *session, test)?, &*session, execution);
             }
             results.push(result);
         }
@@ -107,7 +107,7 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
         if execution.profile {
             session.start_profile()?;
             session.run(call.function(), call.inputs())?;
-            result.show_profile(&session.end_profile()?);
+            result.show_profile(&session.end_profile()?, &*session, execution);
         }
         results.push(result);
         (device, session)

@@ -45,7 +45,7 @@ impl Job {
             note(format!("took {}", energy::described(session.energy())));
         }
         if self.execution.profile {
-            profile::show(&session.end_profile()?);
+            profile::show(&session.end_profile()?, &session.receipt().device, self.execution.placing.threads);
         }
         if let Some(mut file) = receipt {
             file.append(|out| energy::write_receipt(&session.receipt(), out))?;

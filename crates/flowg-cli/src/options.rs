@@ -144,7 +144,7 @@ pub(crate) struct Execution {
     rounding: Rounding,
     #[command(flatten)]
     settings: Settings,
-    /// Print the time, bytes and bandwidth of each dispatch and kernel on standard error
+    /// Print the time of each dispatch and kernel, and how near it is to the device's limits, on standard error
     #[arg(long)]
     pub(crate) profile: bool,
     /// A language model's context, in tokens [default: what the job needs, 8192 for a chat, 4096 for each slot of a server]

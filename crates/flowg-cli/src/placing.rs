@@ -7,7 +7,7 @@ use crate::terminal::note;
 
 #[derive(clap::Args)]
 pub(crate) struct Placing {
-    /// auto, vulkan, vulkan:N, webgpu, cpu, wasm, ref, or a list such as vulkan,cpu
+    /// auto, vulkan, vulkan:N, cuda, cuda:N, webgpu, cpu, wasm, ref, or a list such as vulkan,cpu
     #[arg(long, value_name = "D", default_value = "auto")]
     pub(crate) device: String,
     /// What the choice among devices keeps low [default: latency for auto; a list is taken in its order]

@@ -113,6 +113,7 @@ impl Session for Loaded {
             (timing.entry, timing.index, timing.step, timing.kernel) =
                 (own.function, own.index, own.task, own.kind.into());
             (timing.count, timing.nanoseconds, timing.bytes) = (own.count, own.nanoseconds, own.bytes);
+            timing.operations = own.operations;
             timing
         };
         Ok(self.machine.end_profile().into_iter().map(convert).collect())

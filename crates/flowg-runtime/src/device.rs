@@ -1,7 +1,7 @@
 //! What every device offers.
 
 use flowg_compile::{Language, Target};
-use flowg_ir::{Bindings, Module, Tensor};
+use flowg_ir::{Bindings, FunctionGraph, Module, Op, Tensor};
 use serde::Serialize;
 
 use crate::{AnyTensor, EnergyEstimate, Error, Model, Probe, Receipt, Result, Timing};
@@ -105,6 +105,27 @@ impl Workload {
         let mut sizes: Vec<_> = self.expected.iter().flat_map(|(_, sizes)| sizes.iter()).collect();
         sizes.sort_by_key(|&(_, size)| size);
         sizes.into_iter().chain(self.fixed.iter()).collect()
+    }
+
+    /// A network with its fixed sizes as numbers, for which far better kernels can be written. Other programs, and the
+    /// sizes of state, keep their symbols, so that a driver's cache of kernels serves every size.
+    pub(crate) fn shaped(&self, module: Module) -> Module {
+        let is_network = |function: &FunctionGraph| {
+            function.nodes().iter().any(|node| match node.op() {
+                Op::MatMul { .. } | Op::Conv(_) => {
+                    function.producer(node.operands()[1]).is_some_and(|weights| matches!(weights.op(), Op::Constant(_)))
+                }
+                _ => false,
+            })
+        };
+        let sizes_state = |name: &str| {
+            module.states().iter().flat_map(|state| state.ty().shape()).any(|dim| dim.symbols().contains(name))
+        };
+        let sizes: Bindings =
+            self.fixed.iter().filter(|(name, _)| !sizes_state(name) && module.symbol(name).is_some()).collect();
+        let pays = sizes.iter().next().is_some() && module.functions().iter().any(is_network);
+        // Sizes that do not suit are refused by the conditions of a run, in their words.
+        pays.then(|| crate::specialize(&module, &sizes).ok()).flatten().unwrap_or(module)
     }
 
     /// `module` with only the announced functions.

@@ -40,6 +40,7 @@ mod future;
 mod load;
 mod lux;
 mod model;
+mod peak;
 mod placement;
 mod reference;
 mod select;
@@ -69,6 +70,7 @@ pub use lux::{Monitor, Performance};
 #[doc(hidden)]
 pub use lux::{Probe, served};
 pub use model::Model;
+pub use peak::Peak;
 pub use placement::{Objective, Part, Placement, Placer};
 pub use select::{list, select, select_with_threads};
 pub use signature::Signature;

@@ -22,7 +22,8 @@ pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
 /// The device `cpu`, `ref`, `webgpu`, `wasm`, `vulkan:N`, `cuda:N`, the best `vulkan` or `cuda` one, `auto`, or a list such as `vulkan,cpu`.
 ///
 /// `auto` places a workload on the best hardware GPU and `cpu`, for the least time, and loads on a software Vulkan
-/// driver only a model that is already SPIR-V. See [`Placer`].
+/// driver only a model that is already SPIR-V. It takes `cuda` before `vulkan`, unless the model has kernels for Vulkan
+/// alone or that driver fails. See [`Placer`].
 pub fn select(name: &str) -> Result<Box<dyn Device>> {
     Ok(Box::new(Placer::named(name, None)?))
 }
@@ -37,17 +38,14 @@ impl Placer {
     pub fn named(name: &str, threads: Option<usize>) -> Result<Self> {
         let cpu = || Processor::detect().and_then(|cpu| threads.map_or(Ok(cpu), |threads| cpu.with_threads(threads)));
         if name == "auto" {
-            let cpu: Box<dyn Device> = Box::new(cpu()?);
-            return match best("vulkan") {
-                Err(error @ flowg_vm::Error::Environment { .. }) => Err(error.into()),
-                Ok(gpu) if gpu.info().kind < DeviceKind::Cpu => {
-                    Ok(Self::new(Box::new(gpu), [cpu]).with_objective(Objective::Latency))
-                }
-                software => {
-                    let mut placer = Self::new(cpu, []);
-                    placer.software = software.ok().map(|vulkan| Box::new(vulkan) as _);
+            let cpu = cpu()?;
+            return match best("cuda") {
+                Ok(card) => {
+                    let mut placer = Self::new(Box::new(card), [Box::new(cpu) as _]).with_objective(Objective::Latency);
+                    placer.without_cuda = Some(Box::new(move || Self::without_cuda(cpu)));
                     Ok(placer)
                 }
+                Err(_) => Self::without_cuda(cpu),
             };
         }
         let mut devices = Vec::<Box<dyn Device>>::new();
@@ -66,6 +64,20 @@ impl Placer {
             devices.push(device);
         }
         Ok(Self::new(devices.remove(0), devices))
+    }
+
+    fn without_cuda(cpu: Processor) -> Result<Self> {
+        match best("vulkan") {
+            Err(error @ flowg_vm::Error::Environment { .. }) => Err(error.into()),
+            Ok(gpu) if gpu.info().kind < DeviceKind::Cpu => {
+                Ok(Self::new(Box::new(gpu), [Box::new(cpu) as _]).with_objective(Objective::Latency))
+            }
+            software => {
+                let mut placer = Self::new(Box::new(cpu), []);
+                placer.software = software.ok().map(|vulkan| Box::new(vulkan) as _);
+                Ok(placer)
+            }
+        }
     }
 }
 
@@ -86,7 +98,7 @@ fn wasm() -> Result<Box<dyn Device>> {
 /// A device whose kernels are built for it alone.
 pub(crate) fn select_gpu(name: &str) -> Result<VmDevice> {
     match name.split_once(':').map_or((name, None), |(family, index)| (family, Some(index.parse::<usize>()))) {
-        ("auto", None) => Ok(best("vulkan")?),
+        ("auto", None) => Ok(best("cuda").or_else(|_| best("vulkan"))?),
         (name @ ("vulkan" | "cuda"), None) => Ok(best(name)?),
         ("ref" | "cpu" | "webgpu" | "wasm", None) => {
             Err(Error::Device(format!("{name} has no kernels to build for itself; name a Vulkan or CUDA device")))

@@ -35,6 +35,7 @@ impl VmDevice {
     /// What kernels are built for: this device, the workload's largest sizes, and what tuning has found.
     pub(crate) fn target(&self, workload: &Workload) -> Result<Target> {
         let mut target = self.adapter.target()?.unwrap_or_else(Target::portable);
+        target.mma_layout = target.mma_layout || crate::tuning::tile_layout::holds(self, &target);
         target.usual = workload.usual();
         target.winners = crate::tuning::winners(&self.adapter);
         Ok(target)
@@ -45,7 +46,7 @@ impl VmDevice {
         if let Some(stored) = workload.model.executable().filter(|stored| stored.language() == language) {
             return workload.model.check_kernels().map(|()| stored.clone());
         }
-        let module = workload.graph()?;
+        let module = workload.shaped(workload.graph()?);
         Ok(match language {
             Language::Spirv => spirv::compile(&module, target)?,
             Language::Ptx if cfg!(feature = "cuda") => ptx::compile(&module, target)?,

@@ -88,6 +88,12 @@ impl Adapter {
         self.hal.target()
     }
 
+    /// Whether it would load kernels for `target`, which may list more than [`Self::target`] does unasked.
+    #[doc(hidden)]
+    pub fn accepts(&self, target: &Target) -> bool {
+        self.hal.accepts(target)
+    }
+
     /// The same device, with buffers packed into allocations of at most `bytes`.
     #[must_use]
     pub fn with_block_limit(self, bytes: u64) -> Self {

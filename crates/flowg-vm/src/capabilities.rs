@@ -27,6 +27,9 @@ pub(crate) struct Capabilities {
     pub(crate) clock: bool,
     pub(crate) float64: bool,
     pub(crate) atomics64: bool,
+    pub(crate) mma_layout: bool,
+    /// Whether a specification promises that layout. If not, whoever compiles for it must check that it holds.
+    pub(crate) promises_mma_layout: bool,
     pub(crate) group_matmul: bool,
     pub(crate) dependent_launch: bool,
     pub(crate) tuning: BTreeMap<String, u32>,
@@ -48,6 +51,8 @@ impl Capabilities {
             clock: target.clock,
             float64: target.float64,
             atomics64: target.atomics64,
+            mma_layout: target.mma_layout,
+            promises_mma_layout: target.mma_layout,
             group_matmul: target.group_matmul,
             dependent_launch: target.dependent_launch,
             tuning: BTreeMap::new(),
@@ -93,10 +98,11 @@ impl Capabilities {
                 ("float64", 0) => self.float64 = false,
                 ("atomics64", 0) => self.atomics64 = false,
                 ("matrix_depth", depth) => self.matrices.retain(|sides| sides[2] == depth),
+                ("mma_layout", 0) => self.mma_layout = false,
                 ("group_matmul", 0) => self.group_matmul = false,
                 ("dependent_launch", 0) => self.dependent_launch = false,
                 (
-                    "subgroup" | "integer_dot" | "matrix" | "float64" | "atomics64" | "group_matmul"
+                    "subgroup" | "integer_dot" | "matrix" | "float64" | "atomics64" | "mma_layout" | "group_matmul"
                     | "dependent_launch",
                     _,
                 ) => {
@@ -132,6 +138,7 @@ impl Capabilities {
             target.matrix = self.matrices.iter().copied().max_by_key(|&[m, n, k]| ([m, n, k] == [16; 3], m * n * k));
         }
         (target.clock, target.float64, target.atomics64) = (self.clock, self.float64, self.atomics64);
+        target.mma_layout = self.mma_layout && self.promises_mma_layout && target.matrix == Some([16; 3]);
         target.group_matmul = self.group_matmul && target.matrix == Some([16; 3]);
         target.dependent_launch = self.dependent_launch;
         target.tuning = self.tuning.clone();
@@ -155,6 +162,7 @@ impl Capabilities {
             ("a clock", target.clock, self.clock),
             ("f64", target.float64, self.float64),
             ("64-bit atomics", target.atomics64, self.atomics64),
+            ("the tile layout of mma", target.mma_layout, self.mma_layout),
             ("asynchronous matmuls", target.group_matmul, self.group_matmul),
             ("dependent launch", target.dependent_launch, self.dependent_launch),
         ];

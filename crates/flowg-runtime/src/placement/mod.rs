@@ -10,6 +10,8 @@ mod sketch;
 mod split;
 mod survey;
 
+use flowg_compile::Language;
+use flowg_ir::{FunctionGraph, Op};
 use serde::Serialize;
 
 use crate::energy::Cost;
@@ -83,6 +85,8 @@ pub struct Placer {
     devices: Vec<Box<dyn Device>>,
     /// What takes a model that is already SPIR-V, if no other device does.
     pub(crate) software: Option<Box<dyn Device>>,
+    /// Where the first device is `cuda` by default, what finds the devices for a model that it cannot take.
+    pub(crate) without_cuda: Option<Box<dyn Fn() -> Result<Self> + Send + Sync>>,
     objective: Option<Objective>,
     memory: Option<u64>,
     joules: Option<f64>,
@@ -92,7 +96,7 @@ impl Placer {
     /// A first device, and others after it.
     pub fn new(first: Box<dyn Device>, others: impl IntoIterator<Item = Box<dyn Device>>) -> Self {
         let devices = std::iter::once(first).chain(others).collect();
-        Self { devices, software: None, objective: None, memory: None, joules: None }
+        Self { devices, software: None, without_cuda: None, objective: None, memory: None, joules: None }
     }
 
     /// Chooses by cost, and not by order.
@@ -111,6 +115,12 @@ impl Placer {
     #[must_use]
     pub fn with_max_joules(self, joules: f64) -> Self {
         Self { joules: Some(if joules.is_nan() { 0.0 } else { joules }), ..self }
+    }
+
+    /// The same rules over the devices without `cuda`, if there are such.
+    fn instead(&self) -> Option<Result<Self>> {
+        let Self { objective, memory, joules, .. } = *self;
+        self.without_cuda.as_ref().map(|find| Ok(Self { objective, memory, joules, ..find()? }))
     }
 
     fn candidates(&self, workload: &Workload) -> &[Box<dyn Device>] {
@@ -138,6 +148,9 @@ impl Placer {
 
     /// Where a workload would go and what it would cost, without loading it.
     pub fn place(&self, workload: &Workload) -> Result<Placement> {
+        if let Some(instead) = needs_vulkan(workload).then(|| self.instead()).flatten() {
+            return instead?.place(workload);
+        }
         let ((devices, layouts, reasons), mut parts) = (self.rank(workload)?, Vec::new());
         for route in &layouts[0].routes {
             for stage in &route.stages {
@@ -176,6 +189,29 @@ impl Placer {
         self.load_as(&layout, workload, &mut |_, _| ()).map(Some)
     }
 
+    fn load_best(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
+        if let ([only], None, None) = (self.candidates(workload), self.memory, self.joules) {
+            return only.load(workload, progress);
+        }
+        let mut layouts = self.rank(workload)?.1.into_iter().peekable();
+        loop {
+            let layout = layouts.next().expect("there is a layout, and the last one returns");
+            let session = match self.load_as(&layout, workload, progress) {
+                // Some limits show only when kernels are written, or memory is allocated.
+                Err(Error::Compile(_) | Error::Cpu(_) | Error::Vm(flowg_vm::Error::TooLarge { .. }))
+                    if layouts.peek().is_some() =>
+                {
+                    continue;
+                }
+                session => session?,
+            };
+            return Ok(match self.joules {
+                Some(joules) => Box::new(budget::Budgeted::new(session, layout, workload, joules)),
+                None => session,
+            });
+        }
+    }
+
     fn load_as(
         &self,
         layout: &Layout,
@@ -201,25 +237,27 @@ impl Device for Placer {
     }
 
     fn load(&self, workload: &Workload, progress: &mut dyn FnMut(u64, u64)) -> Result<Box<dyn Session>> {
-        if let ([only], None, None) = (self.candidates(workload), self.memory, self.joules) {
-            return only.load(workload, progress);
+        if let Some(instead) = needs_vulkan(workload).then(|| self.instead()).flatten() {
+            return instead?.load(workload, progress);
         }
-        let mut layouts = self.rank(workload)?.1.into_iter().peekable();
-        loop {
-            let layout = layouts.next().expect("there is a layout, and the last one returns");
-            let session = match self.load_as(&layout, workload, progress) {
-                // Some limits show only when kernels are written, or memory is allocated.
-                Err(Error::Compile(_) | Error::Cpu(_) | Error::Vm(flowg_vm::Error::TooLarge { .. }))
-                    if layouts.peek().is_some() =>
-                {
-                    continue;
-                }
-                session => session?,
-            };
-            return Ok(match self.joules {
-                Some(joules) => Box::new(budget::Budgeted::new(session, layout, workload, joules)),
-                None => session,
-            });
+        match self.load_best(workload, progress) {
+            Err(error @ Error::Vm(_)) => match self.instead() {
+                Some(Ok(instead)) => instead.load(workload, progress).map_err(|_| error),
+                _ => Err(error),
+            },
+            loaded => loaded,
         }
     }
+}
+
+/// Whether a workload is SPIR-V already, or has a custom operation with nothing but a kernel.
+pub(crate) fn needs_vulkan(workload: &Workload) -> bool {
+    fn has_bare_kernel(graph: &FunctionGraph) -> bool {
+        graph.nodes().iter().any(|node| match node.op() {
+            Op::Custom(custom) => custom.body().is_none_or(has_bare_kernel),
+            op => op.bodies().iter().any(|body| has_bare_kernel(body)),
+        })
+    }
+    workload.model.executable().is_some_and(|stored| stored.language() == Language::Spirv)
+        || workload.model.module().is_some_and(|module| module.functions().iter().any(has_bare_kernel))
 }

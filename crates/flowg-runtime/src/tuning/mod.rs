@@ -1,5 +1,6 @@
 //! Searches the kernels' parameters on a device, and keeps the winners for that device and driver.
 
+pub(crate) mod tile_layout;
 mod witness;
 
 use std::collections::BTreeMap;
@@ -7,6 +8,8 @@ use std::path::PathBuf;
 
 use flowg_compile::tuning::{PARAMETERS, Settings};
 use flowg_vm::{Adapter, Description};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use witness::{Witness, agree};
 
@@ -30,6 +33,21 @@ fn path(adapter: &Adapter) -> Option<PathBuf> {
 /// The stored settings by kernel. They are a cache: a file that cannot be read holds none.
 pub(crate) fn winners(adapter: &Adapter) -> Winners {
     path(adapter).and_then(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok()).unwrap_or_default()
+}
+
+/// What the cache holds at `path`, or else what `find` gives, which it then holds.
+pub(crate) fn remembered<T: Serialize + DeserializeOwned>(
+    path: Option<PathBuf>,
+    find: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let Some(path) = path else { return find() };
+    if let Some(known) = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()) {
+        return Ok(known);
+    }
+    let found = find()?;
+    let _ = path.parent().map(std::fs::create_dir_all);
+    let _ = flowg_io::write_file(&path, |out| Ok(serde_json::to_writer(out, &found)?));
+    Ok(found)
 }
 
 /// What tuning found for one kernel.
@@ -62,7 +80,8 @@ pub fn tune<E: From<Error>>(
     mut profile: impl FnMut(&mut dyn Session) -> Result<Vec<Timing>, E>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Vec<Tuned>, E> {
-    let device = select_gpu(device)?;
+    let device =
+        select_gpu(if device == "auto" && crate::placement::needs_vulkan(workload) { "vulkan" } else { device })?;
     let refuse = |cause: &str| Error::Input(format!("{}: {cause}", workload.model.name()));
     let module =
         workload.model.module().ok_or_else(|| refuse("it is compiled already; tune the model that it came from"))?;
@@ -71,7 +90,7 @@ pub fn tune<E: From<Error>>(
     // If the folder cannot be made, creating the file says so, and before the search.
     let _ = path.parent().map(std::fs::create_dir_all);
     drop(flowg_io::PendingFile::create(&path).map_err(Error::from)?);
-    let (module, target) = (workload.expected_of(module), device.target(workload)?);
+    let (module, target) = (workload.shaped(workload.expected_of(module)), device.target(workload)?);
     let program = flowg_compile::compile(&module, &target).map_err(|error| Error::Compile(error.into()))?;
     let kernels: Vec<_> = program.plan().kernels.iter().zip(program.tunables()).collect();
 

@@ -169,3 +169,28 @@ fn attention_spelled_out_is_one_dispatch() {
         assert_eq!(dispatches, 1);
     }
 }
+
+/// PyTorch exports its attention so.
+#[test]
+fn a_softmax_whose_nans_become_zeros_is_still_one_dispatch() {
+    for (tokens, precision, tolerance) in
+        [(3, Precision::Exact, EXACT), (40, Precision::Exact, EXACT), (40, Precision::Reduced, REDUCED)]
+    {
+        let dispatches = check(&format!("guarded {tokens} {precision}"), tolerance, |c| {
+            let [queries, keys, values] = [tokens, 24, 24].map(|len| c.floats(&[2, len, 16]));
+            let of_token = |i: usize| match (i / 24 % 3, i % 24) {
+                (1, _) | (0, 5) => f64::NEG_INFINITY,
+                (2, 7) => f64::NAN,
+                _ => 0.0,
+            };
+            let mask = c.given(DType::F32, &[tokens, 24], (0..).map(of_token));
+            let scores = c.b.matmul(queries, keys, true, precision)?;
+            let weights = c.b.add(scores, mask).and_then(|masked| c.b.softmax(masked))?;
+            let (is_nan, zero) =
+                (c.b.compare(flowg_ir::CompareOp::Ne, weights, weights)?, c.b.literal(0.0, DType::F32)?);
+            let guarded = c.b.select(is_nan, zero, weights)?;
+            Ok(vec![c.b.matmul(guarded, values, false, precision)?])
+        });
+        assert_eq!(dispatches, 1);
+    }
+}

@@ -368,3 +368,16 @@ fn random_graphs_cut_at_random() {
         batch.check(1e-4, cut);
     }
 }
+
+/// Each of these once took time or stack that grew far faster than the graph.
+#[test]
+fn long_chains_and_repeated_operands_compile() {
+    crate::case::check("chains", crate::case::EXACT, |c| {
+        let x = c.floats(&[4, 6]);
+        let flat = c.b.unary(flowg_ir::UnaryOp::Abs, x).and_then(|x| c.b.reshape(x, [24]))?;
+        let largest = (0..6000).try_fold(flat, |y, _| c.b.binary(flowg_ir::BinaryOp::Max, y, flat))?;
+        let places = c.b.iota(flowg_ir::Type::new(flowg_ir::DType::I32, [5]), 0)?;
+        let doubled = (0..28).try_fold(places, |i, _| c.b.add(i, i))?;
+        Ok(vec![c.b.reshape(largest, [4, 6])?, c.b.gather(flat, &[doubled])?])
+    });
+}

@@ -19,3 +19,4 @@ mod stages;
 mod symbols;
 mod weights;
 mod wide;
+mod windows;

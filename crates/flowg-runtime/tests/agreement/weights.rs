@@ -83,6 +83,46 @@ fn a_feed_forward_block_is_three_dispatches_for_many_tokens() {
 }
 
 #[test]
+fn workgroups_share_a_deep_matmul_with_few_results() {
+    for (rows, columns, depth) in [(5, 40, 4224), (49, 72, 2304), (70, 20, 1600)] {
+        check(&format!("deep {rows} {columns} {depth}"), REDUCED, |c| {
+            let (x, weights, bias) =
+                (c.floats(&[rows, depth]), c.dense(DType::F16, &[columns, depth])?, c.floats(&[columns]));
+            let product = c.b.matmul(x, weights, true, Precision::Reduced)?;
+            Ok(vec![c.b.add(product, bias)?])
+        });
+    }
+}
+
+/// A norm's results need no care for overflow only as long as its weights are small.
+#[test]
+fn large_activations_survive_a_matmul() {
+    for (rows, weight) in [(6, 1.0), (6, 3e5), (80, 3e5)] {
+        check(&format!("large {rows} {weight}"), REDUCED, |c| {
+            let scale = crate::case::tensor(DType::F32, &[1024], (0..).map(|i| if i % 97 == 3 { weight } else { 1.0 }));
+            let (x, scale) = (c.floats(&[rows, 1024]), c.b.constant(flowg_ir::Constant::new("scale", scale))?);
+            let (normed, weights) = (c.b.rms_norm(x, scale, 1e-5)?, c.dense(DType::F16, &[48, 1024])?);
+            Ok(vec![c.b.matmul(normed, weights, true, Precision::Reduced)?])
+        });
+    }
+}
+
+#[test]
+#[ignore = "sized for a GPU"]
+fn batches_of_sequences_and_matmuls_of_halves() {
+    for tokens in [3, 16, 33, 64] {
+        feed_forward(tokens, [2048, 5632], ["Q4_K", "IQ4_XS", "Q6_K"]);
+        feed_forward(tokens, [576, 1536], ["F16", "Q8_0", "F16"]);
+    }
+    for (rows, columns, depth) in [(197, 768, 3072), (3000, 1000, 328), (300, 5000, 136), (130, 500, 9216)] {
+        check(&format!("halves {rows} {columns} {depth}"), REDUCED, |c| {
+            let (x, weights) = (c.random(DType::F16, &[rows, depth]), c.dense(DType::F16, &[columns, depth])?);
+            Ok(vec![c.b.matmul(x, weights, true, Precision::Reduced)?])
+        });
+    }
+}
+
+#[test]
 #[ignore = "sized for a GPU"]
 fn feed_forward_blocks_of_real_models() {
     for tokens in [1, 512] {

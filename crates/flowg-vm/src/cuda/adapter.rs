@@ -140,6 +140,10 @@ impl hal::Adapter for Adapter {
         Ok(Some(target))
     }
 
+    fn accepts(&self, target: &Target) -> bool {
+        self.capabilities.accept(self.name.clone(), target).is_ok()
+    }
+
     fn open(&self, executable: &Executable) -> Result<Arc<dyn Driver>> {
         self.usable()?;
         self.capabilities.accept(self.name.clone(), executable.target())?;

@@ -55,6 +55,7 @@ pub(crate) struct Launch {
     pub(crate) groups: [u32; 3],
     pub(crate) barrier: bool,
     pub(crate) bytes: u64,
+    pub(crate) operations: u64,
 }
 
 /// An entry at given sizes: the chain of dispatches of one run, and the memory that they need.
@@ -110,6 +111,7 @@ impl Evaluation<'_> {
                 groups,
                 barrier: std::mem::take(&mut barrier),
                 bytes: value(&step.bytes, bindings, u64::MAX, &step.name, "the traffic")?,
+                operations: step.operations.eval(bindings).map_or(0, |count| count.max(0) as u64),
             });
         }
         Ok(launches)

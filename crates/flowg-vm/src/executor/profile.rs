@@ -38,6 +38,8 @@ pub struct Timing {
     pub nanoseconds: f64,
     /// Bytes read and written.
     pub bytes: u64,
+    /// Arithmetic operations; a multiplication and an addition are two. Those of an attention over a cache are left out.
+    pub operations: u64,
 }
 
 #[derive(Default)]
@@ -59,6 +61,7 @@ impl Profile {
             timing.count += 1;
             timing.nanoseconds += nanoseconds;
             timing.bytes = timing.bytes.saturating_add(launch.bytes);
+            timing.operations = timing.operations.saturating_add(launch.operations);
         }
     }
 

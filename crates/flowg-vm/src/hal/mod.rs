@@ -13,7 +13,9 @@ use std::sync::Arc;
 use flowg_compile::{Executable, KernelInfo, Target};
 use flowg_ir::Bytes;
 
-pub(crate) use mapping::{HeapBuffer, Mapping, View, words};
+#[cfg(any(feature = "wasm", feature = "webgpu"))]
+pub(crate) use mapping::HeapBuffer;
+pub(crate) use mapping::{Mapping, View, words};
 pub(crate) use recorded::Recorded;
 
 use crate::adapter::Description;
@@ -31,6 +33,11 @@ pub(crate) trait Adapter: Send + Sync {
     /// What to compile for, unless its kind of code is the same for all devices. It fails if the device is unusable.
     fn target(&self) -> Result<Option<Target>> {
         Ok(None)
+    }
+
+    /// Whether it has all that kernels for `target` may use.
+    fn accepts(&self, _target: &Target) -> bool {
+        true
     }
 
     /// A driver that can run `executable`. Machines that are given the same one can share tensors.

@@ -12,6 +12,8 @@ use crate::adapter::Kind;
 use crate::capabilities::Capabilities;
 use crate::error::{Error, Result};
 
+const NVIDIA: u32 = 0x10DE;
+
 /// A Vulkan device that has not been opened.
 #[derive(Clone)]
 pub(crate) struct Adapter {
@@ -76,6 +78,7 @@ impl Adapter {
             max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]),
             // Lavapipe emulates them, and takes many seconds to compile each kernel that uses them.
             prefers_matrices: properties.device_type != vk::PhysicalDeviceType::CPU,
+            mma_layout: properties.vendor_id == NVIDIA,
             ..Capabilities::of(&Target::minimal())
         };
         let mut adapter = Self {

@@ -62,6 +62,10 @@ impl hal::Adapter for Adapter {
         Ok(Some(self.capabilities.allowed()?.target()))
     }
 
+    fn accepts(&self, target: &Target) -> bool {
+        self.capabilities.accept(self.name(), target).is_ok()
+    }
+
     fn open(&self, executable: &Executable) -> Result<Arc<dyn Driver>> {
         self.usable()?;
         self.capabilities.accept(self.name(), executable.target())?;
