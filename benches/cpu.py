@@ -4,7 +4,10 @@
 Both sides get the same number of threads and take turns, each in a process of its own. A figure is the median of all
 its samples; llama.cpp gets the better of flash attention on and off. Memory is the peak resident size of the process,
 which for ONNX Runtime includes Python. Before timing, a language model's logits must be finite and a network's outputs
-must agree with ONNX Runtime's. The model `resnet50` is made here, with random weights.
+must agree with ONNX Runtime's.
+
+A model is a file, the name of a network in zoo.py, or `zoo` for all of those. `NAME-int8` is that network as ONNX
+Runtime quantizes it: dynamically if it reads tokens, and else statically. The last rows are geometric means.
 """
 
 import argparse
@@ -16,13 +19,15 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
-# As a share of an output's largest magnitude. Dynamic quantization turns one last bit into a whole step.
+# As a share of an output's largest magnitude. Quantization turns one last bit into a whole step.
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 1e-1
 LENGTH = 128
 
@@ -77,9 +82,9 @@ def open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def write_inputs(model: Path, folder: Path) -> None:
-    """One sample, with LENGTH for every other open axis, and ONNX Runtime's first output for it."""
-    session, random = open_session(model, 1), np.random.default_rng(0)
+def sample(session: onnxruntime.InferenceSession) -> dict[str, Any]:
+    """A batch of one, with LENGTH for every other open axis."""
+    random = np.random.default_rng(0)
     feed: dict[str, Any] = {}
     for port in session.get_inputs():
         shape = [n if isinstance(n, int) else LENGTH if axis else 1 for axis, n in enumerate(port.shape)]
@@ -88,7 +93,13 @@ def write_inputs(model: Path, folder: Path) -> None:
         else:
             low, high = (1, 2) if "mask" in port.name else (0, 2) if "type" in port.name else (0, 30_000)
             feed[port.name] = random.integers(low, high, shape)
-    np.savez(folder / "inputs.npz", **feed)
+    return feed
+
+
+def write_inputs(model: Path, folder: Path) -> None:
+    """One sample, and ONNX Runtime's first output for it."""
+    session = open_session(model, 1)
+    np.savez(folder / "inputs.npz", **(feed := sample(session)))
     np.save(folder / "wanted.npy", session.run(None, feed)[0])
 
 
@@ -101,13 +112,14 @@ def time_peer(model: str, inputs: str, threads: str, count: str) -> None:
     print(json.dumps(samples[1:]))
 
 
-def network(args: argparse.Namespace, model: Path, folder: Path) -> None:
+def network(args: argparse.Namespace, model: Path, folder: Path) -> Iterator[tuple[int, float]]:
+    """For each number of threads, flowg's speed over the peer's."""
     write_inputs(model, folder)
     common = [model, "--device", "cpu", "--input", folder / "inputs.npz"]
     measured(args.flowg, "run", *common, "--output-dir", folder)
     wanted = np.load(folder / "wanted.npy")
     error = np.abs(np.load(folder / "output_0.npy") - wanted).max() / np.abs(wanted).max()
-    if not error <= (QUANTIZED_TOLERANCE if b"DynamicQuantizeLinear" in model.read_bytes() else TOLERANCE):
+    if not error <= (QUANTIZED_TOLERANCE if b"QuantizeLinear" in model.read_bytes() else TOLERANCE):
         sys.exit(f"{model}: flowg differs from ONNX Runtime by {error:.1e}, so there is nothing worth timing")
     for threads in args.threads:
         ours, theirs = [], []
@@ -119,6 +131,40 @@ def network(args: argparse.Namespace, model: Path, folder: Path) -> None:
             theirs += json.loads(report)
         speeds = 1000 / statistics.median(ours), 1000 / statistics.median(theirs)
         show(model, threads, f"run, error {error:.0e}", speeds, (our_peak, their_peak))
+        yield threads, speeds[0] / speeds[1]
+
+
+def quantize(source: Path, target: Path) -> None:
+    from onnxruntime import quantization
+
+    if any("int" in port.type for port in open_session(source, 1).get_inputs()):
+        quantization.quantize_dynamic(source, target)
+        return
+    feeds = iter([sample(open_session(source, 1))])
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantization.quantize_static(source, target, reader, activation_type=quantization.QuantType.QUInt8)
+
+
+def files(models: list[Path], folder: Path) -> Iterator[Path]:
+    """The file of each model. Those of the zoo are made in `folder`, unless they are there."""
+    for model in models:
+        file = model if model.suffix else folder / f"{model}.onnx"
+        if model.suffix or file.exists():
+            yield file
+            continue
+        # Imported late, so that the peer's process is not charged for PyTorch.
+        import zoo
+
+        name = model.name.removesuffix("-int8")
+        if model.name == "zoo":
+            yield from files([Path(name) for name in zoo.NETWORKS], folder)
+        elif name not in zoo.NETWORKS:
+            sys.exit(f"{name} is no network of the zoo, which has {', '.join(zoo.NETWORKS)}")
+        elif name == model.name:
+            yield zoo.export(name, folder)
+        else:
+            quantize(next(files([Path(name)], folder)), file)
+            yield file
 
 
 def main() -> None:
@@ -134,17 +180,23 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, metavar="N", help="turns that each side takes")
     parser.add_argument("--repeats", type=int, default=3, metavar="N", help="samples of a language model in a turn")
     parser.add_argument("--runs", type=int, default=20, metavar="N", help="samples of a network in a turn")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where the zoo's files stay for the next time")
     args = parser.parse_args()
     print("| model | threads | test | flowg per second | peer | ratio | flowg MiB | peer | ratio |")
     print("|---|--:|---|--:|--:|--:|--:|--:|--:|")
+    ratios: dict[int, list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
-        for model in args.models:
-            if model == Path("resnet50"):
-                # Imported late, so that the peer's process is not charged for the onnx package.
-                from resnet import write_resnet50
-
-                write_resnet50(model := Path(scratch) / "resnet50.onnx")
-            (language_model if model.suffix == ".gguf" else network)(args, model, Path(scratch))
+        (kept := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        for model in files(args.models, kept):
+            if model.suffix == ".gguf":
+                language_model(args, model, Path(scratch))
+                continue
+            for threads, ratio in network(args, model, Path(scratch)):
+                ratios[threads].append(ratio)
+    for threads, each in ratios.items():
+        print(
+            f"| geometric mean | {threads} | {len(each)} networks | | | {statistics.geometric_mean(each):.2f} | | | |"
+        )
 
 
 if __name__ == "__main__":

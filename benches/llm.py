@@ -9,7 +9,6 @@ device, as |a - b| / |a|. Needs numpy and gguf.
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -19,6 +18,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from commands import output_of
 
 # Both sides round activations to 8 bits, and random weights amplify that, to 0.1 in 32 layers. Unrelated logits
 # differ by 1.4.
@@ -44,17 +44,6 @@ class Row:
     file_bytes: int
     from_cpu: float
     limit: float
-
-
-def output_of(*command: object) -> str:
-    words = [str(word) for word in command]
-    try:
-        done = subprocess.run(words, capture_output=True, text=True, errors="replace", check=False)
-    except OSError as problem:
-        sys.exit(f"cannot start {words[0]}: {problem.strerror}")
-    if done.returncode:
-        sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr[-2000:]}")
-    return done.stdout
 
 
 def check_logits(args: argparse.Namespace, model: Path) -> float:

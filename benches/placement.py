@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Time ten graphs of very different sizes on `cpu`, `vulkan` and `auto`, and print a Markdown table. Needs onnx."""
+"""Time ten graphs of very different sizes on `cpu`, `vulkan` and `auto`, and print a Markdown table.
+
+Needs what zoo.py needs.
+"""
 
 import argparse
 import json
@@ -7,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from llm import output_of
-from resnet import write_resnet50
+from commands import output_of
+from zoo import export
 
 GRAPHS = {
     "add": '%x = input "x" : f32[N]\n%y = add(%x, %x)',
@@ -25,8 +28,7 @@ def jobs(folder: Path, models: list[Path]) -> Iterator[tuple[str, list[object]]]
         path = folder / f"{name}.fgt"
         path.write_text(f'flowg 1\nsymbol N min=1\nfunction "main" {{\n{GRAPHS[name]}\noutput "y" %y\n}}\n')
         yield f"{name}, N = {size:,}", [path, "--dim", f"N={size}", "-r", 300 if size < 1000 else 15]
-    write_resnet50(folder / "resnet50.onnx")
-    yield "ResNet-50", [folder / "resnet50.onnx", "--dim", "batch=1", "-r", 15]
+    yield "ResNet-50", [export("resnet50", folder), "--dim", "batch=1", "-r", 15]
     for model in models:
         yield f"{model.stem}, tg16", [model, "-p", 0, "-n", 16]
 

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from statistics import median
 
-from llm import output_of
+from commands import output_of
 
 
 def main() -> None:

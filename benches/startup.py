@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from llm import output_of
+from commands import output_of
 
 TOKENS = 6
 
