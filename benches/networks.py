@@ -25,7 +25,7 @@ import torch
 import zoo
 from commands import output_of
 
-TOLERANCE = 2e-2
+TOLERANCE = 1e-2
 Run = Callable[[], torch.Tensor]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torchvision
 from architectures import NETWORKS
 from harness import ALL, Flowg, Refusal, Relative, check
 from programs import PROGRAMS, Function, Program
@@ -133,8 +134,6 @@ def test_outputs_carry_their_names(tmp_path, function, names):
 
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])
 def test_non_max_suppression(tmp_path, device):
-    torchvision = pytest.importorskip("torchvision")
-
     def boxes(count):
         corners = torch.rand(count, 2) * 3
         return {"x": torch.cat([corners, corners + torch.rand(count, 2) + 0.5], 1), "y": torch.randn(count)}
