@@ -40,8 +40,7 @@ impl Peak {
     /// Measures a device, in a second or so, unless that was done for its driver before.
     pub fn of(device: &dyn Device) -> Result<Self> {
         let DeviceInfo { name, driver, kind, .. } = device.info();
-        let file = format!("{name} {}", driver.unwrap_or_default()).replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        let path = flowg_vm::cache_folder().map(|folder| folder.join("peaks").join(file + ".json"));
+        let path = crate::tuning::cache_file("peaks", &name, &driver.unwrap_or_default());
         crate::tuning::remembered(path, || match kind {
             DeviceKind::Discrete => Self::measure(device, 1 << 27, 4096),
             DeviceKind::Integrated | DeviceKind::Cpu => Self::measure(device, 1 << 26, 1024),

@@ -30,9 +30,7 @@ pub(crate) fn plain_attention(graph: &FunctionGraph, uses: &Uses, last: usize) -
     let (Op::MatMul { transpose_b: false, .. }, &[weights, values]) = (node.op(), node.operands()) else { return None };
     // The node that computes a value for one user alone, and that can wait for the last.
     let private = |value: Value| {
-        let reads_state =
-            |&node: &usize| nodes[node].operands().iter().any(|&x| graph.producer(x).is_some_and(Node::names_state));
-        graph.producer_index(value).filter(|node| uses.has_one_user(value) && !reads_state(node))
+        graph.producer_index(value).filter(|&node| uses.has_one_user(value) && !reads_state(graph, node))
     };
     let last_step = private(weights).filter(|_| weights != values)?;
     let (softmax, guard) = match guarded(graph, uses, last_step) {
@@ -73,6 +71,10 @@ pub(crate) fn plain_attention(graph: &FunctionGraph, uses: &Uses, last: usize) -
     }
 }
 
+fn reads_state(graph: &FunctionGraph, node: usize) -> bool {
+    graph.nodes()[node].operands().iter().any(|&x| graph.producer(x).is_some_and(Node::names_state))
+}
+
 /// If a node is `select(x != x, 0, x)` and nothing else needs those: the nodes that give `x` and the comparison.
 fn guarded(graph: &FunctionGraph, uses: &Uses, number: usize) -> Option<[usize; 2]> {
     let (Op::Select, &[is_nan, zero, x]) = (graph.nodes()[number].op(), graph.nodes()[number].operands()) else {
@@ -85,10 +87,7 @@ fn guarded(graph: &FunctionGraph, uses: &Uses, number: usize) -> Option<[usize; 
         && uses.has_one_user(is_nan)
         && !uses.is_output(x)
         && uses.users(x).iter().all(|user| [comparison, number].contains(user))
-        && graph.nodes()[source]
-            .operands()
-            .iter()
-            .all(|&logits| !graph.producer(logits).is_some_and(Node::names_state));
+        && !reads_state(graph, source);
     suits.then_some([source, comparison])
 }
 

@@ -26,8 +26,13 @@ type Winners = BTreeMap<String, Settings>;
 
 fn path(adapter: &Adapter) -> Option<PathBuf> {
     let Description { name, driver, .. } = adapter.description();
+    cache_file("tuning", &name, &driver)
+}
+
+/// The file in a folder of the cache that belongs to a device and its driver.
+pub(crate) fn cache_file(folder: &str, name: &str, driver: &str) -> Option<PathBuf> {
     let device = format!("{name} {driver}").replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    Some(flowg_vm::cache_folder()?.join("tuning").join(device + ".json"))
+    Some(flowg_vm::cache_folder()?.join(folder).join(device + ".json"))
 }
 
 /// The stored settings by kernel. They are a cache: a file that cannot be read holds none.

@@ -43,9 +43,14 @@ impl<'k> Operands<'_, 'k> {
 
     /// The `piece`-th eight elements that a step takes of a line of the left operand.
     pub(super) fn left_elements(&self, step: Index<'k>, line: Index<'k>, piece: Index<'k>) -> Vec<Val<'k>> {
+        self.left_run(step, line, piece, 8)
+    }
+
+    /// The same for pieces of `len` elements.
+    fn left_run(&self, step: Index<'k>, line: Index<'k>, piece: Index<'k>, len: u32) -> Vec<Val<'k>> {
         let TileMatmul { f, shape, left, .. } = *self.matmul;
         let ((outer, _), depth) = (self.matmul.row(line), f.shape(left).last().expect("a matrix has a last axis"));
-        f.padded(depth, (self.first_step + step) * shape.depth + piece * 8, 8, |i| f.along(left, &outer, i))
+        f.padded(depth, (self.first_step + step) * shape.depth + piece * len, len, |i| f.along(left, &outer, i))
     }
 
     /// A vector of halves for each task.
@@ -62,13 +67,10 @@ impl<'k> Operands<'_, 'k> {
 
     /// Twice as many vectors of floats. Neighbouring threads take neighbouring ones, as copies need.
     fn fetch_floats(&self, step: Index<'k>) -> Vec<Val<'k>> {
-        let TileMatmul { f, shape, threads, left, .. } = *self.matmul;
+        let TileMatmul { f, shape, threads, .. } = *self.matmul;
         let fetch = |round: u32| {
             let (line, piece) = (f.k.threads(threads) + round * threads).div_rem(shape.depth / 4);
-            let ((outer, _), depth) = (self.matmul.row(line), f.shape(left).last().expect("a matrix has a last axis"));
-            Val::words_of(
-                &f.padded(depth, (self.first_step + step) * shape.depth + piece * 4, 4, |i| f.along(left, &outer, i)),
-            )
+            Val::words_of(&self.left_run(step, line, piece, 4))
         };
         (0..2 * self.left_rounds()).map(fetch).collect()
     }
