@@ -22,6 +22,8 @@ const EXAMPLES: &[&str] = &[
     "run model.onnx --input pixels=cat.png --output-dir out --output-format json",
     "run program.lux --device cpu --receipt receipt.json",
     "serve model.gguf --port 8080 --api-key KEY",
+    "transcribe hf:openai/whisper-tiny talk.mp3",
+    "transcribe hf:openai/whisper-small talk.wav --language de --translate --timestamps",
     "repl --device vulkan",
     "bench model.gguf -p 512 -n 128",
     "bench model.onnx --dim batch=32 --json",

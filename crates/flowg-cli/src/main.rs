@@ -20,6 +20,7 @@ mod signals;
 mod tensors;
 mod terminal;
 mod tokenize;
+mod transcribe;
 mod tune;
 mod usage;
 mod watch;
@@ -52,6 +53,8 @@ enum Command {
     /// Serve a language model over OpenAI's HTTP API
     #[cfg(feature = "server")]
     Serve(serve::Arguments),
+    /// Write down the words of a recording
+    Transcribe(Box<transcribe::Arguments>),
     /// Type Lux line by line, with the values kept on the device
     Repl(repl::Arguments),
     /// Measure a model's speed
@@ -124,6 +127,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Serve(arguments) => serve::serve(&arguments),
         Command::Repl(arguments) => repl::repl(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
+        Command::Transcribe(arguments) => transcribe::transcribe(&arguments),
         Command::Tune(arguments) => tune::tune(&arguments),
         Command::Tokenize(arguments) => tokenize::tokenize(&arguments),
         Command::Inspect(arguments) => inspect::inspect(&arguments),

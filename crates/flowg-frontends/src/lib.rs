@@ -10,11 +10,14 @@ mod formula;
 mod general;
 #[doc(hidden)]
 pub mod gguf;
+mod layers;
 #[doc(hidden)]
 pub mod onnx;
 mod provenance;
 #[doc(hidden)]
 pub mod torch;
+#[doc(hidden)]
+pub mod whisper;
 
 #[doc(hidden)]
 pub use error::{Error, Result};

@@ -27,6 +27,7 @@ pub mod image;
 pub mod json;
 pub mod npy;
 mod plot;
+pub mod sound;
 mod source;
 pub mod table;
 mod tensors;

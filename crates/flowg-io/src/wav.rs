@@ -25,7 +25,7 @@ fn full_scale(bits: u16) -> f64 {
 }
 
 #[cfg(feature = "media")]
-fn decode(file: &[u8]) -> Result<Sound, Box<dyn std::error::Error>> {
+pub(crate) fn decode(file: &[u8]) -> Result<Sound, Box<dyn std::error::Error>> {
     use flowg_ir::DType;
     let mut reader = hound::WavReader::new(file)?;
     let (spec, channels) = (reader.spec(), usize::from(reader.spec().channels));

@@ -33,6 +33,7 @@ mod model;
 mod pass;
 mod prompt;
 mod sampling;
+mod speech;
 mod template;
 mod tokenizer;
 
@@ -48,6 +49,7 @@ pub use logits::Logits;
 pub use model::LanguageModel;
 pub use pass::{ForwardPass, Segment};
 pub use sampling::Sampling;
+pub use speech::{Phrase, SpeechModel, SpeechOptions, Transcription};
 pub use template::Json;
 pub use tokenizer::{Decoder, Tokenizer, TokenizerError};
 

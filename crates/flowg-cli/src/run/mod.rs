@@ -8,7 +8,7 @@ mod text;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use flowg_llm::LanguageModel;
+use flowg_llm::{LanguageModel, SpeechModel};
 
 use crate::job::Job;
 use crate::tensors;
@@ -35,6 +35,9 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let Arguments { job, text, scoring, inputs, output_dir, output_format } = arguments;
     let model = job.execution.open()?;
+    if SpeechModel::recognizes(&model) && !inputs.given() {
+        bail!(Usage(format!("{}: it is a model of speech; use `flowg transcribe MODEL SOUND`", model.name())));
+    }
     if let Some(path) = &scoring.logits {
         scoring::score(job, scoring, &job.execution.language_model(model)?, path)
     } else if inputs.given() || output_dir.is_some() || !LanguageModel::recognizes(&model) {

@@ -7,9 +7,11 @@ mod config;
 mod families;
 mod generation;
 mod json;
+mod named;
 mod rope;
 mod tensors;
 mod tokenizer;
+mod whisper;
 
 use std::path::Path;
 
@@ -29,6 +31,8 @@ pub const COMPANIONS: &[&str] = &[
     "chat_template.jinja",
     "chat_template.json",
     GENERATION,
+    "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -77,6 +81,9 @@ fn read_text_settings(
 pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Module> {
     let (folder, path) = (folder.as_ref(), folder.as_ref().join(CONFIG));
     let (mut config, mut container) = (Object::read(&path, &options.ignored_keys)?, empty_container());
+    if whisper::is_whisper(&config) {
+        return whisper::load(folder, config, options);
+    }
     read_text_settings(folder, &mut config, &options.ignored_keys, &mut container.metadata)?;
     let layout = config::translate(config, &mut container).map_err(|fault| fault.in_file(&path))?;
     tensors::read(folder, &layout, &mut container)?;
@@ -87,6 +94,9 @@ pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Module> {
 pub fn check_config(path: &Path, options: &Options) -> Result<()> {
     let mut config = Object::read(path, &options.ignored_keys)?;
     generation::split_off(&mut config);
+    if whisper::is_whisper(&config) {
+        return whisper::network(config).map(drop).map_err(|fault| fault.in_file(path));
+    }
     config::translate(config, &mut empty_container()).map(drop).map_err(|fault| fault.in_file(path))
 }
 

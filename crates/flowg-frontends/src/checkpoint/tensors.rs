@@ -73,7 +73,7 @@ fn translate(name: &str) -> Option<(String, Option<usize>)> {
     Some((format!("{layer}{module}.{kind}"), numbers.get(1).and_then(|number| number.parse().ok())))
 }
 
-fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
     if single.exists() {
         return Ok(vec![single]);

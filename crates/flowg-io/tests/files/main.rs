@@ -2,6 +2,8 @@
 
 #[cfg(feature = "media")]
 mod media;
+#[cfg(feature = "media")]
+mod sound;
 mod tables;
 mod tensors;
 

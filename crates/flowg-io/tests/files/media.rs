@@ -8,7 +8,7 @@ use flowg_ir::{DType, Tensor};
 
 use crate::{damage, written};
 
-fn fixture(name: &str) -> Source {
+pub(crate) fn fixture(name: &str) -> Source {
     Source::map(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/files").join(name)).unwrap()
 }
 
