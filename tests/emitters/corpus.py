@@ -14,6 +14,7 @@ from harness import ROOT, Array, Bound, Feed, Flowg, Relative
 
 FIXTURES = ROOT / "fixtures" / "emitters"
 ENCODINGS = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 F16 BF16".split()
+CODEBOOKS = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4".split()
 # More than fifty, since formats of static shapes refuse those in which the data decides a size.
 RANDOM_GRAPHS = 60
 
@@ -159,7 +160,7 @@ def large(flowg: Flowg) -> Case:
     return Case(path, [reference(flowg, path, {"rows": np.array([65_999, 7, 65_536])})])
 
 
-LLAMAS = {"llama-f32": ["F32"], "llama-q4_k": ["Q4_K"], "llama-mixed": ENCODINGS}
+LLAMAS = {"llama-f32": ["F32"], "llama-q4_k": ["Q4_K"], "llama-mixed": ENCODINGS, "llama-codebooks": CODEBOOKS}
 MAKERS: dict[str, Callable[[Flowg], Case]] = {
     make.__name__: make
     for make in (

@@ -66,3 +66,5 @@ pub use plan::{
 };
 pub use target::Target;
 pub use weights::Contents;
+#[doc(hidden)]
+pub use weights::{Vectors, distinct};

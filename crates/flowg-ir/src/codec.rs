@@ -46,6 +46,65 @@ impl Piece {
     }
 }
 
+/// Vectors of one length, of which each index of a [`Field`] chooses one.
+///
+/// ```
+/// use flowg_ir::{Codebook, Codec, Field, Piece};
+///
+/// // Each of two bits chooses a pair.
+/// let pairs = Codebook::new(2, [1.0, 2.0, -3.0, 0.5]);
+/// let code = Field::new(pairs.into(), [Piece::new(1, [0, 1])])?;
+/// assert_eq!(Codec::new("pairs", 1, code, [])?.decode(&[0b01]), [-3.0, 0.5, 1.0, 2.0]);
+/// # Ok::<(), flowg_ir::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Codebook {
+    length: usize,
+    values: Vec<f32>,
+    order: Vec<u32>,
+}
+
+impl Codebook {
+    /// `values` are vectors of `length`, one after another. [`Field::new`] checks them.
+    pub fn new(length: usize, values: impl IntoIterator<Item = f32>) -> Self {
+        Self { length, values: values.into_iter().collect(), order: Vec::new() }
+    }
+
+    /// The same for a field whose values are those at these positions among the elements of its chosen vectors.
+    #[must_use]
+    pub fn in_order(self, order: impl IntoIterator<Item = u32>) -> Self {
+        Self { order: order.into_iter().collect(), ..self }
+    }
+
+    /// Elements in a vector.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// All vectors, one after another.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// What [`Codebook::in_order`] was given. It is empty if the field's values are the chosen vectors as they come.
+    pub fn order(&self) -> &[u32] {
+        &self.order
+    }
+
+    /// Which of a field's indices gives one of its values, and which element of that vector it is.
+    #[inline]
+    pub fn place(&self, value: usize) -> (usize, usize) {
+        let position = self.order.get(value).map_or(value, |&position| position as usize);
+        (position / self.length, position % self.length)
+    }
+}
+
+impl From<Codebook> for FieldKind {
+    fn from(codebook: Codebook) -> Self {
+        Self::Codebook(Arc::new(codebook))
+    }
+}
+
 /// How a field's bits become a number.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -65,13 +124,26 @@ pub enum FieldKind {
     F32,
     /// The bits index a table.
     Table(Arc<[f32]>),
+    /// The bits index a table of vectors, and so give several values.
+    Codebook(Arc<Codebook>),
 }
 
 impl FieldKind {
+    /// The table of the 8-bit floats with four bits of exponent, which have a NaN but no infinity.
+    pub fn e4m3() -> Self {
+        // Seven bits further up, they are halves with a bias that is larger by 8.
+        let magnitude = |bits: u16| if bits == 127 { f32::NAN } else { 256.0 * f16::from_bits(bits << 7).to_f32() };
+        Self::Table((0..128).map(magnitude).chain((0..128).map(|bits| -magnitude(bits))).collect())
+    }
+
     fn key(&self) -> (std::mem::Discriminant<Self>, Vec<u32>) {
         let payload = match self {
             Self::Unsigned { zero } => vec![*zero as u32],
             Self::Table(values) => values.iter().map(|value| value.to_bits()).collect(),
+            Self::Codebook(book) => {
+                let (sizes, values) = ([book.length, book.order.len()], book.values.iter().map(|x| x.to_bits()));
+                sizes.into_iter().map(|size| size as u32).chain(book.order.iter().copied()).chain(values).collect()
+            }
             _ => Vec::new(),
         };
         (std::mem::discriminant(self), payload)
@@ -80,7 +152,8 @@ impl FieldKind {
 
 impl PartialEq for FieldKind {
     fn eq(&self, other: &Self) -> bool {
-        self.key() == other.key()
+        matches!((self, other), (Self::Codebook(a), Self::Codebook(b)) if Arc::ptr_eq(a, b))
+            || self.key() == other.key()
     }
 }
 
@@ -88,11 +161,15 @@ impl Eq for FieldKind {}
 
 impl Hash for FieldKind {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.key().hash(state);
+        match self {
+            // These are long, and few.
+            Self::Codebook(book) => book.values.len().hash(state),
+            _ => self.key().hash(state),
+        }
     }
 }
 
-/// An array of numbers in a block. Element `e` uses index `e / (block / count)`.
+/// An array of numbers in a block. Element `e` uses value `e / (block / count)`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Field {
     kind: FieldKind,
@@ -116,6 +193,14 @@ impl Field {
             FieldKind::Table(values) if values.len() as u64 != 1 << width => {
                 fail("a table needs one value for each bit pattern")
             }
+            FieldKind::Codebook(book)
+                if book.length == 0 || book.values.len() as u128 != (book.length as u128) << width =>
+            {
+                fail("a codebook needs one vector of at least one element for each bit pattern")
+            }
+            FieldKind::Codebook(book) if book.order.iter().any(|&at| at as usize / book.length >= count) => {
+                fail("a codebook's order reaches past the chosen vectors")
+            }
             _ => Ok(Self { kind, pieces }),
         }
     }
@@ -127,10 +212,19 @@ impl Field {
 
     /// The number of values in a block.
     pub fn count(&self) -> usize {
+        match &self.kind {
+            FieldKind::Codebook(book) if book.order.is_empty() => self.indices() * book.length,
+            FieldKind::Codebook(book) => book.order.len(),
+            _ => self.indices(),
+        }
+    }
+
+    /// The number of bit patterns in a block. Only with a codebook does it differ from [`Field::count`].
+    pub fn indices(&self) -> usize {
         self.pieces[0].at.len()
     }
 
-    /// The total number of bits in a value.
+    /// The total number of bits at an index.
     pub fn width(&self) -> u32 {
         self.pieces.iter().map(Piece::width).sum()
     }
@@ -140,10 +234,10 @@ impl Field {
         &self.kind
     }
 
-    /// The raw bits of one value.
+    /// The raw bits at an index.
     ///
     /// # Panics
-    /// If `block` is shorter than the codec's blocks or `index` is not below [`Field::count`].
+    /// If `block` is shorter than the codec's blocks or `index` is not below [`Field::indices`].
     #[inline]
     #[doc(hidden)]
     pub fn bits(&self, block: &[u8], index: usize) -> u32 {
@@ -159,8 +253,10 @@ impl Field {
     #[inline]
     #[doc(hidden)]
     pub fn value(&self, block: &[u8], index: usize) -> f32 {
+        let (index, element) = if let FieldKind::Codebook(book) = &self.kind { book.place(index) } else { (index, 0) };
         let bits = self.bits(block, index);
         match &self.kind {
+            FieldKind::Codebook(book) => book.values[bits as usize * book.length + element],
             FieldKind::Unsigned { zero } => (i64::from(bits) - i64::from(*zero)) as f32,
             FieldKind::Signed => {
                 let unused = 32 - self.width();
@@ -197,7 +293,7 @@ pub struct Codec {
 }
 
 impl Codec {
-    /// A codec with blocks of `bytes` bytes, one element for each index of `code`, and no offset.
+    /// A codec with blocks of `bytes` bytes, one element for each value of `code`, and no offset.
     pub fn new(name: impl Into<String>, bytes: usize, code: Field, scale: impl Into<Vec<Field>>) -> Result<Self> {
         Self { name: name.into(), bytes, code, scale: scale.into(), offset: Vec::new(), subtract: false }.checked()
     }

@@ -60,7 +60,7 @@ pub use attributes::{
 pub use body::Body;
 pub use builder::Builder;
 pub use bytes::Bytes;
-pub use codec::{Codec, Field, FieldKind, Piece};
+pub use codec::{Codebook, Codec, Field, FieldKind, Piece};
 pub use constant::Constant;
 pub use custom::{CustomKernel, CustomOp};
 #[doc(hidden)]

@@ -47,6 +47,17 @@ fn version_1_stays_readable() {
 }
 
 #[test]
+fn a_codebook_stays_readable() {
+    let text = std::fs::read_to_string(fixture("codebook.fgt")).unwrap();
+    let stored = Module::open(fixture("codebook.fg")).unwrap();
+    assert_eq!(stored, Module::from_text(&text).unwrap());
+    assert_eq!(stored.constants()[0].to_tensor().to_f32(), [2.0, -3.0, 0.5]);
+    for (good, bad) in [("length=2", "length=0"), ("length=2", "length=3"), ("[3, 0, 1]", "[4, 0, 1]")] {
+        assert!(Module::from_text(&text.replace(good, bad)).unwrap_err().cause().contains("codebook"));
+    }
+}
+
+#[test]
 fn layout_and_comments_mean_nothing() {
     let untidy = format!("\u{feff}# a comment\r\n{}", text().replace('\n', " # more\r\n\r\n\t"));
     assert_eq!(Module::from_text(&untidy).unwrap(), Module::from_text(&text()).unwrap());

@@ -1,6 +1,7 @@
 //! The graph around a template: any operand's elements as expressions of buffers, and what becomes of results.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use flowg_ir::{Combiner, DType, Dim, FunctionGraph, Node, Op, Rope, Value};
 use foldhash::HashMap;
@@ -11,8 +12,8 @@ use super::{known, run_length, scalar};
 use crate::Target;
 use crate::claims::result_of;
 use crate::fuse::{Branch, Group, Sink, Storage};
-use crate::kernel::{Builder, Index, Scope, Shared, Ty, Val, View};
-use crate::weights::Layout;
+use crate::kernel::{Builder, Elem, Index, Scope, Shared, Ty, Val, View};
+use crate::weights::{Book, Layout};
 
 /// How many numbers a scalar argument holds.
 const WORD: i64 = 1 << 32;
@@ -42,6 +43,8 @@ pub(crate) struct Fused<'k> {
     resident: RefCell<HashMap<Value, Vec<Val<'k>>>>,
     /// The tables of codes that are in workgroup memory.
     levels: RefCell<Vec<([u8; 16], Shared<'k>)>>,
+    /// The codebooks that have room there.
+    books: RefCell<Vec<(Arc<Book>, Shared<'k>)>>,
     /// Whether elements are being read to be rounded to f16.
     is_rounding: Cell<bool>,
 }
@@ -66,6 +69,7 @@ impl<'k> Fused<'k> {
             scalars: RefCell::default(),
             resident: RefCell::default(),
             levels: RefCell::default(),
+            books: RefCell::default(),
             is_rounding: Cell::new(false),
         }
     }
@@ -100,7 +104,9 @@ impl<'k> Fused<'k> {
             let layout = leaf.layout.expect("the weights of a linear matmul are packed");
             let own = layout.levels();
             let levels = self.levels.borrow().iter().find(|(known, _)| Some(*known) == own).map(|&(_, staged)| staged);
-            Packed { k: self.k, layout, buffer: leaf.buffer, levels }
+            let book =
+                self.books.borrow().iter().find(|(known, _)| Some(known) == layout.book()).map(|&(_, copy)| copy);
+            Packed { k: self.k, layout, buffer: leaf.buffer, levels, book }
         };
         branch.anchors.iter().map(packed).collect()
     }
@@ -122,6 +128,32 @@ impl<'k> Fused<'k> {
             self.k.share(LEVEL_PAIRS, |byte| staged.set(byte, level(byte % 16) | level(byte / 16) << 16));
             self.k.barrier(Scope::Workgroup);
             self.levels.borrow_mut().push((table, staged));
+        }
+    }
+
+    /// Gives the weights' codebooks up to `room` bytes of workgroup memory, and tells how many they take. Those that do
+    /// not fit are read from their buffers.
+    pub(super) fn reserve_books(&self, room: u32) -> u32 {
+        let mut taken = 0;
+        for matrix in self.group.branches.iter().flat_map(|branch| self.weights(branch)) {
+            let mut books = self.books.borrow_mut();
+            let is_new = |book: &&Arc<Book>| books.iter().all(|(known, _)| known != *book);
+            if let Some(book) = matrix.layout.book().filter(is_new).filter(|book| taken + book.bytes() <= room) {
+                books.push((book.clone(), self.k.shared(Ty::Vector(Elem::U32, book.entry_words), book.entries())));
+                taken += book.bytes();
+            }
+        }
+        taken
+    }
+
+    /// Copies the codebooks of a branch's weights to their room. A barrier must follow.
+    pub(super) fn stage_books(&self, branch: &Branch) {
+        let mut weights = self.weights(branch);
+        weights.dedup_by_key(|matrix| matrix.layout.book());
+        for matrix in weights {
+            if let (Some(book), Some(copy)) = (matrix.layout.book(), matrix.book) {
+                self.k.share(book.entries(), |entry| copy.set(entry, matrix.stored_vector(entry)));
+            }
         }
     }
 
@@ -189,7 +221,8 @@ impl<'k> Fused<'k> {
         self.k.remember(key, || match self.reads.get(&value) {
             Some(&Leaf { buffer, layout: Some(layout), .. }) => {
                 let (&column, row) = at.split_last().expect("a packed constant has a last axis");
-                Packed { k: self.k, layout, buffer, levels: None }.element(self.flatten(self.shape(value), row), column)
+                Packed { k: self.k, layout, buffer, levels: None, book: None }
+                    .element(self.flatten(self.shape(value), row), column)
             }
             Some(leaf) if leaf.storage == Storage::Compact => {
                 let (planes, position) = (self.compact(leaf, value), self.flatten(self.shape(value), at));

@@ -21,6 +21,7 @@ mod routing;
 mod scalar;
 mod serial_matmul;
 mod stretch;
+mod tables;
 mod tally;
 mod tile_attention;
 mod tile_matmul;

@@ -2,8 +2,9 @@
 
 use flowg_ir::{DType, Field, FieldKind};
 
+use super::tables;
 use crate::kernel::{Builder, Index, Shared, Ty, Val};
-use crate::weights::{Coded, Format, Layout, Plane, QUAD_ORDER, TILE, UNIT};
+use crate::weights::{Coded, Format, Layout, Lookup, Nibbles, Plane, QUAD_ORDER, TILE, UNIT};
 
 /// Entries in [`Packed::levels`].
 pub(crate) const LEVEL_PAIRS: u32 = 256;
@@ -16,6 +17,8 @@ pub(crate) struct Packed<'k> {
     pub(crate) buffer: usize,
     /// For codes from a table: for each byte of two codes, their levels in bytes 0 and 2 of a word.
     pub(crate) levels: Option<Shared<'k>>,
+    /// A copy of the codebook.
+    pub(crate) book: Option<Shared<'k>>,
 }
 
 /// 32 elements of one row, as fetched.
@@ -37,8 +40,12 @@ impl<'k> Packed<'k> {
         let load = |plane: &Plane| {
             let entry = tile * (self.layout.tile_bytes / plane.bytes) + plane.start / plane.bytes;
             let entry = entry + unit / plane.span * TILE + lane;
-            // Two rows share the word of a two-byte entry.
-            self.k.load(self.buffer, plane.bytes.div_ceil(4), if plane.bytes == 2 { entry / 2 } else { entry })
+            // Rows share the word of a smaller entry.
+            self.k.load(
+                self.buffer,
+                plane.bytes.div_ceil(4),
+                if plane.bytes < 4 { entry / (4 / plane.bytes) } else { entry },
+            )
         };
         self.layout.planes.iter().map(load).collect()
     }
@@ -50,6 +57,12 @@ impl<'k> Packed<'k> {
 
     pub(crate) fn fetch(self, row: Index<'k>, unit: Index<'k>) -> Unit<'k> {
         self.unit(row, &mut self.entries(row, unit).into_iter())
+    }
+
+    /// An entry of the codebook, from the buffer.
+    pub(crate) fn stored_vector(self, index: Index<'k>) -> Val<'k> {
+        let words = self.layout.book().expect("only asked of a matrix with a codebook").entry_words;
+        self.k.load(self.buffer, words, index + (self.layout.book_start() / 4 / u64::from(words)) as u32)
     }
 
     pub(crate) fn element(self, row: Index<'k>, column: Index<'k>) -> Val<'k> {
@@ -80,6 +93,62 @@ impl<'k> Unit<'k> {
         }
     }
 
+    /// A word of a plane. An entry of less than a word is in its low bits.
+    fn word(&self, plane: usize, word: u32) -> Val<'k> {
+        let planes = &self.matrix.layout.planes;
+        let first: u32 = planes[..plane].iter().map(|plane| plane.bytes.div_ceil(4)).sum();
+        match (self.words[(first + word) as usize], planes[plane].bytes) {
+            (word, bytes @ ..4) => word >> (self.row % (4 / bytes) * (8 * bytes)).val(),
+            (word, _) => word,
+        }
+    }
+
+    /// `width` of the bits that the planes hold one after another, from bit `first` on.
+    fn bits(&self, first: u32, width: u32) -> Val<'k> {
+        let (mut bits, mut start) = (self.matrix.k.u32(0), 0);
+        for (number, plane) in self.matrix.layout.planes.iter().enumerate() {
+            for word in 0..plane.bytes.div_ceil(4) {
+                let end = start + 8 * plane.bytes.min(4);
+                if let (low, high) = (first.max(start), end.min(first + width))
+                    && low < high
+                {
+                    bits =
+                        bits | (self.word(number, word) >> (low - start) & ((1 << (high - low)) - 1)) << (low - first);
+                }
+                start = end;
+            }
+        }
+        bits
+    }
+
+    /// A quad of codes from a codebook, as signed bytes.
+    fn vector(&self, quad: u32, Lookup { vectors, book }: &Lookup) -> Val<'k> {
+        let (k, quads) = (self.matrix.k, vectors.length as u32 / 4);
+        let first = if vectors.has_signs() { UNIT } else { 0 } + quad / quads * vectors.width;
+        let index = self.bits(first, vectors.width - u32::from(book.top.is_some())).below(book.entries());
+        let entry = match self.matrix.book {
+            Some(staged) => k.remember(vec![index.key(), usize::MAX - 1], || staged.get(index)),
+            None => self.matrix.stored_vector(index),
+        };
+        let word = entry.lanes().nth((quad % book.entry_words) as usize).expect("an entry has that many words");
+        let word = book.top.map_or(word, |top| word + self.bits(first + vectors.width - 1, 1) * top);
+        if let Some(Nibbles { step, .. }) = book.nibbles {
+            return (word >> (4 * (quad % 2)) & 0x0F0F_0F0F) * step;
+        }
+        if !vectors.has_signs() {
+            return word;
+        }
+        // No byte is zero, so negating one carries nothing into the next.
+        let negative = self.words[0] >> quad & 0x0101_0101;
+        (word ^ (negative * 0xFF)) + negative
+    }
+
+    /// A quad of codes that are looked up, as signed bytes.
+    fn looked_up(&self, quad: u32) -> Option<Val<'k>> {
+        let vector = self.coded().lookup.as_ref().map(|lookup| self.vector(quad, lookup));
+        vector.or_else(|| self.matrix.levels.map(|table| self.levels(quad, table)))
+    }
+
     /// The codes of a quad from its byte `first` on, in the bytes of a word that have a 1 in `bytes`.
     /// Signed codes come with their sign bit flipped, which makes them unsigned.
     fn codes(&self, quad: u32, first: u32, bytes: u32) -> Val<'k> {
@@ -92,29 +161,27 @@ impl<'k> Unit<'k> {
             words = &words[slice.width as usize..];
         }
         let code = coded.codec.code();
+        let codes = coded.progression().map_or(codes, |(step, _)| codes * step);
         if matches!(code.kind(), FieldKind::Signed) { codes ^ bytes << (code.width() - 1) } else { codes }
     }
 
-    /// What to subtract from the result of [`Self::codes`].
+    /// What to subtract from the result of [`Self::codes`] or [`Self::looked_up`].
     fn zero(&self) -> f32 {
         let code = self.coded().codec.code();
         match code.kind() {
             FieldKind::Unsigned { zero } => *zero as f32,
             FieldKind::Signed => (1u32 << (code.width() - 1)) as f32,
-            _ => 0.0,
+            FieldKind::Table(_) => self.coded().progression().map_or(0.0, |(_, zero)| zero),
+            _ => self.matrix.layout.book().and_then(|book| book.nibbles).map_or(0.0, |nibbles| nibbles.zero as f32),
         }
     }
 
-    fn field(&self, number: usize, field: &Field, half: u32) -> Val<'k> {
-        let (coded, planes) = (self.coded(), &self.matrix.layout.planes);
-        let mut words = &self.words[coded.codec.code().width() as usize..];
-        for (slots, plane) in coded.records.iter().zip(&planes[planes.len() - coded.records.len()..]) {
+    fn field(&self, field: &Field, half: u32) -> Val<'k> {
+        let (coded, number) = (self.coded(), self.coded().number(field));
+        for (slots, plane) in coded.records.iter().zip(self.matrix.layout.planes.len() - coded.records.len()..) {
             if let Some(slot) = slots.iter().find(|slot| slot.field == number && slot.halves.contains(&half)) {
-                let word = words[slot.bit as usize / 32];
-                let word = if plane.bytes == 2 { word >> (self.row % 2 * 16).val() } else { word };
-                return number_of(field, word, slot.bit % 32);
+                return number_of(field, self.word(plane, slot.bit / 32), slot.bit % 32);
             }
-            words = &words[plane.bytes.div_ceil(4) as usize..];
         }
         unreachable!("every field has a slot for both halves")
     }
@@ -122,12 +189,14 @@ impl<'k> Unit<'k> {
     /// How the codes of one half of the unit become elements.
     fn affine(&self, half: u32) -> Affine<'k> {
         let coded = self.coded();
-        let factors: Vec<_> = coded.fields().into_iter().enumerate().map(|(i, f)| self.field(i, f, half)).collect();
-        let (scale, offset) = factors.split_at(coded.codec.scale().len());
+        let factors: Vec<_> = coded.fields().into_iter().map(|field| self.field(field, half)).collect();
+        let (scale, offset) = factors.split_at(factors.len() - coded.codec.offset().len());
         let product = |factors: &[Val<'k>]| factors.iter().copied().reduce(|a, b| a * b);
+        let unit = coded.lookup.as_ref().map(|lookup| lookup.vectors.unit).filter(|&unit| unit != 1.0);
+        let scale = [unit.map(|unit| self.matrix.k.f32(unit)).as_slice(), scale].concat();
         Affine {
             zero: self.zero(),
-            scale: product(scale).unwrap_or(self.matrix.k.f32(1.0)),
+            scale: product(&scale).unwrap_or(self.matrix.k.f32(1.0)),
             offset: product(offset).map(|offset| if coded.codec.offset_sign() < 0.0 { -offset } else { offset }),
         }
     }
@@ -146,8 +215,8 @@ impl<'k> Unit<'k> {
     /// One half of the unit as four quads of signed bytes, for a layout that [has them](Layout::has_byte_codes).
     pub(crate) fn bytes(&self, half: u32) -> ([Val<'k>; 4], Affine<'k>) {
         let quads = [0, 1, 2, 3].map(|quad| 4 * half + quad);
-        if let Some(table) = self.matrix.levels {
-            return (quads.map(|quad| self.levels(quad, table)), self.affine(half));
+        if let [Some(a), Some(b), Some(c), Some(d)] = quads.map(|quad| self.looked_up(quad)) {
+            return ([a, b, c, d], self.affine(half));
         }
         if self.coded().codec.code().width() == 8 {
             return (quads.map(|quad| self.words[quad as usize]), Affine { zero: 0.0, ..self.affine(half) });
@@ -164,10 +233,19 @@ impl<'k> Unit<'k> {
                 return self.words[bit as usize / 32].decode(*dtype, k.index(bit % 32));
             }
         };
-        let code = self.codes(element / 4, QUAD_ORDER[element as usize % 4], 1);
-        let Affine { zero, scale, offset } = self.affine(element / 16);
+        let (quad, byte) = (element / 4, QUAD_ORDER[element as usize % 4]);
+        let code = match &coded.lookup {
+            Some(lookup) => self.vector(quad, lookup) >> (8 * byte) & 0xFF ^ 0x80,
+            None => self.codes(quad, byte, 1),
+        };
+        let Affine { zero, mut scale, offset } = self.affine(element / 16);
+        let zero = if coded.lookup.is_some() { zero + 128.0 } else { zero };
         let code = match coded.codec.code().kind() {
-            FieldKind::Table(table) => k.look_up(table, code),
+            kind @ FieldKind::Table(_) if *kind == FieldKind::e4m3() => {
+                scale = scale * tables::E4M3_FACTOR;
+                tables::e4m3(self.words[quad as usize], byte)
+            }
+            FieldKind::Table(table) if coded.progression().is_none() => k.look_up(table, code),
             // A small integer in the mantissa of 2²³ converts with one subtraction.
             _ => (code | 0x4B00_0000).bits(Ty::F32) - (8_388_608.0 + zero),
         };
@@ -189,10 +267,8 @@ impl<'k> Unit<'k> {
             && self.coded().codec.code().width() == 4
             && matches!(self.coded().codec.code().kind(), FieldKind::Unsigned { zero: 0..=16 })
             && pair / 2 % 2 == 1;
-        let codes = match self.matrix.levels {
-            Some(table) => {
-                floats(self.levels(pair / 2, table) >> (8 * (pair % 2)) & 0x00FF_00FF ^ 0x0080_0080) - 1152.0
-            }
+        let codes = match self.looked_up(pair / 2) {
+            Some(bytes) => floats(bytes >> (8 * (pair % 2)) & 0x00FF_00FF ^ 0x0080_0080) - (1152.0 + zero),
             None if is_high_nibble => floats(self.words[pair as usize / 4] >> (8 * (pair % 2)) & 0x00F0_00F0)
                 .mul_add(1.0 / 16.0, -(64.0 + zero)),
             None => floats(self.codes(pair / 2, pair % 2, 0x0001_0001)) - (1024.0 + zero),
@@ -209,7 +285,7 @@ fn number_of<'k>(field: &Field, word: Val<'k>, bit: u32) -> Val<'k> {
         FieldKind::Unsigned { zero: 0 } => bits().convert(Ty::F32),
         FieldKind::Unsigned { zero } => bits().convert(Ty::F32) - *zero as f32,
         FieldKind::Signed => ((word << (32 - width - bit)).bits(Ty::I32) >> (32 - width)).convert(Ty::F32),
-        FieldKind::Table(table) => k.look_up(table, bits()),
+        FieldKind::Table(table) => tables::look_up(table, bits()),
         FieldKind::F16 => word.decode(DType::F16, k.index(bit)),
         FieldKind::BF16 => word.decode(DType::BF16, k.index(bit)),
         _ => word.bits(Ty::F32),

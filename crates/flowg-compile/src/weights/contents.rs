@@ -71,6 +71,13 @@ impl Contents {
 
     fn fill_granules(&self, offset: u64, out: &mut [u8]) {
         let granule = self.granule() as usize;
+        let out = match &self.repacker {
+            Some(repacker) => repacker.book(offset, out),
+            None => out,
+        };
+        if out.is_empty() {
+            return;
+        }
         let per_granule = self.repacker.as_ref().map_or(1, |repacker| repacker.source_bytes());
         let start = offset as usize / granule * per_granule;
         let range = start..self.source.len().min(start + out.len() / granule * per_granule);

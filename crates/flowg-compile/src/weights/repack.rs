@@ -1,10 +1,12 @@
 //! Moves a matrix from its file's layout to the device's, a tile at a time.
 //!
 //! A codec's blocks are repacked by a little program derived from where each bit comes from. It works on the same block
-//! of all 16 rows at once, which the host's compiler turns into vector code.
+//! of all 16 rows at once, which the host's compiler turns into vector code. With a codebook, the words of a block's
+//! signs and indices follow its own.
 
 use flowg_ir::Field;
 
+use super::Vectors;
 use super::layout::{Coded, Format, Layout, Plane, QUAD_ORDER, TILE, UNIT};
 
 const ROWS: usize = TILE as usize;
@@ -53,6 +55,15 @@ fn moves(source: impl Fn(u32) -> Option<u32>) -> Vec<Move> {
     moves
 }
 
+/// Where a bit of a unit's signs and indices lies, among those of its block.
+fn vector_bit(vectors: &Vectors, unit: u32, bit: u32) -> Option<u32> {
+    let bits = UNIT / vectors.length as u32 * vectors.width;
+    match bit.checked_sub(if vectors.has_signs() { UNIT } else { 0 }) {
+        None => Some(UNIT * unit + 4 * (bit % 8) + QUAD_ORDER[bit as usize / 8]),
+        Some(bit) => (bit < bits).then_some(32 * vectors.sign_words() as u32 + unit * bits + bit),
+    }
+}
+
 fn program(coded: &Coded, planes: &[Plane]) -> Vec<Word> {
     let (codec, fields) = (&coded.codec, coded.fields());
     let block = codec.block() as u32;
@@ -70,7 +81,15 @@ fn program(coded: &Coded, planes: &[Plane]) -> Vec<Word> {
                 program.push(Word { plane, entry: unit, offset, moves });
             }
         }
-        let record_planes = &planes[planes.len() - coded.records.len()..];
+        let (code_planes, record_planes) = planes.split_at(planes.len() - coded.records.len());
+        if let Some(lookup) = &coded.lookup {
+            let (own_bits, mut first) = (32 * codec.bytes().div_ceil(4) as u32, 0);
+            for (plane, offset) in places.take(code_planes.iter().map(|plane| plane.bytes.div_ceil(4) as usize).sum()) {
+                let moves = moves(|bit| Some(own_bits + vector_bit(&lookup.vectors, unit, first + bit)?));
+                program.push(Word { plane, entry: unit, offset, moves });
+                first += 8 * plane.bytes.min(4);
+            }
+        }
         for (slots, &plane) in coded.records.iter().zip(record_planes).filter(|(_, plane)| unit % plane.span == 0) {
             for offset in (0..plane.bytes).step_by(4) {
                 let moves = moves(|bit| {
@@ -110,6 +129,16 @@ impl Repacker {
         }
     }
 
+    /// Writes what the bytes from `offset` on have of the codebook, and gives those that come before it.
+    pub(super) fn book<'a>(&self, offset: u64, out: &'a mut [u8]) -> &'a mut [u8] {
+        let Some(book) = self.layout.book() else { return out };
+        let start = self.layout.book_start();
+        let (tiles, rest) = out.split_at_mut(start.saturating_sub(offset).min(out.len() as u64) as usize);
+        let bytes = book.words.iter().flat_map(|word| word.to_le_bytes()).skip(offset.saturating_sub(start) as usize);
+        rest.iter_mut().zip(bytes).for_each(|(out, byte)| *out = byte);
+        tiles
+    }
+
     /// Writes all of `tile` from up to 16 rows.
     pub(super) fn tile(&self, source: &[u8], tile: &mut [u8]) {
         let halves: Vec<u8>;
@@ -139,13 +168,20 @@ impl Repacker {
 
     fn coded(&self, coded: &Coded, rows: &[&[u8]], tile: &mut [u8]) {
         let (bytes, units) = (coded.codec.bytes(), coded.codec.block() / UNIT as usize);
-        let mut words = vec![[0u32; ROWS]; bytes.div_ceil(4)];
+        let vectors = coded.lookup.as_ref().map(|lookup| &*lookup.vectors);
+        let mut derived = vec![0; vectors.map_or(0, |vectors| vectors.sign_words() + vectors.index_words())];
+        let mut words = vec![[0u32; ROWS]; bytes.div_ceil(4) + derived.len()];
         for block in 0..self.layout.units() as usize / units {
             for (lane, row) in rows.iter().enumerate() {
                 let (whole, rest) = row[block * bytes..][..bytes].as_chunks();
                 words.iter_mut().zip(whole).for_each(|(word, bytes)| word[lane] = u32::from_le_bytes(*bytes));
                 if !rest.is_empty() {
                     words[whole.len()][lane] = rest.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte));
+                }
+                if let Some(vectors) = vectors {
+                    vectors.signs(&row[block * bytes..], &mut derived);
+                    vectors.indices(&row[block * bytes..], &mut derived[vectors.sign_words()..]);
+                    words[bytes.div_ceil(4)..].iter_mut().zip(&derived).for_each(|(word, &own)| word[lane] = own);
                 }
             }
             for word in &self.program {
@@ -160,6 +196,7 @@ impl Repacker {
                 let entry = block * units / word.plane.span as usize + word.entry as usize;
                 let entries = &mut tile[word.plane.start as usize + entry * ROWS * size..][..ROWS * size];
                 match size {
+                    1 => put::<1, 1>(entries, 0, result),
                     2 => put::<2, 2>(entries, 0, result),
                     4 => put::<4, 4>(entries, 0, result),
                     8 => put::<8, 4>(entries, word.offset as usize, result),

@@ -5,8 +5,8 @@ use std::hint::black_box;
 use bytemuck::{Pod, Zeroable, cast, pod_read_unaligned};
 
 use super::dense::{Sums, Tiles, down};
-use crate::simd::{BYTES, LANES, Level, Line, NIBBLES, SMALL, Simd, vectorized};
-use crate::weights::{Format, QUADS, UNIT, slices};
+use crate::simd::{BYTES, LANES, Level, Line, NIBBLES, Portable, SMALL, Simd, vectorized};
+use crate::weights::{Fine, Format, LONGEST_BLOCK, Lookup, QUADS, UNIT, slices};
 
 const PAGE: usize = 4096;
 /// How many pages are fetched side by side.
@@ -70,7 +70,11 @@ impl Unpacked {
     pub(crate) fn weight(&self, format: &Format, signed: bool, lane: usize, column: usize) -> f32 {
         let [scale, offset] = &self.factors[usize::from(format.split && column >= UNIT / 2)];
         let byte = (self.quads[column / 4][lane] >> (column % 4 * 8)) as u8;
-        let code = if signed { f32::from(byte as i8) } else { f32::from(byte) };
+        let code = match (format.floats, signed) {
+            (true, _) => f32::from_bits(e4m3(Portable, [byte.into(); LANES])[0]),
+            (_, true) => f32::from(byte as i8),
+            _ => f32::from(byte),
+        };
         code * f32::from_bits(scale[lane]) + f32::from_bits(offset[lane])
     }
 }
@@ -82,10 +86,54 @@ fn take<'a, const N: usize>(bytes: &mut &'a [u8]) -> &'a [u8; N] {
     taken
 }
 
+/// The E4M3 float whose bits are in each lane.
+#[inline(always)]
+fn e4m3<S: Simd>(s: S, byte: S::V) -> S::V {
+    let bits = s.and(byte, s.splat(0x7f));
+    let (number, normal) = (s.ints_to_floats(bits), s.add_ints(s.shift(bits, 20), s.splat(120 << 23)));
+    let magnitude = s.if_less(number, s.float(8.0), s.mul(number, s.float(1.0 / 512.0)), normal);
+    s.or(s.if_less(number, s.float(127.0), magnitude, s.float(f32::NAN)), s.shift(s.xor(byte, bits), 24))
+}
+
+/// Takes the indices of a block, and gives their vectors.
+#[inline(always)]
+fn look_up_block<S: Simd>(s: S, lookup: &Lookup, bytes: &mut &[u8], vectors: &mut [Line]) {
+    let (width, (words, rest)) = (lookup.vectors.width as usize, bytes.split_at(64 * lookup.vectors.index_words()));
+    let words = words.as_chunks::<64>().0;
+    for (number, vector) in vectors.iter_mut().enumerate() {
+        let (word, bit) = (number * width / 32, number * width % 32);
+        let mut index = s.shift(cast(words[word]), -(bit as i32));
+        if bit + width > 32 {
+            index = s.or(index, s.shift(cast(words[word + 1]), (32 - bit) as i32));
+        }
+        *vector = cast(s.gather(&lookup.entries, index));
+    }
+    *bytes = rest;
+}
+
+/// Takes the signs of a unit, and gives its codes as nibbles: two quads to a line.
+#[inline(always)]
+fn signed_vectors<S: Simd>(s: S, lookup: &Lookup, bytes: &mut &[u8], vectors: &[Line], unit: usize) -> [[u8; 64]; 4] {
+    let signs = if lookup.vectors.has_signs() { cast(*take::<64>(bytes)) } else { s.zero() };
+    let mut lines = [[0; 64]; 4];
+    for (j, line) in lines.iter_mut().enumerate() {
+        let nibbles = match lookup.vectors.length {
+            8 => cast(vectors[4 * unit + j]),
+            _ => s.or(cast(vectors[8 * unit + 2 * j]), s.shift(cast(vectors[8 * unit + 2 * j + 1]), 4)),
+        };
+        *line = cast(s.or(nibbles, s.and(s.shift(signs, 3 - j as i32), s.splat(0x8888_8888))));
+    }
+    lines
+}
+
 #[inline(always)]
 fn quad<S: Simd, const WIDTH: usize>(s: S, format: &Format, lines: &[[u8; 64]], quad: usize) -> S::V {
+    if WIDTH == 0 {
+        let nibbles = s.and(s.shift(cast(lines[quad / 2]), -4 * (quad % 2) as i32), s.splat(0x0f0f_0f0f));
+        return s.look_up(format.table.as_ref().expect("a codebook has levels"), nibbles);
+    }
     let (mut codes, mut low) = (s.zero(), 0);
-    for width in slices(WIDTH) {
+    for width in slices(WIDTH.max(1)) {
         if width == 0 {
             break;
         }
@@ -97,6 +145,11 @@ fn quad<S: Simd, const WIDTH: usize>(s: S, format: &Format, lines: &[[u8; 64]], 
         Some(table) if WIDTH == 4 => s.look_up(table, codes),
         _ => codes,
     }
+}
+
+#[inline(always)]
+fn fine_factor<S: Simd>(s: S, format: &Format, bytes: &mut &[u8]) -> S::V {
+    if format.fine == Fine::Halves { s.load_f16(take(bytes)) } else { s.ints_to_floats(s.load_i8(take(bytes))) }
 }
 
 /// Calls `visit` with the number, the codes and the factors of each unit in some blocks of a panel. It asks for
@@ -111,6 +164,7 @@ fn walk<S: Simd, const WIDTH: usize, const PARTS: usize>(
 ) {
     let (mut unit, less_zero) = (0, s.float(-format.zero));
     let mut asked = bytes.as_ptr().addr();
+    let (lookup, mut vectors) = (format.lookup.as_deref().filter(|_| WIDTH == 0), [[0; LANES]; LONGEST_BLOCK / 4]);
     while !bytes.is_empty() {
         let mut coarse = [s.zero(); 2];
         for (term, coarse) in coarse.iter_mut().enumerate() {
@@ -118,13 +172,19 @@ fn walk<S: Simd, const WIDTH: usize, const PARTS: usize>(
                 *coarse = if format.wide { cast(*take::<64>(&mut bytes)) } else { s.load_f16(take(&mut bytes)) };
             }
         }
-        for _ in 0..format.units {
+        if WIDTH <= 1 {
+            coarse[0] = s.mul(coarse[0], s.float(format.step));
+        }
+        if let Some(lookup) = lookup {
+            look_up_block(s, lookup, &mut bytes, &mut vectors[..format.units * UNIT / lookup.vectors.length]);
+        }
+        for within in 0..format.units {
             let mut factors = [coarse; PARTS];
             for [scale, offset] in &mut factors {
-                if format.fine {
-                    *scale = s.mul(*scale, s.ints_to_floats(s.load_i8(take(&mut bytes))));
+                if format.fine != Fine::None {
+                    *scale = s.mul(*scale, fine_factor(s, format, &mut bytes));
                     if format.terms == 2 {
-                        *offset = s.mul(*offset, s.ints_to_floats(s.load_i8(take(&mut bytes))));
+                        *offset = s.mul(*offset, fine_factor(s, format, &mut bytes));
                     }
                 }
                 *offset = s.fma(*scale, less_zero, *offset);
@@ -134,9 +194,14 @@ fn walk<S: Simd, const WIDTH: usize, const PARTS: usize>(
                 s.prefetch(ahead_of(asked).min(limit));
                 asked += 64;
             }
-            let (codes, rest) = bytes.split_at(64 * WIDTH);
-            visit(unit, &codes.as_chunks().0[..WIDTH], factors);
-            (unit, bytes) = (unit + 1, rest);
+            if let Some(lookup) = lookup {
+                visit(unit, &signed_vectors(s, lookup, &mut bytes, &vectors, within), factors);
+            } else if WIDTH > 0 {
+                let (codes, rest) = bytes.split_at(64 * WIDTH);
+                visit(unit, &codes.as_chunks().0[..WIDTH], factors);
+                bytes = rest;
+            }
+            unit += 1;
         }
     }
 }
@@ -207,6 +272,8 @@ macro_rules! specialized {
         }
         match $format.width {
             4 if $format.table.is_some() => with!(4, BYTES),
+            0 => with!(0, SMALL),
+            1 => with!(1, NIBBLES),
             2 => with!(2, NIBBLES),
             3 => with!(3, NIBBLES),
             4 => with!(4, NIBBLES),
@@ -265,7 +332,8 @@ pub(crate) fn decode(level: Level, format: &Format, units: &[Unpacked], out: &mu
                 let half = if signed { 128u32 } else { 0 };
                 let code =
                     s.add_ints(s.and(s.add_ints(byte, s.splat(half)), s.splat(0xff)), s.splat(half.wrapping_neg()));
-                *out = cast(s.fma(s.ints_to_floats(code), cast(scale), cast(offset)));
+                let code = if format.floats { e4m3(s, byte) } else { s.ints_to_floats(code) };
+                *out = cast(s.fma(code, cast(scale), cast(offset)));
             }
         }
     })

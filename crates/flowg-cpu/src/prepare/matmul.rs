@@ -99,7 +99,9 @@ impl Preparer<'_> {
             }
         };
         let left = match right.layout {
-            Layout::Coded(_) if precision == Precision::Reduced => Left::Quantized(self.quantized(x)),
+            Layout::Coded(ref format) if precision == Precision::Reduced && !format.floats => {
+                Left::Quantized(self.quantized(x))
+            }
             Layout::Dense(Element::Bytes) => {
                 let (rows, words) = (x.expr.len / x.depth, x.depth.div_ceil(self.setting.level.integers().1));
                 let (place, facts) = (self.temporary(rows * words, 4), self.temporary(rows, size_of::<RowFacts>()));

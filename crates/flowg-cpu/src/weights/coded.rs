@@ -2,7 +2,7 @@
 //!
 //! Sixteen rows make a *panel*, and each lane of a vector serves one of them. A panel is a sequence of the codec's
 //! blocks. A block starts with its *coarse* scale and offset, and goes on with *units* of 32 columns. A unit has its
-//! *fine* factors, a signed byte each, and then its codes. Those are cut into *slices* of 8, 4, 2 and 1 bits, so that a
+//! *fine* factors, signed bytes or halves, and then its codes. Those are cut into *slices* of 8, 4, 2 and 1 bits, so that a
 //! shift and a mask give a *quad*: four columns of each row as bytes, ready for an integer dot product.
 
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use flowg_ir::{Codec, Field, FieldKind};
 use half::f16;
 
+use super::Lookup;
 use crate::simd::LANES;
 
 /// Columns in a unit.
@@ -26,8 +27,13 @@ pub(crate) const fn slices(width: usize) -> [usize; 2] {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Format {
-    /// Bits in a code: 2 to 6, or 8.
+    /// Bits in a code: 1 to 6, or 8. With a codebook it is 0.
     pub(crate) width: usize,
+    pub(crate) lookup: Option<Arc<Lookup>>,
+    /// Whether the codes are E4M3 floats, which no integer dot product takes.
+    pub(crate) floats: bool,
+    /// A further factor of the scale, for a width of 0 or 1.
+    pub(crate) step: f32,
     /// The bytes that codes of four bits stand for.
     pub(crate) table: Option<[u8; 16]>,
     /// The byte that stands for a weight of zero.
@@ -38,9 +44,17 @@ pub(crate) struct Format {
     pub(crate) terms: usize,
     /// Whether coarse factors are f32 and not f16.
     pub(crate) wide: bool,
-    pub(crate) fine: bool,
+    pub(crate) fine: Fine,
     /// Whether each half of a unit has fine factors of its own.
     pub(crate) split: bool,
+}
+
+/// The type of fine factors, as its size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fine {
+    None = 0,
+    Bytes = 1,
+    Halves = 2,
 }
 
 impl Format {
@@ -50,8 +64,9 @@ impl Format {
     }
 
     pub(crate) fn block_bytes(&self) -> usize {
-        let fine = usize::from(self.fine) * (1 + usize::from(self.split)) * self.terms;
-        LANES * (self.terms * if self.wide { 4 } else { 2 } + self.units * (fine + 4 * self.width))
+        let fine = self.fine as usize * (1 + usize::from(self.split)) * self.terms;
+        let words = self.lookup.as_ref().map_or(0, |lookup| lookup.vectors.index_words() + lookup.vectors.sign_words());
+        LANES * (self.terms * if self.wide { 4 } else { 2 } + 4 * words + self.units * (fine + 4 * self.width))
     }
 }
 
@@ -68,9 +83,18 @@ impl Term {
         let fine = rest.pop();
         let suits = |field: &Field| {
             let span = block / field.count();
-            is_signed_byte(field) && (span == UNIT / 2 || span.is_multiple_of(UNIT))
+            fine_type(field).is_some() && (span == UNIT / 2 || span.is_multiple_of(UNIT))
         };
         (rest.is_empty() && fine.iter().all(suits)).then_some(Self { coarse, fine, sign })
+    }
+}
+
+fn fine_type(field: &Field) -> Option<Fine> {
+    match field.kind() {
+        _ if is_signed_byte(field) => Some(Fine::Bytes),
+        FieldKind::Table(values) if values.iter().all(|&x| f16::from_f32(x).to_f32() == x) => Some(Fine::Halves),
+        FieldKind::F16 => Some(Fine::Halves),
+        _ => None,
     }
 }
 
@@ -100,15 +124,25 @@ impl Repacker {
     /// Nothing, if the codec's weights are not small integers times factors that suit the layout.
     pub(super) fn new(codec: &Arc<Codec>, byte_bias: u8) -> Option<Self> {
         let (block, code) = (codec.block(), codec.code());
-        if !block.is_multiple_of(UNIT) || block > LONGEST_BLOCK || code.width() > 8 {
+        let lookup = Lookup::new(codec).map(Arc::new);
+        if !block.is_multiple_of(UNIT) || block > LONGEST_BLOCK || (code.width() > 8 && lookup.is_none()) {
             return None;
         }
-        let mut terms = vec![Term::new(codec.scale(), 1.0, block)?];
+        let scale = lookup.as_ref().map_or(codec.scale(), |lookup| &lookup.vectors.scale);
+        let mut terms = vec![Term::new(scale, 1.0, block)?];
         if !codec.offset().is_empty() {
             terms.push(Term::new(codec.offset(), codec.offset_sign(), block)?);
         }
-        let (bias, top) = (f32::from(byte_bias), 1u8 << (code.width() - 1));
+        let (bias, top) = (f32::from(byte_bias), 1u8 << (code.width().min(8) - 1));
+        let floats = *code.kind() == FieldKind::e4m3();
+        let mut step = lookup.as_ref().map_or(1.0, |lookup| lookup.vectors.unit);
         let (mut flip, mut zero, table) = match code.kind() {
+            _ if floats => (0, 0.0, None),
+            FieldKind::Codebook(_) => (0, lookup.as_ref()?.zero, Some(lookup.as_ref()?.levels)),
+            FieldKind::Table(values) if values[..] == [-values[1], values[1]] => {
+                step = 2.0 * values[1];
+                (0, 0.5, None)
+            }
             FieldKind::Unsigned { zero } if (0..=256).contains(zero) => (0, *zero as f32, None),
             FieldKind::Signed => (top, f32::from(top), None),
             FieldKind::Table(values) if values.len() <= 16 && is_signed_byte(code) => {
@@ -117,22 +151,28 @@ impl Repacker {
             _ => return None,
         };
         let width = match code.width() as usize {
+            _ if lookup.is_some() => 0,
             _ if table.is_some() => 4,
             7.. => 8,
-            width => width.max(2),
+            width => width,
         };
-        if width == 8 && byte_bias == 0 {
+        if width == 8 && byte_bias == 0 && !floats {
             (flip, zero) = (flip ^ 128, zero - 128.0);
         }
         let fine = || terms.iter().flat_map(|term| &term.fine);
+        let is_half =
+            |term: &Term| term.coarse.len() < 2 && term.coarse.iter().all(|field| *field.kind() == FieldKind::F16);
         let format = Format {
             width,
+            lookup,
+            floats,
+            step,
             table,
             zero,
             units: block / UNIT,
             terms: terms.len(),
-            wide: terms.iter().any(|term| !matches!(&term.coarse[..], [only] if *only.kind() == FieldKind::F16)),
-            fine: fine().count() > 0,
+            wide: !terms.iter().all(is_half),
+            fine: fine().filter_map(fine_type).max().unwrap_or(Fine::None),
             split: fine().any(|field| block / field.count() < UNIT),
         };
         let shortcut = |piece: &flowg_ir::Piece| {
@@ -173,16 +213,31 @@ impl Repacker {
             let coarse = term.sign * term.coarse.iter().map(|field| field.value(block, 0)).product::<f32>();
             if format.wide { put(&coarse.to_le_bytes()) } else { put(&f16::from_f32(coarse).to_le_bytes()) }
         }
-        self.quads(block, quads);
-        let parts = usize::from(format.fine) + usize::from(format.split);
+        let mut signs = [0; LONGEST_BLOCK / UNIT];
+        if let Some(Lookup { vectors, .. }) = format.lookup.as_deref() {
+            vectors.signs(block, &mut signs);
+            vectors.indices(block, quads);
+            quads[..vectors.index_words()].iter().for_each(|word| put(&word.to_le_bytes()));
+        } else {
+            self.quads(block, quads);
+        }
+        let parts = usize::from(format.fine != Fine::None) + usize::from(format.split);
         for (unit, quads) in quads.as_chunks::<QUADS>().0.iter().enumerate() {
             for part in 0..parts {
                 for term in &self.terms {
                     let index = |field: &Field| ((2 * unit + part) * field.count()) as u32 / (2 * format.units) as u32;
-                    put(&[
-                        term.fine.as_ref().map_or(1.0, |field| field.value(block, index(field) as usize)) as i8 as u8
-                    ]);
+                    let factor = term.fine.as_ref().map_or(1.0, |field| field.value(block, index(field) as usize));
+                    match format.fine {
+                        Fine::Halves => put(&f16::from_f32(factor).to_le_bytes()),
+                        _ => put(&[factor as i8 as u8]),
+                    }
                 }
+            }
+            if let Some(lookup) = &format.lookup {
+                if lookup.vectors.has_signs() {
+                    put(&Lookup::interleave(signs[unit]).to_le_bytes());
+                }
+                continue;
             }
             let mut low = 0;
             for width in slices(format.width) {

@@ -1,10 +1,12 @@
 //! Constant matrices, repacked at load into panels of sixteen rows. Rows past a matrix's end are zero.
 
 mod coded;
+mod lookup;
 
 use flowg_ir::{Constant, DType};
 
-pub(crate) use coded::{Format, LONGEST_BLOCK, QUADS, UNIT, slices};
+pub(crate) use coded::{Fine, Format, LONGEST_BLOCK, QUADS, UNIT, slices};
+pub(crate) use lookup::Lookup;
 
 use crate::kernels::dense::Element;
 use crate::memory::{LINE, Place, Scratch, Writer};

@@ -4,8 +4,9 @@
 //! products, and neither a gather of bytes nor a reinterpretation of bits.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use flowg_ir::{BinaryOp, Builder, ConstId, Constant, DType, Field, FieldKind, Op, Result, Tensor, Value};
+use flowg_ir::{BinaryOp, Builder, Codebook, ConstId, Constant, DType, Field, FieldKind, Op, Result, Tensor, Value};
 use rayon::prelude::*;
 
 /// The bytes of a plane that one task fills.
@@ -15,11 +16,12 @@ const TASK_BYTES: usize = 1 << 16;
 type Planes = HashMap<(ConstId, usize, u32), ConstId>;
 
 pub(super) fn rule() -> impl FnMut(&mut Builder<'_>, &Op, &[Value]) -> Result<Option<Vec<Value>>> {
-    let mut planes = Planes::new();
+    let (mut planes, mut codebooks) = (Planes::new(), Vec::new());
     move |b, op, _| match *op {
         Op::Constant(id) if b.module().constant(id).codec().is_some() && !b.module().constant(id).data().is_empty() => {
             let constant = b.module().constant(id).clone();
-            Ok(Some(vec![Decoder { b, planes: &mut planes, id, constant: &constant, field: 0 }.decode()?]))
+            let (planes, codebooks) = (&mut planes, &mut codebooks);
+            Ok(Some(vec![Decoder { b, planes, codebooks, id, constant: &constant, field: 0 }.decode()?]))
         }
         _ => Ok(None),
     }
@@ -28,6 +30,8 @@ pub(super) fn rule() -> impl FnMut(&mut Builder<'_>, &Op, &[Value]) -> Result<Op
 struct Decoder<'a, 'm> {
     b: &'a mut Builder<'m>,
     planes: &'a mut Planes,
+    /// The constant that holds each codebook, for all that share it.
+    codebooks: &'a mut Vec<(Arc<Codebook>, ConstId)>,
     id: ConstId,
     constant: &'a Constant,
     /// How many fields have been read.
@@ -90,6 +94,7 @@ impl Decoder<'_, '_> {
                 let table = self.b.constant(table)?;
                 return self.b.gather(table, &[bits]);
             }
+            FieldKind::Codebook(book) => return self.vectors(field, book, bits),
             FieldKind::Unsigned { zero: 0 } => bits,
             FieldKind::Unsigned { zero } => {
                 let bits = self.b.cast(bits, if *zero < 0 { DType::I64 } else { wide })?;
@@ -105,9 +110,35 @@ impl Decoder<'_, '_> {
         self.b.cast(number, DType::F32)
     }
 
+    /// The values of a field whose `indices` choose from a codebook.
+    fn vectors(&mut self, field: &Field, book: &Arc<Codebook>, indices: Value) -> Result<Value> {
+        let (blocks, b) = (self.blocks(), &mut *self.b);
+        let id = match self.codebooks.iter().find(|(known, _)| Arc::ptr_eq(known, book)) {
+            Some(&(_, id)) => id,
+            None => {
+                let vectors = Tensor::from_f32([1 << field.width(), book.length()], book.values())?;
+                let id =
+                    b.module_mut().add_constant(Constant::new(format!("{}.codebook", self.constant.name()), vectors));
+                self.codebooks.push((book.clone(), id));
+                id
+            }
+        };
+        let vectors = b.push(Op::Constant(id), &[])?[0];
+        let mut values = b.gather(vectors, &[indices])?;
+        if !book.order().is_empty() {
+            let order: Vec<_> = book.order().iter().map(|&position| position as i32).collect();
+            let order = b.constant(Constant::new("order", Tensor::from_i32([order.len()], &order)?))?;
+            values = b.reshape(values, [blocks, field.indices() * book.length()])?;
+            values = b.transpose(values, &[1, 0])?;
+            values = b.gather(values, &[order])?;
+            values = b.transpose(values, &[1, 0])?;
+        }
+        b.reshape(values, [blocks * field.count()])
+    }
+
     /// A field's bits as non-negative integers.
     fn bits(&mut self, field: &Field, dtype: DType) -> Result<Value> {
-        let (count, mut low, mut sum) = (self.blocks() * field.count(), 0, None);
+        let (count, mut low, mut sum) = (self.blocks() * field.indices(), 0, None);
         while low < field.width() {
             let width = 1 << (field.width() - low).min(8).ilog2();
             let mut part = self.plane(field, low, width, DType::U8)?;
@@ -140,7 +171,7 @@ impl Decoder<'_, '_> {
     fn plane(&mut self, field: &Field, low: u32, width: u32, dtype: DType) -> Result<Value> {
         let key = (self.id, self.field, low);
         if !self.planes.contains_key(&key) {
-            let (data, block_bytes, per_block) = (self.constant.data(), self.block_bytes(), field.count());
+            let (data, block_bytes, per_block) = (self.constant.data(), self.block_bytes(), field.indices());
             let (count, width) = (self.blocks() * per_block, width as usize);
             let mut bytes = vec![0u8; (count * width).div_ceil(8)];
             bytes.par_chunks_mut(TASK_BYTES).enumerate().for_each(|(task, out)| {

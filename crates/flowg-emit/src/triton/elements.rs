@@ -54,13 +54,19 @@ impl Kernel<'_> {
             } else {
                 self.val(format!("{within} // {}", codec.block() / field.count()))
             };
-            let (mut parts, mut low) = (Vec::new(), 0);
-            for piece in field.pieces() {
-                parts.push(format!("({} << {low})", self.piece([&pointer, &length, &start], piece, &number)));
-                low += piece.width();
-            }
-            let bits = self.val(parts.join(" | "));
-            self.number(field, &bits)
+            let block = [&pointer, &length, &start].map(String::as_str);
+            let FieldKind::Codebook(book) = field.kind() else {
+                let bits = self.bits(block, field, &number);
+                return self.number(field, &bits);
+            };
+            let position = match book.order() {
+                [] => number,
+                order => self.look_up(order.iter().flat_map(|at| at.to_le_bytes()).collect(), "int32", &number),
+            };
+            let index = self.val(format!("{position} // {}", book.length()));
+            let bits = self.bits(block, field, &index);
+            let place = self.val(format!("{bits}.to(tl.int32) * {0} + {position} % {0}", book.length()));
+            self.look_up(book.values().iter().flat_map(|x| x.to_le_bytes()).collect(), "float32", &place)
         };
         let scaled: Vec<_> = [codec.code()].into_iter().chain(codec.scale()).map(&mut field).collect();
         let offset: Vec<_> = codec.offset().iter().map(field).collect();
@@ -73,6 +79,16 @@ impl Kernel<'_> {
             " + "
         };
         self.val(format!("{}{scale}{sign}{}", scaled[0], offset.join(" * ")))
+    }
+
+    /// The bits at one of a field's indices.
+    fn bits(&mut self, block: [&str; 3], field: &Field, index: &str) -> String {
+        let (mut parts, mut low) = (Vec::new(), 0);
+        for piece in field.pieces() {
+            parts.push(format!("({} << {low})", self.piece(block, piece, index)));
+            low += piece.width();
+        }
+        self.val(parts.join(" | "))
     }
 
     fn look_up(&mut self, table: Vec<u8>, element: &str, index: &str) -> String {

@@ -3,8 +3,9 @@
 use std::sync::{Arc, LazyLock};
 
 use flowg_ir::FieldKind::{self, F16, Signed, Table, Unsigned};
-use flowg_ir::{Codec, DType, Field, Piece, Result};
+use flowg_ir::{Codebook, Codec, DType, Field, Piece, Result};
 
+use super::grids;
 use crate::error::{Fault, refuse};
 
 pub(super) enum Encoding {
@@ -49,33 +50,64 @@ const BLOCKS: &[(u32, Layout)] = &[
         let code = biased(32, [planes(256, 4, 0, 64), planes(256, 2, 128, 32)])?;
         Codec::new("Q6_K", 210, code, [half(208)?, Field::new(Signed, [packed(16, 8, 192)])?])
     }),
+    (16, || {
+        let code = Field::new(grids::IQ2_XXS.times(0.125), [runs(32, 8, 16, 4, 64)])?;
+        Codec::new("IQ2_XXS", 66, code, [half(0)?, odd(runs(8, 4, 76, 1, 64))?, signs(runs(32, 7, 48, 4, 64))?])
+    }),
+    (17, || {
+        let code = Field::new(grids::IQ2_XS.times(0.125), [runs(32, 9, 16, 1, 16)])?;
+        Codec::new("IQ2_XS", 74, code, [half(0)?, odd(packed(16, 4, 66))?, signs(runs(32, 7, 25, 1, 16))?])
+    }),
+    (18, || {
+        let code = Field::new(grids::IQ3_XXS.times(0.25), [packed(64, 8, 2)])?;
+        Codec::new("IQ3_XXS", 98, code, [half(0)?, odd(runs(8, 4, 556, 1, 32))?, signs(runs(32, 7, 528, 4, 32))?])
+    }),
+    (19, || {
+        // One bit shifts the four vectors of 32 elements.
+        let shift = Piece::new(1, (0..32).map(|i| 287 + i / 4 * 16));
+        let code = Field::new(grids::IQ1.shifted(0.125), [packed(32, 8, 2), runs(32, 3, 272, 4, 16), shift])?;
+        Codec::new("IQ1_S", 50, code, [half(0)?, odd(runs(8, 3, 284, 1, 16))?])
+    }),
     (20, || Codec::new("IQ4_NL", 18, Field::new(table(IQ4_LEVELS), [planes(32, 4, 2, 16)])?, [half(0)?])),
+    (21, || {
+        let code = Field::new(grids::IQ3_S.times(1.0), [packed(64, 8, 2), packed(64, 1, 66)])?;
+        Codec::new("IQ3_S", 110, code, [half(0)?, odd(packed(8, 4, 106))?, signs(packed(32, 8, 74))?])
+    }),
+    (22, || {
+        let code = Field::new(grids::IQ2_S.times(0.125), [packed(32, 8, 2), packed(32, 2, 66)])?;
+        Codec::new("IQ2_S", 82, code, [half(0)?, odd(packed(16, 4, 74))?, signs(packed(32, 8, 34))?])
+    }),
     (23, || {
         let code = Field::new(table(IQ4_LEVELS), [planes(256, 4, 8, 16)])?;
         Codec::new("IQ4_XS", 136, code, [half(0)?, biased(32, [packed(8, 4, 4), packed(8, 2, 2)])?])
     }),
+    (29, || {
+        // The block's scale fills the top nibbles of the four words that hold the finer ones.
+        let scale = Field::new(F16, [0, 1, 2, 3].map(|word| Piece::new(4, [396 + 16 * word])))?;
+        let code = Field::new(grids::IQ1.shifted(0.125), [packed(32, 8, 0), packed(32, 4, 32)])?;
+        Codec::new("IQ1_M", 56, code, [scale, odd(runs(16, 3, 384, 4, 16))?])
+    }),
+    (34, || Codec::new("TQ1_0", 54, Field::new(trits(), [packed(52, 8, 0)])?, [half(52)?])),
+    (35, || Codec::new("TQ2_0", 66, biased(1, [planes(256, 2, 0, 32)])?, [half(64)?])),
     (39, || {
         // The levels are twice the FP4 values, so that they are integers; the scale is halved to match.
         let powers = Table((0..256).map(|exponent| 2f64.powi(exponent - 128) as f32).collect());
         let code = Field::new(table(FP4_LEVELS), [planes(32, 4, 1, 16)])?;
         Codec::new("MXFP4", 17, code, [Field::new(powers, [packed(1, 8, 0)])?])
     }),
+    (40, || {
+        // Halved likewise. The scales are E4M3 without a sign, and with 0 for NaN.
+        let scale = |bits: u16| if bits == 127 { 0.0 } else { 128.0 * half::f16::from_bits(bits << 7).to_f32() };
+        let scales = Field::new(Table((0..128).map(scale).collect()), [runs(4, 7, 0, 1, 8)])?;
+        Codec::new("NVFP4", 36, Field::new(table(FP4_LEVELS), [planes(64, 4, 4, 8)])?, [scales])
+    }),
+    (41, || Codec::new("Q1_0", 18, Field::new(table([-1, 1]), [packed(128, 1, 2)])?, [half(0)?])),
+    (42, || Codec::new("Q2_0", 18, biased(1, [packed(64, 2, 2)])?, [half(0)?])),
+    (43, || Codec::new("F8_E4M3", 32, Field::new(FieldKind::e4m3(), [packed(32, 8, 0)])?, [])),
 ];
 
-/// Types that exist but have no codec here, so that a refusal can name them.
-const OTHERS: &[(u32, &str)] = &[
-    (9, "Q8_1"),
-    (15, "Q8_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
-    (29, "IQ1_M"),
-    (34, "TQ1_0"),
-    (35, "TQ2_0"),
-];
+/// Types that llama.cpp has for activations and never for weights, so that a refusal can name them.
+const OTHERS: &[(u32, &str)] = &[(9, "Q8_1"), (15, "Q8_K")];
 
 const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
@@ -92,6 +124,11 @@ fn packed(count: u32, width: u32, byte: u32) -> Piece {
     Piece::new(width, (0..count).map(|i| 8 * byte + i * width))
 }
 
+/// `count` values of `width` bits from `bit` on, in runs of `run` that start `step` bits apart.
+fn runs(count: u32, width: u32, bit: u32, run: u32, step: u32) -> Piece {
+    Piece::new(width, (0..count).map(|i| bit + i / run * step + i % run * width))
+}
+
 fn half(byte: u32) -> Result<Field> {
     Field::new(F16, [packed(1, 16, byte)])
 }
@@ -100,8 +137,31 @@ fn biased<const N: usize>(zero: i32, pieces: [Piece; N]) -> Result<Field> {
     Field::new(Unsigned { zero }, pieces)
 }
 
-fn table(levels: [i8; 16]) -> FieldKind {
+fn table<const N: usize>(levels: [i8; N]) -> FieldKind {
     Table(levels.map(f32::from).into())
+}
+
+/// The numbers 1, 3, 5 and so on.
+fn odd(piece: Piece) -> Result<Field> {
+    Field::new(Table((0..1 << piece.width()).map(|i| (2 * i + 1) as f32).collect()), [piece])
+}
+
+/// The signs of eight elements, a bit each. If there are only seven bits, an even number of the eight is negative.
+fn signs(piece: Piece) -> Result<Field> {
+    let parity = |bits: u32| if piece.width() == 7 { (bits.count_ones() % 2) << 7 } else { 0 };
+    let eight = |bits: u32| (0..8).map(move |i| if bits >> i & 1 == 1 { -1.0 } else { 1.0 });
+    let values = (0..1 << piece.width()).flat_map(|bits| eight(bits | parity(bits)));
+    Field::new(Codebook::new(8, values).into(), [piece])
+}
+
+/// A byte is a fraction of 256, whose first digits in base 3 stand for -1, 0 or 1. In each of three runs of bytes, the
+/// first digits of all come first.
+fn trits() -> FieldKind {
+    let digit = |byte: u32, place: u32| (byte * 3u32.pow(place + 1) / 256 % 3) as f32 - 1.0;
+    let order = [(0..32, 5), (32..48, 5), (48..52, 4)]
+        .into_iter()
+        .flat_map(|(bytes, places)| (0..places).flat_map(move |place| bytes.clone().map(move |byte| 5 * byte + place)));
+    Codebook::new(5, (0..256 * 5).map(|i| digit(i / 5, i % 5))).in_order(order).into()
 }
 
 /// Eight scales and eight minima in bytes 4 to 15. The first four of each fill the low six bits of a

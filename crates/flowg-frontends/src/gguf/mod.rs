@@ -7,6 +7,7 @@ mod architectures;
 mod blocks;
 mod container;
 mod encodings;
+mod grids;
 mod header;
 mod ollama;
 mod quantize;

@@ -146,7 +146,7 @@ fn what_is_missing_or_unknown_is_named() {
         (llama().int("general.alignment", 0), "not a power of two"),
         (llama().text("general.architecture", "novel"), "unknown architecture \"novel\""),
         (llama().tensor("output.weight", &[11, 8], 99, vec![]), "unknown encoding 99"),
-        (llama().tensor("output.weight", &[11, 8], 16, vec![]), "encoding IQ2_XXS is not supported"),
+        (llama().tensor("output.weight", &[11, 8], 15, vec![]), "encoding Q8_K is not supported"),
         (llama().tensor("output.weight", &[11, 8], 8, vec![]), "not whole blocks of 32"),
         (llama().tensor("output.weight", &[1 << 40, 1 << 40], 0, vec![]), "overflows"),
         (llama().tensor("output.weight", &[1 << 40], 0, vec![]), "past the file's"),
@@ -195,4 +195,17 @@ fn codecs_match_the_gguf_package() {
         let want: Vec<f32> = serde_json::from_value(case["values"].clone()).unwrap();
         assert_eq!((block.len(), codec.decode(&block)), (codec.bytes(), want), "{}", codec.name());
     }
+}
+
+#[test]
+fn codecs_survive_both_stored_forms() {
+    let mut module = flowg_ir::Module::new();
+    for codec in gguf::codecs() {
+        let (shape, block) = ([codec.block()], vec![7; codec.bytes()]);
+        module.add_constant(flowg_ir::Constant::encoded("block", &shape, codec, block).unwrap());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    module.save(folder.path().join("m.fg")).unwrap();
+    assert!(flowg_ir::Module::open(folder.path().join("m.fg")).unwrap() == module);
+    assert!(flowg_ir::Module::from_text(&module.to_text()).unwrap() == module);
 }

@@ -62,6 +62,7 @@ enum Kind {
     BF16,
     F32,
     Table(Vec<f32>),
+    Codebook { length: usize, values: Vec<f32>, order: Vec<u32> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -232,6 +233,9 @@ impl Field {
             ir::FieldKind::BF16 => Kind::BF16,
             ir::FieldKind::F32 => Kind::F32,
             ir::FieldKind::Table(values) => Kind::Table(values.to_vec()),
+            ir::FieldKind::Codebook(book) => {
+                Kind::Codebook { length: book.length(), values: book.values().to_vec(), order: book.order().to_vec() }
+            }
         };
         Self { kind, pieces: field.pieces().iter().map(|piece| (piece.width(), piece.at().to_vec())).collect() }
     }
@@ -244,6 +248,7 @@ impl Field {
             Kind::BF16 => ir::FieldKind::BF16,
             Kind::F32 => ir::FieldKind::F32,
             Kind::Table(values) => ir::FieldKind::Table(values.into()),
+            Kind::Codebook { length, values, order } => ir::Codebook::new(length, values).in_order(order).into(),
         };
         ir::Field::new(kind, self.pieces.into_iter().map(|(width, at)| ir::Piece::new(width, at)).collect::<Vec<_>>())
     }

@@ -8,8 +8,8 @@ use super::{VERSION, op};
 use crate::interpret::element::{int_range, write_float, write_int};
 use crate::tables::Declared;
 use crate::{
-    Bindings, Body, Builder, Codec, Constant, CustomKernel, CustomOp, DType, Error, Field, FieldKind, FunctionGraph,
-    Metadata, MetadataValue, Module, Piece, Result, Symbol, Tensor, Value, Wire, verify,
+    Bindings, Body, Builder, Codebook, Codec, Constant, CustomKernel, CustomOp, DType, Error, Field, FieldKind,
+    FunctionGraph, Metadata, MetadataValue, Module, Piece, Result, Symbol, Tensor, Value, Wire, verify,
 };
 
 const PARENTHESES: [&str; 2] = ["(", ")"];
@@ -283,7 +283,7 @@ fn fields(s: &mut Scanner<'_>, role: &str) -> Result<Vec<Field>> {
 }
 
 fn field(s: &mut Scanner<'_>) -> Result<Field> {
-    const WHAT: &str = "unsigned, signed, f16, bf16, f32 or table";
+    const WHAT: &str = "unsigned, signed, f16, bf16, f32, table or codebook";
     let kind = match s.word(WHAT)? {
         "unsigned" => FieldKind::Unsigned { zero: s.key("zero")?.integer()? },
         "signed" => FieldKind::Signed,
@@ -291,6 +291,11 @@ fn field(s: &mut Scanner<'_>) -> Result<Field> {
         "bf16" => FieldKind::BF16,
         "f32" => FieldKind::F32,
         "table" => FieldKind::Table(s.list(Scanner::f32)?.into()),
+        "codebook" => {
+            let book = Codebook::new(s.key("length")?.integer()?, s.list(Scanner::f32)?);
+            let order = if s.eat("order") { s.expect("=").and_then(|_| s.list(Scanner::integer))? } else { Vec::new() };
+            book.in_order(order).into()
+        }
         _ => return Err(s.expected(WHAT)),
     };
     let piece = |s: &mut Scanner<'_>| {

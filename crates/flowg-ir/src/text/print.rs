@@ -180,6 +180,11 @@ fn field(f: &mut Formatter<'_>, role: &str, field: &Field) -> fmt::Result {
         FieldKind::BF16 => "bf16".into(),
         FieldKind::F32 => "f32".into(),
         FieldKind::Table(values) => format!("table [{}]", joined(values.iter().copied().map(spell_f32))),
+        FieldKind::Codebook(book) => {
+            let values = joined(book.values().iter().copied().map(spell_f32));
+            let order = if book.order().is_empty() { String::new() } else { format!(" order={:?}", book.order()) };
+            format!("codebook length={} [{values}]{order}", book.length())
+        }
     };
     let pieces = joined(field.pieces().iter().map(|piece| format!("{} at {:?}", piece.width(), piece.at())));
     writeln!(f, "  {role} {kind} ({pieces})")

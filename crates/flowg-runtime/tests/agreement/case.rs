@@ -82,7 +82,9 @@ impl Case<'_> {
     pub(crate) fn encoded(&mut self, codec: &Arc<Codec>, [rows, columns]: [usize; 2]) -> Result<Value> {
         let mut pool = Vec::new();
         while pool.len() < 61 {
-            let block: Vec<u8> = (0..codec.bytes()).map(|_| self.rng.u8(..)).collect();
+            // Floats without a scale need small exponents.
+            let mask = if codec.scale().is_empty() { 0xA7 } else { 0xFF };
+            let block: Vec<u8> = (0..codec.bytes()).map(|_| self.rng.u8(..) & mask).collect();
             let elements = codec.decode(&block);
             if elements.iter().all(|x| x.abs() < 0.5) && elements.iter().any(|x| x.abs() > 0.02) {
                 pool.push(block);

@@ -37,6 +37,12 @@ fn every_codec_multiplies() {
 }
 
 #[test]
+fn codebooks_share_a_kernel() {
+    assert_eq!(feed_forward(1, [256, 512], ["IQ1_S", "IQ2_S", "IQ3_S"]), 2);
+    feed_forward(40, [256, 256], ["IQ3_XXS", "IQ1_M", "TQ1_0"]);
+}
+
+#[test]
 fn exact_products_round_nothing() {
     for (dtype, depth) in [(DType::F32, 37), (DType::F16, 100), (DType::BF16, 64), (DType::F16, 20000)] {
         check(&format!("exact {dtype} {depth}"), EXACT, |c| {

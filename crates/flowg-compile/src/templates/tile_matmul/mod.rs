@@ -73,6 +73,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let experts = matches!(node.op(), Op::ExpertMatMul(_)).then(|| known(&f.shape(node.operands()[1])[0]));
     // The first part is for the workgroup's votes.
     let reserved = 320 + 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
+    let reserved = reserved + f.reserve_books(f.target.shared_bytes / 4);
     let is_halves = |matrix: Packed<'_>| matrix.layout.format == Format::Dense(DType::F16);
     let entries = |matrix: Packed<'_>, width| {
         matrix.layout.planes.iter().filter(|plane| plane.bytes.div_ceil(4) == width).count() as u32
@@ -253,6 +254,10 @@ impl<'k> TileMatmul<'_, 'k> {
     fn branch(&self, branch: &Branch, group: Index<'k>) {
         let (f, k, shape, [m, n, _]) = (self.f, self.f.k, self.shape, self.sides);
         let weights = f.weights(branch);
+        if weights.iter().any(|matrix| matrix.book.is_some()) {
+            f.stage_books(branch);
+            k.barrier(Scope::Workgroup);
+        }
         let width = shape.columns / weights.len() as u32;
         let subgroup = k.builtin(Builtin::Subgroup).below(shape.subgroups());
         let (slice, position) = subgroup.div_rem(shape.grid[0] * shape.grid[1]);
