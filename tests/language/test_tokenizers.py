@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 import transformers
-from command import flowg, refusal
+from command import attempt, flowg, refusal
 from server import serving
-from tiny import byte_level_bpe, sentencepiece_bpe, write_checkpoint, write_gguf
-from tokenizers import AddedToken, normalizers, processors
+from tiny import byte_level_bpe, sentencepiece_bpe, unigram, wordpiece, write_checkpoint, write_gguf
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 ADDED = [
     AddedToken("<l>", lstrip=True, normalized=False),
@@ -90,6 +90,68 @@ def test_ids_are_those_of_transformers(tmp_path, kind, settings):
         assert json.loads(flowg("tokenize", model, text=text)) == oracle.encode(text, add_special_tokens=False), text
     for text, got in zip(samples, on_page(model, samples), strict=True):
         assert got["ids"] == oracle.encode(text, add_special_tokens=False), text
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (wordpiece, {}),
+        (wordpiece, {"tokenizer_class": "BertTokenizer", "do_lower_case": False}),
+        (unigram, {"do_lower_case": True}),
+        (unigram, {"tokenizer_class": "XLMRobertaTokenizer"}),
+    ],
+)
+def test_wordpiece_and_unigram_are_those_of_transformers_and_a_page_says_that_it_lacks_them(tmp_path, make, settings):
+    model = write_checkpoint(tmp_path / "model", tokenizer=make(), tokenizer_config=settings)
+    text = "The Cät[SEP] " + "".join(texts(200))
+    want = transformers.AutoTokenizer.from_pretrained(model).encode(text, add_special_tokens=False)
+    assert json.loads(flowg("tokenize", model, text=text)) == want
+    if not settings:
+        assert (
+            b"takes token ids and no text" in attempt("compile", model, "--emit", "wasm", "-o", tmp_path / "p").stderr
+        )
+        assert "llm.tokens.kinds" not in json.loads((tmp_path / "p/plan.json").read_text())["metadata"]
+
+
+def test_wordpiece_and_unigram_from_gguf(tmp_path):
+    def ids(name, tokens, controls, **more):
+        kinds = [2 if "unk" in token.lower() else 3 if n < controls else 1 for n, token in enumerate(tokens)]
+        keys = {"model": name, "tokens": tokens, "token_type": kinds, "merges": None} | more
+        model = write_gguf(tmp_path / "m.gguf", metadata={f"tokenizer.ggml.{key}": keys[key] for key in keys})
+        return json.loads(flowg("tokenize", model, text=text))
+
+    text = " The  cät sat," + "".join(texts(100)).replace("\n", " ")
+    words = sorted(wordpiece().get_vocab(), key=wordpiece().token_to_id)
+    spelled = words[:5] + [word[2:] if word.startswith("##") else f"▁{word}" for word in words[5:]]
+    assert ids("bert", spelled, 5) == wordpiece().encode(text, add_special_tokens=False).ids
+    pieces, scores = map(list, zip(*json.loads(unigram().to_str())["model"]["vocab"], strict=True))
+    got = ids("t5", pieces, 4, scores=scores, add_space_prefix=True, remove_extra_whitespaces=True)
+    assert got == unigram().encode(text, add_special_tokens=False).ids
+
+
+def test_digits_are_grouped_from_the_right_as_by_the_models_own_pattern(tmp_path):
+    groups = ["11", "111", "Ġ1"]
+    tokens, merges = [*"1xĠ.", *groups], [("1", "1"), ("11", "1"), ("Ġ", "1")]
+    oracle = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges))
+    patterns = [r"\d{1,3}(?=(?:\d{3})*\b)", r"\d{1,3}"]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    oracle.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    keys = {"pre": "tiny_aya", "tokens": tokens, "token_type": None, "merges": list(map(" ".join, merges))}
+    model = write_gguf(tmp_path / "m.gguf", metadata={f"tokenizer.ggml.{key}": keys[key] for key in keys})
+    text = "".join("1" * count + end for count in range(1, 9) for end in ("x", ".", " "))
+    assert (
+        json.loads(flowg("tokenize", model, text=text)) == oracle.encode(text).ids == on_page(model, [text])[0]["ids"]
+    )
+
+
+def test_a_message_that_becomes_a_control_token_when_normalized_is_refused(tmp_path):
+    tokenizer = with_rules("bytes")
+    tokenizer.normalizer = normalizers.Lowercase()
+    model = write_checkpoint(
+        tmp_path, tokenizer=tokenizer, tokenizer_config={"chat_template": "{{ messages[0].content }}"}
+    )
+    flowg("run", model, "--device", "cpu", "-n", 1, "-p", "the <n>")
+    assert "once it is normalized" in refusal("run", model, "--device", "cpu", "-p", "the <N>")
 
 
 def test_the_older_files_add_tokens_too(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, EXPERTS = 64, 96, 4, 2, 16, 4
 CHARACTERS = "".join(map(chr, range(32, 127)))
@@ -128,6 +128,28 @@ def byte_level_bpe(*special):
         PROSE, trainers.BpeTrainer(vocab_size=290, initial_alphabet=alphabet, show_progress=False)
     )
     tokenizer.add_special_tokens(list(special))
+    return tokenizer
+
+
+def wordpiece():
+    """As in BERT."""
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    words = [*special, *"abcehmnostT,1", *(f"##{letter}" for letter in "aehnst"), "the", "cat", "##at", "on"]
+    tokenizer = Tokenizer(models.WordPiece({word: n for n, word in enumerate(words)}, unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
+def unigram():
+    """As in XLM-RoBERTa."""
+    special, pieces = ["<s>", "<pad>", "</s>", "<unk>"], [*"▁acehmnost1", "▁the", "▁c", "at", "▁cat", "th", "▁on", "he"]
+    scored = [(text, 0.0) for text in special] + [(text, -2 - n * 7 % 11 / 4) for n, text in enumerate(pieces)]
+    tokenizer = Tokenizer(models.Unigram(scored, 3))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    tokenizer.add_special_tokens([*special, "<mask>"])
     return tokenizer
 
 

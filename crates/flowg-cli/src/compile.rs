@@ -100,13 +100,10 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
     if emitter.compiles() && LanguageModel::recognizes(&model) {
         let language = LanguageModel::new(Model::from_module(model.name(), module.clone()))?;
         // Only these formats come back to flowg; the hosts of the others sample by themselves.
-        module = if ["spirv", "ptx"].contains(&emitter.name()) {
-            language.entries_with_sampling()?
-        } else {
-            language.entries()?
-        }
-        .unwrap_or(module);
-        if let Err(reason) = language.tokenizer() {
+        let comes_back = ["spirv", "ptx"].contains(&emitter.name());
+        module = if comes_back { language.entries_with_sampling()? } else { language.entries()? }.unwrap_or(module);
+        let tokenizer = language.tokenizer().map_err(|cause| cause.to_string());
+        if let Err(reason) = tokenizer.and_then(|own| if comes_back { Ok(()) } else { own.check_page() }) {
             note(format!("the output takes token ids and no text: {reason}"));
         }
     }

@@ -22,5 +22,6 @@ pub(crate) fn tokenize(Arguments { model, keys }: &Arguments) -> Result<()> {
     let metadata = Model::load_metadata_with(locate(model, &options)?, &options)?;
     let tokenizer = Tokenizer::from_metadata(&metadata).map_err(|cause| anyhow!("{}: {cause}", model.display()))?;
     let tokenizer = tokenizer.ok_or_else(|| anyhow!("{}: it has no tokenizer", model.display()))?;
-    print(serde_json::to_string(&tokenizer.encode(&read_input()?, true))?)
+    let ids = tokenizer.try_encode(&read_input()?, true).map_err(|cause| anyhow!("{}: {cause}", model.display()))?;
+    print(serde_json::to_string(&ids)?)
 }

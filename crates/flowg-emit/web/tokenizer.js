@@ -1,9 +1,10 @@
-// Byte-level BPE and SentencePiece BPE, from the metadata in plan.json.
+// BPE of bytes or of characters, from the metadata in plan.json.
 
 /** @import { Metadata } from "./plan.js" */
 /** @typedef {{ text: string, previous?: Part, next?: Part }} Part */
-/** @typedef {{ rank: number, at: number, left: Part, right: Part, length: number }} Candidate */
+/** @typedef {{ rank: number[], at: number, left: Part, right: Part, length: number }} Candidate */
 /** @typedef {{ normalize: (text: string) => string, encode: (text: string, isFirst: boolean) => number[] }} Pipeline */
+/** @typedef {(left: string, right: string) => number[] | undefined} Rank The lowest goes first, by its first number that differs. */
 /** @typedef {{ ids: Map<string, number>, pattern: RegExp }} Finder */
 
 /** A character that makes an added token part of a word. */
@@ -49,7 +50,7 @@ function cut(text, pattern) {
 /**
  * Joins neighbours for as long as `rank` allows: the lowest rank first, and the leftmost among equals.
  * @param {string[]} texts
- * @param {(left: string, right: string) => number | undefined} rank
+ * @param {Rank} rank
  * @returns {string[]}
  */
 function merge(texts, rank) {
@@ -58,7 +59,10 @@ function merge(texts, rank) {
   parts.forEach((part, at) => Object.assign(part, { previous: parts[at - 1], next: parts[at + 1] }));
   /** @type {Candidate[]} */
   const heap = [];
-  const precedes = (/** @type {number} */ a, /** @type {number} */ b) => (heap[a].rank - heap[b].rank || heap[a].at - heap[b].at) < 0;
+  const precedes = (/** @type {number} */ a, /** @type {number} */ b) => {
+    const place = heap[a].rank.findIndex((number, index) => number !== heap[b].rank[index]);
+    return place < 0 ? heap[a].at < heap[b].at : heap[a].rank[place] < heap[b].rank[place];
+  };
   const swap = (/** @type {number} */ a, /** @type {number} */ b) => ([heap[a], heap[b]] = [heap[b], heap[a]]);
   const offer = (/** @type {Part | undefined} */ left) => {
     const order = left?.next && rank(left.text, left.next.text);
@@ -107,6 +111,29 @@ function finder(tokens) {
   return { ids: new Map(tokens), pattern: new RegExp(pattern || "(?!)", "g") };
 }
 
+/**
+ * The stages that lead up to the words.
+ * @param {Metadata} metadata
+ * @param {(word: string) => number[]} model
+ * @returns {Pipeline}
+ */
+function pipeline(metadata, model) {
+  const [composes, prepends, escapes] = ["composes", "prepends", "escapes"].map((key) => metadata[`llm.tokens.${key}`]?.bool);
+  const scheme = metadata["llm.tokens.prepend_scheme"]?.text;
+  const passes = (metadata["llm.tokens.splits"]?.texts ?? []).map(compile);
+  return {
+    normalize(text) {
+      const composed = composes ? text.normalize("NFC") : text;
+      return (prepends && text ? SPACE : "") + (escapes ? composed.replaceAll(" ", SPACE) : composed);
+    },
+    encode(text, isFirst) {
+      const wantsSpace = (scheme === "always" || (scheme === "first" && isFirst)) && /^[^ \u2581]/.test(text);
+      const piece = (wantsSpace ? SPACE : "") + (scheme ? text.replaceAll(" ", SPACE) : text);
+      return passes.reduce((words, pass) => words.flatMap((word) => cut(word, pass)).filter(Boolean), [piece]).flatMap(model);
+    },
+  };
+}
+
 export class Tokenizer {
   #tokens;
   /** A letter for each token: normal, control, added, byte, unknown (`?`) or unused (`-`). */
@@ -127,8 +154,8 @@ export class Tokenizer {
     this.#tokens = metadata["tokenizer.ggml.tokens"]?.texts ?? [];
     this.#kinds = metadata["llm.tokens.kinds"]?.text ?? "";
     this.#rules = { lstrip: listed("lstrip"), rstrip: listed("strips"), singleWord: listed("single_word") };
-    this.#isByteLevel = metadata["tokenizer.ggml.model"]?.text === "gpt2";
-    this.#pipeline = this.#isByteLevel ? this.#byteLevel(metadata) : this.#sentencePiece(metadata);
+    this.#isByteLevel = metadata["llm.tokens.byte_level"]?.bool ?? false;
+    this.#pipeline = pipeline(metadata, this.#isByteLevel ? this.#ofBytes(metadata) : this.#ofCharacters(metadata));
     const normalized = listed("normalized");
     this.#finders = ["a", "ac?"].map((kinds) => {
       const all = [...this.#ids(kinds)];
@@ -159,69 +186,60 @@ export class Tokenizer {
    * The rank of joining two spellings by the model's list of merges.
    * @param {Metadata} metadata
    * @param {Map<string, number>} ids
-   * @returns {(left: string, right: string) => number | undefined}
+   * @returns {Rank}
    */
   #byRank(metadata, ids) {
     const rules = metadata["tokenizer.ggml.merges"]?.texts ?? [];
-    const ranks = new Map(rules.map((rule, rank) => /** @type {const} */ ([rule, rank])).reverse());
+    const ranks = new Map(rules.map((rule, rank) => /** @type {[string, number[]]} */ ([rule, [rank]])).reverse());
     return (left, right) => (ids.has(left) && ids.has(right) && ids.has(left + right) ? ranks.get(`${left} ${right}`) : undefined);
   }
 
   /**
    * @param {Metadata} metadata
-   * @returns {Pipeline}
+   * @returns {(word: string) => number[]}
    */
-  #byteLevel(metadata) {
+  #ofBytes(metadata) {
     const ids = this.#ordinary("nab?-");
-    const unknown = this.#tokens[this.#kinds.indexOf("?")];
-    const passes = (metadata["llm.tokens.splits"]?.texts ?? []).map(compile);
+    const unknown = metadata["llm.tokens.unknown"]?.ints ?? [];
     const rank = this.#byRank(metadata, ids);
-    const word = (/** @type {string} */ text) => {
-      const characters = Array.from(utf8.encode(text), (byte) => CHARACTERS[byte]);
+    return (word) => {
+      const characters = Array.from(utf8.encode(word), (byte) => CHARACTERS[byte]);
       const whole = metadata["llm.tokens.whole_words"]?.bool ? ids.get(characters.join("")) : undefined;
       if (whole !== undefined) return [whole];
-      const known = characters.flatMap((character) => (ids.has(character) ? character : (unknown ?? [])));
-      return merge(known, rank).flatMap((part) => ids.get(part) ?? []);
-    };
-    return {
-      normalize: (text) => (metadata["llm.tokens.composes"]?.bool ? text.normalize("NFC") : text),
-      encode: (text) => passes.reduce((pieces, pass) => pieces.flatMap((piece) => cut(piece, pass)).filter(Boolean), [text]).flatMap(word),
+      const kept = characters.filter((character) => unknown.length || ids.has(character));
+      return merge(kept, rank).flatMap((part) => ids.get(part) ?? unknown);
     };
   }
 
   /**
    * @param {Metadata} metadata
-   * @returns {Pipeline}
+   * @returns {(word: string) => number[]}
    */
-  #sentencePiece(metadata) {
+  #ofCharacters(metadata) {
     const ids = this.#ordinary("na");
     const bytes = new Map([...this.#ids("b").values()].map((id) => [this.bytes(id)[0], id]));
-    const declared = metadata["tokenizer.ggml.unknown_token_id"]?.int ?? -1;
-    const unknown = declared in this.#tokens ? declared : this.#kinds.indexOf("?");
+    const unknown = metadata["llm.tokens.unknown"]?.ints ?? [];
     const scores = metadata["tokenizer.ggml.scores"]?.floats ?? metadata["tokenizer.ggml.scores"]?.ints ?? [];
-    const hasMerges = metadata["llm.tokens.by_rank"]?.bool ?? false;
-    const prefix = (metadata["tokenizer.ggml.add_space_prefix"]?.bool ?? !hasMerges) ? SPACE : "";
-    const byScore = (/** @type {string} */ left, /** @type {string} */ right) => {
-      const id = ids.get(left + right);
-      return id === undefined ? id : -Number(`${scores[id] ?? 0}`.replace("inf", "Infinity"));
+    /** @type {Rank} */
+    const byScore = (left, right) => {
+      const id = ids.has(left) && ids.has(right) ? ids.get(left + right) : undefined;
+      return id === undefined ? id : [-Number(`${scores[id] ?? 0}`.replace("inf", "Infinity")), -[...left].length, id];
     };
-    const rank = hasMerges ? this.#byRank(metadata, ids) : byScore;
-    // With a scheme it is the pre-tokenizer that escapes spaces and puts one in front, and otherwise the normalizer.
-    const scheme = metadata["tokenizer.ggml.prepend_scheme"]?.text;
-    const normalize = (/** @type {string} */ text) => (scheme ? text : prefix + text.replaceAll(" ", SPACE));
-    const encode = (/** @type {string} */ text, /** @type {boolean} */ isFirst) => {
-      const wantsSpace = scheme && (isFirst || scheme !== "first") && !/^[ \u2581]/.test(text);
+    const rank = metadata["llm.tokens.by_rank"]?.bool ? this.#byRank(metadata, ids) : byScore;
+    return (word) => {
+      const whole = metadata["llm.tokens.whole_words"]?.bool ? ids.get(word) : undefined;
+      if (whole !== undefined) return [whole];
       /** @type {number[]} */
       const tokens = [];
-      for (const part of merge([...((wantsSpace ? prefix : "") + text.replaceAll(" ", SPACE))], rank)) {
+      const kept = [...word].filter((character) => unknown.length || bytes.size || ids.has(character));
+      for (const part of merge(kept, rank)) {
         const spelled = ids.has(part) ? [ids.get(part)] : Array.from(utf8.encode(part), (byte) => bytes.get(byte));
         if (spelled.every((id) => id !== undefined)) tokens.push(...spelled);
         // A run of unknown characters is one token.
-        else if (unknown >= 0 && tokens.at(-1) !== unknown) tokens.push(unknown);
+        else if (tokens.at(-1) !== unknown[0]) tokens.push(...unknown);
       }
       return tokens;
     };
-    return { normalize, encode };
   }
 
   /**

@@ -134,14 +134,19 @@ impl Chat<'_> {
     /// rendering with marks around them tells which of the text's spellings come from there, and those are encoded as text.
     pub(crate) fn tokens(&self) -> Result<Vec<u32>, String> {
         let (data, now) = (self.data(), template::Clock::now());
-        let (text, mut taken, mut spells) = (self.render(&data, &now)?, HashSet::new(), false);
+        let (text, mut taken) = (self.render(&data, &now)?, HashSet::new());
+        let (mut spells, mut hides) = (false, false);
         template::map_texts(&data, &mut |text| {
             taken.extend(text.chars().filter(|c| MARKS.contains(c)));
             spells |= self.controls(text).next().is_some();
+            hides |= self.tokenizer.hides_control(text, *MARKS.start());
             String::new()
         });
+        if hides {
+            return Err("a message spells a control token once it is normalized; leave the spelling out".into());
+        }
         if !spells {
-            return Ok(self.tokenizer.encode(&text, true));
+            return self.tokenizer.try_encode(&text, true).map_err(|cause| cause.to_string());
         }
         let mut free = MARKS.filter(|c| !taken.contains(c) && !text.contains(*c));
         let (open, close) = free.next().zip(free.next()).ok_or("the chat has too many of Unicode's noncharacters")?;
@@ -165,7 +170,7 @@ impl Chat<'_> {
                 done = start;
             }
         }
-        Ok(self.tokenizer.encode_marked(&(escaped + &text[done..]), true, Some(open)))
+        self.tokenizer.encode_marked(&(escaped + &text[done..]), true, Some(open)).map_err(|cause| cause.to_string())
     }
 }
 

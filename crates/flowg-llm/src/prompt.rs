@@ -15,7 +15,7 @@ impl LanguageModel {
     /// control token is that token.
     pub fn raw_prompt(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
         self.check_length(tokenizer, text.len())?;
-        Ok(framed(tokenizer, tokenizer.encode(text, true)))
+        Ok(framed(tokenizer, encoded(tokenizer, text, true)?))
     }
 
     /// The tokens of a chat in which the user has said `message`, or of the bare message if the model has no chat
@@ -40,7 +40,7 @@ impl LanguageModel {
         if let ([only], false) = (messages, self.has_chat_template())
             && only.role == "user"
         {
-            return Ok(framed(tokenizer, tokenizer.encode(&only.content, false)));
+            return Ok(framed(tokenizer, encoded(tokenizer, &only.content, false)?));
         }
         let tokens = self.chat(tokenizer, messages, ending)?.tokens().map_err(failed)?;
         Ok(if tokenizer.is_checkpoint { tokens } else { led(tokenizer, tokens) })
@@ -72,6 +72,10 @@ impl LanguageModel {
         let (fewest, context) = (bytes / tokenizer.longest_spelling(), self.context(usize::MAX));
         if fewest > context { Err(Error::TooLong { tokens: fewest, context, is_exact: false }) } else { Ok(()) }
     }
+}
+
+pub(crate) fn encoded(tokenizer: &Tokenizer, text: &str, parse_special: bool) -> Result<Vec<u32>> {
+    tokenizer.try_encode(text, parse_special).map_err(|cause| Error::Input(cause.to_string()))
 }
 
 fn failed(cause: String) -> Error {

@@ -139,7 +139,9 @@ impl Prompt {
     fn tokens(self, Served { model, tokenizer, .. }: &Served, is_bare: bool) -> Checked<Vec<u32>> {
         Ok(match self {
             Self::Tokens(ids) => ids,
-            Self::Text(text) if is_bare => tokenizer.encode(&text, true),
+            Self::Text(text) if is_bare => {
+                tokenizer.try_encode(&text, true).map_err(|cause| flowg_llm::Error::Input(cause.to_string()))?
+            }
             Self::Text(text) => model.raw_prompt(tokenizer, &text)?,
             Self::Chat(chat) => {
                 let mut tokens = chat.model.conversation_prompt_until(tokenizer, &chat.messages, chat.ending)?;

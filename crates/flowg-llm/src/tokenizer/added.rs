@@ -43,6 +43,12 @@ impl Rules {
             });
             rules.rstrip = strips.map(|(id, ..)| id).collect();
         }
+        // Nor this one of the mask in some encoders.
+        if let Some("jina-v2-code" | "jina-v2-de" | "jina-v2-es" | "mmbert" | "modern-bert" | "roberta-bpe") =
+            setting(reader, "pre", Metadata::text)?
+        {
+            rules.lstrip = Vec::from_iter(vocabulary.declared(reader, "mask_token_id")?);
+        }
         Ok(rules)
     }
 }

@@ -1,29 +1,39 @@
 //! Tokenizers built from a model's `tokenizer.ggml.*` metadata.
+//!
+//! The `tokenizers` crate does the work. flowg finds the added tokens itself, since it decides for each spelling of a
+//! control token whether it is that token or text, and it decodes itself, to stream bytes.
 
 mod added;
-mod byte_level;
+mod charsmap;
 mod decoder;
 mod ends;
-mod merge;
-mod sentencepiece;
-mod split;
+mod families;
+mod frame;
+mod model;
+mod page;
+mod pipeline;
+mod recipe;
 mod unread;
 mod vocabulary;
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use flowg_ir::Metadata;
 use flowg_ir::keys::Reader;
+use tokenizers::pipeline::Template;
 
 use added::{Finder, Piece, Rules};
-use byte_level::ByteLevel;
 pub use decoder::Decoder;
-use sentencepiece::SentencePiece;
+use frame::Frame;
+use pipeline::Pipeline;
+use recipe::Recipe;
 use vocabulary::{Kind, Vocabulary};
 
-/// Why a model's metadata does not describe a usable tokenizer.
+/// How SentencePiece spells a space.
+const SPACE: &str = "\u{2581}";
+
+/// Why a model's metadata does not describe a usable tokenizer, or why that gave up on a text.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct TokenizerError(String);
@@ -42,20 +52,6 @@ fn setting<'m, T>(reader: &'m Reader, key: &str, get: fn(&'m Metadata, &str) -> 
     match (get(reader.metadata(), &full), reader.get(&full)) {
         (None, Some(_)) => Err(TokenizerError::new(key, "it has the wrong type")),
         (value, _) => Ok(value),
-    }
-}
-
-enum Model {
-    ByteLevel(Box<ByteLevel>),
-    SentencePiece(SentencePiece),
-}
-
-impl Model {
-    fn normalize<'t>(&self, text: &'t str) -> Cow<'t, str> {
-        match self {
-            Self::ByteLevel(model) => model.normalize(text),
-            Self::SentencePiece(model) => model.normalize(text),
-        }
     }
 }
 
@@ -90,7 +86,7 @@ fn special_tokens(
     Ok(tokens)
 }
 
-/// Turns text into token ids and back: byte-level BPE or SentencePiece BPE.
+/// Turns text into token ids and back: BPE, WordPiece or Unigram.
 ///
 /// ```
 /// let mut metadata = flowg_ir::Metadata::new();
@@ -105,7 +101,7 @@ fn special_tokens(
 /// # Ok::<(), flowg_llm::TokenizerError>(())
 /// ```
 pub struct Tokenizer {
-    model: Model,
+    pipeline: Pipeline,
     /// For its spellings of the tokens; cheap to hold, since clones share their entries.
     metadata: Metadata,
     kinds: Vec<Kind>,
@@ -119,6 +115,8 @@ pub struct Tokenizer {
     /// The tokens that go before a text, and behind it.
     pub(crate) leading: Vec<u32>,
     pub(crate) trailing: Vec<u32>,
+    /// The same for two texts that a model is to compare.
+    pair: Template,
     /// Whether a chat gets no token that its template did not write, as in `transformers`.
     pub(crate) is_checkpoint: bool,
     /// By the names that a chat template knows.
@@ -137,16 +135,10 @@ impl Tokenizer {
         }
         match setting(reader, "model", Metadata::text)? {
             None | Some("no_vocab" | "none") => Ok(None),
-            Some(name @ ("gpt2" | "llama" | "gemma4")) => {
+            Some(name) => {
                 let tokenizer = Self::read(reader, name)?;
                 unread::refuse_the_rest(reader).map(|()| Some(tokenizer)).map_err(TokenizerError)
             }
-            Some(name) => Err(TokenizerError::new(
-                "model",
-                format!(
-                    "{name:?} is not supported, only \"gpt2\" (byte-level BPE), \"llama\" and \"gemma4\" (SentencePiece)"
-                ),
-            )),
         }
     }
 
@@ -154,20 +146,10 @@ impl Tokenizer {
         let is_checkpoint = setting(reader, "from_checkpoint", Metadata::bool)? == Some(true);
         let mut vocabulary = Vocabulary::read(reader)?;
         let ends = ends::settle(reader, &mut vocabulary, is_checkpoint)?;
-        let (model, usually_adds_bos, [usual_bos, usual_eos]) = if name == "gpt2" {
-            let model = ByteLevel::new(reader, &vocabulary, is_checkpoint)?;
-            let adds_bos = model.family.adds_bos;
-            (Model::ByteLevel(Box::new(model)), adds_bos, [None, None])
-        } else {
-            let model = SentencePiece::new(reader, &vocabulary, is_checkpoint || name == "gemma4")?;
-            (Model::SentencePiece(model), true, ["<s>", "</s>"].map(|text| vocabulary.find(text)))
-        };
-        let id = |key| vocabulary.declared(reader, key);
-        let (bos, eos) = (id("bos_token_id")?.or(usual_bos), id("eos_token_id")?.or(usual_eos));
-        let around = |list, flag, usual, id: Option<u32>| {
-            let is_added = setting(reader, flag, Metadata::bool)?.unwrap_or(usual);
-            Ok(vocabulary.declared_list(reader, list)?.unwrap_or(Vec::from_iter(id.filter(|_| is_added))))
-        };
+        let recipe = Recipe::read(reader, name, &vocabulary, is_checkpoint)?;
+        let pipeline = Pipeline::new(reader, &recipe, &vocabulary)?;
+        let [bos, eos] = frame::first_and_last(reader, &recipe, &vocabulary)?;
+        let Frame { leading, trailing, pair } = Frame::read(reader, &recipe, &pipeline, &vocabulary)?;
 
         let rules = Rules::read(reader, &vocabulary)?;
         let whole: Vec<_> = vocabulary.iter().filter(|token| token.2.is_matched_whole()).collect();
@@ -175,7 +157,8 @@ impl Tokenizer {
             let wanted = whole.iter().filter(|&&(id, _, kind)| {
                 (with_control || kind == Kind::Added) && added::has(&rules.normalized, id) == normalized
             });
-            Finder::new(wanted.map(|&(id, text, _)| (id, if normalized { model.normalize(text) } else { text.into() })))
+            let spelled = |&(id, text, _)| Ok((id, if normalized { pipeline.normalize(text)? } else { text.into() }));
+            Finder::new(wanted.map(spelled).collect::<Result<Vec<_>>>()?.into_iter())
         };
         let finders = [[finder(false, false)?, finder(false, true)?], [finder(true, false)?, finder(true, true)?]];
         Ok(Self {
@@ -183,13 +166,14 @@ impl Tokenizer {
                 [] => finders[1][0].clone(),
                 _ => Finder::new(whole.iter().map(|&(id, text, _)| (id, text.into())))?,
             },
-            leading: around("leading_token_ids", "add_bos_token", usually_adds_bos, bos)?,
-            trailing: around("trailing_token_ids", "add_eos_token", false, eos)?,
             special_tokens: special_tokens(reader, &vocabulary, [bos, eos])?,
             longest_spelling: vocabulary.iter().map(|(_, text, _)| text.len()).fold(1, usize::max),
             metadata: reader.metadata().clone(),
             kinds: vocabulary.into_kinds(),
-            model,
+            pipeline,
+            leading,
+            trailing,
+            pair,
             rules,
             finders,
             bos,
@@ -201,8 +185,37 @@ impl Tokenizer {
 
     /// The ids of a text, with no BOS added. Only with `parse_special` does the spelling of a control
     /// token, such as `<|im_end|>`, become that token; otherwise it is ordinary text.
+    ///
+    /// Where [`Self::try_encode`] fails, this encodes each half of the text by itself.
     pub fn encode(&self, text: &str, parse_special: bool) -> Vec<u32> {
+        self.try_encode(text, parse_special).unwrap_or_else(|_| {
+            match text.split_at(text.floor_char_boundary(text.len() / 2)) {
+                ("", _) => Vec::new(),
+                (first, second) => [self.encode(first, parse_special), self.encode(second, parse_special)].concat(),
+            }
+        })
+    }
+
+    /// The same, but a text on which the tokenizer gives up is an error. A few patterns do so on a million spaces in a row.
+    pub fn try_encode(&self, text: &str, parse_special: bool) -> Result<Vec<u32>> {
         self.encode_marked(text, parse_special, None)
+    }
+
+    /// Whether `text` would hold a control token once it is normalized, though a mark stands before each spelling of one.
+    pub(crate) fn hides_control(&self, text: &str, mark: char) -> bool {
+        let is_control = |id: u32| self.kinds[id as usize] == Kind::Control;
+        if !self.rules.normalized.iter().any(|&id| is_control(id)) {
+            return false;
+        }
+        let (mut marked, mut done) = (String::new(), 0);
+        for Range { start, .. } in self.controls(text) {
+            marked.extend([&text[done..start], mark.encode_utf8(&mut [0; 4])]);
+            done = start;
+        }
+        self.pipeline.normalize(&(marked + &text[done..])).is_ok_and(|text| {
+            let pieces = self.finders[1][1].split(&text, &self.rules, Some(mark));
+            pieces.iter().any(|piece| matches!(*piece, Piece::Token(id) if is_control(id)))
+        })
     }
 
     /// Where `text` spells control tokens, in order. One that starts inside another is listed too.
@@ -222,8 +235,8 @@ impl Tokenizer {
         })
     }
 
-    /// [`Self::encode`], where a token's spelling is text if it follows `mark`, which is dropped.
-    pub(crate) fn encode_marked(&self, text: &str, parse_special: bool, mark: Option<char>) -> Vec<u32> {
+    /// [`Self::try_encode`], where a token's spelling is text if it follows `mark`, which is dropped.
+    pub(crate) fn encode_marked(&self, text: &str, parse_special: bool, mark: Option<char>) -> Result<Vec<u32>> {
         let ([raw, normalized], mut ids) = (&self.finders[usize::from(parse_special)], Vec::new());
         for piece in raw.split(text, &self.rules, mark) {
             let outer = match piece {
@@ -233,22 +246,18 @@ impl Tokenizer {
                 }
                 Piece::Text(range) => range,
             };
-            let part = self.model.normalize(&text[outer.clone()]);
+            let part = self.pipeline.normalize(&text[outer.clone()])?;
             for piece in normalized.split(&part, &self.rules, mark) {
                 match piece {
                     Piece::Token(id) => ids.push(id),
                     Piece::Text(inner) => {
-                        let (is_first, plain) =
-                            (outer.start + inner.start == 0, part[inner].replace(mark.as_slice(), ""));
-                        match &self.model {
-                            Model::ByteLevel(model) => model.encode(&plain, &mut ids),
-                            Model::SentencePiece(model) => model.encode(&plain, is_first, &mut ids),
-                        }
+                        let is_first = outer.start + inner.start == 0;
+                        self.pipeline.encode(part[inner].replace(mark.as_slice(), ""), is_first, &mut ids)?;
                     }
                 }
             }
         }
-        ids
+        Ok(ids)
     }
 
     /// The control token that `text` spells, if it spells one and nothing else.
@@ -262,12 +271,12 @@ impl Tokenizer {
         self.longest_spelling
     }
 
-    /// The text of a whole sequence, without control tokens or the space that SentencePiece puts first.
+    /// The text of a whole sequence, without control tokens or the space that the tokenizer puts first.
     pub fn decode(&self, ids: &[u32]) -> String {
         let mut decoder = self.decoder();
         let mut text: String = ids.iter().map(|&id| decoder.push(id)).collect();
         text += &decoder.finish();
-        if matches!(&self.model, Model::SentencePiece(model) if model.prefixes_space()) && text.starts_with(' ') {
+        if self.pipeline.prefixes_space() && text.starts_with(' ') {
             text.remove(0);
         }
         text
@@ -306,39 +315,6 @@ impl Tokenizer {
     /// A token as the vocabulary spells it, such as `<s>` or `Ġthe`.
     pub fn spelling(&self, id: u32) -> Option<&str> {
         self.metadata.texts("tokenizer.ggml.tokens")?.get(id as usize).map(String::as_str)
-    }
-
-    /// Adds what was settled from defaults and from tables of names, so that another host needs neither.
-    pub(crate) fn describe(&self, metadata: &mut Metadata) {
-        let ids = |ids: &[u32]| ids.iter().copied().map(i64::from).collect::<Vec<_>>();
-        metadata.set("llm.tokens.kinds", self.kinds.iter().map(|kind| kind.letter()).collect::<String>());
-        metadata.set("llm.tokens.start", ids(&self.leading));
-        metadata.set("llm.tokens.finish", ids(&self.trailing));
-        metadata.set("llm.tokens.ends", ids(&self.ends));
-        metadata.set("llm.tokens.lstrip", ids(&self.rules.lstrip));
-        metadata.set("llm.tokens.strips", ids(&self.rules.rstrip));
-        metadata.set("llm.tokens.single_word", ids(&self.rules.single_word));
-        metadata.set("llm.tokens.normalized", ids(&self.rules.normalized));
-        if let Model::SentencePiece(model) = &self.model {
-            metadata.set("llm.tokens.by_rank", model.merges.is_some());
-        } else if let Model::ByteLevel(model) = &self.model {
-            metadata.set("llm.tokens.splits", model.family.patterns());
-            metadata.set("llm.tokens.whole_words", model.whole_words);
-            metadata.set("llm.tokens.composes", model.composes);
-        }
-    }
-
-    /// Appends the bytes that a token stands for. A control token, or an id past the vocabulary, has none.
-    fn write_bytes(&self, id: u32, out: &mut Vec<u8>) {
-        let Some(text) = self.spelling(id) else { return };
-        match (self.kinds[id as usize], &self.model) {
-            (Kind::Control | Kind::Unused, _) => {}
-            (Kind::Unknown, _) => out.extend("\u{fffd}".bytes()),
-            (Kind::Added, _) => out.extend(text.bytes()),
-            (Kind::Byte(byte), _) => out.push(byte),
-            (Kind::Normal, Model::ByteLevel(_)) => byte_level::write_bytes(text, out),
-            (Kind::Normal, Model::SentencePiece(_)) => out.extend(text.replace(sentencepiece::SPACE, " ").bytes()),
-        }
     }
 }
 

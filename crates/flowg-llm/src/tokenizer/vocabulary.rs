@@ -5,6 +5,9 @@ use flowg_ir::{Metadata, MetadataValue};
 
 use super::{Result, TokenizerError, setting};
 
+/// The longest spelling of a token. Those of real models have a few hundred bytes at most.
+const MAX_TOKEN_BYTES: usize = 4096;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Normal,
@@ -19,6 +22,10 @@ pub(super) enum Kind {
 impl Kind {
     pub(super) fn is_matched_whole(self) -> bool {
         matches!(self, Self::Added | Self::Control | Self::Unknown)
+    }
+
+    pub(super) fn byte(self) -> Option<u8> {
+        if let Self::Byte(byte) = self { Some(byte) } else { None }
     }
 
     pub(super) fn letter(self) -> char {
@@ -42,6 +49,9 @@ impl<'m> Vocabulary<'m> {
     pub(super) fn read(reader: &'m Reader) -> Result<Self> {
         let texts = setting(reader, "tokens", Metadata::texts)?.filter(|texts| !texts.is_empty());
         let texts = texts.ok_or_else(|| TokenizerError::new("tokens", "it is missing or empty"))?;
+        if let Some(id) = texts.iter().position(|text| text.len() > MAX_TOKEN_BYTES) {
+            return Err(TokenizerError::new("tokens", format!("token {id} is longer than {MAX_TOKEN_BYTES} bytes")));
+        }
         let numbers = setting(reader, "token_type", Metadata::ints)?;
         if let Some(numbers) = numbers.filter(|numbers| numbers.len() != texts.len()) {
             return Err(TokenizerError::new(

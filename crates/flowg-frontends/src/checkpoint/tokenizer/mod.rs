@@ -7,6 +7,7 @@ mod vocabulary;
 use std::path::Path;
 
 use flowg_ir::{Metadata, MetadataValue};
+use serde_json::{Value, json};
 
 use super::json::Object;
 use crate::error::{Fault, InFile, Result, refuse};
@@ -31,40 +32,65 @@ fn merges(model: &mut Object<'_>) -> Result<Vec<String>, Fault> {
     Ok(rules)
 }
 
-fn translate(mut file: Object<'_>, settings: &Settings, metadata: &mut Metadata) -> Result<Vocabulary, Fault> {
-    let mut model = file.object("model")?;
-    if !model.peek("merges").is_array() {
-        refuse!(Unsupported, "only byte-level and SentencePiece BPE are supported");
+/// The type of a model, which early files leave to its fields.
+fn model_type(model: &Value) -> &str {
+    match model["type"].as_str() {
+        Some(stated) => stated,
+        None if model["merges"].is_array() => "BPE",
+        None if model["vocab"].is_array() => "Unigram",
+        None if model["continuing_subword_prefix"].is_string() => "WordPiece",
+        None => "WordLevel",
     }
-    let has_byte_tokens = model.flag("byte_fallback")? == Some(true);
-    let mut vocabulary = Vocabulary::read(&mut model, has_byte_tokens)?;
+}
+
+/// Takes all of the model but its tokens, and gives its options.
+fn model_options(model: &mut Object<'_>, kind: &str, metadata: &mut Metadata) -> Result<Value, Fault> {
+    let mut options = json!({"type": kind});
+    let flags: &[&str] = match kind {
+        "BPE" => {
+            set(metadata, "merges", merges(model)?);
+            model.allow("dropout", 0);
+            ["continuing_subword_prefix", "end_of_word_suffix"].into_iter().for_each(|key| model.allow(key, ""));
+            &["byte_fallback", "byte_level", "fuse_unk", "ignore_merges"]
+        }
+        "WordPiece" => {
+            model.allow("continuing_subword_prefix", "##");
+            options["max_input_chars_per_word"] = model.integer("max_input_chars_per_word")?.into();
+            &[]
+        }
+        "Unigram" => &["byte_fallback"],
+        _ => refuse!(Unsupported, "its model {kind:?} is not supported, only BPE, WordPiece and Unigram"),
+    };
+    for &flag in flags {
+        options[flag] = (model.flag(flag)? == Some(true)).into();
+    }
+    model.take("type");
+    Ok(options)
+}
+
+fn translate(mut file: Object<'_>, settings: &Settings, metadata: &mut Metadata) -> Result<Vocabulary, Fault> {
+    let kind = model_type(file.peek("model")).to_owned();
+    let mut model = file.object("model")?;
+    let options = model_options(&mut model, &kind, metadata)?;
+    let mut vocabulary = Vocabulary::read(&mut model, options["byte_fallback"] == true)?;
     vocabulary.add_listed(&mut file)?;
     settings.added.iter().for_each(|token| vocabulary.add(token, None));
     settings.special_tokens().for_each(|token| vocabulary.make_special(token));
-    set(metadata, "merges", merges(&mut model)?);
-
-    let unknown = model.text("unk_token")?.and_then(|text| vocabulary.find(&text));
+    let unknown = model.text("unk_token")?.and_then(|text| vocabulary.find(&text)).or(model.integer("unk_id")?);
     unknown.inspect(|&id| set(metadata, "unknown_token_id", id));
-    // Unless a byte lacks its token, nothing is unknown.
-    if !has_byte_tokens || vocabulary.has_every_byte() {
-        model.take("fuse_unk");
-    }
-    if has_byte_tokens {
-        pipeline::sentencepiece(&mut file, settings.prepend_scheme, &vocabulary, metadata)?;
-    } else {
-        pipeline::byte_level(&mut file, metadata)?;
-        set(metadata, "whole_words", model.flag("ignore_merges")? == Some(true));
-    }
-    pipeline::post_processor(&mut file, &vocabulary, metadata)?;
-
-    model.allow("type", "BPE");
-    model.allow("dropout", 0);
-    model.allow("fuse_unk", true);
-    model.allow("ignore_merges", false);
-    ["continuing_subword_prefix", "end_of_word_suffix"].into_iter().for_each(|key| model.allow(key, ""));
     model.finish()?;
-    // `transformers` pads and truncates only when a call asks for it.
-    file.pass(&["padding", "truncation"]);
+
+    let pipeline = pipeline::read(&mut file, options, &settings.stages)?;
+    let name = match &*kind {
+        "WordPiece" => "bert",
+        "Unigram" => "t5",
+        _ if pipeline::is_byte_level(&pipeline) => "gpt2",
+        _ => "llama",
+    };
+    set(metadata, "model", name);
+    set(metadata, "pipeline", pipeline.to_string());
+    // `transformers` pads and truncates only when a call asks for it, and has the roles in its own settings.
+    file.pass(&["padding", "role_to_token", "truncation"]);
     file.finish().map(|()| vocabulary)
 }
 

@@ -1,17 +1,62 @@
-//! The stages of `tokenizer.json` around its model: normalizer, pre-tokenizer, post-processor and decoder.
+//! The stages of `tokenizer.json` around its model. They stay JSON, which `flowg-llm` hands to the `tokenizers` crate.
 
-use flowg_ir::Metadata;
 use serde_json::{Value, json};
 
-use super::set;
-use super::vocabulary::Vocabulary;
+use super::settings::ClassStages;
 use crate::checkpoint::json::Object;
 use crate::error::{Fault, refuse};
 
 /// How SentencePiece spells a space.
 const SPACE: &str = "\u{2581}";
-/// What the step `ByteLevel` cuts words by.
-const GPT2_PATTERN: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+
+/// The types of step that a stage may have, each with its settings. The crate would pass over any other setting.
+type Steps = &'static [(&'static str, &'static [&'static str])];
+
+const BYTE_LEVEL: &[&str] = &["add_prefix_space", "trim_offsets", "use_regex"];
+const METASPACE: &[&str] = &["add_prefix_space", "prepend_scheme", "replacement", "split", "str_rep"];
+const NORMALIZERS: Steps = &[
+    ("BertNormalizer", &["clean_text", "handle_chinese_chars", "lowercase", "strip_accents"]),
+    ("Lowercase", &[]),
+    ("NFC", &[]),
+    ("NFD", &[]),
+    ("NFKC", &[]),
+    ("NFKD", &[]),
+    ("Nmt", &[]),
+    ("Precompiled", &["precompiled_charsmap"]),
+    ("Prepend", &["prepend"]),
+    ("Replace", &["content", "pattern"]),
+    ("Strip", &["strip_left", "strip_right"]),
+    ("StripAccents", &[]),
+];
+const PIECE_NORMALIZERS: Steps =
+    &[("Metaspace", &["prepend", "replacement", "whitespace_match"]), ("PrefixSpace", &[])];
+const PRE_TOKENIZERS: Steps = &[
+    ("BertPreTokenizer", &[]),
+    ("ByteLevel", BYTE_LEVEL),
+    ("CharDelimiterSplit", &["delimiter"]),
+    ("Digits", &["individual_digits"]),
+    ("Metaspace", METASPACE),
+    ("Punctuation", &["behavior"]),
+    ("Split", &["behavior", "invert", "pattern"]),
+    ("Whitespace", &[]),
+    ("WhitespaceSplit", &[]),
+];
+const POST_PROCESSORS: Steps = &[
+    ("BertProcessing", &["cls", "sep"]),
+    ("ByteLevel", BYTE_LEVEL),
+    ("RobertaProcessing", &["add_prefix_space", "cls", "sep", "trim_offsets"]),
+    ("TemplateProcessing", &["pair", "single", "special_tokens"]),
+];
+/// Those that only undo what the other stages did, which is all that flowg's decoder does.
+const DECODERS: Steps = &[
+    ("ByteFallback", &[]),
+    ("ByteLevel", BYTE_LEVEL),
+    ("Fuse", &[]),
+    ("Metaspace", METASPACE),
+    ("Replace", &["content", "pattern"]),
+    ("Strip", &["content", "start", "stop"]),
+    ("WordPiece", &["cleanup", "prefix"]),
+];
 
 fn flatten(mut stage: Value) -> Vec<Value> {
     let keys = ["normalizers", "pretokenizers", "processors", "decoders"];
@@ -22,149 +67,102 @@ fn flatten(mut stage: Value) -> Vec<Value> {
     }
 }
 
-/// Lets `read` take each step of a stage, which is nothing, one step or a sequence. A type that it does not know, for
-/// which it gives false, is refused, and so is a setting that it leaves.
-fn each_step(
-    file: &mut Object<'_>,
-    stage: &str,
-    mut read: impl FnMut(&str, &mut Object<'_>) -> Result<bool, Fault>,
-) -> Result<(), Fault> {
-    for step in flatten(file.take(stage)) {
-        let (shown, mut step) = (step.to_string(), file.child(stage, step)?);
-        if !read(&step.text("type")?.unwrap_or_default(), &mut step)? {
-            refuse!(
-                Unsupported,
-                "its {stage} {shown:.200} is not supported; --ignore-key {stage} leaves that stage out"
-            );
-        }
-        // Nothing here has offsets.
-        step.pass(&["trim_offsets"]);
-        step.finish()?;
-    }
-    Ok(())
+fn unsupported(stage: &str, step: &Value) -> Fault {
+    let shown = step.to_string();
+    Fault::Unsupported(format!("its {stage} {shown:.200} is not supported; --ignore-key {stage} leaves that stage out"))
 }
 
-/// The pipeline of a byte-level tokenizer is given as its patterns, which select a family as `pre` does in GGUF.
-pub(super) fn byte_level(file: &mut Object<'_>, metadata: &mut Metadata) -> Result<(), Fault> {
-    let (mut composes, mut patterns, mut is_mapped) = (false, Vec::new(), false);
-    each_step(file, "normalizer", |kind, _| {
-        composes = true;
-        Ok(kind == "NFC")
-    })?;
-    each_step(file, "pre_tokenizer", |kind, step| {
-        match kind {
-            _ if is_mapped => return Ok(false),
-            "Digits" if step.flag("individual_digits")? == Some(true) => patterns.push(r"\p{N}".into()),
-            "ByteLevel" => {
-                is_mapped = true;
-                patterns.extend((step.flag("use_regex")? != Some(false)).then(|| GPT2_PATTERN.into()));
-                step.allow("add_prefix_space", false);
-            }
-            "Split" if let Value::String(pattern) = &step.take("pattern")["Regex"] => {
-                patterns.push(pattern.clone());
-                // The known patterns match everything, so to keep only the matches is to isolate them.
-                let keeps_matches = step.peek("invert") == true && pattern.ends_with(r"|\s+");
-                step.allow("behavior", if keeps_matches { "Removed" } else { "Isolated" });
-                step.allow("invert", keeps_matches);
-            }
-            _ => return Ok(false),
-        }
-        Ok(true)
-    })?;
-    if !is_mapped {
-        refuse!(Unsupported, "only byte-level and SentencePiece BPE are supported");
-    }
-    each_step(file, "decoder", |kind, step| {
-        step.pass(&["add_prefix_space", "use_regex"]);
-        Ok(kind == "ByteLevel")
-    })?;
-    set(metadata, "model", "gpt2");
-    set(metadata, "patterns", patterns);
-    set(metadata, "nfc", composes);
-    Ok(())
+/// The steps of a stage, which is nothing, one step or a sequence.
+fn steps(file: &mut Object<'_>, stage: &str, known: Steps) -> Result<Vec<Value>, Fault> {
+    let checked = |step: Value| {
+        let settings = known.iter().find(|(kind, _)| step["type"] == *kind).ok_or_else(|| unsupported(stage, &step))?.1;
+        let mut object = file.child(stage, step)?;
+        let keys = object.keys().into_iter().filter(|key| key == "type" || settings.contains(&key.as_str()));
+        let step: Value = keys.map(|key| (key.clone(), object.take(&key))).collect();
+        object.finish().map(|()| step)
+    };
+    flatten(file.peek(stage).clone())
+        .into_iter()
+        .map(checked)
+        .collect::<Result<_, _>>()
+        .inspect(|_| _ = file.take(stage))
 }
 
-fn replaces(step: &mut Object<'_>, from: &str, to: &str) -> bool {
-    step.take("pattern") == json!({"String": from}) && step.take("content") == to
+fn sequence(key: &str, mut steps: Vec<Value>) -> Value {
+    if steps.len() > 1 { json!({"type": "Sequence", key: steps}) } else { steps.pop().unwrap_or_default() }
 }
 
-/// Spaces are escaped, and one is put in front, by the normalizer or else by the pre-tokenizer. `forced` is the scheme of a
-/// pre-tokenizer that takes the place of both.
-pub(super) fn sentencepiece(
-    file: &mut Object<'_>,
-    forced: Option<&str>,
-    vocabulary: &Vocabulary,
-    metadata: &mut Metadata,
-) -> Result<(), Fault> {
-    let (mut prepends, mut escapes, mut scheme) = (false, false, forced.map(String::from));
-    if forced.is_some() {
-        file.pass(&["normalizer", "pre_tokenizer", "decoder"]);
-    }
-    each_step(file, "normalizer", |kind, step| {
-        match kind {
-            "Prepend" if !prepends && step.take("prepend") == SPACE => prepends = true,
-            "Replace" if replaces(step, " ", SPACE) => escapes = true,
-            _ => return Ok(false),
-        }
-        Ok(true)
-    })?;
-    each_step(file, "pre_tokenizer", |kind, step| {
-        let usual = if step.flag("add_prefix_space")? == Some(false) { "never" } else { "always" };
-        scheme = Some(step.text("prepend_scheme")?.unwrap_or(usual.into()));
-        step.pass(&["str_rep"]);
-        Ok(kind == "Metaspace" && step.take("replacement") == SPACE && step.take("split") == false)
-    })?;
-    let has_both = scheme.is_some() && (prepends || escapes);
-    if !escapes && scheme.is_none() || has_both && !vocabulary.with_rule("normalized").is_empty() {
-        refuse!(Unsupported, "either its normalizer or its pre_tokenizer must spell spaces as {SPACE}");
-    }
-    each_step(file, "decoder", |kind, step| {
-        step.pass(&["add_prefix_space", "prepend_scheme", "split", "start", "str_rep"]);
-        step.allow("stop", 0);
-        Ok(match kind {
-            "Replace" => replaces(step, SPACE, " "),
-            "Metaspace" => step.take("replacement") == SPACE,
-            "Strip" => step.take("content") == " ",
-            _ => matches!(kind, "ByteFallback" | "Fuse"),
-        })
-    })?;
-    set(metadata, "model", "llama");
-    set(metadata, "add_space_prefix", prepends || scheme.as_ref().is_some_and(|scheme| scheme != "never"));
-    scheme.filter(|_| !prepends).into_iter().for_each(|scheme| set(metadata, "prepend_scheme", scheme));
-    Ok(())
-}
-
-/// The tokens that go before and behind a text.
-pub(super) fn post_processor(
-    file: &mut Object<'_>,
-    vocabulary: &Vocabulary,
-    metadata: &mut Metadata,
-) -> Result<(), Fault> {
-    // The text itself is `None`.
-    let mut frame = vec![None];
-    each_step(file, "post_processor", |kind, step| {
-        let id = |id: &Value| id.as_i64().filter(|id| (0..vocabulary.len() as i64).contains(id));
-        let around = match kind {
-            "ByteLevel" => Some(frame.clone()),
-            "BertProcessing" | "RobertaProcessing" => id(&step.take("cls")[1])
-                .zip(id(&step.take("sep")[1]))
-                .map(|(first, last)| [&[Some(first)], &frame[..], &[Some(last)]].concat()),
-            "TemplateProcessing" => {
-                let (single, special) = (step.list("single")?.unwrap_or_default(), step.take("special_tokens"));
-                let part = |piece: &Value| match piece["SpecialToken"]["id"].as_str() {
-                    Some(name) => special[name]["ids"].as_array()?.iter().map(|one| id(one).map(Some)).collect(),
-                    None => Some(frame.clone()),
-                };
-                single.iter().map(part).collect::<Option<Vec<_>>>().map(|parts| parts.concat())
-            }
-            _ => None,
+fn check_decoder(file: &mut Object<'_>) -> Result<(), Fault> {
+    for step in steps(file, "decoder", DECODERS)? {
+        let is_usual = match step["type"].as_str() {
+            Some("Replace") => step["pattern"] == json!({"String": SPACE}) && step["content"] == " ",
+            Some("Metaspace") => step["replacement"] == SPACE,
+            Some("Strip") => step["content"] == " " && step["stop"] == 0,
+            Some("WordPiece") => step["prefix"] == "##",
+            _ => true,
         };
-        step.pass(&["add_prefix_space", "pair", "use_regex"]);
-        let around = around.filter(|around| around.iter().filter(|id| id.is_none()).count() == 1);
-        Ok(around.map(|around| frame = around).is_some())
-    })?;
-    for (key, ids) in ["leading_token_ids", "trailing_token_ids"].into_iter().zip(frame.split(Option::is_none)) {
-        set(metadata, key, ids.iter().flatten().copied().collect::<Vec<_>>());
+        if !is_usual {
+            return Err(unsupported("decoder", &step));
+        }
     }
     Ok(())
+}
+
+/// The file without its tokens. `model` has the options of its model, and `class` what `transformers` puts in place of
+/// the file's stages.
+pub(super) fn read(file: &mut Object<'_>, model: Value, class: &ClassStages) -> Result<Value, Fault> {
+    let mut normalizers = steps(file, "normalizer", NORMALIZERS)?;
+    let mut pre_tokenizers = steps(file, "pre_tokenizer", PRE_TOKENIZERS)?;
+    let mut piece_normalizer = steps(file, "piece_normalizer", PIECE_NORMALIZERS)?.pop();
+    let metaspace =
+        |scheme, splits| json!({"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": splits});
+    match *class {
+        ClassStages::OfTheFile => {}
+        ClassStages::Llama { prepend_scheme } => {
+            (normalizers, pre_tokenizers, piece_normalizer) = (vec![], vec![metaspace(prepend_scheme, false)], None);
+        }
+        ClassStages::Bert { lowercase, strip_accents, handle_chinese_chars } => {
+            normalizers = vec![json!({
+                "type": "BertNormalizer",
+                "clean_text": true,
+                "handle_chinese_chars": handle_chinese_chars,
+                "lowercase": lowercase,
+                "strip_accents": strip_accents,
+            })];
+            pre_tokenizers = vec![json!({"type": "BertPreTokenizer"})];
+        }
+        ClassStages::Unigram => {
+            normalizers.retain(|step| step["type"] == "Precompiled");
+            pre_tokenizers = vec![json!({"type": "WhitespaceSplit"}), metaspace("always", true)];
+            piece_normalizer = None;
+        }
+    }
+    for step in pre_tokenizers.iter_mut().filter(|step| step["type"] == "Metaspace") {
+        if step["replacement"] != SPACE {
+            return Err(unsupported("pre_tokenizer", step));
+        }
+        if step["add_prefix_space"] == false && step["prepend_scheme"].is_null() {
+            step["prepend_scheme"] = "never".into();
+        }
+    }
+    check_decoder(file)?;
+    let version = file.text("version")?.unwrap_or("1.0".into());
+    if !["1.0", "2.0"].contains(&version.as_str()) {
+        refuse!(Unsupported, "its version {version:?} is not supported");
+    }
+    let mut pipeline = json!({
+        "version": version,
+        "normalizer": sequence("normalizers", normalizers),
+        "pre_tokenizer": sequence("pretokenizers", pre_tokenizers),
+        "post_processor": sequence("processors", steps(file, "post_processor", POST_PROCESSORS)?),
+        "model": model,
+    });
+    piece_normalizer.into_iter().for_each(|step| pipeline["piece_normalizer"] = step);
+    Ok(pipeline)
+}
+
+/// Whether a pipeline spells each byte as a character.
+pub(super) fn is_byte_level(pipeline: &Value) -> bool {
+    pipeline["model"]["byte_level"] == true
+        || flatten(pipeline["pre_tokenizer"].clone()).iter().any(|step| step["type"] == "ByteLevel")
 }

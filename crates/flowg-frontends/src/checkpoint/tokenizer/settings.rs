@@ -34,6 +34,23 @@ const HARMLESS: &[&str] = &[
     "use_fast", "vocab_file", "vocab_size",
 ];
 
+/// The normalizer and the pre-tokenizer that a class puts in place of the file's.
+#[derive(Default)]
+pub(super) enum ClassStages {
+    #[default]
+    OfTheFile,
+    Llama {
+        prepend_scheme: &'static str,
+    },
+    Bert {
+        lowercase: bool,
+        strip_accents: Option<bool>,
+        handle_chinese_chars: bool,
+    },
+    /// Of XLM-RoBERTa and T5.
+    Unigram,
+}
+
 #[derive(Default)]
 pub(super) struct Settings {
     /// In the order of their ids.
@@ -42,8 +59,7 @@ pub(super) struct Settings {
     named: BTreeMap<String, Option<AddedToken>>,
     unnamed: Vec<AddedToken>,
     class: String,
-    /// Of the pre-tokenizer that the class puts in place of the file's pipeline.
-    pub(super) prepend_scheme: Option<&'static str>,
+    pub(super) stages: ClassStages,
     pub(super) template: Option<String>,
 }
 
@@ -101,18 +117,37 @@ impl Settings {
             (Some(class), _) => class.trim_end_matches("Fast"),
             (None, "gpt2") => "GPT2Tokenizer",
             (None, "qwen2" | "qwen3" | "qwen3_moe") => "Qwen2Tokenizer",
+            (None, "bert") => "BertTokenizer",
+            (None, "roberta") => "RobertaTokenizer",
+            (None, "xlm-roberta") => "XLMRobertaTokenizer",
             (None, _) => "",
         }
         .into();
         let is_legacy = file.flag("legacy")? == Some(true);
+        let kind = super::model_type(tokenizer.peek("model"));
         match &*self.class {
             "LlamaTokenizer" if tokenizer.peek("model")["byte_fallback"] == true => {
                 let scheme = if is_legacy { "always" } else { "first" };
-                self.prepend_scheme =
-                    Some(if file.flag("add_prefix_space")? == Some(false) { "never" } else { scheme });
+                let prepend_scheme = if file.flag("add_prefix_space")? == Some(false) { "never" } else { scheme };
+                self.stages = ClassStages::Llama { prepend_scheme };
             }
-            "GPT2Tokenizer" | "Qwen2Tokenizer" => file.allow("add_prefix_space", false),
+            "BertTokenizer" | "DistilBertTokenizer" | "ElectraTokenizer" | "MPNetTokenizer" if kind == "WordPiece" => {
+                self.stages = ClassStages::Bert {
+                    lowercase: file.flag("do_lower_case")?.unwrap_or(true),
+                    strip_accents: file.flag("strip_accents")?,
+                    handle_chinese_chars: file.flag("tokenize_chinese_chars")?.unwrap_or(true),
+                };
+            }
+            "T5Tokenizer" | "XLMRobertaTokenizer" if kind == "Unigram" => {
+                file.allow("add_prefix_space", true);
+                self.stages = ClassStages::Unigram;
+            }
+            "GPT2Tokenizer" | "Qwen2Tokenizer" | "RobertaTokenizer" => file.allow("add_prefix_space", false),
             _ => file.pass(&["add_prefix_space"]),
+        }
+        if kind != "BPE" {
+            // Encoders of any class have inherited these from BERT's, and T5's further tokens are in the file.
+            file.pass(&["do_basic_tokenize", "do_lower_case", "extra_ids", "strip_accents", "tokenize_chinese_chars"]);
         }
         // It asks for Tekken's pattern in place of an older one, which knows no case.
         let has_older_pattern = is_mistral && !tokenizer.peek("pre_tokenizer").to_string().contains("{Lu}");

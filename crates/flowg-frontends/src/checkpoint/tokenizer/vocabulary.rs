@@ -45,6 +45,7 @@ impl AddedToken {
             *rule = object.flag(name)?.unwrap_or(*rule);
         }
         object.pass(&["id"]);
+        object.allow("control", false);
         object.finish().map(|()| token)
     }
 }
@@ -52,15 +53,26 @@ impl AddedToken {
 pub(super) struct Vocabulary {
     texts: Vec<String>,
     kinds: Vec<i64>,
+    /// Of a Unigram model's own tokens.
+    scores: Vec<f64>,
     ids: HashMap<String, usize>,
     rules: BTreeMap<usize, [bool; RULES.len()]>,
 }
 
 impl Vocabulary {
     pub(super) fn read(model: &mut Object<'_>, has_byte_tokens: bool) -> Result<Self, Fault> {
-        let Value::Object(own) = model.take("vocab") else { return Err(model.wrong("vocab", "an object")) };
+        let (own, scores): (Vec<_>, _) = match model.take("vocab") {
+            Value::Object(own) => (own.into_iter().collect(), Vec::new()),
+            Value::Array(scored) => {
+                let piece =
+                    |(id, piece): (usize, &Value)| Some(((piece[0].as_str()?.into(), id.into()), piece[1].as_f64()?));
+                let pieces: Option<_> = scored.iter().enumerate().map(piece).collect();
+                pieces.ok_or_else(|| model.wrong("vocab", "a list of tokens with scores"))?
+            }
+            _ => return Err(model.wrong("vocab", "an object or a list")),
+        };
         let (ids, most) = (HashMap::with_capacity(own.len()), own.len() + MAX_GAPS);
-        let mut vocabulary = Self { texts: Vec::new(), kinds: Vec::new(), ids, rules: BTreeMap::new() };
+        let mut vocabulary = Self { texts: Vec::new(), kinds: Vec::new(), scores, ids, rules: BTreeMap::new() };
         for (text, id) in own {
             let is_byte = has_byte_tokens && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
             vocabulary.put(checked_id(&text, &id, most)?, text, if is_byte { BYTE } else { NORMAL });
@@ -112,18 +124,19 @@ impl Vocabulary {
         self.ids.get(text).map(|&id| id as i64)
     }
 
-    pub(super) fn has_every_byte(&self) -> bool {
-        self.kinds.iter().filter(|&&kind| kind == BYTE).count() == 256
-    }
-
     /// The added tokens that follow a rule.
-    pub(super) fn with_rule(&self, name: &str) -> Vec<i64> {
+    fn with_rule(&self, name: &str) -> Vec<i64> {
         let follows = |rules: &[bool]| RULES.iter().zip(rules).any(|(known, &is_set)| is_set && *known == name);
         self.rules.iter().filter(|(_, rules)| follows(*rules)).map(|(&id, _)| id as i64).collect()
     }
 
-    pub(super) fn write(self, metadata: &mut Metadata) {
+    pub(super) fn write(mut self, metadata: &mut Metadata) {
         RULES.iter().for_each(|name| set(metadata, &format!("{name}_token_ids"), self.with_rule(name)));
+        if let Some(lowest) = self.scores.iter().copied().reduce(f64::min) {
+            // The lowest score sets that of the unknown token, so an added token must not change it.
+            self.scores.resize(self.texts.len(), lowest);
+            set(metadata, "scores", self.scores);
+        }
         set(metadata, "tokens", self.texts);
         set(metadata, "token_type", self.kinds);
     }
