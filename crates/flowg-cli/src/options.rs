@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use flowg_ir::{Bindings, Precision};
-use flowg_llm::{Benchmark, LanguageModel};
+use flowg_llm::{Benchmark, CacheType, LanguageModel};
 use flowg_runtime::{Device, DeviceInfo, LoadOptions, Model, Placer, Quantization, Session, Workload};
 
 use crate::terminal::{note, with_progress};
@@ -147,9 +147,12 @@ pub(crate) struct Execution {
     /// Print the time of each dispatch and kernel, and how near it is to the device's limits, on standard error
     #[arg(long)]
     pub(crate) profile: bool,
-    /// A language model's context, in tokens [default: what the job needs, 8192 for a chat, 4096 for each slot of a server]
+    /// A language model's context, in tokens [default: what the job needs, or for a chat or a server the model's own]
     #[arg(long, value_name = "N")]
     pub(crate) ctx: Option<NonZeroUsize>,
+    /// What a language model's KV cache holds; q8_0 takes about half the memory
+    #[arg(long, value_name = "TYPE", value_parser = ["f16", "q8_0"], default_value = "f16", ignore_case = true)]
+    cache_type: String,
     #[command(flatten, next_help_heading = "Rights")]
     pub(crate) authority: crate::rights::Authority,
 }
@@ -165,7 +168,8 @@ impl Execution {
     }
 
     pub(crate) fn language_model(&self, model: Model) -> Result<LanguageModel> {
-        let model = LanguageModel::new(model)?;
+        let cache_type = if self.cache_type.eq_ignore_ascii_case("q8_0") { CacheType::Q8_0 } else { CacheType::F16 };
+        let model = LanguageModel::new(model)?.with_cache_type(cache_type);
         Ok(match self.ctx {
             Some(tokens) => model.with_context(tokens.get()),
             None => model,

@@ -331,6 +331,28 @@ impl Machine {
         }
     }
 
+    /// Gives each state slot its size for other values of the fixed symbols. It keeps its first bytes, and gains zeros.
+    pub fn resize(&mut self, fixed: &Bindings) -> Result<(), Error> {
+        let (schedule, mut resized, mut total) = (self.schedule.clone(), Vec::new(), self.bytes());
+        for (index, state) in schedule.buffers.iter().enumerate().filter(|(_, it)| it.region == Region::Globals) {
+            let (old, new) = (self.pool.memory().buffers[index].len(), state.bytes.eval(fixed)?.max(0) as usize);
+            let name = format!("state {:?}", state.name);
+            total = total.saturating_add(new as u64) - old as u64;
+            if new > old && total > self.limit {
+                return Err(Error::Memory { name, bytes: new as u64 });
+            } else if new != old {
+                resized.push((index, Buffer::zeroed(&name, new, false)?));
+            }
+        }
+        for (index, new) in resized {
+            let old = std::mem::replace(&mut self.pool.memory_mut().buffers[index], new);
+            let new = self.pool.buffer_mut(index);
+            let kept = old.start(old.len().min(new.len()));
+            new[..kept.len()].copy_from_slice(kept);
+        }
+        Ok(())
+    }
+
     /// Makes all state zero again.
     pub fn reset(&mut self) {
         for (state, _) in

@@ -10,6 +10,7 @@ const LAYERS: &str = "llm.layers";
 const RECURRENT: &str = "llm.recurrent";
 const EMBEDDING_WIDTH: &str = "llm.embedding_width";
 const HIDDEN_WIDTH: &str = "llm.hidden_width";
+const TAKES_IMAGES: &str = "llm.takes_images";
 
 /// The symbolic sizes of a language model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +49,7 @@ impl Size {
 pub enum Memory {
     /// Each state slot whose shape starts with `[S, C]` has an entry for each position, so a sequence can be wound back.
     KvCache,
-    /// A state sums them up. The tokens of a sequence must be neighbours in a run, and follow on from its last token or
+    /// In some layers a state sums them up. The tokens of a sequence must be neighbours in a run, and follow on from its last token or
     /// start at position 0.
     Recurrent,
 }
@@ -67,12 +68,16 @@ pub struct Inputs {
     pub wanted: Value,
     /// `f32[T, W]`: what `transformers` calls `inputs_embeds`.
     pub embeddings: Option<Value>,
+    /// `i32[T, 3]`: each token's time, row and column, for a rope with several axes. In plain text all are its position.
+    pub coordinates: Option<Value>,
+    /// `i32[T]`: the last position that each token may see. That is its own, or the last of its image.
+    pub horizons: Option<Value>,
 }
 
 impl Inputs {
     /// Inputs without embeddings.
     pub fn new(tokens: Value, positions: Value, sequences: Value, wanted: Value) -> Self {
-        Self { tokens, positions, sequences, wanted, embeddings: None }
+        Self { tokens, positions, sequences, wanted, embeddings: None, coordinates: None, horizons: None }
     }
 }
 
@@ -140,6 +145,8 @@ pub struct Contract {
     pub embedding_width: Option<usize>,
     /// The width of [`Outputs::hidden`], if it gives them.
     pub hidden_width: Option<usize>,
+    /// Whether it takes [`Inputs::coordinates`] and [`Inputs::horizons`] after its embeddings.
+    pub takes_images: bool,
 }
 
 type Ports = Vec<(&'static str, Type)>;
@@ -147,11 +154,13 @@ type Ports = Vec<(&'static str, Type)>;
 impl Contract {
     /// The name of the function.
     pub const FORWARD: &str = "forward";
+    /// The most tokens of an image that all see each other.
+    pub const LONGEST_IMAGE: usize = 1280;
 
     /// A model with a KV cache, from tokens to logits.
     pub fn new(vocabulary: usize, trained_context: usize) -> Self {
-        let memory = Memory::KvCache;
-        Self { vocabulary, trained_context, layers: None, memory, embedding_width: None, hidden_width: None }
+        let (memory, [layers, embedding_width, hidden_width]) = (Memory::KvCache, [None; 3]);
+        Self { vocabulary, trained_context, layers, memory, embedding_width, hidden_width, takes_images: false }
     }
 
     /// Whether the module that has this metadata says that it is a language model.
@@ -173,10 +182,11 @@ impl Contract {
             memory: if metadata.bool(RECURRENT) == Some(true) { Memory::Recurrent } else { Memory::KvCache },
             embedding_width: optional(EMBEDDING_WIDTH)?,
             hidden_width: optional(HIDDEN_WIDTH)?,
+            takes_images: metadata.bool(TAKES_IMAGES) == Some(true),
         })
     }
 
-    fn write(&self, metadata: &mut Metadata) {
+    pub(crate) fn write(&self, metadata: &mut Metadata) {
         let sizes = [
             (TRAINED_CONTEXT, Some(self.trained_context)),
             (VOCABULARY, Some(self.vocabulary)),
@@ -190,6 +200,9 @@ impl Contract {
         if self.memory == Memory::Recurrent {
             metadata.set(RECURRENT, true);
         }
+        if self.takes_images {
+            metadata.set(TAKES_IMAGES, true);
+        }
     }
 
     fn inputs(&self) -> Ports {
@@ -197,6 +210,10 @@ impl Contract {
         let mut ports = Vec::from(["tokens", "positions", "sequences"].map(|name| (name, ids(Size::Tokens))));
         ports.push(("wanted", ids(Size::Wanted)));
         ports.extend(self.embedding_width.map(|width| ("embeddings", rows(Size::Tokens.dim(), width))));
+        if self.takes_images {
+            let coordinates = Type::new(DType::I32, [Size::Tokens.dim(), 3.into()]);
+            ports.extend([("coordinates", coordinates), ("horizons", ids(Size::Tokens))]);
+        }
         ports
     }
 
@@ -215,9 +232,11 @@ impl Contract {
             }
         }
         let mut b = Builder::new(module, Self::FORWARD);
-        let ports: Vec<_> = self.inputs().into_iter().map(|(name, ty)| b.input(name, ty)).collect();
-        let ids = Inputs::new(ports[0], ports[1], ports[2], ports[3]);
-        Ok((b, Inputs { embeddings: ports.get(4).copied(), ..ids }))
+        let ports: Vec<_> = self.inputs().into_iter().map(|(name, ty)| (name, b.input(name, ty))).collect();
+        let [embeddings, coordinates, horizons] = ["embeddings", "coordinates", "horizons"]
+            .map(|wanted| ports.iter().find(|(name, _)| *name == wanted).map(|(_, port)| *port));
+        let ids = Inputs::new(ports[0].1, ports[1].1, ports[2].1, ports[3].1);
+        Ok((b, Inputs { embeddings, coordinates, horizons, ..ids }))
     }
 
     /// Ends `forward`, for [`Module::add_function`].
@@ -248,8 +267,8 @@ impl Contract {
         Err(ContractError::Function(format!("{}({}) -> ({})", Self::FORWARD, listed(inputs), listed(outputs))))
     }
 
-    /// Inlines `forward`, which must have passed [`Contract::check`]. If it takes embeddings and `inputs` have none, it
-    /// gets zeros.
+    /// Inlines `forward`, which must have passed [`Contract::check`]. The inputs that it takes and `inputs` lack are those
+    /// of plain text.
     pub fn call(
         &self,
         b: &mut Builder<'_>,
@@ -264,6 +283,12 @@ impl Contract {
                 arguments.push(b.broadcast(zero, [tokens, width.into()])?);
             }
             (None, None) => {}
+        }
+        if self.takes_images {
+            let tokens = b.ty(inputs.tokens).elements();
+            let column = b.reshape(inputs.positions, [tokens.clone(), 1.into()])?;
+            arguments.push(inputs.coordinates.map_or_else(|| b.broadcast(column, [tokens, 3.into()]), Ok)?);
+            arguments.push(inputs.horizons.unwrap_or(inputs.positions));
         }
         let results = b.inline(forward, &arguments)?;
         Ok(Outputs { logits: results[0], hidden: results.get(1).copied() })

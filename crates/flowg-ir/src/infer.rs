@@ -23,6 +23,7 @@ pub(crate) fn infer(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Vec
             vec![x.clone(), x.with_dtype(DType::I32)]
         }
         Op::SelectiveScan => layers::selective_scan(exactly(operands)?)?,
+        Op::DeltaRule => layers::delta_rule(exactly(operands)?)?,
         Op::Fft(_) => {
             let [real, imaginary] = exactly(operands)?;
             same(real, imaginary).and(last(real))?;
@@ -305,7 +306,7 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
         }
         Op::Sorted { axis, .. } => exactly(operands).and_then(|[x]| length(x, *axis).map(|_| x.clone())),
         Op::Rope(_) => layers::rope(exactly(operands)?),
-        Op::CachedAttention(attention) => layers::attention(exactly(operands)?, attention.cap.get()),
+        Op::CachedAttention(attention) => layers::attention(operands, attention),
         Op::LayerNorm(_) => layers::layer_norm(operands),
         Op::GroupNorm(norm) => layers::group_norm(operands, norm.groups),
         Op::Conv(conv) => images::conv(operands, conv),
@@ -322,6 +323,7 @@ fn single(module: &Module, op: &Op, operands: &[&Type]) -> Checked<Type> {
         }
         Op::Sort { .. }
         | Op::SelectiveScan
+        | Op::DeltaRule
         | Op::Fft(_)
         | Op::Custom(_)
         | Op::If(_)

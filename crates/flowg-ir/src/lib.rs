@@ -54,8 +54,8 @@ mod uses;
 mod verify;
 
 pub use attributes::{
-    CachedAttention, Conv, ConvTranspose, Coordinates, ExpertMatMul, Fft, GroupNorm, Interpolation, LayerNorm, Padding,
-    Pool, PoolOp, Resize, RmsNorm, Rope, Rounding, WeightLayout, Window,
+    AttentionOperands, CachedAttention, Conv, ConvTranspose, Coordinates, ExpertMatMul, Fft, GroupNorm, Interpolation,
+    LayerNorm, Padding, Pool, PoolOp, Resize, RmsNorm, Rope, Rounding, WeightLayout, Window,
 };
 pub use body::Body;
 pub use builder::Builder;

@@ -353,7 +353,8 @@ pub enum Op {
     },
     /// `(x [T, H, D], cos [T, R/2], sin [T, R/2])`: rotates pairs among the first `R` of `D`.
     Rope(Rope),
-    /// `(q [T, H, D], keys [S, C, Hkv, D], values [S, C, Hkv, D], sequences [T], positions [T])`.
+    /// `(q [T, H, D], keys [S, C, Hkv, D], values [S, C, Hkv, Dv], sequences [T], positions [T])`, and the
+    /// [optional operands](crate::AttentionOperands) that its attributes announce. The result is `[T, H, Dv]`.
     ///
     /// Token `t` attends to slots `0..=positions[t]` of sequence `sequences[t]`, both clamped into
     /// range. Head `h` reads key-value head `h / (H / Hkv)`.
@@ -367,6 +368,11 @@ pub enum Op {
     /// times `c`. Head `h` reads group `h / (H / G)`. A decay of 0 forgets even a NaN. A token whose sequence is out of
     /// range changes nothing, and gives 0. The results are the last state and `y [T, H, P]`.
     SelectiveScan,
+    /// The gated delta rule: the operands and results of [`Op::SelectiveScan`], and last `rate [T, H]`.
+    ///
+    /// In place of `x`, a token stores `rate * (x - r)`, where `r` is the sum over `N` of `decay * state * b`. So `x`, `b`
+    /// and `c` are what the literature calls value, key and query.
+    DeltaRule,
     /// `(condition, arguments...)`: the results of the first body if the rank-0 condition holds, else of the second.
     If([Body; 2]),
     /// `(condition, carried..., fixed...)`: replaces the carried values while the condition holds, and gives the last.
@@ -463,6 +469,7 @@ impl Op {
             Self::CachedAttention { .. } => "cached_attention",
             Self::ExpertMatMul { .. } => "expert_matmul",
             Self::SelectiveScan => "selective_scan",
+            Self::DeltaRule => "delta_rule",
             Self::If(_) => "if",
             Self::While { .. } => "while",
             Self::Measure { .. } => "measure",
@@ -485,10 +492,16 @@ impl Op {
     pub fn is_primitive(&self) -> bool {
         use Op::*;
         let is_norm = matches!(self, RmsNorm(_) | LayerNorm(_) | GroupNorm(_) | Softmax);
-        let is_layer = matches!(self, Silu | Rope(_) | CachedAttention(_) | ExpertMatMul(_) | SelectiveScan | Fft(_));
+        let is_layer =
+            matches!(self, Silu | Rope(_) | CachedAttention(_) | ExpertMatMul(_) | Fft(_)) || self.is_recurrence();
         let is_spatial = matches!(self, Conv(_) | ConvTranspose(_) | Pool(_) | Resize(_));
         let is_other = matches!(self, ArgMax | Sorted { .. } | Atomic(_) | Clock | Publish(_) | Custom(_));
         !(is_norm || is_layer || is_spatial || is_other)
+    }
+
+    /// Whether it carries a state from token to token: [`Op::SelectiveScan`] or [`Op::DeltaRule`].
+    pub fn is_recurrence(&self) -> bool {
+        matches!(self, Self::SelectiveScan | Self::DeltaRule)
     }
 
     /// Whether it must run even if nothing uses its results.

@@ -22,12 +22,14 @@
 //! ```
 
 mod benchmark;
+mod cache;
 mod chat;
 mod defaults;
 mod engine;
 mod entries;
 mod frame;
 mod generation;
+mod images;
 mod logits;
 mod model;
 mod pass;
@@ -39,12 +41,14 @@ mod tokenizer;
 
 #[doc(hidden)]
 pub use benchmark::{Benchmark, Test};
+pub use cache::CacheType;
 pub use chat::{Ending, Message};
 pub use engine::{Engine, Output, Started};
 pub use entries::Rows;
 #[doc(inline)]
 pub use flowg_frontends::contract::{self, Contract};
 pub use generation::Generation;
+pub use images::{Image, Prompt};
 pub use logits::Logits;
 pub use model::LanguageModel;
 pub use pass::{ForwardPass, Segment};

@@ -1,10 +1,11 @@
 //! A model known to be a language model, and what all jobs on it share.
 
 use flowg_frontends::contract::{Contract, ContractError, Memory, Size};
-use flowg_ir::{Bindings, DType, Module, Tensor};
+use flowg_ir::{Bindings, DType, FunctionGraph, Module, Tensor};
 use flowg_runtime::{Model, Session, Workload};
 
-use crate::entries::{self, Entry};
+use crate::cache::{CacheType, Caches, Storage};
+use crate::entries::{self, Entry, Kept};
 use crate::{Error, Json, Result};
 
 /// The most tokens in one run. It bounds working memory, and how long one submit holds a GPU.
@@ -20,7 +21,15 @@ pub struct LanguageModel {
     model: Model,
     contract: Contract,
     chosen_context: Option<usize>,
+    cache_type: CacheType,
     pub(crate) template_variables: crate::chat::Variables,
+}
+
+/// A model's `forward` with its KV caches as a job stores them, in the module that declares its state.
+pub(crate) struct Graph {
+    pub(crate) module: Module,
+    forward: FunctionGraph,
+    pub(crate) kept: Kept,
 }
 
 impl LanguageModel {
@@ -40,13 +49,26 @@ impl LanguageModel {
             None => check_compiled(&model, contract),
         }
         .map_err(refuse)?;
-        Ok(Self { model, contract, chosen_context: None, template_variables: Default::default() })
+        Ok(Self {
+            model,
+            contract,
+            chosen_context: None,
+            cache_type: CacheType::F16,
+            template_variables: Default::default(),
+        })
     }
 
     /// Sets the length of the context. Otherwise each job takes what it needs, up to what the model was trained for.
     #[must_use]
     pub fn with_context(mut self, tokens: usize) -> Self {
         self.chosen_context = Some(tokens.min(LONGEST_CONTEXT));
+        self
+    }
+
+    /// Sets what the KV cache holds.
+    #[must_use]
+    pub fn with_cache_type(mut self, cache_type: CacheType) -> Self {
+        self.cache_type = cache_type;
         self
     }
 
@@ -95,7 +117,9 @@ impl LanguageModel {
     }
 
     fn described(&self, entries: &[Entry]) -> Result<Option<Module>> {
-        let mut module = self.derive(entries)?;
+        // Nothing bounds the context or the runs of whoever runs it later, so each position has its slot.
+        let graph = self.graph(Storage { context: 0, longest_run: 0, is_paged: false, cache_type: self.cache_type })?;
+        let mut module = graph.map(|graph| self.derive(&graph, entries)).transpose()?;
         // A model whose tokenizer is missing or unknown still takes token ids.
         if let (Some(module), Ok(tokenizer)) = (&mut module, self.tokenizer()) {
             tokenizer.describe(module.metadata_mut());
@@ -104,10 +128,38 @@ impl LanguageModel {
         Ok(module)
     }
 
-    fn derive(&self, entries: &[Entry]) -> Result<Option<Module>> {
-        let graph = self.model.module().and_then(|module| Some((module, module.function(Contract::FORWARD)?)));
-        let derived =
-            graph.map(|(module, forward)| entries::derive(module, self.contract, forward, entries)).transpose();
+    /// Whether its KV caches, if it has any, can be paged.
+    pub(crate) fn has_plain_caches(&self) -> bool {
+        let module = self.model.module();
+        module.and_then(|module| Caches::of(module, module.function(Contract::FORWARD)?)).is_some()
+    }
+
+    /// Its `forward` for a job, unless it is compiled.
+    pub(crate) fn graph_for(&self, context: usize, is_paged: bool) -> Result<Option<Graph>> {
+        let longest_run = crate::images::longest_run(self.contract);
+        self.graph(Storage { context, longest_run, is_paged, cache_type: self.cache_type })
+    }
+
+    fn graph(&self, storage: Storage) -> Result<Option<Graph>> {
+        let source = self.model.module().and_then(|module| Some((module, module.function(Contract::FORWARD)?)));
+        let caches = source.and_then(|(module, forward)| Caches::of(module, forward));
+        if caches.is_none() && self.cache_type != CacheType::F16 {
+            return Err(self.refusal("the type of its KV cache is settled; load the file that it was made from"));
+        }
+        let Some((module, forward)) = source else { return Ok(None) };
+        let mut module = module.clone();
+        let (forward, table, ring) = match caches {
+            Some(caches) => {
+                let new = caches.rewrite(&mut module, forward, storage).map_err(|cause| self.refusal(cause))?;
+                (new.forward, new.table, new.ring)
+            }
+            None => (forward.clone(), None, None),
+        };
+        Ok(Some(Graph { kept: Kept::of(&module, &forward, table, ring), module, forward }))
+    }
+
+    fn derive(&self, graph: &Graph, entries: &[Entry]) -> Result<Module> {
+        let derived = entries::derive(&graph.module, self.contract, &graph.forward, &graph.kept, entries);
         derived.map_err(|cause| self.refusal(cause))
     }
 
@@ -162,25 +214,23 @@ impl LanguageModel {
     }
 
     /// A workload of these entries, none of which is announced yet.
-    pub(crate) fn workload_of(&self, entries: &[Entry], sequences: usize, context: usize) -> Result<Workload> {
+    pub(crate) fn workload_of(&self, graph: Option<&Graph>, entries: &[Entry], context: usize) -> Result<Workload> {
         let (_, longest) = self.bounds(Size::Context);
         if context > longest {
             return Err(
                 self.refusal(format!("it has positions for {longest} tokens, fewer than a context of {context}"))
             );
         }
-        let model = self
-            .derive(entries)?
-            .map_or_else(|| self.model.clone(), |module| Model::from_module(self.model.name(), module));
-        Ok(Workload::new(model)
-            .fix(Size::Sequences.name(), sequences.max(self.bounds(Size::Sequences).0) as i64)
-            .fix(Size::Context.name(), context as i64))
+        let module = graph.map(|graph| self.derive(graph, entries)).transpose()?;
+        let model = module.map_or_else(|| self.model.clone(), |module| Model::from_module(self.model.name(), module));
+        let workload = Workload::new(model).fix(Size::Sequences.name(), self.bounds(Size::Sequences).0 as i64);
+        Ok(workload.fix(Size::Context.name(), context as i64))
     }
 
     /// A workload of entries, each with the most tokens that it will be fed.
     pub(crate) fn workload(&self, context: usize, runs: &[(Entry, usize)]) -> Result<Workload> {
         let entries: Vec<_> = runs.iter().map(|&(entry, _)| entry).collect();
-        let workload = self.workload_of(&entries, 1, context)?;
+        let workload = self.workload_of(self.graph_for(context, false)?.as_ref(), &entries, context)?;
         Ok(runs.iter().fold(workload, |workload, &(entry, tokens)| {
             workload.expect(entry.name(), Bindings::from_iter([(Size::Tokens.name(), tokens.min(CHUNK) as i64)]))
         }))

@@ -4,11 +4,9 @@ use flowg_ir::Tensor;
 use flowg_runtime::{Session, Workload};
 
 use crate::entries::{Entry, Rows};
-use crate::model::{CHUNK, finite, floats, ints, only};
-use crate::{Error, LanguageModel, Result};
-
-/// Stands among token ids for a row of the embeddings.
-const EMBEDDED: i32 = -1;
+use crate::images::{EMBEDDED, Token};
+use crate::model::{CHUNK, finite, only};
+use crate::{Contract, Error, Image, LanguageModel, Prompt, Result};
 
 /// A stretch of a sequence.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +16,8 @@ pub enum Segment<'a> {
     Tokens(&'a [u32]),
     /// Rows of [`Contract::embedding_width`](crate::Contract::embedding_width) numbers, each in place of a token.
     Embeddings(&'a [f32]),
+    /// An image, for a model that [takes them](crate::Contract::takes_images).
+    Image(&'a Image),
 }
 
 /// The job of computing the logits or the hidden state at each position of a sequence.
@@ -39,9 +39,10 @@ pub enum Segment<'a> {
 pub struct ForwardPass {
     workload: Workload,
     entry: Entry,
-    tokens: Vec<i32>,
-    width: Option<usize>,
-    /// A row for each [`EMBEDDED`] among the tokens.
+    contract: Contract,
+    prompt: Prompt,
+    /// The positions of the embeddings that are not those of images, in order, and a row for each.
+    embedded: Vec<usize>,
     embeddings: Vec<f32>,
 }
 
@@ -56,23 +57,27 @@ impl ForwardPass {
                 model.refusal("it gives no hidden states; load its source with LoadOptions::give_hidden_states")
             );
         }
-        let (mut tokens, mut embeddings) = (Vec::new(), Vec::new());
+        let (mut prompt, mut embedded, mut embeddings) = (Prompt::default(), Vec::new(), Vec::new());
         for segment in segments {
+            let start = prompt.tokens.len();
             match *segment {
-                Segment::Tokens(ids) => {
-                    model.check_ids(ids, tokens.len())?;
-                    tokens.extend(ids.iter().map(|&id| id as i32));
-                }
+                Segment::Tokens(ids) => prompt.tokens.extend(ids),
                 Segment::Embeddings(numbers) => {
-                    tokens.resize(tokens.len() + row_count(model, numbers)?, EMBEDDED);
+                    prompt.tokens.resize(start + row_count(model, numbers)?, 0);
+                    embedded.extend(start..prompt.tokens.len());
                     embeddings.extend(numbers);
+                }
+                Segment::Image(image) => {
+                    LanguageModel::check_count(image.tokens(), model.context(image.tokens()))?;
+                    prompt.tokens.resize(start + image.tokens(), 0);
+                    prompt = prompt.with_image(start, image.clone());
                 }
             }
         }
-        let context = model.context(tokens.len());
-        LanguageModel::check_count(tokens.len(), context)?;
-        let workload = model.workload(context, &[(entry, tokens.len())])?;
-        Ok(Self { workload, entry, tokens, width: contract.embedding_width, embeddings })
+        let context = model.context(prompt.tokens.len());
+        prompt.check(model, context)?;
+        let workload = model.workload(context, &[(entry, prompt.tokens.len())])?;
+        Ok(Self { workload, entry, contract, prompt, embedded, embeddings })
     }
 
     /// What to load for it.
@@ -80,18 +85,24 @@ impl ForwardPass {
         &self.workload
     }
 
-    /// Runs it on a session of its workload, giving one f32 tensor of rows for each 512 positions.
+    fn token(&self, position: usize) -> Token<'_> {
+        let (token, width) = (self.prompt.token(position), self.contract.embedding_width.unwrap_or(0));
+        let embedded =
+            |row: usize| Token { id: EMBEDDED, embedding: &self.embeddings[row * width..][..width], ..token };
+        self.embedded.binary_search(&position).map_or(token, embedded)
+    }
+
+    /// Runs it on a session of its workload, giving one f32 tensor of rows for each run: 512 positions, unless that would
+    /// cut an image.
     pub fn run<'a>(&'a self, session: &'a mut dyn Session) -> impl Iterator<Item = Result<Tensor>> + 'a {
-        let mut given = self.embeddings.chunks(self.width.unwrap_or(1));
-        self.tokens.chunks(CHUNK).zip((0..).step_by(CHUNK)).map(move |(tokens, start): (_, i32)| {
-            let (count, positions) = (tokens.len(), Vec::from_iter(start..start + tokens.len() as i32));
-            let mut inputs = vec![ints(&[count], tokens)?, ints(&[count], &positions)?];
-            if let Some(width) = self.width {
-                let mut all = vec![0.0; count * width];
-                let places = all.chunks_mut(width).zip(tokens).filter(|&(_, &token)| token == EMBEDDED);
-                places.zip(&mut given).for_each(|((place, _), row)| place.copy_from_slice(row));
-                inputs.push(floats(&[count, width], &all)?);
-            }
+        let length = self.prompt.tokens.len();
+        let run = move |start: usize| {
+            (start < length).then(|| start..self.prompt.end_of_run(start, length.min(start + CHUNK), true))
+        };
+        std::iter::successors(run(0), move |last| run(last.end)).map(move |positions| {
+            let tokens: Vec<_> = positions.map(|position| self.token(position)).collect();
+            let mut inputs = vec![Token::column(&tokens, |it| it.id)?, Token::column(&tokens, |it| it.position)?];
+            inputs.extend(Token::further_inputs(&tokens, self.contract)?);
             finite(only(Some(session.run(self.entry.name(), &inputs)?))?)
         })
     }

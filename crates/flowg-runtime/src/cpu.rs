@@ -67,6 +67,13 @@ impl Session for Loaded {
         Ok(())
     }
 
+    fn resize(&mut self, sizes: &Bindings) -> Result<()> {
+        let fixed = self.fixed.iter().chain(sizes.iter()).collect();
+        self.machine.resize(&fixed)?;
+        self.fixed = fixed;
+        Ok(())
+    }
+
     fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
         self.machine.state(slot).map(|bytes| bytes.to_vec()).ok_or_else(|| Error::no_state(slot))
     }

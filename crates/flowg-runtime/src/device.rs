@@ -287,6 +287,12 @@ pub trait Session: Send {
         Err(cannot(self, "write state"))
     }
 
+    /// Gives symbols that size the state other values, after the runs already submitted. A slot keeps its first bytes and
+    /// gains zeros, so one that grows along its first axis keeps its rows. After a failure the former values hold.
+    fn resize(&mut self, _sizes: &Bindings) -> Result<()> {
+        Err(cannot(self, "resize its state"))
+    }
+
     /// A way to read a slot of metrics while runs go on.
     #[doc(hidden)]
     fn probe(&mut self, _slot: &str) -> Result<Probe> {

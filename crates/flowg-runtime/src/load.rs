@@ -46,6 +46,13 @@ impl LoadOptions {
         self
     }
 
+    /// Lets it take the rows of images: their embeddings, their places in a grid, and how far they see.
+    #[must_use]
+    pub fn take_images(mut self) -> Self {
+        self.0.takes_images = true;
+        self
+    }
+
     /// Lets it give its last hidden states beside its logits.
     #[must_use]
     pub fn give_hidden_states(mut self) -> Self {

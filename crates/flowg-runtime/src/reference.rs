@@ -68,6 +68,12 @@ impl Session for Loaded {
         Ok(())
     }
 
+    fn resize(&mut self, sizes: &Bindings) -> Result<()> {
+        self.interpreter.resize(sizes)?;
+        self.fixed = self.fixed.iter().chain(sizes.iter()).collect();
+        Ok(())
+    }
+
     fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
         Ok(self.interpreter.state(self.slot(slot)?)?.bytes().to_vec())
     }

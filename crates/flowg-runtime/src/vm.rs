@@ -136,6 +136,12 @@ impl Session for Loaded {
         Ok(self.machine.reset()?)
     }
 
+    fn resize(&mut self, sizes: &Bindings) -> Result<()> {
+        self.machine.resize(sizes)?;
+        self.fixed = self.fixed.iter().chain(sizes.iter()).collect();
+        Ok(())
+    }
+
     fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
         Ok(self.machine.read_state(slot)?)
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use flowg_ir::ErrorKind;
 use flowg_llm::{Decoder, Engine, Error, Sampling, Tokenizer};
@@ -90,6 +91,9 @@ impl Running<'_> {
 /// Steps in a row that may fail before the device is given up.
 const MOST_FAILURES: usize = 3;
 
+/// After so long without a request, the KV cache is given back to the device.
+const IDLE: Duration = Duration::from_secs(600);
+
 /// Whether the model's file has changed, which no further step can mend.
 fn is_final(cause: &Error) -> bool {
     matches!(cause, Error::Runtime(flowg_runtime::Error::Graph(cause)) if cause.kind() == ErrorKind::Io)
@@ -107,7 +111,13 @@ pub(crate) fn work(
     let mut failures = 0;
     loop {
         if running.is_empty() && waiting.is_empty() {
-            let Ok(job) = queue.recv() else { return Ok(()) };
+            let next = queue.recv_timeout(IDLE).or_else(|_| {
+                if let Err(cause) = engine.release(session) {
+                    report(&format!("the KV cache could not be given back: {cause}"));
+                }
+                queue.recv()
+            });
+            let Ok(job) = next else { return Ok(()) };
             waiting.push_back(job);
         }
         waiting.extend(queue.try_iter());

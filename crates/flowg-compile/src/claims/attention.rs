@@ -1,13 +1,15 @@
 //! The attentions that templates take: over a cache, or spelled out as a matmul, elementwise steps, a softmax and
 //! another matmul.
 
-use flowg_ir::{CompareOp, DType, Dim, FunctionGraph, Node, Op, Uses, Value};
+use flowg_ir::{CachedAttention, CompareOp, DType, Dim, FunctionGraph, Node, Op, Uses, Value};
 
 use super::is_elementwise;
 use crate::Target;
 
-/// The most features in a head.
-const MAX_WIDTH: i64 = 512;
+/// The most features in a head. Latent attention has 576.
+const MAX_WIDTH: i64 = 640;
+/// The widest head whose sums one workgroup holds in tiles.
+const MOST_SUMMED: u32 = 256;
 /// The most steps between the scores and the softmax.
 const MAX_STEPS: usize = 8;
 
@@ -91,9 +93,15 @@ fn guarded(graph: &FunctionGraph, uses: &Uses, number: usize) -> Option<[usize; 
     suits.then_some([source, comparison])
 }
 
-/// Whether the attention templates take a query and keys of these shapes.
-pub(super) fn takes_cache(query: &[Dim], keys: &[Dim]) -> bool {
-    [&query[1], &query[2], &keys[2]].iter().all(|dim| dim.as_const() > Some(0)) && takes_width(&query[2])
+/// Whether the attention templates take the shapes of an attention over a cache.
+pub(super) fn takes_cache(graph: &FunctionGraph, node: &Node, cached: &CachedAttention) -> bool {
+    let x = cached.operands(node.operands()).expect("the graph is verified");
+    let length = |value: Value, axis: usize| &graph.ty(value).shape()[axis];
+    let mut fixed = vec![length(x.queries, 1), length(x.keys, 2), length(x.values, 3)];
+    fixed.extend(x.pages.map(|_| length(x.keys, 1)));
+    fixed.extend(x.scales.into_iter().flatten().map(|scales| length(scales, 3)));
+    fixed.iter().all(|dim| (Some(1)..=Some(i32::MAX.into())).contains(&dim.as_const()))
+        && [x.queries, node.results()[0]].iter().all(|&heads| takes_width(length(heads, 2)))
 }
 
 fn takes_width(width: &Dim) -> bool {
@@ -108,28 +116,36 @@ pub(crate) struct AttentionTiles {
     pub(crate) subgroups: u32,
     /// Keys that one step takes.
     pub(crate) block: u32,
-    /// Features in a head.
+    /// Features in a key.
     pub(crate) width: u32,
+    /// Those of a value that one workgroup sums up.
+    pub(crate) summed: u32,
     /// Scores or sums of a token that pass through workgroup memory at once.
     pub(crate) strip: u32,
 }
 
 impl AttentionTiles {
     /// `work` is the tokens of all heads together.
-    pub(crate) fn choose(width: u32, work: u32, target: &Target) -> Option<Self> {
+    pub(crate) fn choose([width, value_width]: [u32; 2], work: u32, target: &Target) -> Option<Self> {
         let sides @ [m, n, k] = target.matrix?;
 
         let suits = sides.iter().all(|side| [8, 16].contains(side))
             && [m, 2 * m, 4 * m].contains(&target.subgroup)
             && 4 * target.subgroup <= m * n
-            && width.is_multiple_of(n.max(k));
+            && [width, value_width].iter().all(|width| width.is_multiple_of(n.max(k)));
         // The rest is for reductions across subgroups.
         let fits = |shape: &Self| {
             16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes
                 && shape.subgroups * target.subgroup <= target.max_threads
         };
-        let usual = Some(Self { sides, subgroups: 4, block: 2 * n, width, strip: 2 * n })
-            .filter(|usual| suits && fits(usual))?;
+        let whole = Self { sides, subgroups: 4, block: 2 * n, width, summed: value_width, strip: 2 * n };
+        // The sums of a very wide head fit in no registers, so several workgroups compute its scores.
+        if width.max(value_width) > MOST_SUMMED {
+            let mut parts = (1..=MOST_SUMMED / 2 / n).rev().map(|tiles| tiles * n);
+            let summed = parts.find(|part| value_width.is_multiple_of(*part))?;
+            return Some(Self { block: n.max(k), summed, ..whole }).filter(|wide| suits && fits(wide));
+        }
+        let usual = Some(whole).filter(|usual| suits && fits(usual))?;
         // Too few workgroups to fill the device wait for their loads, so smaller ones take longer steps.
         let is_small = work.div_ceil(usual.tokens()) <= target.compute_units / 2 && width <= 4 * n && n == 16;
         let is_open = target.has_open_tiles();
@@ -144,13 +160,24 @@ impl AttentionTiles {
         self.subgroups * self.sides[0]
     }
 
-    /// Vectors from one staged key to the next; the odd one spreads them over the banks.
-    pub(crate) fn stride(self) -> u32 {
-        self.width / 8 + 1
+    /// The tokens whose queries are staged at once.
+    pub(crate) fn staged_tokens(self) -> u32 {
+        if self.width > MOST_SUMMED { self.sides[0] } else { self.tokens() }
+    }
+
+    /// Vectors from one staged line of so many features to the next; the odd one spreads them over the banks.
+    pub(crate) fn stride(features: u32) -> u32 {
+        features / 8 + 1
+    }
+
+    /// The vector at which the staged values start, after the keys.
+    pub(crate) fn values_start(self) -> u32 {
+        self.block * Self::stride(self.width)
     }
 
     pub(crate) fn staged_len(self) -> u32 {
-        self.tokens().max(2 * self.block) * self.stride()
+        let entries = self.values_start() + self.block * Self::stride(self.summed);
+        entries.max(self.staged_tokens() * Self::stride(self.width))
     }
 
     /// Vectors from one token's scores to the next one's.

@@ -114,11 +114,11 @@ pub(crate) fn is_claimed(graph: &FunctionGraph, uses: &Uses, node: &Node, target
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
             is_narrow(node.results()[0]) && batch.as_const() <= Some(MOST_GROUPS)
         }
-        Op::CachedAttention(_) => {
-            node.operands()[..3].iter().all(|&x| is_narrow(x)) && attention::takes_cache(ty(0).shape(), ty(1).shape())
+        Op::CachedAttention(cached) => {
+            node.operands().iter().all(|&x| is_narrow(x)) && attention::takes_cache(graph, node, cached)
         }
         Op::ExpertMatMul(_) => is_routed(graph, node) && is_narrow(node.results()[0]) && target.workgroup_barriers,
-        Op::SelectiveScan => {
+        Op::SelectiveScan | Op::DeltaRule => {
             let number = graph.producer_index(node.results()[0]).expect("it is the node's result");
             is_narrow(node.results()[0]) && is_in_place(graph, uses, number)
         }
@@ -185,7 +185,8 @@ impl Template {
             }
             Op::CachedAttention(_) if is_batch(&shape[0]) => Some(Self::Attention),
             Op::CachedAttention(CachedAttention { precision, .. }) => {
-                Some(Self::attention(&shape[0], &shape[2], *precision, target))
+                let widths = [&shape[2], &graph.ty(result_of(node)).shape()[2]];
+                Some(Self::attention(&shape[0], widths, *precision, target))
             }
             _ => None,
         }
@@ -197,13 +198,13 @@ impl Template {
         else {
             unreachable!("an attention ends in a matmul")
         };
-        Self::attention(tokens, width, *precision, target)
+        Self::attention(tokens, [width; 2], *precision, target)
     }
 
-    fn attention(tokens: &Dim, width: &Dim, precision: Precision, target: &Target) -> Self {
+    fn attention(tokens: &Dim, widths: [&Dim; 2], precision: Precision, target: &Target) -> Self {
         let tiles = precision == Precision::Reduced
             && !few(tokens)
-            && AttentionTiles::choose(known(width), u32::MAX, target).is_some();
+            && AttentionTiles::choose(widths.map(known), u32::MAX, target).is_some();
         if tiles { Self::TileAttention } else { Self::Attention }
     }
 

@@ -1,14 +1,14 @@
-//! Finds the selective scans that can update their state in place.
+//! Finds the recurrences that can update their state in place.
 
 use flowg_ir::{Dim, FunctionGraph, Op, Uses};
 
 /// The longest line of the state.
 const MAX_DEPTH: i64 = 256;
 
-/// Whether a node is a selective scan whose last state only replaces its first, in the very next node.
+/// Whether a node is a recurrence whose last state only replaces its first, in the very next node.
 pub(crate) fn is_in_place(graph: &FunctionGraph, uses: &Uses, number: usize) -> bool {
     let [scan, assign, ..] = &graph.nodes()[number..] else { return false };
-    *scan.op() == Op::SelectiveScan
+    scan.op().is_recurrence()
         && *assign.op() == Op::Assign
         && assign.operands() == [scan.operands()[0], scan.results()[0]]
         && !scan.operands()[1..].contains(&scan.operands()[0])

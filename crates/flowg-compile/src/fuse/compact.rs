@@ -43,7 +43,10 @@ fn rounded_values(graph: &FunctionGraph, target: &Target) -> Vec<bool> {
         };
         compact[result.index()] = graph.ty(result).dtype() == DType::F32
             && !node.operands().is_empty()
-            && !matches!(node.op(), Op::SelectiveScan | Op::Custom(_) | Op::Map { .. } | Op::Scatter(_))
+            && !matches!(
+                node.op(),
+                Op::SelectiveScan | Op::DeltaRule | Op::Custom(_) | Op::Map { .. } | Op::Scatter(_)
+            )
             && !node.names_state()
             && !views.is_output(result)
             && views.users(result).iter().all(is_rounded_by);

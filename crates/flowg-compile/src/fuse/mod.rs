@@ -244,7 +244,7 @@ impl<'a> Fusion<'a> {
 
     /// The first branch writes `y`, and the second is the state that the scan updates in place.
     fn recurrence(&mut self, scan: usize) {
-        if *self.node(scan).op() == Op::SelectiveScan {
+        if self.node(scan).op().is_recurrence() {
             let state = Branch { anchors: vec![], sink: Sink::Fill(scan + 1, self.node(scan).operands()[0]) };
             self.propose(Template::Recurrence, vec![scan], &[scan + 1, scan]).branches.push(state);
         }

@@ -18,7 +18,7 @@ fn rereads(user: &Node, value: Value) -> bool {
                 body.inputs()[shape.len()..].iter().zip(user.operands()).filter(|(_, operand)| **operand == value);
             given.into_iter().any(|(&(_, input), _)| !is_gathered_once(body, input, &shape.iter().product()))
         }
-        Op::SelectiveScan => user.operands()[2..].contains(&value),
+        Op::SelectiveScan | Op::DeltaRule => user.operands()[2..].contains(&value),
         Op::Rope(_) | Op::RmsNorm(_) => user.operands()[1..].contains(&value),
         _ => false,
     }

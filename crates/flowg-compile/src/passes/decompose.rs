@@ -5,11 +5,26 @@ use flowg_ir::{Builder, DType, Dim, FunctionGraph, Module, Node, Op, ReduceOp, R
 use foldhash::HashSet;
 
 use crate::Target;
-use crate::claims::{is_claimed, is_long_sort, plain_attention, runs_kernel};
+use crate::claims::{is_claimed, is_long_sort, plain_attention, result_of, runs_kernel};
 
-/// Writes out the composites that may hold branches or loops: FFTs, and custom operations that do not run as kernels.
+/// Writes out the composites that may hold branches or loops: FFTs, and the custom operations and delta rules that do not
+/// run as kernels.
 pub(super) fn inline(module: &mut Module, graph: &FunctionGraph, target: &Target) -> Result<FunctionGraph> {
-    decompose(module, graph, |_, node| matches!(node.op(), Op::Custom(_) | Op::Fft(_)) && !runs_kernel(node, target))
+    let is_straight = graph.nodes().iter().all(|node| node.op().bodies().is_empty() && !may_loop(node, target));
+    let claimed: HashSet<_> = match graph.nodes().iter().any(|node| *node.op() == Op::DeltaRule) && is_straight {
+        true => {
+            let uses = Uses::of(graph);
+            graph.nodes().iter().filter(|node| is_claimed(graph, &uses, node, target)).map(result_of).collect()
+        }
+        false => HashSet::default(),
+    };
+    decompose(module, graph, |_, node| {
+        may_loop(node, target) || *node.op() == Op::DeltaRule && !claimed.contains(&result_of(node))
+    })
+}
+
+fn may_loop(node: &Node, target: &Target) -> bool {
+    matches!(node.op(), Op::Custom(_) | Op::Fft(_)) && !runs_kernel(node, target)
 }
 
 /// Decomposes each node that no template claims. A softmax stays, since its fate depends on its neighbours.

@@ -32,7 +32,11 @@ pub(crate) fn of_any_device(graph: &FunctionGraph, node: &Node) -> Needs {
             indexed.iter().map(|dim| (if_used(dim - 1), "it gathers from an empty axis")).collect()
         }
         Op::ArgMax => vec![(if_used(&shape(0)[result.rank()] - 1), "the last axis is empty")],
-        Op::CachedAttention(_) => shape(1)[..2].iter().map(|dim| (if_used(dim - 1), "the cache is empty")).collect(),
+        Op::CachedAttention(cached) => {
+            let pages = cached.operands(node.operands()).and_then(|operands| operands.pages);
+            let lengths = shape(1)[..2].iter().chain(pages.into_iter().flat_map(|pages| graph.ty(pages).shape()));
+            lengths.map(|dim| (if_used(dim - 1), "the cache is empty")).collect()
+        }
         Op::ExpertMatMul(_) => vec![(if_used(&shape(1)[0] - 1), "there are no experts")],
         Op::Map { shape, .. } => {
             let tensors = node.operands().iter().chain(node.results()).map(|&value| graph.ty(value).elements());

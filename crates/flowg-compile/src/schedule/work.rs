@@ -49,6 +49,7 @@ pub fn operations(graph: &FunctionGraph, node: &Node) -> Dim {
         Op::Pool(pool) => results * pool.window.kernel.iter().map(|&length| Dim::from(length)).product::<Dim>(),
         Op::LayerNorm(_) | Op::GroupNorm(_) => results * 7,
         Op::SelectiveScan => &results * &operand(0).shape()[3] * 5,
+        Op::DeltaRule => &results * &operand(0).shape()[3] * 7,
         Op::Reduce { .. } | Op::ArgMax => operand(0).elements(),
         Op::Scatter(_) => operand(1).elements(),
         Op::RmsNorm(_) | Op::Softmax | Op::Silu | Op::Rope(_) => results * 4,
@@ -80,9 +81,9 @@ impl Task {
                 match (node.op(), node.operands().iter().position(|&operand| operand == value)?) {
                     (Op::Gather, 0) => Some(whole.minimum(&bytes(graph.ty(result_of(node))))),
                     (Op::ExpertMatMul(_), 1) => Some(rows(operand(2).elements())),
-                    (Op::SelectiveScan, 0) => Some(rows(operand(5).elements()) * 2),
+                    (Op::SelectiveScan | Op::DeltaRule, 0) => Some(rows(operand(5).elements()) * 2),
                     (Op::Map { .. }, _) => Some(whole.minimum(&operations(graph, node))),
-                    (Op::CachedAttention(_), 1 | 2) => Some(0.into()),
+                    (Op::CachedAttention(_), 1..) if ty.rank() > 1 => Some(0.into()),
                     _ => None,
                 }
             });
@@ -92,17 +93,18 @@ impl Task {
         let sinks = if self.group.template == Template::Recurrence { 1 } else { usize::MAX };
         let written = self.group.branches.iter().take(sinks).map(|branch| bytes(graph.ty(branch.sink.source(graph))));
         let per_key = nodes().find_map(|node| {
-            let (&Op::CachedAttention(CachedAttention { window, .. }), &[query, keys, _, _, positions]) =
+            let (&Op::CachedAttention(CachedAttention { window, .. }), &[query, keys, values, _, positions, ..]) =
                 (node.op(), node.operands())
             else {
                 return None;
             };
+            let values = if values == keys { 0.into() } else { graph.ty(values).shape()[3].clone() };
             let (query, keys) = (graph.ty(query), graph.ty(keys));
             // The tokens of a batch are those of as many sequences. Any others share one.
             let sequences = query.shape()[0].as_const().filter(|&tokens| tokens <= BATCH_TOKENS).unwrap_or(1);
             Some(PerKey {
-                operations: query.elements() * 4,
-                bytes: &keys.shape()[2] * &keys.shape()[3] * sequences * (2 * keys.dtype().bytes() as i64),
+                operations: (query.elements() + graph.ty(result_of(node)).elements()) * 2,
+                bytes: &keys.shape()[2] * (&keys.shape()[3] + values) * sequences * keys.dtype().bytes() as i64,
                 window,
                 positions: graph.inputs().iter().position(|&(_, input)| input == positions),
             })

@@ -85,11 +85,12 @@ impl<'k> Partial<Val<'k>> {
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (k, target, p) = (f.k, f.target, &Problem::of(f));
-    let (tokens, width, sharing) = (&p.tokens, p.width, p.sharing);
+    let (tokens, width, sharing) = (&p.tokens, p.value_width, p.sharing);
 
-    let run = run_length(&width.into(), 8);
-    let lanes = (width / run).next_power_of_two().min(target.subgroup);
-    let own = (width / run).div_ceil(lanes) * run;
+    let run = run_length(&width.into(), 8).min(run_length(&p.width.into(), 8));
+    let lanes = (width.max(p.width) / run).next_power_of_two().min(target.subgroup);
+    let own_of = |width: u32| (width / run).div_ceil(lanes) * run;
+    let own = own_of(width.max(p.width));
     // Heads that share keys share their loads, unless that leaves too few workgroups or registers.
     let decodes = few(tokens) || p.is_cached() && is_batch(tokens);
     let most_heads = if decodes { target.tuned("attention.heads", if few(tokens) { 1 } else { 4 }) } else { 32 / own };
@@ -114,7 +115,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let thread = k.threads(threads);
     let (first_head, token, split) = (k.group(0) * heads, k.group(1), k.group(2));
     let (sequence, end) = p.context(token);
-    let first = p.first(end);
+    let first = p.first(token, end);
     let len = if first.as_constant() == Some(0) { end } else { (end.val() - first.val()).index() };
     let pass = slots * batch;
     let least_share = target.tuned("attention.share", 256).div_ceil(pass);
@@ -127,24 +128,20 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let (slot, lane) = thread.div_rem(lanes);
         // Lanes past the head's end repeat its last run, with zeros for the query and the key.
         let number = |i: u32| lane + i / run * lanes;
-        let features: Vec<_> = (0..own).map(|i| number(i).clamp(width / run) * run + i % run).collect();
-        let inside = |(x, i): (Val<'k>, u32)| number(i).lt(width / run).select(x, 0.0);
-        let q = |head: u32, i: u32| inside((p.query([token, first_head + head, features[i as usize]]), i));
-        let queries: Vec<Vec<_>> = (0..heads).map(|head| (0..own).map(|i| q(head, i)).collect()).collect();
+        let [asked, features] = [p.width, width]
+            .map(|width| Vec::from_iter((0..own_of(width)).map(|i| number(i).clamp(width / run) * run + i % run)));
+        let inside = |(x, i): (Val<'k>, u32)| number(i).lt(p.width / run).select(x, 0.0);
+        let query = |head: u32| asked.iter().map(move |&feature| p.query([token, first_head + head, feature]));
+        let queries: Vec<Vec<_>> = (0..heads).map(|head| query(head).zip(0..).map(inside).collect()).collect();
         let running: Vec<_> = (0..heads).map(|_| Partial::empty(k, features.len())).collect();
 
         let start = split * share;
         k.repeat((len.val() - start.val()).min(share.val()).index().div_ceil(pass), |round| {
             let slots: Vec<_> = (0..batch).map(|i| start + round * pass + slot + i * slots).collect();
-            let row = |slot: Index<'k>| {
-                features.iter().map(move |&feature| [sequence, first + slot.clamp(len), first_head, feature])
-            };
-            let load = |&slot| {
-                (
-                    slot,
-                    row(slot).map(|at| p.key(at)).zip(0..).map(inside).collect(),
-                    row(slot).map(|at| p.value(at)).collect(),
-                )
+            let load = |&slot: &Index<'k>| {
+                let at = |&feature: &Index<'k>| [sequence, first + slot.clamp(len), first_head, feature];
+                let key = asked.iter().map(|feature| p.key(at(feature))).zip(0..).map(inside).collect();
+                (slot, key, features.iter().map(|feature| p.value(at(feature))).collect())
             };
             let rows: Vec<_> = slots.iter().map(load).collect();
             for ((q, running), head) in queries.iter().zip(&running).zip(0u32..) {
@@ -179,7 +176,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             Partial::merge(p, &(0..parts).map(read).collect::<Vec<_>>(), &[])
         };
         let finish = |head: Index<'k>, features: &[Index<'k>], whole: Partial<Val<'k>>| {
-            let (at, total) = ([token, first_head + head, features[0]], whole.sums[0]);
+            let at = [token, first_head + head, features[0]];
+            let total = p.with_sink(at[1], whole.sums[0], || whole.largest);
             p.finish(at, whole.sums[1..].iter().copied(), total, |mean| p.is_zeroed(total).select(k.f32(0.0), mean));
         };
         k.when(active.lt(2), || each_pair(&|head, features| finish(head, features, of_workgroup(head, features))));

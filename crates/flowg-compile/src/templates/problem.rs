@@ -2,14 +2,14 @@
 
 use std::f32::consts::LOG2_E;
 
-use flowg_ir::{CachedAttention, Dim, Node, Op, Value};
+use flowg_ir::{AttentionOperands, CachedAttention, Dim, Node, Op, Value};
 
 use super::{Fused, known, scalar};
 use crate::kernel::{Index, Ty, Val};
 
 enum Source<'k> {
     Cached {
-        operands: [Value; 5],
+        operands: AttentionOperands<Value>,
         scale: f32,
         window: u32,
         cap: f32,
@@ -30,8 +30,9 @@ pub(super) struct Problem<'f, 'k> {
     pub(super) heads: Dim,
     /// Neighbouring heads that have the same keys and values.
     pub(super) sharing: u32,
-    /// Features in a head.
+    /// Features in a query or a key, and in a value.
     pub(super) width: u32,
+    pub(super) value_width: u32,
 }
 
 impl<'f, 'k> Problem<'f, 'k> {
@@ -49,38 +50,40 @@ impl<'f, 'k> Problem<'f, 'k> {
                 heads: batch.iter().product(),
                 sharing: 1,
                 width,
+                value_width: width,
             };
         }
-        let (&Op::CachedAttention(CachedAttention { scale, window, cap, .. }), Ok(operands)) =
-            (node.op(), <[Value; 5]>::try_from(node.operands()))
-        else {
+        let Op::CachedAttention(ref cached @ CachedAttention { scale, window, cap, .. }) = *node.op() else {
             unreachable!("the anchor is an attention")
         };
-        let (source, sharing) = (
-            Source::Cached { operands, scale: scale.get(), window, cap: cap.get() },
-            known(&shape[1]) / known(&f.shape(operands[1])[2]),
-        );
-        Self { f, source, tokens: shape[0].clone(), heads: shape[1].clone(), sharing, width }
+        let operands = cached.operands(node.operands()).expect("the graph is verified");
+        let (source, keys) =
+            (Source::Cached { operands, scale: scale.get(), window, cap: cap.get() }, f.shape(operands.keys));
+        let (tokens, heads, sharing) = (shape[0].clone(), shape[1].clone(), known(&shape[1]) / known(&keys[2]));
+        Self { f, source, tokens, heads, sharing, width: known(&keys[3]), value_width: width }
     }
 
     /// The sequence of a token, and the end of the slots that the token sees.
     pub(super) fn context(&self, token: Index<'k>) -> (Index<'k>, Index<'k>) {
         let f = self.f;
         match self.source {
-            Source::Cached { operands: [_, keys, _, sequences, positions], .. } => (
-                f.clamped(sequences, &[token], &f.shape(keys)[0]),
-                f.clamped(positions, &[token], &f.shape(keys)[1]) + 1,
-            ),
+            Source::Cached { operands: AttentionOperands { keys, sequences, positions, pages, .. }, .. } => {
+                let streams = &f.shape(pages.unwrap_or(keys))[0];
+                let slots = pages.map_or(1.into(), |pages| f.shape(pages)[1].clone()) * &f.shape(keys)[1];
+                (f.clamped(sequences, &[token], streams), f.clamped(positions, &[token], &slots) + 1)
+            }
             Source::Plain { batch, values, .. } => (f.k.index(0), f.dim(&f.shape(values)[batch.len()])),
         }
     }
 
     /// The first slot that a token sees, given their end.
-    pub(super) fn first(&self, end: Index<'k>) -> Index<'k> {
-        match self.source {
-            Source::Cached { window: window @ 1.., .. } => (end.val().max(window) - window).index(),
-            _ => self.f.k.index(0),
-        }
+    pub(super) fn first(&self, token: Index<'k>, end: Index<'k>) -> Index<'k> {
+        let Source::Cached { window, operands, .. } = self.source else { return self.f.k.index(0) };
+        let first = if window == 0 { self.f.k.index(0) } else { (end.val().max(window) - window).index() };
+        operands.firsts.map_or(first, |firsts| {
+            let given = self.f.at(firsts, &[token]).max(0).bits(Ty::U32);
+            given.min(end.val() - 1).max(first.val()).index()
+        })
     }
 
     pub(super) fn is_cached(&self) -> bool {
@@ -93,14 +96,28 @@ impl<'f, 'k> Problem<'f, 'k> {
 
     pub(super) fn query(&self, [token, head, feature]: [Index<'k>; 3]) -> Val<'k> {
         match self.source {
-            Source::Cached { operands, .. } => self.f.at(operands[0], &[token, head, feature]),
+            Source::Cached { operands, .. } => self.f.at(operands.queries, &[token, head, feature]),
             Source::Plain { batch, scores, .. } => self.in_head(scores.operands()[0], batch, head, [token, feature]),
         }
     }
 
-    pub(super) fn key(&self, [sequence, slot, head, feature]: [Index<'k>; 4]) -> Val<'k> {
+    /// An element of the keys or the values of a cache, which are `which` 0 and 1.
+    fn entry(&self, x: &AttentionOperands<Value>, which: usize, at: [Index<'k>; 4]) -> Val<'k> {
+        let (f, cache, [sequence, slot, head, feature]) = (self.f, [x.keys, x.values][which], at);
+        let (page, slot) = x.pages.map_or((sequence, slot), |pages| {
+            let (number, within) = slot.div_rem(known(&f.shape(cache)[1]));
+            (f.clamped(pages, &[sequence, number], &f.shape(cache)[0]), within)
+        });
+        let element = f.at(cache, &[page, slot, head / self.sharing, feature]);
+        x.scales.map_or(element, |scales| {
+            let block = known(&f.shape(cache)[3]) / known(&f.shape(scales[which])[3]);
+            element.convert(Ty::F32) * f.at(scales[which], &[page, slot, head / self.sharing, feature / block])
+        })
+    }
+
+    pub(super) fn key(&self, at @ [_, slot, head, feature]: [Index<'k>; 4]) -> Val<'k> {
         match self.source {
-            Source::Cached { operands, .. } => self.f.at(operands[1], &[sequence, slot, head / self.sharing, feature]),
+            Source::Cached { operands, .. } => self.entry(&operands, 0, at),
             Source::Plain { batch, scores, .. } => {
                 let by_rows = matches!(scores.op(), Op::MatMul { transpose_b: true, .. });
                 self.in_head(scores.operands()[1], batch, head, if by_rows { [slot, feature] } else { [feature, slot] })
@@ -108,9 +125,9 @@ impl<'f, 'k> Problem<'f, 'k> {
         }
     }
 
-    pub(super) fn value(&self, [sequence, slot, head, feature]: [Index<'k>; 4]) -> Val<'k> {
+    pub(super) fn value(&self, at @ [_, slot, head, feature]: [Index<'k>; 4]) -> Val<'k> {
         match self.source {
-            Source::Cached { operands, .. } => self.f.at(operands[2], &[sequence, slot, head / self.sharing, feature]),
+            Source::Cached { operands, .. } => self.entry(&operands, 1, at),
             Source::Plain { batch, values, .. } => self.in_head(values, batch, head, [slot, feature]),
         }
     }
@@ -134,6 +151,14 @@ impl<'f, 'k> Problem<'f, 'k> {
             // Masks use the most negative float, which must not be scaled before the largest score is taken off.
             Source::Plain { .. } => (difference * LOG2_E).exp2(),
         }
+    }
+
+    /// The sum of a head's weights, relative to the `largest` score, with that of its sink.
+    pub(super) fn with_sink(&self, head: Index<'k>, total: Val<'k>, largest: impl FnOnce() -> Val<'k>) -> Val<'k> {
+        let Source::Cached { operands: AttentionOperands { sinks: Some(sinks), .. }, .. } = self.source else {
+            return total;
+        };
+        total + self.weight(self.f.at(sinks, &[head]) * LOG2_E - largest())
     }
 
     pub(super) fn is_guarded(&self) -> bool {

@@ -1,7 +1,7 @@
-//! The selective scan, in place. A few lanes keep one line of the state in registers while they pass over the tokens, and
-//! exchange it with memory only where the sequence changes.
+//! The selective scan and the delta rule, in place. A few lanes keep one line of the state in registers while they pass
+//! over the tokens, and exchange it with memory only where the sequence changes.
 
-use flowg_ir::{Dim, Value};
+use flowg_ir::Dim;
 
 use super::{Fused, Launch, known, run_length, threads};
 use crate::kernel::{Index, Ty, Val};
@@ -11,8 +11,8 @@ const OWN: u32 = 16;
 
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (k, (branch, node)) = (f.k, f.anchor());
-    let Ok([state, x, decay, b, c, sequences]) = <[Value; 6]>::try_from(node.operands()) else {
-        unreachable!("the anchor is a selective scan")
+    let (&[state, x, decay, b, c, sequences, ..], rate) = (node.operands(), node.operands().get(6)) else {
+        unreachable!("the anchor is a recurrence")
     };
     let ([streams, heads, width, depth], [tokens, groups, _]) = (f.shape(state), f.shape(b)) else {
         unreachable!("the verifier checks ranks")
@@ -42,11 +42,23 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             }
         });
     };
-    k.repeat(f.dim(tokens), |token| {
+    let operands_of = |token: Index<'k>| {
+        let features = own.iter().flat_map(|&i| (0..run).map(move |j| i * run + j));
+        let pairs = features.flat_map(|n| [b, c].map(|operand| f.at(operand, &[token, head / sharing, n])));
+        let rate = rate.map_or(k.f32(1.0), |&rate| f.at(rate, &[token, head]));
         let sequence = f.at(sequences, &[token]).bits(Ty::U32);
-        let (x, decay) = (f.at(x, &[token, head, feature]), f.at(decay, &[token, head]));
-        let pair = |n: Index<'k>| [b, c].map(|operand| f.at(operand, &[token, head / sharing, n]));
-        let pairs: Vec<_> = own.iter().flat_map(|&i| (0..run).map(move |j| i * run + j)).map(pair).collect();
+        let numbers = [sequence, f.at(x, &[token, head, feature]), f.at(decay, &[token, head]), rate];
+        numbers.into_iter().chain(pairs).collect::<Vec<_>>()
+    };
+    // A token waits for the one before it, but its operands need not: they are requested one token ahead.
+    let is_single = tokens.as_const() == Some(1);
+    let first = k.prefetch(k.index(0).lt(f.dim(tokens)), || if is_single { vec![] } else { operands_of(k.index(0)) });
+    let ahead: Vec<_> = first.into_iter().map(|operand| k.var(operand)).collect();
+    k.repeat(f.dim(tokens), |token| {
+        let operands = if is_single { operands_of(token) } else { ahead.iter().map(|operand| operand.get()).collect() };
+        let next = if is_single { vec![] } else { operands_of((token + 1).clamp(f.dim(tokens))) };
+        let (&[sequence, x, decay, given_rate], pairs) = operands.split_first_chunk().expect("it has four numbers");
+        let pairs: &[[Val<'k>; 2]] = pairs.as_chunks().0;
         k.when(sequence.ne(current.get()), || {
             leave();
             current.set(sequence);
@@ -58,13 +70,18 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             });
         });
         k.when(decay.eq(0.0), || held.iter().flatten().for_each(|element| element.set(k.f32(0.0))));
-        let terms = held.iter().flatten().zip(pairs).map(|(element, [b, c])| {
+        let x = rate.map_or(x, |_| {
+            let recalled = held.iter().flatten().zip(pairs).map(|(element, &[b, _])| element.get() * b);
+            given_rate * (x - decay * k.sum_across(lanes, Val::sum(recalled)))
+        });
+        let terms = held.iter().flatten().zip(pairs).map(|(element, &[b, c])| {
             let new = element.get().mul_add(decay, x * b);
             element.set(new);
             new * c
         });
         let y = is_real(sequence).select(k.sum_across(lanes, Val::sum(terms)), 0.0);
         k.when(exists & lane.lt(1), || f.finish(branch, &[token, head], feature, &[vec![y]]));
+        ahead.iter().zip(next).for_each(|(operand, next)| operand.set(next));
     });
     leave();
     launch

@@ -20,9 +20,23 @@ pub(crate) const MANY_ROWS: usize = 10;
 /// Keys in a block.
 const KEYS: usize = 96;
 
+/// How tokens see a KV cache. The sources of indices give i64 that are in range.
+pub(crate) struct Cache {
+    pub(crate) scale: f32,
+    pub(crate) window: usize,
+    pub(crate) cap: f32,
+    pub(crate) sequences: Source,
+    pub(crate) positions: Source,
+    pub(crate) firsts: Option<Source>,
+    pub(crate) sinks: Option<Source>,
+    /// The page table, and its entries for each sequence.
+    pub(crate) pages: Option<(Source, usize)>,
+    /// The features that a value has, of which fewer may be read.
+    pub(crate) value_pitch: usize,
+}
+
 pub(crate) enum Scores {
-    /// Each token sees the KV cache up to its position. The sources give i64 that are in range.
-    Cached { scale: f32, window: usize, cap: f32, sequences: Source, positions: Source },
+    Cached(Box<Cache>),
     /// What the softmax takes, from the products: by head, key and token if there are many rows, or else by head, token and key.
     Plain {
         logits: Source,
@@ -41,8 +55,10 @@ pub(crate) struct Attention {
     /// Heads of keys, and the heads of queries for each.
     pub(crate) heads: usize,
     pub(crate) sharing: usize,
+    /// Those of a sequence, or of a page.
     pub(crate) slots: usize,
     pub(crate) width: usize,
+    pub(crate) value_width: usize,
     pub(crate) rows: Cut,
 }
 
@@ -51,9 +67,9 @@ struct Rows<'a> {
     head: usize,
     sequence: usize,
     first: usize,
-    /// For each, where its query starts, and how many keys it sees.
-    starts: &'a [usize],
-    visible: &'a [usize],
+    /// For each, its number among all queries, and the keys that it sees.
+    numbers: &'a [usize],
+    visible: &'a [[usize; 2]],
 }
 
 impl Attention {
@@ -68,62 +84,96 @@ impl Attention {
         )
     }
 
-    /// The first key that a row sees, given the end of those.
-    fn first(&self, visible: usize) -> usize {
-        match self.scores {
-            Scores::Cached { window: window @ 1.., .. } => visible.saturating_sub(window),
-            _ => 0,
-        }
+    fn cache(&self) -> Option<&Cache> {
+        if let Scores::Cached(cache) = &self.scores { Some(cache) } else { None }
     }
 
     /// The keys that any of the rows sees. Blocks end at fixed slots, so a row's bits do not depend on the other rows.
     fn blocks(&self, rows: &Rows<'_>) -> impl Iterator<Item = Range<usize>> {
-        let ends = || rows.visible.iter().copied();
-        let (first, end) = (self.first(ends().min().unwrap_or(0)), ends().max().unwrap_or(0));
+        let first = rows.visible.iter().map(|[first, _]| *first).min().unwrap_or(0);
+        let end = rows.visible.iter().map(|[_, end]| *end).max().unwrap_or(0);
         parts(first / KEYS * KEYS..end, KEYS).map(move |block| block.start.max(first)..block.end)
     }
 
     fn cap(&self, level: Level, scores: &mut [f32]) {
-        if let Scores::Cached { cap, .. } = self.scores
+        if let Some(&Cache { cap, .. }) = self.cache()
             && cap != 0.0
         {
             softmax::cap(level, cap, scores);
         }
     }
 
-    /// Reads some of the keys or of the values that `rows` see.
-    fn fetch<'a>(
+    /// Finds which line of the keys, and of the values, holds each of the slots for `rows`.
+    fn locate<'a>(
         &self,
-        source: &Source,
         rows: &Rows<'_>,
         slots: &Range<usize>,
+        room: &'a mut [usize],
+        cx: Context<'_>,
+        mut scratch: Scratch<'_>,
+    ) -> &'a [usize] {
+        let lines = &mut room[..slots.len()];
+        let Some(cache) = self.cache() else {
+            lines.iter_mut().zip(slots.clone()).for_each(|(line, slot)| *line = rows.head * self.slots + slot);
+            return lines;
+        };
+        let numbers = slots.start / self.slots..slots.end.div_ceil(self.slots);
+        let pages = scratch.take::<u64>(numbers.len());
+        match &cache.pages {
+            Some((table, own)) => {
+                table.read_all(cx, rows.sequence * own + numbers.start, cast_slice_mut(pages), scratch)
+            }
+            None => pages.fill(rows.sequence as u64),
+        }
+        let places = pages.iter().flat_map(|&page| page as usize * self.slots..(page as usize + 1) * self.slots);
+        let places = places.skip(slots.start % self.slots);
+        lines.iter_mut().zip(places).for_each(|(line, place)| *line = place * self.heads + rows.head);
+        lines
+    }
+
+    /// Reads `width` features of some lines that are `pitch` apart.
+    fn fetch<'a>(
+        (source, pitch, width): (&Source, usize, usize),
+        lines: &[usize],
         room: &'a mut [f32],
         cx: Context<'_>,
         mut scratch: Scratch<'_>,
-    ) -> &'a [f32] {
-        let (starts, out) = (scratch.take(slots.len()), &mut room[..slots.len() * self.width]);
-        for (start, slot) in starts.iter_mut().zip(slots.clone()) {
-            *start = self.width
-                * match self.scores {
-                    Scores::Cached { .. } => (rows.sequence * self.slots + slot) * self.heads + rows.head,
-                    Scores::Plain { .. } => rows.head * self.slots + slot,
-                };
-        }
-        source.read_rows(cx, (starts, self.width), &[], cast_slice_mut(out), scratch);
+    ) -> &'a mut [f32] {
+        let (starts, out) = (scratch.take(lines.len()), &mut room[..lines.len() * width]);
+        starts.iter_mut().zip(lines).for_each(|(start, line)| *start = line * pitch);
+        source.read_rows(cx, (starts, width), &[], cast_slice_mut(out), scratch);
         out
     }
 
+    /// The keys and the values, as [`Self::fetch`] takes them.
+    fn entries(&self) -> [(&Source, usize, usize); 2] {
+        let value_pitch = self.cache().map_or(self.value_width, |cache| cache.value_pitch);
+        [(&self.keys, self.width, self.width), (&self.values, value_pitch, self.value_width)]
+    }
+
+    /// Adds the weight of each row's sink to its total.
+    fn add_sinks(&self, rows: &Rows<'_>, peaks: &[f32], totals: &mut [f32], cx: Context<'_>, mut scratch: Scratch<'_>) {
+        let Some(source) = self.cache().and_then(|cache| cache.sinks.as_ref()) else { return };
+        let sinks = scratch.take::<f32>(self.sharing);
+        source.read_all(cx, rows.head * self.sharing, cast_slice_mut(sinks), scratch);
+        for ((total, peak), number) in totals.iter_mut().zip(peaks).zip(rows.numbers) {
+            *total += (sinks[number % self.sharing] - peak).exp();
+        }
+    }
+
     fn one_by_one(&self, rows: &Rows<'_>, queries: &[f32], out: &mut [f32], cx: Context<'_>, mut scratch: Scratch<'_>) {
-        let (width, count) = (self.width, rows.starts.len());
+        let (width, count) = (self.width, rows.numbers.len());
         let (room, weights, logits) =
-            (scratch.take(KEYS * width), scratch.take::<f32>(count * KEYS), scratch.take(KEYS));
+            (scratch.take(KEYS * width.max(self.value_width)), scratch.take::<f32>(count * KEYS), scratch.take(KEYS));
         let [peaks, totals] = [(); 2].map(|()| scratch.take(count));
+        let ([all_keys, all_values], lines) = (self.entries(), scratch.take(KEYS));
         let mut running = Running::new(peaks, totals, out);
         for slots in self.blocks(rows) {
+            let lines = self.locate(rows, &slots, lines, cx, scratch.rest());
             let within = |slot: usize| slot.saturating_sub(slots.start).min(slots.len());
-            let passed = |row: usize| within(self.first(rows.visible[row]));
-            let seen = |row: usize| within(rows.visible[row]) - passed(row);
-            let keys = self.fetch(&self.keys, rows, &slots, room, cx, scratch.rest());
+            let passed = |row: usize| within(rows.visible[row][0]);
+            let seen = |row: usize| within(rows.visible[row][1]) - passed(row);
+            let keys = Self::fetch(all_keys, lines, room, cx, scratch.rest());
             for (row, (query, scores)) in queries.chunks(width).zip(weights.chunks_mut(KEYS)).enumerate() {
                 let scores = &mut scores[..seen(row)];
                 softmax::products(cx.level, query, &keys[passed(row) * width..], scores);
@@ -135,32 +185,36 @@ impl Attention {
                     scores.copy_from_slice(logits);
                 }
             }
-            let values = self.fetch(&self.values, rows, &slots, room, cx, scratch.rest());
+            let values = Self::fetch(all_values, lines, room, cx, scratch.rest());
             for (row, scores) in weights.chunks_mut(KEYS).enumerate() {
-                running.add_to_row(cx.level, row, scores, seen(row), &values[passed(row) * width..]);
+                running.add_to_row(cx.level, row, scores, seen(row), &values[passed(row) * self.value_width..]);
             }
         }
-        for (out, total) in out.chunks_mut(width).zip(totals) {
+        self.add_sinks(rows, peaks, totals, cx, scratch);
+        for (out, total) in out.chunks_mut(self.value_width).zip(totals) {
             out.iter_mut().for_each(|x| *x /= *total);
             self.guard(*total, out);
         }
     }
 
     fn in_lanes(&self, rows: &Rows<'_>, queries: &[f32], out: &mut [f32], cx: Context<'_>, mut scratch: Scratch<'_>) {
-        let (width, count, panels) = (self.width, rows.starts.len(), rows.starts.len().div_ceil(LANES));
+        let (width, count, panels) = (self.width, rows.numbers.len(), rows.numbers.len().div_ceil(LANES));
         let (lanes, turned) = (panels * LANES, scratch.take::<[f32; LANES]>(panels * width));
         turned.fill([0.0; LANES]);
         for (row, query) in queries.chunks(width).enumerate() {
             turned[row / LANES * width..].iter_mut().zip(query).for_each(|(step, &x)| step[row % LANES] = x);
         }
-        let (room, [key_starts, starts]) = (scratch.take(KEYS * width), [(); 2].map(|()| scratch.take(KEYS)));
+        let (room, [key_starts, starts]) =
+            (scratch.take(KEYS * width.max(self.value_width)), [(); 2].map(|()| scratch.take(KEYS)));
         key_starts.iter_mut().enumerate().for_each(|(key, start)| *start = key * width);
         let [scores, logits, peaks, totals, sums] =
-            [KEYS, KEYS, 1, 1, width].map(|len| scratch.take::<f32>(len * lanes));
+            [KEYS, KEYS, 1, 1, self.value_width].map(|len| scratch.take::<f32>(len * lanes));
+        let ([all_keys, all_values], lines) = (self.entries(), scratch.take(KEYS));
         let mut running = Running::new(peaks, totals, sums);
         for slots in self.blocks(rows) {
+            let lines = self.locate(rows, &slots, lines, cx, scratch.rest());
             let block = dense::Block {
-                left: cast_slice(self.fetch(&self.keys, rows, &slots, room, cx, scratch.rest())),
+                left: cast_slice(Self::fetch(all_keys, lines, room, cx, scratch.rest())),
                 rows: &key_starts[..slots.len()],
                 segments: &[Segment { start: 0, len: width }],
                 right: cast_slice(turned),
@@ -186,14 +240,15 @@ impl Attention {
                         .for_each(|(to, from)| to[..count].copy_from_slice(from));
                 }
             }
-            for (row, visible) in rows.visible.iter().enumerate() {
-                (0..self.first(*visible).saturating_sub(slots.start).min(slots.len()))
-                    .chain(visible.saturating_sub(slots.start)..slots.len())
+            for (row, [first, end]) in rows.visible.iter().enumerate() {
+                (0..first.saturating_sub(slots.start).min(slots.len()))
+                    .chain(end.saturating_sub(slots.start)..slots.len())
                     .for_each(|key| scores[key * lanes + row] = f32::NEG_INFINITY);
             }
-            running.add_to_lanes(cx.level, scores, self.fetch(&self.values, rows, &slots, room, cx, scratch.rest()));
+            running.add_to_lanes(cx.level, scores, Self::fetch(all_values, lines, room, cx, scratch.rest()));
         }
-        for (row, out) in out.chunks_mut(width).enumerate() {
+        self.add_sinks(rows, peaks, totals, cx, scratch);
+        for (row, out) in out.chunks_mut(self.value_width).enumerate() {
             let inverse = totals[row].recip();
             out.iter_mut().zip(sums[row..].iter().step_by(lanes)).for_each(|(out, sum)| *out = sum * inverse);
             self.guard(totals[row], out);
@@ -207,9 +262,10 @@ impl Attention {
     }
 
     fn attend(&self, rows: &Rows<'_>, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
-        let [queries, out] = [(); 2].map(|()| scratch.take::<f32>(rows.starts.len() * self.width));
-        self.queries.read_rows(cx, (rows.starts, self.width), &[], cast_slice_mut(queries), scratch.rest());
-        if let Scores::Cached { scale, .. } = self.scores {
+        let [queries, out] =
+            [self.width, self.value_width].map(|width| scratch.take::<f32>(rows.numbers.len() * width));
+        let queries = Self::fetch((&self.queries, self.width, self.width), rows.numbers, queries, cx, scratch.rest());
+        if let Some(Cache { scale, .. }) = self.cache() {
             queries.iter_mut().for_each(|x| *x *= scale);
         }
         let many = self.rows.count >= MANY_ROWS;
@@ -217,19 +273,12 @@ impl Attention {
             self.in_lanes(rows, queries, out, cx, scratch.rest());
         }
         // In a tile, a value that is not finite also spoils the rows that give it no weight because they do not see it.
-        if !many
-            || matches!(self.scores, Scores::Cached { .. }) && out.iter().fold(false, |any, x| any | !x.is_finite())
-        {
+        if !many || self.cache().is_some() && out.iter().fold(false, |any, x| any | !x.is_finite()) {
             self.one_by_one(rows, queries, out, cx, scratch.rest());
         }
-        self.sink.finish(
-            cx,
-            writer,
-            rows.starts,
-            self.width,
-            &[Resident { bytes: cast_slice(out), pitch: 4 * self.width }],
-            scratch,
-        );
+        let (width, starts) = (self.value_width, scratch.take(rows.numbers.len()));
+        starts.iter_mut().zip(rows.numbers).for_each(|(start, number)| *start = number * width);
+        self.sink.finish(cx, writer, starts, width, &[Resident { bytes: cast_slice(out), pitch: 4 * width }], scratch);
     }
 }
 
@@ -240,33 +289,34 @@ impl Phase for Attention {
 
     fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let (head, rows) = (task / self.rows.tasks(), self.rows.range(task % self.rows.tasks()));
-        let [starts, visible, owners] = [(); 3].map(|()| scratch.take::<usize>(rows.len()));
+        let [numbers, owners] = [(); 2].map(|()| scratch.take::<usize>(rows.len()));
+        let visible = scratch.take::<[usize; 2]>(rows.len());
         let tokens = rows.start / self.sharing..rows.end.div_ceil(self.sharing);
-        let [of_sequence, of_position] = [(); 2].map(|()| scratch.take::<u64>(tokens.len()));
-        if let Scores::Cached { sequences, positions, .. } = &self.scores {
-            sequences.read_all(cx, tokens.start, cast_slice_mut(of_sequence), scratch.rest());
-            positions.read_all(cx, tokens.start, cast_slice_mut(of_position), scratch.rest());
+        let [sequences, positions, firsts] = [(); 3].map(|()| scratch.take::<u64>(tokens.len()));
+        if let Some(cache) = self.cache() {
+            cache.sequences.read_all(cx, tokens.start, cast_slice_mut(sequences), scratch.rest());
+            cache.positions.read_all(cx, tokens.start, cast_slice_mut(positions), scratch.rest());
+            match &cache.firsts {
+                Some(source) => source.read_all(cx, tokens.start, cast_slice_mut(firsts), scratch.rest()),
+                None => firsts.fill(0),
+            }
         }
         for (i, row) in rows.clone().enumerate() {
-            let token = row / self.sharing;
-            (starts[i], owners[i], visible[i]) = match self.scores {
-                Scores::Plain { .. } => ((head * self.tokens + row) * self.width, 0, self.slots),
-                Scores::Cached { .. } => (
-                    ((token * self.heads + head) * self.sharing + row % self.sharing) * self.width,
-                    of_sequence[token - tokens.start] as usize,
-                    of_position[token - tokens.start] as usize + 1,
-                ),
+            let Some(cache) = self.cache() else {
+                (numbers[i], owners[i], visible[i]) = (head * self.tokens + row, 0, [0, self.slots]);
+                continue;
             };
+            let token = row / self.sharing;
+            let [sequence, last, first] = [&sequences, &positions, &firsts].map(|of| of[token - tokens.start] as usize);
+            let earliest = if cache.window == 0 { 0 } else { (last + 1).saturating_sub(cache.window) };
+            numbers[i] = (token * self.heads + head) * self.sharing + row % self.sharing;
+            (owners[i], visible[i]) = (sequence, [first.clamp(earliest, last), last + 1]);
         }
         let mut done = 0;
         for same in owners.chunk_by(|a, b| a == b) {
-            let (starts, visible) = (&starts[done..][..same.len()], &visible[done..][..same.len()]);
-            self.attend(
-                &Rows { head, sequence: same[0], first: rows.start + done, starts, visible },
-                cx,
-                writer,
-                scratch.rest(),
-            );
+            let (numbers, visible) = (&numbers[done..][..same.len()], &visible[done..][..same.len()]);
+            let rows = Rows { head, sequence: same[0], first: rows.start + done, numbers, visible };
+            self.attend(&rows, cx, writer, scratch.rest());
             done += same.len();
         }
     }

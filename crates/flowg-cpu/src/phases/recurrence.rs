@@ -1,8 +1,9 @@
-//! The selective scan, in place. A task takes one head, whose state stays in cache while it passes over the tokens.
+//! The selective scan and the delta rule, in place. A task takes one head, whose state stays in cache while it passes over the tokens.
 
 use bytemuck::cast_slice_mut;
 
 use crate::expr::Source;
+use crate::kernels::softmax::products;
 use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::{LANES, vectorized};
@@ -10,6 +11,8 @@ use crate::simd::{LANES, vectorized};
 pub(crate) struct Recurrence {
     /// `x`, the decay, `b`, `c`, and the sequences as i64.
     pub(crate) operands: [Source; 5],
+    /// The delta rule's.
+    pub(crate) rate: Option<Source>,
     pub(crate) state: Place,
     pub(crate) y: Place,
     /// The shape of the state.
@@ -43,13 +46,13 @@ impl Phase for Recurrence {
     }
 
     fn scratch(&self) -> usize {
-        4 * self.sizes[2]
+        8 * self.sizes[2]
     }
 
     fn run(&self, head: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
         let [streams, heads, width, depth] = self.sizes;
-        let ([x, decay, b, c], sequence) =
-            ([width, 1, depth, depth].map(|len| scratch.take::<f32>(len)), scratch.take::<u64>(1));
+        let ([x, decay, b, c, rate, recalled], sequence) =
+            ([width, 1, depth, depth, 1, width].map(|len| scratch.take::<f32>(len)), scratch.take::<u64>(1));
         let [Some(mut results), Some(mut states)] = writer.targets([Some(self.y), Some(self.state)]) else {
             unreachable!("both places were given")
         };
@@ -69,6 +72,11 @@ impl Phase for Recurrence {
             let state: &mut [f32] = cast_slice_mut(states.bytes((sequence[0] as usize * heads + head) * bytes, bytes));
             if decay[0] == 0.0 {
                 state.fill(0.0);
+            }
+            if let Some(source) = &self.rate {
+                source.read_all(cx, row, cast_slice_mut(rate), scratch.rest());
+                products(cx.level, b, state, recalled);
+                x.iter_mut().zip(&*recalled).for_each(|(x, recalled)| *x = rate[0] * (*x - decay[0] * recalled));
             }
             vectorized!(cx.level, |_s| {
                 for ((line, y), &x) in state.chunks_exact_mut(depth).zip(y.iter_mut()).zip(x.iter()) {

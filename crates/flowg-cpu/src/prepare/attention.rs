@@ -1,12 +1,12 @@
 //! Attention, over a KV cache or spelled out in the graph.
 
 use flowg_compile::schedule::{Branch, PlainAttention, result_of};
-use flowg_ir::{BinaryOp, CachedAttention, DType, Op, Value};
+use flowg_ir::{BinaryOp, DType, Op, Value};
 
 use super::Preparer;
 use super::values::clamped;
 use crate::expr::{Expr, Kind, Sink, Source};
-use crate::phases::attention::{Attention, MANY_ROWS, Scores};
+use crate::phases::attention::{Attention, Cache, MANY_ROWS, Scores};
 
 impl Preparer<'_> {
     /// Makes `value` what the kernel holds.
@@ -14,36 +14,60 @@ impl Preparer<'_> {
         self.known.insert(value, Expr::new(DType::F32, self.len(value), Kind::Resident(0)).cast(self.dtype(value)));
     }
 
-    fn attention(&mut self, branch: &Branch, operands: [Expr; 3], scores: Scores, sizes: [usize; 5]) {
-        let [tokens, heads, sharing, slots, width] = sizes;
+    fn attention(&mut self, branch: &Branch, operands: [Expr; 3], scores: Scores, sizes: [usize; 6]) {
+        let [tokens, heads, sharing, slots, width, value_width] = sizes;
         let [queries, keys, values] = operands.map(|operand| Source::new(&operand.cast(DType::F32)));
         self.hold(result_of(self.node(branch.anchors[0])));
         let ((expr, place), rows) =
             (self.output(branch), Attention::cut(tokens * sharing, heads, self.setting.threads));
         let sink = Sink::new(&expr, place);
-        self.push(Attention { queries, keys, values, scores, sink, tokens, heads, sharing, slots, width, rows });
+        self.push(Attention {
+            queries,
+            keys,
+            values,
+            scores,
+            sink,
+            tokens,
+            heads,
+            sharing,
+            slots,
+            width,
+            value_width,
+            rows,
+        });
+    }
+
+    /// The keys or the values of a cache, times their scales.
+    fn entries(&mut self, cache: Value, scales: Option<Value>) -> Expr {
+        let entries = self.value(cache);
+        scales.map_or(entries.clone(), |scales| {
+            let factors = self.value(scales).cast(DType::F32).stretch(self.shape(cache)[3] / self.shape(scales)[3]);
+            entries.cast(DType::F32).binary(BinaryOp::Mul, &factors)
+        })
     }
 
     pub(super) fn cached_attention(&mut self, branch: &Branch) {
         let node = self.node(branch.anchors[0]);
-        let (
-            &Op::CachedAttention(CachedAttention { scale, window, cap, .. }),
-            &[queries, keys, values, sequences, positions],
-        ) = (node.op(), node.operands())
-        else {
-            unreachable!("it is an attention")
+        let Op::CachedAttention(cached) = node.op() else { unreachable!("it is an attention") };
+        let x = cached.operands(node.operands()).expect("the graph is verified");
+        let (given, keys) = (self.shape(result_of(node)), self.shape(x.keys));
+        let table = x.pages.map_or_else(|| vec![keys[0], 1], |pages| self.shape(pages));
+        let mut indices = |indices: Value, len: usize| Source::new(&clamped(&self.value(indices), len));
+        let cache = Cache {
+            scale: cached.scale.get(),
+            window: cached.window as usize,
+            cap: cached.cap.get(),
+            sequences: indices(x.sequences, table[0]),
+            positions: indices(x.positions, table[1] * keys[1]),
+            firsts: x.firsts.map(|firsts| indices(firsts, table[1] * keys[1])),
+            pages: x.pages.map(|pages| (indices(pages, keys[0]), table[1])),
+            sinks: x.sinks.map(|sinks| Source::new(&self.value(sinks))),
+            value_pitch: self.shape(x.values)[3],
         };
-        let (asking, cache) = (self.shape(queries), self.shape(keys));
-        let [sequences, positions] = [(sequences, 0), (positions, 1)]
-            .map(|(index, axis)| Source::new(&clamped(&self.value(index), cache[axis])));
-        let operands = [queries, keys, values].map(|operand| self.value(operand));
-        let sizes = [asking[0], cache[2], asking[1] / cache[2], cache[1], cache[3]];
-        self.attention(
-            branch,
-            operands,
-            Scores::Cached { scale: scale.get(), window: window as usize, cap: cap.get(), sequences, positions },
-            sizes,
-        );
+        let [key_scales, value_scales] = x.scales.map_or([None; 2], |scales| scales.map(Some));
+        let operands = [self.value(x.queries), self.entries(x.keys, key_scales), self.entries(x.values, value_scales)];
+        let sizes = [given[0], keys[2], given[1] / keys[2], keys[1], keys[3], given[2]];
+        self.attention(branch, operands, Scores::Cached(Box::new(cache)), sizes);
     }
 
     pub(super) fn plain_attention(&mut self, branch: &Branch, plain: &PlainAttention) {
@@ -72,6 +96,6 @@ impl Preparer<'_> {
             logits = logits.transpose(&[heads, tokens, slots], &[0, 2, 1]);
         }
         let scores = Scores::Plain { logits: Source::new(&logits), is_guarded: plain.guard.is_some() };
-        self.attention(branch, operands, scores, [tokens, heads, 1, slots, width]);
+        self.attention(branch, operands, scores, [tokens, heads, 1, slots, width, width]);
     }
 }

@@ -154,7 +154,7 @@ impl<'a> Preparer<'a> {
             Some(Op::CachedAttention(_)) => self.cached_attention(branch),
             Some(_) if let Some(plain) = &group.attention => self.plain_attention(branch, plain),
             Some(Op::MatMul { .. } | Op::ExpertMatMul(_)) => self.matmul(group),
-            Some(Op::SelectiveScan) => self.recurrence(self.node(branch.anchors[0])),
+            Some(Op::SelectiveScan | Op::DeltaRule) => self.recurrence(self.node(branch.anchors[0])),
             Some(Op::Scan { .. } | Op::Sorted { .. }) => self.ordered(branch),
             Some(&Op::Sort { axis, .. })
                 if self.shape(result_of(self.node(branch.anchors[0])))[axis] > order::SHORT_SORT =>
@@ -172,7 +172,9 @@ impl<'a> Preparer<'a> {
         let [state, y] =
             [state, result_of(node)].map(|value| self.place(value).expect("a scan's state and sink have buffers"));
         let sizes = self.shape(node.operands()[0]).try_into().expect("the verifier checks ranks");
+        let rate = node.operands().get(6).map(|&rate| Source::new(&self.value(rate)));
         self.push(Recurrence {
+            rate,
             operands: operands.each_ref().map(Source::new),
             state,
             y,

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use flowg_compile::schedule::{Block, Exit, Schedule, schedule};
 use flowg_compile::{Condition, Port, Region, Target};
-use flowg_ir::{CachedAttention, DType, Dim, DimOp, Module, Op, ReduceOp, Tensor, UnaryOp};
+use flowg_ir::{CachedAttention, DType, Dim, DimOp, Module, Op, ReduceOp, Tensor, Type, UnaryOp};
 
 use crate::legal::{Dialect, assumptions, for_kernels};
 use crate::weights::Weights;
@@ -22,7 +22,7 @@ const DIALECT: Dialect = Dialect {
     name: "triton",
     symbolic: true,
     has,
-    keeps: |_, _| false,
+    keeps,
     channels_first: false,
     orders_nan: true,
     drops_updates: true,
@@ -35,9 +35,14 @@ fn has(op: &Op, _: DType) -> bool {
     match op {
         Op::Unary(UnaryOp::Sigmoid | UnaryOp::Rsqrt) | Op::Sort { .. } => false,
         Op::Scan { op, .. } => *op == ReduceOp::Sum,
-        Op::CachedAttention(CachedAttention { window, cap, .. }) => *window == 0 && cap.get() == 0.0,
         _ => op.is_primitive() || *op == Op::Softmax,
     }
+}
+
+/// The template takes the plainest attention over a cache.
+fn keeps(op: &Op, operands: &[&Type]) -> bool {
+    let Op::CachedAttention(given) = op else { return false };
+    *given == CachedAttention::default().scale(given.scale).precision(given.precision) && operands[1] == operands[2]
 }
 
 pub(crate) struct Triton;

@@ -35,6 +35,8 @@ pub struct Options {
     pub ignored_keys: Vec<String>,
     /// Whether `forward` also takes embeddings.
     pub takes_embeddings: bool,
+    /// Whether it takes embeddings, and what else the rows of an image need.
+    pub takes_images: bool,
     /// Whether it also gives hidden states.
     pub gives_hidden: bool,
 }

@@ -1,6 +1,6 @@
 //! An architecture's view of a file: checked hyperparameters, and tensors that must all be used.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flowg_ir::keys::{self, Reader};
 use flowg_ir::{Constant, Metadata, MetadataValue, Tensor};
@@ -10,17 +10,23 @@ use super::header::quoted;
 use super::unread;
 use crate::error::{Fault, refuse};
 
+/// How many of the last layers predict further tokens, and take no part.
+pub(super) const IDLE_LAYERS: &str = "nextn_predict_layers";
+/// How many of the last layers use the keys and values of earlier ones.
+pub(super) const SHARED_KV_LAYERS: &str = "attention.shared_kv_layers";
+
 /// Keys are given without the architecture's prefix.
 pub(super) struct Source {
     reader: Reader,
     tensors: BTreeMap<String, Constant>,
+    taken: BTreeSet<String>,
     is_checkpoint: bool,
     architecture: String,
 }
 
 impl Source {
     pub(super) fn new(Container { metadata, tensors, is_checkpoint }: Container, architecture: String) -> Self {
-        Self { reader: Reader::new(metadata), tensors, is_checkpoint, architecture }
+        Self { reader: Reader::new(metadata), tensors, taken: BTreeSet::new(), is_checkpoint, architecture }
     }
 
     pub(super) fn is_checkpoint(&self) -> bool {
@@ -45,26 +51,99 @@ impl Source {
         }
     }
 
-    /// A positive size that fits an i32. A list with one value for each layer must not vary.
-    pub(super) fn optional_size(&self, key: &str) -> Result<Option<usize>, Fault> {
+    /// Answers for keys that describe parts which the file does not have.
+    pub(super) fn accept(&self, keys: &[&str]) {
+        keys.iter().for_each(|key| _ = self.get(key));
+    }
+
+    /// Answers for a number that is not read, if it says no more than `implied`.
+    pub(super) fn allow_near(&self, key: &str, implied: f64) {
+        let stated = self.reader.metadata().get(&format!("{}.{key}", self.architecture));
+        if matches!(stated, Some(MetadataValue::Float(stated)) if (stated / implied - 1.0).abs() < 1e-4) {
+            self.get(key);
+        }
+    }
+
+    fn counted(&self, key: &str, value: i64) -> Result<usize, Fault> {
+        if !(0..=i32::MAX.into()).contains(&value) {
+            refuse!(Malformed, "{} is {value}, expected a positive size below 2^31", self.name(key));
+        }
+        Ok(value as usize)
+    }
+
+    fn positive(&self, key: &str, count: Option<usize>) -> Result<Option<usize>, Fault> {
+        if count == Some(0) {
+            refuse!(Malformed, "{} is 0, expected a positive size below 2^31", self.name(key));
+        }
+        Ok(count)
+    }
+
+    /// A size that may be 0, and fits an i32. A list with one value for each layer must not vary.
+    pub(super) fn optional_count(&self, key: &str) -> Result<Option<usize>, Fault> {
         let value = match self.get(key) {
             None => return Ok(None),
-            Some(MetadataValue::Int(value)) => *value,
+            Some(&MetadataValue::Int(value)) => value,
+            // The first files of Gemma 3n have a count as a float.
+            Some(&MetadataValue::Float(value)) if key == SHARED_KV_LAYERS && value.fract() == 0.0 => value as i64,
             Some(MetadataValue::Ints(values)) => match &values[..] {
                 [first, rest @ ..] if rest.iter().all(|value| value == first) => *first,
                 _ => refuse!(Unsupported, "{} differs between layers, which is not supported", self.name(key)),
             },
             Some(_) => refuse!(Malformed, "{} is not an integer", self.name(key)),
         };
-        if !(1..=i32::MAX.into()).contains(&value) {
-            refuse!(Malformed, "{} is {value}, expected a positive size below 2^31", self.name(key));
-        }
-        Ok(Some(value as usize))
+        self.counted(key, value).map(Some)
     }
 
-    /// A size that may be 0.
-    pub(super) fn optional_count(&self, key: &str) -> Result<Option<usize>, Fault> {
-        if self.get(key) == Some(&MetadataValue::Int(0)) { Ok(Some(0)) } else { self.optional_size(key) }
+    /// The same if it must be positive.
+    pub(super) fn optional_size(&self, key: &str) -> Result<Option<usize>, Fault> {
+        self.positive(key, self.optional_count(key)?)
+    }
+
+    /// A list of sizes that may be 0. A single one stands for a list of it.
+    pub(super) fn counts(&self, key: &str) -> Result<Vec<usize>, Fault> {
+        match self.get(key) {
+            Some(MetadataValue::Ints(values)) => values.iter().map(|&value| self.counted(key, value)).collect(),
+            _ => Ok(self.optional_count(key)?.into_iter().collect()),
+        }
+    }
+
+    /// A layer's item of a list that has one for each.
+    pub(super) fn item<T: Copy>(&self, key: &str, list: &[T], layer: usize) -> Result<T, Fault> {
+        let blocks = self.size("block_count")?;
+        let idle = self.reader.metadata().int(&format!("{}.{IDLE_LAYERS}", self.architecture)).unwrap_or(0);
+        let fits = list.len() == blocks || (list.len() as i64).checked_add(idle) == Some(blocks as i64);
+        match list.get(layer) {
+            Some(&item) if fits => Ok(item),
+            _ => refuse!(Malformed, "{} does not have one item for each layer", self.name(key)),
+        }
+    }
+
+    /// A layer's size, which may be 0, from a list or from one number for all.
+    pub(super) fn count_of(&self, key: &str, layer: usize) -> Result<Option<usize>, Fault> {
+        match self.get(key) {
+            Some(MetadataValue::Ints(values)) if values.windows(2).any(|pair| pair[0] != pair[1]) => {
+                self.counted(key, self.item(key, values, layer)?).map(Some)
+            }
+            _ => self.optional_count(key),
+        }
+    }
+
+    /// The same if it must be there, and positive.
+    pub(super) fn size_of(&self, key: &str, layer: usize) -> Result<usize, Fault> {
+        self.positive(key, self.count_of(key, layer)?)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A layer's flag, from a list or from one for all.
+    pub(super) fn flag_of(&self, key: &str, layer: usize) -> Result<Option<bool>, Fault> {
+        match self.get(key) {
+            Some(MetadataValue::Ints(flags)) => Ok(Some(self.item(key, flags, layer)? != 0)),
+            _ => self.optional_flag(key),
+        }
+    }
+
+    /// A factor for which writers use 0 if it is not set.
+    pub(super) fn factor(&self, key: &str) -> Result<Option<f64>, Fault> {
+        Ok(self.optional_number(key)?.filter(|&factor| factor != 0.0))
     }
 
     pub(super) fn size(&self, key: &str) -> Result<usize, Fault> {
@@ -104,7 +183,8 @@ impl Source {
 
     /// Takes a tensor of floats that must have this shape.
     pub(super) fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Constant, Fault> {
-        match self.tensors.remove(name) {
+        self.taken.insert(name.into());
+        match self.tensors.get(name).cloned() {
             None => refuse!(Malformed, "tensor {name:?} is missing"),
             Some(tensor) if tensor.shape() != shape => {
                 refuse!(Malformed, "tensor {name:?} has shape {:?}, but the metadata implies {shape:?}", tensor.shape())
@@ -120,15 +200,28 @@ impl Source {
         }
     }
 
+    /// Leaves out the tensors that take no part: the one of this name, or all under it.
+    pub(super) fn discard(&mut self, group: &str) {
+        let named = self.tensors.range(group.to_owned()..).map(|(name, _)| name);
+        let named = named.take_while(|name| name.starts_with(group)).filter(|name| keys::is_named(name, &[group]));
+        self.taken.extend(named.cloned());
+    }
+
     /// If a layer has the weights or the biases of several matmuls as one tensor, cuts it into theirs, of so many rows
     /// each. Nothing is copied.
     pub(super) fn split(&mut self, layer: &str, whole: &str, parts: &[(&str, usize)]) -> Result<(), Fault> {
+        self.tensors.remove(&format!("{layer}.{whole}.input_scale"));
+        if let Some(scale) = self.tensors.remove(&format!("{layer}.{whole}.scale")) {
+            self.tensors.extend(parts.iter().map(|(part, _)| (format!("{layer}.{part}.scale"), scale.clone())));
+        }
         for kind in ["weight", "bias"] {
             let name = format!("{layer}.{whole}.{kind}");
             let Some(mut shape) = self.tensors.get(&name).map(Constant::shape) else { continue };
             let total = parts.iter().map(|(_, rows)| rows).sum();
             shape.splice(..shape.len().min(1), [total]);
             let (tensor, mut start) = (self.tensor(&name, &shape)?, 0);
+            self.tensors.remove(&name);
+            self.taken.remove(&name);
             for &(part, rows) in parts {
                 let (name, end) = (format!("{layer}.{part}.{kind}"), start + tensor.data().len() / total * rows);
                 let data = tensor.data().slice(std::mem::replace(&mut start, end)..end);
@@ -149,7 +242,7 @@ impl Source {
     /// result.
     pub(super) fn finish(self) -> Result<Metadata, Fault> {
         unread::refuse_the_rest(&self.reader, &self.architecture).map_err(Fault::Unsupported)?;
-        if let Some(name) = self.tensors.keys().next() {
+        if let Some(name) = self.tensors.keys().find(|name| !self.taken.contains(*name)) {
             refuse!(Unsupported, "tensor {} has no place in the {} architecture", quoted(name), self.architecture);
         }
         let mut metadata = self.reader.into_metadata();

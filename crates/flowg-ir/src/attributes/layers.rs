@@ -38,27 +38,6 @@ attributes! {
 }
 
 attributes! {
-    /// The attributes of [`Op::CachedAttention`](crate::Op::CachedAttention).
-    ///
-    /// ```
-    /// use flowg_ir::{CachedAttention, Op};
-    ///
-    /// let op = Op::CachedAttention(CachedAttention::default().scale(0.125).window(512u32));
-    /// assert!(matches!(op, Op::CachedAttention(CachedAttention { window: 512, .. })));
-    /// ```
-    CachedAttention {
-        /// Multiplies the scores before the softmax.
-        scale: Real = 1.0.into() => SPELLED,
-        /// How far the operands may be rounded.
-        precision: Precision = Precision::Exact => SPELLED,
-        /// If not 0, a token sees only this many slots, ending with its own.
-        window: u32 = 0,
-        /// If not 0, a scaled score `s` becomes `cap * tanh(s / cap)`.
-        cap: Real = 0.0.into(),
-    }
-}
-
-attributes! {
     /// The attributes of [`Op::ExpertMatMul`](crate::Op::ExpertMatMul).
     ExpertMatMul {
         /// How far the operands may be rounded.

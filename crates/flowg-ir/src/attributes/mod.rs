@@ -1,12 +1,14 @@
 //! The attributes of composites: structs that can gain a field without breaking a program or a stored file.
 
+mod attention;
 mod images;
 mod layers;
 
+pub use attention::{AttentionOperands, CachedAttention};
 pub use images::{
     Conv, ConvTranspose, Coordinates, Interpolation, Padding, Pool, PoolOp, Resize, Rounding, WeightLayout, Window,
 };
-pub use layers::{CachedAttention, ExpertMatMul, Fft, GroupNorm, LayerNorm, RmsNorm, Rope};
+pub use layers::{ExpertMatMul, Fft, GroupNorm, LayerNorm, RmsNorm, Rope};
 
 use crate::text::op::{spell_f32, spell_f64};
 use crate::text::scan::Scanner;

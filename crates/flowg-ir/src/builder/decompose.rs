@@ -1,11 +1,8 @@
 //! The one decomposition of each composite.
 
-use super::{Builder, conv, norm, pool, resize};
+use super::{Builder, attention, conv, norm, pool, recurrence, resize};
 use crate::trace::{self, Expr, Tracer};
-use crate::{
-    AtomicOp, BinaryOp, CachedAttention, Combiner, CompareOp, DType, Dim, Error, Op, ReduceOp, Result, Type, UnaryOp,
-    Value,
-};
+use crate::{AtomicOp, BinaryOp, Combiner, CompareOp, DType, Dim, Error, Op, ReduceOp, Result, Type, UnaryOp, Value};
 
 impl Builder<'_> {
     /// Adds the nodes that a composite stands for. A primitive is added as it is.
@@ -30,9 +27,7 @@ impl Builder<'_> {
             (&Op::Sorted { axis, descending }, _) => self.push(Op::Sort { axis, descending }, operands)?[0],
             (Op::ArgMax, &[x]) => self.expand_argmax(x)?,
             (Op::Rope(rope), &[x, cos, sin]) => self.expand_rope(x, cos, sin, rope.interleaved)?,
-            (Op::CachedAttention(attention), &[q, keys, values, sequences, positions]) => {
-                self.expand_attention([q, keys, values, sequences, positions], attention)?
-            }
+            (Op::CachedAttention(cached), _) => self.formula(operands, |x| Ok(attention::attend(x, cached)))?,
             (Op::ExpertMatMul(matmul), &[x, weights, experts]) => {
                 let (chosen, mut shape) = (self.gather(weights, &[experts])?, self.ty(x).shape().to_vec());
                 shape.insert(shape.len() - 1, Dim::from(1));
@@ -43,6 +38,7 @@ impl Builder<'_> {
             (Op::SelectiveScan, &[state, x, decay, b, c, sequences]) => {
                 return self.expand_selective_scan([state, x, decay, b, c, sequences]);
             }
+            (Op::DeltaRule, _) => return self.traced(operands, recurrence::delta_rule),
             (&Op::Atomic(op), [target, rest @ ..]) => return self.expand_atomic(op, *target, rest),
             (Op::Fft(fft), _) => return self.traced(operands, |x| super::fft::transform([x[0], x[1]], fft).into()),
             (Op::Clock, _) => self.literal(0, DType::U32)?,
@@ -188,55 +184,5 @@ impl Builder<'_> {
             parts.push(self.slice(x, 2, &rotated, &width - &rotated)?);
         }
         if let [whole] = parts[..] { Ok(whole) } else { self.concat(&parts, 2) }
-    }
-
-    fn expand_attention(&mut self, operands: [Value; 5], attention: &CachedAttention) -> Result<Value> {
-        let &CachedAttention { precision, window, .. } = attention;
-        let (scale, cap) = (attention.scale.get(), attention.cap.get());
-        let [q, keys, values, sequences, positions] = operands;
-        let ([tokens, heads, width], [_, context, kv_heads, _]) = (self.axes(q), self.axes(keys));
-        let one = Dim::from(1);
-
-        // Each token gets its own view of the cache, [T, Hkv, C, D].
-        let mut view = |cache| {
-            let own = self.gather(cache, &[sequences])?;
-            let own = self.cast(own, DType::F32)?;
-            self.transpose(own, &[0, 2, 1, 3])
-        };
-        let (keys, values) = (view(keys)?, view(values)?);
-        let first = self.literal(0, DType::I32)?;
-        let latest = self.binary(BinaryOp::Max, positions, first)?;
-        let latest = self.reshape(latest, [&tokens, &one, &one, &one])?;
-        let slots = self.iota(Type::new(DType::I32, [&context]), 0)?;
-        let mut visible = self.compare(CompareOp::Le, slots, latest)?;
-        if window > 0 {
-            let (last, window) =
-                (self.dim_value(&context - 1, DType::I32)?, self.literal(window.min(i32::MAX as u32), DType::I32)?);
-            let latest = self.binary(BinaryOp::Min, latest, last)?;
-            let age = self.sub(latest, slots)?;
-            let recent = self.compare(CompareOp::Lt, age, window)?;
-            visible = self.binary(BinaryOp::And, visible, recent)?;
-        }
-
-        let grouped = self.reshape(q, [&tokens, &kv_heads, &heads.floor_div(&kv_heads), &width])?;
-        let scores = self.matmul(grouped, keys, true, precision)?;
-        let scale = self.literal(scale, DType::F32)?;
-        let mut scores = self.mul(scores, scale)?;
-        if cap != 0.0 {
-            let cap = self.literal(cap, DType::F32)?;
-            let shrunk = self.div(scores, cap)?;
-            let bounded = self.unary(UnaryOp::Tanh, shrunk)?;
-            scores = self.mul(bounded, cap)?;
-        }
-        let hidden = self.literal(f32::NEG_INFINITY, DType::F32)?;
-        let scores = self.select(visible, scores, hidden)?;
-        let weights = self.expand_softmax(scores)?;
-
-        // A weight of zero would not hide an infinity or a NaN in a slot that is out of sight.
-        let visible = self.reshape(visible, [&tokens, &one, &context, &one])?;
-        let zero = self.literal(0, DType::F32)?;
-        let values = self.select(visible, values, zero)?;
-        let mixed = self.matmul(weights, values, false, precision)?;
-        self.reshape(mixed, [tokens, heads, width])
     }
 }

@@ -1,5 +1,6 @@
 //! Building functions.
 
+mod attention;
 mod conv;
 mod decompose;
 mod fft;

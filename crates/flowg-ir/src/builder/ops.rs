@@ -257,8 +257,17 @@ impl Builder<'_> {
     /// Advances a state slot by [`Op::SelectiveScan`], and gives `y`. The operands are `x`, `decay`, `b`, `c` and the
     /// sequences.
     pub fn selective_scan(&mut self, slot: StateId, operands: [Value; 5]) -> Result<Value> {
-        let operands = [&[self.state(slot)?], &operands[..]].concat();
-        let results = self.push(Op::SelectiveScan, &operands)?;
+        self.advance(Op::SelectiveScan, slot, &operands)
+    }
+
+    /// The same by [`Op::DeltaRule`], whose last operand is the rate.
+    pub fn delta_rule(&mut self, slot: StateId, operands: [Value; 6]) -> Result<Value> {
+        self.advance(Op::DeltaRule, slot, &operands)
+    }
+
+    fn advance(&mut self, op: Op, slot: StateId, operands: &[Value]) -> Result<Value> {
+        let operands = [&[self.state(slot)?], operands].concat();
+        let results = self.push(op, &operands)?;
         self.assign(slot, results[0]).map(|_| results[1])
     }
 }

@@ -1,7 +1,9 @@
-//! The decomposition of the selective scan. It has no loop, and so takes work quadratic in the tokens.
+//! The decompositions of the recurrences. That of the selective scan has no loop, and so takes work quadratic in the
+//! tokens. That of the delta rule is a loop over them.
 
 use super::Builder;
-use crate::{BinaryOp, CompareOp, DType, Dim, ReduceOp, Result, Type, Value};
+use crate::trace::Expr;
+use crate::{BinaryOp, Combiner, CompareOp, DType, Dim, ReduceOp, Result, Type, Value};
 
 impl Builder<'_> {
     /// `x` with an axis of one at each of these places in the result.
@@ -81,4 +83,29 @@ impl Builder<'_> {
         let added = self.reduce(ReduceOp::Sum, added, 1)?;
         Ok(vec![self.add(old, added)?, y])
     }
+}
+
+pub(super) fn delta_rule<'t>(operands: &[Expr<'t>]) -> Vec<Expr<'t>> {
+    let &[state, x, decay, b, c, sequences, rate] = operands else { unreachable!("the types have been checked") };
+    let (tracer, tokens) = (x.tracer(), x.dim(0));
+    let (zero, nothing) = (tracer.literal(0, DType::I32), tracer.zeros(DType::F32, x.shape()));
+    if tokens.as_const() == Some(0) {
+        return vec![state, nothing];
+    }
+    let iterate = || {
+        let carried @ [token, states, ys] = [zero, state, x].map(|like| tracer.parameter(like.ty()));
+        let [x, sequence] = [x, sequences].map(|operand| operand.gather(&[token]));
+        let [decay, rate] = [decay, rate].map(|operand| operand.gather(&[token]).unsqueeze(1));
+        let [b, c] = [b, c].map(|operand| operand.gather(&[token]).repeat(0, x.dim(0).floor_div(&b.dim(1))));
+        let decay = decay.unsqueeze(2);
+        let faded = decay.ne(0.0).select(decay * states.gather(&[sequence]), 0.0);
+        let change = rate * (x - (faded * b.unsqueeze(1)).sum(2));
+        let own = faded + change.unsqueeze(2) * b.unsqueeze(1);
+        let y = (sequence.ge(0) & sequence.lt(state.dim(0))).select((own * c.unsqueeze(1)).sum(2), 0.0);
+        let (states, ys) =
+            (states.scatter(Combiner::Replace, own, &[sequence]), ys.scatter(Combiner::Replace, y, &[token]));
+        Ok([carried.into(), vec![(token + 1).lt(tokens.clone()), token + 1, states, ys]])
+    };
+    let last = tracer.repeat(iterate, |_| (vec![zero.lt(tokens.clone()), zero, state, nothing], tokens.clone()));
+    last.map_err(|fault| tracer.fail(fault)).map_or_else(|()| vec![state, x], |last| last[1..].into())
 }

@@ -2,7 +2,7 @@
 
 use super::{Checked, float, last, negative, same};
 use crate::error::ensure;
-use crate::{DType, Dim, Type};
+use crate::{AttentionOperands, CachedAttention, DType, Dim, Type};
 
 /// A weight and perhaps a bias, each with `length` floats.
 fn affine(operands: &[&Type], length: &Dim) -> Checked {
@@ -36,22 +36,51 @@ pub(super) fn rope([x, cos, sin]: [&Type; 3]) -> Checked<Type> {
     Ok(x.clone())
 }
 
-pub(super) fn attention([q, keys, values, sequences, positions]: [&Type; 5], cap: f32) -> Checked<Type> {
+fn divides(part: &Dim, whole: &Dim) -> bool {
+    part.as_const() != Some(0) && whole.floor_div(part) * part == *whole
+}
+
+/// A cache of floats, or of `i8` with these scales.
+fn cache(entries: &Type, scales: Option<&Type>) -> Checked {
+    let Some(scales) = scales else {
+        ensure!(entries.dtype().is_float(), "the cache must hold floats, not {entries}");
+        return Ok(());
+    };
+    ensure!(entries.dtype() == DType::I8, "a cache with scales must hold i8, not {entries}");
+    let fits = scales.rank() == 4
+        && scales.shape()[..3] == entries.shape()[..3]
+        && divides(&scales.shape()[3], &entries.shape()[3]);
+    ensure!(fits, "the scales {scales} are not those of blocks of {entries}");
+    float(scales)
+}
+
+pub(super) fn attention(operands: &[&Type], attention: &CachedAttention) -> Checked<Type> {
+    let (cap, count) = (attention.cap.get(), operands.len());
+    let AttentionOperands { queries: q, keys, values, sequences, positions, firsts, sinks, pages, scales } =
+        attention.operands(operands).ok_or_else(|| format!("its attributes do not announce {count} operands"))?;
     ensure!(cap.is_finite() && cap >= 0.0, "the cap is {cap}, not a finite number of zero or more");
     let ([tokens, heads, width], [_, _, kv_heads, kv_width]) = (q.shape(), keys.shape()) else {
         return Err(format!("expected queries [T, H, D] and keys [S, C, Hkv, D], not {q} and {keys}"));
     };
     ensure!(q.dtype() == DType::F32, "queries must be f32, not {q}");
-    for cache in [keys, values] {
-        ensure!(cache.dtype().is_float(), "the cache must hold floats, not {cache}");
-    }
-    ensure!(keys.shape() == values.shape(), "keys {keys} and values {values} differ in shape");
+    let agree = values.rank() == 4 && keys.shape()[..3] == values.shape()[..3];
+    ensure!(agree, "keys {keys} and values {values} differ in shape");
+    cache(keys, scales.map(|scales| scales[0])).and(cache(values, scales.map(|scales| scales[1])))?;
     ensure!(width == kv_width, "queries {q} and keys {keys} differ in head width");
-    let divides = kv_heads.as_const() != Some(0) && heads.floor_div(kv_heads) * kv_heads == *heads;
-    ensure!(divides, "{heads} heads are not a multiple of {kv_heads} key-value heads");
-    let expected = Type::new(DType::I32, [tokens]);
-    ensure!(*sequences == expected && *positions == expected, "sequences and positions must be {expected}");
-    Ok(q.clone())
+    ensure!(divides(kv_heads, heads), "{heads} heads are not a multiple of {kv_heads} key-value heads");
+
+    let ids = Type::new(DType::I32, [tokens]);
+    ensure!(*sequences == ids && *positions == ids, "sequences and positions must be {ids}");
+    ensure!(firsts.is_none_or(|firsts| *firsts == ids), "the first slots must be {ids}");
+    let scores = Type::new(DType::F32, [heads]);
+    ensure!(sinks.is_none_or(|sinks| *sinks == scores), "the sinks must be {scores}");
+    let is_table = |pages: &Type| pages.dtype() == DType::I32 && pages.rank() == 2;
+    ensure!(pages.is_none_or(is_table), "the page table must be a matrix of i32");
+
+    let stored = &values.shape()[3];
+    let read = if attention.value_width == 0 { stored.clone() } else { attention.value_width.into() };
+    ensure!((stored - &read).lower_bound() >= Some(0), "values {values} do not have {read} features");
+    Ok(Type::new(DType::F32, [tokens, heads, &read]))
 }
 
 pub(super) fn expert_matmul([x, weights, experts]: [&Type; 3]) -> Checked<Type> {
@@ -87,7 +116,11 @@ pub(super) fn selective_scan(operands: [&Type; 6]) -> Checked<Vec<Type>> {
     for (index, (given, expected)) in operands.into_iter().zip(&expected).enumerate() {
         ensure!(given == expected, "operand {index} is {given}, expected {expected}");
     }
-    let divides = groups.as_const() != Some(0) && heads.floor_div(groups) * groups == *heads;
-    ensure!(divides, "{heads} heads are not a multiple of {groups} groups");
+    ensure!(divides(groups, heads), "{heads} heads are not a multiple of {groups} groups");
     Ok(vec![state.clone(), x.clone()])
+}
+
+pub(super) fn delta_rule([state, x, decay, b, c, sequences, rate]: [&Type; 7]) -> Checked<Vec<Type>> {
+    ensure!(rate == decay, "the rate is {rate}, and the decay {decay}");
+    selective_scan([state, x, decay, b, c, sequences])
 }

@@ -1,4 +1,4 @@
-//! Matmuls and attention, where nearly all the time goes.
+//! Matmuls, where nearly all the time goes.
 
 use rayon::prelude::*;
 
@@ -10,7 +10,7 @@ use crate::error::ensure;
 const ROWS_PER_TASK: usize = 8;
 
 /// Several partial sums, so that the additions do not wait for one another.
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
     let ((a_chunks, a_tail), (b_chunks, b_tail)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
     let mut sums = [0.0; 4];
     for (a, b) in a_chunks.iter().zip(b_chunks) {
@@ -73,43 +73,6 @@ pub(super) fn expert_matmul(
             (x.read(row * depth..(row + 1) * depth), experts.int(row).clamp(0, count as i128 - 1) as usize);
         for (line, out) in (expert * columns..).zip(out.chunks_exact_mut(4)) {
             write_float(DType::F32, dot(&left, &weights.read(line * depth..(line + 1) * depth)), out);
-        }
-    });
-    Ok(())
-}
-
-pub(super) fn attention(
-    operands: [&View<'_>; 5],
-    [scale, cap]: [f64; 2],
-    window: usize,
-    out: &mut [u8],
-) -> Result<(), String> {
-    let [q, keys, values, sequences, positions] = operands;
-    let &[streams, context, kv_heads, width] = &keys.shape[..] else { unreachable!("the graph is verified") };
-    ensure!(!keys.bytes.is_empty(), "the cache is empty");
-    let group = q.shape[1] / kv_heads;
-    out.par_chunks_mut(group * width * 4).enumerate().for_each(|(index, out)| {
-        let (token, kv_head) = (index / kv_heads, index % kv_heads);
-        let sequence = sequences.int(token).clamp(0, streams as i128 - 1) as usize;
-        let latest = positions.int(token).clamp(0, context as i128 - 1) as usize;
-        let earliest = if window == 0 { 0 } else { (latest + 1).saturating_sub(window) };
-        let capped = |score: f64| if cap == 0.0 { score } else { cap * (score / cap).tanh() };
-        let visible = |cache: &View<'_>| -> Vec<Vec<f64>> {
-            let starts = (earliest..=latest).map(|slot| ((sequence * context + slot) * kv_heads + kv_head) * width);
-            starts.map(|start| cache.read(start..start + width)).collect()
-        };
-        let (keys, values) = (visible(keys), visible(values));
-        let queries = q.read(index * group * width..(index + 1) * group * width);
-        for (query, out) in queries.chunks_exact(width).zip(out.chunks_exact_mut(width * 4)) {
-            let scores: Vec<_> = keys.iter().map(|key| capped(dot(query, key) * scale)).collect();
-            let peak = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            let (mut mixed, mut total) = (vec![0.0; width], 0.0);
-            for (score, value) in scores.iter().zip(&values) {
-                let weight = (score - peak).exp();
-                total += weight;
-                mixed.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
-            }
-            out.chunks_exact_mut(4).zip(mixed).for_each(|(out, sum)| write_float(DType::F32, sum / total, out));
         }
     });
     Ok(())

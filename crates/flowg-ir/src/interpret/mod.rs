@@ -1,6 +1,7 @@
 //! The reference interpreter: naive on purpose, and the oracle for every pass and back end.
 
 mod arithmetic;
+mod attention;
 pub(crate) mod element;
 pub(crate) mod fourier;
 mod indexing;
@@ -15,8 +16,8 @@ use element::{View, zeroed};
 use crate::error::ensure;
 use crate::graph::place;
 use crate::{
-    Bindings, Builder, CachedAttention, Constant, DType, Dim, Error, ErrorKind, FunctionGraph, Module, Node, Op,
-    Result, Tensor, Type, Value, Wire, interrupt,
+    Bindings, Builder, Constant, DType, Dim, Error, ErrorKind, FunctionGraph, Module, Node, Op, Result, Tensor, Type,
+    Value, Wire, interrupt,
 };
 
 /// Runs the functions of a module on the host, one node at a time.
@@ -129,6 +130,17 @@ impl Interpreter {
             ));
         }
         slot.bytes = value.bytes().to_vec();
+        Ok(())
+    }
+
+    /// Gives fixed symbols other values. A state slot that changes its size keeps its first bytes, and gains zeros.
+    pub fn resize(&mut self, sizes: &Bindings) -> Result<()> {
+        let mut resized = Self::new(&self.module, &self.bindings.iter().chain(sizes.iter()).collect())?;
+        for (index, old) in self.slots.iter().enumerate().filter(|(_, old)| !old.bytes.is_empty()) {
+            resized.allocated(index).map_err(|cause| Error::new(ErrorKind::Run, "state", cause))?;
+            resized.slots[index].bytes.iter_mut().zip(&old.bytes).for_each(|(new, old)| *new = *old);
+        }
+        (self.bindings, self.slots) = (resized.bindings, resized.slots);
         Ok(())
     }
 
@@ -293,7 +305,8 @@ impl Interpreter {
             // The decompositions of these copy a cache, a matrix or a state for each token, so they are not used. That of
             // the Fourier transform would round in every pass.
             op if !op.is_primitive()
-                && !matches!(op, Op::CachedAttention(_) | Op::ExpertMatMul(_) | Op::SelectiveScan | Op::Fft(_)) =>
+                && !matches!(op, Op::CachedAttention(_) | Op::ExpertMatMul(_) | Op::Fft(_))
+                && !op.is_recurrence() =>
             {
                 let op = op.map_dims(|dim| dim.substitute(|name| bindings.get(name).map(Dim::from)));
                 self.composite(&op, operands).map_err(|error| error.cause().into())
@@ -421,13 +434,10 @@ fn evaluate(
             indexing::scatter(*combiner, shape, updates, indices, out)
         }
         (Op::MatMul { transpose_b, .. }, [a, b]) => matmul::matmul(a, b, *transpose_b, dtype, out),
-        (Op::CachedAttention(CachedAttention { scale, window, cap, .. }), [q, keys, values, sequences, positions]) => {
-            let factors = [scale, cap].map(|factor| factor.get().into());
-            matmul::attention([q, keys, values, sequences, positions], factors, *window as usize, out)?
-        }
+        (Op::CachedAttention(cached), all) => attention::attend(&all.iter().collect::<Vec<_>>(), cached, out)?,
         (Op::ExpertMatMul(_), [x, weights, experts]) => matmul::expert_matmul(x, weights, experts, out)?,
-        (Op::SelectiveScan, [state, x, decay, b, c, sequences]) => {
-            recurrence::selective_scan([state, x, decay, b, c, sequences], out, &mut more[0])
+        (Op::SelectiveScan | Op::DeltaRule, [state, x, decay, b, c, sequences, rate @ ..]) => {
+            recurrence::advance([state, x, decay, b, c, sequences], rate.first(), out, &mut more[0])
         }
         (Op::Fft(fft), [real, imaginary]) => fourier::transform([real, imaginary], fft.inverse, [out, &mut more[0]]),
         _ => unreachable!("the graph is verified"),

@@ -57,7 +57,9 @@ pub(crate) fn attributes(op: &Op, tables: &Tables<'_>) -> String {
         Op::Resize(attributes) => attributes.spell_fields(),
         Op::Assert(message) => format!("{message:?}"),
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Gather | Op::Assign => String::new(),
-        Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan | Op::Clock | Op::Entropy => String::new(),
+        Op::Softmax | Op::Silu | Op::ArgMax | Op::SelectiveScan | Op::DeltaRule | Op::Clock | Op::Entropy => {
+            String::new()
+        }
     }
 }
 
@@ -130,6 +132,7 @@ pub(crate) fn parse(name: &str, s: &mut Scanner<'_>, module: &Module, declared: 
         "pool" => Op::Pool(Arc::new(Attributes::read_fields(s)?)),
         "resize" => Op::Resize(Arc::new(Attributes::read_fields(s)?)),
         "selective_scan" => Op::SelectiveScan,
+        "delta_rule" => Op::DeltaRule,
         _ => {
             let binary = || name.parse().map(Op::Binary).or_else(|_| name.parse().map(Op::Compare));
             return Ok(name.parse().map(Op::Unary).or_else(|_| binary()).ok());

@@ -1,45 +1,45 @@
 //! Many sequences on one session: they are decoded together, and each starts from what the KV caches already hold.
 
+mod pool;
 mod step;
+mod store;
 
 use flowg_frontends::contract::Size;
-use flowg_ir::Bindings;
-use flowg_runtime::Workload;
+use flowg_ir::{Bindings, StateId};
+use flowg_runtime::{Session, Workload};
 
+use crate::cache::{PAGE, PAGES};
 use crate::entries::sampler::Sampler;
-use crate::entries::{Entry, PENALTIES, kv_caches};
-use crate::model::CHUNK;
-use crate::{Error, LanguageModel, Result, Sampling};
+use crate::entries::{Entry, WRITES};
+use crate::images::longest_run;
+use crate::model::{CHUNK, Graph};
+use crate::{Error, LanguageModel, Prompt, Result, Sampling};
+use pool::Pool;
 pub use step::Output;
+use store::{Rewind, Sequence, Store};
 
 /// The most sequences at once.
 const MAX_SLOTS: usize = 256;
-/// The slots and the context that nobody asked for by size. A lone sequence gets twice that context.
+/// The slots that nobody asked for by number.
 const USUAL_SLOTS: usize = 16;
-const USUAL_CONTEXT: usize = 4096;
-/// What the KV caches of the usual slots may take.
-const USUAL_CACHE_BYTES: i64 = 4 << 30;
-/// A shorter prefix is prefilled again rather than copied.
-const LEAST_SHARED: usize = 16;
+/// The context that nobody asked for by size, where the KV cache cannot grow as it fills.
+const UNPAGED_CONTEXT: usize = 4096;
+/// The pages that an engine starts with.
+const FIRST_PAGES: usize = 4;
+/// How far before the end of a prompt its state is kept. Templates write the start of an answer in one way to ask for it,
+/// and in another once it is history.
+const CHECKPOINT_MARGIN: usize = 16;
 
-/// A place for one sequence. It keeps the last one's tokens, for as long as the KV cache does.
-#[derive(Clone, Default)]
-struct Slot {
-    tokens: Vec<u32>,
-    /// How many of them have gone through the model.
-    fed: usize,
-    job: Option<Job>,
-    /// Only a prompt with the same salt may start from these tokens.
-    salt: Vec<u8>,
-    /// When it was last started.
-    arrival: u64,
-}
-
-#[derive(Clone, Copy)]
+/// A running sequence.
+#[derive(Clone)]
 struct Job {
+    sequence: Sequence,
     sampling: Sampling,
     prompt: usize,
     limit: usize,
+    /// The position at which its state is yet to be kept.
+    checkpoint: Option<usize>,
+    arrival: u64,
 }
 
 /// A sequence that [`Engine::start`] took.
@@ -78,25 +78,67 @@ pub struct Engine {
     workload: Workload,
     context: usize,
     entries: Vec<Entry>,
-    slots: Vec<Slot>,
-    /// Prefixes that the next step copies first: from which slot, to which, and the positions.
-    copies: Vec<(usize, usize, std::ops::Range<usize>)>,
+    slots: Vec<Option<Job>>,
+    store: Store,
+    takes_checkpoints: bool,
     arrivals: u64,
 }
 
+/// What an engine is made for.
+#[derive(Clone, Copy)]
+struct Demand {
+    slots: usize,
+    context: usize,
+    /// The most tokens of all prompts together.
+    longest: usize,
+    /// Whether the work is known, so that all its memory is set aside at once.
+    is_known: bool,
+}
+
+/// The pools for a demand, of the state that `graph` keeps. Of a compiled model, nothing can be copied or resized.
+fn store(model: &LanguageModel, graph: Option<&Graph>, demand: Demand) -> Store {
+    let bytes = |slots: &[StateId]| {
+        let sizes = [(Size::Sequences.name(), 1), (PAGES, 1), (Size::Context.name(), demand.context as i64)];
+        let types = graph.into_iter().flat_map(|graph| slots.iter().map(|&slot| graph.module.state(slot).ty()));
+        let each = types.map(|ty| (ty.elements() * ty.dtype().bytes() as i64).eval(&Bindings::from_iter(sizes)));
+        each.fold(0, |sum: u64, bytes| sum.saturating_add(bytes.map_or(u64::MAX, |bytes| bytes as u64)))
+    };
+    let (kept, (least, most)) = (graph.map(|graph| graph.kept.clone()), model.bounds(Size::Sequences));
+    let is_open = kept.as_ref().is_some_and(|kept| !kept.has_others);
+    let (kept, grows) = (kept.unwrap_or_default(), is_open && !demand.is_known);
+    let rewind = match kept.ring {
+        _ if model.is_recurrent() => Rewind::Never,
+        Some(ring) => Rewind::Within { ring, room: longest_run(model.contract()) },
+        None => Rewind::Freely,
+    };
+    let (has_state, most_retained) =
+        (!is_open || !kept.own.is_empty(), if grows { 2 * demand.slots } else { demand.slots });
+    let rows = if grows && has_state { (demand.slots + most_retained).min(most) } else { demand.slots }.max(least);
+    let all_pages = demand.context.div_ceil(PAGE) * demand.slots;
+    let pages = match grows {
+        true => [FIRST_PAGES.min(all_pages), i32::MAX as usize / PAGE],
+        false => [all_pages; 2],
+    };
+    Store {
+        rows: Pool::new(bytes(&kept.own), if grows { least } else { rows }, rows),
+        pages: kept.table.map(|_| Pool::new(bytes(&kept.paged), pages[0], pages[1])),
+        rewind,
+        has_state,
+        copies_state: has_state && grows && rows > demand.slots,
+        retained: Default::default(),
+        most_retained,
+    }
+}
+
 impl Engine {
-    /// An engine for so many sequences at once, or by default for up to 16, as far as their KV caches fit in 4 GiB. Unless
-    /// the model has a [context](LanguageModel::with_context), each gets 4,096 tokens, or a single one 8,192.
+    /// An engine for so many sequences at once, or by default for 16. Unless the model has been given a
+    /// [context](LanguageModel::with_context), each may grow to the length that it was trained for: the KV cache grows as
+    /// it fills. Where it cannot, as in a model that is compiled already, each gets 4,096 tokens, or a single one 8,192.
     pub fn new(model: &LanguageModel, slots: Option<usize>) -> Result<Self> {
-        let context = model.context(if slots == Some(1) { 2 * USUAL_CONTEXT } else { USUAL_CONTEXT });
-        let slots = slots.unwrap_or_else(|| {
-            let sizes = Bindings::from_iter([(Size::Sequences.name(), 1), (Size::Context.name(), context as i64)]);
-            let states = model.model().module().into_iter().flat_map(|module| module.states());
-            let bytes = states.map(|state| (state.ty().elements() * state.ty().dtype().bytes() as i64).eval(&sizes));
-            let each = bytes.fold(1, |sum: i64, bytes| sum.saturating_add(bytes.unwrap_or(i64::MAX)));
-            ((USUAL_CACHE_BYTES / each) as usize).clamp(1, USUAL_SLOTS.min(model.bounds(Size::Sequences).1))
-        });
-        Self::with(model, [slots, context, CHUNK], Entry::for_one_slot().collect())
+        let slots = slots.unwrap_or(USUAL_SLOTS.min(model.bounds(Size::Sequences).1));
+        let unpaged = if slots == 1 { 2 * UNPAGED_CONTEXT } else { UNPAGED_CONTEXT };
+        let context = model.context(if model.has_plain_caches() { usize::MAX } else { unpaged });
+        Self::with(model, Demand { slots, context, longest: CHUNK, is_known: false }, Entry::for_one_slot().collect())
     }
 
     /// An engine that loads no more than these sequences need. `longest` bounds the tokens of all their prompts.
@@ -105,38 +147,33 @@ impl Engine {
         [slots, context, longest]: [usize; 3],
         sampling: &Sampling,
     ) -> Result<Self> {
-        let penalize = sampling.penalizes().then_some(Entry::Penalize);
-        Self::with(
-            model,
-            [slots, context, longest],
-            [Entry::Prefill, Entry::Decode(1), Entry::Sample(Sampler::of(sampling))]
-                .into_iter()
-                .chain(penalize)
-                .collect(),
-        )
+        let mut entries = vec![Entry::Prefill, Entry::Decode(1), Entry::Sample(Sampler::of(sampling))];
+        entries.extend(sampling.penalizes().then_some(Entry::Penalize));
+        Self::with(model, Demand { slots, context, longest, is_known: true }, entries)
     }
 
-    fn with(model: &LanguageModel, [slots, context, longest]: [usize; 3], mut entries: Vec<Entry>) -> Result<Self> {
+    fn with(model: &LanguageModel, demand: Demand, mut entries: Vec<Entry>) -> Result<Self> {
+        let Demand { slots, context, longest, is_known } = demand;
         if !(1..=MAX_SLOTS).contains(&slots) {
             return Err(Error::Input(format!("{slots} sequences at once are out of range: 1 to {MAX_SLOTS}")));
         }
-        match model.model().module() {
-            Some(module) if slots > 1 => {
-                entries
-                    .extend(Entry::BATCHES[1..].iter().copied().filter(|batch| batch / 2 < slots).map(Entry::Decode));
-                entries.extend((!model.is_recurrent() && !kv_caches(module).is_empty()).then_some(Entry::Share));
-            }
-            None if !model.model().functions().iter().any(|name| *name == Entry::Prefill.name()) => {
-                return Err(model.refusal("it was compiled without the entries that sample; compile it again"));
-            }
-            _ => {}
+        let graph = model.graph_for(context, slots > 1 || !is_known)?;
+        if graph.is_some() {
+            entries.extend(Entry::BATCHES[1..].iter().copied().filter(|batch| batch / 2 < slots).map(Entry::Decode));
+        } else if !model.model().functions().iter().any(|name| *name == Entry::Prefill.name()) {
+            return Err(model.refusal("it was compiled without the entries that sample; compile it again"));
         }
-        let workload = entries.iter().fold(model.workload_of(&entries, slots, context)?, |workload, entry| {
-            let sizes = [(Size::Tokens.name(), longest.min(CHUNK)), (Size::Wanted.name(), slots), (PENALTIES, CHUNK)];
-            workload.expect(entry.name(), Bindings::from_iter(sizes.map(|(symbol, size)| (symbol, size as i64))))
-        });
-        let slots = vec![Slot::default(); slots];
-        Ok(Self { model: model.clone(), workload, context, entries, slots, copies: vec![], arrivals: 0 })
+        let store = store(model, graph.as_ref(), demand);
+        entries.extend(store.pages.iter().flat_map(|_| [Entry::MapPages, Entry::CopyPage]));
+        entries.extend(store.copies_state.then_some(Entry::CopyState));
+
+        let mut workload = model.workload_of(graph.as_ref(), &entries, context)?;
+        workload = store.sizes().iter().fold(workload, |workload, (symbol, size)| workload.fix(symbol, size));
+        let sizes = [(Size::Tokens.name(), longest.min(CHUNK)), (Size::Wanted.name(), slots), (WRITES, CHUNK)];
+        let sizes = Bindings::from_iter(sizes.map(|(symbol, size)| (symbol, size as i64)));
+        workload = entries.iter().fold(workload, |workload, entry| workload.expect(entry.name(), sizes.clone()));
+        let (slots, takes_checkpoints) = (vec![None; slots], store.copies_state && store.rewind != Rewind::Freely);
+        Ok(Self { model: model.clone(), workload, context, entries, slots, store, takes_checkpoints, arrivals: 0 })
     }
 
     /// What to load for it. It must then be the only user of that one session.
@@ -156,15 +193,7 @@ impl Engine {
 
     /// How many it is running.
     pub fn running(&self) -> usize {
-        self.slots.iter().filter(|slot| slot.job.is_some()).count()
-    }
-
-    /// How much of `prompt` a slot holds. The last token is always run again, for its logits.
-    fn known(&self, slot: &Slot, prompt: &[u32]) -> usize {
-        let common =
-            slot.tokens[..slot.fed].iter().zip(&prompt[..prompt.len() - 1]).take_while(|(a, b)| a == b).count();
-        // A state cannot be wound back.
-        if self.model.is_recurrent() && common < slot.fed { 0 } else { common }
+        self.slots.iter().flatten().count()
     }
 
     /// Checks a prompt and gives it a free slot. At least one token and at most `limit` will follow it.
@@ -174,42 +203,46 @@ impl Engine {
 
     /// The same for one of several parties. It shares cached prefixes only with prompts that have the same `salt`.
     pub fn start_salted(&mut self, prompt: &[u32], limit: usize, sampling: Sampling, salt: &[u8]) -> Result<Started> {
-        self.model.check(prompt, self.context)?;
-        sampling.check()?;
-        let known: Vec<_> =
-            self.slots.iter().map(|slot| if slot.salt == salt { self.known(slot, prompt) } else { 0 }).collect();
-        // A slot whose text this continues is taken over. Any other keeps its text for as long as possible.
-        let merit = |&(number, slot): &(usize, &Slot)| {
-            let continues = match self.entries.contains(&Entry::Share) {
-                true => slot.fed < known[number] + LEAST_SHARED.min(known[number]),
-                false => 2 * known[number] > slot.fed || known[number] >= LEAST_SHARED,
-            };
-            (if continues { known[number] } else { 0 }, std::cmp::Reverse(slot.arrival))
-        };
-        let free = self.slots.iter().enumerate().filter(|(_, slot)| slot.job.is_none());
-        let (slot, _) = free.max_by_key(merit).ok_or_else(|| Error::Input("every slot is in use".into()))?;
+        self.start_prompt(prompt.into(), limit, sampling, salt)
+    }
 
-        let (donor, mut reused) = ((0..known.len()).max_by_key(|&number| known[number]).unwrap_or(slot), known[slot]);
-        if self.entries.contains(&Entry::Share) && known[donor] >= reused + LEAST_SHARED {
-            self.copies.push((donor, slot, reused..known[donor]));
-            reused = known[donor];
-        }
+    /// The same for a prompt that may hold images.
+    pub fn start_prompt(&mut self, prompt: Prompt, limit: usize, sampling: Sampling, salt: &[u8]) -> Result<Started> {
+        prompt.check(&self.model, self.context)?;
+        sampling.check()?;
+        let slot =
+            self.slots.iter().position(Option::is_none).ok_or_else(|| Error::Input("every slot is in use".into()))?;
+        let (length, checkpoint) =
+            (prompt.tokens.len(), prompt.boundary(prompt.tokens.len().saturating_sub(CHECKPOINT_MARGIN)));
+        let sequence = self.store.start(prompt, salt, self.slots.iter().flatten().map(|job| &job.sequence));
+        let reused = sequence.fed;
+        // A ring that has not wrapped can be wound back to any place.
+        let could_wrap =
+            !matches!(self.store.rewind, Rewind::Within { ring, .. } if length.saturating_add(limit) <= ring);
+        let checkpoint =
+            (self.takes_checkpoints && could_wrap && checkpoint >= reused + CHECKPOINT_MARGIN).then_some(checkpoint);
         // The last token is never fed back, so it needs no position.
-        let limit = limit.clamp(1, self.context - prompt.len() + 1);
+        let limit = limit.clamp(1, self.context - length + 1);
         self.arrivals += 1;
-        let job = Some(Job { sampling, prompt: prompt.len(), limit });
-        self.slots[slot] = Slot { tokens: prompt.into(), fed: reused, job, salt: salt.into(), arrival: self.arrivals };
+        self.slots[slot] = Some(Job { sequence, sampling, prompt: length, limit, checkpoint, arrival: self.arrivals });
         Ok(Started { slot, reused, limit })
     }
 
-    /// Frees a slot before its limit. Its tokens stay there to be reused.
+    /// Frees a slot before its limit. Its tokens are kept to be reused.
     pub fn stop(&mut self, slot: usize) {
-        self.slots.get_mut(slot).into_iter().for_each(|slot| slot.job = None);
+        if let Some(job) = self.slots.get_mut(slot).and_then(Option::take) {
+            self.store.retain(job.sequence);
+        }
     }
 
-    /// Stops every sequence, and forgets what the slots hold.
+    /// If no sequence is running, forgets those that were kept, and gives their memory back to the device.
+    pub fn release(&mut self, session: &mut dyn Session) -> Result<()> {
+        if self.running() == 0 { self.store.shrink(session) } else { Ok(()) }
+    }
+
+    /// Stops every sequence, and forgets those that were kept.
     pub(crate) fn clear(&mut self) {
-        self.slots.fill(Slot::default());
-        self.copies.clear();
+        self.slots.fill(None);
+        self.store.clear();
     }
 }

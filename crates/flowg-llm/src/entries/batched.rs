@@ -2,19 +2,49 @@
 //! them, so the logits never leave the device.
 
 use flowg_frontends::contract::{Contract, Inputs, Size};
-use flowg_ir::{Builder, Combiner, DType, Dim, Module, Result, StateId, Symbol, Type};
+use flowg_ir::{Builder, Combiner, DType, Dim, FunctionGraph, Module, Op, Result, StateId, Symbol, Type};
 
-use super::{PENALTIES, Source, id_inputs, ids};
+use super::{Source, WRITES, further_inputs, id_inputs, ids};
+use crate::cache::PAGES;
 
-/// The state slots that hold something for each position of each sequence.
-pub(crate) fn kv_caches(module: &Module) -> Vec<StateId> {
-    let leading = [Size::Sequences, Size::Context].map(Size::dim);
-    module.state_ids().filter(|&id| module.state(id).ty().shape().starts_with(&leading)).collect()
+/// The state slots in which a `forward` keeps what it knows of sequences.
+#[derive(Clone, Default)]
+pub(crate) struct Kept {
+    /// Those whose first axis is the pages, and the table of those.
+    pub(crate) paged: Vec<StateId>,
+    pub(crate) table: Option<StateId>,
+    /// Those whose first axis has some rows for each sequence.
+    pub(crate) own: Vec<StateId>,
+    /// Whether any other has a size that depends on the number of sequences.
+    pub(crate) has_others: bool,
+    /// The length of the shortest ring.
+    pub(crate) ring: Option<usize>,
+}
+
+impl Kept {
+    pub(crate) fn of(module: &Module, forward: &FunctionGraph, table: Option<StateId>, ring: Option<usize>) -> Self {
+        let (mut kept, sequences) = (Self { table, ring, ..Self::default() }, Size::Sequences.dim());
+        let slots =
+            forward.nodes().iter().filter_map(|node| if let Op::State(slot) = node.op() { Some(*slot) } else { None });
+        for slot in slots.filter(|&slot| Some(slot) != table) {
+            let Some((first, rest)) = module.state(slot).ty().shape().split_first() else { continue };
+            let depends = |dim: &Dim| dim.symbols().contains(Size::Sequences.name());
+            let rows = first.substitute(|name| (name == Size::Sequences.name()).then(|| 1.into()));
+            if *first == Dim::symbol(PAGES) {
+                kept.paged.push(slot);
+            } else if rows.as_const().is_some() && *first == &sequences * &rows && !rest.iter().any(depends) {
+                kept.own.push(slot);
+            } else {
+                kept.has_others |= depends(first) || rest.iter().any(depends);
+            }
+        }
+        kept
+    }
 }
 
 /// Adds the state slot of the logits, and the symbol that the entries need.
 pub(super) fn declare(module: &mut Module, contract: Contract) -> Result<StateId> {
-    module.add_symbol(Symbol::new(PENALTIES, 1, None)?)?;
+    module.add_symbol(Symbol::new(WRITES, 1, None)?)?;
     Ok(module.add_state("logits", Type::new(DType::F32, [Size::Sequences.dim(), contract.vocabulary.into()])))
 }
 
@@ -24,16 +54,34 @@ pub(super) fn advance(b: &mut Builder, source: &Source, logits: StateId, batch: 
     let [tokens, positions, sequences] = id_inputs(b, ["tokens", "positions", "sequences"], &count);
     let wanted = if batch.is_some() { b.iota(ids(&count), 0)? } else { b.input("wanted", ids(Size::Wanted.dim())) };
     let rows = b.gather(sequences, &[wanted])?;
-    let new = source.call(b, Inputs::new(tokens, positions, sequences, wanted))?.logits;
+    let mut inputs = Inputs::new(tokens, positions, sequences, wanted);
+    match batch {
+        _ if !source.contract.takes_images => {}
+        Some(_) => inputs.coordinates = Some(b.input("coordinates", Type::new(DType::I32, [count, 3.into()]))),
+        None => further_inputs(b, source.contract, &mut inputs),
+    }
+    let new = source.call(b, inputs)?.logits;
     b.scatter_state(Combiner::Replace, logits, new, &[rows]).map(drop)
 }
 
-pub(super) fn share(b: &mut Builder) -> Result<()> {
-    let [from, to, positions] = id_inputs(b, ["from", "to", "positions"], &Size::Tokens.dim());
-    for slot in kv_caches(b.module()) {
-        let cache = b.state(slot)?;
-        let entries = b.gather(cache, &[from, positions])?;
-        b.scatter_state(Combiner::Replace, slot, entries, &[to, positions])?;
+pub(super) fn map_pages(b: &mut Builder, table: StateId) -> Result<()> {
+    let [sequences, numbers, pages] = id_inputs(b, ["sequences", "numbers", "pages"], &Dim::symbol(WRITES));
+    b.scatter_state(Combiner::Replace, table, pages, &[sequences, numbers]).map(drop)
+}
+
+/// Copies one of the `parts` of each slot's first axis over another.
+pub(super) fn copy(b: &mut Builder, slots: &[StateId], parts: &Dim) -> Result<()> {
+    let ends = id_inputs(b, ["from", "to"], &1.into());
+    for &slot in slots {
+        b.set_origin(b.module().state(slot).name().to_owned());
+        let count =
+            b.module().state(slot).ty().shape()[0].substitute(|name| parts.symbols().contains(name).then(|| 1.into()));
+        let rows = b.traced(&ends, |ends| {
+            Vec::from_iter(ends.iter().map(|&end| end * count.clone() + end.tracer().count(&count, 0, 1)))
+        })?;
+        let state = b.state(slot)?;
+        let copied = b.gather(state, &[rows[0]])?;
+        b.scatter_state(Combiner::Replace, slot, copied, &[rows[1]])?;
     }
     Ok(())
 }

@@ -7,14 +7,14 @@ mod batched;
 pub(crate) mod sampler;
 mod single;
 
-use flowg_frontends::contract::{Contract, Inputs, Outputs};
+use flowg_frontends::contract::{Contract, Inputs, Outputs, Size};
 use flowg_ir::{Builder, CompareOp, DType, Dim, FunctionGraph, Module, Result, StateId, Type, UnaryOp, Value};
 
-pub(crate) use batched::kv_caches;
+pub(crate) use batched::Kept;
 use sampler::Sampler;
 
-/// The symbol for the number of penalties in a run.
-pub(crate) const PENALTIES: &str = "W";
+/// The symbol for the number of penalties, or of writes to the page table, in a run.
+pub(crate) const WRITES: &str = "W";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Entry {
@@ -28,14 +28,18 @@ pub(crate) enum Entry {
     Prompt,
     /// `() -> token[1]`, which it leaves for itself.
     Greedy,
-    /// `(tokens[T], positions[T], embeddings[T, W]) -> rows[T, _]`, with embeddings if the model takes them.
+    /// `(tokens[T], positions[T], ...) -> rows[T, _]`, with the further inputs of the model's contract.
     Pass(Rows),
-    /// `(tokens[T], positions[T], sequences[T], wanted[O])`
+    /// `(tokens[T], positions[T], sequences[T], wanted[O])`, and those further inputs if it takes images.
     Prefill,
-    /// `(tokens[N], positions[N], sequences[N])`. A sequence of -1 fills a place.
+    /// `(tokens[N], positions[N], sequences[N])`, and coordinates if it takes images. A sequence of -1 fills a place.
     Decode(usize),
-    /// `(from[T], to[T], positions[T])`: copies entries of the KV cache from one sequence to another.
-    Share,
+    /// `(sequences[W], numbers[W], pages[W])`: writes the page table.
+    MapPages,
+    /// `(from[1], to[1])`: copies a page.
+    CopyPage,
+    /// `(from[1], to[1])`: copies all that a sequence keeps outside pages.
+    CopyState,
     /// `(sequences[W], tokens[W], factors[W], offsets[W])`
     Penalize,
     Sample(Sampler),
@@ -76,7 +80,9 @@ impl Entry {
                 ["decode_1", "decode_2", "decode_4", "decode_8", "decode_16", "decode_32", "decode_64"]
                     [batch.ilog2() as usize]
             }
-            Self::Share => "share",
+            Self::MapPages => "map_pages",
+            Self::CopyPage => "copy_page",
+            Self::CopyState => "copy_state",
             Self::Penalize => "penalize",
             Self::Sample(sampler) => sampler.name(),
         }
@@ -102,6 +108,7 @@ pub(crate) fn derive(
     module: &Module,
     contract: Contract,
     forward: &FunctionGraph,
+    kept: &Kept,
     entries: &[Entry],
 ) -> Result<Module> {
     let mut module = module.clone();
@@ -119,7 +126,9 @@ pub(crate) fn derive(
             Entry::Pass(rows) => single::pass(&mut b, &source, rows),
             Entry::Prefill => batched::advance(&mut b, &source, logits(), None),
             Entry::Decode(batch) => batched::advance(&mut b, &source, logits(), Some(batch)),
-            Entry::Share => batched::share(&mut b),
+            Entry::MapPages => batched::map_pages(&mut b, kept.table.expect("only an engine with pages maps them")),
+            Entry::CopyPage => batched::copy(&mut b, &kept.paged, &Dim::symbol(crate::cache::PAGES)),
+            Entry::CopyState => batched::copy(&mut b, &kept.own, &Size::Sequences.dim()),
             Entry::Penalize => sampler::penalize(&mut b, logits()),
             Entry::Sample(sampler) => sampler::choose(&mut b, sampler, logits()),
         }?;
@@ -135,6 +144,16 @@ fn ids(count: impl Into<Dim>) -> Type {
 
 fn id_inputs<const N: usize>(b: &mut Builder, names: [&str; N], count: &Dim) -> [Value; N] {
     names.map(|name| b.input(name, ids(count)))
+}
+
+/// Adds the inputs that a contract has after the token ids.
+fn further_inputs(b: &mut Builder, contract: Contract, inputs: &mut Inputs) {
+    let rows = |dtype, width: usize| Type::new(dtype, [Size::Tokens.dim(), width.into()]);
+    inputs.embeddings = contract.embedding_width.map(|width| b.input("embeddings", rows(DType::F32, width)));
+    if contract.takes_images {
+        inputs.coordinates = Some(b.input("coordinates", rows(DType::I32, 3)));
+        inputs.horizons = Some(b.input("horizons", ids(Size::Tokens.dim())));
+    }
 }
 
 /// Each token, or -1 if the logit beside it is not finite.

@@ -10,7 +10,7 @@ use flowg_ir::CompareOp::{Eq, Le, Lt};
 use flowg_ir::DType::{F32, I32, U32};
 use flowg_ir::{BinaryOp, Builder, Combiner, CompareOp, Dim, ReduceOp, Result, Scalar, StateId, Type, UnaryOp, Value};
 
-use super::{PENALTIES, finite_or_none, ids};
+use super::{WRITES, finite_or_none, ids};
 use crate::Sampling;
 
 /// The largest top-k that needs no sort of the whole vocabulary.
@@ -180,7 +180,7 @@ pub(super) fn choose(b: &mut Builder, sampler: Sampler, slot: StateId) -> Result
 
 /// Divides each named logit by its factor if it is positive and multiplies it otherwise, then takes off its offset.
 pub(super) fn penalize(b: &mut Builder, slot: StateId) -> Result<()> {
-    let mut input = |name, dtype| b.input(name, Type::new(dtype, [Dim::symbol(PENALTIES)]));
+    let mut input = |name, dtype| b.input(name, Type::new(dtype, [Dim::symbol(WRITES)]));
     let (places, factors, offsets) =
         ([input("sequences", I32), input("tokens", I32)], input("factors", F32), input("offsets", F32));
     let all = b.state(slot)?;

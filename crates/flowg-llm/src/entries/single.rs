@@ -1,9 +1,9 @@
 //! The entries for a single sequence.
 
 use flowg_frontends::contract::{Inputs, Size};
-use flowg_ir::{Builder, Constant, DType, Dim, Result, Tensor, Type, Value};
+use flowg_ir::{Builder, Constant, DType, Dim, Result, Tensor, Value};
 
-use super::{Entry, Rows, Source, finite_or_none, id_inputs, ids};
+use super::{Entry, Rows, Source, finite_or_none, further_inputs, id_inputs, ids};
 
 /// The inputs for tokens of sequence 0.
 fn inputs(b: &mut Builder, tokens: Value, positions: Value, wanted: Value) -> Result<Inputs> {
@@ -32,11 +32,9 @@ pub(super) fn logits(b: &mut Builder, source: &Source, entry: Entry) -> Result<(
 pub(super) fn pass(b: &mut Builder, source: &Source, rows: Rows) -> Result<()> {
     let count = Size::Tokens.dim();
     let [tokens, positions] = id_inputs(b, ["tokens", "positions"], &count);
-    let of_width = |width: usize| Type::new(DType::F32, [count.clone(), width.into()]);
-    let embeddings = source.contract.embedding_width.map(|width| b.input("embeddings", of_width(width)));
     let wanted = b.iota(ids(&count), 0)?;
     let mut inputs = inputs(b, tokens, positions, wanted)?;
-    inputs.embeddings = embeddings;
+    further_inputs(b, source.contract, &mut inputs);
     let outputs = source.call(b, inputs)?;
     match rows {
         Rows::Logits => b.output("logits", outputs.logits),

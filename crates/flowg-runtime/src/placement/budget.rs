@@ -64,6 +64,12 @@ impl Session for Budgeted {
         self.inner.receipt()
     }
 
+    fn resize(&mut self, sizes: &Bindings) -> Result<()> {
+        self.inner.resize(sizes)?;
+        self.fixed = self.fixed.iter().chain(sizes.iter()).collect();
+        Ok(())
+    }
+
     fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
         self.inner.read_state(slot)
     }

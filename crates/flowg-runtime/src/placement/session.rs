@@ -101,6 +101,15 @@ impl Session for Staged {
         }
     }
 
+    fn resize(&mut self, sizes: &Bindings) -> Result<()> {
+        let (former, outcome) = (self.fixed.clone(), self.each().try_for_each(|session| session.resize(sizes)));
+        match outcome {
+            Ok(()) => self.fixed = former.iter().chain(sizes.iter()).collect(),
+            Err(_) => self.each().for_each(|session| _ = session.resize(&former)),
+        }
+        outcome
+    }
+
     fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
         self.owner(slot, |session| session.read_state(slot))
     }

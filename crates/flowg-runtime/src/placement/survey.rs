@@ -24,7 +24,9 @@ fn can_move(node: &Node, is_inner: bool) -> bool {
         }
         Gather | Scatter(_) | Reduce { .. } | Scan { .. } | Sort { .. } | Sorted { .. } | MatMul { .. } => true,
         RmsNorm { .. } | Softmax | Silu | ArgMax | Rope { .. } | CachedAttention { .. } | ExpertMatMul { .. } => true,
-        SelectiveScan | If(_) | While { .. } | Map { .. } | Atomic(_) | Custom(_) | Fft(_) | Assert(_) => true,
+        SelectiveScan | DeltaRule | If(_) | While { .. } | Map { .. } | Atomic(_) | Custom(_) | Fft(_) | Assert(_) => {
+            true
+        }
         Conv(_) | ConvTranspose(_) | Pool(_) | Resize(_) | LayerNorm(_) | GroupNorm(_) => true,
         _ => false,
     };

@@ -84,6 +84,10 @@ impl Session for Witness<'_> {
         self.inner.receipt()
     }
 
+    fn resize(&mut self, sizes: &flowg_ir::Bindings) -> Result<()> {
+        self.inner.resize(sizes)
+    }
+
     fn read_state(&mut self, slot: &str) -> Result<Vec<u8>> {
         self.inner.read_state(slot)
     }

@@ -73,6 +73,24 @@ impl Evaluator {
         Ok(self.chains.get_or_make(is_wanted, evaluate)?.1.clone())
     }
 
+    /// The fixed symbols, with some of them changed.
+    pub(crate) fn fixed_with(&self, sizes: &Bindings) -> Result<Bindings> {
+        let fixed = self.fixed.iter().chain(sizes.iter()).collect();
+        check::bindings(self.executable.plan(), &fixed).map(|()| fixed)
+    }
+
+    /// Refuses values of the fixed symbols for which a recent run would be refused.
+    pub(crate) fn try_out(&self, fixed: &Bindings) -> Result<()> {
+        self.chains.0.iter().try_for_each(|(own, chain)| {
+            let all = own.iter().chain(fixed.iter()).collect();
+            BoundEntry::new(self.executable.plan(), chain.entry, &all, chain.residence.clone(), &self.limits).map(drop)
+        })
+    }
+
+    pub(crate) fn fix(&mut self, fixed: Bindings) {
+        (self.fixed, self.chains) = (fixed, Recent::new());
+    }
+
     /// The kernel of each of a chain's launches.
     pub(crate) fn kernels<'a>(&'a self, chain: &'a BoundEntry) -> impl Iterator<Item = usize> + 'a {
         let steps = &self.executable.plan().entries[chain.entry].steps;

@@ -27,15 +27,20 @@ impl Layout {
     /// Packs `(buffer, bytes)` in order. A block passes `block_bytes` only to hold a single larger buffer.
     pub(crate) fn new(buffers: impl IntoIterator<Item = (usize, u64)>, block_bytes: u64) -> Self {
         let mut layout = Self::default();
-        for (buffer, bytes) in buffers {
-            if layout.blocks.last().is_none_or(|used| used.saturating_add(padded(bytes)) > block_bytes) {
-                layout.blocks.push(0);
-            }
-            let block = layout.blocks.len() - 1;
-            layout.places.push(Place { buffer, block, offset: layout.blocks[block], bytes });
-            layout.blocks[block] += padded(bytes);
-        }
+        layout.extend(buffers, block_bytes);
         layout
+    }
+
+    /// Packs more buffers.
+    pub(crate) fn extend(&mut self, buffers: impl IntoIterator<Item = (usize, u64)>, block_bytes: u64) {
+        for (buffer, bytes) in buffers {
+            if self.blocks.last().is_none_or(|used| used.saturating_add(padded(bytes)) > block_bytes) {
+                self.blocks.push(0);
+            }
+            let block = self.blocks.len() - 1;
+            self.places.push(Place { buffer, block, offset: self.blocks[block], bytes });
+            self.blocks[block] += padded(bytes);
+        }
     }
 }
 

@@ -129,6 +129,23 @@ impl Machine {
         Ok(())
     }
 
+    /// Gives fixed symbols other values, after the runs already submitted. A state slot that changes its size keeps its
+    /// first bytes, and gains zeros. After a failure the symbols have their former values.
+    pub fn resize(&mut self, sizes: &Bindings) -> Result<()> {
+        let fixed = self.evaluator.fixed_with(sizes)?;
+        let changes = self.regions.plan_resize(self.evaluator.executable.plan(), &fixed)?;
+        self.evaluator.try_out(&fixed)?;
+        self.forget_recordings()?;
+        let plan = self.evaluator.executable.plan();
+        // Only slots that shrink lose anything, so they go last, and stay as they are if that fails.
+        let (growing, shrinking): (Vec<_>, Vec<_>) =
+            changes.into_iter().partition(|&(buffer, bytes)| bytes > self.regions.bytes_of(buffer));
+        growing.into_iter().try_for_each(|(buffer, bytes)| self.regions.resize(plan, buffer, bytes))?;
+        shrinking.into_iter().for_each(|(buffer, bytes)| _ = self.regions.resize(plan, buffer, bytes));
+        self.evaluator.fix(fixed);
+        Ok(())
+    }
+
     /// Queues a run behind those already submitted, as one submit. It waits only if eight runs are in flight, if
     /// working memory has to grow, or if the entry has a loop, which may need more submits before any other run.
     pub fn submit(&mut self, entry: &str, inputs: &[Tensor], bindings: &Bindings) -> Result<Ticket> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use flowg_compile::{Plan, Region};
 use flowg_ir::Bindings;
 
-use super::layout::Layout;
+use super::layout::{Layout, padded};
 use super::memory::{allocate, check_budget};
 use super::{check, state};
 use crate::error::Result;
@@ -14,6 +14,9 @@ use crate::hal::{Block, Command, Driver, Limits, Memory, Recorded, Span};
 
 /// The regions whose sizes are fixed at load.
 const FIXED: [Region; 4] = [Region::Heap, Region::Globals, Region::Control, Region::Metrics];
+
+/// From this size on, a state slot that may be resized has an allocation of its own, so that it can be freed.
+const ALONE_BYTES: u64 = 1 << 20;
 
 fn memory_of(region: Region, limits: &Limits) -> Memory {
     match region {
@@ -62,7 +65,10 @@ impl Regions {
             let sizes = buffers.map(|(index, buffer)| {
                 Ok((index, check::value(&buffer.bytes, bindings, u64::MAX, &buffer.name, "the size")?))
             });
-            layouts.push(Layout::new(sizes.collect::<Result<Vec<_>>>()?, limits.block_bytes));
+            let is_alone =
+                |&(index, bytes): &(usize, u64)| bytes >= ALONE_BYTES && plan.buffers[index].bytes.as_const().is_none();
+            let (alone, packed): (Vec<_>, Vec<_>) = sizes.collect::<Result<Vec<_>>>()?.into_iter().partition(is_alone);
+            layouts.push_mut(Layout::new(packed, limits.block_bytes)).extend(alone, 0);
         }
         let registers = overlay(working.iter().map(|layout| &layout.blocks));
         let (weights, state) = (total(&layouts[0].blocks), total(&layouts[1].blocks));
@@ -115,6 +121,46 @@ impl Regions {
         check_budget(&*self.driver, &[("working memory", total(&sizes))])?;
         working.places.iter().try_for_each(|place| check::buffer_size(plan, place.buffer, place.bytes))?;
         self.allocate_registers(&sizes)
+    }
+
+    pub(crate) fn bytes_of(&self, buffer: usize) -> u64 {
+        self.spans[buffer].as_ref().map_or(0, |span| span.bytes)
+    }
+
+    /// The buffers in Globals whose sizes differ for `bindings`, with those sizes. It refuses if they would not fit.
+    pub(crate) fn plan_resize(&self, plan: &Plan, bindings: &Bindings) -> Result<Vec<(usize, u64)>> {
+        let (mut changes, mut growth, mut largest) = (Vec::new(), 0u64, 0);
+        for (index, buffer) in plan.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Globals) {
+            let old = self.bytes_of(index);
+            let new = check::value(&buffer.bytes, bindings, u64::MAX, &buffer.name, "the size")?;
+            if new != old {
+                check::buffer_size(plan, index, new)?;
+                (growth, largest) = (growth.saturating_add(new.saturating_sub(old)), largest.max(new.min(old)));
+                changes.push((index, new));
+            }
+        }
+        check_budget(&*self.driver, &[("more state", growth), ("a slot being moved", largest)]).map(|()| changes)
+    }
+
+    /// Moves a buffer in Globals to an allocation of another size. It keeps its first bytes, and gains zeros. No
+    /// recording may name it.
+    pub(crate) fn resize(&mut self, plan: &Plan, buffer: usize, bytes: u64) -> Result<()> {
+        let block = allocate(&self.driver, padded(bytes), Memory::Device)?;
+        let (old, new) = (self.spans[buffer].clone().expect("it lies in Globals"), Span::new(&block, 0, bytes));
+        Recorded::run(&self.driver, [Command::Fill { to: Span::whole(&block), ones: false }])?;
+        Recorded::run(&self.driver, Command::copy(Span::new(&old.block, old.offset, old.bytes.min(bytes)), &new))?;
+        let is_old = |span: &Span| Arc::ptr_eq(&span.block, &old.block);
+        if let Some(named) =
+            self.slots.get_mut(&plan.buffers[buffer].name).filter(|it| is_old(it) && it.offset == old.offset)
+        {
+            *named = new.clone();
+        }
+        self.spans[buffer] = Some(new);
+        if !self.spans.iter().flatten().any(is_old) {
+            self.fixed.retain(|(_, block)| !Arc::ptr_eq(block, &old.block));
+        }
+        self.fixed.push((Region::Globals, block));
+        Ok(())
     }
 
     /// Zeroes all that runs may have changed, after those already submitted.

@@ -71,4 +71,9 @@ impl<'k> TileAttention<'_, 'k> {
     pub(super) fn total_of_rows(&self, rows: &[Row<'k>; 2]) -> Val<'k> {
         Val::pick(&rows.each_ref().map(|row| across_row(row.total.get(), |a, b| a + b)), self.lane() % 2)
     }
+
+    /// The largest score of that token.
+    pub(super) fn largest_of_rows(&self, rows: &[Row<'k>; 2]) -> Val<'k> {
+        Val::pick(&rows.each_ref().map(|row| row.largest.get()), self.lane() % 2)
+    }
 }

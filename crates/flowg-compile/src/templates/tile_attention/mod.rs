@@ -4,6 +4,8 @@
 //! to the lanes, which turn them into weights, unless they can do so [in registers](in_registers). Values are requested before the scores are computed, and the next keys
 //! before the values are used.
 //!
+//! The widest heads have their values cut among several workgroups, each of which computes all the scores.
+//!
 //! A weight of zero would not hide a value of a cache that is not finite, so those are staged as zeros. If there were any,
 //! each token adds the ones that it sees at the end.
 
@@ -39,6 +41,14 @@ struct TileAttention<'f, 'k> {
     overflowed: Var<'k>,
 }
 
+/// Lines of features, and the vector from which they are staged.
+#[derive(Clone, Copy)]
+struct Lines {
+    start: u32,
+    count: u32,
+    width: u32,
+}
+
 /// What a token sees of one sequence.
 struct Seen<'k> {
     token: Index<'k>,
@@ -51,20 +61,24 @@ struct Seen<'k> {
 pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (k, p) = (f.k, &Problem::of(f));
     let work = f.target.guess(&(&p.tokens * &p.heads));
-    let (tokens, shape) =
-        (&p.tokens, AttentionTiles::choose(p.width, work, f.target).expect("chosen only where a shape suits"));
-    let ([m, n, side], threads) = (shape.sides, shape.subgroups * f.target.subgroup);
+    let (tokens, shape) = (
+        &p.tokens,
+        AttentionTiles::choose([p.width, p.value_width], work, f.target).expect("chosen only where a shape suits"),
+    );
+    let ([m, n, _], threads) = (shape.sides, shape.subgroups * f.target.subgroup);
     k.threads(threads);
 
     // Later tokens see more keys, so they start first.
     let groups = tokens.ceil_div(&shape.tokens().into());
     let (head, top) = (k.group(0), (f.dim(&groups).val() - 1 - k.group(1).val()).index() * shape.tokens());
+    let parts = p.value_width / shape.summed;
+    let first_feature = if parts == 1 { k.index(0) } else { k.group(2).clamp(parts) * shape.summed };
     let strip_top = k.builtin(Builtin::Subgroup).below(shape.subgroups) * m;
     let lane = k.builtin(Builtin::Lane).below(f.target.subgroup);
     let (part, row) = if f.target.has_open_tiles() { (lane / 2 % 2, lane / 4 + lane % 2 * 8) } else { lane.div_rem(m) };
     let token = top + strip_top + row;
     let (sequence, seen) = p.context(token.clamp(f.dim(tokens)));
-    let (sequence, first_seen) = (sequence.val(), p.first(seen));
+    let (sequence, first_seen) = (sequence.val(), p.first(token.clamp(f.dim(tokens)), seen));
     let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
     let t = TileAttention {
         f,
@@ -78,19 +92,15 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         parts: f.target.subgroup / m,
         largest: k.var(k.f32(NO_SCORE)),
         total: k.var(k.f32(0.0)),
-        sums: (0..shape.width / n).map(|_| k.var(zero)).collect(),
+        sums: (0..shape.summed / n).map(|_| k.var(zero)).collect(),
         left_out: k.var(k.u32(0)),
         overflowed: k.var(k.u32(0)),
     };
 
     let rows = f.target.has_open_tiles().then(|| t.rows(top + strip_top));
 
-    let query = |line, feature| p.query([(top + line).clamp(f.dim(tokens)), head, feature]);
-    t.stage(0, shape.tokens(), &t.fetch(shape.tokens(), query));
-    k.barrier(Scope::Workgroup);
-    let query_tile =
-        |i: u32| t.staged.rows(Ty::Matrix(Role::A, m, side), strip_top * shape.stride() + i * side / 8, shape.stride());
-    let queries: Vec<_> = (0..shape.width / side).map(query_tile).collect();
+    let queries = t.queries(strip_top, |line, feature| p.query([(top + line).clamp(f.dim(tokens)), head, feature]));
+    let [key_lines, value_lines] = t.lines();
 
     // The tokens usually belong to one sequence, but need not.
     let [lowest, highest] = k.across(threads, [sequence; 2], |[a, b], [c, d]| [a.min(c), b.max(d)]);
@@ -98,7 +108,11 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let current = lowest.index() + i;
         let seen_by = |token: Index<'k>| {
             let (sequence, end) = p.context(token);
-            Seen { token, slots: [p.first(end), end], end: sequence.val().eq(current.val()).select(end.val(), 0) }
+            Seen {
+                token,
+                slots: [p.first(token, end), end],
+                end: sequence.val().eq(current.val()).select(end.val(), 0),
+            }
         };
         let own = seen_by(token.clamp(f.dim(tokens)));
         let (visible, rows) =
@@ -112,20 +126,20 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let at = |step: Index<'k>, line: Index<'k>, feature| {
             [current, (start + step * shape.block + line).clamp(len.max(1).index()), head, feature]
         };
-        let keys = |step| t.fetch(shape.block, |line, feature| p.key(at(step, line, feature)));
+        let keys = |step| t.fetch(key_lines, |line, feature| p.key(at(step, line, feature)));
         let exists = |step: Index<'k>| (start + step * shape.block).lt(len.index());
-        t.stage(0, shape.block, &keys(k.index(0)));
+        t.stage(key_lines, &keys(k.index(0)));
         k.barrier(Scope::Workgroup);
         k.repeat((len - start.val()).index().div_ceil(shape.block), |step| {
-            let values =
-                k.prefetch(exists(step), || t.fetch(shape.block, |line, feature| p.value(at(step, line, feature))));
+            let value = |line, feature| p.value(at(step, line, first_feature + feature));
+            let values = k.prefetch(exists(step), || t.fetch(value_lines, value));
             let (first, products) = (start + step * shape.block, t.products(&queries));
             let weights = rows.as_ref().map(|(rows, seen)| t.weigh_in_registers(rows, seen, first, &products));
             if weights.is_none() {
                 t.weigh(&own, first, &products);
             }
             k.when(exists(step), || {
-                t.stage(shape.block, shape.block, &values);
+                t.stage(value_lines, &values);
                 if p.is_cached() {
                     t.leave_out(&values);
                 }
@@ -133,22 +147,25 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             k.barrier(Scope::Workgroup);
             let keys = k.prefetch(exists(step + 1), || keys(step + 1));
             t.accumulate(&weights.unwrap_or_else(|| t.load_weights()));
-            k.when(exists(step + 1), || t.stage(0, shape.block, &keys));
+            k.when(exists(step + 1), || t.stage(key_lines, &keys));
             k.barrier(Scope::Workgroup);
         });
     });
 
-    let total = rows.map_or_else(|| k.across_strides(m, t.total.get(), |a, b| a + b), |rows| t.total_of_rows(&rows));
+    let total = match &rows {
+        Some(rows) => p.with_sink(head, t.total_of_rows(rows), || t.largest_of_rows(rows)),
+        None => p.with_sink(head, k.across_strides(m, t.total.get(), |a, b| a + b), || t.largest.get()),
+    };
     // A guard must not hide the NaNs of an overflow.
     let is_sound = p.is_guarded().then(|| k.max_across(threads, t.overflowed.get()).eq(0));
     let is_zeroed = is_sound.map_or(p.is_zeroed(total), |is_sound| is_sound & p.is_zeroed(total));
     let left_out = p.is_cached().then(|| k.max_across(threads, t.left_out.get()).ne(0));
-    for (sums, first) in t.sums.chunks((shape.strip / n) as usize).zip((0..).step_by(shape.strip as usize)) {
+    for (sums, first) in t.sums.chunks((shape.strip / n) as usize).zip((0u32..).step_by(shape.strip as usize)) {
         sums.iter()
             .zip(0u32..)
             .for_each(|(sum, j)| t.strips.set_rows(t.strip + j * n / 4, shape.strip_stride(), sum.get()));
         k.barrier(Scope::Subgroup);
-        let own = sums.len() as u32 * n / 4 / t.parts;
+        let (own, first) = (sums.len() as u32 * n / 4 / t.parts, first_feature + first);
         if let Some(left_out) = left_out {
             k.when(left_out, || {
                 k.repeat(own, |i| {
@@ -168,7 +185,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         });
         k.barrier(Scope::Subgroup);
     }
-    Launch::of(&p.heads, groups, 1)
+    Launch::of(&p.heads, groups, parts)
 }
 
 /// A mean of halves as one that an f16 holds. Its weights were rounded and their total was not, which may carry it too far.
@@ -177,25 +194,56 @@ fn mean_of_halves(mean: Val<'_>) -> Val<'_> {
 }
 
 impl<'f, 'k> TileAttention<'f, 'k> {
-    /// This thread's tasks among `count` lines: whether each exists, its line, and which eight features it takes.
-    fn tasks(&self, count: u32) -> impl Iterator<Item = (Val<'k>, Index<'k>, Index<'k>)> + use<'k> {
-        let (k, threads, pieces) = (self.f.k, self.shape.subgroups * self.f.target.subgroup, self.shape.width / 8);
-        (0..(count * pieces).div_ceil(threads)).map(move |round| {
+    /// A block of keys, and one of values.
+    fn lines(&self) -> [Lines; 2] {
+        let AttentionTiles { block: count, width, summed, .. } = self.shape;
+        [Lines { start: 0, count, width }, Lines { start: self.shape.values_start(), count, width: summed }]
+    }
+
+    /// The tiles of the queries of the strip that starts at the workgroup's token `strip_top`.
+    fn queries(&self, strip_top: Index<'k>, query: impl Fn(Index<'k>, Index<'k>) -> Val<'k>) -> Vec<Val<'k>> {
+        let (k, [m, _, side], width) = (self.f.k, self.shape.sides, self.shape.width);
+        let (lines, stride) =
+            (Lines { start: 0, count: self.shape.staged_tokens(), width }, AttentionTiles::stride(width));
+        let ty = Ty::Matrix(Role::A, m, side);
+        let tiles =
+            |top: Index<'k>| (0..width / side).map(move |i| self.staged.rows(ty, top * stride + i * side / 8, stride));
+        if lines.count == self.shape.tokens() {
+            self.stage(lines, &self.fetch(lines, query));
+            k.barrier(Scope::Workgroup);
+            return tiles(strip_top).collect();
+        }
+        let held: Vec<_> = (0..width / side).map(|_| k.var(k.constant(ty, 0))).collect();
+        k.repeat(self.shape.subgroups, |strip| {
+            self.stage(lines, &self.fetch(lines, |line, feature| query(strip * m + line, feature)));
+            k.barrier(Scope::Workgroup);
+            k.when(strip_top.val().eq((strip * m).val()), || {
+                held.iter().zip(tiles(k.index(0))).for_each(|(held, tile)| held.set(tile));
+            });
+            k.barrier(Scope::Workgroup);
+        });
+        held.iter().map(|tile| tile.get()).collect()
+    }
+
+    /// This thread's tasks among some lines: whether each exists, its line, and which eight features it takes.
+    fn tasks(&self, lines: Lines) -> impl Iterator<Item = (Val<'k>, Index<'k>, Index<'k>)> + use<'k> {
+        let (k, threads, pieces) = (self.f.k, self.shape.subgroups * self.f.target.subgroup, lines.width / 8);
+        (0..(lines.count * pieces).div_ceil(threads)).map(move |round| {
             let (line, piece) = (k.threads(threads) + round * threads).div_rem(pieces);
-            (line.lt(count), line, piece)
+            (line.lt(lines.count), line, piece)
         })
     }
 
-    /// Its vectors of halves of `count` lines of features.
-    fn fetch(&self, count: u32, element: impl Fn(Index<'k>, Index<'k>) -> Val<'k>) -> Vec<Val<'k>> {
+    /// Its vectors of halves of them.
+    fn fetch(&self, lines: Lines, element: impl Fn(Index<'k>, Index<'k>) -> Val<'k>) -> Vec<Val<'k>> {
         let eight = |line, piece: Index<'k>| Vec::from_iter((0..8).map(|i| element(line, piece * 8 + i)));
-        self.tasks(count).map(|(_, line, piece)| Val::halves(&self.f.rounding(|| eight(line, piece)))).collect()
+        self.tasks(lines).map(|(_, line, piece)| Val::halves(&self.f.rounding(|| eight(line, piece)))).collect()
     }
 
-    /// Stages them from `first_line` on.
-    fn stage(&self, first_line: u32, count: u32, fetched: &[Val<'k>]) {
-        for ((exists, line, piece), &halves) in self.tasks(count).zip(fetched) {
-            self.f.k.when(exists, || self.staged.set((line + first_line) * self.shape.stride() + piece, halves));
+    fn stage(&self, lines: Lines, fetched: &[Val<'k>]) {
+        let stride = AttentionTiles::stride(lines.width);
+        for ((exists, line, piece), &halves) in self.tasks(lines).zip(fetched) {
+            self.f.k.when(exists, || self.staged.set(line * stride + piece + lines.start, halves));
         }
     }
 
@@ -209,7 +257,7 @@ impl<'f, 'k> TileAttention<'f, 'k> {
             let finite = |word: Val<'k>| word & !(((carried(word) & 0x8000_8000) >> 15) * 0xFFFF);
             let finite: Vec<_> =
                 fetched.iter().map(|halves| k.vector(&Vec::from_iter(halves.lanes().map(finite)))).collect();
-            self.stage(self.shape.block, self.shape.block, &finite);
+            self.stage(self.lines()[1], &finite);
             self.left_out.set(any);
         });
     }
@@ -230,10 +278,11 @@ impl<'f, 'k> TileAttention<'f, 'k> {
     /// The tiles of the strip's products with the staged keys.
     fn products(&self, queries: &[Val<'k>]) -> Vec<Val<'k>> {
         let (k, shape, [m, n, side]) = (self.f.k, self.shape, self.shape.sides);
+        let stride = AttentionTiles::stride(shape.width);
         let tile = |first: u32| {
             queries.iter().zip(0u32..).fold(k.constant(Ty::Matrix(Role::Sum, m, n), 0), |sum, (q, i)| {
-                let start = k.index(first * shape.stride() + i * side / 8);
-                q.mul_add(self.staged.columns(Ty::Matrix(Role::B, side, n), start, shape.stride()), sum)
+                let start = k.index(first * stride + i * side / 8);
+                q.mul_add(self.staged.columns(Ty::Matrix(Role::B, side, n), start, stride), sum)
             })
         };
         (0..shape.block).step_by(n as usize).map(tile).collect()
@@ -290,10 +339,11 @@ impl<'f, 'k> TileAttention<'f, 'k> {
 
     fn accumulate(&self, weights: &[Val<'k>]) {
         let (k, shape, [_, n, side]) = (self.f.k, self.shape, self.shape.sides);
+        let stride = AttentionTiles::stride(shape.summed);
         for (sum, j) in self.sums.iter().zip(0u32..) {
             sum.set(weights.iter().zip(0u32..).fold(sum.get(), |sum, (weights, i)| {
-                let start = k.index((shape.block + i * side) * shape.stride() + j * n / 8);
-                weights.mul_add(self.staged.rows(Ty::Matrix(Role::B, side, n), start, shape.stride()), sum)
+                let start = k.index(shape.values_start() + i * side * stride + j * n / 8);
+                weights.mul_add(self.staged.rows(Ty::Matrix(Role::B, side, n), start, stride), sum)
             }));
         }
     }

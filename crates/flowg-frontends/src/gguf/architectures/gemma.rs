@@ -1,57 +1,56 @@
 //! Gemma 2 and 3: most layers see a sliding window, and each block has a norm after it as well as before.
 
-use crate::gguf::blocks::{Activation, Attention, Built, Decoder, Pairs};
+use flowg_ir::Value;
 
-/// The model of 27 billion weights scales its scores by another width than its heads have. Files do not say so, and it
+use crate::gguf::blocks::{Activation, Attention, Built, Decoder, Pairs, QkNorm};
+
+/// The model of 27 billion weights scales its scores by another width than its heads have. Files seldom say so, and it
 /// is known by its number of layers.
-fn attention(model: &Decoder<'_>, layers_of_27b: usize) -> Built<Attention> {
-    let mut attention = model.attention()?;
-    if model.layers == layers_of_27b {
-        attention.scale = ((model.width / attention.heads) as f64).sqrt().recip();
-    }
-    Ok(attention)
+fn scale(model: &Decoder<'_>, layers_of_27b: usize) -> Built<f64> {
+    let of_27b = ((model.width / model.size("attention.head_count")?) as f64).sqrt().recip();
+    let usual = if model.layers == layers_of_27b { of_27b } else { model.attention()?.scale };
+    Ok(model.source.factor("attention.scale")?.unwrap_or(usual))
+}
+
+/// `x + norm(attention(norm(x)))`.
+pub(super) fn attention_block(model: &mut Decoder<'_>, x: Value, attention: &Attention) -> Built {
+    let normed = model.norm("attn_norm", x)?;
+    let update = model.attend(normed, attention)?;
+    model.add_normed(x, "post_attention_norm", update)
+}
+
+/// `perceptron(norm(x))`.
+pub(super) fn perceptron(model: &mut Decoder<'_>, x: Value, activation: Activation) -> Built {
+    let normed = model.norm("ffn_norm", x)?;
+    model.gated(normed, activation)
 }
 
 fn forward(model: &mut Decoder<'_>, [local, global]: [Attention; 2], period: usize, usual_cap: f64) -> Built {
-    let mut x = model.embed_scaled((model.width as f64).sqrt())?;
-    for index in 0..model.layers {
-        let (layer, attention) =
-            (format!("blk.{index}"), if model.is_sliding(index, period)? { &local } else { &global });
-        let normed = model.norm(&format!("{layer}.attn_norm"), x)?;
-        let attended = model.attend(&layer, normed, attention)?;
-        let [attended, residual] = model.wanted(index, [attended, x])?;
-        let update = model.attention_output(&layer, attended, attention)?;
-        let update = model.norm(&format!("{layer}.post_attention_norm"), update)?;
-        let h = model.add(residual, update)?;
-        let normed = model.norm(&format!("{layer}.ffn_norm"), h)?;
-        let update = model.gated(&layer, normed, Activation::Gelu)?;
-        let update = model.norm(&format!("{layer}.post_ffw_norm"), update)?;
-        x = model.add(h, update)?;
-    }
+    let x = model.embed_scaled((model.width as f64).sqrt())?;
+    let x = model.stack(x, |model, x| {
+        let h = attention_block(model, x, if model.is_sliding(period)? { &local } else { &global })?;
+        let update = perceptron(model, h, Activation::Gelu)?;
+        model.add_normed(h, "post_ffw_norm", update)
+    })?;
     let logits = model.logits(x)?;
-    model.soft_cap(logits, model.source.optional_number("final_logit_softcapping")?.unwrap_or(usual_cap))
+    model.soft_cap(logits, usual_cap)
 }
 
 pub(super) fn gemma2(model: &mut Decoder<'_>) -> Built {
-    let mut global = attention(model, 46)?;
-    global.cap = model.source.optional_number("attn_logit_softcapping")?.unwrap_or(50.0);
-    global.rope = Some(model.rope(&global, Pairs::Halves)?);
-    let mut local = global;
-    local.window = model.window(4096)?;
-    if let Some(base) = model.source.optional_number("rope.freq_base_swa")? {
-        local.rope = Some(model.scaled_rope(&local, Pairs::Halves, base)?);
-    }
+    let cap = model.source.optional_number("attn_logit_softcapping")?.unwrap_or(50.0);
+    let global = Attention { scale: scale(model, 46)?, cap, ..model.rotary_attention(Pairs::Halves)? };
+    let local = model.sliding_attention(&global, 4096)?;
     forward(model, [local, global], 2, 30.0)
 }
 
 pub(super) fn gemma3(model: &mut Decoder<'_>) -> Built {
-    let mut global = attention(model, 62)?;
-    let base = model.source.optional_number("rope.freq_base")?.unwrap_or(1e6);
-    (global.rope, global.norms) = (Some(model.scaled_rope(&global, Pairs::Halves, base)?), true);
+    let mut global =
+        Attention { scale: scale(model, 62)?, norm: QkNorm::Head, sees_whole_images: true, ..model.attention()? };
+    global.rope = Some(model.scaled_rope(&global, Pairs::Halves, model.rope_base(1e6)?)?);
     let local_base = model.source.optional_number("rope.freq_base_swa")?.unwrap_or(1e4);
     let mut local = global;
     if model.source.optional_count("attention.sliding_window")? > Some(0) {
-        (local.rope, local.window) = (Some(model.plain_rope(&local, Pairs::Halves, local_base)?), model.window(0)?);
+        (local.rope, local.window) = (Some(model.plain_rope(&local, Pairs::Halves, local_base, "")?), model.window(0)?);
     }
     forward(model, [local, global], 6, 0.0)
 }

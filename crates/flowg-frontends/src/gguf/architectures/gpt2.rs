@@ -6,6 +6,10 @@ pub(super) fn forward(model: &mut Decoder<'_>) -> Built {
     let attention = model.attention()?;
     let (tokens, positions) = (model.embed()?, model.embed_positions()?);
     let x = model.add(tokens, positions)?;
-    let x = model.transformer(x, &attention, |model, layer, x| model.perceptron(layer, x, Activation::Gelu))?;
+    let x = model.transformer(
+        x,
+        |model, x| model.attend(x, &attention),
+        |model, x| model.perceptron(x, Activation::Gelu),
+    )?;
     model.logits(x)
 }

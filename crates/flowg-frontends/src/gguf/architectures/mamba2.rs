@@ -3,15 +3,7 @@
 use crate::gguf::blocks::{Built, Decoder};
 
 pub(super) fn forward(model: &mut Decoder<'_>) -> Built {
-    let space = model.state_space()?;
-    let mut x = model.embed()?;
-    for index in 0..model.layers {
-        let layer = format!("blk.{index}");
-        let normed = model.norm(&format!("{layer}.attn_norm"), x)?;
-        let mixed = model.mix(&layer, normed, &space)?;
-        let [mixed, residual] = model.wanted(index, [mixed, x])?;
-        let update = model.mixer_output(&layer, mixed, &space)?;
-        x = model.add(residual, update)?;
-    }
+    let x = model.embed()?;
+    let x = model.stack(x, |model, x| model.residual("attn_norm", x, Decoder::mamba2))?;
     model.logits(x)
 }

@@ -1,19 +1,29 @@
-//! The blocks that decoder architectures share.
+//! The blocks that decoder architectures share. Within [`Decoder::stack`], tensors are named without their `blk.N`.
 
 mod attention;
+mod convolution;
+mod delta_net;
+mod embedding;
+mod experts;
 mod feed_forward;
+mod latent_attention;
+mod linear;
+mod norm;
 mod rope;
 mod state_space;
 
-use flowg_ir::{Builder, CompareOp, Constant, DType, Dim, Module, Precision, ReduceOp, Symbol, UnaryOp, Value};
+use flowg_ir::trace::Expr;
+use flowg_ir::{Builder, DType, Dim, Module, Precision, Symbol, Value};
 
 use super::Options;
-use super::source::Source;
-use crate::contract::{Contract, Inputs, Memory, Outputs, Size};
-use crate::error::Fault;
-pub(super) use attention::{Attention, SLIDING_PATTERN};
+use super::source::{IDLE_LAYERS, Source};
+use crate::contract::{Contract, Inputs, Outputs, Size};
+use crate::error::{Fault, refuse};
+pub(super) use attention::{Attention, QkNorm, SLIDING_PATTERN, Temperature};
+pub(super) use delta_net::KeyHeads;
+pub(super) use experts::{Experts, Gating};
 pub(super) use feed_forward::Activation;
-pub(super) use rope::Pairs;
+pub(super) use rope::{Pairs, Sections};
 
 pub(super) type Built<T = Value> = Result<T, Fault>;
 
@@ -24,22 +34,34 @@ pub(super) struct Decoder<'a> {
     pub layers: usize,
     pub context: usize,
     pub width: usize,
-    vocabulary: usize,
+    /// Multiplies each update of the residual stream.
+    pub residual_scale: f64,
+    /// The last layer that stores anything. After its mixing of tokens, only the wanted ones go on.
+    pub last_stateful: usize,
+    /// The layer that is being built.
+    layer: Option<usize>,
+    contract: Contract,
     epsilon: f32,
     /// Whether norms take off the mean, and add a bias.
     centres: bool,
+    /// Of all tokens, or once `is_narrowed` of the wanted ones.
     inputs: Inputs,
+    is_narrowed: bool,
     embedding: Option<(Value, Precision)>,
-    gives_hidden: bool,
     /// The result of the last norm.
     hidden: Option<Value>,
+    /// What layers share, once one of them has needed it.
+    rotations: Vec<(rope::Rope, [Value; 2])>,
+    taps: Option<convolution::Taps>,
+    caches: Vec<attention::Cache>,
 }
 
 /// What must be known of an architecture before its first block.
 #[derive(Clone, Copy)]
 pub(super) struct Traits {
     pub(super) norm: Norm,
-    pub(super) memory: Memory,
+    /// Whether its files may end in layers for multi-token prediction.
+    pub(super) predicts_ahead: bool,
 }
 
 /// The norm that an architecture uses throughout.
@@ -49,9 +71,25 @@ pub(super) enum Norm {
     Layer,
 }
 
-/// A file that keeps f32 weights is taken to want f32 arithmetic.
-fn precision(weight: &Constant) -> Precision {
-    if weight.codec().is_none() && weight.ty().dtype() == DType::F32 { Precision::Exact } else { Precision::Reduced }
+/// The layers that take part. The tensors of the others are left out.
+fn active_layers(source: &mut Source, traits: Traits) -> Built<usize> {
+    let blocks = source.size("block_count")?;
+    let idle = if traits.predicts_ahead { source.optional_count(IDLE_LAYERS)?.unwrap_or(0) } else { 0 };
+    if idle >= blocks || idle > usize::from(u8::MAX) {
+        refuse!(Malformed, "{} is {idle}, and there are {blocks} layers in all", source.name(IDLE_LAYERS));
+    }
+    (blocks - idle..blocks).for_each(|layer| source.discard(&format!("blk.{layer}")));
+    Ok(blocks - idle)
+}
+
+fn epsilon(source: &Source, norm: Norm) -> Built<f64> {
+    let [rms, layer] = ["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"];
+    // Some files of Nemotron have only the other key.
+    source.number(if norm == Norm::Layer || source.get(rms).is_none() && source.get(layer).is_some() {
+        layer
+    } else {
+        rms
+    })
 }
 
 impl<'a> Decoder<'a> {
@@ -62,195 +100,212 @@ impl<'a> Decoder<'a> {
         options: &Options,
     ) -> Built<Self> {
         let (width, vocabulary) = (source.size("embedding_length")?, source.rows("token_embd.weight")?);
-        let (layers, context, centres) =
-            (source.size("block_count")?, source.size("context_length")?, traits.norm == Norm::Layer);
-        let epsilon =
-            source.number(if centres { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" })?
-                as f32;
+        let (layers, context) = (active_layers(source, traits)?, source.size("context_length")?);
+        let epsilon = epsilon(source, traits.norm)? as f32;
+        let deeper = if options.takes_images { embedding::deepstack_layers(source)? } else { 0 };
         let contract = Contract {
             layers: Some(layers),
-            memory: traits.memory,
-            embedding_width: options.takes_embeddings.then_some(width),
+            embedding_width: (options.takes_embeddings || options.takes_images).then_some(width * (1 + deeper)),
             hidden_width: options.gives_hidden.then_some(width),
+            takes_images: options.takes_images,
             ..Contract::new(vocabulary, context)
         };
         if source.has("position_embd.weight") {
             module.add_symbol(Symbol::new(Size::Context.name(), 1, Some(context as i64))?)?;
         }
-        let ((b, inputs), gives_hidden) = (contract.begin(module)?, options.gives_hidden);
-        let (embedding, hidden) = (None, None);
+        let (b, inputs) = contract.begin(module)?;
         Ok(Self {
             b,
             source,
             layers,
             context,
             width,
-            vocabulary,
+            residual_scale: 1.0,
+            last_stateful: layers - 1,
+            layer: None,
+            contract,
             epsilon,
-            centres,
+            centres: traits.norm == Norm::Layer,
             inputs,
-            embedding,
-            gives_hidden,
-            hidden,
+            is_narrowed: false,
+            embedding: None,
+            hidden: None,
+            rotations: Vec::new(),
+            taps: None,
+            caches: Vec::new(),
         })
+    }
+
+    /// Passes `x` through each layer in turn.
+    pub(super) fn stack(&mut self, mut x: Value, mut block: impl FnMut(&mut Self, Value) -> Built) -> Built {
+        for layer in 0..self.layers {
+            self.layer = Some(layer);
+            x = block(self, x)?;
+        }
+        self.layer = None;
+        Ok(x)
+    }
+
+    /// The usual stack: in each layer `h = x + mix(norm(x))`, then `x = h + feed_forward(norm(h))`.
+    pub(super) fn transformer(
+        &mut self,
+        x: Value,
+        mix: impl Fn(&mut Self, Value) -> Built,
+        feed_forward: impl Fn(&mut Self, Value) -> Built,
+    ) -> Built {
+        self.stack(x, |model, x| {
+            let h = model.residual("attn_norm", x, &mix)?;
+            // Converters name the second norm in two ways.
+            let norm = if model.has("ffn_norm") || !model.has("post_attention_norm") {
+                "ffn_norm"
+            } else {
+                "post_attention_norm"
+            };
+            model.residual(norm, h, &feed_forward)
+        })
+    }
+
+    /// A stack whose layers are `x + mix(norm(x)) + feed_forward(norm(x))`, with one norm.
+    pub(super) fn parallel(
+        &mut self,
+        x: Value,
+        mix: impl Fn(&mut Self, Value) -> Built,
+        feed_forward: impl Fn(&mut Self, Value) -> Built,
+    ) -> Built {
+        self.stack(x, |model, x| {
+            let normed = model.norm("attn_norm", x)?;
+            let mixed = mix(model, normed)?;
+            let (h, normed) = (model.add(x, mixed)?, model.wanted(normed)?);
+            let update = feed_forward(model, normed)?;
+            model.add(h, update)
+        })
+    }
+
+    /// `x + block(norm(x))`.
+    pub(super) fn residual(&mut self, norm: &str, x: Value, block: impl FnOnce(&mut Self, Value) -> Built) -> Built {
+        let normed = self.norm(norm, x)?;
+        let update = block(self, normed)?;
+        self.add(x, update)
+    }
+
+    /// `x + norm(update)`.
+    pub(super) fn add_normed(&mut self, x: Value, norm: &str, update: Value) -> Built {
+        let update = self.norm(norm, update)?;
+        self.add(x, update)
+    }
+
+    /// Adds an update to the residual stream.
+    pub(super) fn add(&mut self, residual: Value, update: Value) -> Built {
+        let (residual, update) = (self.wanted(residual)?, self.scale(update, self.residual_scale)?);
+        Ok(self.b.add(residual, update)?)
+    }
+
+    /// The number of the layer that is being built.
+    pub(super) fn layer(&self) -> usize {
+        self.layer.unwrap_or(0)
+    }
+
+    fn named(&self, name: &str) -> String {
+        self.layer.map_or_else(|| name.into(), |layer| format!("blk.{layer}.{name}"))
+    }
+
+    /// Whether the file has weights of this name.
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.source.has(&self.named(&format!("{name}.weight")))
+    }
+
+    /// This layer's size.
+    pub(super) fn size(&self, key: &str) -> Built<usize> {
+        self.source.size_of(key, self.layer())
+    }
+
+    /// Whether this layer's size is stated as 0.
+    pub(super) fn lacks(&self, key: &str) -> Built<bool> {
+        Ok(self.source.count_of(key, self.layer())? == Some(0))
+    }
+
+    /// Whether this layer is not the last of its `period`. For a period of 0 none is the last.
+    pub(super) fn is_within(&self, period: usize) -> bool {
+        !(self.layer() + 1).is_multiple_of(period)
+    }
+
+    /// Names the nodes that follow.
+    pub(super) fn mark(&mut self, name: &str) {
+        self.b.set_origin(self.named(name));
     }
 
     fn rows(&self, x: Value) -> Dim {
         self.b.ty(x).shape()[0].clone()
     }
 
-    /// A tensor of the file, as f32.
-    fn floats(&mut self, name: &str, shape: &[usize]) -> Built {
-        let tensor = self.b.constant(self.source.tensor(name, shape)?)?;
-        Ok(self.b.cast(tensor, DType::F32)?)
+    /// `x` with each token's elements in this shape.
+    pub(super) fn shaped<const N: usize>(&mut self, x: Value, shape: [usize; N]) -> Built {
+        Ok(self.b.reshape(x, [self.rows(x)].into_iter().chain(shape.map(Dim::from)))?)
     }
 
-    fn matrix(&mut self, name: &str, shape: &[usize]) -> Built<(Value, Precision)> {
-        self.b.set_origin(name);
-        let weight = self.source.tensor(&format!("{name}.weight"), shape)?;
-        let precision = precision(&weight);
-        Ok((self.b.constant(weight)?, precision))
+    /// Cuts the last axis into parts of these lengths.
+    pub(super) fn cut<const N: usize>(&mut self, x: Value, lengths: [usize; N]) -> Built<[Value; N]> {
+        let (axis, mut parts, mut start) = (self.b.ty(x).rank() - 1, [x; N], 0);
+        for (part, length) in parts.iter_mut().zip(lengths) {
+            *part = self.b.slice(x, axis, start, length)?;
+            start += length;
+        }
+        Ok(parts)
     }
 
-    /// Each token's row of the embedding, or the row that is given in its place.
-    pub(super) fn embed(&mut self) -> Built {
-        self.embed_scaled(1.0)
+    /// What a formula makes of some values.
+    pub(super) fn formula<const N: usize>(
+        &mut self,
+        operands: [Value; N],
+        formula: impl for<'t> FnOnce([Expr<'t>; N]) -> Expr<'t>,
+    ) -> Built {
+        Ok(self.b.traced(&operands, |given| vec![formula(std::array::from_fn(|i| given[i]))])?[0])
     }
 
-    /// The same, with the embedding multiplied by `factor`. A given row is not, as in `transformers` and llama.cpp.
-    pub(super) fn embed_scaled(&mut self, factor: f64) -> Built {
-        let (embedding, tokens) = (self.matrix("token_embd", &[self.vocabulary, self.width])?, self.inputs.tokens);
-        let rows = self.b.gather(self.embedding.insert(embedding).0, &[tokens])?;
-        let rows = self.b.cast(rows, DType::F32)?;
-        let rows = if factor == 1.0 { rows } else { self.scale(rows, factor)? };
-        let Some(given) = self.inputs.embeddings else { return Ok(rows) };
-        let (column, zero) = (self.b.reshape(tokens, [self.rows(tokens), 1.into()])?, self.b.literal(0, DType::I32)?);
-        let is_given = self.b.compare(CompareOp::Lt, column, zero)?;
-        Ok(self.b.select(is_given, given, rows)?)
-    }
-
-    /// Each token's row of the learned positions.
-    pub(super) fn embed_positions(&mut self) -> Built {
-        let (table, _) = self.matrix("position_embd", &[self.context, self.width])?;
-        let rows = self.b.gather(table, &[self.inputs.positions])?;
-        Ok(self.b.cast(rows, DType::F32)?)
-    }
-
-    pub(super) fn add(&mut self, residual: Value, update: Value) -> Built {
-        Ok(self.b.add(residual, update)?)
-    }
-
-    pub(super) fn scale(&mut self, x: Value, factor: f64) -> Built {
-        let factor = self.b.literal(factor, DType::F32)?;
+    pub(super) fn mul(&mut self, x: Value, factor: Value) -> Built {
         Ok(self.b.mul(x, factor)?)
     }
 
-    fn shift(&mut self, x: Value, offset: f64) -> Built {
-        let offset = self.b.literal(offset, DType::F32)?;
-        self.add(x, offset)
-    }
-
-    /// The mean along the last axis, which stays with a length of one.
-    fn mean(&mut self, x: Value) -> Built {
-        let mut shape = self.b.ty(x).shape().to_vec();
-        let axis = shape.len() - 1;
-        let count = self.b.dim_value(std::mem::replace(&mut shape[axis], 1.into()), DType::F32)?;
-        let sum = self.b.reduce(ReduceOp::Sum, x, axis)?;
-        let sum = self.b.reshape(sum, shape)?;
-        Ok(self.b.div(sum, count)?)
-    }
-
-    /// What an RMS norm multiplies each line by.
-    fn inverse_rms(&mut self, x: Value) -> Built {
-        let squares = self.b.mul(x, x)?;
-        let mean = self.mean(squares)?;
-        let padded = self.shift(mean, self.epsilon.into())?;
-        Ok(self.b.unary(UnaryOp::Rsqrt, padded)?)
-    }
-
-    pub(super) fn norm(&mut self, name: &str, x: Value) -> Built {
-        self.b.set_origin(name);
-        let weight = self.b.constant(self.source.tensor(&format!("{name}.weight"), &[self.width])?)?;
-        if !self.centres {
-            return Ok(self.b.rms_norm(x, weight, self.epsilon)?);
-        }
-        let mean = self.mean(x)?;
-        let centred = self.b.sub(x, mean)?;
-        let normed = self.b.rms_norm(centred, weight, self.epsilon)?;
-        self.bias(name, normed, self.width)
-    }
-
-    /// `x · weightᵀ`, plus a bias if the file has one.
-    fn linear(&mut self, name: &str, x: Value, shape: [usize; 2]) -> Built {
-        let (weight, precision) = self.matrix(name, &shape)?;
-        let matmul = self.b.matmul(x, weight, true, precision)?;
-        self.bias(name, matmul, shape[0])
-    }
-
-    fn bias(&mut self, name: &str, x: Value, width: usize) -> Built {
-        let name = format!("{name}.bias");
-        if !self.source.has(&name) {
+    pub(super) fn scale(&mut self, x: Value, factor: f64) -> Built {
+        if factor == 1.0 {
             return Ok(x);
         }
-        let bias = self.floats(&name, &[width])?;
-        self.add(x, bias)
+        let factor = self.b.literal(factor, DType::F32)?;
+        self.mul(x, factor)
     }
 
-    /// The values as they are, but in the last layer only the rows whose logits are asked for. It follows the mixing of
-    /// tokens, after which the state is complete and no token reads another.
-    pub(super) fn wanted(&mut self, layer: usize, values: [Value; 2]) -> Built<[Value; 2]> {
-        if layer + 1 < self.layers {
-            return Ok(values);
+    /// From here on, only the tokens whose outputs are asked for go on.
+    fn narrow(&mut self) -> Built<()> {
+        if !std::mem::replace(&mut self.is_narrowed, true) {
+            let Inputs { positions, sequences, coordinates, horizons, .. } = self.inputs;
+            (self.inputs.positions, self.inputs.sequences) = (self.wanted(positions)?, self.wanted(sequences)?);
+            self.inputs.coordinates = coordinates.map(|coordinates| self.wanted(coordinates)).transpose()?;
+            self.inputs.horizons = horizons.map(|horizons| self.wanted(horizons)).transpose()?;
+            self.rotations.clear();
+        }
+        Ok(())
+    }
+
+    /// The rows of the tokens that still go on.
+    pub(super) fn wanted(&mut self, x: Value) -> Built {
+        if !self.is_narrowed || self.rows(x) != Size::Tokens.dim() {
+            return Ok(x);
         }
         self.b.set_origin("wanted");
-        Ok([self.b.gather(values[0], &[self.inputs.wanted])?, self.b.gather(values[1], &[self.inputs.wanted])?])
+        Ok(self.b.gather(x, &[self.inputs.wanted])?)
     }
 
-    /// The usual stack: in each layer `h = x + attention(norm(x))`, then `x = h + feed_forward(norm(h))`.
-    pub(super) fn transformer(
-        &mut self,
-        mut x: Value,
-        attention: &Attention,
-        feed_forward: impl Fn(&mut Self, &str, Value) -> Built,
-    ) -> Built {
-        for index in 0..self.layers {
-            let (layer, attention) = (format!("blk.{index}"), &self.attention_of(index, attention)?);
-            let normed = self.norm(&format!("{layer}.attn_norm"), x)?;
-            let attended = self.attend(&layer, normed, attention)?;
-            let [attended, residual] = self.wanted(index, [attended, x])?;
-            let update = self.attention_output(&layer, attended, attention)?;
-            let h = self.add(residual, update)?;
-            let normed = self.norm(&format!("{layer}.ffn_norm"), h)?;
-            let update = feed_forward(self, &layer, normed)?;
-            x = self.add(h, update)?;
+    /// Ends a layer's mixing of tokens, whose result is `x`.
+    fn mixed(&mut self, x: Value) -> Built {
+        if self.layer() >= self.last_stateful {
+            self.narrow()?;
         }
-        Ok(x)
+        self.wanted(x)
     }
 
-    /// Applies the last norm and projects onto the vocabulary, with the embedding if there is no output matrix.
-    pub(super) fn logits(&mut self, x: Value) -> Built {
-        let x = self.norm("output_norm", x)?;
-        self.hidden = self.gives_hidden.then_some(x);
-        self.b.set_origin("output");
-        let (weight, precision) = match self.embedding.filter(|_| !self.source.has("output.weight")) {
-            Some(tied) => tied,
-            None => self.matrix("output", &[self.vocabulary, self.width])?,
-        };
-        let logits = self.b.matmul(x, weight, true, precision)?;
-        self.bias("output", logits, self.vocabulary)
-    }
-
-    /// `cap * tanh(x / cap)`, or `x` for a cap of 0.
-    pub(super) fn soft_cap(&mut self, x: Value, cap: f64) -> Built {
-        if cap == 0.0 {
-            return Ok(x);
-        }
-        let shrunk = self.scale(x, cap.recip())?;
-        let bounded = self.b.unary(UnaryOp::Tanh, shrunk)?;
-        self.scale(bounded, cap)
-    }
-
-    pub(super) fn finish(self, logits: Value) -> Built<flowg_ir::FunctionGraph> {
+    pub(super) fn finish(mut self, logits: Value) -> Built<flowg_ir::FunctionGraph> {
+        // Only the layers have shown how the model remembers.
+        self.contract.write(self.b.module_mut().metadata_mut());
         Ok(Contract::end(self.b, Outputs { logits, hidden: self.hidden })?)
     }
 }

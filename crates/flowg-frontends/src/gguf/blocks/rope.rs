@@ -1,13 +1,17 @@
-//! Rotary positions, and the ways of stretching them: linear, by a table of divisors, YaRN and LongRoPE.
+//! Rotary positions, on one axis or several, and the ways of stretching them: linear, by a table of divisors, YaRN and
+//! LongRoPE.
 
 use std::f64::consts::TAU;
 
-use flowg_ir::{CompareOp, Constant, DType, Dim, MetadataValue, Tensor, UnaryOp, Value};
+use flowg_ir::{CompareOp, Constant, DType, MetadataValue, Tensor, UnaryOp, Value};
 
 use super::{Attention, Built, Decoder};
 use crate::contract::Size;
 use crate::error::refuse;
 use crate::gguf::header::quoted;
+
+const LOG_MULTIPLIER: &str = "rope.scaling.yarn_log_multiplier";
+const SECTIONS: &str = "rope.dimension_sections";
 
 /// Which elements of a head turn together.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,29 +20,90 @@ pub(in crate::gguf) enum Pairs {
     Halves,
 }
 
-/// The rotation of each token.
-#[derive(Clone, Copy)]
+/// How the pairs are dealt to the axes of time, row and column.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::gguf) enum Sections {
+    InRuns,
+    InTurn,
+}
+
+#[derive(Clone, Copy, PartialEq)]
 pub(in crate::gguf) struct Rope {
-    pub(super) cos: Value,
-    pub(super) sin: Value,
-    pub(super) interleaved: bool,
+    frequencies: Value,
+    count: usize,
+    /// Multiplies the rotated features.
+    pub magnitude: f64,
+    pairs: Pairs,
+    /// For each pair, the coordinate that turns it in place of the position.
+    axes: Option<Value>,
+}
+
+/// YaRN's growth of a magnitude for a context that is `factor` times as long.
+fn growth(factor: f64, rate: f64) -> f64 {
+    1.0 + 0.1 * rate * factor.max(1.0).ln()
 }
 
 impl Decoder<'_> {
-    /// The rope that the file describes, for all layers to share.
-    pub(crate) fn rope(&mut self, attention: &Attention, pairs: Pairs) -> Built<Rope> {
-        let base = self.source.optional_number("rope.freq_base")?.unwrap_or(10_000.0);
-        self.scaled_rope(attention, pairs, base)
+    /// The pairs of a family whose queries and keys a converter reorders for GGUF.
+    pub(crate) fn converted_pairs(&self) -> Pairs {
+        if self.source.is_checkpoint() { Pairs::Halves } else { Pairs::Neighbours }
     }
 
-    /// The same with another base.
+    /// The file's attention with the file's rope.
+    pub(crate) fn rotary_attention(&mut self, pairs: Pairs) -> Built<Attention> {
+        let attention = self.attention()?;
+        Ok(Attention { rope: Some(self.scaled_rope(&attention, pairs, self.rope_base(1e4)?)?), ..attention })
+    }
+
+    pub(crate) fn rope_base(&self, usual: f64) -> Built<f64> {
+        Ok(self.source.optional_number("rope.freq_base")?.unwrap_or(usual))
+    }
+
+    /// `global` with the file's window, and with the base that the file gives the rope of sliding layers, if any.
+    pub(crate) fn sliding_attention(&mut self, global: &Attention, usual_window: usize) -> Built<Attention> {
+        let mut local = Attention { window: self.window(usual_window)?, ..*global };
+        if let Some((base, rope)) = self.source.optional_number("rope.freq_base_swa")?.zip(global.rope) {
+            local.rope = Some(self.scaled_rope(global, rope.pairs, base)?);
+        }
+        Ok(local)
+    }
+
+    /// Whether this layer has a rope: as the file says, or else as is `usual`.
+    pub(crate) fn has_rope(&self, usual: bool) -> Built<bool> {
+        Ok(self.source.flag_of("attention.rope_pattern", self.layer())?.unwrap_or(usual))
+    }
+
+    /// By how much the context is stretched.
+    fn stretch(&self) -> Built<f64> {
+        Ok(self.source.factor("rope.scaling.factor")?.or(self.source.factor("rope.scale_linear")?).unwrap_or(1.0))
+    }
+
+    pub(crate) fn original_context(&self) -> Built<usize> {
+        Ok(self.source.optional_size("rope.scaling.original_context_length")?.unwrap_or(self.context))
+    }
+
+    fn is_yarn(&self) -> bool {
+        matches!(self.source.get("rope.scaling.type"), Some(MetadataValue::Text(kind)) if kind == "yarn")
+    }
+
+    /// YaRN's growth at the file's own rate, which is stored as a multiple of `unit`; or none if it states no rate.
+    pub(crate) fn own_growth(&self, unit: f64) -> Built<Option<f64>> {
+        let (rate, stretch) = (self.source.factor(LOG_MULTIPLIER)?, self.stretch()?);
+        Ok(rate.filter(|_| self.is_yarn()).map(|rate| growth(stretch, rate / unit)))
+    }
+
+    /// YaRN's usual growth, or 1 without YaRN.
+    pub(crate) fn usual_growth(&self) -> Built<f64> {
+        Ok(if self.is_yarn() { growth(self.stretch()?, 1.0) } else { 1.0 })
+    }
+
+    /// A rope with the file's scaling.
     pub(crate) fn scaled_rope(&mut self, attention: &Attention, pairs: Pairs, base: f64) -> Built<Rope> {
-        let (mut frequencies, source) = (self.plain_frequencies(attention, base)?, &self.source);
-        let factor = source.optional_number("rope.scaling.factor")?.or(source.optional_number("rope.scale_linear")?);
-        // Writers use 0 for a factor that is not set.
-        let factor = factor.filter(|&factor| factor != 0.0).unwrap_or(1.0);
-        let original = source.optional_size("rope.scaling.original_context_length")?.unwrap_or(self.context);
-        let mut magnitude = source.optional_number("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        let (mut frequencies, source) = (self.plain_frequencies(attention, base, "")?, &self.source);
+        let (factor, original, growth) = (self.stretch()?, self.original_context()?, self.usual_growth()?);
+        let magnitude = source.optional_number("rope.scaling.attn_factor")?.unwrap_or(1.0) * growth;
+        // Some files spell the usual growth out.
+        source.allow_near("rope.scaling.yarn_attn_factor", growth);
         match source.get("rope.scaling.type") {
             Some(MetadataValue::Text(kind)) if kind == "none" => {}
             Some(MetadataValue::Text(kind)) if kind == "yarn" => {
@@ -46,7 +111,6 @@ impl Decoder<'_> {
                 let turns = [turns("rope.scaling.yarn_beta_fast", 32.0)?, turns("rope.scaling.yarn_beta_slow", 1.0)?];
                 let truncates = source.optional_flag("rope.scaling.yarn_truncate")?.unwrap_or(true);
                 yarn(&mut frequencies, base, factor, turns.map(|turns| original as f64 / turns), truncates);
-                magnitude *= 1.0 + 0.1 * factor.max(1.0).ln();
             }
             Some(MetadataValue::Text(kind)) if kind != "linear" && kind != "longrope" => {
                 refuse!(Unsupported, "rope scaling {} is not supported", quoted(kind))
@@ -56,6 +120,7 @@ impl Decoder<'_> {
         }
 
         self.b.set_origin("rope");
+        let count = frequencies.len();
         let frequencies = if self.source.has("rope_factors_long.weight") {
             // Keys in the KV cache cannot be turned again, so its size decides, and not the position.
             let long = self.divided(&frequencies, Some("rope_factors_long.weight"))?;
@@ -67,18 +132,20 @@ impl Decoder<'_> {
         } else {
             self.divided(&frequencies, Some("rope_freqs.weight").filter(|name| self.source.has(name)))?
         };
-        self.rotation(frequencies, magnitude, pairs)
+        Ok(Rope { frequencies, count, magnitude, pairs, axes: None })
     }
 
-    /// A rope that ignores the file's scaling.
-    pub(crate) fn plain_rope(&mut self, attention: &Attention, pairs: Pairs, base: f64) -> Built<Rope> {
+    /// A rope that ignores the file's scaling, for sliding layers.
+    pub(crate) fn plain_rope(&mut self, attention: &Attention, pairs: Pairs, base: f64, suffix: &str) -> Built<Rope> {
         self.b.set_origin("rope");
-        let frequencies = self.divided(&self.plain_frequencies(attention, base)?, None)?;
-        self.rotation(frequencies, 1.0, pairs)
+        let frequencies = self.plain_frequencies(attention, base, suffix)?;
+        let count = frequencies.len();
+        Ok(Rope { frequencies: self.divided(&frequencies, None)?, count, magnitude: 1.0, pairs, axes: None })
     }
 
-    fn plain_frequencies(&self, &Attention { head_width, .. }: &Attention, base: f64) -> Built<Vec<f64>> {
-        let rotated = self.source.optional_size("rope.dimension_count")?.unwrap_or(head_width);
+    /// The key of the number of rotated features ends in `suffix`.
+    fn plain_frequencies(&self, &Attention { head_width, .. }: &Attention, base: f64, suffix: &str) -> Built<Vec<f64>> {
+        let rotated = self.source.optional_size(&format!("rope.dimension_count{suffix}"))?.unwrap_or(head_width);
         if rotated > head_width || !rotated.is_multiple_of(2) {
             refuse!(Malformed, "rope cannot rotate {rotated} elements of a head of {head_width} in pairs");
         }
@@ -97,15 +164,58 @@ impl Decoder<'_> {
         Ok(self.b.constant(Constant::new("rope.frequencies", Tensor::from_f32([frequencies.len()], &frequencies)?))?)
     }
 
-    fn rotation(&mut self, frequencies: Value, magnitude: f64, pairs: Pairs) -> Built<Rope> {
-        let positions = self.b.cast(self.inputs.positions, DType::F32)?;
-        let column = self.b.reshape(positions, [self.rows(positions), Dim::from(1)])?;
-        let angles = self.b.mul(column, frequencies)?;
-        let mut table = |op| {
-            let unit = self.b.unary(op, angles)?;
-            if magnitude == 1.0 { Ok(unit) } else { self.scale(unit, magnitude) }
+    /// Deals the pairs of an attention's rope to the axes of an image, if the file has sections for that.
+    pub(crate) fn on_axes(&mut self, attention: Attention, order: Sections) -> Built<Attention> {
+        let sections = self.source.counts(SECTIONS)?;
+        let (Some(mut rope), all @ 1..) = (attention.rope, sections.iter().sum::<usize>()) else {
+            return Ok(attention);
         };
-        Ok(Rope { cos: table(UnaryOp::Cos)?, sin: table(UnaryOp::Sin)?, interleaved: pairs == Pairs::Neighbours })
+        let ([times, rows, columns] | [times, rows, columns, _]) = sections[..] else {
+            refuse!(Malformed, "{} does not have three or four sizes", self.source.name(SECTIONS));
+        };
+        let axis = |pair: usize| match (order, pair % all) {
+            (Sections::InTurn, place) => Some(place % 3).filter(|&axis| place < 3 * sections[axis]),
+            (Sections::InRuns, place) => {
+                [times, times + rows, times + rows + columns].iter().position(|&end| place < end)
+            }
+        };
+        let axes: Vec<_> = (0..rope.count).map(axis).collect();
+        // A pair on no axis follows time in `transformers`, and stands still in llama.cpp.
+        if axes.contains(&None) && !self.source.is_checkpoint() {
+            let turns = axes.iter().map(|axis| f64::from(u8::from(axis.is_some())));
+            rope.frequencies =
+                self.formula([rope.frequencies], |[all]| all * all.tracer().floats(turns, DType::F32))?;
+        }
+        if self.inputs.coordinates.is_some() {
+            let axes: Vec<_> = axes.iter().map(|axis| axis.unwrap_or(0) as i32).collect();
+            rope.axes = Some(self.b.constant(Constant::new("rope.axes", Tensor::from_i32([rope.count], &axes)?))?);
+        }
+        Ok(Attention { rope: Some(rope), ..attention })
+    }
+
+    /// The cosines and sines of each token's angles.
+    fn rotation(&mut self, rope: Rope) -> Built<[Value; 2]> {
+        if let Some((_, known)) = self.rotations.iter().find(|(known, _)| *known == rope) {
+            return Ok(*known);
+        }
+        self.b.set_origin("rope");
+        let places = match rope.axes.zip(self.inputs.coordinates) {
+            Some((axes, coordinates)) => self.formula([coordinates, axes], |[all, axes]| all.take(1, axes))?,
+            None => self.shaped(self.inputs.positions, [1])?,
+        };
+        let places = self.b.cast(places, DType::F32)?;
+        let angles = self.b.mul(places, rope.frequencies)?;
+        let (cos, sin) = (self.b.unary(UnaryOp::Cos, angles)?, self.b.unary(UnaryOp::Sin, angles)?);
+        let rotation = [self.scale(cos, rope.magnitude)?, self.scale(sin, rope.magnitude)?];
+        Ok(self.rotations.push_mut((rope, rotation)).1)
+    }
+
+    pub(super) fn rotated(&mut self, x: Value, rope: Option<Rope>) -> Built {
+        let Some(rope) = rope else { return Ok(x) };
+        let origin = self.b.graph().nodes().last().map_or_else(String::new, |node| node.origin().into());
+        let [cos, sin] = self.rotation(rope)?;
+        self.b.set_origin(origin);
+        Ok(self.b.rope(x, cos, sin, rope.pairs == Pairs::Neighbours)?)
     }
 }
 
