@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use flowg_ir::{
-    Bindings, Builder, CachedAttention, CustomOp, DType, Dim, ExpertMatMul, FunctionGraph, Interpreter, Module, Op,
-    Precision, RmsNorm, Rope, Symbol, Tensor, Type,
+    AttentionOperands, Bindings, Builder, CachedAttention, CustomOp, DType, Dim, ExpertMatMul, FunctionGraph,
+    Interpreter, Module, Op, Precision, RmsNorm, Rope, Symbol, Tensor, Type,
 };
 
 fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
@@ -135,6 +135,48 @@ fn attention_evaluated_directly_equals_its_decomposition() {
 }
 
 #[test]
+fn attention_with_any_of_its_options_equals_its_decomposition() {
+    let mut rng = Rng::with_seed(6);
+    for _ in 0..60 {
+        let [pages, slots, kv_heads, group, half, value_half] = [4, 4, 2, 3, 3, 3].map(|most| rng.usize(1..=most));
+        let ints = |rng: &mut Rng, shape: &[usize], end: i32| {
+            Tensor::from_i32(shape, &Vec::from_iter((0..shape.iter().product()).map(|_| rng.i32(-1..=end)))).unwrap()
+        };
+        let is_scaled = rng.bool();
+        let [keys, values] = [half, value_half].map(|half| {
+            let shape = [pages, slots, kv_heads, 2 * half];
+            let bytes: Vec<_> = (0..shape.iter().product()).map(|_| rng.i8(-2..=2) as u8).collect();
+            if is_scaled { Tensor::from_bytes(DType::I8, shape, bytes).unwrap() } else { random(&mut rng, &shape) }
+        });
+        let [sequences, positions, firsts] = [3, 12, 12].map(|end| ints(&mut rng, &[ROWS], end));
+        let mut operands = AttentionOperands::new([
+            random(&mut rng, &[ROWS, kv_heads * group, 2 * half]),
+            keys,
+            values,
+            sequences,
+            positions,
+        ]);
+        operands.firsts = rng.bool().then_some(firsts);
+        operands.sinks = rng.bool().then(|| random(&mut rng, &[kv_heads * group]));
+        operands.pages = rng.bool().then(|| ints(&mut rng, &[2, 3], pages as i32));
+        operands.scales = is_scaled.then(|| [1, 2].map(|blocks| random(&mut rng, &[pages, slots, kv_heads, blocks])));
+        let attention = CachedAttention::default().scale(0.3).window(rng.u32(0..5)).value_width(rng.u32(0..3));
+        let (op, inputs) = attention.over(operands);
+        check(op.clone(), &inputs, run(&op, &inputs, true));
+    }
+
+    // The sequence's slots are 30, 40, 10 and 20. From the second on, three equal scores and a sink share the weight.
+    let (zeros, values) = ([0.0; 4], [10.0, 20.0, 30.0, 40.0]);
+    let [keys, values] = [zeros, values].map(|cache| Tensor::from_f32([2, 2, 1, 1], &cache).unwrap());
+    let [sequences, positions, firsts] = [0, 3, 1].map(|index| Tensor::from_i32([1], &[index]).unwrap());
+    let mut operands = AttentionOperands::new([random(&mut rng, &[1, 1, 1]), keys, values, sequences, positions]);
+    (operands.firsts, operands.pages) = (Some(firsts), Tensor::from_i32([1, 2], &[1, 0]).ok());
+    operands.sinks = Tensor::from_f32([1], &[0.0]).ok();
+    let (op, inputs) = CachedAttention::default().over(operands);
+    check(op, &inputs, [70.0 / 4.0]);
+}
+
+#[test]
 fn each_row_meets_its_own_expert() {
     let mut rng = Rng::with_seed(4);
     let chosen = [(); ROWS].map(|()| rng.i32(-1..=4));
@@ -148,7 +190,7 @@ fn each_row_meets_its_own_expert() {
 }
 
 #[test]
-fn the_selective_scan_evaluated_directly_equals_its_decomposition() {
+fn the_recurrences_evaluated_directly_equal_their_decompositions() {
     let mut rng = Rng::with_seed(5);
     for _ in 0..30 {
         let [streams, groups, sharing, width, depth] = [3, 2, 3, 3, 4].map(|most| rng.usize(1..=most));
@@ -159,6 +201,9 @@ fn the_selective_scan_evaluated_directly_equals_its_decomposition() {
         let (state, x) = (random(&mut rng, &[streams, heads, width, depth]), random(&mut rng, &[ROWS, heads, width]));
         let inputs = [state, x, Tensor::from_f32([ROWS, heads], &decay).unwrap(), b, c, sequences];
         check(Op::SelectiveScan, &inputs, run(&Op::SelectiveScan, &inputs, true));
+        let rate = Vec::from_iter((0..ROWS * heads).map(|_| 0.1 * rng.f32()));
+        let inputs = [&inputs[..], &[Tensor::from_f32([ROWS, heads], &rate).unwrap()]].concat();
+        check(Op::DeltaRule, &inputs, run(&Op::DeltaRule, &inputs, true));
     }
 
     // The first token forgets a NaN, and leaves 1 * 3; the second halves that and adds 2 * 3.
@@ -167,6 +212,8 @@ fn the_selective_scan_evaluated_directly_equals_its_decomposition() {
     let inputs =
         [floats(&[1; 4], &[f32::NAN]), x, floats(&[2, 1], &[0.0, 0.5]), b, c, Tensor::from_i32([2], &[0; 2]).unwrap()];
     check(Op::SelectiveScan, &inputs, [7.5, 3.0, 75.0]);
+    // By the delta rule the second recalls 1.5 * 3, and stores a fifth of 2 - 4.5: 1.5 - 0.5 * 3.
+    check(Op::DeltaRule, &[&inputs[..], &[floats(&[2, 1], &[1.0, 0.2])]].concat(), [0.0, 3.0, 0.0]);
 }
 
 const COUNTER: &str = r#"flowg 1

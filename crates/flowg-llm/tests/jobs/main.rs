@@ -1,5 +1,6 @@
 //! The jobs, on every device, with a model whose every prediction is known.
 
+mod cache;
 mod engine;
 mod pass;
 

@@ -1,6 +1,6 @@
 //! Attention over a cache, alone and behind the products that fill the cache.
 
-use flowg_ir::{CachedAttention, Combiner, DType, Op, Precision, Type};
+use flowg_ir::{AttentionOperands, CachedAttention, Combiner, DType, Op, Precision, Type};
 
 use crate::case::{EXACT, REDUCED, check};
 
@@ -89,6 +89,49 @@ fn windows_far_apart_at_any_width() {
                 Op::CachedAttention(CachedAttention::default().scale(0.3).precision(Precision::Exact).window(window));
             c.b.push(op, &[q, keys, values, sequence, position])
         });
+    }
+}
+
+/// Every option at once, over scattered pages of `page` slots. Values that are wider than keys have their own cache.
+fn paged(tokens: usize, page: usize, [heads, kv_heads, width, value_width]: [usize; 4], dtype: DType) {
+    check(&format!("paged attention {tokens} {page} {width} {value_width} {dtype}"), HALVES, |c| {
+        let (own, stored) = (300usize.div_ceil(page), width.max(value_width));
+        let q = c.floats(&[tokens, heads, width]);
+        let [keys, values] = [width, stored].map(|width| match (dtype, [2 * own, page, kv_heads, width]) {
+            (DType::I8, shape) => c.given(dtype, &shape, (0..).map(|i: i64| (i * i % 251 - 125) as f64)),
+            (_, shape) => c.random(dtype, &shape),
+        });
+        let sequence = c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(i % 5 == 1)));
+        let position = c.given(DType::I32, &[tokens], (300 - tokens..).map(|i| i as f64));
+        let mut operands = AttentionOperands::new([q, keys, values, sequence, position]);
+        operands.firsts = Some(c.given(DType::I32, &[tokens], (0..).map(|i| f64::from(i * 37 % 320 - 5))));
+        operands.sinks = Some(c.given(DType::F32, &[heads], (0..).map(|head| f64::from(3 - head))));
+        operands.pages = Some(c.given(DType::I32, &[2, own], (0..).map(|i| ((i * 7 + 3) % (2 * own)) as f64)));
+        let (blocks, scales) = ([2 * own, page, kv_heads, 2], (0..).map(|i| f64::from(1 + i % 3) / 256.0));
+        operands.scales = (dtype == DType::I8).then(|| [(); 2].map(|()| c.given(DType::F16, &blocks, scales.clone())));
+        let attention = CachedAttention::default().scale((width as f32).powf(-0.5)).precision(Precision::Reduced);
+        let (op, operands) = attention.window(200u32).value_width(value_width as u32).over(operands);
+        c.b.push(op, &operands)
+    });
+}
+
+#[test]
+fn pages_sinks_and_other_widths() {
+    for tokens in [1, 70] {
+        paged(tokens, 64, [4, 2, 32, 16], DType::F16);
+        paged(tokens, 7, [3, 1, 6, 10], DType::F32);
+        paged(tokens, 16, [2, 2, 32, 64], DType::I8);
+    }
+}
+
+#[test]
+#[ignore = "sized for a GPU"]
+fn the_widest_heads() {
+    for tokens in [1, 16, 130] {
+        for widths in [[16, 4, 256, 256], [8, 1, 512, 512], [16, 1, 576, 512], [4, 4, 192, 128]] {
+            paged(tokens, 64, widths, DType::F16);
+        }
+        paged(tokens, 64, [8, 2, 128, 128], DType::I8);
     }
 }
 

@@ -97,3 +97,22 @@ fn any_other_selective_scan_is_decomposed() {
         c.b.push(Op::SelectiveScan, &operands)
     });
 }
+
+#[test]
+fn a_delta_rule_of_a_state_slot_is_one_dispatch_and_any_other_a_loop() {
+    for (tokens, sizes @ [heads, width, _, depth]) in [(1, [4, 64, 1, 128]), (23, [6, 5, 2, 16]), (9, [3, 2, 3, 21])] {
+        for in_place in [true, false] {
+            let dispatches = check(&format!("delta rule {tokens} {in_place}"), EXACT, |c| {
+                let rate = c.given(DType::F32, &[tokens, heads], (1..).map(|i| f64::from(i % 7) / (7 * depth) as f64));
+                let [x, decay, b, q, sequences] = scan_operands(c, tokens, sizes);
+                if !in_place {
+                    let state = c.floats(&[3, heads, width, depth]);
+                    return c.b.push(Op::DeltaRule, &[state, x, decay, b, q, sequences, rate]);
+                }
+                let slot = c.b.module_mut().add_state("state", Type::new(DType::F32, [3, heads, width, depth]));
+                Ok(vec![c.b.delta_rule(slot, [x, decay, b, q, sequences, rate])?])
+            });
+            assert_eq!(dispatches == 1, in_place);
+        }
+    }
+}
