@@ -18,8 +18,6 @@ use flowg_ir::{Codec, Constant, DType, Field, FieldKind};
 
 use super::{Book, Lookup, Vectors};
 
-/// The most bits in an index of a codebook.
-const WIDEST_INDEX: u32 = 12;
 /// Elements in a unit.
 pub(crate) const UNIT: u32 = 32;
 /// Rows in a tile.
@@ -113,7 +111,7 @@ impl Coded {
         }
         let mut coded = Self { codec: codec.clone(), slices: vec![], lookup: None, records: vec![] };
         let mut planes = vec![];
-        if let Some(vectors) = Vectors::of(codec, WIDEST_INDEX) {
+        if let Some(vectors) = Vectors::of(codec) {
             let bytes = 4 * u32::from(vectors.has_signs()) + (UNIT / vectors.length as u32 * vectors.width).div_ceil(8);
             planes.extend([16, 8, 4, 2, 1].into_iter().filter(|size| bytes & size != 0).map(|size| (size, 1)));
             coded.lookup = Some(Lookup { book: Arc::new(Book::new(&vectors)), vectors: Arc::new(vectors) });

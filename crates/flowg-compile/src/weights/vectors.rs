@@ -6,6 +6,9 @@ use std::sync::Arc;
 
 use flowg_ir::{Codebook, Codec, Field, FieldKind};
 
+/// The most bits in an index. Such a codebook fits workgroup memory, and a first-level cache.
+const WIDEST_INDEX: u32 = 12;
+
 /// How the blocks of a codec become indices of vectors.
 #[derive(Debug)]
 pub struct Vectors {
@@ -64,8 +67,8 @@ pub fn distinct(values: &[i8]) -> Vec<i8> {
 }
 
 impl Vectors {
-    /// Nothing, unless the code is from a codebook of small integers that fits indices of `widest` bits.
-    pub fn of(codec: &Codec, widest: u32) -> Option<Self> {
+    /// Nothing, unless the code is from a codebook of small integers that is not too large.
+    pub fn of(codec: &Codec) -> Option<Self> {
         let (code, block) = (codec.code().clone(), codec.block());
         let book = codebook(codec.code()).filter(|_| block.is_multiple_of(32))?;
         let ((entries, unit), mut scale) = (integers(book.values())?, codec.scale().to_vec());
@@ -76,12 +79,12 @@ impl Vectors {
         }
         let (length, width) = (book.length(), code.width());
         let own = Self { length, width, entries, unit, scale, code, signs, regrouping: None };
-        if matches!(length, 4 | 8) && book.order().is_empty() && width <= widest {
+        if matches!(length, 4 | 8) && book.order().is_empty() && width <= WIDEST_INDEX {
             return Some(own);
         }
         let levels = distinct(&own.entries);
         let base = levels.len().max(2);
-        let length = [8, 4].into_iter().find(|&length| base.checked_pow(length).is_some_and(|n| n <= 1 << widest))?;
+        let length = [8, 4].into_iter().find(|&length| base.checked_pow(length).is_some_and(|n| n <= 1 << WIDEST_INDEX))?;
         let width = base.pow(length).next_power_of_two().ilog2();
         let level = |index: usize, i: u32| levels[index / base.pow(i) % levels.len()];
         let regrouping = Regrouping {

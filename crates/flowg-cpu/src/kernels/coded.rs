@@ -5,8 +5,9 @@ use std::hint::black_box;
 use bytemuck::{Pod, Zeroable, cast, pod_read_unaligned};
 
 use super::dense::{Sums, Tiles, down};
+use super::lookup::{look_up_block, signed_vectors};
 use crate::simd::{BYTES, LANES, Level, Line, NIBBLES, Portable, SMALL, Simd, vectorized};
-use crate::weights::{Fine, Format, LONGEST_BLOCK, Lookup, QUADS, UNIT, slices};
+use crate::weights::{Fine, Format, LONGEST_BLOCK, QUADS, UNIT, slices};
 
 const PAGE: usize = 4096;
 /// How many pages are fetched side by side.
@@ -71,7 +72,7 @@ impl Unpacked {
         let [scale, offset] = &self.factors[usize::from(format.split && column >= UNIT / 2)];
         let byte = (self.quads[column / 4][lane] >> (column % 4 * 8)) as u8;
         let code = match (format.floats, signed) {
-            (true, _) => f32::from_bits(e4m3(Portable, [byte.into(); LANES])[0]),
+            (true, _) => f32::from_bits(e4m3(Portable, [u32::from(byte) << 24; LANES])[0]),
             (_, true) => f32::from(byte as i8),
             _ => f32::from(byte),
         };
@@ -80,50 +81,19 @@ impl Unpacked {
 }
 
 #[inline(always)]
-fn take<'a, const N: usize>(bytes: &mut &'a [u8]) -> &'a [u8; N] {
+pub(super) fn take<'a, const N: usize>(bytes: &mut &'a [u8]) -> &'a [u8; N] {
     let (taken, rest) = bytes.split_first_chunk().expect("a panel holds whole blocks");
     *bytes = rest;
     taken
 }
 
-/// The E4M3 float whose bits are in each lane.
+/// The E4M3 float in the highest byte of each lane.
 #[inline(always)]
-fn e4m3<S: Simd>(s: S, byte: S::V) -> S::V {
-    let bits = s.and(byte, s.splat(0x7f));
-    let (number, normal) = (s.ints_to_floats(bits), s.add_ints(s.shift(bits, 20), s.splat(120 << 23)));
-    let magnitude = s.if_less(number, s.float(8.0), s.mul(number, s.float(1.0 / 512.0)), normal);
-    s.or(s.if_less(number, s.float(127.0), magnitude, s.float(f32::NAN)), s.shift(s.xor(byte, bits), 24))
-}
-
-/// Takes the indices of a block, and gives their vectors.
-#[inline(always)]
-fn look_up_block<S: Simd>(s: S, lookup: &Lookup, bytes: &mut &[u8], vectors: &mut [Line]) {
-    let (width, (words, rest)) = (lookup.vectors.width as usize, bytes.split_at(64 * lookup.vectors.index_words()));
-    let words = words.as_chunks::<64>().0;
-    for (number, vector) in vectors.iter_mut().enumerate() {
-        let (word, bit) = (number * width / 32, number * width % 32);
-        let mut index = s.shift(cast(words[word]), -(bit as i32));
-        if bit + width > 32 {
-            index = s.or(index, s.shift(cast(words[word + 1]), (32 - bit) as i32));
-        }
-        *vector = cast(s.gather(&lookup.entries, index));
-    }
-    *bytes = rest;
-}
-
-/// Takes the signs of a unit, and gives its codes as nibbles: two quads to a line.
-#[inline(always)]
-fn signed_vectors<S: Simd>(s: S, lookup: &Lookup, bytes: &mut &[u8], vectors: &[Line], unit: usize) -> [[u8; 64]; 4] {
-    let signs = if lookup.vectors.has_signs() { cast(*take::<64>(bytes)) } else { s.zero() };
-    let mut lines = [[0; 64]; 4];
-    for (j, line) in lines.iter_mut().enumerate() {
-        let nibbles = match lookup.vectors.length {
-            8 => cast(vectors[4 * unit + j]),
-            _ => s.or(cast(vectors[8 * unit + 2 * j]), s.shift(cast(vectors[8 * unit + 2 * j + 1]), 4)),
-        };
-        *line = cast(s.or(nibbles, s.and(s.shift(signs, 3 - j as i32), s.splat(0x8888_8888))));
-    }
-    lines
+fn e4m3<S: Simd>(s: S, word: S::V) -> S::V {
+    let normal = s.add_ints(s.shift(s.and(word, s.splat(0x7f00_0000)), -4), s.splat(120 << 23));
+    // Only for a subnormal number is the second smaller, and then it is right.
+    let magnitude = s.smaller_or_second(normal, s.fma(normal, s.float(2.0), s.float(-1.0 / 64.0)));
+    s.or(s.if_less(magnitude, s.float(480.0), magnitude, s.float(f32::NAN)), s.and(word, s.splat(1 << 31)))
 }
 
 #[inline(always)]
@@ -325,6 +295,16 @@ pub(crate) fn decode(level: Level, format: &Format, units: &[Unpacked], out: &mu
     let signed = level.integers().0 == 0;
     vectorized!(level, |s| {
         for (unit, out) in units.iter().zip(out.chunks_exact_mut(UNIT)) {
+            if format.floats {
+                for (quad, out) in out.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                    let [scale, offset] = unit.factors[if format.split { 2 * quad / QUADS } else { 0 }];
+                    for (byte, out) in out.iter_mut().enumerate() {
+                        let code = e4m3(s, s.shift(cast(unit.quads[quad]), 24 - 8 * byte as i32));
+                        *out = cast(s.fma(code, cast(scale), cast(offset)));
+                    }
+                }
+                continue;
+            }
             for (k, out) in out.iter_mut().enumerate() {
                 let [scale, offset] = unit.factors[if format.split { 2 * k / UNIT } else { 0 }];
                 let byte = s.and(s.shift(cast(unit.quads[k / 4]), -8 * (k % 4) as i32), s.splat(0xff));
@@ -332,8 +312,7 @@ pub(crate) fn decode(level: Level, format: &Format, units: &[Unpacked], out: &mu
                 let half = if signed { 128u32 } else { 0 };
                 let code =
                     s.add_ints(s.and(s.add_ints(byte, s.splat(half)), s.splat(0xff)), s.splat(half.wrapping_neg()));
-                let code = if format.floats { e4m3(s, byte) } else { s.ints_to_floats(code) };
-                *out = cast(s.fma(code, cast(scale), cast(offset)));
+                *out = cast(s.fma(s.ints_to_floats(code), cast(scale), cast(offset)));
             }
         }
     })

@@ -4,5 +4,6 @@ pub(crate) mod ahead;
 pub(crate) mod coded;
 pub(crate) mod dense;
 pub(crate) mod lanes;
+mod lookup;
 pub(crate) mod math;
 pub(crate) mod softmax;

@@ -182,13 +182,6 @@ pub(crate) trait Simd: Copy {
         cast(cast::<_, [u8; 64]>(x).map(|x| table[usize::from(x & 15)]))
     }
 
-    /// The entries of a table at the low bits of each lane. Its length should be a power of two.
-    #[inline(always)]
-    fn gather(self, table: &[u32], x: Self::V) -> Self::V {
-        let last = table.len().checked_sub(1).expect("a table has entries");
-        cast(cast::<_, Line>(x).map(|x| table[x as usize & last]))
-    }
-
     /// Adds, in each lane, four weights times the four signed bytes of `x`, none of which is -128.
     ///
     /// At most eight calls may follow one another before [`Simd::dot_total`] makes the sums plain integers.

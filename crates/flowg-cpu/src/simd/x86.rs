@@ -54,11 +54,6 @@ macro_rules! whole {
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
 
-#[inline(always)]
-fn last_index(table: &[u32]) -> u32 {
-    table.len().checked_sub(1).expect("a table has entries").min(i32::MAX as usize) as u32
-}
-
 type Pair = [__m256i; 2];
 
 #[derive(Clone, Copy, Debug)]
@@ -75,14 +70,6 @@ impl Simd for Avx2 {
     type V = Pair;
 
     common!("avx2,fma,f16c");
-
-    #[inline(always)]
-    fn gather(self, table: &[u32], x: Pair) -> Pair {
-        let [low, high] = self.and(x, self.splat(last_index(table)));
-        let table = table.as_ptr().cast();
-        // SAFETY: the token shows AVX2, and no index is negative or above the table's last.
-        unsafe { [_mm256_i32gather_epi32::<4>(table, low), _mm256_i32gather_epi32::<4>(table, high)] }
-    }
 
     methods! {
         fn splat(bits: u32) -> Pair { [_mm256_set1_epi32(bits as i32); 2] }
@@ -201,13 +188,6 @@ impl Simd for Avx512 {
     const PER_LANE: usize = 4;
 
     common!("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni");
-
-    #[inline(always)]
-    fn gather(self, table: &[u32], x: __m512i) -> __m512i {
-        let indices = self.and(x, self.splat(last_index(table)));
-        // SAFETY: the token shows AVX-512, and no index is negative or above the table's last.
-        unsafe { _mm512_i32gather_epi32::<4>(indices, table.as_ptr().cast()) }
-    }
 
     methods! {
         fn splat(bits: u32) -> __m512i { _mm512_set1_epi32(bits as i32) }

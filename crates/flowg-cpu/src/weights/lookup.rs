@@ -4,9 +4,6 @@
 use flowg_compile::{Vectors, distinct};
 use flowg_ir::Codec;
 
-/// The most bits in an index: such a codebook still stays in the first-level cache.
-const WIDEST_INDEX: u32 = 13;
-
 #[derive(Debug)]
 pub(crate) struct Lookup {
     pub(crate) vectors: Vectors,
@@ -20,7 +17,7 @@ pub(crate) struct Lookup {
 
 impl Lookup {
     pub(super) fn new(codec: &Codec) -> Option<Self> {
-        let vectors = Vectors::of(codec, WIDEST_INDEX)?;
+        let vectors = Vectors::of(codec)?;
         let known = distinct(&vectors.entries);
         let count = if vectors.has_signs() { 8 } else { 16 };
         let sign = |nibble: usize| if nibble < count { 1 } else { -1 };
