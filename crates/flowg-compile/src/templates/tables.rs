@@ -39,6 +39,9 @@ impl Formula {
 /// `table[index]`.
 pub(super) fn look_up<'k>(table: &[f32], index: Val<'k>) -> Val<'k> {
     let middle = table.len() / 2;
+    if middle == 128 && (0..middle).all(|at| table[middle + at].to_bits() == (-table[at]).to_bits()) {
+        return (look_up(&table[..middle], index & 127).bits(Ty::U32) ^ index >> 7 << 31).bits(Ty::F32);
+    }
     let factor = |unscaled: Formula| table[middle] / unscaled.at(middle as u32);
     // Only with integers does it not matter whether a device fuses the product and the sum.
     let is_whole = table.iter().all(|x| x.fract() == 0.0 && x.abs() < 65536.0);

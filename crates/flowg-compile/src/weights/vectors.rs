@@ -84,7 +84,8 @@ impl Vectors {
         }
         let levels = distinct(&own.entries);
         let base = levels.len().max(2);
-        let length = [8, 4].into_iter().find(|&length| base.checked_pow(length).is_some_and(|n| n <= 1 << WIDEST_INDEX))?;
+        let length =
+            [8, 4].into_iter().find(|&length| base.checked_pow(length).is_some_and(|n| n <= 1 << WIDEST_INDEX))?;
         let width = base.pow(length).next_power_of_two().ilog2();
         let level = |index: usize, i: u32| levels[index / base.pow(i) % levels.len()];
         let regrouping = Regrouping {

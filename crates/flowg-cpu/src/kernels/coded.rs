@@ -139,7 +139,7 @@ fn walk<S: Simd, const WIDTH: usize, const PARTS: usize>(
         let mut coarse = [s.zero(); 2];
         for (term, coarse) in coarse.iter_mut().enumerate() {
             if term < format.terms {
-                *coarse = if format.wide { cast(*take::<64>(&mut bytes)) } else { s.load_f16(take(&mut bytes)) };
+                *coarse = if format.wide[term] { cast(*take::<64>(&mut bytes)) } else { s.load_f16(take(&mut bytes)) };
             }
         }
         if WIDTH <= 1 {

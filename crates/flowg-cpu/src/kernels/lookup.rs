@@ -31,7 +31,13 @@ pub(super) fn look_up_block<S: Simd>(s: S, lookup: &Lookup, bytes: &mut &[u8], v
 
 /// Takes the signs of a unit, and gives its codes as nibbles: two quads to a line.
 #[inline(always)]
-pub(super) fn signed_vectors<S: Simd>(s: S, lookup: &Lookup, bytes: &mut &[u8], vectors: &[Line], unit: usize) -> [[u8; 64]; 4] {
+pub(super) fn signed_vectors<S: Simd>(
+    s: S,
+    lookup: &Lookup,
+    bytes: &mut &[u8],
+    vectors: &[Line],
+    unit: usize,
+) -> [[u8; 64]; 4] {
     let signs = if lookup.vectors.has_signs() { cast(*take::<64>(bytes)) } else { s.zero() };
     let mut lines = [[0; 64]; 4];
     for (j, line) in lines.iter_mut().enumerate() {
@@ -43,4 +49,3 @@ pub(super) fn signed_vectors<S: Simd>(s: S, lookup: &Lookup, bytes: &mut &[u8], 
     }
     lines
 }
-

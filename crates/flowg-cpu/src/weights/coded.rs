@@ -42,8 +42,8 @@ pub(crate) struct Format {
     pub(crate) units: usize,
     /// One for a scale alone, or two with an offset.
     pub(crate) terms: usize,
-    /// Whether coarse factors are f32 and not f16.
-    pub(crate) wide: bool,
+    /// For each term, whether its coarse factor is f32 and not f16.
+    pub(crate) wide: [bool; 2],
     pub(crate) fine: Fine,
     /// Whether each half of a unit has fine factors of its own.
     pub(crate) split: bool,
@@ -66,7 +66,8 @@ impl Format {
     pub(crate) fn block_bytes(&self) -> usize {
         let fine = self.fine as usize * (1 + usize::from(self.split)) * self.terms;
         let words = self.lookup.as_ref().map_or(0, |lookup| lookup.vectors.index_words() + lookup.vectors.sign_words());
-        LANES * (self.terms * if self.wide { 4 } else { 2 } + 4 * words + self.units * (fine + 4 * self.width))
+        let coarse: usize = self.wide[..self.terms].iter().map(|&wide| if wide { 4 } else { 2 }).sum();
+        LANES * (coarse + 4 * words + self.units * (fine + 4 * self.width))
     }
 }
 
@@ -92,7 +93,9 @@ impl Term {
 fn fine_type(field: &Field) -> Option<Fine> {
     match field.kind() {
         _ if is_signed_byte(field) => Some(Fine::Bytes),
-        FieldKind::Table(values) if values.iter().all(|&x| f16::from_f32(x).to_f32() == x) => Some(Fine::Halves),
+        FieldKind::Table(values) if values.iter().all(|&x| x.is_nan() || f16::from_f32(x).to_f32() == x) => {
+            Some(Fine::Halves)
+        }
         FieldKind::F16 => Some(Fine::Halves),
         _ => None,
     }
@@ -171,7 +174,7 @@ impl Repacker {
             zero,
             units: block / UNIT,
             terms: terms.len(),
-            wide: !terms.iter().all(is_half),
+            wide: [0, 1].map(|term| !terms.get(term).is_none_or(is_half)),
             fine: fine().filter_map(fine_type).max().unwrap_or(Fine::None),
             split: fine().any(|field| block / field.count() < UNIT),
         };
@@ -209,9 +212,9 @@ impl Repacker {
             out[at + lane * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
             at += LANES * bytes.len();
         };
-        for term in &self.terms {
+        for (term, wide) in self.terms.iter().zip(format.wide) {
             let coarse = term.sign * term.coarse.iter().map(|field| field.value(block, 0)).product::<f32>();
-            if format.wide { put(&coarse.to_le_bytes()) } else { put(&f16::from_f32(coarse).to_le_bytes()) }
+            if wide { put(&coarse.to_le_bytes()) } else { put(&f16::from_f32(coarse).to_le_bytes()) }
         }
         let mut signs = [0; LONGEST_BLOCK / UNIT];
         if let Some(Lookup { vectors, .. }) = format.lookup.as_deref() {

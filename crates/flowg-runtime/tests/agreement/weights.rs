@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use flowg_frontends::gguf::codecs;
-use flowg_ir::{Codec, DType, Precision};
+use flowg_ir::{Bindings, Builder, Codec, Constant, DType, Module, Precision, Type};
+use flowg_runtime::{Model, Workload};
 
 use crate::case::{EXACT, REDUCED, check};
 
@@ -34,6 +35,35 @@ fn every_codec_multiplies() {
                 .collect()
         });
     }
+}
+
+#[test]
+fn every_codec_stays_packed() -> flowg_ir::Result<()> {
+    for codec in codecs() {
+        let stored = |rows: usize| rows * 4096 / codec.block() * codec.bytes();
+        let held = |rows: usize| {
+            let mut module = Module::new();
+            let mut b = Builder::new(&mut module, "main");
+            let x = b.input("x", Type::new(DType::F32, [1, 4096]));
+            let weights = b.constant(Constant::encoded("w", &[rows, 4096], codec.clone(), vec![0; stored(rows)])?)?;
+            let product = b.matmul(x, weights, true, Precision::Reduced)?;
+            b.output("y", product);
+            let function = b.finish()?;
+            module.add_function(function)?;
+            let program = flowg_compile::compile(&module, &flowg_compile::Target::portable()).unwrap();
+            let contents = (0..program.plan().buffers.len()).filter_map(|buffer| program.contents(buffer));
+            let on_gpu = contents.map(flowg_compile::Contents::len).sum();
+            let workload = Workload::new(Model::from_module("packed", module)).expect("main", Bindings::new());
+            let on_cpu = crate::devices::processors(1)[0].1.load(&workload, &mut |_, _| ()).unwrap().device_bytes();
+            flowg_ir::Result::Ok([on_gpu, on_cpu])
+        };
+        // What further rows take, with their results.
+        for (fewer, more) in held(128)?.into_iter().zip(held(256)?) {
+            let ratio = (more - fewer) as f64 / stored(128) as f64;
+            assert!((1.0..=1.2).contains(&ratio), "{} takes {ratio} times its bytes", codec.name());
+        }
+    }
+    Ok(())
 }
 
 #[test]
