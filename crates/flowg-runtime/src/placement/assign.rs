@@ -2,10 +2,11 @@
 //!
 //! The unit is a *holding*: a weight, or the state slots that some node uses together, with all the nodes that use it
 //! in any function. Holdings fill the devices in the order in which they are used, which for a network is by layers.
+//! A run reads few of a model's experts, so those come last if all else then fits on the first device.
 
 use std::collections::HashMap;
 
-use flowg_ir::{Bindings, Module, Node, Op, Type};
+use flowg_ir::{Bindings, Module, Node, Op, Type, Value};
 use petgraph::unionfind::UnionFind;
 
 use super::survey::Survey;
@@ -34,8 +35,29 @@ fn bytes(ty: &Type, sizes: &Bindings) -> u64 {
     (ty.elements() * ty.dtype().bytes() as i64).eval(sizes).map_or(0, |bytes| bytes.max(0) as u64)
 }
 
-/// The holdings in their order, each with the bytes that would cross a cut in front of it.
-fn holdings(module: &Module, surveys: &[Survey<'_>], sizes: &Bindings) -> Vec<(Holding, u64)> {
+/// The nodes that read what a router chose of a constant, such as experts or their biases, each with whether it starts a
+/// mixture. Latent attention also has a matrix for each head, but uses them all.
+fn experts(survey: &Survey<'_>) -> HashMap<usize, bool> {
+    let (mut nodes, mut chosen, mut is_learned) = (HashMap::new(), None, vec![false; survey.graph.nodes().len()]);
+    for (number, node) in survey.nodes() {
+        let follows_matmul = |&value: &Value| survey.source(value).is_some_and(|source| is_learned[source]);
+        match (node.op(), node.operands()) {
+            (Op::ExpertMatMul(_), [_, _, choice]) if follows_matmul(choice) => {
+                nodes.insert(number, chosen.replace(choice) != Some(choice));
+            }
+            (Op::Gather, [table, choice]) if survey.constant(*table).is_some() && follows_matmul(choice) => {
+                nodes.insert(number, false);
+            }
+            _ => {}
+        }
+        is_learned[number] = matches!(node.op(), Op::MatMul { .. }) || node.operands().iter().any(follows_matmul);
+    }
+    nodes
+}
+
+/// The holdings in their order, each with what a cut in front of it costs: the bytes that would cross it. The first
+/// device has `room`.
+fn holdings(module: &Module, surveys: &[Survey<'_>], sizes: &Bindings, room: u64) -> Vec<(Holding, u64)> {
     let (states, size) = (module.states().len(), |id| module.constant(id).data().len() as u64);
     let mut joined = UnionFind::new(states + module.constants().len());
     for survey in surveys {
@@ -77,15 +99,24 @@ fn holdings(module: &Module, surveys: &[Survey<'_>], sizes: &Bindings) -> Vec<(H
     }
     (1..crossing.len()).for_each(|at| crossing[at] = crossing[at].wrapping_add(crossing[at - 1]));
     // A table that is only looked up gains the least from a fast device, and what other functions use comes last too.
-    let position = |holding: &Holding| {
-        let last = holding.users.iter().rev().find(|&&(function, _)| function == main);
-        last.map(|&(_, node)| node)
-            .filter(|&node| *graph.nodes()[node].op() != Op::Gather)
-            .unwrap_or(graph.nodes().len())
-    };
+    let (end, mut experts) = (graph.nodes().len(), experts(survey));
+    let last_user =
+        |holding: &Holding| holding.users.iter().rfind(|&&(function, _)| function == main).map(|user| user.1);
+    let position =
+        |holding: &Holding| last_user(holding).filter(|&node| *graph.nodes()[node].op() != Op::Gather).unwrap_or(end);
     all.retain(|holding| !holding.users.is_empty());
-    all.sort_by_cached_key(position);
-    let cuts: Vec<_> = all.iter().map(|holding| crossing[position(holding)]).collect();
+    let is_dense = |holding: &&Holding| position(holding) < end && !experts.contains_key(&position(holding));
+    if all.iter().filter(is_dense).fold(0u64, |sum, holding| sum.saturating_add(holding.bytes)) > room {
+        experts.clear();
+    }
+    let rank_and_cut = |holding: &Holding| match last_user(holding).and_then(|node| Some((node, *experts.get(&node)?)))
+    {
+        Some((node, starts_mixture)) => ((1, node), if starts_mixture { 0 } else { u64::MAX }),
+        None if position(holding) == end => ((2, end), crossing[end]),
+        None => ((0, position(holding)), crossing[position(holding)]),
+    };
+    all.sort_by_cached_key(|holding| rank_and_cut(holding).0);
+    let cuts: Vec<_> = all.iter().map(|holding| rank_and_cut(holding).1).collect();
     all.into_iter().zip(cuts).collect()
 }
 
@@ -97,7 +128,7 @@ pub(super) fn fill(
     room: &[u64],
     supports: Supports,
 ) -> Homes {
-    let (mut left, last, mut overflows) = (holdings(module, surveys, sizes), room.len() - 1, false);
+    let (mut left, last, mut overflows) = (holdings(module, surveys, sizes, room[0]), room.len() - 1, false);
     let mut homes: Vec<_> = surveys.iter().map(|survey| vec![None; survey.graph.nodes().len()]).collect();
     for (device, &room) in room.iter().enumerate() {
         let can = |&(f, node): &(usize, usize)| supports(device, &surveys[f], &surveys[f].graph.nodes()[node]);
@@ -110,6 +141,8 @@ pub(super) fn fill(
         }
         let mut taken = if device == last { own.len() } else { sums.partition_point(|&sum| sum <= room) - 1 };
         if taken < own.len() {
+            // A mixture is never cut.
+            taken -= own[1..=taken].iter().rev().take_while(|(_, cost)| *cost == u64::MAX).count();
             let near = (taken.saturating_sub(NEAR)..=taken).rev().filter(|&cut| sums[cut] >= sums[taken] / 4 * 3);
             (taken, overflows) = (near.min_by_key(|&cut| own[cut].1).unwrap_or(taken), true);
         }
