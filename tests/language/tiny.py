@@ -51,7 +51,7 @@ def weights(architecture="llama", rows=END + 1, layers=2):
 
 def write_gguf(path, architecture="llama", metadata=None, tensors=None, controls=("<|im_end|>",), layers=2):
     """Each character is a token, and the controls follow. In `metadata`, a key that starts with a dot is the
-    architecture's, and None leaves a key out."""
+    architecture's, and None leaves a key or a tensor out."""
     sizes = {".block_count": layers, ".embedding_length": WIDTH, ".feed_forward_length": HIDDEN}
     sizes |= {".context_length": 64 if architecture == "gpt2" else 4096, ".attention.head_count": HEADS}
     sizes |= {f".attention.layer_norm_{'' if architecture == 'gpt2' else 'rms_'}epsilon": 1e-6}
@@ -76,7 +76,8 @@ def write_gguf(path, architecture="llama", metadata=None, tensors=None, controls
             name = architecture + key if key.startswith(".") else key
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in (weights(architecture, END + len(controls), layers) | (tensors or {})).items():
-        writer.add_tensor(name, tensor)
+        if tensor is not None:
+            writer.add_tensor(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

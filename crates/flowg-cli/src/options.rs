@@ -85,6 +85,9 @@ pub(crate) struct Rounding {
     /// Pack a language model's dense weights in this encoding as they are loaded
     #[arg(long, value_name = "ENCODING", value_parser = ["q8_0", "q4_0"], ignore_case = true)]
     quantize: Option<String>,
+    /// Add a LoRA adapter to a language model: a GGUF file, or the folder that PEFT saved
+    #[arg(long, value_name = "FILE")]
+    lora: Vec<std::path::PathBuf>,
     #[command(flatten)]
     keys: Keys,
 }
@@ -96,6 +99,7 @@ impl Rounding {
             Some(_) => self.keys.options().quantize(Quantization::Q4_0),
             None => self.keys.options(),
         };
+        let options = self.lora.iter().fold(options, LoadOptions::lora);
         Ok(Model::load_with(locate(model, &options)?, &options)?)
     }
 

@@ -10,7 +10,9 @@ mod formula;
 mod general;
 #[doc(hidden)]
 pub mod gguf;
+mod graft;
 mod layers;
+mod lora;
 #[doc(hidden)]
 pub mod onnx;
 mod provenance;

@@ -31,6 +31,13 @@ impl LoadOptions {
         self
     }
 
+    /// Adds a LoRA adapter to a GGUF file or a checkpoint: a GGUF file, or the folder that PEFT saved. Several add up.
+    #[must_use]
+    pub fn lora(mut self, adapter: impl Into<PathBuf>) -> Self {
+        self.0.adapters.push(adapter.into());
+        self
+    }
+
     /// Reads a language model as if a key of its GGUF metadata or its JSON files were absent, as `--ignore-key` does. The
     /// keys under `key` and a dot go too, and a final `*` stands for any ending.
     #[must_use]

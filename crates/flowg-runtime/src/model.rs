@@ -127,8 +127,10 @@ impl Model {
         let name = path.display().to_string();
         if let Some(folder) = checkpoint_folder(path) {
             return Ok(Self::new(name, "safetensors", Form::Graph(checkpoint::load(folder, options)?)));
-        } else if options.quantization.is_some() && (path.is_dir() || !Bytes::map(path)?.starts_with(GGUF_MAGIC)) {
-            return refuse("only a GGUF file or a checkpoint can be quantized");
+        } else if (options.quantization.is_some() || !options.adapters.is_empty())
+            && (path.is_dir() || !Bytes::map(path)?.starts_with(GGUF_MAGIC))
+        {
+            return refuse("only a GGUF file or a checkpoint can be quantized, or take an adapter");
         } else if path.is_dir() {
             if !path.join("plan.json").exists() {
                 return refuse("the folder has no plan.json from `--emit spirv`, and no config.json of a checkpoint");

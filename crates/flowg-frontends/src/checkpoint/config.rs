@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::families::{FAMILIES, Family, Sliding};
 use super::json::Object;
+use super::quantized::Scheme;
 use super::rope;
 use crate::error::{Fault, refuse};
 use crate::gguf::Container;
@@ -65,6 +66,7 @@ pub(super) struct Layout {
     pub(super) is_tied: Option<bool>,
     /// Settings that deny biases, each with the start of those tensors' names.
     pub(super) without_biases: Vec<(&'static str, &'static str)>,
+    pub(super) quantization: Option<Scheme>,
 }
 
 /// The metadata under an architecture's prefix.
@@ -93,13 +95,6 @@ fn family(config: &mut Object<'_>) -> Result<&'static Family, Fault> {
         let known = FAMILIES.iter().map(|family| family.model_type).collect::<Vec<_>>().join(", ");
         refuse!(Unsupported, "a checkpoint of type {kind:?} is not supported, only {known}; try a GGUF file of it");
     };
-    if !config.peek("quantization_config").is_null() {
-        refuse!(
-            Unsupported,
-            "\"quantization_config\" says that it is quantized, which is not supported; take the plain checkpoint with \
-             --quantize, or a GGUF file. If its weights are plain, --ignore-key quantization_config reads them"
-        );
-    }
     Ok(family)
 }
 
@@ -202,7 +197,8 @@ pub(super) fn translate(mut config: Object<'_>, container: &mut Container) -> Re
         settings.set("expert_weights_norm", config.flag("norm_topk_prob")?.unwrap_or(false));
     }
 
-    let mut layout = Layout { is_tied: config.flag("tie_word_embeddings")?, without_biases: Vec::new() };
+    let quantization = Scheme::read(&mut config)?;
+    let mut layout = Layout { is_tied: config.flag("tie_word_embeddings")?, without_biases: Vec::new(), quantization };
     for &(key, tensors) in family.biases {
         if config.flag(key)? == Some(false) {
             layout.without_biases.push((key, tensors));

@@ -8,6 +8,8 @@ mod families;
 mod generation;
 mod json;
 mod named;
+pub(crate) mod peft;
+mod quantized;
 mod rope;
 mod tensors;
 mod tokenizer;
@@ -72,7 +74,7 @@ fn read_text_settings(
     defer(outcome, "general.sampling.refusal", metadata)
 }
 
-/// Loads a checkpoint. Its matrices stay mapped, unless they are GPT-2's or are to be packed.
+/// Loads a checkpoint. Its matrices stay mapped, unless they are GPT-2's, are quantized or are to be.
 ///
 /// ```
 /// let error = flowg_frontends::checkpoint::load("src", &Default::default()).unwrap_err();
@@ -86,8 +88,10 @@ pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Module> {
     }
     read_text_settings(folder, &mut config, &options.ignored_keys, &mut container.metadata)?;
     let layout = config::translate(config, &mut container).map_err(|fault| fault.in_file(&path))?;
-    tensors::read(folder, &layout, &mut container)?;
-    gguf::build(container, options).map_err(|fault| fault.in_file(folder))
+    let reordered = tensors::read(folder, &layout, &mut container)?;
+    let mut module = gguf::build(container, options).map_err(|fault| fault.in_file(folder))?;
+    quantized::Matrix::reorder_inputs(&reordered, &mut module).map_err(|fault| fault.in_file(folder))?;
+    Ok(module)
 }
 
 /// Refuses a checkpoint by its `config.json` alone, before its weights are there.

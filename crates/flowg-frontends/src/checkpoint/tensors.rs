@@ -3,15 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use flowg_ir::{Bytes, Constant, DType, Tensor};
+use flowg_ir::{Bytes, Constant, Tensor};
 use rayon::prelude::*;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorInfo;
 use serde_json::Value;
 
 use super::config::Layout;
 use super::json::Object;
+use super::quantized::{Matrix, Parts, Raw};
 use crate::error::{Error, Fault, InFile, Result, refuse, require};
 use crate::gguf::Container;
+use crate::graft::like;
 
 /// Each expert's gate, and then what it gates.
 const FUSED_EXPERTS: &str = "ffn_gate_up_exps";
@@ -95,7 +98,7 @@ pub(super) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
         .ok_or_else(|| Fault::Malformed("\"weight_map\" must name files in the same folder".into()).in_file(&index))
 }
 
-fn transposed(matrix: &Tensor) -> Result<Tensor, Fault> {
+pub(super) fn transposed(matrix: &Tensor) -> Result<Tensor, Fault> {
     let (&[rows @ (1..), columns], size) = (matrix.shape(), matrix.dtype().bytes()) else { return Ok(matrix.clone()) };
     let (from, mut to) = (matrix.bytes(), vec![0; matrix.bytes().len()]);
     // Several columns at a time use all of each cache line.
@@ -111,64 +114,74 @@ fn transposed(matrix: &Tensor) -> Result<Tensor, Fault> {
     Ok(Tensor::from_bytes(matrix.dtype(), [columns, rows], to)?)
 }
 
-type Found = BTreeMap<String, BTreeMap<Option<usize>, Tensor>>;
+pub(super) type Found = BTreeMap<String, BTreeMap<Option<usize>, Constant>>;
 
-fn read_file(file: &Bytes, found: &mut Found) -> Result<(), Fault> {
+/// The tensors of a safetensors file.
+pub(super) fn listed(file: &Bytes) -> Result<Vec<Raw>, Fault> {
     if file.starts_with(b"version https://git-lfs") {
         refuse!(Malformed, "it is a Git LFS pointer; fetch the weights with `git lfs pull`");
     }
     let (header, table) = SafeTensors::read_metadata(file)
         .map_err(|cause| Fault::Malformed(format!("it is truncated, or no safetensors file: {cause}")))?;
-    for (name, info) in BTreeMap::from_iter(table.tensors()) {
-        if DERIVED.iter().any(|suffix| name.ends_with(suffix)) {
-            continue;
-        }
-        let Some((own, expert)) = translate(&name) else {
-            refuse!(Unsupported, "tensor {name:?} has no place in a language model of this type")
-        };
-        let dtype = match info.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            other => refuse!(Unsupported, "tensor {name:?} holds {other:?}, which is not supported for weights"),
-        };
+    let raw = |(name, info): (String, &TensorInfo)| {
         let (start, end) = info.data_offsets;
-        let mut tensor =
-            Tensor::from_bytes(dtype, info.shape.clone(), file.slice(8 + header + start..8 + header + end))?;
+        Raw {
+            name,
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+            data: file.slice(8 + header + start..8 + header + end),
+        }
+    };
+    Ok(BTreeMap::from_iter(table.tensors()).into_iter().map(raw).collect())
+}
+
+/// Files a tensor under the name that GGUF has for it.
+pub(super) fn insert(found: &mut Found, tensor: Constant) -> Result<(), Fault> {
+    let name = tensor.name().to_owned();
+    let Some((own, expert)) = translate(&name) else {
+        refuse!(Unsupported, "tensor {name:?} has no place in a language model of this type")
+    };
+    require!(found.entry(own).or_default().insert(expert, tensor).is_none(), "tensor {name:?} appears twice");
+    Ok(())
+}
+
+fn read_file(file: &Bytes, parts: &mut Parts<'_>, found: &mut Found) -> Result<(), Fault> {
+    for raw in listed(file)?.into_iter().filter(|raw| !DERIVED.iter().any(|suffix| raw.name.ends_with(suffix))) {
+        let Some(raw) = parts.offer(raw)? else { continue };
+        let (name, mut tensor) = (raw.name.clone(), raw.floats()?);
         if name.contains(".c_") {
             tensor = transposed(&tensor)?;
         }
-        if found.entry(own).or_default().insert(expert, tensor).is_some() {
-            refuse!(Malformed, "tensor {name:?} appears twice");
-        }
+        insert(found, Constant::new(name, tensor))?;
     }
     Ok(())
 }
 
 /// One tensor as it is, or those of all experts as one.
-fn stacked(name: &str, parts: BTreeMap<Option<usize>, Tensor>) -> Result<Tensor, Fault> {
+pub(super) fn stacked(name: &str, parts: BTreeMap<Option<usize>, Constant>) -> Result<Constant, Fault> {
     let first = parts.values().next().expect("a name comes with a tensor");
+    let is_alike = |part: &Constant| (part.ty(), part.codec()) == (first.ty(), first.codec());
     if parts.len() == 1 && parts.contains_key(&None) {
-        return Ok(first.clone());
-    } else if !parts.iter().zip(0..).all(|((&number, part), i)| number == Some(i) && part.ty() == first.ty()) {
+        return Ok(like(first, name, first.shape(), first.data().clone())?);
+    } else if !parts.iter().zip(0..).all(|((&number, part), i)| number == Some(i) && is_alike(part)) {
         refuse!(Malformed, "the experts of {name:?} are not all there, or differ in their types");
     }
-    let bytes = parts.values().map(|part| &part.bytes()[..]).collect::<Vec<_>>().concat();
-    parts.values().for_each(|part| part.bytes().release(0..part.bytes().len()));
-    Ok(Tensor::from_bytes(first.dtype(), [&[parts.len()], first.shape()].concat(), bytes)?)
+    let bytes = parts.values().map(|part| &part.data()[..]).collect::<Vec<_>>().concat();
+    parts.values().for_each(|part| part.data().release(0..part.data().len()));
+    Ok(like(first, name, [vec![parts.len()], first.shape()].concat(), bytes)?)
 }
 
 /// The gates of all experts, and what they gate.
-fn unfused(name: &str, fused: &Tensor) -> Result<[Tensor; 2], Fault> {
-    let (&[experts @ (1..), rows @ (1..), columns @ (1..)], bytes) = (fused.shape(), fused.bytes()) else {
+fn unfused(name: &str, fused: &Constant) -> Result<[Constant; 2], Fault> {
+    let (&[experts @ (1..), rows @ (1..), columns @ (1..)], bytes) = (&fused.shape()[..], fused.data()) else {
         refuse!(Malformed, "tensor {name:?} has shape {:?}, but it must have a matrix for each expert", fused.shape());
     };
     require!(rows.is_multiple_of(2), "tensor {name:?} has an odd number of rows for each expert");
-    let half = |which: usize| {
-        let halves = bytes.chunks(bytes.len() / experts / 2).skip(which).step_by(2);
-        Tensor::from_bytes(fused.dtype(), [experts, rows / 2, columns], halves.collect::<Vec<_>>().concat())
+    let half = |which: usize, module: &str| {
+        let halves = bytes.chunks(bytes.len() / experts / 2).skip(which).step_by(2).collect::<Vec<_>>().concat();
+        like(fused, &name.replace(FUSED_EXPERTS, module), vec![experts, rows / 2, columns], halves)
     };
-    let halves = [half(0)?, half(1)?];
+    let halves = [half(0, "ffn_gate_exps")?, half(1, "ffn_up_exps")?];
     bytes.release(0..bytes.len());
     Ok(halves)
 }
@@ -192,30 +205,38 @@ fn reconcile(found: &mut Found, layout: &Layout) -> Result<(), Fault> {
     Ok(())
 }
 
-fn gather(mut found: Found, layout: &Layout, container: &mut Container) -> Result<(), Fault> {
+/// Gives the matrices whose columns have an order of their own.
+fn gather(
+    mut found: Found,
+    parts: Parts<'_>,
+    layout: &Layout,
+    container: &mut Container,
+) -> Result<Vec<Matrix>, Fault> {
+    let mut matrices = parts.matrices()?;
+    matrices.iter().try_for_each(|matrix| insert(&mut found, matrix.weights.clone()))?;
+    matrices.retain(|matrix| matrix.order.is_some());
     reconcile(&mut found, layout)?;
-    let mut add = |name: String, tensor| {
-        let earlier = container.tensors.insert(name.clone(), Constant::new(&name, tensor));
-        require!(earlier.is_none(), "tensor {name:?} appears twice");
-        Ok(())
+    let mut add = |tensor: Constant| match container.tensors.insert(tensor.name().into(), tensor) {
+        Some(earlier) => refuse!(Malformed, "tensor {:?} appears twice", earlier.name()),
+        None => Ok(()),
     };
     for (name, parts) in found {
         let tensor = stacked(&name, parts)?;
         if name.contains(FUSED_EXPERTS) {
-            let [gate, up] = unfused(&name, &tensor)?;
-            add(name.replace(FUSED_EXPERTS, "ffn_gate_exps"), gate)?;
-            add(name.replace(FUSED_EXPERTS, "ffn_up_exps"), up)?;
+            unfused(&name, &tensor)?.into_iter().try_for_each(&mut add)?;
         } else {
-            add(name, tensor)?;
+            add(tensor)?;
         }
     }
-    Ok(())
+    Ok(matrices)
 }
 
-pub(super) fn read(folder: &Path, layout: &Layout, container: &mut Container) -> Result<()> {
-    let mut found = Found::new();
+/// Fills the container, and gives what [`gather`] does.
+pub(super) fn read(folder: &Path, layout: &Layout, container: &mut Container) -> Result<Vec<Matrix>> {
+    let (mut found, mut parts) = (Found::new(), Parts::new(layout.quantization.as_ref()));
     for path in files(folder)? {
-        read_file(&Bytes::map(&path).map_err(Error::Unreadable)?, &mut found).map_err(|fault| fault.in_file(&path))?;
+        let file = Bytes::map(&path).map_err(Error::Unreadable)?;
+        read_file(&file, &mut parts, &mut found).map_err(|fault| fault.in_file(&path))?;
     }
-    gather(found, layout, container).map_err(|fault| fault.in_file(folder))
+    gather(found, parts, layout, container).map_err(|fault| fault.in_file(folder))
 }

@@ -110,7 +110,7 @@ const BLOCKS: &[(u32, Layout)] = &[
 const OTHERS: &[(u32, &str)] = &[(9, "Q8_1"), (15, "Q8_K")];
 
 const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub(crate) const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// `count` values of `width` bits from `byte` on. Each group of `run` bytes holds `run` consecutive
 /// values in its lowest bits, the next `run` in the bits above, and so on.

@@ -6,7 +6,7 @@
 mod architectures;
 mod blocks;
 mod container;
-mod encodings;
+pub(crate) mod encodings;
 mod grids;
 mod header;
 mod ollama;
@@ -14,12 +14,13 @@ mod quantize;
 mod source;
 mod unread;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flowg_ir::{Codec, Metadata, Module, keys};
 
 use crate::error::{Fault, InFile, Result, refuse};
+use crate::lora;
 use architectures::ARCHITECTURES;
 use blocks::Decoder;
 pub(crate) use container::Container;
@@ -39,6 +40,8 @@ pub struct Options {
     pub takes_images: bool,
     /// Whether it also gives hidden states.
     pub gives_hidden: bool,
+    /// The LoRA adapters to add.
+    pub adapters: Vec<PathBuf>,
 }
 
 /// Loads a model, or the first file of a split one. Weights stay mapped, and none is read.
@@ -83,7 +86,7 @@ pub(crate) fn build(mut container: Container, options: &Options) -> Result<Modul
     };
     ollama::normalize(&mut container, &name);
     options.quantization.map(|quantization| quantization.apply(&mut container)).transpose()?;
-    let mut module = Module::new();
+    let (mut module, base) = (Module::new(), lora::Base::of(&container, &name));
     let mut source = Source::new(container, name);
     let mut model = Decoder::new(&mut source, &mut module, architecture.traits, options)?;
     let logits = (architecture.forward)(&mut model)?;
@@ -91,5 +94,5 @@ pub(crate) fn build(mut container: Container, options: &Options) -> Result<Modul
     module.add_function(function)?;
     let own = std::mem::replace(module.metadata_mut(), source.finish()?);
     own.iter().for_each(|(key, value)| module.metadata_mut().set(key, value.clone()));
-    Ok(module)
+    lora::add(&mut module, &base, options).map(|()| module)
 }
