@@ -113,6 +113,17 @@ def test_a_tensor_that_is_cut_takes_its_part_and_stays_packed(tmp_path):
     assert '"blk.0.attn_k.weight" : f32[64, 64] codec' in flowg("compile", model, "--emit", "text", *flags)
 
 
+def test_the_scale_of_a_matrix_does_not_reach_its_adapter(tmp_path):
+    tensors, name = weights(), "blk.0.ffn_up.weight"
+    pairs, scaled = factors({name: tensors[name]}), {name: 4 * tensors[name], "blk.0.ffn_up.scale": np.float32([0.25])}
+    want = logits(write_gguf(tmp_path / "merged.gguf", tensors=merged(tensors, pairs)), TOKENS, "--device", "ref")
+    model, adapter = (
+        write_gguf(tmp_path / "model.gguf", tensors=scaled),
+        write_gguf_adapter(tmp_path / "lora.gguf", pairs),
+    )
+    assert_close(logits(model, TOKENS, "--device", "ref", "--lora", adapter), want)
+
+
 @pytest.mark.parametrize(
     ("write", "cause"),
     [

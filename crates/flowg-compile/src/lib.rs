@@ -67,4 +67,4 @@ pub use plan::{
 pub use target::Target;
 pub use weights::Contents;
 #[doc(hidden)]
-pub use weights::{Vectors, distinct};
+pub use weights::{Vectors, distinct, packed_bytes};

@@ -56,19 +56,28 @@ impl DeviceInfo {
 pub struct Workload {
     pub(crate) model: Model,
     pub(crate) fixed: Bindings,
+    pub(crate) reserved: Bindings,
     pub(crate) expected: Vec<(String, Bindings)>,
 }
 
 impl Workload {
     /// A workload with no runs yet.
     pub fn new(model: Model) -> Self {
-        Self { model, fixed: Bindings::new(), expected: Vec::new() }
+        Self { model, fixed: Bindings::new(), reserved: Bindings::new(), expected: Vec::new() }
     }
 
     /// Gives a symbol one value for the whole session. Every symbol in the shape of a state slot needs one.
     #[must_use]
     pub fn fix(mut self, symbol: &str, value: i64) -> Self {
         self.fixed.set(symbol, value);
+        self
+    }
+
+    /// Asks a [`Placer`](crate::Placer) to leave room for the state at a value that [`Session::resize`] may give a fixed
+    /// symbol later.
+    #[must_use]
+    pub fn reserve(mut self, symbol: &str, value: i64) -> Self {
+        self.reserved.set(symbol, value);
         self
     }
 

@@ -48,6 +48,15 @@ impl Base {
         let (is_checkpoint, tensors) = (container.is_checkpoint, container.tensors.clone());
         Self { architecture: architecture.into(), is_checkpoint, tensors, attention }
     }
+
+    /// What the model multiplies the matmuls of some weights by, as with NVFP4. An update must not be.
+    fn factor_of(&self, weights: &str) -> Result<f64, Fault> {
+        let Some(scale) = self.tensors.get(&weights.replace(".weight", ".scale")) else { return Ok(1.0) };
+        match scale.to_tensor().to_f64()[..] {
+            [factor] if factor.is_normal() => Ok(factor),
+            _ => refuse!(Unsupported, "tensor {weights:?} cannot have an adapter beside {:?}", scale.name()),
+        }
+    }
 }
 
 /// Adds the adapters that the options name to a module that was built from `base`.
@@ -139,6 +148,7 @@ impl Adapter {
                 Scale::OverRank(alpha) => alpha / rank as f64,
                 Scale::OverRoot(alpha) => alpha / (rank as f64).sqrt(),
             };
+            let scale = scale / base.factor_of(name)?;
             let is_alike = self.architecture.is_none() == base.is_checkpoint;
             let b = if is_alike { b.clone() } else { rows::as_in(base, name, b)? };
             let updates = all.entry(stored).or_default();

@@ -7,7 +7,7 @@ use crate::error::{Fault, refuse, require};
 use crate::graft;
 
 /// The architectures whose matrices are converted as they are,
-const UNCHANGED: &[&str] = &["gemma2", "gemma3", "gpt2", "phi3", "qwen2", "qwen3", "qwen3moe"];
+const UNCHANGED: &[&str] = &["gemma2", "gemma3", "gemma4", "gpt2", "lfm2", "phi3", "qwen2", "qwen3", "qwen3moe"];
 /// and those in which only the two halves of each head of queries and keys are interleaved.
 const INTERLEAVED: &[&str] = &["granite", "llama", "mistral3", "smollm3"];
 

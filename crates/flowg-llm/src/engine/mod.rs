@@ -24,6 +24,8 @@ const MAX_SLOTS: usize = 256;
 const USUAL_SLOTS: usize = 16;
 /// The context that nobody asked for by size, where the KV cache cannot grow as it fills.
 const UNPAGED_CONTEXT: usize = 4096;
+/// The tokens for whose KV cache placement leaves room on a GPU, unless a context was asked for by size.
+const RESERVED_CONTEXT: usize = 16384;
 /// The pages that an engine starts with.
 const FIRST_PAGES: usize = 4;
 /// How far before the end of a prompt its state is kept. Templates write the start of an answer in one way to ask for it,
@@ -169,6 +171,10 @@ impl Engine {
 
         let mut workload = model.workload_of(graph.as_ref(), &entries, context)?;
         workload = store.sizes().iter().fold(workload, |workload, (symbol, size)| workload.fix(symbol, size));
+        let reserved = model.context(RESERVED_CONTEXT).min(context).div_ceil(PAGE);
+        if store.pages.as_ref().is_some_and(|pages| pages.len() < reserved) {
+            workload = workload.reserve(PAGES, reserved as i64);
+        }
         let sizes = [(Size::Tokens.name(), longest.min(CHUNK)), (Size::Wanted.name(), slots), (WRITES, CHUNK)];
         let sizes = Bindings::from_iter(sizes.map(|(symbol, size)| (symbol, size as i64)));
         workload = entries.iter().fold(workload, |workload, entry| workload.expect(entry.name(), sizes.clone()));

@@ -67,7 +67,8 @@ impl Choice<'_> {
             Op::Custom(custom) => custom.body().is_some(),
             _ => true,
         };
-        let (module, sizes) = (self.workload.model.module()?, self.workload.usual());
+        let module = self.workload.model.module()?;
+        let sizes = self.workload.usual().iter().chain(self.workload.reserved.iter()).collect();
         let mut room = self.room.to_vec();
         for round in 0..SHRINKS {
             let homes = fill(module, surveys, &sizes, &room, &supports);

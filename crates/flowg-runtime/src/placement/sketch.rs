@@ -1,7 +1,9 @@
 //! What a workload would ask of a device, found without compiling kernels or reading weights.
 
-use flowg_compile::Region;
+use std::collections::HashMap;
+
 use flowg_compile::schedule::{Schedule, schedule};
+use flowg_compile::{Region, packed_bytes};
 use flowg_ir::Bindings;
 
 use crate::energy::{Cost, Costs, Dispatches};
@@ -21,6 +23,17 @@ pub(super) fn sizes(workload: &Workload, function: &str) -> Bindings {
     least.chain(announced).chain(workload.fixed.iter()).collect()
 }
 
+/// What the encoded weights take on a GPU beyond their stored size.
+fn padding(schedule: &Schedule) -> u64 {
+    let mut known = HashMap::new();
+    let constants = schedule.constants.values().map(|&id| schedule.module.constant(id));
+    let each = constants.filter_map(|constant| {
+        let packed = known.entry((constant.codec()?, constant.shape())).or_insert_with(|| packed_bytes(constant));
+        (*packed)?.checked_sub(constant.data().len() as u64)
+    });
+    each.sum()
+}
+
 fn memory(schedule: &Schedule, workload: &Workload) -> u64 {
     let total = |buffers: &mut dyn Iterator<Item = usize>, sizes: &Bindings| {
         let bytes =
@@ -32,9 +45,10 @@ fn memory(schedule: &Schedule, workload: &Workload) -> u64 {
         let used = routine.blocks.iter().flat_map(|block| block.buffers.iter().flatten().copied()).filter(is_working);
         total(&mut std::collections::BTreeSet::from_iter(used).into_iter(), &sizes(workload, &routine.name))
     });
-    let lasting = total(&mut (0..schedule.buffers.len()).filter(|buffer| !is_working(buffer)), &sizes(workload, ""));
-    // Repacked weights take up to 3% more.
-    lasting.saturating_add(lasting / 32).saturating_add(working.max().unwrap_or(0))
+    let grown = sizes(workload, "").iter().chain(workload.reserved.iter()).collect();
+    let lasting = total(&mut (0..schedule.buffers.len()).filter(|buffer| !is_working(buffer)), &grown);
+    // Whole tiles and aligned buffers take up to 3% more.
+    lasting.saturating_add(lasting / 32).saturating_add(padding(schedule)).saturating_add(working.max().unwrap_or(0))
 }
 
 impl Sketch {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use flowg_frontends::gguf::codecs;
 use flowg_ir::{Bindings, Builder, Codec, Constant, DType, Module, Precision, Type};
-use flowg_runtime::{Model, Workload};
+use flowg_runtime::{Device, Model, Workload};
 
 use crate::case::{EXACT, REDUCED, check};
 
