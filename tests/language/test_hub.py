@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import pytest
 from command import ROOT, attempt, flowg, logits, refusal
-from tiny import write_checkpoint
+from tiny import write_checkpoint, write_gguf
 
 COMMIT = "c" * 40
 MODEL = (ROOT / "fixtures/ir/v1.fg").read_bytes()
@@ -111,15 +111,15 @@ class Downloads(unittest.TestCase):
     def test_a_checkpoint_is_refused_before_its_weights_come(self) -> None:
         snapshot = Path(self.home, "hub/models--some--model/snapshots", COMMIT)
         snapshot.mkdir(parents=True)
-        (snapshot / "config.json").write_text('{"model_type": "bert"}')
+        (snapshot / "config.json").write_text('{"model_type": "bart"}')
         self.hub.files = ("config.json", "model.safetensors")
-        self.assertIn('"bert" is not supported', self.refusal("hf:some/model"))
+        self.assertIn('"bart" is not supported', self.refusal("hf:some/model"))
         self.assertEqual(len(self.hub.seen), 1)
 
     def test_refusals(self) -> None:
         self.assertIn("no such model", self.refusal("hf:some/other"))
         self.assertIn("the models are sub/model.fg", self.refusal("hf:some/model/absent.gguf"))
-        for name in ["hf:model", "hf:some/model/../outside.fg"]:
+        for name in ["hf:model", "hf:some/model/../outside.fg", "hf:some/model:", "hf:some/model:Q8_0/m.gguf"]:
             self.assertIn("expected hf:OWNER/REPO", self.refusal(name))
         self.hub.body = MODEL[::-1]
         self.assertIn("hash", self.refusal("hf:some/model"))
@@ -169,6 +169,20 @@ def test_shared_blobs_are_read_and_checked(tmp_path, cache):
     assert np.array_equal(*(logits(model, [1, 2], "--device", "cpu") for model in ("hf:some/model", folder)))
     (snapshot / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-4] + bytes(4))
     assert "model.safetensors in the cache is damaged" in refusal("inspect", "hf:some/model")
+
+
+def test_an_encoding_names_a_file_and_the_cache_is_listed(tmp_path, cache):
+    assert flowg("list") == ""
+    folder = write_checkpoint(tmp_path / "model")
+    sizes = {"hf:some/model": sum(path.stat().st_size for path in folder.iterdir())}
+    for layers, name in enumerate(["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "mmproj-F16.gguf"], 1):
+        sizes[f"hf:some/model/{name}"] = write_gguf(folder / name, layers=layers).stat().st_size
+    shared_cache(cache, folder)
+    assert flowg("inspect", "hf:some/model:q4_k_s") == flowg("inspect", "hf:some/model/m-Q4_K_S.gguf")
+    assert flowg("inspect", "hf:some/model@main:mmproj") == flowg("inspect", "hf:some/model/mmproj-F16.gguf")
+    assert "the models are m-Q4_K_M.gguf, m-Q4_K_S.gguf" in refusal("inspect", "hf:some/model:Q4_K")
+    assert {model["name"]: model["bytes"] for model in json.loads(flowg("list", "--json"))} == sizes
+    assert [line.split()[0] for line in flowg("list").splitlines()] == list(sizes)
 
 
 def test_external_data_may_lie_among_the_shared_blobs_and_nowhere_else(tmp_path, cache):

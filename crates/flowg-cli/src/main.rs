@@ -3,12 +3,15 @@
 mod bench;
 mod compile;
 mod devices;
+mod embed;
 mod energy;
 mod help;
 mod inspect;
 mod job;
+mod list;
 mod options;
 mod outputs;
+mod perplexity;
 mod placing;
 mod profile;
 mod repl;
@@ -34,8 +37,8 @@ use crate::usage::Usage;
 
 /// Compiles models and array programs to one typed graph, and runs them on any GPU or the CPU.
 ///
-/// MODEL is a .gguf, .onnx, .pt2, .lux, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[/FILE], or a
-/// folder written by `compile --emit spirv`.
+/// MODEL is a .gguf, .onnx, .pt2, .lux, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[:TAG|/FILE],
+/// or a folder written by `compile --emit spirv`.
 #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for the terminal")]
 #[derive(Parser)]
 #[command(name = "flowg", version)]
@@ -55,6 +58,12 @@ enum Command {
     Serve(serve::Arguments),
     /// Write down the words of a recording
     Transcribe(Box<transcribe::Arguments>),
+    /// Turn each line of standard input into an embedding, as a JSON list of numbers
+    Embed(Box<embed::Arguments>),
+    /// Score each line of standard input against a query
+    Rerank(Box<embed::Reranking>),
+    /// Measure how well a language model predicts a text
+    Perplexity(Box<perplexity::Arguments>),
     /// Type Lux line by line, with the values kept on the device
     Repl(repl::Arguments),
     /// Measure a model's speed
@@ -89,6 +98,12 @@ enum Command {
     },
     /// Write a token that gives rights to the files that a key signs
     Grant(rights::Granting),
+    /// List the models in the cache of the Hugging Face Hub, with their sizes
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// List the devices that can run models
     Devices {
         /// Print JSON
@@ -125,6 +140,9 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Run(arguments) => run::run(&arguments),
         #[cfg(feature = "server")]
         Command::Serve(arguments) => serve::serve(&arguments),
+        Command::Embed(arguments) => embed::encode(&arguments, None),
+        Command::Rerank(reranking) => embed::encode(&reranking.arguments, Some(&reranking.query)),
+        Command::Perplexity(arguments) => perplexity::perplexity(&arguments),
         Command::Repl(arguments) => repl::repl(&arguments),
         Command::Bench(arguments) => bench::bench(&arguments),
         Command::Transcribe(arguments) => transcribe::transcribe(&arguments),
@@ -135,6 +153,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Key { name } => rights::key(&name),
         Command::Sign { model, key } => rights::sign(&model, &key),
         Command::Grant(arguments) => rights::grant(&arguments),
+        Command::List { json } => list::list(json),
         Command::Devices { json } => devices::devices(json),
         Command::Completions { shell } => help::completions(shell, Arguments::command()),
     }

@@ -94,13 +94,17 @@ pub(crate) struct Rounding {
 
 impl Rounding {
     pub(crate) fn load(&self, model: &Path) -> Result<Model> {
+        self.load_with(model, |options| options)
+    }
+
+    fn load_with(&self, model: &Path, more: fn(LoadOptions) -> LoadOptions) -> Result<Model> {
         let options = match &self.quantize {
             Some(name) if name.eq_ignore_ascii_case("q8_0") => self.keys.options().quantize(Quantization::Q8_0),
             Some(_) => self.keys.options().quantize(Quantization::Q4_0),
             None => self.keys.options(),
         };
         let options = self.lora.iter().fold(options, LoadOptions::lora);
-        Ok(Model::load_with(locate(model, &options)?, &options)?)
+        Ok(Model::load_with(locate(model, &options)?, &more(options))?)
     }
 
     pub(crate) fn apply(&self, model: Model) -> Result<Model> {
@@ -164,10 +168,16 @@ pub(crate) struct Execution {
 impl Execution {
     /// Sets the number of threads, then reads the model.
     pub(crate) fn open(&self) -> Result<Model> {
+        self.open_with(|options| options)
+    }
+
+    /// The same with `more` options than the flags give.
+    pub(crate) fn open_with(&self, more: fn(LoadOptions) -> LoadOptions) -> Result<Model> {
         if let Some(threads) = self.placing.threads {
             rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
-        let load = || self.settings.program(&self.model)?.map_or_else(|| self.rounding.load(&self.model), Ok);
+        let load =
+            || self.settings.program(&self.model)?.map_or_else(|| self.rounding.load_with(&self.model, more), Ok);
         self.rounding.apply(self.authority.admit(&self.model, load)?)
     }
 

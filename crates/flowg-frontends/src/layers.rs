@@ -24,6 +24,7 @@ pub(crate) fn activation(name: &str) -> Option<Activation> {
         "quick_gelu" => |x| activation::swish(x, 1.702),
         "relu" => |x| x.max(0),
         "silu" | "swish" => |x| x.apply(Op::Silu),
+        "tanh" => |x| x.tanh(),
         _ => return None,
     })
 }

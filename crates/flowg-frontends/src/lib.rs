@@ -5,6 +5,8 @@
 #[doc(hidden)]
 pub mod checkpoint;
 pub mod contract;
+#[doc(hidden)]
+pub mod encoder;
 mod error;
 mod formula;
 mod general;

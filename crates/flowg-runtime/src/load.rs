@@ -67,6 +67,14 @@ impl LoadOptions {
         self
     }
 
+    /// Lets it also be an encoder, which pools those states into an embedding. One whose files say how to pool is one
+    /// anyway.
+    #[must_use]
+    pub fn pool_hidden_states(mut self) -> Self {
+        self.0.pools = true;
+        self
+    }
+
     /// [`locate`], where a checkpoint that these options cannot read is refused before its weights are downloaded.
     pub fn locate(&self, model: impl AsRef<Path>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
         let model = model.as_ref();
@@ -80,7 +88,7 @@ impl LoadOptions {
     }
 }
 
-/// Where a model lies on this machine. `hf:OWNER/REPO[@REVISION][/FILE]` is downloaded unless the cache has it, while
+/// Where a model lies on this machine. `hf:OWNER/REPO[@REVISION][:TAG|/FILE]` is downloaded unless the cache has it, while
 /// `progress` is told the bytes done and their total. Any other path is given back as it is.
 ///
 /// ```

@@ -8,7 +8,7 @@ mod text;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use flowg_llm::{LanguageModel, SpeechModel};
+use flowg_llm::{Encoder, LanguageModel, SpeechModel};
 
 use crate::job::Job;
 use crate::tensors;
@@ -37,6 +37,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let model = job.execution.open()?;
     if SpeechModel::recognizes(&model) && !inputs.given() {
         bail!(Usage(format!("{}: it is a model of speech; use `flowg transcribe MODEL SOUND`", model.name())));
+    } else if Encoder::recognizes(&model) && !LanguageModel::recognizes(&model) && !inputs.given() {
+        bail!(Usage(format!("{}: it is an encoder; use `flowg embed` or `flowg rerank`", model.name())));
     }
     if let Some(path) = &scoring.logits {
         scoring::score(job, scoring, &job.execution.language_model(model)?, path)

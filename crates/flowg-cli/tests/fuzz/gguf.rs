@@ -7,7 +7,7 @@ mod writer;
 use std::path::Path;
 
 use fastrand::Rng;
-use flowg_llm::LanguageModel;
+use flowg_llm::{Encoder, LanguageModel};
 use flowg_runtime::Model;
 use writer::Gguf;
 
@@ -23,10 +23,36 @@ pub(crate) fn llama() -> Gguf {
     Gguf::llama()
 }
 
+/// One layer of width 8, with a classifier and a tokenizer.
+fn bert() -> Gguf {
+    let words = ["[UNK]", "[CLS]", "[SEP]", "▁hello", "s"];
+    let spelled = words.iter().flat_map(|word| [&(word.len() as u64).to_le_bytes(), word.as_bytes()].concat());
+    let tokens = [&8u32.to_le_bytes()[..], &(words.len() as u64).to_le_bytes(), &Vec::from_iter(spelled)].concat();
+    let file = Gguf::default().text("general.architecture", "bert").float("bert.attention.layer_norm_epsilon", 1e-12);
+    let file = file.text("tokenizer.ggml.model", "bert").int("tokenizer.ggml.unknown_token_id", 0);
+    let mut file = file.raw("tokenizer.ggml.tokens", 9, &tokens).int("bert.pooling_type", 4);
+    let sizes = [("block_count", 1), ("context_length", 32), ("embedding_length", 8), ("feed_forward_length", 12)];
+    for (key, size) in sizes.into_iter().chain([("attention.head_count", 2)]) {
+        file = file.int(&format!("bert.{key}"), size);
+    }
+    let shapes: [(&[&str], &[u64]); 8] = [
+        (&["token_embd"], &[5, 8]),
+        (&["position_embd"], &[32, 8]),
+        (&["token_types", "cls.output"], &[2, 8]),
+        (&["token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"], &[8]),
+        (&["blk.0.attn_qkv"], &[24, 8]),
+        (&["blk.0.attn_output", "cls"], &[8, 8]),
+        (&["blk.0.ffn_up"], &[12, 8]),
+        (&["blk.0.ffn_down"], &[8, 12]),
+    ];
+    let tensors = shapes.iter().flat_map(|&(names, shape)| names.iter().map(move |name| (name, shape)));
+    tensors.fold(file, |file, (name, shape)| file.random(&format!("{name}.weight"), shape))
+}
+
 fn seeds() -> Vec<File> {
     let scaled = llama().text("llama.rope.scaling.type", "yarn").float("llama.rope.scaling.factor", 2.5);
     let scaled = scaled.int("llama.rope.scaling.original_context_length", 16).int("llama.rope.dimension_count", 4);
-    [llama().bytes(), scaled.bytes()].into_iter().chain(files("gguf", &["examples"])).collect()
+    [llama().bytes(), scaled.bytes(), bert().bytes()].into_iter().chain(files("gguf", &["examples"])).collect()
 }
 
 fn take<'a>(rest: &mut &'a [u8], length: usize) -> Option<&'a [u8]> {
@@ -142,9 +168,12 @@ fn mutate(rng: &mut Rng, file: &[u8], seeds: &[File]) -> File {
 }
 
 fn check(rng: &mut Rng, path: &Path) -> Reached {
-    let Ok(model) = Model::load(path).map_err(drop).and_then(|model| LanguageModel::new(model).map_err(drop)) else {
-        return Reached::Refused;
-    };
+    let Ok(model) = Model::load(path) else { return Reached::Refused };
+    if let (Ok(encoder), Some(module)) = (Encoder::new(model.clone()), model.module()) {
+        let _ = (encoder.text("Hello, wörld!", None), encoder.pair("hellos", "[SEP] 猫", None));
+        return graphs::compile(rng, module);
+    }
+    let Ok(model) = LanguageModel::new(model) else { return Reached::Refused };
     if let Ok(tokenizer) = model.tokenizer() {
         tokenizer.decode(&tokenizer.encode("Hello, wörld! 12345\n\t<s>猫", true));
         let _ = model.chat_prompt(&tokenizer, "Hello");

@@ -4,6 +4,7 @@
 //! [`gguf`](crate::gguf) describes. They mean what they mean in `transformers` 5.
 
 mod config;
+mod encoder;
 mod families;
 mod generation;
 mod json;
@@ -11,6 +12,7 @@ mod named;
 pub(crate) mod peft;
 mod quantized;
 mod rope;
+mod sentence;
 mod tensors;
 mod tokenizer;
 mod whisper;
@@ -32,9 +34,12 @@ pub const COMPANIONS: &[&str] = &[
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "config_sentence_transformers.json",
     GENERATION,
+    "modules.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -85,6 +90,10 @@ pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Module> {
     let (mut config, mut container) = (Object::read(&path, &options.ignored_keys)?, empty_container());
     if whisper::is_whisper(&config) {
         return whisper::load(folder, config, options);
+    } else if encoder::is_encoder(&config) {
+        return encoder::load(folder, config, options);
+    } else if sentence::is_wanted(folder, options) {
+        return sentence::load_decoder(folder, &config, options);
     }
     read_text_settings(folder, &mut config, &options.ignored_keys, &mut container.metadata)?;
     let layout = config::translate(config, &mut container).map_err(|fault| fault.in_file(&path))?;
@@ -100,6 +109,8 @@ pub fn check_config(path: &Path, options: &Options) -> Result<()> {
     generation::split_off(&mut config);
     if whisper::is_whisper(&config) {
         return whisper::network(config).map(drop).map_err(|fault| fault.in_file(path));
+    } else if encoder::is_encoder(&config) {
+        return encoder::settings(config).map(drop).map_err(|fault| fault.in_file(path));
     }
     config::translate(config, &mut empty_container()).map(drop).map_err(|fault| fault.in_file(path))
 }

@@ -6,6 +6,7 @@
 mod architectures;
 mod blocks;
 mod container;
+mod encoder;
 pub(crate) mod encodings;
 mod grids;
 mod header;
@@ -42,6 +43,8 @@ pub struct Options {
     pub gives_hidden: bool,
     /// The LoRA adapters to add.
     pub adapters: Vec<PathBuf>,
+    /// Whether it also pools those, as an encoder.
+    pub pools: bool,
 }
 
 /// Loads a model, or the first file of a split one. Weights stay mapped, and none is read.
@@ -80,8 +83,15 @@ pub(crate) fn build(mut container: Container, options: &Options) -> Result<Modul
     let Some(name) = container.metadata.text("general.architecture").map(str::to_owned) else {
         refuse!(Malformed, "metadata \"general.architecture\" is missing");
     };
+    if encoder::applies(&container, &name, options) {
+        return encoder::build(container, &name, options);
+    }
     let Some(architecture) = ARCHITECTURES.iter().find(|known| known.name == name) else {
-        let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.name).collect();
+        let known: Vec<_> = ARCHITECTURES
+            .iter()
+            .map(|known| known.name)
+            .chain(encoder::ARCHITECTURES.iter().map(|known| known.0))
+            .collect();
         refuse!(Unsupported, "unknown architecture {}; supported: {}", header::quoted(&name), known.join(", "));
     };
     ollama::normalize(&mut container, &name);

@@ -57,7 +57,7 @@ impl Quantization {
         Ok(Constant::encoded(weights.name(), &weights.shape(), codec, packed)?)
     }
 
-    pub(super) fn apply(self, container: &mut Container) -> Result<(), Fault> {
+    pub(crate) fn apply(self, container: &mut Container) -> Result<(), Fault> {
         if let Some(codec) = container.tensors.values().find_map(Constant::codec) {
             refuse!(
                 Unsupported,

@@ -1,7 +1,7 @@
 //! The Hub's cache: for each repository, `blobs` named by their hashes, `snapshots` of links to them, and `refs`.
 //! A blob may itself be a link into a store that all repositories share, where files are named by another hash.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 #[cfg(feature = "hub")]
 use std::{fs, io};
 
@@ -30,6 +30,24 @@ pub(super) fn is_hash(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
+fn root() -> Result<PathBuf, &'static str> {
+    let root =
+        variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).or_else(|| Some(home()?.join("hub")));
+    root.ok_or("there is no home folder for the cache; set HF_HOME")
+}
+
+/// The paths of the files under a folder, from there.
+pub(super) fn files(top: &Path) -> Vec<String> {
+    let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
+    while let Some(folder) = folders.pop() {
+        for entry in std::fs::read_dir(top.join(&folder)).into_iter().flatten().flatten() {
+            let path = format!("{folder}{}", entry.file_name().display());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) { folders.push(path + "/") } else { files.push(path) }
+        }
+    }
+    files
+}
+
 /// One repository's part of the cache.
 pub(super) struct Cache {
     root: PathBuf,
@@ -38,13 +56,34 @@ pub(super) struct Cache {
 
 impl Cache {
     pub(super) fn of(repository: &str) -> Result<Self, String> {
-        let root = variable("HF_HUB_CACHE")
-            .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
-            .or_else(|| Some(home()?.join("hub")));
-        Ok(Self {
-            root: root.ok_or("there is no home folder for the cache; set HF_HOME")?,
-            name: format!("models--{}", repository.replace('/', "--")),
-        })
+        Ok(Self { root: root()?, name: format!("models--{}", repository.replace('/', "--")) })
+    }
+
+    /// Each repository of models that has a part, by its name.
+    pub(super) fn all() -> Result<Vec<(String, Self)>, crate::Error> {
+        let root = root().map_err(|cause| crate::Error::new("hf:".as_ref(), cause))?;
+        let entries = match std::fs::read_dir(&root) {
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(|cause| crate::Error::of_access(&root, cause))?,
+        };
+        let part = |entry: std::fs::DirEntry| {
+            let name = entry.file_name().into_string().ok()?;
+            let (owner, repository) = name.strip_prefix("models--")?.split_once("--")?;
+            Some((format!("{owner}/{repository}"), Self { root: root.clone(), name }))
+        };
+        Ok(entries.flatten().filter_map(part).collect())
+    }
+
+    /// Each snapshot under a revision that stands for it: `main`, another name, or else its commit.
+    pub(super) fn snapshots(&self) -> Vec<(String, PathBuf)> {
+        let mut names = files(&self.folder("refs"));
+        names.retain(|name| !name.contains('/'));
+        names.sort_by_key(|name| (name != "main", name.clone()));
+        let snapshot = |entry: std::fs::DirEntry| {
+            let name = names.iter().find(|name| self.known(name) == Some(entry.path()));
+            (name.cloned().unwrap_or_else(|| entry.file_name().display().to_string()), entry.path())
+        };
+        std::fs::read_dir(self.folder("snapshots")).into_iter().flatten().flatten().map(snapshot).collect()
     }
 
     fn folder(&self, kind: &str) -> PathBuf {

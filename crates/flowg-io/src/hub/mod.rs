@@ -5,14 +5,18 @@ mod cache;
 mod client;
 #[cfg(feature = "hub")]
 mod digest;
+mod files;
+mod listing;
 
 use std::path::{Path, PathBuf};
 
 use crate::Error;
 use cache::Cache;
-
 #[cfg(feature = "hub")]
-const CONFIG: &str = "config.json";
+use files::{CONFIG, INDEX, WEIGHTS, belongs, is_of_module};
+use files::{Choice, PROJECTOR, choose};
+pub use listing::{CachedModel, cached_models};
+
 const ABSENT: &str = "it is not in the cache";
 
 /// What the Hub's client must know of flowg's other parts.
@@ -25,11 +29,11 @@ pub struct Hub<'a> {
     pub receipts: Option<PathBuf>,
 }
 
-/// `OWNER/REPO[@REVISION][/FILE]`.
+/// `OWNER/REPO[@REVISION][:TAG|/FILE]`.
 struct Name<'a> {
     repository: String,
     revision: &'a str,
-    file: Option<&'a str>,
+    choice: Choice<'a>,
 }
 
 /// Whether a path stays inside the folder that it is joined to, on any system.
@@ -42,16 +46,29 @@ impl<'a> Name<'a> {
     fn parse(text: &'a str) -> Option<Self> {
         let mut parts = text.trim_end_matches('/').splitn(3, '/');
         let (owner, name, file) = (parts.next()?, parts.next()?, parts.next());
+        let (name, tag) = name.split_once(':').map_or((name, None), |(name, tag)| (name, Some(tag)));
         let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
         let is_word = |word: &str| {
             is_plain(word) && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         };
-        ([owner, name, revision].into_iter().all(is_word) && file.is_none_or(is_plain)).then(|| Self {
+        let choice = match (tag, file) {
+            (None, None) => Choice::Any,
+            (Some(tag), None) if is_word(tag) => Choice::Tag(tag),
+            (None, Some(file)) if is_plain(file) => Choice::File(file),
+            _ => return None,
+        };
+        [owner, name, revision].into_iter().all(is_word).then(|| Self {
             repository: format!("{owner}/{name}"),
             revision,
-            file,
+            choice,
         })
     }
+}
+
+/// The name of the projector of images in the repository of `model`, if that is an `hf:` name.
+pub fn projector_of(model: &str) -> Option<String> {
+    let Name { repository, revision, .. } = Name::parse(model.strip_prefix("hf:")?)?;
+    Some(format!("hf:{repository}@{revision}:{PROJECTOR}"))
 }
 
 /// Whether one of the Hub's flags is set.
@@ -59,61 +76,19 @@ fn flag(name: &str) -> bool {
     std::env::var(name).is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str()))
 }
 
-/// The stem that all parts of a split GGUF file share.
-fn stem(file: &str) -> &str {
-    let parts = file
-        .strip_suffix(".gguf")
-        .and_then(|rest| rest.rsplit_once("-of-"))
-        .and_then(|(first, _)| first.rsplit_once('-'));
-    parts.filter(|(_, number)| number.len() == 5 && number.parse::<u32>().is_ok()).map_or(file, |(stem, _)| stem)
-}
-
-/// Whether a file is a model, a further part of it, or its external data.
-#[cfg(feature = "hub")]
-fn belongs(file: &str, model: &str) -> bool {
-    let is_data = |rest: &str| ["_data", ".data"].iter().any(|data| rest.starts_with(data));
-    stem(file) == stem(model) || file.strip_prefix(model).is_some_and(is_data)
-}
-
-/// Of a repository's files, the one that is the model, or none for a checkpoint.
-fn choose<'a>(files: &'a [String], named: Option<&'a str>) -> Result<Option<&'a str>, String> {
-    let has = |name: &str| files.iter().any(|file| file == name);
-    let is_model = |file: &&str| {
-        // A projector of images is no model.
-        [".gguf", ".onnx", ".fg"].iter().any(|ending| file.ends_with(ending)) && !file.contains("mmproj")
-    };
-    let mut models: Vec<_> = files.iter().map(String::as_str).filter(is_model).collect();
-    models.sort_unstable();
-    models.dedup_by_key(|file| stem(file));
-    let listed = models[..models.len().min(40)].join(", ");
-    match (named, &models[..]) {
-        (Some(file), _) if has(file) => Ok(Some(file)),
-        (Some(file), []) => Err(format!("there is no file {file:?}")),
-        (Some(file), _) => Err(format!("there is no file {file:?}; the models are {listed}")),
-        (None, _) if has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json")) => {
-            Ok(None)
-        }
-        (None, [only]) => Ok(Some(only)),
-        (None, []) => Err("it has no safetensors checkpoint, and no GGUF or ONNX file".into()),
-        (None, _) => Err(format!("name one of its files after a slash: {listed}")),
-    }
-}
-
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
 fn cached(hub: &Hub<'_>, cache: &Cache, name: &Name<'_>) -> Result<PathBuf, String> {
     let snapshot = cache.known(name.revision).ok_or(ABSENT)?;
-    let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
-    while let Some(folder) = folders.pop() {
-        for entry in std::fs::read_dir(snapshot.join(&folder)).into_iter().flatten().flatten() {
-            let path = format!("{folder}{}", entry.file_name().display());
-            if entry.file_type().is_ok_and(|kind| kind.is_dir()) { folders.push(path + "/") } else { files.push(path) }
-        }
-    }
-    let file = choose(&files, name.file).map_err(|cause| format!("in the cache, {cause}"))?;
+    let files = cache::files(&snapshot);
+    let file = choose(&files, name.choice).map_err(|cause| format!("in the cache, {cause}"))?;
     #[cfg(feature = "hub")]
     for other in &files {
-        let is_of_checkpoint =
-            || other.ends_with(".safetensors") || other == CONFIG || hub.companions.contains(&&**other);
+        let is_of_checkpoint = || {
+            other.ends_with(".safetensors")
+                || other == CONFIG
+                || is_of_module(other)
+                || hub.companions.contains(&&**other)
+        };
         if file.map_or_else(is_of_checkpoint, |file| belongs(other, file)) && hub.is_damaged(&snapshot.join(other)) {
             return Err(format!("its file {other} in the cache is damaged, and must be downloaded again"));
         }
@@ -136,10 +111,10 @@ fn download(
                 .map_err(|stale| if stale == ABSENT { cause } else { format!("{cause}; {stale}") });
         }
     };
-    let (model, snapshot) = (choose(&files, name.file)?, cache.snapshot(&commit));
+    let (model, snapshot) = (choose(&files, name.choice)?, cache.snapshot(&commit));
     let is_part = |file: &&str| match model {
         Some(model) => belongs(file, model),
-        None if files.iter().any(|file| file == "model.safetensors") => *file == "model.safetensors",
+        None if files.iter().any(|file| file == WEIGHTS) => *file == WEIGHTS,
         None => {
             file.starts_with("model") && file.ends_with(".safetensors") && file.contains("-of-") && !file.contains('/')
         }
@@ -155,9 +130,9 @@ fn download(
     }
     // The one file of weights, or else their index, comes last, so that a folder which has it is complete.
     let is_there = |name: &&str| model.is_none() && files.iter().any(|file| file == name);
-    let (first, last) =
-        (hub.companions.iter().copied().filter(is_there), Some("model.safetensors.index.json").filter(is_there));
-    let wanted = first.chain(files.iter().map(String::as_str).filter(is_part)).chain(last);
+    let (first, last) = (hub.companions.iter().copied().filter(is_there), Some(INDEX).filter(is_there));
+    let modules = files.iter().map(String::as_str).filter(|file| model.is_none() && is_of_module(file));
+    let wanted = first.chain(modules).chain(files.iter().map(String::as_str).filter(is_part)).chain(last);
     let missing = wanted.filter(|file| !hub.is_whole(&snapshot.join(file)));
     let remote = missing.map(|file| client.describe(&commit, file)).collect::<Result<Vec<_>, _>>()?;
 
@@ -182,14 +157,14 @@ fn download(hub: &Hub<'_>, cache: &Cache, name: &Name<'_>, _: &mut dyn FnMut(u64
 }
 
 impl Hub<'_> {
-    /// Where the model `OWNER/REPO[@REVISION][/FILE]` lies on this machine. It is downloaded unless the cache has it, while
-    /// `progress` is told the bytes done and their total.
+    /// Where the model `OWNER/REPO[@REVISION][:TAG|/FILE]` lies on this machine. It is downloaded unless the cache has it,
+    /// while `progress` is told the bytes done and their total.
     pub fn locate(&self, model: &str, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf, Error> {
         // What follows a mistyped name may be a URL's password or query.
         let shown = model.split('?').next().filter(|_| !model.contains("://")).unwrap_or("URL");
         let place = PathBuf::from(format!("hf:{shown}"));
-        let name =
-            Name::parse(model).ok_or_else(|| Error::new(&place, "expected hf:OWNER/REPO or hf:OWNER/REPO/FILE"))?;
+        let name = Name::parse(model)
+            .ok_or_else(|| Error::new(&place, "expected hf:OWNER/REPO, hf:OWNER/REPO:Q4_K_M or hf:OWNER/REPO/FILE"))?;
         let found = Cache::of(&name.repository).and_then(|cache| match flag("HF_HUB_OFFLINE") {
             true => cached(self, &cache, &name).map_err(|cause| format!("{cause}, and HF_HUB_OFFLINE is set")),
             false => download(self, &cache, &name, progress),

@@ -201,18 +201,36 @@ impl Tokenizer {
         self.encode_marked(text, parse_special, None)
     }
 
+    /// `text` with `mark` before each spelling of a control token.
+    pub(crate) fn marked(&self, text: &str, mark: char) -> String {
+        let (mut marked, mut done) = (String::new(), 0);
+        for Range { start, .. } in self.controls(text) {
+            marked.extend([&text[done..start], mark.encode_utf8(&mut [0; 4])]);
+            done = start;
+        }
+        marked + &text[done..]
+    }
+
+    /// `text` in lower case, but for the spellings of control tokens.
+    pub(crate) fn lowercased(&self, text: &str) -> String {
+        let (mut lowered, mut done) = (String::new(), 0);
+        for Range { start, end } in self.controls(text).chain(std::iter::once(text.len()..text.len())) {
+            if start >= done {
+                lowered.extend(text[done..start].chars().flat_map(char::to_lowercase));
+                lowered += &text[start..end];
+                done = end;
+            }
+        }
+        lowered
+    }
+
     /// Whether `text` would hold a control token once it is normalized, though a mark stands before each spelling of one.
     pub(crate) fn hides_control(&self, text: &str, mark: char) -> bool {
         let is_control = |id: u32| self.kinds[id as usize] == Kind::Control;
         if !self.rules.normalized.iter().any(|&id| is_control(id)) {
             return false;
         }
-        let (mut marked, mut done) = (String::new(), 0);
-        for Range { start, .. } in self.controls(text) {
-            marked.extend([&text[done..start], mark.encode_utf8(&mut [0; 4])]);
-            done = start;
-        }
-        self.pipeline.normalize(&(marked + &text[done..])).is_ok_and(|text| {
+        self.pipeline.normalize(&self.marked(text, mark)).is_ok_and(|text| {
             let pieces = self.finders[1][1].split(&text, &self.rules, Some(mark));
             pieces.iter().any(|piece| matches!(*piece, Piece::Token(id) if is_control(id)))
         })
