@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from command import attempt, flowg, logits, refusal
-from tiny import END, EXPERTS, byte_level_bpe, checkpoint_tensors, weights, write_checkpoint, write_gguf
+from tiny import CHARACTERS, END, EXPERTS, byte_level_bpe, checkpoint_tensors, weights, write_checkpoint, write_gguf
 
 TOKENS = list(range(1, 91, 3))
 RUN = ["--device", "cpu", "-p", "hello", "-n", 12]
@@ -30,7 +30,6 @@ def assert_needs_ignoring(model, key, *command):
         ("llama.tables", [[1], [2]]),
         ("vendor.rotation.size", 32),
         ("tokenizer.ggml.normalizer.lowercase", True),
-        ("tokenizer.ggml.suppress_tokens", [5]),
         ("tokenizer.novel", "x"),
         ("general.sampling.mirostat", 2),
         ("general.sampling.sequence", "temperature;top_k"),
@@ -61,6 +60,14 @@ def test_what_converters_and_quantizers_write_is_accepted(tmp_path):
     notes |= {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
     plain, noted = write_gguf(tmp_path / "a.gguf"), write_gguf(tmp_path / "b.gguf", metadata=notes)
     assert flowg("run", noted, *RUN) == flowg("run", plain, *RUN)
+
+
+@pytest.mark.parametrize("flags", [["--temp", 0], ["--temp", 9], ["--temp", 9, "--top-k", 9]])
+def test_a_suppressed_token_is_never_chosen(tmp_path, flags):
+    others = [token for token in range(END + 1) if token not in map(CHARACTERS.index, "xy")]
+    model = write_gguf(tmp_path / "m.gguf", metadata={"tokenizer.ggml.suppress_tokens": others})
+    text = flowg("run", model, *RUN, *flags).strip()
+    assert len(text) == 12 and set(text) <= set("xy")
 
 
 def test_ollamas_gemma3_is_llama_cpps(tmp_path):

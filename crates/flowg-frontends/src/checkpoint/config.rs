@@ -1,17 +1,17 @@
 //! `config.json`, as GGUF metadata.
 
+use std::collections::BTreeSet;
+
 use flowg_ir::MetadataValue;
 use serde_json::Value;
 
-use super::families::{FAMILIES, Family, Sliding};
+use super::families::{self, Family};
+use super::forms::{Form, Implied};
 use super::json::Object;
 use super::quantized::Scheme;
-use super::rope;
+use super::wrappers::{self, TOWERS, WRAPPERS};
 use crate::error::{Fault, refuse};
 use crate::gguf::Container;
-
-/// As many layers as a GGUF file may have tensors.
-const MAX_LAYERS: i64 = 1 << 16;
 
 /// Older names of settings, and today's.
 const ALIASES: &[(&str, &str)] = &[
@@ -43,8 +43,9 @@ const EPSILONS: &[(&str, &str)] =
 /// Features that are implemented only as being off.
 #[rustfmt::skip]
 const OFF: &[&str] = &[
-    "add_cross_attention", "bias", "is_encoder_decoder", "rope_interleaved", "rope_traditional",
-    "scale_attn_by_inverse_layer_idx", "tie_encoder_decoder", "use_bidirectional_attention", "use_mrope",
+    "add_cross_attention", "attention_bias", "bias", "is_encoder_decoder", "mlp_bias", "rope_interleaved",
+    "rope_traditional", "scale_attn_by_inverse_layer_idx", "tie_encoder_decoder", "use_bidirectional_attention",
+    "use_mrope",
 ];
 
 /// Settings of training, of other heads, of how `transformers` runs the model, and those that the tensors repeat.
@@ -61,23 +62,37 @@ const HARMLESS: &[&str] = &[
 ];
 
 /// What the tensors must agree with.
+#[derive(Default)]
 pub(super) struct Layout {
     /// Whether the output matrix is the embedding, if that is stated.
     pub(super) is_tied: Option<bool>,
     /// Settings that deny biases, each with the start of those tensors' names.
     pub(super) without_biases: Vec<(&'static str, &'static str)>,
     pub(super) quantization: Option<Scheme>,
+    pub(super) implied: Vec<Implied>,
+    /// The modules that take no part, by their names in the checkpoint.
+    pub(super) left_out: Vec<String>,
+    pub(super) forms: Vec<Form>,
 }
 
-/// The metadata under an architecture's prefix.
-pub(super) struct Settings<'a> {
-    architecture: &'static str,
+/// A language model's settings on their way to the metadata. Keys of that are given without the architecture's prefix.
+pub(super) struct Translation<'a> {
+    /// The settings that are left.
+    pub(super) config: Object<'a>,
+    /// Those of the vision tower beside it, if it has one.
+    pub(super) vision: Option<Value>,
+    pub(super) layout: Layout,
     pub(super) container: &'a mut Container,
+    architecture: &'static str,
 }
 
-impl Settings<'_> {
+impl Translation<'_> {
+    pub(super) fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture)
+    }
+
     pub(super) fn set(&mut self, key: &str, value: impl Into<MetadataValue>) {
-        self.container.metadata.set(format!("{}.{key}", self.architecture), value);
+        self.container.metadata.set(self.key(key), value);
     }
 
     pub(super) fn set_some(&mut self, key: &str, value: Option<impl Into<MetadataValue>>) {
@@ -85,14 +100,45 @@ impl Settings<'_> {
     }
 
     pub(super) fn int(&self, key: &str) -> Option<i64> {
-        self.container.metadata.int(&format!("{}.{key}", self.architecture))
+        self.container.metadata.int(&self.key(key))
+    }
+
+    pub(super) fn float(&self, key: &str) -> Option<f64> {
+        self.container.metadata.float(&self.key(key))
+    }
+
+    /// A size to compute with. If it is missing or out of range, building the model refuses it.
+    pub(super) fn size(&self, key: &str) -> i64 {
+        self.int(key).unwrap_or(0).clamp(0, i32::MAX.into())
+    }
+
+    /// Takes whole numbers, each by its name and its key.
+    pub(super) fn sizes(&mut self, table: &[(&str, &str)]) -> Result<(), Fault> {
+        table.iter().try_for_each(|(name, key)| self.config.integer(name).map(|size| self.set_some(key, size)))
+    }
+
+    pub(super) fn numbers(&mut self, table: &[(&str, &str)]) -> Result<(), Fault> {
+        table.iter().try_for_each(|(name, key)| self.config.number(name).map(|number| self.set_some(key, number)))
+    }
+
+    pub(super) fn flag(&mut self, name: &str, key: &str, usual: bool) -> Result<(), Fault> {
+        self.config.flag(name).map(|flag| self.set(key, flag.unwrap_or(usual)))
+    }
+
+    /// Takes `auto_map` if it names the code with which the family was published, and which `transformers` has since.
+    pub(super) fn allow_own_code(&mut self, class: &str) {
+        let named = self.config.peek("auto_map")["AutoModelForCausalLM"].as_str();
+        if named.is_some_and(|named| named.rsplit("--").next() == Some(class)) {
+            self.config.take("auto_map");
+        }
     }
 }
 
 fn family(config: &mut Object<'_>) -> Result<&'static Family, Fault> {
     let kind = config.text("model_type")?.ok_or_else(|| config.missing("model_type"))?;
-    let Some(family) = FAMILIES.iter().find(|family| family.model_type == kind) else {
-        let known = FAMILIES.iter().map(|family| family.model_type).collect::<Vec<_>>().join(", ");
+    let Some(family) = families::all().find(|family| family.model_type == kind) else {
+        let own = families::all().map(|family| family.model_type).filter(|kind| !kind.ends_with("_text"));
+        let known = Vec::from_iter(BTreeSet::from_iter(own.chain(WRAPPERS.iter().map(|&(kind, _)| kind)))).join(", ");
         refuse!(Unsupported, "a checkpoint of type {kind:?} is not supported, only {known}; try a GGUF file of it");
     };
     Ok(family)
@@ -100,7 +146,7 @@ fn family(config: &mut Object<'_>) -> Result<&'static Family, Fault> {
 
 /// Gives every setting today's name, and the omitted ones their defaults.
 fn complete(config: &mut Object<'_>, family: &Family) {
-    for (old, new) in ALIASES {
+    for (old, new) in ALIASES.iter().chain(family.aliases) {
         let value = config.peek(old).clone();
         if !value.is_null() {
             config.default_to(new, value);
@@ -110,100 +156,49 @@ fn complete(config: &mut Object<'_>, family: &Family) {
     family.defaults.iter().copied().flatten().for_each(|&(key, value)| config.default_to(key, value));
 }
 
-/// A setting that `transformers` does not apply in this family is left, unless it says what happens anyway.
-fn sliding_window(config: &mut Object<'_>, sliding: Sliding, settings: &mut Settings<'_>) -> Result<(), Fault> {
-    let layers = settings.int("block_count").unwrap_or(0).clamp(0, MAX_LAYERS);
-    let is_on_request = matches!(sliding, Sliding::AllOnRequest | Sliding::ListedOnRequest);
-    let is_declined = config.peek("use_sliding_window") == false;
-    let window = match sliding {
-        Sliding::Never if !is_declined && config.peek("sliding_window").as_i64() < settings.int("context_length") => {
-            None
-        }
-        Sliding::Never => config.integer("sliding_window").map(|_| None)?,
-        _ if is_on_request && config.peek("use_sliding_window") != true => {
-            config.integer("sliding_window").map(|_| None)?
-        }
-        _ => config.integer("sliding_window")?,
-    };
-    config.allow("use_sliding_window", window.is_some());
-    if window.is_none() && sliding != Sliding::Never {
-        config.take("use_sliding_window");
-    }
-
-    let first = config.integer("max_window_layers")?.filter(|_| sliding == Sliding::ListedOnRequest).unwrap_or(0);
-    let mut slides: Vec<_> = (0..layers).map(|layer| window.is_some() && layer >= first).collect();
-    let is_sliding = |kind: &Value| match kind.as_str()? {
-        "sliding_attention" => Some(window.is_some()),
-        "full_attention" => Some(false),
-        _ => None,
-    };
-    let listed = config.peek("layer_types").as_array().and_then(|kinds| kinds.iter().map(is_sliding).collect());
-    let follows_list = matches!(sliding, Sliding::Listed | Sliding::ListedOnRequest);
-    if let Some(listed) = listed.filter(|listed: &Vec<_>| *listed == slides || follows_list) {
-        if listed.len() != slides.len() {
-            refuse!(Malformed, "\"layer_types\" has {} entries for {layers} layers", listed.len());
-        }
-        slides = listed;
-        config.take("layer_types");
-    }
-    if window.is_some() {
-        settings.set_some("attention.sliding_window", window);
-        settings.set("attention.sliding_window_pattern", slides.into_iter().map(i64::from).collect::<Vec<_>>());
-    }
-    Ok(())
-}
-
-/// Takes the settings that have the one value which is implemented.
-fn allow_the_usual(config: &mut Object<'_>, family: &Family) {
-    let activations: &[&str] = if family.architecture == "gpt2" {
-        &["gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
-    } else {
-        &["silu", "swish"]
-    };
-    for key in ["hidden_act", "activation_function"] {
-        activations.iter().for_each(|&name| config.allow(key, name));
-    }
+/// Takes the settings that have the one value which is implemented, and refuses the rest.
+fn finish(mut config: Object<'_>) -> Result<(), Fault> {
     OFF.iter().for_each(|key| config.allow(key, false));
     ["is_causal", "scale_attn_weights"].into_iter().for_each(|key| config.allow(key, true));
     config.allow("decoder_sparse_step", 1);
-    config.allow("attention_bias", family.model_type == "qwen2");
-    config.allow("mlp_bias", false);
     config.pass(HARMLESS);
     let is_harmless =
         |key: &String| ["dropout", "_pdrop", "_token_id", "_token_index"].iter().any(|word| key.contains(word));
     config.keys().into_iter().filter(is_harmless).for_each(|key| _ = config.take(&key));
+    config.finish()
 }
 
-pub(super) fn translate(mut config: Object<'_>, container: &mut Container) -> Result<Layout, Fault> {
+fn language_model(mut config: Object<'_>, vision: Option<Value>, container: &mut Container) -> Result<Layout, Fault> {
     let family = family(&mut config)?;
     complete(&mut config, family);
     container.metadata.set("general.architecture", family.architecture);
-    let mut settings = Settings { architecture: family.architecture, container };
-    for (name, key) in SIZES {
-        settings.set_some(key, config.integer(name)?);
-    }
-    for (name, key) in EPSILONS {
-        settings.set_some(key, config.number(name)?);
-    }
-    sliding_window(&mut config, family.sliding, &mut settings)?;
-    if family.architecture == "gpt2" {
-        let usual = settings.int("embedding_length").unwrap_or(0).saturating_mul(4);
-        settings.set("feed_forward_length", settings.int("feed_forward_length").unwrap_or(usual));
-        config.default_to("tie_word_embeddings", true);
-    } else {
-        rope::translate(&mut config, &mut settings)?;
-    }
-    if family.model_type == "qwen3_moe" {
-        settings.set("expert_weights_norm", config.flag("norm_topk_prob")?.unwrap_or(false));
-    }
+    let mut t = Translation { config, vision, layout: Layout::default(), container, architecture: family.architecture };
+    t.sizes(SIZES)?;
+    t.numbers(EPSILONS)?;
+    (family.translate)(&mut t)?;
 
-    let quantization = Scheme::read(&mut config)?;
-    let mut layout = Layout { is_tied: config.flag("tie_word_embeddings")?, without_biases: Vec::new(), quantization };
+    let Translation { mut config, mut layout, .. } = t;
+    layout.is_tied = config.flag("tie_word_embeddings")?;
     for &(key, tensors) in family.biases {
         if config.flag(key)? == Some(false) {
             layout.without_biases.push((key, tensors));
         }
     }
-    allow_the_usual(&mut config, family);
-    config.finish().map(|()| layout)
+    for key in ["activation_function", "hidden_act", "hidden_activation"] {
+        family.activations.iter().for_each(|&name| config.allow(key, name));
+    }
+    finish(config).map(|()| layout)
+}
+
+pub(super) fn translate(mut config: Object<'_>, container: &mut Container) -> Result<Layout, Fault> {
+    let quantization = Scheme::read(&mut config)?;
+    let layout = match wrappers::unwrap(&mut config)? {
+        None => language_model(config, None, container)?,
+        Some((text, vision)) => {
+            let mut layout = language_model(text, Some(vision), container)?;
+            layout.left_out.extend(TOWERS.iter().map(|&tower| tower.into()));
+            finish(config).map(|()| layout)?
+        }
+    };
+    Ok(Layout { quantization, ..layout })
 }

@@ -78,6 +78,7 @@ pub(super) fn translate(mut file: Object<'_>, metadata: &mut Metadata) -> Result
         // In `transformers` it looks at the whole text.
         metadata.set(key("penalty_last_n"), -1);
     }
+    file.integers("suppress_tokens")?.into_iter().for_each(|ids| metadata.set("tokenizer.ggml.suppress_tokens", ids));
     NEUTRAL.iter().for_each(|&(name, value)| file.allow(name, value));
     file.allow("token_healing", false);
     file.pass(HARMLESS);

@@ -91,6 +91,10 @@ impl<'a> Object<'a> {
         Self { place: self.place.clone(), entries: named, ignored: self.ignored }
     }
 
+    pub(super) fn place(&self) -> &str {
+        &self.place
+    }
+
     pub(super) fn wrong(&self, key: &str, kind: &str) -> Fault {
         Fault::Malformed(format!("{:?} is not {kind}", format!("{}{key}", self.place)))
     }
@@ -114,6 +118,10 @@ impl<'a> Object<'a> {
         self.entries.entry(key).or_insert(value.into());
     }
 
+    pub(super) fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.entries.insert(key.into(), value.into());
+    }
+
     pub(super) fn take(&mut self, key: &str) -> Value {
         self.entries.remove(key).unwrap_or_default()
     }
@@ -131,6 +139,18 @@ impl<'a> Object<'a> {
 
     pub(super) fn integer(&mut self, key: &str) -> Result<Option<i64>, Fault> {
         self.typed(key, "a whole number", |value| value.as_f64().filter(|n| n.fract() == 0.0).map(|n| n as i64))
+    }
+
+    pub(super) fn required_integer(&mut self, key: &str) -> Result<i64, Fault> {
+        self.integer(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    pub(super) fn integers(&mut self, key: &str) -> Result<Option<Vec<i64>>, Fault> {
+        self.typed(key, "a list of whole numbers", |value| value.as_array()?.iter().map(Value::as_i64).collect())
+    }
+
+    pub(super) fn numbers(&mut self, key: &str) -> Result<Option<Vec<f64>>, Fault> {
+        self.typed(key, "a list of numbers", |value| value.as_array()?.iter().map(Value::as_f64).collect())
     }
 
     pub(super) fn flag(&mut self, key: &str) -> Result<Option<bool>, Fault> {

@@ -1,4 +1,4 @@
-//! Hugging Face checkpoints: a folder with `config.json` and safetensors weights, of the Llama, Qwen or GPT-2 families.
+//! Hugging Face checkpoints: a folder with `config.json` and safetensors weights.
 //!
 //! Settings, tensors and the tokenizer take the names that they have in GGUF, and become the same module as
 //! [`gguf`](crate::gguf) describes. They mean what they mean in `transformers` 5.
@@ -6,9 +6,12 @@
 mod config;
 mod encoder;
 mod families;
+mod forms;
 mod generation;
 mod json;
+mod layers;
 mod named;
+mod names;
 pub(crate) mod peft;
 mod quantized;
 mod rope;
@@ -16,6 +19,7 @@ mod sentence;
 mod tensors;
 mod tokenizer;
 mod whisper;
+mod wrappers;
 
 use std::path::Path;
 
@@ -69,7 +73,9 @@ fn read_text_settings(
     } else {
         (older, folder.join(CONFIG))
     };
-    let ends = [&generation, &*config].into_iter().flat_map(|file| match file.peek("eos_token_id") {
+    let stated =
+        [generation.peek("eos_token_id"), config.peek("eos_token_id"), &config.peek("text_config")["eos_token_id"]];
+    let ends = stated.into_iter().flat_map(|ids| match ids {
         Value::Array(ids) => ids.as_slice(),
         id => std::slice::from_ref(id),
     });
@@ -98,6 +104,7 @@ pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Module> {
     read_text_settings(folder, &mut config, &options.ignored_keys, &mut container.metadata)?;
     let layout = config::translate(config, &mut container).map_err(|fault| fault.in_file(&path))?;
     let reordered = tensors::read(folder, &layout, &mut container)?;
+    forms::apply(&layout, &mut container.tensors).map_err(|fault| fault.in_file(folder))?;
     let mut module = gguf::build(container, options).map_err(|fault| fault.in_file(folder))?;
     quantized::Matrix::reorder_inputs(&reordered, &mut module).map_err(|fault| fault.in_file(folder))?;
     Ok(module)

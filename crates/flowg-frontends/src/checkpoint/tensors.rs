@@ -11,70 +11,11 @@ use serde_json::Value;
 
 use super::config::Layout;
 use super::json::Object;
+use super::names::{self, translate};
 use super::quantized::{Matrix, Parts, Raw};
 use crate::error::{Error, Fault, InFile, Result, refuse, require};
 use crate::gguf::Container;
 use crate::graft::like;
-
-/// Each expert's gate, and then what it gates.
-const FUSED_EXPERTS: &str = "ffn_gate_up_exps";
-
-/// Modules by their names in a checkpoint and in GGUF. Those of a layer lose its prefix.
-const NAMES: &[(&str, &str)] = &[
-    ("embed_tokens", "token_embd"),
-    ("norm", "output_norm"),
-    ("lm_head", "output"),
-    ("input_layernorm", "attn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("self_attn.o_proj", "attn_output"),
-    ("post_attention_layernorm", "ffn_norm"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-    ("mlp.gate", "ffn_gate_inp"),
-    ("mlp.experts.gate_proj", "ffn_gate_exps"),
-    ("mlp.experts.up_proj", "ffn_up_exps"),
-    ("mlp.experts.down_proj", "ffn_down_exps"),
-    ("mlp.experts.gate_up_proj", FUSED_EXPERTS),
-    ("block_sparse_moe.gate", "ffn_gate_inp"),
-    ("block_sparse_moe.experts.w1", "ffn_gate_exps"),
-    ("block_sparse_moe.experts.w3", "ffn_up_exps"),
-    ("block_sparse_moe.experts.w2", "ffn_down_exps"),
-    ("wte", "token_embd"),
-    ("wpe", "position_embd"),
-    ("ln_f", "output_norm"),
-    ("ln_1", "attn_norm"),
-    ("attn.c_attn", "attn_qkv"),
-    ("attn.c_proj", "attn_output"),
-    ("ln_2", "ffn_norm"),
-    ("mlp.c_fc", "ffn_up"),
-    ("mlp.c_proj", "ffn_down"),
-];
-
-/// Masks and tables that older checkpoints store, and that follow from the configuration.
-const DERIVED: &[&str] = &[".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
-
-/// A tensor's name in GGUF, and the number of its expert if it belongs to one.
-fn translate(name: &str) -> Option<(String, Option<usize>)> {
-    let name = ["model.", "transformer."].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
-    let (numbers, mut words): (Vec<_>, Vec<_>) = name.split('.').partition(|part| part.parse::<usize>().is_ok());
-    // A tensor that holds all experts is a parameter, and no module's weight.
-    if matches!(words[..], [.., "experts", _]) {
-        words.push("weight");
-    }
-    let (kind, path) = words.split_last()?;
-    let (layer, path) = match (numbers.first(), path) {
-        (Some(number), ["layers" | "h", rest @ ..]) => (format!("blk.{number}."), rest.join(".")),
-        (None, _) => (String::new(), path.join(".")),
-        _ => return None,
-    };
-    let (_, module) = NAMES.iter().find(|(known, _)| *known == path)?;
-    Some((format!("{layer}{module}.{kind}"), numbers.get(1).and_then(|number| number.parse().ok())))
-}
 
 pub(super) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
@@ -145,8 +86,8 @@ pub(super) fn insert(found: &mut Found, tensor: Constant) -> Result<(), Fault> {
     Ok(())
 }
 
-fn read_file(file: &Bytes, parts: &mut Parts<'_>, found: &mut Found) -> Result<(), Fault> {
-    for raw in listed(file)?.into_iter().filter(|raw| !DERIVED.iter().any(|suffix| raw.name.ends_with(suffix))) {
+fn read_file(file: &Bytes, layout: &Layout, parts: &mut Parts<'_>, found: &mut Found) -> Result<(), Fault> {
+    for raw in listed(file)?.into_iter().filter(|raw| !names::takes_no_part(&raw.name, &layout.left_out)) {
         let Some(raw) = parts.offer(raw)? else { continue };
         let (name, mut tensor) = (raw.name.clone(), raw.floats()?);
         if name.contains(".c_") {
@@ -169,21 +110,6 @@ pub(super) fn stacked(name: &str, parts: BTreeMap<Option<usize>, Constant>) -> R
     let bytes = parts.values().map(|part| &part.data()[..]).collect::<Vec<_>>().concat();
     parts.values().for_each(|part| part.data().release(0..part.data().len()));
     Ok(like(first, name, [vec![parts.len()], first.shape()].concat(), bytes)?)
-}
-
-/// The gates of all experts, and what they gate.
-fn unfused(name: &str, fused: &Constant) -> Result<[Constant; 2], Fault> {
-    let (&[experts @ (1..), rows @ (1..), columns @ (1..)], bytes) = (&fused.shape()[..], fused.data()) else {
-        refuse!(Malformed, "tensor {name:?} has shape {:?}, but it must have a matrix for each expert", fused.shape());
-    };
-    require!(rows.is_multiple_of(2), "tensor {name:?} has an odd number of rows for each expert");
-    let half = |which: usize, module: &str| {
-        let halves = bytes.chunks(bytes.len() / experts / 2).skip(which).step_by(2).collect::<Vec<_>>().concat();
-        like(fused, &name.replace(FUSED_EXPERTS, module), vec![experts, rows / 2, columns], halves)
-    };
-    let halves = [half(0, "ffn_gate_exps")?, half(1, "ffn_up_exps")?];
-    bytes.release(0..bytes.len());
-    Ok(halves)
 }
 
 /// Holds the tensors against what the configuration says of them.
@@ -221,12 +147,7 @@ fn gather(
         None => Ok(()),
     };
     for (name, parts) in found {
-        let tensor = stacked(&name, parts)?;
-        if name.contains(FUSED_EXPERTS) {
-            unfused(&name, &tensor)?.into_iter().try_for_each(&mut add)?;
-        } else {
-            add(tensor)?;
-        }
+        add(stacked(&name, parts)?)?;
     }
     Ok(matrices)
 }
@@ -236,7 +157,7 @@ pub(super) fn read(folder: &Path, layout: &Layout, container: &mut Container) ->
     let (mut found, mut parts) = (Found::new(), Parts::new(layout.quantization.as_ref()));
     for path in files(folder)? {
         let file = Bytes::map(&path).map_err(Error::Unreadable)?;
-        read_file(&file, &mut parts, &mut found).map_err(|fault| fault.in_file(&path))?;
+        read_file(&file, layout, &mut parts, &mut found).map_err(|fault| fault.in_file(&path))?;
     }
     gather(found, parts, layout, container).map_err(|fault| fault.in_file(folder))
 }

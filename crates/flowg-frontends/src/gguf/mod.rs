@@ -65,7 +65,9 @@ pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<Module> {
 
 /// Reads all of a file's metadata, whatever its architecture and encodings.
 pub fn read_metadata(path: impl AsRef<Path>) -> Result<Metadata> {
-    container::read_header(path.as_ref()).map(|(header, _)| header.metadata)
+    let (mut header, _) = container::read_header(path.as_ref())?;
+    ollama::complete_tokenizer(&mut header.metadata);
+    Ok(header.metadata)
 }
 
 /// The codec of each block encoding that can be loaded, under its GGUF name.
@@ -86,7 +88,7 @@ pub(crate) fn build(mut container: Container, options: &Options) -> Result<Modul
     if encoder::applies(&container, &name, options) {
         return encoder::build(container, &name, options);
     }
-    let Some(architecture) = ARCHITECTURES.iter().find(|known| known.name == name) else {
+    let Some(architecture) = ARCHITECTURES.iter().find(|known| known.name == ollama::usual_name(&name)) else {
         let known: Vec<_> = ARCHITECTURES
             .iter()
             .map(|known| known.name)
@@ -94,7 +96,9 @@ pub(crate) fn build(mut container: Container, options: &Options) -> Result<Modul
             .collect();
         refuse!(Unsupported, "unknown architecture {}; supported: {}", header::quoted(&name), known.join(", "));
     };
-    ollama::normalize(&mut container, &name);
+    if !container.is_checkpoint {
+        ollama::normalize(&mut container, &name);
+    }
     options.quantization.map(|quantization| quantization.apply(&mut container)).transpose()?;
     let (mut module, base) = (Module::new(), lora::Base::of(&container, &name));
     let mut source = Source::new(container, name);

@@ -9,6 +9,7 @@ use super::container::Container;
 use super::header::quoted;
 use super::unread;
 use crate::error::{Fault, refuse};
+use crate::graft::like;
 
 /// How many of the last layers predict further tokens, and take no part.
 pub(super) const IDLE_LAYERS: &str = "nextn_predict_layers";
@@ -181,10 +182,17 @@ impl Source {
         self.tensors.contains_key(name)
     }
 
-    /// Takes a tensor of floats that must have this shape.
+    /// Takes a tensor of floats that must have this shape. As in GGML, outer axes of length one make no difference.
     pub(super) fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Constant, Fault> {
         self.taken.insert(name.into());
-        match self.tensors.get(name).cloned() {
+        let inner = |shape: &[usize]| Vec::from_iter(shape.iter().copied().skip_while(|&length| length == 1));
+        let reshaped = |tensor: &Constant| match tensor.shape() {
+            own if own != shape && inner(&own) == inner(shape) => {
+                like(tensor, name, shape.into(), tensor.data().clone())
+            }
+            _ => Ok(tensor.clone()),
+        };
+        match self.tensors.get(name).map(reshaped).transpose()? {
             None => refuse!(Malformed, "tensor {name:?} is missing"),
             Some(tensor) if tensor.shape() != shape => {
                 refuse!(Malformed, "tensor {name:?} has shape {:?}, but the metadata implies {shape:?}", tensor.shape())

@@ -8,10 +8,16 @@ use flowg_frontends::contract::Size;
 use flowg_ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Shr, Sub, Xor};
 use flowg_ir::CompareOp::{Eq, Le, Lt};
 use flowg_ir::DType::{F32, I32, U32};
-use flowg_ir::{BinaryOp, Builder, Combiner, CompareOp, Dim, ReduceOp, Result, Scalar, StateId, Type, UnaryOp, Value};
+use flowg_ir::{
+    BinaryOp, Builder, Combiner, CompareOp, Constant, Dim, ReduceOp, Result, Scalar, StateId, Tensor, Type, UnaryOp,
+    Value,
+};
 
 use super::{WRITES, finite_or_none, ids};
 use crate::Sampling;
+
+/// The ids of the tokens that a model must never choose.
+pub(crate) const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 
 /// The largest top-k that needs no sort of the whole vocabulary.
 const FEW: usize = 64;
@@ -139,11 +145,23 @@ fn floor(b: &mut Builder, sorted: Value, peak: Value, [top_k, top_p]: [Value; 2]
     fold(b, ReduceOp::Min, kept)
 }
 
+/// Rows of logits, with minus infinity for the tokens that are [`SUPPRESSED`].
+pub(super) fn without_suppressed(b: &mut Builder, logits: Value) -> Result<Value> {
+    let Some(ids @ [_, ..]) = b.module().metadata().ints(SUPPRESSED) else { return Ok(logits) };
+    let mut offsets = vec![0.0; b.ty(logits).shape()[1].as_const().unwrap_or(0) as usize];
+    for &id in ids {
+        offsets.get_mut(id as usize).into_iter().for_each(|offset| *offset = f32::NEG_INFINITY);
+    }
+    let offsets = b.constant(Constant::new("suppressed", Tensor::from_f32([offsets.len()], &offsets)?))?;
+    b.add(logits, offsets)
+}
+
 pub(super) fn choose(b: &mut Builder, sampler: Sampler, slot: StateId) -> Result<()> {
     let (rows, all) = (Size::Wanted.dim(), b.state(slot)?);
     let (sequences, vocabulary) = (b.input("sequences", ids(&rows)), b.ty(all).shape()[1].clone());
     b.set_origin(sampler.name());
     let logits = b.gather(all, &[sequences])?;
+    let logits = without_suppressed(b, logits)?;
     let (best, peak) = if sampler == Sampler::Best {
         let best = b.argmax(logits)?;
         (best, b.gather(all, &[sequences, best])?)

@@ -3,6 +3,7 @@
 use flowg_frontends::contract::{Inputs, Size};
 use flowg_ir::{Builder, Constant, DType, Dim, Result, Tensor, Value};
 
+use super::sampler::without_suppressed;
 use super::{Entry, Rows, Source, finite_or_none, further_inputs, id_inputs, ids};
 
 /// The inputs for tokens of sequence 0.
@@ -64,6 +65,7 @@ pub(super) fn greedy(b: &mut Builder, source: &Source) -> Result<()> {
 /// maximum, that also finds any NaN in the row.
 fn leave_best(b: &mut Builder, source: &Source, logits: Value, position: Value) -> Result<()> {
     b.set_origin("next_token");
+    let logits = without_suppressed(b, logits)?;
     let best = b.argmax(logits)?;
     let row = b.reshape(logits, [b.ty(logits).elements()])?;
     let logit = b.gather(row, &[best])?;

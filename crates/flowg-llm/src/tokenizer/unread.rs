@@ -2,6 +2,8 @@
 
 use flowg_ir::keys::{self, Reader};
 
+use crate::entries::sampler::SUPPRESSED;
+
 /// Features that are implemented only as being off, where they were not read.
 const OFF: &[&str] = &[
     "add_space_prefix",
@@ -29,7 +31,10 @@ pub(super) fn refuse_the_rest(reader: &Reader) -> Result<(), String> {
     if reader.metadata().text(PREPEND_SCHEME) == Some("never") {
         reader.get(PREPEND_SCHEME);
     }
-    reader.allow("tokenizer.ggml.suppress_tokens", &[]);
+    reader.allow(SUPPRESSED, &[]);
+    if reader.metadata().ints(SUPPRESSED).is_some() {
+        reader.get(SUPPRESSED);
+    }
     reader.finish(|key| match key.strip_prefix("tokenizer.ggml.") {
         // To name a token, as for filling in code, changes nothing until a prompt asks for it.
         Some(key) => !HARMLESS.contains(&key) && !key.ends_with("_token_id") && !key.ends_with("_token_ids"),

@@ -110,13 +110,16 @@ impl Settings {
 
     fn take_class(&mut self, file: &mut Object<'_>, config: &Object<'_>, tokenizer: &Object<'_>) -> Result<(), Fault> {
         let model_type = config.peek("model_type").as_str().unwrap_or_default();
-        let is_mistral = matches!(model_type, "ministral" | "mistral" | "mixtral");
+        let is_mistral = matches!(model_type, "ministral" | "ministral3" | "mistral" | "mistral3" | "mixtral");
         let stated = file.text("tokenizer_class")?;
         self.class = match (stated.as_deref().or(config.peek("tokenizer_class").as_str()), model_type) {
             _ if is_mistral => "",
+            // For these too `transformers` takes the file as it is, whichever class it names.
+            (_, "glm4_moe" | "glm4_moe_lite" | "olmo2" | "olmo3" | "phi3") => "",
+            _ if model_type.starts_with("granite") => "",
             (Some(class), _) => class.trim_end_matches("Fast"),
             (None, "gpt2") => "GPT2Tokenizer",
-            (None, "qwen2" | "qwen3" | "qwen3_moe") => "Qwen2Tokenizer",
+            (None, _) if model_type.starts_with("qwen") => "Qwen2Tokenizer",
             (None, "bert") => "BertTokenizer",
             (None, "roberta") => "RobertaTokenizer",
             (None, "xlm-roberta") => "XLMRobertaTokenizer",

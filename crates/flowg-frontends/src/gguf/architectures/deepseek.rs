@@ -9,14 +9,18 @@ fn attention(model: &mut Decoder<'_>) -> Built<Attention> {
     let mut attention = model.attention_with(if is_absorbed { "_mla" } else { "" })?;
     model.source.accept(&["attention.key_length", "attention.value_length"]);
 
+    let is_interleaved = model.source.optional_flag("rope.interleaved")?.unwrap_or(true);
+    let pairs = if is_interleaved { Pairs::Neighbours } else { Pairs::Halves };
     // With a rate of its own, YaRN's growth goes to the whole head, and not to its rotated part.
-    let mut rope = model.scaled_rope(&attention, Pairs::Neighbours, model.rope_base(1e4)?)?;
+    let mut rope = model.scaled_rope(&attention, pairs, model.rope_base(1e4)?)?;
     if let Some(growth) = model.own_growth(0.1)? {
         rope.magnitude /= model.usual_growth()?;
         attention.scale *= growth * growth;
     }
-    // llama.cpp also scales the scores by what is left of the magnitude.
-    if !model.source.is_checkpoint() {
+    if model.source.is_checkpoint() {
+        attention.scale = model.source.number("attention.scale")?;
+    } else {
+        // llama.cpp also scales the scores by what is left of the magnitude.
         attention.scale *= rope.magnitude * rope.magnitude;
     }
     if let Some(scale) = model.source.factor("attention.temperature_scale")? {

@@ -5,7 +5,9 @@ use crate::gguf::blocks::{Activation, Attention, Built, Decoder, Experts, Pairs}
 pub(super) fn forward(model: &mut Decoder<'_>) -> Built {
     let global = Attention { has_sinks: true, ..model.rotary_attention(Pairs::Halves)? };
     let local = model.sliding_attention(&global, 128)?;
-    let experts = Experts { activation: Activation::ClampedSilu(7.0), ..Experts::default() };
+    let activation = Activation::ClampedSilu(model.source.optional_number("swiglu_limit")?.unwrap_or(7.0));
+    let alternates = model.source.optional_flag("expert_rows_alternate")?.unwrap_or(false);
+    let experts = Experts { activation, alternates, ..Experts::default() };
     let x = model.embed()?;
     let x = model.transformer(
         x,

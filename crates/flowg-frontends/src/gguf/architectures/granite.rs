@@ -1,7 +1,19 @@
 //! Granite: Llama with multipliers for embeddings, scores, updates and logits. In the hybrid models, the layers without
 //! key-value heads are Mamba-2.
 
-use crate::gguf::blocks::{Attention, Built, Decoder};
+use flowg_ir::Value;
+
+use crate::gguf::blocks::{Attention, Built, Decoder, Experts};
+
+/// A checkpoint's shared expert has its gate and what that gates in one matrix, and may be the only expert.
+fn feed_forward(model: &mut Decoder<'_>, x: Value) -> Built {
+    if model.has("ffn_gate_up_shexp") {
+        let hidden = model.outputs_of("ffn_gate_up_shexp")? / 2;
+        model.split("ffn_gate_up_shexp", &[("ffn_gate_shexp", hidden), ("ffn_up_shexp", hidden)])?;
+    }
+    let alone = if model.has_experts()? { None } else { model.shared_expert(x, &Experts::default())? };
+    alone.map_or_else(|| super::llama::feed_forward(model, x), Ok)
+}
 
 pub(super) fn forward(model: &mut Decoder<'_>) -> Built {
     let mut rotary = model.rotary_attention(model.converted_pairs())?;
@@ -18,7 +30,7 @@ pub(super) fn forward(model: &mut Decoder<'_>) -> Built {
             (false, true) => model.attend(x, &rotary),
             (false, false) => model.attend(x, &Attention { rope: None, ..rotary }),
         },
-        super::llama::feed_forward,
+        feed_forward,
     )?;
     let logits = model.logits(x)?;
     model.scale(logits, model.source.factor("logit_scale")?.unwrap_or(1.0).recip())

@@ -14,7 +14,8 @@ fn forward(model: &mut Decoder<'_>, norm: QkNorm, sections: Sections, experts: E
     let x = model.embed()?;
     let x = model.stack(x, |model, x| {
         let h = model.residual("attn_norm", x, |model, x| model.attend(x, &model.by_layer(&attention, 0)?))?;
-        let x = model.residual("ffn_norm", h, |model, x| match model.has_experts()? && !model.has("ffn_up") {
+        let norm = model.second_norm();
+        let x = model.residual(norm, h, |model, x| match model.has_experts()? && !model.has("ffn_up") {
             true => model.experts(x, &experts),
             false => model.swiglu(x),
         })?;

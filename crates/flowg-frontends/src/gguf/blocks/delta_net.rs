@@ -55,7 +55,7 @@ impl Decoder<'_> {
 
     /// Each line of `depth` features over its length.
     fn unit_vectors(&mut self, x: Value, depth: usize) -> Built {
-        let epsilon = if self.source.is_checkpoint() { 1e-6 } else { self.epsilon };
+        let epsilon = self.inner_epsilon();
         let factors = Tensor::from_f32([depth], &vec![(depth as f32).sqrt().recip(); depth])?;
         let factors = self.b.constant(Constant::new("unit", factors))?;
         Ok(self.b.rms_norm(x, factors, epsilon / depth as f32)?)

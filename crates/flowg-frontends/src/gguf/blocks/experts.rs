@@ -7,6 +7,8 @@ use crate::error::refuse;
 
 /// The least sum that shares are divided by: the smallest normal f16, as in llama.cpp.
 const LEAST_SUM: f64 = 1.0 / 16_384.0;
+/// The same in `transformers`.
+const LEAST_SUM_OF_CHECKPOINTS: f64 = 1e-20;
 
 /// What makes probabilities of a router's scores.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,6 +25,8 @@ pub(in crate::gguf) struct Experts {
     pub normalizes: bool,
     pub activation: Activation,
     pub is_gated: bool,
+    /// Whether a matrix of both has the rows of the gate and of what it gates in turn, and not in halves.
+    pub alternates: bool,
     /// Whether a share multiplies an expert's input, and not its result.
     pub weighs_inputs: bool,
     /// The key of their hidden size.
@@ -32,7 +36,7 @@ pub(in crate::gguf) struct Experts {
 impl Default for Experts {
     fn default() -> Self {
         let (gating, activation, hidden) = (Gating::Softmax, Activation::Silu, "expert_feed_forward_length");
-        Self { gating, normalizes: true, activation, is_gated: true, weighs_inputs: false, hidden }
+        Self { gating, normalizes: true, activation, is_gated: true, alternates: false, weighs_inputs: false, hidden }
     }
 }
 
@@ -59,23 +63,28 @@ impl Decoder<'_> {
         })
     }
 
-    /// How many groups the experts form and how many of them a token may use, if that is not all.
-    fn groups(&self, count: usize, used: usize) -> Built<Option<[usize; 2]>> {
+    /// How many groups the experts form, how many of them a token may use if that is not all, and how many experts
+    /// speak for a group. That is two, but one for DeepSeek V2 in `transformers`.
+    fn groups(&self, gating: Gating, count: usize, used: usize) -> Built<Option<[usize; 3]>> {
+        let leaders = if self.source.is_checkpoint() && gating == Gating::Softmax { 1 } else { 2 };
         let groups = self.source.optional_count("expert_group_count")?.unwrap_or(1).max(1);
         let open = self.source.optional_count("expert_group_used_count")?.unwrap_or(groups);
         if groups > 1
-            && (!count.is_multiple_of(groups) || count < 2 * groups || open > groups || open * (count / groups) < used)
+            && (!count.is_multiple_of(groups)
+                || count < leaders * groups
+                || open > groups
+                || open * (count / groups) < used)
         {
             refuse!(Malformed, "{used} of {count} experts cannot be chosen from {open} of {groups} equal groups");
         }
-        Ok((groups > 1 && open < groups).then_some([groups, open]))
+        Ok((groups > 1 && open < groups).then_some([groups, open, leaders]))
     }
 
-    /// `merits`, with minus infinity outside the `open` groups whose best two have the greatest sum.
-    fn in_best_groups(&mut self, merits: Value, [groups, open]: [usize; 2]) -> Built {
+    /// `merits`, with minus infinity outside the `open` groups whose best `leaders` have the greatest sum.
+    fn in_best_groups(&mut self, merits: Value, [groups, open, leaders]: [usize; 3]) -> Built {
         self.formula([merits], |[merits]| {
             let grouped = merits.unmerge(1, groups);
-            let best = grouped.argsort(2, true).slice(2, 0, 2);
+            let best = grouped.argsort(2, true).slice(2, 0, leaders);
             let sums = grouped.gather(&best.coordinates(2)).sum(2);
             let (own, other) = (sums.unsqueeze(2), sums.unsqueeze(1));
             let is_ahead = other.gt(own) | other.eq(own) & other.positions(2).lt(own.positions(1));
@@ -88,7 +97,7 @@ impl Decoder<'_> {
     fn route(&mut self, scores: Value, experts: &Experts, [count, used]: [usize; 2]) -> Built<[Value; 2]> {
         let gating = self.gating(experts.gating)?;
         let normalizes = self.source.optional_flag("expert_weights_norm")?.unwrap_or(experts.normalizes);
-        let (bias, groups) = (self.optional_floats("exp_probs_b.bias", &[count])?, self.groups(count, used)?);
+        let (bias, groups) = (self.optional_floats("exp_probs_b.bias", &[count])?, self.groups(gating, count, used)?);
         let probabilities = |model: &mut Self, scores| match gating {
             Gating::Softmax => model.b.softmax(scores),
             Gating::Sigmoid => model.b.unary(UnaryOp::Sigmoid, scores),
@@ -109,7 +118,8 @@ impl Decoder<'_> {
             probabilities(self, best)?
         };
         if gating == Gating::Sigmoid && normalizes {
-            shares = self.formula([shares], |[shares]| shares / shares.sum(1).unsqueeze(1).max(LEAST_SUM))?;
+            let least = if self.source.is_checkpoint() { LEAST_SUM_OF_CHECKPOINTS } else { LEAST_SUM };
+            shares = self.formula([shares], |[shares]| shares / shares.sum(1).unsqueeze(1).max(least))?;
         }
         Ok([chosen, self.scale(shares, self.source.factor("expert_weights_scale")?.unwrap_or(1.0))?])
     }
@@ -122,7 +132,8 @@ impl Decoder<'_> {
         }
         let [gate, up] = if self.has("ffn_gate_up_exps") {
             let both = self.routed("ffn_gate_up_exps", x, chosen, [count, 2 * hidden])?;
-            self.cut(both, [hidden; 2])?
+            let mut every_other = |first| self.formula([both], |[both]| both.unmerge(2, hidden).at(3, first));
+            if experts.alternates { [every_other(0usize)?, every_other(1)?] } else { self.cut(both, [hidden; 2])? }
         } else {
             let gate = self.routed("ffn_gate_exps", x, chosen, [count, hidden])?;
             [gate, self.routed("ffn_up_exps", x, chosen, [count, hidden])?]

@@ -23,12 +23,13 @@ impl Decoder<'_> {
         let q = if query_rank == 0 {
             q
         } else {
-            let normed = self.norm("attn_q_a_norm", q)?;
+            let normed = self.norm_with("attn_q_a_norm", q, self.inner_epsilon())?;
             self.linear("attn_q_b", normed, heads * head_width)?
         };
         let q = self.shaped(q, [heads, head_width])?;
         let ([q, q_rope], [latent, k_rope]) = (self.cut(q, [still, turned])?, self.cut(compressed, [rank, turned])?);
-        let (latent, k_rope) = (self.norm("attn_kv_a_norm", latent)?, self.shaped(k_rope, [1, turned])?);
+        let latent = self.norm_with("attn_kv_a_norm", latent, self.inner_epsilon())?;
+        let k_rope = self.shaped(k_rope, [1, turned])?;
         let (q_rope, k_rope) = (self.rotated(q_rope, attention.rope)?, self.rotated(k_rope, attention.rope)?);
 
         // With the projections by head, the queries absorb that of the keys, and the cache holds the latent vector alone.

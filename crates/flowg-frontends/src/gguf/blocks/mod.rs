@@ -155,14 +155,13 @@ impl<'a> Decoder<'a> {
     ) -> Built {
         self.stack(x, |model, x| {
             let h = model.residual("attn_norm", x, &mix)?;
-            // Converters name the second norm in two ways.
-            let norm = if model.has("ffn_norm") || !model.has("post_attention_norm") {
-                "ffn_norm"
-            } else {
-                "post_attention_norm"
-            };
-            model.residual(norm, h, &feed_forward)
+            model.residual(model.second_norm(), h, &feed_forward)
         })
+    }
+
+    /// The norm between the two blocks of a layer, which files name in two ways.
+    pub(super) fn second_norm(&self) -> &'static str {
+        if self.has("ffn_norm") || !self.has("post_attention_norm") { "ffn_norm" } else { "post_attention_norm" }
     }
 
     /// A stack whose layers are `x + mix(norm(x)) + feed_forward(norm(x))`, with one norm.

@@ -34,11 +34,20 @@ impl Decoder<'_> {
 
     /// The architecture's norm, with the weights of this name.
     pub(crate) fn norm(&mut self, name: &str, x: Value) -> Built {
+        self.norm_with(name, x, self.epsilon)
+    }
+
+    /// The epsilon of the norms within a mixer, to which `transformers` does not pass the model's.
+    pub(super) fn inner_epsilon(&self) -> f32 {
+        if self.source.is_checkpoint() { 1e-6 } else { self.epsilon }
+    }
+
+    pub(super) fn norm_with(&mut self, name: &str, x: Value, epsilon: f32) -> Built {
         self.mark(name);
         let width = self.b.ty(x).shape().last().and_then(|width| width.as_const()).unwrap_or(0) as usize;
         let weight = self.b.constant(self.source.tensor(&self.named(&format!("{name}.weight")), &[width])?)?;
         let centred = self.centred(x)?;
-        let normed = self.b.rms_norm(centred, weight, self.epsilon)?;
+        let normed = self.b.rms_norm(centred, weight, epsilon)?;
         if self.centres { self.bias(name, normed) } else { Ok(normed) }
     }
 
