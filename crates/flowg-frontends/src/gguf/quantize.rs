@@ -69,6 +69,7 @@ impl Quantization {
             if let [_, .., columns @ (1..)] = weights.shape()[..]
                 && columns.is_multiple_of(BLOCK)
                 && matches!(weights.ty().dtype(), DType::F32 | DType::F16 | DType::BF16)
+                && name.ends_with(".weight")
                 && !KEPT.iter().any(|kept| name.contains(kept))
             {
                 *weights = if name.starts_with("blk.") { self } else { Self::Q8_0 }.matrix(weights, columns)?;
