@@ -37,7 +37,9 @@ DEEP_VIT = QWEN_VIT | {"deepstack_visual_indexes": [0], "num_position_embeddings
 OLDER = {
     "gpt2": {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_inner": 80},
     "llama-biases": text("llama", attention_bias=True, mlp_bias=True),
-    "llama-3": text("llama", rope_scaling=STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+    "llama-3": text(
+        "llama", rope_scaling=STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    ),
     "llama-linear": text("llama", rope_parameters={"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}),
     "mistral": text("mistral", sliding_window=9),
     "ministral": text("ministral", layer_types=[SLIDING, FULL, SLIDING], sliding_window=9, head_dim=16),
@@ -61,7 +63,9 @@ PIXTRAL = VIT | {"model_type": "pixtral", "head_dim": 8, "image_size": 28, "patc
 MISTRAL = {
     "ministral3": text("ministral3", head_dim=16),
     "mistral3": wrapped("mistral3", text("ministral3", head_dim=32, rope_parameters=MINISTRAL_ROPE), PIXTRAL),
-    "mistral3-small": wrapped("mistral3", text("mistral", WIDER, sliding_window=None), PIXTRAL, tie_word_embeddings=False),
+    "mistral3-small": wrapped(
+        "mistral3", text("mistral", WIDER, sliding_window=None), PIXTRAL, tie_word_embeddings=False
+    ),
 }
 
 LONG = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.5, 2.0, 2.2], "long_factor": [1.0, 2, 3, 5, 8, 13]}
@@ -87,7 +91,9 @@ SIGLIP = VIT | {"model_type": "siglip_vision_model", "image_size": 28, "patch_si
 GEMMA = {
     "gemma2": text("gemma2", GEMMA_SIZES, query_pre_attn_scalar=2, attn_logit_softcapping=3.0, sliding_window_size=9),
     "gemma2-uncapped": text("gemma2", GEMMA_SIZES, WIDER, attn_logit_softcapping=None, final_logit_softcapping=None),
-    "gemma3_text": text("gemma3_text", GEMMA3, rope_local_base_freq=50.0, rope_theta=900.0, final_logit_softcapping=4.0),
+    "gemma3_text": text(
+        "gemma3_text", GEMMA3, rope_local_base_freq=50.0, rope_theta=900.0, final_logit_softcapping=4.0
+    ),
     "gemma3": wrapped(
         "gemma3",
         text("gemma3_text", GEMMA_SIZES, num_hidden_layers=7, rope_scaling={"rope_type": "linear", "factor": 8.0}),
@@ -125,11 +131,15 @@ QWEN = {
     ),
     "qwen3_vl": wrapped("qwen3_vl", text("qwen3_vl_text", head_dim=16, rope_scaling=INTERLEAVED), DEEP_VIT),
     "qwen3_vl_moe": wrapped(
-        "qwen3_vl_moe", text("qwen3_vl_moe_text", EXPERTS, moe_intermediate_size=24, tie_word_embeddings=False), DEEP_VIT
+        "qwen3_vl_moe",
+        text("qwen3_vl_moe_text", EXPERTS, moe_intermediate_size=24, tie_word_embeddings=False),
+        DEEP_VIT,
     ),
     "qwen3_5": wrapped("qwen3_5", text("qwen3_5_text", DELTA, QWEN35), DEEP_VIT, tie_word_embeddings=True),
     "qwen3_5_text": text("qwen3_5_text", DELTA, WIDER, linear_conv_kernel_dim=3, layer_types=[FULL, *[LINEAR] * 4]),
-    "qwen3_5_moe": wrapped("qwen3_5_moe", text("qwen3_5_moe_text", DELTA, QWEN35, SHARED, intermediate_size=...), DEEP_VIT),
+    "qwen3_5_moe": wrapped(
+        "qwen3_5_moe", text("qwen3_5_moe_text", DELTA, QWEN35, SHARED, intermediate_size=...), DEEP_VIT
+    ),
     "qwen3_next": text("qwen3_next", DELTA, SHARED, mlp_only_layers=[0], use_sliding_window=False),
     "qwen3_next-unnormed": text("qwen3_next", DELTA, SHARED, WIDER, norm_topk_prob=False, partial_rotary_factor=0.5),
 }
@@ -178,7 +188,12 @@ V2 = {"aux_loss_alpha": 0.001, "moe_layer_freq": 1, "scoring_func": "softmax", "
 V3 = {"ep_size": 1, "num_nextn_predict_layers": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 DEEPSEEK = {
     "deepseek_v2-lite": text(
-        "deepseek_v2", LATENT, V2, GROUPS, q_lora_rank=None, rope_scaling=YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
+        "deepseek_v2",
+        LATENT,
+        V2,
+        GROUPS,
+        q_lora_rank=None,
+        rope_scaling=YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
     ),
     "deepseek_v2": text(
         "deepseek_v2", LATENT, GROUPS, topk_method="group_limited_greedy", routed_scaling_factor=4.0, rope_scaling=YARN

@@ -1,5 +1,9 @@
 """Language models as checkpoints against transformers: one of each architecture, or with FLOWG_TEST_ALL every case."""
 
+import contextlib
+import json
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -80,3 +84,18 @@ def test_what_is_not_implemented_or_does_not_fit_is_refused_by_name(name, settin
     publish(tmp_path, CONFIGS[name] | setting)
     with pytest.raises(Refusal, match=cause):
         logits(tmp_path)
+
+
+@pytest.mark.parametrize("name", CONFIGS if ALL else SAMPLE[::2])
+def test_any_setting_loads_or_is_refused(name, tmp_path):
+    random_model(CONFIGS[name], seed=1).save_pretrained(tmp_path)
+    saved, rng = (tmp_path / "config.json").read_text(), random.Random(name)
+    for _ in range(20):
+        place = config = json.loads(saved)
+        place = place.get("text_config", place) if rng.random() < 0.8 else place
+        while isinstance(place[key := rng.choice(sorted(place))], dict) and place[key] and rng.random() < 0.9:
+            place = place[key]
+        place[key] = rng.choice([None, True, "x", [], [1], {"a": 1}, -1, 0, 1, 7, 0.5, 1e300, 2**31, 2**63 - 1])
+        publish(tmp_path, config)
+        with contextlib.suppress(Refusal):
+            assert Flowg(tmp_path)("inspect", tmp_path)

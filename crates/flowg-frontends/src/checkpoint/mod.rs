@@ -85,7 +85,7 @@ fn read_text_settings(
     defer(outcome, "general.sampling.refusal", metadata)
 }
 
-/// Loads a checkpoint. Its matrices stay mapped, unless they are GPT-2's, are quantized or are to be.
+/// Loads a checkpoint. Its matrices stay mapped, unless they must be rearranged, are quantized or are to be.
 ///
 /// ```
 /// let error = flowg_frontends::checkpoint::load("src", &Default::default()).unwrap_err();
