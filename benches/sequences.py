@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+", metavar="MODEL.gguf")
     parser.add_argument("--flowg", default="flowg", metavar="PATH")
     parser.add_argument("--peer", default="llama-batched-bench", metavar="PATH")
+    parser.add_argument("--device", default="vulkan", help="flowg's device")
     parser.add_argument("--sequences", type=int, default=16)
     parser.add_argument("-p", type=int, default=128, help="tokens in each prompt")
     parser.add_argument("-n", type=int, default=64, help="tokens that each sequence generates")
@@ -40,7 +41,7 @@ def main() -> None:
     print("| model | test | flowg | llama.cpp | ratio |\n|---|---|--:|--:|--:|")
     for model in args.models:
         sizes = ["--sequences", count, "-p", args.p, "-n", args.n, "-r", args.repeats]
-        report = json.loads(output_of(args.flowg, "bench", model, "--device", "vulkan", *sizes, "--json"))
+        report = json.loads(output_of(args.flowg, "bench", model, "--device", args.device, *sizes, "--json"))
         ours = speeds(*([ms / 1e3 for ms in result["samples_ms"]] for result in report["results"]))
         theirs = map(max, zip(*(peer(model, flash) for flash in args.flash_attention), strict=True))
         for test, own, other in zip(["prompts", "generation", "total"], ours, theirs, strict=True):

@@ -85,6 +85,7 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
         };
         let (device, mut session) = execution.load(benchmark.workload(), None)?;
         for &test in benchmark.tests() {
+            device.kind.warm_up(|| benchmark.measure(&mut *session, test, 0))?;
             let result =
                 Measured::new(test.to_string(), Some(test.tokens()), &benchmark.measure(&mut *session, test, repeats)?);
             if execution.profile {
@@ -99,6 +100,7 @@ pub(crate) fn bench(arguments: &Arguments) -> Result<()> {
         let announce = |workload: Workload, setup: &Call| workload.expect(setup.function(), Bindings::new());
         let (device, mut session) = execution.load(&setup.iter().fold(call.workload().clone(), announce), None)?;
         setup.map(|setup| session.run(setup.function(), setup.inputs())).transpose()?;
+        device.kind.warm_up(|| session.run(call.function(), call.inputs()))?;
         let sample = |_| {
             let (before, start) = (session.energy(), Instant::now());
             session.run(call.function(), call.inputs()).map(|_| (start.elapsed(), session.energy().since(before)))

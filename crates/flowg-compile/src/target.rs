@@ -46,6 +46,9 @@ pub struct Target {
     /// Whether a dispatch can start before the one before it has ended, and wait for it later.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub dependent_launch: bool,
+    /// Whether one instruction [picks bytes](crate::kernel::Binary::PickBytes) out of two words.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub byte_permute: bool,
     /// Whether the threads of a workgroup can wait for one another. If not, they may run one after another.
     #[serde(skip, default = "yes")]
     pub workgroup_barriers: bool,
@@ -101,6 +104,7 @@ impl Target {
             mma_layout: false,
             group_matmul: false,
             dependent_launch: false,
+            byte_permute: false,
             workgroup_barriers: true,
             coherent_workgroups: true,
             vector_unit: false,
@@ -128,6 +132,7 @@ impl Target {
             mma_layout: compute_capability >= 80,
             group_matmul: is_hopper,
             dependent_launch: compute_capability >= 90,
+            byte_permute: true,
             custom_kernels: false,
             ..Self::portable()
         }

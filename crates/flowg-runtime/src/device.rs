@@ -1,5 +1,7 @@
 //! What every device offers.
 
+use std::time::{Duration, Instant};
+
 use flowg_compile::{Language, Target};
 use flowg_ir::{Bindings, FunctionGraph, Module, Op, Tensor};
 use serde::Serialize;
@@ -21,6 +23,19 @@ pub enum DeviceKind {
     Software,
     /// The reference interpreter: right, and slow.
     Reference,
+}
+
+impl DeviceKind {
+    /// Repeats some work until a device of this kind can be timed. An idle card runs at a fifth of its clock, and under
+    /// Vulkan it keeps that for the first tenths of a second.
+    #[doc(hidden)]
+    pub fn warm_up<T, E>(self, mut work: impl FnMut() -> Result<T, E>) -> Result<(), E> {
+        let start = Instant::now();
+        while self == Self::Discrete && start.elapsed() < Duration::from_millis(400) {
+            work()?;
+        }
+        Ok(())
+    }
 }
 
 /// A description of a device.

@@ -54,6 +54,7 @@ impl Peak {
         let (mut session, mut timings) = (device.load(&workload, &mut |_, _| ())?, Vec::new());
         // Memory that was never written may all be one page of zeros.
         session.write_state("f32", &vec![0x3F; 4 * elements])?;
+        device.info().kind.warm_up(|| session.run("main", &[]))?;
         for _ in 0..RUNS {
             session.start_profile()?;
             session.run("main", &[])?;

@@ -32,6 +32,7 @@ pub(crate) struct Capabilities {
     pub(crate) promises_mma_layout: bool,
     pub(crate) group_matmul: bool,
     pub(crate) dependent_launch: bool,
+    pub(crate) byte_permute: bool,
     pub(crate) tuning: BTreeMap<String, u32>,
 }
 
@@ -55,6 +56,7 @@ impl Capabilities {
             promises_mma_layout: target.mma_layout,
             group_matmul: target.group_matmul,
             dependent_launch: target.dependent_launch,
+            byte_permute: target.byte_permute,
             tuning: BTreeMap::new(),
         }
     }
@@ -101,9 +103,10 @@ impl Capabilities {
                 ("mma_layout", 0) => self.mma_layout = false,
                 ("group_matmul", 0) => self.group_matmul = false,
                 ("dependent_launch", 0) => self.dependent_launch = false,
+                ("byte_permute", 0) => self.byte_permute = false,
                 (
                     "subgroup" | "integer_dot" | "matrix" | "float64" | "atomics64" | "mma_layout" | "group_matmul"
-                    | "dependent_launch",
+                    | "dependent_launch" | "byte_permute",
                     _,
                 ) => {
                     return Err(refuse(format!("the device does not offer {name}={value}")));
@@ -140,7 +143,7 @@ impl Capabilities {
         (target.clock, target.float64, target.atomics64) = (self.clock, self.float64, self.atomics64);
         target.mma_layout = self.mma_layout && self.promises_mma_layout && target.matrix == Some([16; 3]);
         target.group_matmul = self.group_matmul && target.matrix == Some([16; 3]);
-        target.dependent_launch = self.dependent_launch;
+        (target.dependent_launch, target.byte_permute) = (self.dependent_launch, self.byte_permute);
         target.tuning = self.tuning.clone();
         target
     }

@@ -129,7 +129,7 @@ fn binary(op: Binary, from: Elem, a: String, b: String) -> String {
         Binary::Ne => "!=",
         Binary::Lt => "<",
         Binary::Le => "<=",
-        Binary::DotBytes => unreachable!("the target has no integer dot product"),
+        Binary::DotBytes | Binary::PickBytes => unreachable!("the target has no instructions on packed bytes"),
     };
     format!("{a} {operator} {b}")
 }

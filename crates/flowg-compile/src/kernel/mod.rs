@@ -244,6 +244,9 @@ pub enum Binary {
     Le,
     /// The `i32` dot product of two words of four signed bytes.
     DotBytes,
+    /// From two words and a selector: each byte of the result is the one of their eight that the selector's nibble of that
+    /// number names. Those four nibbles are below 8.
+    PickBytes,
 }
 
 /// A relaxed, device-wide update of a word, which gives the word's former value.

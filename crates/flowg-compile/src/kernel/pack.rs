@@ -39,7 +39,7 @@ impl Builder {
             Expr::Unary(Unary::Log | Unary::PackHalves | Unary::UnpackHalves, _) => {
                 return None;
             }
-            Expr::Binary(Binary::Pow | Binary::Rem | Binary::DotBytes, ..) => return None,
+            Expr::Binary(Binary::Pow | Binary::Rem | Binary::DotBytes | Binary::PickBytes, ..) => return None,
             Expr::Binary(Binary::Div, a, _) if self.ty(a).elem() != Elem::F32 => return None,
             Expr::Unary(op, a) => (Expr::Unary(op, none), vec![a]),
             Expr::Binary(op, a, b) => (Expr::Binary(op, none, none), vec![a, b]),

@@ -96,6 +96,11 @@ impl<'k> Val<'k> {
         self.k.pure(ty, Expr::Binary(op, self.id, other.id))
     }
 
+    /// See [`Binary::PickBytes`], of which this is the selector.
+    pub(crate) fn pick_bytes(self, words: [Self; 2]) -> Self {
+        self.k.pure(Ty::U32, Expr::Binary(Binary::PickBytes, self.k.vector(&words).id, self.id))
+    }
+
     pub(crate) fn min(self, other: impl Operand<'k>) -> Self {
         self.binary(Binary::Min, other)
     }

@@ -190,6 +190,7 @@ fn binary_gives(op: Binary, [a, b]: [Ty; 2], to: Ty) -> bool {
     match op {
         // All lanes may shift by one count.
         Binary::Shl | Binary::Shr => a == to && !a.is_float() && [a, Ty::Vector(a.elem(), 1)].contains(&b),
+        Binary::PickBytes => [a, b, to] == [Ty::Vector(Elem::U32, 2), Ty::U32, Ty::U32],
         _ if a != b || a == Ty::LONG => false,
         Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le => to == Ty::Vector(Elem::Bool, a.lanes()),
         Binary::And | Binary::Or | Binary::Xor => a == to && !a.is_float(),

@@ -7,7 +7,7 @@ use flowg_ir::{Combiner, DType, Dim, FunctionGraph, Node, Op, Rope, Value};
 use foldhash::HashMap;
 
 use super::compact::Compact;
-use super::packed::{LEVEL_PAIRS, Packed};
+use super::packed::{LEVEL_PAIRS, Levels, Packed};
 use super::{known, run_length, scalar};
 use crate::Target;
 use crate::claims::result_of;
@@ -103,7 +103,8 @@ impl<'k> Fused<'k> {
             let leaf = self.reads[&self.node(anchor).operands()[1]];
             let layout = leaf.layout.expect("the weights of a linear matmul are packed");
             let own = layout.levels();
-            let levels = self.levels.borrow().iter().find(|(known, _)| Some(*known) == own).map(|&(_, staged)| staged);
+            let staged = self.levels.borrow().iter().find(|(known, _)| Some(*known) == own).map(|&(_, staged)| staged);
+            let levels = if self.target.byte_permute { own.map(Levels::Picked) } else { staged.map(Levels::Staged) };
             let book =
                 self.books.borrow().iter().find(|(known, _)| Some(known) == layout.book()).map(|&(_, copy)| copy);
             Packed { k: self.k, layout, buffer: leaf.buffer, levels, book }
@@ -114,7 +115,8 @@ impl<'k> Fused<'k> {
     /// The tables that [`Self::stage_levels`] stages.
     pub(super) fn level_tables(&self) -> Vec<[u8; 16]> {
         let weights = self.group.branches.iter().flat_map(|branch| self.weights(branch));
-        let mut tables: Vec<_> = weights.filter_map(|matrix| matrix.layout.levels()).collect();
+        let staged = weights.filter(|_| !self.target.byte_permute);
+        let mut tables: Vec<_> = staged.filter_map(|matrix| matrix.layout.levels()).collect();
         tables.sort_unstable();
         tables.dedup();
         tables

@@ -6,8 +6,17 @@ use super::tables;
 use crate::kernel::{Builder, Index, Shared, Ty, Val};
 use crate::weights::{Coded, Format, Layout, Lookup, Nibbles, Plane, QUAD_ORDER, TILE, UNIT};
 
-/// Entries in [`Packed::levels`].
+/// Entries in [`Levels::Staged`].
 pub(crate) const LEVEL_PAIRS: u32 = 256;
+
+/// The sixteen levels that codes of four bits stand for.
+#[derive(Clone, Copy)]
+pub(crate) enum Levels<'k> {
+    /// In workgroup memory: for each byte of two codes, their levels in bytes 0 and 2 of a word.
+    Staged(Shared<'k>),
+    /// In registers, for a target that can pick bytes.
+    Picked([u8; 16]),
+}
 
 /// A packed matrix among a kernel's arguments.
 #[derive(Clone, Copy)]
@@ -15,8 +24,7 @@ pub(crate) struct Packed<'k> {
     pub(crate) k: &'k Builder,
     pub(crate) layout: &'k Layout,
     pub(crate) buffer: usize,
-    /// For codes from a table: for each byte of two codes, their levels in bytes 0 and 2 of a word.
-    pub(crate) levels: Option<Shared<'k>>,
+    pub(crate) levels: Option<Levels<'k>>,
     /// A copy of the codebook.
     pub(crate) book: Option<Shared<'k>>,
 }
@@ -202,8 +210,12 @@ impl<'k> Unit<'k> {
     }
 
     /// A quad of codes from a table, as signed bytes. One word of codes holds two quads, which share their look-ups.
-    fn levels(&self, quad: u32, table: Shared<'k>) -> Val<'k> {
+    fn levels(&self, quad: u32, levels: Levels<'k>) -> Val<'k> {
         let word = self.words[quad as usize / 2];
+        let table = match levels {
+            Levels::Staged(table) => table,
+            Levels::Picked(levels) => return picked_levels(levels, word, quad % 2),
+        };
         let pair = |byte: u32| {
             let code = (word >> (8 * byte) & 0xFF).index();
             self.matrix.k.remember(vec![code.key(), usize::MAX], || table.get(code))
@@ -275,6 +287,17 @@ impl<'k> Unit<'k> {
         };
         offset.map_or_else(|| codes * both(scale), |offset| codes.mul_add(both(scale), both(offset))).bits(Ty::U32)
     }
+}
+
+/// The levels of the low nibbles of a word, or for a `nibble` of 1 of the high ones.
+fn picked_levels(levels: [u8; 16], word: Val<'_>, nibble: u32) -> Val<'_> {
+    let k = word.k;
+    let [a, b, c, d] = [0, 1, 2, 3].map(|i| k.u32(u32::from_le_bytes(levels.as_chunks().0[i])));
+    // Three bits of a code pick from each half of the levels, and the fourth picks between those.
+    let (within, halves) = (word & 0x7777_7777, word >> 1 & 0x4444_4444 | 0x3210_3210);
+    let four =
+        |shift: u32| (halves >> shift).pick_bytes([[a, b], [c, d]].map(|half| (within >> shift).pick_bytes(half)));
+    k.u32(0x6420 + nibble * 0x1111).pick_bytes([four(0), four(16)])
 }
 
 /// The value of a field whose bits start at `bit` of `word`.

@@ -154,6 +154,7 @@ impl Writer<'_> {
             Binary::Lt => return compare("lt"),
             Binary::Le => return compare("le"),
             Binary::DotBytes => return self.word("dp4a.s32.s32", &[&a, &b, &0]),
+            Binary::PickBytes => unreachable!("it does not work lane by lane"),
             Binary::Pow => {
                 let log2 = self.word("lg2.approx.f32", &[&a]);
                 let exponent = self.word("mul.f32", &[&log2, &b]);

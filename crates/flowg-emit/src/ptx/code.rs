@@ -1,6 +1,6 @@
 //! A kernel's module: its declarations, and its statements.
 
-use flowg_compile::kernel::{Builtin, Elem, Expr, Memory, Scope, Stmt, Ty};
+use flowg_compile::kernel::{Binary, Builtin, Elem, Expr, Memory, Scope, Stmt, Ty};
 use flowg_compile::{Kernel, Target};
 
 use super::Generation;
@@ -123,6 +123,10 @@ impl Writer<'_> {
                 vec![self.word("ld.param.u32", &[&format_args!("[arguments+{offset}]")])]
             }
             Expr::Unary(op, a) => self.unary(op, ty, a),
+            Expr::Binary(Binary::PickBytes, words, selector) => {
+                let (words, selector) = (self.value(words), self.scalar(selector));
+                vec![self.word("prmt.b32", &[&words[0], &words[1], &selector])]
+            }
             Expr::Binary(op, a, b) => self.binary(op, a, b),
             Expr::MulAdd(a, b, c) if matches!(ty, Ty::Matrix(..)) => self.multiply_tiles([a, b, c]),
             Expr::MulAdd(a, b, c) => self.mul_add([a, b, c]),

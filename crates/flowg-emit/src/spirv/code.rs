@@ -398,6 +398,7 @@ impl Printer<'_> {
             Binary::Pow => return self.glsl(Glsl::Pow, ty, &words),
             Binary::Min => return self.glsl(by_type(from, Glsl::FMin, Glsl::SMin, Glsl::UMin), ty, &words),
             Binary::Max => return self.glsl(by_type(from, Glsl::FMax, Glsl::SMax, Glsl::UMax), ty, &words),
+            Binary::PickBytes => unreachable!("no target for SPIR-V has it"),
             Binary::DotBytes => {
                 self.d.require(&[Capability::DotProduct, Capability::DotProductInput4x8BitPacked]);
                 return self.with(Op::SDot, ty, &words, vec![PackedVectorFormat::PackedVectorFormat4x8Bit.into()]);

@@ -311,7 +311,7 @@ fn binary(op: Binary, ty: Ty, a: &str, b: &str, known: Option<u32>) -> String {
         Binary::Ne => format!("{kind}.ne"),
         Binary::Lt => format!("{kind}.lt{sign}"),
         Binary::Le => format!("{kind}.le{sign}"),
-        Binary::Rem | Binary::DotBytes => unreachable!("{NOT_FOR_THIS_TARGET}"),
+        Binary::Rem | Binary::DotBytes | Binary::PickBytes => unreachable!("{NOT_FOR_THIS_TARGET}"),
     };
     format!("{a} {b} {instruction}")
 }

@@ -394,7 +394,7 @@ fn binary(op: Binary, ty: Ty, a: &str, b: &str) -> String {
         Binary::Ne => "!=",
         Binary::Lt => "<",
         Binary::Le => "<=",
-        Binary::DotBytes => unreachable!("{NOT_FOR_THIS_TARGET}"),
+        Binary::DotBytes | Binary::PickBytes => unreachable!("{NOT_FOR_THIS_TARGET}"),
     };
     format!("{a} {symbol} {b}")
 }

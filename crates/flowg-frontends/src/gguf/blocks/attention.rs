@@ -166,19 +166,18 @@ impl Decoder<'_> {
         let asked = head_width + if attention.is_gated { value_width } else { 0 };
         let widths = [heads * asked, kv_heads * head_width, kv_heads * value_width];
         self.split("attn_qkv", &[("attn_q", widths[0]), ("attn_k", widths[1]), ("attn_v", widths[2])])?;
-        let q = self.linear("attn_q", x, widths[0])?;
+        // Nothing reads the queries or the keys before the values are there, so the three matmuls are one dispatch.
+        let q = self.project("attn_q", x, [heads, asked])?;
         let (k, cache) = if self.layer() > self.last_stateful {
             (None, self.shared_cache(attention)?)
         } else {
-            let k = self.linear("attn_k", x, widths[1])?;
-            let v =
-                if attention.norms_values && !self.has("attn_v") { k } else { self.linear("attn_v", x, widths[2])? };
-            let mut v = self.shaped(v, [kv_heads, value_width])?;
+            let k = self.project("attn_k", x, [kv_heads, head_width])?;
+            let is_own = self.has("attn_v") || !attention.norms_values;
+            let mut v = if is_own { self.project("attn_v", x, [kv_heads, value_width])? } else { k };
             if attention.norms_values {
                 let factor = self.inverse_rms(v)?;
                 v = self.mul(v, factor)?;
             }
-            // Nothing reads the queries or the keys before the values are stored, so the three matmuls are one dispatch.
             (Some(k), [self.remember("values", v)?; 2])
         };
 
@@ -201,13 +200,21 @@ impl Decoder<'_> {
         self.linear("attn_output", mixed, self.width)
     }
 
+    fn project(&mut self, name: &str, x: Value, shape: [usize; 2]) -> Built {
+        let flat = self.linear(name, x, shape[0] * shape[1])?;
+        self.shaped(flat, shape)
+    }
+
     /// The heads of queries or keys after their norm and rotation, and the rest of each head's projection. The norm's
     /// factor is one number a head, so it can come last, which makes all of it one pass.
-    fn placed(&mut self, name: &str, flat: Value, shape: [usize; 2], attention: &Attention) -> Built<[Value; 2]> {
+    fn placed(&mut self, name: &str, mut heads: Value, shape: [usize; 2], attention: &Attention) -> Built<[Value; 2]> {
         let (&Attention { head_width, norm, .. }, weights) = (attention, format!("{name}_norm.weight"));
-        let flat = if norm == QkNorm::Whole { self.norm(&format!("{name}_norm"), flat)? } else { flat };
+        if norm == QkNorm::Whole {
+            let flat = self.shaped(heads, [shape[0] * shape[1]])?;
+            let normed = self.norm(&format!("{name}_norm"), flat)?;
+            heads = self.shaped(normed, shape)?;
+        }
         self.mark(&format!("{name}_rope"));
-        let heads = self.shaped(flat, shape)?;
         let [x, rest] =
             if shape[1] > head_width { self.cut(heads, [head_width, shape[1] - head_width])? } else { [heads; 2] };
         let by_head = !matches!(norm, QkNorm::None | QkNorm::Whole);

@@ -64,9 +64,11 @@ impl Decoder<'_> {
     pub(crate) fn delta_net(&mut self, x: Value, key_heads: KeyHeads) -> Built {
         let space @ StateSpace { inner, heads, groups, depth, taps } = self.state_space()?;
         let [mixed, gate, rate, step] = self.delta_inputs(x, &space)?;
+        // All that follows a projection comes before the first use of any, so they are one dispatch.
+        let (gate, rate) = (self.b.silu(gate)?, self.b.unary(UnaryOp::Sigmoid, rate)?);
+        let (gate, [_, decay]) = (self.shaped(gate, [heads, inner / heads])?, self.step_and_decay(step, &[heads])?);
         let mixed = self.convolve("ssm_conv1d", mixed, [space.channels(), taps])?;
         let mixed = self.b.silu(mixed)?;
-        let ([_, decay], rate) = (self.step_and_decay(step, &[heads])?, self.b.unary(UnaryOp::Sigmoid, rate)?);
 
         self.mark("ssm_qk_norm");
         let [both, v] = self.cut(mixed, [2 * groups * depth, inner])?;
@@ -87,8 +89,7 @@ impl Decoder<'_> {
 
         let (y, gate) = (self.mixed(y)?, self.wanted(gate)?);
         let y = self.scale(y, (depth as f64).sqrt().recip())?;
-        let (normed, gate) = (self.norm("ssm_norm", y)?, self.shaped(gate, [heads, inner / heads])?);
-        let gate = self.b.silu(gate)?;
+        let normed = self.norm("ssm_norm", y)?;
         let gated = self.mul(normed, gate)?;
         let gated = self.shaped(gated, [inner])?;
         self.linear("ssm_out", gated, self.width)

@@ -51,6 +51,16 @@ impl Decoder<'_> {
         Ok(self.layer() < self.source.optional_count("leading_dense_block_count")?.unwrap_or(0))
     }
 
+    /// How many experts there are, and how many a token uses.
+    fn expert_counts(&self) -> Built<[usize; 2]> {
+        let (count, used) = (self.source.size("expert_count")?, self.size("expert_used_count")?);
+        if used > count {
+            let key = self.source.name("expert_used_count");
+            refuse!(Malformed, "{key} is {used}, but there are only {count} experts");
+        }
+        Ok([count, used])
+    }
+
     fn gating(&self, usual: Gating) -> Built<Gating> {
         const KEY: &str = "expert_gating_func";
         Ok(match self.source.optional_count(KEY)?.unwrap_or(0) {
@@ -143,11 +153,7 @@ impl Decoder<'_> {
 
     /// The weighted sum of the experts that a router's `scores` choose for each token.
     pub(crate) fn routed_experts(&mut self, x: Value, scores: Value, experts: &Experts, width: usize) -> Built {
-        let (count, used) = (self.source.size("expert_count")?, self.size("expert_used_count")?);
-        if used > count {
-            let key = self.source.name("expert_used_count");
-            refuse!(Malformed, "{key} is {used}, but there are only {count} experts");
-        }
+        let [count, used] = self.expert_counts()?;
         let hidden = match self.source.get(experts.hidden) {
             Some(_) => self.size(experts.hidden)?,
             None => (self.size("feed_forward_length")? / used).max(1),
@@ -166,7 +172,7 @@ impl Decoder<'_> {
 
     /// The router's score of each expert.
     pub(crate) fn router(&mut self, x: Value) -> Built {
-        self.linear("ffn_gate_inp", x, self.source.size("expert_count")?)
+        self.linear("ffn_gate_inp", x, self.expert_counts()?[0])
     }
 
     /// The routed experts, plus a shared one if the file has it.

@@ -1,0 +1,55 @@
+"""Today's families and encodings through `.fg` and the emitters, against llama.cpp's logits in ../shared."""
+
+import json
+from fnmatch import fnmatchcase
+
+import browser
+import consumers
+import numpy as np
+import pytest
+from corpus import Case, Run
+from harness import ALL
+from test_standard import SHARED
+
+ORACLES = SHARED / "oracles" / "gguf-current"
+LISTED = ORACLES / "cases.json"
+TOLERANCES = {case["name"]: case["tolerance"] for case in json.loads(LISTED.read_text())} if LISTED.exists() else {}
+SAMPLES = {browser.Chromium: ["qwen35"], browser.Node: ["gpt-oss", "deepseek2"], consumers.OnnxRuntime: ["qwen35"]}
+
+
+def assert_near(logits, name):
+    expected = np.load(ORACLES / f"{name}.logits.npy")
+    assert np.abs(logits - expected).max() <= TOLERANCES[name] * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", TOLERANCES)
+def test_through_fg(flowg, name):
+    stored, logits = flowg.scratch / "model.fg", flowg.scratch / "logits.npy"
+    flowg("compile", ORACLES / f"{name}.gguf", "--emit", "fg", "-o", stored)
+    tokens = (ORACLES / f"{name}.tokens").read_text().strip()
+    flowg("run", stored, "--device", "cpu", "--tokens", tokens, "--logits", logits, "--batch", "13")
+    assert_near(np.load(logits), name)
+
+
+def pairs():
+    return [
+        pytest.param(consumer, name, id=f"{consumer.__name__}-{name}")
+        for consumer, globs in SAMPLES.items()
+        for name in TOLERANCES
+        if ALL or any(fnmatchcase(name, glob) for glob in globs)
+    ]
+
+
+@pytest.mark.parametrize(("consumer", "name"), pairs(), indirect=["consumer"], scope="module")
+def test_through_an_emitter(consumer, name):
+    """In two runs, of which the second goes on from the state of the first."""
+    tokens = np.array((ORACLES / f"{name}.tokens").read_text().split(","), np.int32)
+
+    def run(positions):
+        count = len(positions)
+        feed = {"tokens": tokens[positions], "positions": positions, "sequences": np.zeros(count, np.int32)}
+        return Run(feed | {"wanted": np.arange(count, dtype=np.int32)}, {"T": count, "O": count, "S": 1, "C": 64}, [])
+
+    runs = [run(part) for part in np.array_split(np.arange(len(tokens), dtype=np.int32), 2)]
+    results = consumer.results(Case(ORACLES / f"{name}.gguf", runs, stateful=True))
+    assert_near(np.concatenate([outputs[0] for outputs in results]), name)
