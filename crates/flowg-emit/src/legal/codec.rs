@@ -4,9 +4,9 @@
 //! products, and neither a gather of bytes nor a reinterpretation of bits.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use flowg_ir::{BinaryOp, Builder, Codebook, ConstId, Constant, DType, Field, FieldKind, Op, Result, Tensor, Value};
+use half::f16;
 use rayon::prelude::*;
 
 /// The bytes of a plane that one task fills.
@@ -16,7 +16,7 @@ const TASK_BYTES: usize = 1 << 16;
 type Planes = HashMap<(ConstId, usize, u32), ConstId>;
 
 pub(super) fn rule() -> impl FnMut(&mut Builder<'_>, &Op, &[Value]) -> Result<Option<Vec<Value>>> {
-    let (mut planes, mut codebooks) = (Planes::new(), Vec::new());
+    let (mut planes, mut codebooks) = (Planes::new(), HashMap::new());
     move |b, op, _| match *op {
         Op::Constant(id) if b.module().constant(id).codec().is_some() && !b.module().constant(id).data().is_empty() => {
             let constant = b.module().constant(id).clone();
@@ -27,11 +27,21 @@ pub(super) fn rule() -> impl FnMut(&mut Builder<'_>, &Op, &[Value]) -> Result<Op
     }
 }
 
+/// A codebook's vectors, as halves if those hold them exactly.
+fn narrowest(book: &Codebook) -> Result<Tensor> {
+    let (values, shape) = (book.values(), [book.values().len() / book.length(), book.length()]);
+    if values.iter().any(|&value| f16::from_f32(value).to_f32() != value) {
+        return Tensor::from_f32(shape, values);
+    }
+    let halves = values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes());
+    Tensor::from_bytes(DType::F16, shape, halves.collect::<Vec<_>>())
+}
+
 struct Decoder<'a, 'm> {
     b: &'a mut Builder<'m>,
     planes: &'a mut Planes,
     /// The constant that holds each codebook, for all that share it.
-    codebooks: &'a mut Vec<(Arc<Codebook>, ConstId)>,
+    codebooks: &'a mut HashMap<FieldKind, ConstId>,
     id: ConstId,
     constant: &'a Constant,
     /// How many fields have been read.
@@ -111,20 +121,18 @@ impl Decoder<'_, '_> {
     }
 
     /// The values of a field whose `indices` choose from a codebook.
-    fn vectors(&mut self, field: &Field, book: &Arc<Codebook>, indices: Value) -> Result<Value> {
+    fn vectors(&mut self, field: &Field, book: &Codebook, indices: Value) -> Result<Value> {
         let (blocks, b) = (self.blocks(), &mut *self.b);
-        let id = match self.codebooks.iter().find(|(known, _)| Arc::ptr_eq(known, book)) {
-            Some(&(_, id)) => id,
+        let id = match self.codebooks.get(field.kind()) {
+            Some(&id) => id,
             None => {
-                let vectors = Tensor::from_f32([1 << field.width(), book.length()], book.values())?;
-                let id =
-                    b.module_mut().add_constant(Constant::new(format!("{}.codebook", self.constant.name()), vectors));
-                self.codebooks.push((book.clone(), id));
-                id
+                let vectors = Constant::new(format!("{}.codebook", self.constant.name()), narrowest(book)?);
+                *self.codebooks.entry(field.kind().clone()).or_insert(b.module_mut().add_constant(vectors))
             }
         };
         let vectors = b.push(Op::Constant(id), &[])?[0];
-        let mut values = b.gather(vectors, &[indices])?;
+        let chosen = b.gather(vectors, &[indices])?;
+        let mut values = b.cast(chosen, DType::F32)?;
         if !book.order().is_empty() {
             let order: Vec<_> = book.order().iter().map(|&position| position as i32).collect();
             let order = b.constant(Constant::new("order", Tensor::from_i32([order.len()], &order)?))?;
