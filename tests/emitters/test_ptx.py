@@ -46,3 +46,9 @@ def test_a_language_model_keeps_its_sums_in_registers(flowg, generation):
     for name, report in assemble(flowg, flowg.scratch / "model.gguf", generation, "" if ALL else HOT).items():
         spilled = int(re.search(r"(\d+) bytes spill stores", report)[1])
         assert spilled <= SPILLED_BYTES or not name.startswith(HOT), (name, report)
+
+
+@pytest.mark.parametrize("generation", GENERATIONS if ALL else [90])
+def test_codebooks_find_room_beside_the_tiles(flowg, generation):
+    models.llama(flowg.scratch / "model.gguf", ["IQ1_M", "IQ2_S", "IQ3_S"] if ALL else ["IQ2_XS"])
+    assemble(flowg, flowg.scratch / "model.gguf", generation, HOT[:2] if ALL else "tile_matmul")

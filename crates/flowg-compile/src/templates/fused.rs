@@ -133,19 +133,26 @@ impl<'k> Fused<'k> {
         }
     }
 
-    /// Gives the weights' codebooks up to `room` bytes of workgroup memory, and tells how many they take. Those that do
-    /// not fit are read from their buffers.
-    pub(super) fn reserve_books(&self, room: u32) -> u32 {
-        let mut taken = 0;
-        for matrix in self.group.branches.iter().flat_map(|branch| self.weights(branch)) {
-            let mut books = self.books.borrow_mut();
-            let is_new = |book: &&Arc<Book>| books.iter().all(|(known, _)| known != *book);
-            if let Some(book) = matrix.layout.book().filter(is_new).filter(|book| taken + book.bytes() <= room) {
-                books.push((book.clone(), self.k.shared(Ty::Vector(Elem::U32, book.entry_words), book.entries())));
+    /// Those of the weights' codebooks that fit `room` bytes of workgroup memory, and the bytes that they take. The others
+    /// are read from their buffers.
+    pub(super) fn books_within(&self, room: u32) -> (Vec<Arc<Book>>, u32) {
+        let (mut books, mut taken) = (Vec::new(), 0);
+        let weights = self.group.branches.iter().flat_map(|branch| self.weights(branch));
+        for book in weights.filter_map(|matrix| matrix.layout.book()) {
+            if !books.contains(book) && taken + book.bytes() <= room {
+                books.push(book.clone());
                 taken += book.bytes();
             }
         }
-        taken
+        (books, taken)
+    }
+
+    /// Gives each codebook an array in workgroup memory.
+    pub(super) fn reserve_books(&self, books: Vec<Arc<Book>>) {
+        for book in books {
+            let copy = self.k.shared(Ty::Vector(Elem::U32, book.entry_words), book.entries());
+            self.books.borrow_mut().push((book, copy));
+        }
     }
 
     /// Copies the codebooks of a branch's weights to their room. A barrier must follow.

@@ -130,7 +130,9 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
     let partials = threads * (weights.iter().map(Vec::len).max().unwrap_or(1) as u32 + 1);
     let unit_bytes = if as_bytes { 2 * (BLOCK + 8) } else { 4 * UNIT };
     let tables = if as_bytes { f.level_tables().len() as u32 * LEVEL_PAIRS } else { 0 };
-    let tables = tables + f.reserve_books(target.shared_bytes / 2) / 4;
+    let (books, book_bytes) = f.books_within(target.shared_bytes / 2);
+    let tables = tables + book_bytes / 4;
+    f.reserve_books(books);
     let most_steps = (target.shared_bytes.saturating_sub(4 * (partials + tables)) / (unit_bytes * slices)).max(1);
     let phases = units.div_ceil(slices * most_steps);
     let steps = units.div_ceil(slices * phases);

@@ -73,7 +73,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let experts = matches!(node.op(), Op::ExpertMatMul(_)).then(|| known(&f.shape(node.operands()[1])[0]));
     // The first part is for the workgroup's votes.
     let reserved = 320 + 4 * LEVEL_PAIRS * f.level_tables().len() as u32 + experts.map_or(0, |_| routing::SHARED_BYTES);
-    let reserved = reserved + f.reserve_books(f.target.shared_bytes / 4);
+    let (books, book_bytes) = f.books_within(f.target.shared_bytes / 4);
     let is_halves = |matrix: Packed<'_>| matrix.layout.format == Format::Dense(DType::F16);
     let entries = |matrix: Packed<'_>, width| {
         matrix.layout.planes.iter().filter(|plane| plane.bytes.div_ceil(4) == width).count() as u32
@@ -84,7 +84,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         depth: known(depth).next_multiple_of(UNIT),
         matmuls: first.anchors.len() as u32,
         is_costly: has_costly_epilogue(f, first),
-        room: f.target.shared_bytes - reserved,
+        room: f.target.shared_bytes - reserved - book_bytes,
         may_split: experts.is_none() && row_count.as_const().is_some() && f.target.coherent_workgroups,
         routes: [left_route(f, left), if all_weights().all(is_halves) { Route::Copy } else { Route::Ring }],
         entries: WIDTHS.map(|width| all_weights().map(|matrix| entries(matrix, width)).max().unwrap_or(0)),
@@ -101,6 +101,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     k.threads(threads);
     k.expect_resident(shape.resident);
     f.stage_levels();
+    // Not earlier: a group matmul's operands must be in the first array.
+    f.reserve_books(books);
     let multiply = |routed| {
         let mut start = 0;
         for branch in &f.group.branches {
