@@ -82,7 +82,7 @@ impl<'a> Parts<'a> {
             && raw.data.iter().all(|&byte| byte == 0);
         if is_no_bias || ends_in(&raw.name, ROUNDING) {
             return Ok(None);
-        } else if !raw.holds_codes() && !(ends_in(&raw.name, COMPANIONS) && is_of_matrix(&raw.name)) {
+        } else if !raw.holds_codes() && !goes_with_codes(&raw.name) {
             return Ok(Some(raw));
         }
         match self.tensors.insert(raw.name.clone(), raw) {
@@ -114,9 +114,10 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// Whether a scale is named after a matrix, and so is no parameter of the model.
-fn is_of_matrix(name: &str) -> bool {
-    !name.ends_with("_scale") || ends_in(name, &[".weight_scale", ".weight_global_scale", "_proj_scale"])
+/// A scale that is not named after a matrix is a parameter of the model.
+fn goes_with_codes(name: &str) -> bool {
+    let of_matrices = [".weight_scale", ".weight_global_scale", "_proj_scale"];
+    ends_in(name, if name.ends_with("_scale") { &of_matrices } else { COMPANIONS })
 }
 
 impl Matrix {
