@@ -70,6 +70,20 @@ def test_a_suppressed_token_is_never_chosen(tmp_path, flags):
     assert len(text) == 12 and set(text) <= set("xy")
 
 
+def test_what_publishers_note_of_a_tokenizer_is_accepted(tmp_path):
+    notes = {"pretokenize_regex": r"\s+", "remove_space": False, "fast": False, "max_pixels": 9}
+    plain = write_checkpoint(tmp_path / "plain", tokenizer=byte_level_bpe())
+    noted = write_checkpoint(tmp_path / "noted", tokenizer=byte_level_bpe(), tokenizer_config=notes)
+    assert flowg("run", noted, *RUN) == flowg("run", plain, *RUN)
+
+
+def test_a_checkpoint_suppresses_tokens_too(tmp_path):
+    tokenizer = byte_level_bpe()
+    others = [token for token in range(tokenizer.get_vocab_size() + 8) if token != tokenizer.token_to_id("x")]
+    model = write_checkpoint(tmp_path, tokenizer=tokenizer, generation_config={"suppress_tokens": others})
+    assert flowg("run", model, *RUN).strip() == "x" * 12
+
+
 def test_ollamas_gemma3_is_llama_cpps(tmp_path):
     def gemma(name, metadata, tensors=None):
         return scores(write_gguf(tmp_path / f"{name}.gguf", "gemma3", metadata, tensors, layers=6))

@@ -10,6 +10,7 @@ import torch
 from checkpoints import CONFIGS, VOCABULARY, publish, random_model
 from harness import ALL, Flowg, Refusal
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -20,17 +21,17 @@ TOKENS = np.random.default_rng(1).integers(3, VOCABULARY, 40).tolist()
 TOLERANCE = 5e-3
 
 
-def logits(folder, *flags):
+def logits(folder, *flags, device="cpu"):
     # LongRoPE goes by the size of the context, and in `transformers` by the number of tokens.
     ids, path = ",".join(map(str, TOKENS)), folder / "logits.npy"
-    Flowg(folder)("run", folder, "--device", "cpu", "--ctx", "64", "--tokens", ids, "--logits", path, *flags)
+    Flowg(folder)("run", folder, "--device", device, "--ctx", "64", "--tokens", ids, "--logits", path, *flags)
     return np.load(path)
 
 
-def assert_agrees(folder, model, *flags):
+def assert_agrees(folder, model, *flags, device="cpu"):
     with torch.no_grad():
         want = model(torch.tensor([TOKENS])).logits[0].numpy()
-    assert abs(logits(folder, *flags) - want).max() <= TOLERANCE * abs(want).max()
+    assert abs(logits(folder, *flags, device=device) - want).max() <= TOLERANCE * abs(want).max()
 
 
 def rewrite(folder, change):
@@ -54,6 +55,22 @@ def test_the_layers_that_predict_further_tokens_are_left_out(name, tensor, tmp_p
     (model := random_model(CONFIGS[name], seed=2)).save_pretrained(tmp_path)
     rewrite(tmp_path, lambda tensors: tensors | {tensor: torch.ones(64)})
     assert_agrees(tmp_path, model)
+
+
+def test_gpt_oss_is_published_with_its_experts_in_mxfp4(tmp_path):
+    model, packed = random_model(CONFIGS["gpt_oss"], seed=2), {}
+    for name, weights in model.state_dict().items():
+        if name.endswith("_proj"):
+            experts, inputs, outputs = weights.shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
+            weights.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda tensors: {k: v for k, v in tensors.items() if not k.endswith("_proj")} | packed)
+    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    publish(tmp_path, CONFIGS["gpt_oss"] | {"quantization_config": quantization})
+    assert_agrees(tmp_path, model, device="ref")
 
 
 def test_qwen3_vls_experts_may_have_a_row_for_each_input(tmp_path):

@@ -169,7 +169,9 @@ impl Settings {
         }
         self.added = added.into_values().collect();
         self.template = template(file)?;
-        ["do_lower_case", "split_special_tokens"].into_iter().for_each(|key| file.allow(key, false));
+        ["do_lower_case", "remove_space", "split_special_tokens"].into_iter().for_each(|key| file.allow(key, false));
+        // Publishers' notes, which `transformers` does not read. The pattern that counts is in `tokenizer.json`.
+        file.pass(&["fast", "max_pixels", "min_pixels", "pretokenize_regex"]);
         file.pass(HARMLESS);
         self.take_special_tokens(file)
     }
