@@ -87,7 +87,7 @@ def expected(folder, sound, **options):
     """Each phrase as its start, its end and its text."""
     with wave.open(str(sound)) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 32768
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
     whole = {}
     if samples.size > extractor.n_samples:

@@ -19,6 +19,7 @@ const EXAMPLES: &[&str] = &[
     "compile model.pt2 --emit spirv --target vulkan",
     "run model.gguf",
     "run model.gguf -p \"Why is the sky blue?\" -n 200 --temp 0",
+    "run model.gguf --image cat.jpg -p \"What is in this picture?\"",
     "run model.onnx --input pixels=cat.png --output-dir out --output-format json",
     "run program.lux --device cpu --receipt receipt.json",
     "serve model.gguf --port 8080 --api-key KEY",

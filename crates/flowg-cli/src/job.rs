@@ -18,7 +18,7 @@ pub(crate) struct Job {
     pub(crate) execution: Execution,
     /// Refuse a run, or stop a generation, that would take more energy than this
     #[arg(long, value_name = "J", value_parser = parse_joules)]
-    max_joules: Option<f64>,
+    pub(crate) max_joules: Option<f64>,
     /// Write the devices, submits and dispatches, and the energy of each, as JSON
     #[arg(long, value_name = "FILE.json")]
     receipt: Option<PathBuf>,

@@ -181,6 +181,12 @@ impl Execution {
         self.rounding.apply(self.authority.admit(&self.model, load)?)
     }
 
+    /// Reads a vision tower, which `--quantize` leaves as it is.
+    pub(crate) fn open_tower(&self, path: &Path) -> Result<Model> {
+        let options = self.rounding.keys.options().vision_tower();
+        self.rounding.apply(Model::load_with(locate(path, &options)?, &options)?)
+    }
+
     pub(crate) fn language_model(&self, model: Model) -> Result<LanguageModel> {
         let cache_type = if self.cache_type.eq_ignore_ascii_case("q8_0") { CacheType::Q8_0 } else { CacheType::F16 };
         let model = LanguageModel::new(model)?.with_cache_type(cache_type);

@@ -51,6 +51,12 @@ impl Weights {
         self.0.borrow().contains_key(name)
     }
 
+    /// The length of a tensor's axis. It is 1 where there is none, since taking the tensor then tells what is wrong.
+    pub(crate) fn length(&self, name: &str, axis: usize) -> usize {
+        let length = self.0.borrow().get(name).and_then(|tensor| tensor.shape().get(axis).copied());
+        length.unwrap_or(1).clamp(1, MAX_SIZE)
+    }
+
     /// Takes a tensor of floats that must have this shape.
     pub(crate) fn take(&self, name: &str, shape: &[usize]) -> Result<Constant> {
         let Some(tensor) = self.0.borrow_mut().remove(name) else { refuse!(Malformed, "tensor {name:?} is missing") };
@@ -72,6 +78,12 @@ impl Weights {
     /// A tensor in f32.
     pub(crate) fn floats<'t>(&self, tracer: &'t Tracer, name: &str, shape: &[usize]) -> Expr<'t> {
         self.stored(tracer, name, shape).cast(DType::F32)
+    }
+
+    /// A single number. GGUF has no tensors without axes.
+    pub(crate) fn number<'t>(&self, tracer: &'t Tracer, name: &str) -> Expr<'t> {
+        let has_axis = self.0.borrow().get(name).is_some_and(|tensor| tensor.ty().rank() > 0);
+        self.floats(tracer, name, if has_axis { &[1] } else { &[] }).scalar()
     }
 
     /// A number for each of the features of `x`.

@@ -21,6 +21,8 @@ mod provenance;
 #[doc(hidden)]
 pub mod torch;
 #[doc(hidden)]
+pub mod vision;
+#[doc(hidden)]
 pub mod whisper;
 
 #[doc(hidden)]

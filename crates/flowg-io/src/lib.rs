@@ -27,6 +27,7 @@ pub mod image;
 pub mod json;
 pub mod npy;
 mod plot;
+mod resize;
 pub mod sound;
 mod source;
 pub mod table;
@@ -52,6 +53,8 @@ pub use datum::{Datum, Narrow};
 pub use http::http_agent_config;
 #[doc(hidden)]
 pub use plot::Plot;
+#[doc(hidden)]
+pub use resize::resized;
 pub use source::Source;
 #[doc(hidden)]
 pub use source::{fetch, fetch_directly};

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
+use flowg_frontends::vision::Family;
 use minijinja::Value;
 
 use crate::Tokenizer;
@@ -26,12 +27,13 @@ pub struct Message {
     /// What is said.
     pub content: String,
     fields: Vec<(String, Json)>,
+    images: usize,
 }
 
 impl Message {
     /// A message of a role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), fields: Vec::new() }
+        Self { role: role.into(), content: content.into(), fields: Vec::new(), images: 0 }
     }
 
     /// Adds a field for the template to read, such as `name`, `reasoning_content` or `tool_calls`.
@@ -41,8 +43,24 @@ impl Message {
         self
     }
 
+    /// Puts so many images before what is said, for [`VisionTower::conversation_prompt`](crate::VisionTower::conversation_prompt).
+    #[must_use]
+    pub fn with_images(self, images: usize) -> Self {
+        Self { images, ..self }
+    }
+
+    /// A text, or with images a list of parts.
+    fn content(&self, suffix: &str) -> Value {
+        let text = Value::from([&self.content, suffix].concat());
+        if self.images == 0 {
+            return text;
+        }
+        let images = std::iter::repeat_n(Value::from_pairs([("type", Value::from("image"))]), self.images);
+        images.chain([Value::from_pairs([("type", Value::from("text")), ("text", text)])]).collect()
+    }
+
     fn to_value(&self, suffix: &str) -> Value {
-        let mut fields = vec![("role", Value::from(&*self.role)), ("content", [&self.content, suffix].concat().into())];
+        let mut fields = vec![("role", Value::from(&*self.role)), ("content", self.content(suffix))];
         fields.extend(
             self.fields.iter().filter(|(_, value)| !value.0.is_none()).map(|(name, value)| (&**name, value.0.clone())),
         );
@@ -132,7 +150,7 @@ impl Chat<'_> {
 
     /// The template must see the data as it is, so that is rendered first. If the data spells control tokens, a second
     /// rendering with marks around them tells which of the text's spellings come from there, and those are encoded as text.
-    pub(crate) fn tokens(&self) -> Result<Vec<u32>, String> {
+    pub(crate) fn tokens(&self, images: Option<&Family>) -> Result<Vec<u32>, String> {
         let (data, now) = (self.data(), template::Clock::now());
         let (text, mut taken) = (self.render(&data, &now)?, HashSet::new());
         let (mut spells, mut hides) = (false, false);
@@ -146,7 +164,7 @@ impl Chat<'_> {
             return Err("a message spells a control token once it is normalized; leave the spelling out".into());
         }
         if !spells {
-            return self.tokenizer.try_encode(&text, true).map_err(|cause| cause.to_string());
+            return self.tokenizer.try_encode(&framed(text, images, None), true).map_err(|cause| cause.to_string());
         }
         let mut free = MARKS.filter(|c| !taken.contains(c) && !text.contains(*c));
         let (open, close) = free.next().zip(free.next()).ok_or("the chat has too many of Unicode's noncharacters")?;
@@ -170,8 +188,19 @@ impl Chat<'_> {
                 done = start;
             }
         }
-        self.tokenizer.encode_marked(&(escaped + &text[done..]), true, Some(open)).map_err(|cause| cause.to_string())
+        let text = framed(escaped + &text[done..], images, Some(open));
+        self.tokenizer.encode_marked(&text, true, Some(open)).map_err(|cause| cause.to_string())
     }
+}
+
+/// `text` with the tokens around an image in place of each placeholder, unless that is `marked` as a user's text.
+fn framed(text: String, images: Option<&Family>, marked: Option<char>) -> String {
+    let Some(family) = images else { return text };
+    let frame = |piece: &str| match piece.strip_suffix(family.placeholder) {
+        Some(before) if marked.is_none_or(|mark| !before.ends_with(mark)) => [before, family.frame].concat(),
+        _ => piece.into(),
+    };
+    text.split_inclusive(family.placeholder).map(frame).collect()
 }
 
 #[cfg(test)]
@@ -191,7 +220,7 @@ mod tests {
         let variables =
             &[("on".into(), true.into()), ("note".into(), serde_json::from_str(r#"{"<s>": ["<s>"]}"#).unwrap())].into();
         let messages = &[Message::new("user", message)];
-        Chat { tokenizer, template, messages, variables, ending: Ending::NewAnswer }.tokens()
+        Chat { tokenizer, template, messages, variables, ending: Ending::NewAnswer }.tokens(None)
     }
 
     #[test]

@@ -4,12 +4,12 @@ use flowg_runtime::{Session, Workload};
 
 use crate::entries::Entry;
 use crate::model::{chosen, feed};
-use crate::{Engine, LanguageModel, Result, Sampling};
+use crate::{Engine, LanguageModel, Prompt, Result, Sampling};
 
 /// The job of continuing a prompt. See the [crate's example](crate).
 pub struct Generation {
     workload: Workload,
-    prompt: Vec<u32>,
+    prompt: Prompt,
     limit: usize,
     sampling: Sampling,
     /// For all but plain greedy decoding, which needs no host between its tokens.
@@ -19,18 +19,24 @@ pub struct Generation {
 impl Generation {
     /// Checks the prompt. At most `limit` tokens will follow it.
     pub fn new(model: &LanguageModel, prompt: &[u32], limit: usize, sampling: Sampling) -> Result<Self> {
-        let context = model.context(prompt.len().saturating_add(limit));
-        model.check(prompt, context)?;
+        Self::from_prompt(model, prompt.into(), limit, sampling)
+    }
+
+    /// The same for a prompt that may hold images.
+    pub fn from_prompt(model: &LanguageModel, prompt: Prompt, limit: usize, sampling: Sampling) -> Result<Self> {
+        let length = prompt.tokens().len();
+        let context = model.context(length.saturating_add(limit));
+        prompt.check(model, context)?;
         sampling.check()?;
         // The last token is never fed back, so it needs no position.
-        let limit = limit.min(context - prompt.len() + 1);
-        let is_plain = sampling.is_greedy() && !sampling.penalizes() || limit == 0;
-        let engine = (!is_plain).then(|| Engine::only_for(model, [1, context, prompt.len()], &sampling)).transpose()?;
+        let limit = limit.min(context - length + 1);
+        let is_plain = sampling.is_greedy() && !sampling.penalizes() && !model.contract().takes_images || limit == 0;
+        let engine = (!is_plain).then(|| Engine::only_for(model, [1, context, length], &sampling)).transpose()?;
         let workload = match &engine {
             Some(engine) => engine.workload().clone(),
-            None => model.workload(context, &[(Entry::Prompt, prompt.len()), (Entry::Greedy, 1)][..limit.min(2)])?,
+            None => model.workload(context, &[(Entry::Prompt, length), (Entry::Greedy, 1)][..limit.min(2)])?,
         };
-        Ok(Self { workload, prompt: prompt.into(), limit, sampling, engine })
+        Ok(Self { workload, prompt, limit, sampling, engine })
     }
 
     /// What to load for it.
@@ -48,13 +54,13 @@ impl Generation {
         let (mut engine, mut decoding) = (self.engine.clone(), Decoding::new(self.limit.saturating_sub(1)));
         (0..self.limit).map(move |index| match (&mut engine, index) {
             (None, 0) => {
-                feed(session, Entry::Prompt, &self.prompt, 0)?;
+                feed(session, Entry::Prompt, self.prompt.tokens(), 0)?;
                 chosen(session.drain()?)
             }
             (None, _) => decoding.next(session),
             (Some(engine), _) => {
                 if index == 0 {
-                    engine.start(&self.prompt, self.limit, self.sampling)?;
+                    engine.start_prompt(self.prompt.clone(), self.limit, self.sampling, &[])?;
                 }
                 while engine.running() > 0 {
                     if let Some(output) = engine.step(session)?.pop() {

@@ -40,6 +40,7 @@ mod sampling;
 mod speech;
 mod template;
 mod tokenizer;
+mod vision;
 
 #[doc(hidden)]
 pub use benchmark::{Benchmark, Test};
@@ -60,6 +61,7 @@ pub use sampling::Sampling;
 pub use speech::{Phrase, SpeechModel, SpeechOptions, Transcription};
 pub use template::Json;
 pub use tokenizer::{Decoder, Tokenizer, TokenizerError};
+pub use vision::VisionTower;
 
 /// Why a language model could not do a job.
 #[derive(Debug, thiserror::Error)]

@@ -1,5 +1,7 @@
 //! From a user's text to the tokens of a prompt.
 
+use flowg_frontends::vision::Family;
+
 use crate::chat::{Chat, Ending, Message, TEMPLATE};
 use crate::{Error, LanguageModel, Result, Tokenizer};
 
@@ -36,13 +38,24 @@ impl LanguageModel {
         messages: &[Message],
         ending: Ending,
     ) -> Result<Vec<u32>> {
+        self.framed_conversation(tokenizer, messages, ending, None)
+    }
+
+    /// The same, with the tokens that a family has around each image.
+    pub(crate) fn framed_conversation(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        ending: Ending,
+        images: Option<&Family>,
+    ) -> Result<Vec<u32>> {
         self.check_length(tokenizer, messages.iter().map(|message| message.content.len()).sum())?;
-        if let ([only], false) = (messages, self.has_chat_template())
+        if let ([only], false) = (messages, self.has_chat_template() || images.is_some())
             && only.role == "user"
         {
             return Ok(framed(tokenizer, encoded(tokenizer, &only.content, false)?));
         }
-        let tokens = self.chat(tokenizer, messages, ending)?.tokens().map_err(failed)?;
+        let tokens = self.chat(tokenizer, messages, ending)?.tokens(images).map_err(failed)?;
         Ok(if tokenizer.is_checkpoint { tokens } else { led(tokenizer, tokens) })
     }
 

@@ -75,6 +75,13 @@ impl LoadOptions {
         self
     }
 
+    /// Reads a checkpoint's vision tower, in place of its language model. An `mmproj` file is one anyway.
+    #[must_use]
+    pub fn vision_tower(mut self) -> Self {
+        self.0.is_vision_tower = true;
+        self
+    }
+
     /// [`locate`], where a checkpoint that these options cannot read is refused before its weights are downloaded.
     pub fn locate(&self, model: impl AsRef<Path>, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
         let model = model.as_ref();

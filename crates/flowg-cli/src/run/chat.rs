@@ -4,11 +4,12 @@ use std::io::{self, BufRead, IsTerminal, Read};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, bail};
-use flowg_llm::{Engine, Error, LanguageModel, Message, Tokenizer};
+use flowg_llm::{Engine, Error, LanguageModel, Message, Prompt, Tokenizer};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
 use super::decoding::Decoding;
+use super::images::{Images, conversation_prompt, first_message};
 use crate::job::Job;
 use crate::terminal::{INPUT_BYTES, note, write_text};
 use crate::usage::Usage;
@@ -56,13 +57,20 @@ fn read_message(editor: &mut Option<DefaultEditor>) -> Result<Option<String>> {
     }
 }
 
-pub(super) fn chat(job: &Job, options: &Decoding, model: &LanguageModel, tokenizer: &Tokenizer) -> Result<()> {
+pub(super) fn chat(
+    job: &Job,
+    options: &Decoding,
+    images: &Images,
+    model: &LanguageModel,
+    tokenizer: &Tokenizer,
+) -> Result<()> {
     if !model.has_chat_template() {
         bail!(Usage(format!("{}: it has no chat template; give a text to continue with -p", model.model().name())));
     }
     let mut engine = Engine::new(model, Some(1))?;
     let (mut sampling, context, is_live) = (options.sampling(model)?, engine.context(), io::stdin().is_terminal());
     sampling.check()?;
+    let mut seen = images.see(job, model)?;
     job.execute(&engine.workload().clone(), |session| {
         let (mut editor, mut messages) = (editor()?, options.opening());
         while let Some(message) = read_message(&mut editor)? {
@@ -70,22 +78,23 @@ pub(super) fn chat(job: &Job, options: &Decoding, model: &LanguageModel, tokeniz
                 "" => continue,
                 "/exit" => break,
                 "/clear" => {
-                    messages = options.opening();
+                    (messages, seen) = (options.opening(), None);
                     continue;
                 }
                 word if is_live && word.strip_prefix('/').is_some_and(|rest| rest.chars().all(char::is_alphabetic)) => {
                     note(HELP);
                     continue;
                 }
+                _ if messages.len() == options.opening().len() => messages.push(first_message(seen.as_ref(), message)),
                 _ => messages.push(Message::new("user", message)),
             }
-            let start = |prompt: Vec<u32>| match prompt.len() {
+            let start = |prompt: Prompt| match prompt.tokens().len() {
                 tokens if tokens > context => Err(Error::Input(format!(
                     "the context is full: the chat has {tokens} tokens, and there is room for {context}; /clear starts afresh, and --ctx makes more room"
                 ))),
-                tokens => Ok((tokens, engine.start(&prompt, options.limit(model).unwrap_or(usize::MAX), sampling)?)),
+                tokens => Ok((tokens, engine.start_prompt(prompt, options.limit(model).unwrap_or(usize::MAX), sampling, &[])?)),
             };
-            let (tokens, started) = match model.conversation_prompt(tokenizer, &messages).and_then(start) {
+            let (tokens, started) = match conversation_prompt(seen.as_ref(), model, tokenizer, &messages).and_then(start) {
                 Err(cause) if is_live => {
                     note(cause);
                     messages.pop();

@@ -2,6 +2,7 @@
 
 mod chat;
 mod decoding;
+mod images;
 mod scoring;
 mod text;
 
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use flowg_llm::{Encoder, LanguageModel, SpeechModel};
+use flowg_runtime::LoadOptions;
 
 use crate::job::Job;
 use crate::tensors;
@@ -20,6 +22,8 @@ pub(crate) struct Arguments {
     job: Job,
     #[command(flatten, next_help_heading = "Text")]
     text: text::Text,
+    #[command(flatten, next_help_heading = "Images")]
+    images: images::Images,
     #[command(flatten, next_help_heading = "Logits")]
     scoring: scoring::Scoring,
     #[command(flatten, next_help_heading = "Tensors")]
@@ -33,17 +37,17 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { job, text, scoring, inputs, output_dir, output_format } = arguments;
-    let model = job.execution.open()?;
+    let Arguments { job, text, images, scoring, inputs, output_dir, output_format } = arguments;
+    let model = job.execution.open_with(if images.given() { LoadOptions::take_images } else { |options| options })?;
     if SpeechModel::recognizes(&model) && !inputs.given() {
         bail!(Usage(format!("{}: it is a model of speech; use `flowg transcribe MODEL SOUND`", model.name())));
     } else if Encoder::recognizes(&model) && !LanguageModel::recognizes(&model) && !inputs.given() {
         bail!(Usage(format!("{}: it is an encoder; use `flowg embed` or `flowg rerank`", model.name())));
     }
     if let Some(path) = &scoring.logits {
-        scoring::score(job, scoring, &job.execution.language_model(model)?, path)
+        scoring::score(job, scoring, images, &job.execution.language_model(model)?, path)
     } else if inputs.given() || output_dir.is_some() || !LanguageModel::recognizes(&model) {
-        if text.given() || job.execution.ctx.is_some() {
+        if text.given() || images.given() || job.execution.ctx.is_some() {
             bail!(Usage(format!(
                 "{}: the flags for text need a language model, and no flags for tensors",
                 model.name()
@@ -51,6 +55,6 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         }
         tensors::run(job, inputs, output_dir.as_deref(), output_format.as_deref().unwrap_or("npy"), model)
     } else {
-        text::generate(job, text, job.execution.language_model(model)?)
+        text::generate(job, text, images, job.execution.language_model(model)?)
     }
 }

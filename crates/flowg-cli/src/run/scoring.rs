@@ -4,9 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use flowg_ir::DType;
-use flowg_llm::{LanguageModel, Logits};
+use flowg_io::PendingFile;
+use flowg_ir::{DType, Tensor};
+use flowg_llm::{ForwardPass, LanguageModel, Logits, Rows};
 
+use super::images::{Images, Seen};
 use crate::job::Job;
 
 #[derive(clap::Args)]
@@ -22,7 +24,7 @@ pub(super) struct Scoring {
     batch: Option<NonZeroUsize>,
 }
 
-pub(super) fn score(job: &Job, scoring: &Scoring, model: &LanguageModel, path: &Path) -> Result<()> {
+pub(super) fn score(job: &Job, scoring: &Scoring, images: &Images, model: &LanguageModel, path: &Path) -> Result<()> {
     let Scoring { tokens, batch, .. } = scoring;
     let words =
         tokens.as_deref().unwrap_or_default().trim_start_matches('\u{feff}').split([',', ' ', '\t', '\r', '\n']);
@@ -31,14 +33,26 @@ pub(super) fn score(job: &Job, scoring: &Scoring, model: &LanguageModel, path: &
             .map_err(|_| anyhow!("token id {word:?} is out of range: ids run from 0 to {}", model.vocabulary() - 1))
     };
     let tokens = words.filter(|word| !word.is_empty()).map(parse).collect::<Result<Vec<u32>>>()?;
+    // The images and their tower are read first, so that the output cannot replace one of them.
+    let (seen, file) = (images.see(job, model)?, job.create(path)?);
+    if let Some(Seen { tower, images }) = seen {
+        let pass = ForwardPass::new(model, &tower.segments(&model.tokenizer()?, &tokens, &images)?, Rows::Logits)?;
+        let shape = [tokens.len() + images.iter().map(|image| image.tokens()).sum::<usize>(), model.vocabulary()];
+        return job.execute(pass.workload(), |session| write(file, shape, pass.run(session)));
+    }
     let scored = Logits::new(model, &tokens, batch.map_or(usize::MAX, NonZeroUsize::get))?;
-    let mut file = job.create(path)?;
-    job.execute(scored.workload(), |session| {
-        file.append(|out| flowg_io::npy::write_header(out, DType::F32, &[tokens.len(), model.vocabulary()]))?;
-        for logits in scored.run(session) {
-            let logits = logits?;
-            file.append(|out| out.write_all(logits.bytes()))?;
-        }
-        Ok(file.commit()?)
-    })
+    job.execute(scored.workload(), |session| write(file, [tokens.len(), model.vocabulary()], scored.run(session)))
+}
+
+fn write(
+    mut file: PendingFile,
+    shape: [usize; 2],
+    runs: impl Iterator<Item = Result<Tensor, flowg_llm::Error>>,
+) -> Result<()> {
+    file.append(|out| flowg_io::npy::write_header(out, DType::F32, &shape))?;
+    for logits in runs {
+        let logits = logits?;
+        file.append(|out| out.write_all(logits.bytes()))?;
+    }
+    Ok(file.commit()?)
 }

@@ -4,10 +4,11 @@ use std::io::{self, IsTerminal};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use flowg_llm::{Error, Generation, LanguageModel, Message};
+use flowg_llm::{Error, Generation, LanguageModel};
 
 use super::chat::chat;
 use super::decoding::Decoding;
+use super::images::{Images, Seen, conversation_prompt, first_message};
 use crate::job::Job;
 use crate::terminal::{note, read_input, write_text};
 use crate::usage::Usage;
@@ -53,21 +54,27 @@ impl Text {
     }
 }
 
-pub(super) fn generate(job: &Job, options: &Text, model: LanguageModel) -> Result<()> {
+pub(super) fn generate(job: &Job, options: &Text, images: &Images, model: LanguageModel) -> Result<()> {
     let decoding = &options.decoding;
     let model = &if options.no_think { model.with_template_flag("enable_thinking", false) } else { model };
     let tokenizer = model.tokenizer()?;
     if options.chat || options.prompt.is_none() && !options.raw && io::stdin().is_terminal() {
-        return chat(job, decoding, model, &tokenizer);
+        return chat(job, decoding, images, model, &tokenizer);
     }
-    let text = options.prompt()?;
-    let prompt = if options.raw {
-        model.raw_prompt(&tokenizer, &text)?
-    } else {
-        model.conversation_prompt(&tokenizer, &[decoding.opening(), vec![Message::new("user", text)]].concat())?
+    let (text, seen) = (options.prompt()?, images.see(job, model)?);
+    let prompt = match seen.as_ref() {
+        Some(Seen { tower, images }) if options.raw => tower.raw_prompt(model, &tokenizer, &text, images)?,
+        None if options.raw => model.raw_prompt(&tokenizer, &text)?.into(),
+        seen => conversation_prompt(
+            seen,
+            model,
+            &tokenizer,
+            &[decoding.opening(), vec![first_message(seen, text)]].concat(),
+        )?,
     };
+    let read = prompt.tokens().len();
     let limit = decoding.limit(model).unwrap_or(if job.execution.ctx.is_some() { usize::MAX } else { DEFAULT_TOKENS });
-    let generation = Generation::new(model, &prompt, limit, decoding.sampling(model)?)?;
+    let generation = Generation::from_prompt(model, prompt, limit, decoding.sampling(model)?)?;
     job.execute(generation.workload(), |session| {
         let mut decoder = tokenizer.decoder();
         let (start, mut times, mut ended) = (Instant::now(), Vec::new(), false);
@@ -101,8 +108,8 @@ pub(super) fn generate(job: &Job, options: &Text, model: LanguageModel) -> Resul
             note(format!("stopped after {} tokens; {cause}", generation.limit()));
         }
         if let [first, .., last] = times[..] {
-            let (prefill, decode) = (prompt.len() as f64 / first, (times.len() - 1) as f64 / (last - first));
-            let (read, generated, mut each) = (prompt.len(), times.len(), session.energy());
+            let (prefill, decode) = (read as f64 / first, (times.len() - 1) as f64 / (last - first));
+            let (generated, mut each) = (times.len(), session.energy());
             each.picojoules /= generated as u64;
             let each = crate::energy::described(each);
             note(format!(

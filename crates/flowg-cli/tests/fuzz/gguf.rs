@@ -158,7 +158,7 @@ fn change(rng: &mut Rng, mut file: Gguf, other: &Gguf) -> Option<Gguf> {
     Some(file)
 }
 
-fn mutate(rng: &mut Rng, file: &[u8], seeds: &[File]) -> File {
+pub(crate) fn mutate(rng: &mut Rng, file: &[u8], seeds: &[File]) -> File {
     let Some((parsed, header)) = parse(file) else { return bytes::mutate(rng, file) };
     let (other, _) = parse(&pick(rng, seeds)[..]).unwrap();
     match (0..rng.u8(1..4)).try_fold(parsed, |parsed, _| change(rng, parsed, &other)) {

@@ -8,6 +8,7 @@ mod fg;
 mod gguf;
 mod graphs;
 mod lux;
+mod mmproj;
 mod onnx;
 mod plan;
 mod pt2;
@@ -45,8 +46,8 @@ struct Format {
     check: fn(&mut Rng, &Path) -> Reached,
 }
 
-const FORMATS: [Format; 7] =
-    [gguf::FORMAT, fg::FORMAT, graphs::FORMAT, lux::FORMAT, pt2::FORMAT, onnx::FORMAT, plan::FORMAT];
+const FORMATS: [Format; 8] =
+    [gguf::FORMAT, mmproj::FORMAT, fg::FORMAT, graphs::FORMAT, lux::FORMAT, pt2::FORMAT, onnx::FORMAT, plan::FORMAT];
 
 fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(format!("FLOWG_FUZZ_{name}")).ok()?.parse().ok()
@@ -151,4 +152,4 @@ macro_rules! tests {
     };
 }
 
-tests!(gguf: gguf, fg: fg, fgt: graphs, lux: lux, pt2: pt2, onnx: onnx, plan: plan);
+tests!(gguf: gguf, mmproj: mmproj, fg: fg, fgt: graphs, lux: lux, pt2: pt2, onnx: onnx, plan: plan);

@@ -18,6 +18,7 @@ mod rope;
 mod sentence;
 mod tensors;
 mod tokenizer;
+mod vision;
 mod whisper;
 mod wrappers;
 
@@ -94,7 +95,9 @@ fn read_text_settings(
 pub fn load(folder: impl AsRef<Path>, options: &Options) -> Result<Module> {
     let (folder, path) = (folder.as_ref(), folder.as_ref().join(CONFIG));
     let (mut config, mut container) = (Object::read(&path, &options.ignored_keys)?, empty_container());
-    if whisper::is_whisper(&config) {
+    if options.is_vision_tower {
+        return vision::load(folder, config, &options.ignored_keys);
+    } else if whisper::is_whisper(&config) {
         return whisper::load(folder, config, options);
     } else if encoder::is_encoder(&config) {
         return encoder::load(folder, config, options);

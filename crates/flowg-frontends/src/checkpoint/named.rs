@@ -15,7 +15,7 @@ use crate::layers::{self, Activation};
 pub(super) const NOTES: &[&str] = &[
     "architectures", "attention_dropout", "attn_implementation", "chunk_size_feed_forward", "dtype",
     "gradient_checkpointing", "id2label", "initializer_range", "label2id", "model_type", "output_attentions",
-    "output_hidden_states", "return_dict", "torch_dtype", "use_cache",
+    "output_hidden_states", "return_dict", "tf_legacy_loss", "torch_dtype", "torchscript", "use_bfloat16", "use_cache",
 ];
 
 type Tensors = BTreeMap<String, Constant>;

@@ -21,7 +21,7 @@ const MAX_FRAME: usize = 1 << 12;
 const HARMLESS: &[&str] = &[
     "activation_dropout", "apply_spec_augment", "bos_token_id", "classifier_proj_size", "decoder_layerdrop", "dropout",
     "encoder_layerdrop", "init_std", "mask_*", "median_filter_width", "num_hidden_layers", "pad_token_id",
-    "use_weighted_layer_sum",
+    "use_scan", "use_weighted_layer_sum",
 ];
 
 pub(super) fn is_whisper(config: &Object<'_>) -> bool {
@@ -161,7 +161,15 @@ impl Rules<'_> {
             .for_each(|key| file.allow(key, false));
         file.allow("repetition_penalty", 1);
         // Only an argument of `generate` makes Whisper sample.
-        file.pass(&["alignment_heads", "is_multilingual", "prev_sot_token_id", "temperature", "top_k", "top_p"]);
+        file.pass(&[
+            "alignment_heads",
+            "is_multilingual",
+            "prev_sot_token_id",
+            "use_scan",
+            "temperature",
+            "top_k",
+            "top_p",
+        ]);
         generation::translate(file, &mut Metadata::new())
     }
 }

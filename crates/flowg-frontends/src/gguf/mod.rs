@@ -22,6 +22,7 @@ use flowg_ir::{Codec, Metadata, Module, keys};
 
 use crate::error::{Fault, InFile, Result, refuse};
 use crate::lora;
+use crate::vision::mmproj;
 use architectures::ARCHITECTURES;
 use blocks::Decoder;
 pub(crate) use container::Container;
@@ -35,6 +36,8 @@ pub struct Options {
     pub quantization: Option<Quantization>,
     /// Patterns for the keys that are taken to be absent.
     pub ignored_keys: Vec<String>,
+    /// Whether a checkpoint's vision tower is read, in place of its language model.
+    pub is_vision_tower: bool,
     /// Whether `forward` also takes embeddings.
     pub takes_embeddings: bool,
     /// Whether it takes embeddings, and what else the rows of an image need.
@@ -85,7 +88,9 @@ pub(crate) fn build(mut container: Container, options: &Options) -> Result<Modul
     let Some(name) = container.metadata.text("general.architecture").map(str::to_owned) else {
         refuse!(Malformed, "metadata \"general.architecture\" is missing");
     };
-    if encoder::applies(&container, &name, options) {
+    if name == mmproj::ARCHITECTURE {
+        return mmproj::build(container);
+    } else if encoder::applies(&container, &name, options) {
         return encoder::build(container, &name, options);
     }
     let Some(architecture) = ARCHITECTURES.iter().find(|known| known.name == ollama::usual_name(&name)) else {

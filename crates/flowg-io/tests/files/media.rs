@@ -130,3 +130,15 @@ fn a_rising_line_is_drawn_from_the_lower_left_to_the_upper_right() {
     }
     assert!(Plot::new().draw(&[0.0], &[&[]]).is_err());
 }
+
+/// The levels are those of torchvision's `resize`.
+#[test]
+fn an_image_is_resized_for_a_model_level_for_level() {
+    let picture = levels(&[2, 7, 1], &Vec::from_iter((0..14).map(|at| (at * at * 37) as u8)));
+    for (is_cubic, grey) in
+        [(false, [48, 97, 103, 61, 117, 129, 74, 136, 155]), (true, [43, 99, 98, 58, 122, 128, 72, 144, 157])]
+    {
+        let expected = levels(&[3, 3, 3], grey.map(|level| [level; 3]).as_flattened());
+        assert_eq!(flowg_io::resized(&picture, [3, 3], is_cubic).unwrap(), expected);
+    }
+}

@@ -57,13 +57,12 @@ pub(super) fn choose(speech: &Speech, mut logits: Vec<f32>, said: &[usize], has_
     best.filter(|&token| logits[token].is_finite()).unwrap_or(speech.end)
 }
 
-/// The phrases of a window of so many frames, each with its frames and its tokens, and the frame that the next window
+/// The frames of a phrase, and its tokens.
+type Timed<'a> = (Range<usize>, &'a [usize]);
+
+/// The phrases of a window of so many frames, and the frame that the next window
 /// starts at. What follows the last whole phrase was cut off by the window's end, and is left to the next.
-pub(super) fn phrases<'a>(
-    speech: &Speech,
-    said: &'a [usize],
-    frames: usize,
-) -> (Vec<(Range<usize>, &'a [usize])>, usize) {
+pub(super) fn phrases<'a>(speech: &Speech, said: &'a [usize], frames: usize) -> (Vec<Timed<'a>>, usize) {
     let first = first_timestamp(speech);
     let frame = |token: usize| token.saturating_sub(first) * Speech::FRAMES_OF_TIMESTAMP;
     let mut parts: Vec<_> = said.chunk_by(|&a, &b| a < first || b < first).collect();
