@@ -93,17 +93,24 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let own = own_of(width.max(p.width));
     // Heads that share keys share their loads, unless that leaves too few workgroups or registers.
     let decodes = few(tokens) || p.is_cached() && is_batch(tokens);
-    let most_heads = if decodes { target.tuned("attention.heads", if few(tokens) { 1 } else { 4 }) } else { 32 / own };
+    let most_heads = if decodes { target.tuned("attention.heads", if few(tokens) { 1 } else { 2 }) } else { 32 / own };
     let heads = (1..=most_heads.max(1)).rev().find(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
     let record = width + 2;
-    let mut threads =
-        threads(target, "attention.threads", if decodes { 256 } else { 64 }).min(MAX_PARTS * target.subgroup);
+    // A batch fills the device without the large workgroups and the many splits that a single token needs.
+    let (usual_threads, resident) = if few(tokens) {
+        (256, 1024)
+    } else if decodes {
+        (128, 256)
+    } else {
+        (64, 1024)
+    };
+    let mut threads = threads(target, "attention.threads", usual_threads).min(MAX_PARTS * target.subgroup);
     while threads > target.subgroup && 4 * (threads / target.subgroup * heads * record + 1) > target.shared_bytes {
         threads /= 2;
     }
     let (parts, slots, batch) =
         (threads / target.subgroup, threads / lanes, (target.tuned("attention.batch", 32) / own).max(1));
-    let wanted_groups = target.compute_units * target.tuned("attention.resident", 1024) / threads;
+    let wanted_groups = target.compute_units * target.tuned("attention.resident", resident) / threads;
     // The counters outlive a run, so their number must be fixed.
     let splits = match p.heads.as_const() {
         Some(all_heads) if decodes && target.coherent_workgroups => {

@@ -73,7 +73,8 @@ pub(super) fn map_pages(b: &mut Builder, table: StateId) -> Result<()> {
 pub(super) fn copy(b: &mut Builder, slots: &[StateId], parts: &Dim) -> Result<()> {
     let ends = id_inputs(b, ["from", "to"], &1.into());
     for &slot in slots {
-        b.set_origin(b.module().state(slot).name().to_owned());
+        let name = b.module().state(slot).name().to_owned();
+        b.set_origin(name);
         let count =
             b.module().state(slot).ty().shape()[0].substitute(|name| parts.symbols().contains(name).then(|| 1.into()));
         let rows = b.traced(&ends, |ends| {

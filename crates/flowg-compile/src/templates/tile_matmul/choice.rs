@@ -155,7 +155,12 @@ impl Shape {
         let suits = |s: &Self| {
             let mostly_used = s.columns < 2 * columns && s.height < 2 * rows.max(2 * m);
             // The smallest tile of all reads so much that it is worth leaving half the units idle to avoid it.
-            let enough = if s.height == 2 * m { target.compute_units / 2 } else { target.compute_units * 2 / 3 };
+            // A deep matmul leaves almost as many idle, since twice the workgroups would have to take turns.
+            let enough = match target.compute_units {
+                units if s.height == 2 * m => units / 2,
+                units if depth >= 128 * side => units / 2 + 1,
+                units => units * 2 / 3,
+            };
             16 * s.len() <= room && mostly_used && s.workgroups(problem) >= enough
         };
         // A shallow matmul is mostly epilogue, which wants many threads rather than many sums in each.

@@ -1,13 +1,8 @@
 //! The file's tensors, and matmuls with them.
 
-use flowg_ir::{Constant, DType, Precision, Type, Value};
+use flowg_ir::{DType, Precision, Type, Value};
 
 use super::{Built, Decoder};
-
-/// A file that keeps f32 weights is taken to want f32 arithmetic.
-fn precision(weight: &Constant) -> Precision {
-    if weight.codec().is_none() && weight.ty().dtype() == DType::F32 { Precision::Exact } else { Precision::Reduced }
-}
 
 impl Decoder<'_> {
     /// A tensor of the file, as f32.
@@ -40,7 +35,10 @@ impl Decoder<'_> {
         // It says how to quantize the input, which stays as it is here.
         self.discard(&format!("{name}.input_scale"));
         let weight = self.source.tensor(&self.named(&format!("{name}.weight")), shape)?;
-        let precision = precision(&weight);
+        // A file that keeps f32 weights is taken to want f32 arithmetic. Others keep only a few so, such as a router's.
+        let is_wide = weight.codec().is_none() && weight.ty().dtype() == DType::F32;
+        let is_exact = is_wide && self.embedding.is_none_or(|(_, precision)| precision == Precision::Exact);
+        let precision = if is_exact { Precision::Exact } else { Precision::Reduced };
         Ok((self.b.constant(weight)?, precision))
     }
 
