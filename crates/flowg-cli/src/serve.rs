@@ -29,7 +29,7 @@ pub(crate) struct Arguments {
     /// Let web pages of this origin, such as http://localhost:3000, use the server; * lets all
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
-    /// Requests that are decoded together [default: up to 16, as far as their KV caches fit in 4 GiB]
+    /// Requests that are decoded together [default: 16]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     slots: Option<u16>,
     /// Requests that may wait for a slot; any more get 429

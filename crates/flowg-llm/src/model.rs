@@ -43,6 +43,9 @@ impl LanguageModel {
         // The graphs that are built around it have the rights of a model made in memory.
         model.check_rights()?;
         let refuse = |cause| Error::Model(format!("{}: not a language model: {cause}", model.name()));
+        if !Self::recognizes(&model) && crate::Encoder::recognizes(&model) {
+            return Err(Error::Model(format!("{}: not a language model: it is an encoder", model.name())));
+        }
         let contract = Contract::read(model.metadata()).map_err(refuse)?;
         match model.module() {
             Some(module) => contract.check(module),

@@ -72,13 +72,15 @@ pub struct Workload {
     pub(crate) model: Model,
     pub(crate) fixed: Bindings,
     pub(crate) reserved: Bindings,
+    /// The most that its state may grow to on a GPU, with all else that it holds there.
+    pub(crate) most_bytes: Option<u64>,
     pub(crate) expected: Vec<(String, Bindings)>,
 }
 
 impl Workload {
     /// A workload with no runs yet.
     pub fn new(model: Model) -> Self {
-        Self { model, fixed: Bindings::new(), reserved: Bindings::new(), expected: Vec::new() }
+        Self { model, fixed: Bindings::new(), reserved: Bindings::new(), most_bytes: None, expected: Vec::new() }
     }
 
     /// Gives a symbol one value for the whole session. Every symbol in the shape of a state slot needs one.

@@ -64,7 +64,8 @@ impl VmDevice {
     ) -> Result<Box<dyn Session>> {
         let executable = self.executable(workload, target)?;
         let dispatches = Dispatches::of_plan(executable.plan());
-        let machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
+        let mut machine = Machine::load(&self.adapter, executable, &workload.fixed, &workload.expected, progress)?;
+        workload.most_bytes.into_iter().for_each(|bytes| machine.limit_growth(bytes));
         let (signatures, fixed) = (workload.model.signatures(), workload.fixed.clone());
         let session = Loaded { device: self.clone(), machine, signatures, fixed, queued: VecDeque::new() };
         metered(session, dispatches, self.info(), workload)

@@ -93,17 +93,16 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let own = own_of(width.max(p.width));
     // Heads that share keys share their loads, unless that leaves too few workgroups or registers.
     let decodes = few(tokens) || p.is_cached() && is_batch(tokens);
-    let most_heads = if decodes { target.tuned("attention.heads", if few(tokens) { 1 } else { 2 }) } else { 32 / own };
+    // Where dispatches overlap, a batch fills the device with smaller workgroups, and fewer of them.
+    let [usual_heads, usual_threads, resident] = match (few(tokens), decodes) {
+        (true, _) => [1, 256, 1024],
+        (_, true) if target.dependent_launch => [2, 128, 256],
+        (_, true) => [4, 256, 1024],
+        _ => [32 / own, 64, 1024],
+    };
+    let most_heads = if decodes { target.tuned("attention.heads", usual_heads) } else { usual_heads };
     let heads = (1..=most_heads.max(1)).rev().find(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
     let record = width + 2;
-    // A batch fills the device without the large workgroups and the many splits that a single token needs.
-    let (usual_threads, resident) = if few(tokens) {
-        (256, 1024)
-    } else if decodes {
-        (128, 256)
-    } else {
-        (64, 1024)
-    };
     let mut threads = threads(target, "attention.threads", usual_threads).min(MAX_PARTS * target.subgroup);
     while threads > target.subgroup && 4 * (threads / target.subgroup * heads * record + 1) > target.shared_bytes {
         threads /= 2;

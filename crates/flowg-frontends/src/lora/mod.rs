@@ -126,7 +126,10 @@ impl Adapter {
         for (name, [a, b]) in self.pairs()? {
             let stored = if name == OUTPUT && !base.tensors.contains_key(name) { EMBEDDING } else { name };
             let Some(shape) = base.tensors.get(stored).map(Constant::shape) else {
-                refuse!(Unsupported, "it is for another model: this one has no tensor {name:?}");
+                refuse!(
+                    Unsupported,
+                    "it is for another model, or changes what cannot be adapted: there is no matrix {name:?}"
+                );
             };
             let rank = b.shape().last().copied().unwrap_or(0);
             let needed = match shape[..] {

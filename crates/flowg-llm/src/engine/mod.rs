@@ -39,8 +39,8 @@ struct Job {
     sampling: Sampling,
     prompt: usize,
     limit: usize,
-    /// The position at which its state is yet to be kept.
-    checkpoint: Option<usize>,
+    /// The positions at which its state is yet to be kept, the next one last.
+    checkpoints: Vec<usize>,
     arrival: u64,
 }
 
@@ -114,7 +114,7 @@ fn store(model: &LanguageModel, graph: Option<&Graph>, demand: Demand) -> Store 
         None => Rewind::Freely,
     };
     let (has_state, most_retained) =
-        (!is_open || !kept.own.is_empty(), if grows { 2 * demand.slots } else { demand.slots });
+        (!is_open || !kept.own.is_empty(), if grows { 2 * demand.slots + 1 } else { demand.slots });
     let rows = if grows && has_state { (demand.slots + most_retained).min(most) } else { demand.slots }.max(least);
     let all_pages = demand.context.div_ceil(PAGE) * demand.slots;
     let pages = match grows {
@@ -218,20 +218,28 @@ impl Engine {
         sampling.check()?;
         let slot =
             self.slots.iter().position(Option::is_none).ok_or_else(|| Error::Input("every slot is in use".into()))?;
-        let (length, checkpoint) =
-            (prompt.tokens.len(), prompt.boundary(prompt.tokens.len().saturating_sub(CHECKPOINT_MARGIN)));
-        let sequence = self.store.start(prompt, salt, self.slots.iter().flatten().map(|job| &job.sequence));
-        let reused = sequence.fed;
-        // A ring that has not wrapped can be wound back to any place.
-        let could_wrap =
-            !matches!(self.store.rewind, Rewind::Within { ring, .. } if length.saturating_add(limit) <= ring);
-        let checkpoint =
-            (self.takes_checkpoints && could_wrap && checkpoint >= reused + CHECKPOINT_MARGIN).then_some(checkpoint);
+        let (length, running) = (prompt.tokens.len(), || self.slots.iter().flatten().map(|job| &job.sequence));
+        let common = self.store.common(&prompt, salt, running());
+        let sequence = self.store.start(prompt, salt, running());
+        let (reused, checkpoints) = (sequence.fed, self.checkpoints(&sequence, common, limit));
         // The last token is never fed back, so it needs no position.
         let limit = limit.clamp(1, self.context - length + 1);
         self.arrivals += 1;
-        self.slots[slot] = Some(Job { sequence, sampling, prompt: length, limit, checkpoint, arrival: self.arrivals });
+        self.slots[slot] = Some(Job { sequence, sampling, prompt: length, limit, checkpoints, arrival: self.arrivals });
         Ok(Started { slot, reused, limit })
+    }
+
+    /// Where to keep the state of a new sequence: shortly before the end of its prompt, and where it parts from a text
+    /// whose `common` prefix it could not reuse, since others are likely to part there too.
+    fn checkpoints(&self, sequence: &Sequence, common: usize, limit: usize) -> Vec<usize> {
+        let length = sequence.text.tokens.len();
+        // A ring that has not wrapped can be wound back to any place.
+        let never_wraps =
+            matches!(self.store.rewind, Rewind::Within { ring, .. } if length.saturating_add(limit) <= ring);
+        let mut places = vec![sequence.text.boundary(length.saturating_sub(CHECKPOINT_MARGIN))];
+        places.extend(Some(common).filter(|&common| common < places[0]));
+        places.retain(|&place| self.takes_checkpoints && !never_wraps && place >= sequence.fed + CHECKPOINT_MARGIN);
+        places
     }
 
     /// Frees a slot before its limit. Its tokens are kept to be reused.

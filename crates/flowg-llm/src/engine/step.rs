@@ -86,8 +86,8 @@ impl Engine {
     fn prefills(&self, admitted: &[usize]) -> Vec<Taken> {
         let (mut taken, mut room) = (Vec::new(), CHUNK);
         for &slot in admitted.iter().filter(|&&slot| self.job(slot).pending() > 1) {
-            let Job { sequence, checkpoint, .. } = self.job(slot);
-            let end = checkpoint.unwrap_or(sequence.text.tokens.len()).min(sequence.fed + room);
+            let Job { sequence, checkpoints, .. } = self.job(slot);
+            let end = checkpoints.last().copied().unwrap_or(sequence.text.tokens.len()).min(sequence.fed + room);
             let positions = sequence.fed..sequence.text.end_of_run(sequence.fed, end, room == CHUNK);
             room = room.saturating_sub(positions.len());
             taken.extend((!positions.is_empty()).then_some((slot, positions)));
@@ -141,9 +141,9 @@ impl Engine {
         }
 
         for (slot, positions) in decodes.into_iter().chain(prefills) {
-            let Job { sequence, checkpoint, .. } = self.slots[slot].as_mut().expect("the slot is running");
+            let Job { sequence, checkpoints, .. } = self.slots[slot].as_mut().expect("the slot is running");
             (sequence.fed, sequence.furthest) = (positions.end, sequence.furthest.max(positions.end));
-            if checkpoint.take_if(|position| *position <= positions.end).is_some() {
+            if checkpoints.pop_if(|position| *position <= positions.end).is_some() {
                 self.store.checkpoint(sequence);
             }
         }

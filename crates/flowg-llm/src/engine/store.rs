@@ -86,6 +86,17 @@ impl Store {
         if is_reached { common } else { 0 }
     }
 
+    /// The longest prefix that a prompt has in common with any other text, even if that cannot be wound back to it.
+    pub(super) fn common<'a>(
+        &self,
+        prompt: &Prompt,
+        salt: &[u8],
+        running: impl Iterator<Item = &'a Sequence>,
+    ) -> usize {
+        let with = |other: &Sequence| (other.salt == salt).then(|| prompt.common(&other.text, prompt.tokens.len() - 1));
+        self.retained.iter().filter_map(with).chain(running.filter_map(with)).max().unwrap_or(0)
+    }
+
     /// A second holder of what a sequence holds.
     fn fork(&mut self, held: &Sequence) -> Sequence {
         let row = held.row.filter(|_| self.has_state).inspect(|&row| self.rows.share(row));

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use flowg_ir::{Bindings, Builder, CachedAttention, Combiner, DType, Module, Op, Tensor, Type, Value};
 use flowg_llm::contract::{Inputs, Memory, Outputs, Size};
 use flowg_llm::{CacheType, Contract, Engine, Generation, LanguageModel, Sampling};
-use flowg_runtime::{Error, Model, Receipt, Session};
+use flowg_runtime::{Device, Error, Model, Placer, Receipt, Session};
 
 use crate::{VOCABULARY, load, prompt};
 
@@ -170,6 +170,34 @@ fn a_chat_whose_last_turn_is_rewritten_goes_on_from_a_checkpoint() {
         answer(&mut engine, &mut *session, &prompt(1000), 600);
         let next = [&prompt(996)[..], &[7; 50]].concat();
         assert_eq!(answer(&mut engine, &mut *session, &next, 5), (continued(&next, 5, beside), 984));
+    }
+}
+
+#[test]
+fn a_shared_prefix_is_kept_once_two_prompts_have_parted_after_it() {
+    for beside in [Beside::Window, Beside::State] {
+        let mut engine = Engine::new(&summing(beside), Some(1)).unwrap();
+        let mut session = load("cpu", engine.workload());
+        for (ending, reused) in [(1, 0), (2, 0), (3, 700), (4, 700)] {
+            let text = [&prompt(700)[..], &[ending; 600]].concat();
+            assert_eq!(answer(&mut engine, &mut *session, &text, 3), (continued(&text, 3, beside), reused));
+        }
+    }
+}
+
+#[test]
+fn a_limit_on_device_memory_holds_as_the_cache_grows() {
+    let load = |engine: &Engine, most: u64| {
+        let placer = Placer::new(flowg_runtime::select("vulkan").unwrap(), []).with_max_device_memory(most);
+        placer.load(engine.workload(), &mut |_, _| ()).unwrap()
+    };
+    let mut engine = Engine::new(&summing(Beside::Nothing).with_context(2000), None).unwrap();
+    let most = load(&engine, u64::MAX).device_bytes() + (16 << 10);
+    let mut session = load(&engine, most);
+    for first in 0..VOCABULARY as u32 {
+        let text = [&[first][..], &prompt(1900)].concat();
+        assert_eq!(answer(&mut engine, &mut *session, &text, 2).0, continued(&text, 2, Beside::Nothing));
+        assert!(session.device_bytes() <= most + (4 << 10), "{} of {most}", session.device_bytes());
     }
 }
 

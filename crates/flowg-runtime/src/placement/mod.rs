@@ -193,6 +193,7 @@ impl Placer {
         if let ([only], None, None) = (self.candidates(workload), self.memory, self.joules) {
             return only.load(workload, progress);
         }
+        let workload = &Workload { most_bytes: self.memory, ..workload.clone() };
         let mut layouts = self.rank(workload)?.1.into_iter().peekable();
         loop {
             let layout = layouts.next().expect("there is a layout, and the last one returns");

@@ -68,7 +68,7 @@ fn every_codec_stays_packed() -> flowg_ir::Result<()> {
 
 #[test]
 fn codebooks_share_a_kernel() {
-    assert_eq!(feed_forward(1, [256, 512], ["IQ1_S", "IQ2_S", "IQ3_S"]), 2);
+    assert_eq!(feed_forward(1, [256, 512], ["IQ1_S", "IQ2_S", "F16"]), 2);
     feed_forward(40, [256, 256], ["IQ3_XXS", "IQ1_M", "TQ1_0"]);
 }
 

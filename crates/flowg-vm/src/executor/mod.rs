@@ -62,6 +62,7 @@ pub struct Machine {
     finished: HashMap<u64, Result<Vec<Output>>>,
     counters: Counters,
     profile: Option<Profile>,
+    most_bytes: u64,
 }
 
 /// The contents of each Heap buffer, with its index.
@@ -116,7 +117,8 @@ impl Machine {
             preparing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(uploaded)
         })?;
         let (adapter, (slots, finished, counters)) = (adapter.clone(), Default::default());
-        Ok(Self { slots, regions, pipelines, driver, adapter, evaluator, finished, counters, profile: None })
+        let (profile, most_bytes) = (None, u64::MAX);
+        Ok(Self { slots, regions, pipelines, driver, adapter, evaluator, finished, counters, profile, most_bytes })
     }
 
     /// Takes another executable in place of its own. State slots that have the same name and size keep what they hold.
@@ -125,15 +127,20 @@ impl Machine {
         self.forget_recordings()?;
         let next = Self::load(&self.adapter, executable, fixed, expected, &mut |_, _| ())?;
         next.regions.inherit(&self.regions)?;
-        *self = Self { counters: self.counters, ..next };
+        *self = Self { counters: self.counters, most_bytes: self.most_bytes, ..next };
         Ok(())
+    }
+
+    /// Makes [`Machine::resize`] refuse to grow [its memory](Machine::device_bytes) past so many bytes.
+    pub fn limit_growth(&mut self, bytes: u64) {
+        self.most_bytes = bytes;
     }
 
     /// Gives fixed symbols other values, after the runs already submitted. A state slot that changes its size keeps its
     /// first bytes, and gains zeros. After a failure the symbols have their former values.
     pub fn resize(&mut self, sizes: &Bindings) -> Result<()> {
         let fixed = self.evaluator.fixed_with(sizes)?;
-        let changes = self.regions.plan_resize(self.evaluator.executable.plan(), &fixed)?;
+        let changes = self.regions.plan_resize(self.evaluator.executable.plan(), &fixed, self.most_bytes)?;
         self.evaluator.try_out(&fixed)?;
         self.forget_recordings()?;
         let plan = self.evaluator.executable.plan();

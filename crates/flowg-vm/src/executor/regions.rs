@@ -9,7 +9,7 @@ use flowg_ir::Bindings;
 use super::layout::{Layout, padded};
 use super::memory::{allocate, check_budget};
 use super::{check, state};
-use crate::error::Result;
+use crate::error::{Error, Result, size};
 use crate::hal::{Block, Command, Driver, Limits, Memory, Recorded, Span};
 
 /// The regions whose sizes are fixed at load.
@@ -127,8 +127,9 @@ impl Regions {
         self.spans[buffer].as_ref().map_or(0, |span| span.bytes)
     }
 
-    /// The buffers in Globals whose sizes differ for `bindings`, with those sizes. It refuses if they would not fit.
-    pub(crate) fn plan_resize(&self, plan: &Plan, bindings: &Bindings) -> Result<Vec<(usize, u64)>> {
+    /// The buffers in Globals whose sizes differ for `bindings`, with those sizes. It refuses if they would not fit the
+    /// device, or would bring all regions past `most`.
+    pub(crate) fn plan_resize(&self, plan: &Plan, bindings: &Bindings, most: u64) -> Result<Vec<(usize, u64)>> {
         let (mut changes, mut growth, mut largest) = (Vec::new(), 0u64, 0);
         for (index, buffer) in plan.buffers.iter().enumerate().filter(|(_, buffer)| buffer.region == Region::Globals) {
             let old = self.bytes_of(index);
@@ -138,6 +139,10 @@ impl Regions {
                 (growth, largest) = (growth.saturating_add(new.saturating_sub(old)), largest.max(new.min(old)));
                 changes.push((index, new));
             }
+        }
+        let free = most.saturating_sub(self.bytes());
+        if growth > free {
+            return Err(Error::TooLarge { device: self.driver.name(), needed: format!("{} more", size(growth)), free });
         }
         check_budget(&*self.driver, &[("more state", growth), ("a slot being moved", largest)]).map(|()| changes)
     }
