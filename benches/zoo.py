@@ -154,7 +154,7 @@ def ready(construct: Callable[[], Network]) -> Network:
         if name.endswith("layer_scale"):
             parameter.fill_(0.1)
         elif name.endswith(("bn3.weight", "branch2.6.weight")):
-            # With branches as strong as the residual stream, PyTorch's own halves are off by more than the check allows.
+            # With branches as strong as the residual stream, rounding to halves alone would fail the check.
             parameter.fill_(0.2)
         elif not parameter.any():
             parameter.normal_(std=0.02)

@@ -1,5 +1,6 @@
 """Other people's runtimes, each of which runs one of flowg's formats. None of them sees anything but the output."""
 
+import math
 import os
 import re
 import sys
@@ -82,11 +83,13 @@ class OnnxRuntime(Consumer):
         graph, session = onnx.load(path).graph, ort.InferenceSession(path, providers=["CPUExecutionProvider"])
         dtype = onnx.helper.tensor_dtype_to_np_dtype
 
+        def length(product: str) -> int:
+            factors = (factor.strip() for factor in product.split("*"))
+            return math.prod(int(factor) if factor.isdigit() else case.runs[0].sizes[factor] for factor in factors)
+
         def zeros(port: onnx.ValueInfoProto) -> Array:
             ty = port.type.tensor_type
-            return np.zeros(
-                [case.runs[0].sizes.get(d.dim_param, d.dim_value) for d in ty.shape.dim], dtype(ty.elem_type)
-            )
+            return np.zeros([length(d.dim_param or str(d.dim_value)) for d in ty.shape.dim], dtype(ty.elem_type))
 
         def given(value: Array) -> object:
             code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)

@@ -44,11 +44,13 @@ def pairs():
 def test_through_an_emitter(consumer, name):
     """In two runs, of which the second goes on from the state of the first."""
     tokens = np.array((ORACLES / f"{name}.tokens").read_text().split(","), np.int32)
+    logits = np.load(ORACLES / f"{name}.logits.npy")
 
     def run(positions):
         count = len(positions)
         feed = {"tokens": tokens[positions], "positions": positions, "sequences": np.zeros(count, np.int32)}
-        return Run(feed | {"wanted": np.arange(count, dtype=np.int32)}, {"T": count, "O": count, "S": 1, "C": 64}, [])
+        feed["wanted"] = np.arange(count, dtype=np.int32)
+        return Run(feed, {"T": count, "O": count, "S": 1, "C": 64}, [logits[positions]])
 
     runs = [run(part) for part in np.array_split(np.arange(len(tokens), dtype=np.int32), 2)]
     results = consumer.results(Case(ORACLES / f"{name}.gguf", runs, stateful=True))

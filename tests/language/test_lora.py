@@ -128,7 +128,7 @@ def test_the_scale_of_a_matrix_does_not_reach_its_adapter(tmp_path):
     ("write", "cause"),
     [
         (lambda at: write_gguf_adapter(at, factors(weights()), "qwen2"), 'another model, of the architecture "qwen2"'),
-        (lambda at: write_gguf_adapter(at, factors(weights(layers=3))), 'no tensor "blk.2.'),
+        (lambda at: write_gguf_adapter(at, factors(weights(layers=3))), 'no matrix "blk.2.'),
         (lambda at: write_peft(at, factors(weights(rows=50))), 'do not fit "output.weight"'),
         (lambda at: write_peft(at, factors(weights()), use_dora=True), "use_dora"),
         (lambda at: write_peft(at, factors(weights()), init_lora_weights="pissa"), "init_lora_weights"),
