@@ -79,8 +79,9 @@ class OnnxRuntime(Consumer):
 
         path = self.emit(case, "onnx")
         onnx.checker.check_model(path, full_check=True)
-        assert path.stat().st_size < 1.1 * case.model.stat().st_size + 200_000, "the weights have grown"
         graph, session = onnx.load(path).graph, ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+        steps = sum(node.ByteSize() for node in graph.node if node.op_type not in ("Constant", "If", "Loop"))
+        assert path.stat().st_size - steps < 1.1 * case.model.stat().st_size + 200_000, "the weights have grown"
         dtype = onnx.helper.tensor_dtype_to_np_dtype
 
         def length(product: str) -> int:

@@ -14,7 +14,20 @@ from test_standard import SHARED
 ORACLES = SHARED / "oracles" / "gguf-current"
 LISTED = ORACLES / "cases.json"
 TOLERANCES = {case["name"]: case["tolerance"] for case in json.loads(LISTED.read_text())} if LISTED.exists() else {}
-SAMPLES = {browser.Chromium: ["qwen35"], browser.Node: ["gpt-oss", "deepseek2"], consumers.OnnxRuntime: ["qwen35"]}
+
+
+class Fallback(browser.Node):
+    """The WebAssembly in a `wgsl` folder."""
+
+    kind = "wgsl"
+
+
+SAMPLES = {
+    browser.Chromium: ["qwen35moe"],
+    Fallback: ["qwen35moe", "qwen35"],
+    browser.Node: ["gpt-oss", "deepseek2"],
+    consumers.OnnxRuntime: ["qwen35"],
+}
 
 
 def assert_near(logits, name):

@@ -4,16 +4,18 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use flowg_compile::{Plan, Target};
+use flowg_compile::{Contents, Plan, Target};
 use flowg_ir::{Dim, Metadata, Module};
 use serde::Serialize;
 
-use crate::folder::{KERNELS, PLAN, Range, WEIGHTS};
+use crate::folder::{KERNELS, PLAN, Range, WEIGHTS, each_batch};
 use crate::{Emitter, Error, Output, WasmProgram, WebProgram};
 
 const BINARY: &str = "model.wasm";
 /// In a `wgsl` folder, the plan for [`BINARY`].
 const FALLBACK: &str = "fallback.json";
+/// Its weights, if they are not laid out as the WGSL reads them.
+const FALLBACK_WEIGHTS: &str = "fallback.bin";
 
 /// The same for every model: all that differs is in `plan.json`, so no text of a model's becomes code.
 const FILES: &[(&str, &str)] = &[
@@ -38,6 +40,9 @@ struct Manifest<'a> {
     plan: &'a Plan,
     /// Dimensions that must not be negative in any run.
     assumed: Vec<Dim>,
+    /// The file that holds the weights, unless it is [`WEIGHTS`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file: Option<&'static str>,
     /// They follow one another in the file, each padded to whole words.
     weights: Vec<Range>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -58,7 +63,7 @@ impl<'a> Manifest<'a> {
             Some(Range { buffer, offset: std::mem::replace(end, *end + bytes), bytes })
         };
         let (assumed, weights) = (crate::legal::assumptions(module), sizes.scan(0, range).collect());
-        Self { format, version: 1, plan, assumed, weights, pages: None, metadata: module.metadata() }
+        Self { format, version: 1, plan, assumed, file: None, weights, pages: None, metadata: module.metadata() }
     }
 
     fn write(&self, path: &Path) -> io::Result<()> {
@@ -90,14 +95,7 @@ impl Emitter for Folder {
         };
         let web = matches!(self, Self::Wgsl).then(|| WebProgram::compile(module, target)).transpose()?;
         let wasm = WasmProgram::compile(module)?;
-        if let Some(web) = &web {
-            web.validate()?;
-            // Neither target changes how weights are laid out, so one file serves both.
-            let sizes = wasm.weight_sizes().map(|(buffer, bytes)| (&*wasm.plan().buffers[buffer].name, bytes));
-            if !web.weight_sizes().eq(sizes) {
-                return Err(Error::Unsupported(vec!["the WGSL and its fallback do not have the same weights".into()]));
-            }
-        }
+        web.as_ref().map(WebProgram::validate).transpose()?;
         Ok(flowg_io::write_folder(path, belongs, |folder| write(module, &wasm, web.as_ref(), folder))?)
     }
 }
@@ -109,23 +107,34 @@ fn belongs(file: &Path) -> bool {
         || FILES
             .iter()
             .map(|(name, _)| *name)
-            .chain([PLAN, WEIGHTS, BINARY, FALLBACK])
+            .chain([PLAN, WEIGHTS, BINARY, FALLBACK, FALLBACK_WEIGHTS])
             .any(|name| file == Path::new(name))
+}
+
+fn write_weights<'a>(path: &Path, constants: impl Iterator<Item = &'a Contents>) -> io::Result<()> {
+    let mut out = BufWriter::new(File::create(path)?);
+    for contents in constants {
+        each_batch(contents, |_, bytes| out.write_all(bytes))?;
+        out.write_all(&[0; 3][..contents.len().wrapping_neg() as usize % 4])?;
+    }
+    out.flush()
 }
 
 fn write(module: &Module, wasm: &WasmProgram, web: Option<&WebProgram>, folder: &Path) -> io::Result<()> {
     FILES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
     fs::write(folder.join(BINARY), wasm.binary())?;
-    let mut out = BufWriter::new(File::create(folder.join(WEIGHTS))?);
-    // Only a buffer's last batch can end inside a word.
-    wasm.weights(|_, _, bytes| {
-        out.write_all(bytes).and_then(|()| out.write_all(&[0; 3][..bytes.len().wrapping_neg() % 4]))
-    })?;
-    out.flush()?;
-    let manifest =
-        Manifest { pages: Some(wasm.pages()), ..Manifest::new("flowg-wasm", wasm.plan(), module, wasm.weight_sizes()) };
+    let is_apart = web.is_some_and(|web| !web.constants().eq(wasm.constants()));
+    let manifest = Manifest {
+        pages: Some(wasm.pages()),
+        file: is_apart.then_some(FALLBACK_WEIGHTS),
+        ..Manifest::new("flowg-wasm", wasm.plan(), module, wasm.weight_sizes())
+    };
+    write_weights(&folder.join(manifest.file.unwrap_or(WEIGHTS)), wasm.constants())?;
     let Some(web) = web else { return manifest.write(&folder.join(PLAN)) };
 
+    if is_apart {
+        write_weights(&folder.join(WEIGHTS), web.constants())?;
+    }
     manifest.write(&folder.join(FALLBACK))?;
     fs::create_dir(folder.join(KERNELS))?;
     for (kernel, source) in web.plan().kernels.iter().zip(web.sources()) {

@@ -60,6 +60,8 @@ export interface Manifest {
   version: number;
   plan: Plan;
   assumed: Dim[];
+  /** The file that holds the weights, unless it is weights.bin. */
+  file?: string;
   weights: { buffer: number; offset: number; bytes: number }[];
   /** Of memory, which a WebAssembly module keeps for itself. */
   pages?: number;

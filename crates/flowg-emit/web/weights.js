@@ -1,4 +1,4 @@
-// Reading weights.bin.
+// Reading a file of weights.
 
 /** @import { Files, Manifest, Progress } from "./plan.js" */
 
@@ -11,12 +11,12 @@ const PIECE_BYTES = 4 << 20;
  * @param {Progress} onProgress
  * @param {(buffer: number, offset: number, piece: Uint8Array<ArrayBuffer>) => unknown} write
  */
-export async function stream({ weights }, file, onProgress, write) {
+export async function stream({ file: name = "weights.bin", weights }, file, onProgress, write) {
   const total = weights.reduce((sum, { bytes }) => sum + bytes, 0);
-  const reader = (await file("weights.bin")).body?.getReader();
+  const reader = (await file(name)).body?.getReader();
   const piece = new Uint8Array(Math.min(PIECE_BYTES, total));
   let arrived = new Uint8Array(0);
-  const damaged = new Error(`weights.bin does not have the ${total} bytes that the plan lists`);
+  const damaged = new Error(`${name} does not have the ${total} bytes that the plan lists`);
   onProgress(0, total);
   for (const { buffer, offset, bytes } of weights) {
     for (let start = 0; start < bytes; start += PIECE_BYTES) {

@@ -18,6 +18,15 @@ pub struct Contents {
     window: Range<u64>,
 }
 
+/// Equal contents have the same bytes on the device.
+impl PartialEq for Contents {
+    fn eq(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|contents| contents.repacker.as_deref().map(Repacker::layout));
+        (own, &self.window) == (others, &other.window)
+            && (std::ptr::eq(&*self.source, &*other.source) || self.source == other.source)
+    }
+}
+
 impl Contents {
     /// Bytes that go to the device as they are.
     pub fn raw(source: Bytes) -> Self {

@@ -6,9 +6,7 @@
 
 mod code;
 
-use std::io;
-
-use flowg_compile::{Executable, Language, Plan, Program, Target};
+use flowg_compile::{Contents, Executable, Language, Plan, Program, Target};
 use flowg_ir::{Bytes, Module};
 use rayon::prelude::*;
 
@@ -114,11 +112,8 @@ impl WasmProgram {
         (0..self.plan().buffers.len()).filter_map(|buffer| Some((buffer, self.program.contents(buffer)?.len())))
     }
 
-    /// Hands `write` all weights, in batches, each with its buffer and its offset there.
-    pub(crate) fn weights(&self, mut write: impl FnMut(usize, u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-        self.weight_sizes().try_for_each(|(buffer, _)| {
-            let contents = self.program.contents(buffer).expect("it lies in the Heap");
-            crate::folder::each_batch(contents, |offset, batch| write(buffer, offset, batch))
-        })
+    /// What those buffers hold.
+    pub(crate) fn constants(&self) -> impl Iterator<Item = &Contents> {
+        (0..self.plan().buffers.len()).filter_map(|buffer| self.program.contents(buffer))
     }
 }

@@ -5,7 +5,7 @@ mod code;
 
 use std::collections::BTreeMap;
 
-use flowg_compile::{Executable, Language, Plan, Program, Target};
+use flowg_compile::{Contents, Executable, Language, Plan, Program, Target};
 use flowg_ir::Module;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use rayon::prelude::*;
@@ -64,11 +64,9 @@ impl WebProgram {
         })
     }
 
-    /// The name and the bytes of each constant, in the order of their buffers.
-    pub(crate) fn weight_sizes(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.parts
-            .keys()
-            .filter_map(|&buffer| Some((&*self.plan.buffers[buffer].name, self.program.contents(buffer)?.len())))
+    /// The constants, in the order of their buffers.
+    pub(crate) fn constants(&self) -> impl Iterator<Item = &Contents> {
+        self.parts.keys().filter_map(|&buffer| self.program.contents(buffer))
     }
 
     /// The bytes of each of the buffers that hold those.
