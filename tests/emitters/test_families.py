@@ -2,6 +2,7 @@
 
 import json
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import browser
 import consumers
@@ -11,9 +12,16 @@ from corpus import Case, Run
 from harness import ALL
 from test_standard import SHARED
 
-ORACLES = SHARED / "oracles" / "gguf-current"
-LISTED = ORACLES / "cases.json"
-TOLERANCES = {case["name"]: case["tolerance"] for case in json.loads(LISTED.read_text())} if LISTED.exists() else {}
+
+def listed(folder):
+    """Each model's path, without its ending, and its tolerance."""
+    cases = SHARED / "oracles" / folder / "cases.json"
+    entries = json.loads(cases.read_text()) if cases.exists() else []
+    return {case["name"]: (cases.parent / case["name"], case["tolerance"]) for case in entries}
+
+
+# The experts of qwen3moe take the same room in both plans of a wgsl folder, in different orders.
+MODELS = {name: model for name, model in listed("gguf").items() if name == "qwen3moe"} | listed("gguf-current")
 
 
 class Fallback(browser.Node):
@@ -23,23 +31,27 @@ class Fallback(browser.Node):
 
 
 SAMPLES = {
-    browser.Chromium: ["qwen35moe"],
+    browser.Chromium: ["qwen35moe", "qwen3moe"],
     Fallback: ["qwen35moe", "qwen35"],
     browser.Node: ["gpt-oss", "deepseek2"],
     consumers.OnnxRuntime: ["qwen35"],
 }
 
 
+def file(name, ending):
+    return Path(f"{MODELS[name][0]}.{ending}")
+
+
 def assert_near(logits, name):
-    expected = np.load(ORACLES / f"{name}.logits.npy")
-    assert np.abs(logits - expected).max() <= TOLERANCES[name] * np.abs(expected).max()
+    expected = np.load(file(name, "logits.npy"))
+    assert np.abs(logits - expected).max() <= MODELS[name][1] * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("name", TOLERANCES)
+@pytest.mark.parametrize("name", MODELS)
 def test_through_fg(flowg, name):
     stored, logits = flowg.scratch / "model.fg", flowg.scratch / "logits.npy"
-    flowg("compile", ORACLES / f"{name}.gguf", "--emit", "fg", "-o", stored)
-    tokens = (ORACLES / f"{name}.tokens").read_text().strip()
+    flowg("compile", file(name, "gguf"), "--emit", "fg", "-o", stored)
+    tokens = file(name, "tokens").read_text().strip()
     flowg("run", stored, "--device", "cpu", "--tokens", tokens, "--logits", logits, "--batch", "13")
     assert_near(np.load(logits), name)
 
@@ -48,7 +60,7 @@ def pairs():
     return [
         pytest.param(consumer, name, id=f"{consumer.__name__}-{name}")
         for consumer, globs in SAMPLES.items()
-        for name in TOLERANCES
+        for name in MODELS
         if ALL or any(fnmatchcase(name, glob) for glob in globs)
     ]
 
@@ -56,8 +68,8 @@ def pairs():
 @pytest.mark.parametrize(("consumer", "name"), pairs(), indirect=["consumer"], scope="module")
 def test_through_an_emitter(consumer, name):
     """In two runs, of which the second goes on from the state of the first."""
-    tokens = np.array((ORACLES / f"{name}.tokens").read_text().split(","), np.int32)
-    logits = np.load(ORACLES / f"{name}.logits.npy")
+    tokens = np.array(file(name, "tokens").read_text().split(","), np.int32)
+    logits = np.load(file(name, "logits.npy"))
 
     def run(positions):
         count = len(positions)
@@ -66,5 +78,5 @@ def test_through_an_emitter(consumer, name):
         return Run(feed, {"T": count, "O": count, "S": 1, "C": 64}, [logits[positions]])
 
     runs = [run(part) for part in np.array_split(np.arange(len(tokens), dtype=np.int32), 2)]
-    results = consumer.results(Case(ORACLES / f"{name}.gguf", runs, stateful=True))
+    results = consumer.results(Case(file(name, "gguf"), runs, stateful=True))
     assert_near(np.concatenate([outputs[0] for outputs in results]), name)
