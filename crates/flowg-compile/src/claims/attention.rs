@@ -126,7 +126,7 @@ pub(crate) struct AttentionTiles {
 
 impl AttentionTiles {
     /// `work` is the tokens of all heads together.
-    pub(crate) fn choose([width, value_width]: [u32; 2], work: u32, target: &Target) -> Option<Self> {
+    pub(crate) fn choose([width, value_width]: [u32; 2], work: u32, is_cached: bool, target: &Target) -> Option<Self> {
         let sides @ [m, n, k] = target.matrix?;
 
         let suits = sides.iter().all(|side| [8, 16].contains(side))
@@ -149,9 +149,11 @@ impl AttentionTiles {
         // Too few workgroups to fill the device wait for their loads, so smaller ones take longer steps.
         let is_small = work.div_ceil(usual.tokens()) <= target.compute_units / 2 && width <= 4 * n && n == 16;
         let is_open = target.has_open_tiles();
+        // Without a cache, a narrow head gains more from the workgroups that fewer registers make room for.
+        let takes_long_steps = width <= 128 && (is_cached || width > 64);
         let subgroups = target.tuned("tile_attention.subgroups", if is_small { 2 } else { usual.subgroups });
-        let block =
-            target.tuned("tile_attention.block", if is_small || is_open && width <= 128 { 4 * n } else { usual.block });
+        let block = target
+            .tuned("tile_attention.block", if is_small || is_open && takes_long_steps { 4 * n } else { usual.block });
         let tuned = Self { subgroups, block, strip: if is_open { usual.strip } else { block }, ..usual };
         Some(if fits(&tuned) { tuned } else { usual })
     }

@@ -204,7 +204,7 @@ impl Template {
     fn attention(tokens: &Dim, widths: [&Dim; 2], precision: Precision, target: &Target) -> Self {
         let tiles = precision == Precision::Reduced
             && !few(tokens)
-            && AttentionTiles::choose(widths.map(known), u32::MAX, target).is_some();
+            && AttentionTiles::choose(widths.map(known), u32::MAX, false, target).is_some();
         if tiles { Self::TileAttention } else { Self::Attention }
     }
 

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use flowg_ir::{Combiner, Dim, FunctionGraph, Node, Op, Rope, Value};
 
 pub(crate) use bounds::fit_halves;
-pub(crate) use compact::{Storage, storage_of_values};
+pub(crate) use compact::{Order, Storage, passes_rounding, storage_of_values};
 pub(crate) use signature::{Form, Signature, Survey};
 
 use crate::Target;
@@ -29,7 +29,7 @@ const MAX_NODES: usize = 48;
 /// The longest row that one workgroup passes over several times, however few rows there are.
 const LONGEST_ROW: i64 = 1 << 16;
 /// The most branches in a group.
-const MAX_BRANCHES: usize = 4;
+pub(crate) const MAX_BRANCHES: usize = 4;
 
 /// One dispatch. Nodes are named by their positions in the function.
 #[derive(Clone, Debug)]

@@ -6,7 +6,8 @@ use foldhash::HashMap;
 
 use super::index::{Forms, IntoIndex};
 use super::{
-    Access, Atomic, Builtin, Elem, Expr, GroupMatMul, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty, Val, prune,
+    Access, Atomic, Builtin, Elem, Expr, GroupMatMul, GroupOperands, Id, Index, Kernel, Memory, Scope, Stmt, Tile, Ty,
+    Val, prune,
 };
 
 /// A kernel being written. Handles borrow it, so that arithmetic on them reads as arithmetic.
@@ -90,6 +91,12 @@ impl Builder {
 
     pub(crate) fn u32(&self, value: u32) -> Val<'_> {
         self.constant(Ty::U32, value)
+    }
+
+    /// A word that an assembler cannot know. An instruction has room for one constant, so a mask and this fit in one.
+    pub(crate) fn in_register(&self, value: u32) -> Val<'_> {
+        // No launch has that many workgroups.
+        (self.builtin(Builtin::Thread) ^ self.builtin(Builtin::Group(0))).ne(0x7FFF_FFFF).select(self.u32(value), 0)
     }
 
     pub(crate) fn f32(&self, value: f32) -> Val<'_> {
@@ -395,19 +402,26 @@ impl<'k> Shared<'k> {
         self.k.fresh(ty, Expr::LoadTile(self.tile(index, stride, true)))
     }
 
-    /// See [`GroupMatMul`].
-    pub(crate) fn start_matmul(
-        self,
-        sums: &[Var<'k>],
-        operands: [Index<'k>; 2],
-        [stride, pitch]: [u32; 2],
-        depth: u32,
-    ) {
-        let (sums, operands) = (sums.iter().map(|sum| sum.number).collect(), operands.map(|start| start.val().id));
-        self.k.push(Stmt::StartMatMul(GroupMatMul { sums, shared: self.number, operands, stride, pitch, depth }));
+    /// See [`GroupOperands::Staged`].
+    pub(crate) fn start_matmul(self, sums: &[Var<'k>], starts: [Index<'k>; 2], [stride, pitch]: [u32; 2], depth: u32) {
+        self.start(sums, GroupOperands::Staged { starts: starts.map(|start| start.val().id), stride, pitch, depth });
+    }
+
+    /// See [`GroupOperands::Held`].
+    pub(crate) fn start_matmul_of_tiles(self, sums: &[Var<'k>], a: &[Val<'k>], b: Index<'k>) {
+        self.start(sums, GroupOperands::Held { a: a.iter().map(|tile| tile.id).collect(), b: b.val().id });
+    }
+
+    fn start(self, sums: &[Var<'k>], operands: GroupOperands) {
+        let sums = sums.iter().map(|sum| sum.number).collect();
+        self.k.push(Stmt::StartMatMul(GroupMatMul { sums, shared: self.number, operands }));
     }
 
     pub(crate) fn set_rows(self, index: Index<'k>, stride: u32, tile: Val<'k>) {
         self.k.push(Stmt::StoreTile(self.tile(index, stride, false), tile.id));
+    }
+
+    pub(crate) fn set_columns(self, index: Index<'k>, stride: u32, tile: Val<'k>) {
+        self.k.push(Stmt::StoreTile(self.tile(index, stride, true), tile.id));
     }
 }

@@ -1,6 +1,6 @@
 //! Copies to workgroup memory that pass no register.
 
-use super::{AsyncCopy, Builder, Expr, Id, Index, Memory, Shared, Stmt, Ty, Val};
+use super::{AsyncCopy, Builder, Elem, Expr, Id, Index, Memory, Shared, Stmt, Ty, Val};
 
 impl<'k> Val<'k> {
     /// The buffer and the index that these words are loaded from, and the condition without which they are zero.
@@ -41,10 +41,21 @@ impl<'k> Val<'k> {
 }
 
 impl<'k> Shared<'k> {
+    /// The `index`-th run of one, two or four words of an array of vectors, which copies fill best.
+    pub(crate) fn words(self, words: u32, index: Index<'k>) -> Val<'k> {
+        self.k.fresh(Ty::Vector(Elem::U32, words), Expr::Load(Memory::Shared(self.number), index.val().id))
+    }
+
     /// Sets an element by the time that [`Builder::await_copies`] has waited for its batch.
     pub(crate) fn start_copy(self, index: Index<'k>, words: Val<'k>) {
+        self.start_copy_if(self.k.constant(Ty::BOOL, 1), index, words);
+    }
+
+    /// The same without a branch for words that may not be needed. Unless they are, they are not read, and it
+    /// may get any.
+    pub(crate) fn start_copy_if(self, is_needed: Val<'k>, index: Index<'k>, words: Val<'k>) {
         let Some((buffer, from, condition)) = words.source() else { return self.set(index, words) };
-        let (shared, to, condition) = (self.number, index.val().id, condition.id);
+        let (shared, to, condition) = (self.number, index.val().id, (condition & is_needed).id);
         self.k.push(Stmt::StartCopy(AsyncCopy { shared, to, buffer, from, condition }));
     }
 }

@@ -173,7 +173,7 @@ impl Ty {
 pub enum Memory {
     /// A buffer argument, accessed as one, two or four words, or as a [`Ty::LONG`].
     Buffer(usize),
-    /// A workgroup array.
+    /// A workgroup array. Where copies are asynchronous, one of four words may also be loaded as one or two.
     Shared(usize),
     /// A constant array.
     Table(usize),
@@ -274,26 +274,43 @@ pub struct Tile {
 /// The rows of a [`GroupMatMul`]: those of four subgroups' tiles.
 pub const GROUP_ROWS: u32 = 64;
 
-/// `sums += a × bᵀ` by four neighbouring subgroups, on f16 operands in a workgroup array of vectors of eight.
-///
-/// The operands lie in blocks of 64 elements of the depth. In each, line `i` of `a` has its `j`-th vector at
-/// `8i + (j ^ i % 8)`, which spreads both lines and vectors over the banks, and line `i` of `b` at `i + j × pitch`. Both
-/// keep together what lies together in a buffer, as copies need. Each subgroup gets the next 16 of `a`'s lines, and a tile
-/// for every 16 of `b`'s.
+/// `sums += a × bᵀ` by four neighbouring subgroups, on operands of f16. Each subgroup has 16 of `a`'s lines, and a tile of
+/// sums for every 16 of `b`'s.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GroupMatMul {
     /// The variables of the tiles.
     pub sums: Vec<usize>,
-    /// The array, which is the kernel's first.
+    /// The workgroup array of vectors of eight in which operands lie. It is the kernel's first.
     pub shared: usize,
-    /// Where `a` and `b` start: a multiple of 64, and one of 8.
-    pub operands: [Id; 2],
-    /// From one block to the next.
-    pub stride: u32,
-    /// From one vector of a line of `b` to the next.
-    pub pitch: u32,
-    /// The elements in a line: a multiple of 64.
-    pub depth: u32,
+    /// Where they are.
+    pub operands: GroupOperands,
+}
+
+/// The operands of a [`GroupMatMul`].
+///
+/// In the array they lie in blocks of 64 elements of the depth. In a *swizzled* block, which starts at a multiple of 64,
+/// line `i` has its `j`-th vector at `8i + (j ^ i % 8)`. That spreads both lines and vectors over the banks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GroupOperands {
+    /// `a` is swizzled, and line `i` of `b` has its `j`-th vector at `i + j × pitch`. Both keep together what lies
+    /// together in a buffer, as copies need.
+    Staged {
+        /// Where `a` and `b` start; the latter at a multiple of 8.
+        starts: [Id; 2],
+        /// From one block to the next.
+        stride: u32,
+        /// From one vector of a line of `b` to the next.
+        pitch: u32,
+        /// The elements in a line: a multiple of 64.
+        depth: u32,
+    },
+    /// One block, of which `a` is in registers.
+    Held {
+        /// This subgroup's four tiles.
+        a: Vec<Id>,
+        /// Where `b` starts, which is swizzled.
+        b: Id,
+    },
 }
 
 /// One, two or four words on their way from a buffer to a workgroup array.

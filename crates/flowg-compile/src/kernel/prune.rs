@@ -1,6 +1,6 @@
 //! Removes values that nothing uses, so that templates may compute freely.
 
-use super::{Atomic, Expr, Id, Kernel, Stmt};
+use super::{Atomic, Expr, GroupOperands, Id, Kernel, Stmt};
 
 pub(super) fn prune(kernel: &mut Kernel) {
     let mut used = vec![false; kernel.types.len()];
@@ -31,7 +31,10 @@ fn sweep(block: &mut Vec<Stmt>, used: &mut [bool]) {
                 sweep(head, used);
                 vec![]
             }
-            Stmt::StartMatMul(matmul) => matmul.operands.into(),
+            Stmt::StartMatMul(matmul) => match &matmul.operands {
+                GroupOperands::Staged { starts, .. } => starts.to_vec(),
+                GroupOperands::Held { a, b } => [&a[..], &[*b]].concat(),
+            },
             Stmt::StartCopy(copy) => vec![copy.to, copy.from, copy.condition],
             Stmt::Barrier(_) | Stmt::AwaitMatMuls(_) | Stmt::AwaitCopies(_) => vec![],
         };

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use super::{AsyncCopy, Atomic, Builtin, Elem, Expr, GroupMatMul, Id, Kernel, Memory, Stmt, Tile, Ty};
+use super::{AsyncCopy, Atomic, Builtin, Elem, Expr, GroupMatMul, GroupOperands, Id, Kernel, Memory, Stmt, Tile, Ty};
 
 fn lower(name: impl fmt::Debug) -> String {
     let mut text = String::new();
@@ -89,10 +89,19 @@ impl Printer<'_, '_> {
                 self.line(&format!("{memory}[{}] = {}", self.name(index), self.name(value)))
             }
             Stmt::StoreTile(tile, value) => self.line(&format!("{} = {}", self.tile(tile), self.name(value))),
-            Stmt::StartMatMul(GroupMatMul { ref sums, shared, operands, stride, pitch, depth }) => {
-                let [a, b] = operands.map(|start| format!("shared{shared}[{}]", self.name(start)));
+            Stmt::StartMatMul(GroupMatMul { ref sums, shared, ref operands }) => {
+                let staged = |start| format!("shared{shared}[{}]", self.name(start));
+                let operands = match *operands {
+                    GroupOperands::Staged { starts: [a, b], stride, pitch, depth } => {
+                        format!("{}, {}, stride {stride}, pitch {pitch}, depth {depth}", staged(a), staged(b))
+                    }
+                    GroupOperands::Held { ref a, b } => {
+                        let tiles: Vec<_> = a.iter().map(|&tile| self.name(tile).to_string()).collect();
+                        format!("[{}], {}", tiles.join(", "), staged(b))
+                    }
+                };
                 let sums = sums.iter().map(|sum| format!("var{sum}")).collect::<Vec<_>>().join(", ");
-                self.line(&format!("start {sums} += matmul({a}, {b}, stride {stride}, pitch {pitch}, depth {depth})"))
+                self.line(&format!("start {sums} += matmul({operands})"))
             }
             Stmt::AwaitMatMuls(pending) => self.line(&format!("await all matmuls but {pending}")),
             Stmt::StartCopy(AsyncCopy { shared, to, buffer, from, condition }) => {

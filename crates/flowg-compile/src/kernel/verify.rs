@@ -1,6 +1,6 @@
 //! The rules of the Kernel IR, which printers rely on.
 
-use super::{Atomic, Binary, Builtin, Elem, Expr, Id, Kernel, Memory, Role, Stmt, Tile, Ty, Unary};
+use super::{Atomic, Binary, Builtin, Elem, Expr, GroupOperands, Id, Kernel, Memory, Role, Stmt, Tile, Ty, Unary};
 
 /// A rule of the Kernel IR that a kernel breaks.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -85,13 +85,14 @@ impl Verifier<'_> {
             Stmt::Store(memory, index, value) => self.access(memory, index, self.ty(value)?, true),
             Stmt::StoreTile(tile, value) => self.tile(tile, self.ty(value)?),
             Stmt::StartMatMul(ref matmul) => {
-                matmul
-                    .operands
-                    .iter()
-                    .try_for_each(|&start| self.access(Memory::Shared(matmul.shared), start, Ty::U32X4, false))?;
+                let is_left = |&tile: &Id| self.ty(tile) == Ok(Ty::Matrix(Role::A, 16, 16));
+                let (starts, has_blocks) = match &matmul.operands {
+                    GroupOperands::Staged { starts, depth, .. } => (&starts[..], depth.is_multiple_of(64)),
+                    GroupOperands::Held { a, b } => (std::slice::from_ref(b), a.len() == 4 && a.iter().all(is_left)),
+                };
+                starts.iter().try_for_each(|&at| self.access(Memory::Shared(matmul.shared), at, Ty::U32X4, false))?;
                 let is_tile = |&sum: &usize| self.variable(sum) == Ok(Ty::Matrix(Role::Sum, 16, 16));
-                let suits =
-                    (1..=16).contains(&matmul.sums.len()) && matmul.depth.is_multiple_of(64) && matmul.shared == 0;
+                let suits = (1..=16).contains(&matmul.sums.len()) && has_blocks && matmul.shared == 0;
                 require(suits && matmul.sums.iter().all(is_tile), "it is no matmul of whole tiles")
             }
             Stmt::StartCopy(copy) => {
@@ -112,7 +113,11 @@ impl Verifier<'_> {
                 require(!writes || !access.is_read_only(), "the buffer is only to be read")?;
                 matches!(ty, Ty::Vector(Elem::U32, 1 | 2 | 4) | Ty::LONG)
             }
-            Memory::Shared(array) => self.kernel.shared.get(array).ok_or("there is no such array")?.0 == ty,
+            Memory::Shared(array) => {
+                let held = self.kernel.shared.get(array).ok_or("there is no such array")?.0;
+                let is_part = !writes && held == Ty::U32X4 && matches!(ty, Ty::Vector(Elem::U32, 1 | 2));
+                held == ty || is_part && self.kernel.any(|stmt| matches!(stmt, Stmt::StartCopy(_)))
+            }
             Memory::Table(table) => table < self.kernel.tables.len() && ty == Ty::F32 && !writes,
         };
         require(suits, "the array does not hold that type")

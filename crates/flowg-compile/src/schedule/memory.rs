@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use flowg_ir::passes::{Exposed, expose_effects};
-use flowg_ir::{Dim, FunctionGraph, Module, Op, State, StateId, Type, Value};
+use flowg_ir::{DType, Dim, FunctionGraph, Module, Op, State, StateId, Type, Value};
 
 use super::conditions::{conditions, of_any_device};
 use super::flatten::{Flow, flatten, has_control};
@@ -105,7 +105,7 @@ impl<'a> Planner<'a> {
     }
 
     /// By [`Value::index`], the place of each stored value.
-    fn places(&mut self, graph: &FunctionGraph, stored: &[bool]) -> Vec<Option<Place>> {
+    fn places(&mut self, graph: &FunctionGraph, stored: &[bool], storage: &[Storage]) -> Vec<Option<Place>> {
         let mut places = vec![None; graph.value_count()];
         graph.inputs().iter().for_each(|&(_, input)| places[input.index()] = Some(self.working(graph.ty(input))));
         for node in graph.nodes().iter().filter(|node| stored[result_of(node).index()]) {
@@ -115,6 +115,9 @@ impl<'a> Planner<'a> {
                     Op::Constant(_) | Op::State(_) => Some(self.named(node.op())),
                     Op::Map { targets, .. } if number < *targets => places[node.operands()[number].index()],
                     _ if node.updates_state() => places[node.operands()[0].index()],
+                    _ if let Storage::Twice(_) = storage[result.index()] => {
+                        Some(self.working(&Type::new(DType::F16, [graph.ty(result).elements() * 3])))
+                    }
                     _ => Some(self.working(graph.ty(result))),
                 };
             }
@@ -127,11 +130,12 @@ impl<'a> Planner<'a> {
         &mut self,
         graph: &FunctionGraph,
         fit_halves: &[bool],
+        storage: &[Storage],
         first: usize,
     ) -> Result<(Vec<Task>, Vec<Option<Place>>), Error> {
         let (mut groups, stored) = fuse(graph, self.target);
         groups.retain(|group| !writes_nothing(graph, group));
-        let places = self.places(graph, &stored);
+        let places = self.places(graph, &stored, storage);
         let place = |value: &Value| places[value.index()].expect("groups read and write stored values");
         let (mut tasks, mut accesses) = (Vec::new(), Vec::<(Vec<_>, Vec<_>)>::new());
         for mut group in groups {
@@ -191,7 +195,8 @@ impl<'a> Planner<'a> {
         for (number, (graph, exit)) in given.iter().enumerate() {
             let simplified = passes.run_on(&mut self.schedule.module, graph)?;
             let fit_halves = fit_halves(&self.schedule.module, &simplified, self.target);
-            let (tasks, block_places) = self.tasks(&simplified, &fit_halves, starts[number])?;
+            let storage = storage_of_values(&self.schedule.module, &simplified, &fit_halves, self.target);
+            let (tasks, block_places) = self.tasks(&simplified, &fit_halves, &storage, starts[number])?;
             let end = tasks.last().map_or(starts[number], |task| task.level + 1);
             if let Exit::Branch { flag: slot, .. } | Exit::Measure { count: slot, .. } = *exit {
                 let place = self.slot(slot);
@@ -199,7 +204,7 @@ impl<'a> Planner<'a> {
             }
             let required = conditions([*graph, &simplified], of_any_device)?;
             routine.blocks.push(Block {
-                storage: storage_of_values(&simplified, &fit_halves, self.target),
+                storage,
                 graph: simplified,
                 buffers: vec![],
                 tasks,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Block, Exit, Routine, Schedule, Task};
-use crate::fuse::Storage;
+use crate::fuse::{Order, Storage};
 use crate::plan::{write_buffers, write_ports};
 
 impl fmt::Display for Schedule {
@@ -41,10 +41,12 @@ fn write_task(f: &mut fmt::Formatter<'_>, block: &Block, task: &Task) -> fmt::Re
         let name = |value: &flowg_ir::Value| {
             let form = match block.storage[value.index()] {
                 Storage::Plain => "",
-                Storage::Compact => " compact",
-                Storage::Halves => " halves",
+                Storage::Twice(_) => " twice",
+                Storage::Compact(_) => " compact",
+                Storage::Halves(_) => " halves",
             };
-            Some(format!("b{}{form}", block.buffers[value.index()]?))
+            let order = if block.storage[value.index()].order() == Order::Interleaved { " interleaved" } else { "" };
+            Some(format!("b{}{form}{order}", block.buffers[value.index()]?))
         };
         values.iter().filter_map(name).collect::<Vec<_>>().join(", ")
     };

@@ -2,12 +2,27 @@
 
 use flowg_ir::DType;
 
+use crate::fuse::Order;
 use crate::kernel::{Builder, Index, Ty, Val, View};
+use crate::weights::{SPAN, UNIT};
 
 /// The least magnitude that rounds to infinity as an f16.
 const OVERFLOW: f32 = 65_520.0;
 /// The bits of an f32's mantissa that the second plane drops. It keeps nine, and all of the exponent but its first bit.
 const DROPPED: u32 = 14;
+
+impl Order {
+    /// Where the element of this number lies.
+    pub(super) fn place(self, element: Index<'_>) -> Index<'_> {
+        if self == Self::Natural {
+            return element;
+        }
+        let (span, within) = element.div_rem(SPAN);
+        let (unit, within) = within.div_rem(UNIT);
+        let (pair, half) = within.div_rem(2);
+        span * SPAN + pair * 8 + unit * 2 + half
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Compact<'k> {
@@ -24,14 +39,9 @@ impl<'k> Compact<'k> {
         Self { halves, large, offset: elements.div_ceil(8) * 8 }
     }
 
-    /// An element as an f16, which is infinite if it is too large.
-    pub(super) fn rounded(self, index: Index<'k>) -> Val<'k> {
-        self.halves.get(index)
-    }
-
     /// An element, however large.
     pub(super) fn get(self, index: Index<'k>) -> Val<'k> {
-        let half = self.rounded(index);
+        let half = self.halves.get(index);
         let large = half.bits(Ty::U32) & 0xC000_0000 | self.large.get(self.offset + index) << DROPPED;
         (half.bits(Ty::U32) << 1).eq(f32::INFINITY.to_bits() << 1).select(large.bits(Ty::F32), half)
     }

@@ -11,7 +11,7 @@ use super::packed::{LEVEL_PAIRS, Levels, Packed};
 use super::{known, run_length, scalar};
 use crate::Target;
 use crate::claims::result_of;
-use crate::fuse::{Branch, Group, Sink, Storage};
+use crate::fuse::{Branch, Group, Order, Sink, Storage, passes_rounding};
 use crate::kernel::{Builder, Elem, Index, Scope, Shared, Ty, Val, View};
 use crate::weights::{Book, Layout};
 
@@ -233,13 +233,58 @@ impl<'k> Fused<'k> {
                 Packed { k: self.k, layout, buffer, levels: None, book: None }
                     .element(self.flatten(self.shape(value), row), column)
             }
-            Some(leaf) if leaf.storage == Storage::Compact => {
-                let (planes, position) = (self.compact(leaf, value), self.flatten(self.shape(value), at));
-                if self.is_rounding.get() { planes.rounded(position) } else { planes.get(position) }
+            Some(leaf) => self.read(leaf, value, self.flatten(self.shape(value), at)),
+            None => {
+                let node = self.graph.producer(value).expect("inputs lie in buffers");
+                let was_rounding =
+                    self.is_rounding.replace(self.is_rounding.get() && passes_rounding(self.graph, node));
+                let element = self.compute(node, at);
+                self.is_rounding.set(was_rounding);
+                element
             }
-            Some(leaf) => self.view(leaf, value).get(self.flatten(self.shape(value), at)),
-            None => self.compute(self.graph.producer(value).expect("inputs lie in buffers"), at),
         })
+    }
+
+    /// The element at a position of a stored value.
+    fn read(&self, leaf: &Leaf<'k>, value: Value, position: Index<'k>) -> Val<'k> {
+        match (leaf.storage, self.is_rounding.get()) {
+            (Storage::Plain, _) | (Storage::Twice(_), false) => self.view(leaf, value).get(position),
+            (Storage::Compact(order), false) => self.compact(leaf, value).get(order.place(position)),
+            _ => View::new(self.k, leaf.buffer, DType::F16).get(self.among_halves(leaf, value, position)),
+        }
+    }
+
+    /// Writes elements of a stored value, each at its position.
+    fn write(&self, value: Value, elements: &[(Index<'k>, Val<'k>)]) {
+        let leaf = &self.writes[&value];
+        let moved = || Vec::from_iter(elements.iter().map(|&(at, x)| (self.among_halves(leaf, value, at), x)));
+        if let Storage::Plain | Storage::Twice(_) = leaf.storage {
+            self.view(leaf, value).set(elements);
+        }
+        match leaf.storage {
+            Storage::Plain => {}
+            Storage::Compact(_) => self.compact(leaf, value).set(&moved()),
+            Storage::Twice(_) | Storage::Halves(_) => View::new(self.k, leaf.buffer, DType::F16).set(&moved()),
+        }
+    }
+
+    /// Where the f16 of an element lies in its buffer.
+    fn among_halves(&self, leaf: &Leaf<'k>, value: Value, position: Index<'k>) -> Index<'k> {
+        let place = leaf.storage.order().place(position);
+        if let Storage::Twice(_) = leaf.storage {
+            place + self.dim(&self.graph.ty(value).elements()) * 2
+        } else {
+            place
+        }
+    }
+
+    /// The order of the halves of a value, or of the one that it is a reshape of.
+    pub(super) fn order(&self, value: Value) -> Order {
+        match (self.reads.get(&value), self.graph.producer(value)) {
+            (Some(leaf), _) => leaf.storage.order(),
+            (_, Some(node)) if matches!(node.op(), Op::Reshape(_)) => self.order(node.operands()[0]),
+            _ => Order::Natural,
+        }
     }
 
     /// What `read` gives, for a caller that rounds it to f16. An element that is too large for that may be infinite.
@@ -291,8 +336,7 @@ impl<'k> Fused<'k> {
     }
 
     fn view(&self, leaf: &Leaf<'k>, value: Value) -> View<'k> {
-        let dtype = if leaf.storage == Storage::Halves { DType::F16 } else { self.graph.ty(value).dtype() };
-        View::new(self.k, leaf.buffer, dtype)
+        View::new(self.k, leaf.buffer, self.graph.ty(value).dtype())
     }
 
     /// The buffer of a value that the group writes.
@@ -478,10 +522,7 @@ impl<'k> Fused<'k> {
                 let (positions, values): (Vec<_>, _) =
                     places.iter().map(|at| (self.flatten(shape, at), self.at(source, at))).unzip();
                 let elements: Vec<_> = positions.into_iter().zip(self.k.together(values)).collect();
-                match &self.writes[&destination] {
-                    leaf if leaf.storage == Storage::Compact => self.compact(leaf, destination).set(&elements),
-                    _ => view.set(&elements),
-                }
+                self.write(destination, &elements);
             }
             Sink::Scatter(_, Combiner::Replace) => self.scatter(sink, &places, |updates| view.set(updates)),
             _ => self.scatter(sink, &places, |updates| updates.iter().for_each(|&(i, new)| self.combine(sink, i, new))),

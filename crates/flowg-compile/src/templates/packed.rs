@@ -157,17 +157,23 @@ impl<'k> Unit<'k> {
         vector.or_else(|| self.matrix.levels.map(|table| self.levels(quad, table)))
     }
 
+    /// `onto` with the bits of a quad's codes from its byte `first` on. Each starts at one of the ones of `places`.
+    fn gathered(&self, quad: u32, first: u32, places: u32, mut onto: Val<'k>) -> Val<'k> {
+        let mut words = &self.words[..];
+        for slice in &self.coded().slices {
+            let (word, from) = (words[(quad * slice.width / 8) as usize], quad * slice.width % 8 + 8 * first);
+            let to = slice.low + places.trailing_zeros();
+            let moved = if from >= to { word >> (from - to) } else { word << (to - from) };
+            onto = onto | moved & ((((1 << slice.width) - 1) << slice.low) * places);
+            words = &words[slice.width as usize..];
+        }
+        onto
+    }
+
     /// The codes of a quad from its byte `first` on, in the bytes of a word that have a 1 in `bytes`.
     /// Signed codes come with their sign bit flipped, which makes them unsigned.
     fn codes(&self, quad: u32, first: u32, bytes: u32) -> Val<'k> {
-        let (coded, mut words) = (self.coded(), &self.words[..]);
-        let mut codes = self.matrix.k.u32(0);
-        for slice in &coded.slices {
-            let (word, from) = (words[(quad * slice.width / 8) as usize], quad * slice.width % 8 + 8 * first);
-            let moved = if from >= slice.low { word >> (from - slice.low) } else { word << (slice.low - from) };
-            codes = codes | moved & ((((1 << slice.width) - 1) << slice.low) * bytes);
-            words = &words[slice.width as usize..];
-        }
+        let (coded, codes) = (self.coded(), self.gathered(quad, first, bytes, self.matrix.k.u32(0)));
         let code = coded.codec.code();
         let codes = coded.progression().map_or(codes, |(step, _)| codes * step);
         if matches!(code.kind(), FieldKind::Signed) { codes ^ bytes << (code.width() - 1) } else { codes }
@@ -274,15 +280,16 @@ impl<'k> Unit<'k> {
         let both = |value: Val<'k>| value.pack_halves(value).bits(Ty::F16X2);
         let Affine { zero, scale, offset } = self.affine(pair / 8);
         // Small integers in the mantissas of two halves of 2¹⁰.
-        let floats = |codes: Val<'k>| (codes | 0x6400_6400).bits(Ty::F16X2);
-        let is_high_nibble = spares_shifts
-            && self.coded().codec.code().width() == 4
-            && matches!(self.coded().codec.code().kind(), FieldKind::Unsigned { zero: 0..=16 })
-            && pair / 2 % 2 == 1;
+        let exponents = self.matrix.k.in_register(0x6400_6400);
+        let floats = |codes: Val<'k>| (codes | exponents).bits(Ty::F16X2);
+        let gathered = |places: u32| self.gathered(pair / 2, pair % 2, places, exponents).bits(Ty::F16X2);
+        let code = self.coded().codec.code();
+        let is_plain = matches!(code.kind(), FieldKind::Unsigned { .. });
+        let is_high_nibble = spares_shifts && (4..=6).contains(&code.width()) && zero <= 64.0 && pair / 2 % 2 == 1;
         let codes = match self.looked_up(pair / 2) {
             Some(bytes) => floats(bytes >> (8 * (pair % 2)) & 0x00FF_00FF ^ 0x0080_0080) - (1152.0 + zero),
-            None if is_high_nibble => floats(self.words[pair as usize / 4] >> (8 * (pair % 2)) & 0x00F0_00F0)
-                .mul_add(1.0 / 16.0, -(64.0 + zero)),
+            None if is_plain && is_high_nibble => gathered(0x0010_0010).mul_add(1.0 / 16.0, -(64.0 + zero)),
+            None if is_plain => gathered(0x0001_0001) - (1024.0 + zero),
             None => floats(self.codes(pair / 2, pair % 2, 0x0001_0001)) - (1024.0 + zero),
         };
         offset.map_or_else(|| codes * both(scale), |offset| codes.mul_add(both(scale), both(offset))).bits(Ty::U32)

@@ -20,6 +20,8 @@ use super::{Book, Lookup, Vectors};
 
 /// Elements in a unit.
 pub(crate) const UNIT: u32 = 32;
+/// Elements in four units: one for each of the lanes that share a row of a matrix tile.
+pub(crate) const SPAN: u32 = 4 * UNIT;
 /// Rows in a tile.
 pub(crate) const TILE: u32 = 16;
 

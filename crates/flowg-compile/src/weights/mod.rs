@@ -6,7 +6,7 @@ mod repack;
 mod vectors;
 
 pub use contents::Contents;
-pub(crate) use layout::{Coded, Format, Layout, Plane, QUAD_ORDER, TILE, UNIT};
+pub(crate) use layout::{Coded, Format, Layout, Plane, QUAD_ORDER, SPAN, TILE, UNIT};
 pub(crate) use vectors::{Book, Lookup, Nibbles};
 pub use vectors::{Vectors, distinct};
 

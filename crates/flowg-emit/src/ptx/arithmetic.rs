@@ -68,7 +68,7 @@ impl Writer<'_> {
             Unary::Neg => format!("neg.{signed}"),
             Unary::Abs => format!("abs.{signed}"),
             Unary::Not => format!("not.{}", a.0.name()),
-            Unary::Exp2 => "ex2.approx.f32".into(),
+            Unary::Exp2 => "ex2.approx.ftz.f32".into(),
             Unary::Exp => return self.exp(a, 1.0),
             Unary::Log => {
                 let log2 = self.word("lg2.approx.f32", &[&a]);
@@ -78,7 +78,7 @@ impl Writer<'_> {
             Unary::Tanh => {
                 let power = self.exp(a, 2.0);
                 let sum = self.word("add.f32", &[&power, &float(1.0)]);
-                let inverse = self.word("rcp.approx.f32", &[&sum]);
+                let inverse = self.word("rcp.approx.ftz.f32", &[&sum]);
                 return self.word("fma.rn.f32", &[&inverse, &float(-2.0), &float(1.0)]);
             }
             Unary::Sqrt if from == Elem::F64 => "sqrt.rn.f64".into(),
@@ -100,7 +100,7 @@ impl Writer<'_> {
     /// `exp(factor × a)`.
     fn exp(&mut self, a: Register, factor: f32) -> Register {
         let exponent = self.word("mul.f32", &[&a, &float(factor * LOG2_E)]);
-        self.word("ex2.approx.f32", &[&exponent])
+        self.word("ex2.approx.ftz.f32", &[&exponent])
     }
 
     pub(super) fn binary(&mut self, op: Binary, a: Id, b: Id) -> Vec<Register> {

@@ -2,7 +2,7 @@
 //!
 //! Both keep sums alike. Of each eight columns, a lane has two neighbours in row `lane / 4` and two more eight rows down.
 
-use flowg_compile::kernel::{Builtin, GroupMatMul, Id, Memory, Role, Tile, Ty};
+use flowg_compile::kernel::{Builtin, GroupMatMul, GroupOperands, Id, Memory, Role, Tile, Ty};
 
 use super::writer::{Class, Register, Writer, list};
 
@@ -24,13 +24,25 @@ impl Writer<'_> {
 
     /// The place of each pair of a lane's sums.
     fn sum_places(&mut self, tile: Tile) -> [String; 4] {
-        assert!(!tile.column_major, "sums lie row by row");
+        assert!(!tile.column_major, "sums are loaded row by row");
         let row = tile.stride * VECTOR_BYTES;
         let address = self.lane_address(tile, &[([2, 3], row), ([0, 2], 8)]);
         [0, 8 * row, 32, 8 * row + 32].map(|offset| format!("[{address}+{offset}]"))
     }
 
+    fn store_columns(&mut self, tile: Tile, value: Id) {
+        let column = tile.stride * VECTOR_BYTES;
+        let address = self.lane_address(tile, &[([2, 3], 4), ([0, 2], 2 * column)]);
+        for (sum, i) in self.value(value).into_iter().zip(0u32..) {
+            let offset = (i / 4 * 8 + i % 2) * column + i / 2 % 2 * 32;
+            self.line(format_args!("st.shared.b32 [{address}+{offset}], {sum}"));
+        }
+    }
+
     pub(super) fn store_tile(&mut self, tile: Tile, value: Id) {
+        if tile.column_major {
+            return self.store_columns(tile, value);
+        }
         for (place, pair) in self.sum_places(tile).iter().zip(self.value(value).chunks(2)) {
             self.line(format_args!("st.shared.v2.b32 {place}, {}", list(pair)));
         }
@@ -82,20 +94,33 @@ impl Writer<'_> {
         self.op(Class::Long, "mov.b64", &[&list(&[low, high])])
     }
 
+    /// The descriptors of a staged operand, for each 16 elements of its depth.
+    fn descriptors(&mut self, first: Register, depth: u32, stride: u32, pitch: Option<u32>) -> Vec<String> {
+        let offset = |step: u32| step / 4 * stride + step % 4 * 2 * pitch.unwrap_or(1);
+        (0..depth / 16).map(|step| self.op(Class::Long, "add.u64", &[&first, &offset(step)]).to_string()).collect()
+    }
+
     pub(super) fn start_matmul(&mut self, matmul: &GroupMatMul) {
         let sums: Vec<_> = matmul.sums.iter().flat_map(|&sum| self.variables[sum].clone()).collect();
         let opcode = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.f16.f16", 16 * matmul.sums.len());
-        let first = [(0, None), (1, Some(matmul.pitch))]
-            .map(|(i, pitch)| (self.descriptor(matmul, matmul.operands[i], pitch), pitch));
-        let adds = self.op(Class::Predicate, "mov.pred", &[&1]);
-        let at = |step: u32| {
-            let offset = |pitch: Option<u32>| step / 4 * matmul.stride + step % 4 * 2 * pitch.unwrap_or(1);
-            first.map(|(first, pitch)| self.op(Class::Long, "add.u64", &[&first, &offset(pitch)]))
+        // Only an operand in workgroup memory says whether it is transposed.
+        let (a, b, transposes) = match matmul.operands {
+            GroupOperands::Staged { starts, stride, pitch, depth } => {
+                let [a, b] = [(starts[0], None), (starts[1], Some(pitch))].map(|(start, pitch)| {
+                    let first = self.descriptor(matmul, start, pitch);
+                    self.descriptors(first, depth, stride, pitch)
+                });
+                (a, b, "0, 0")
+            }
+            GroupOperands::Held { ref a, b } => {
+                let first = self.descriptor(matmul, b, None);
+                (a.iter().map(|&tile| list(&self.value(tile))).collect(), self.descriptors(first, 64, 0, None), "0")
+            }
         };
-        let steps: Vec<_> = (0..matmul.depth / 16).map(at).collect();
+        let adds = self.op(Class::Predicate, "mov.pred", &[&1]);
         self.line("wgmma.fence.sync.aligned");
-        for [a, b] in steps {
-            self.line(format_args!("{opcode} {}, {a}, {b}, {adds}, 1, 1, 0, 0", list(&sums)));
+        for (a, b) in a.iter().zip(&b) {
+            self.line(format_args!("{opcode} {}, {a}, {b}, {adds}, 1, 1, {transposes}", list(&sums)));
         }
         self.line("wgmma.commit_group.sync.aligned");
     }

@@ -37,6 +37,44 @@ fn every_codec_multiplies() {
     }
 }
 
+/// A computed input is stored as its matmul takes it, which on Hopper is interleaved.
+#[test]
+#[ignore = "sized for a GPU"]
+fn every_codec_multiplies_a_computed_input() {
+    for (codec, rows) in codecs().zip([5, 40, 70, 23].into_iter().cycle()) {
+        check(&format!("computed input of {}", codec.name()), REDUCED, |c| {
+            let (x, weights) = (c.floats(&[rows, 2, 384]), c.encoded(&codec, [70, 768])?);
+            let x = c.b.silu(x)?;
+            let x = c.b.reshape(x, [rows, 768])?;
+            Ok(vec![c.b.matmul(x, weights, true, Precision::Reduced)?])
+        });
+    }
+}
+
+/// The matmul reads a copy in f16, in which a few elements overflow. The other reader must not.
+#[test]
+fn an_input_that_is_also_needed_whole_survives_an_overflow() {
+    for (encoding, large) in [("F16", 1.0), ("F16", 3e5), ("Q4_K", 1.0), ("Q4_K", 3e5)] {
+        check(&format!("twice {encoding} {large}"), REDUCED, |c| {
+            let factors = (0..).map(|i| if i % 4099 == 3 { large } else { 1.0 });
+            let (x, factors) = (c.floats(&[36, 1280]), c.given(DType::F32, &[36, 1280], factors));
+            let mut weights = || match encoding {
+                "F16" => c.dense(DType::F16, &[24, 1280]),
+                _ => c.encoded(&codec(encoding), [24, 1280]),
+            };
+            let (first, second) = (weights()?, weights()?);
+            let (scaled, offset) = (c.b.mul(x, factors)?, c.b.literal(0.25, DType::F32)?);
+            let shifted = c.b.add(scaled, offset)?;
+            let restored = c.b.sub(shifted, offset)?;
+            Ok(vec![
+                c.b.matmul(shifted, first, true, Precision::Reduced)?,
+                c.b.matmul(restored, second, true, Precision::Reduced)?,
+                restored,
+            ])
+        });
+    }
+}
+
 #[test]
 fn every_codec_stays_packed() -> flowg_ir::Result<()> {
     for codec in codecs() {
@@ -89,7 +127,9 @@ fn exact_products_round_nothing() {
 /// A gated feed-forward block, with its norm and residual.
 fn feed_forward(tokens: usize, [width, hidden]: [usize; 2], encodings: [&str; 3]) -> u64 {
     check(&format!("feed-forward {tokens} {width} {encodings:?}"), REDUCED, |c| {
-        let (x, scale) = (c.floats(&[tokens, width]), c.floats(&[width]));
+        // The norm's weights lie around 1. Around 0, they would leave blocks of 32 bytes too coarse for one token's results.
+        let scale = crate::case::tensor(DType::F32, &[width], (0..).map(|i| 0.75 + f64::from(i * 7 % 11) / 20.0));
+        let (x, scale) = (c.floats(&[tokens, width]), c.b.constant(flowg_ir::Constant::new("scale", scale))?);
         let product = |c: &mut crate::case::Case<'_>, x, encoding, shape: [usize; 2]| {
             let weights =
                 if encoding == "F16" { c.dense(DType::F16, &shape)? } else { c.encoded(&codec(encoding), shape)? };

@@ -63,7 +63,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let work = f.target.guess(&(&p.tokens * &p.heads));
     let (tokens, shape) = (
         &p.tokens,
-        AttentionTiles::choose([p.width, p.value_width], work, f.target).expect("chosen only where a shape suits"),
+        AttentionTiles::choose([p.width, p.value_width], work, p.is_cached(), f.target)
+            .expect("chosen only where a shape suits"),
     );
     let ([m, n, _], threads) = (shape.sides, shape.subgroups * f.target.subgroup);
     k.threads(threads);
@@ -103,8 +104,11 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let [key_lines, value_lines] = t.lines();
 
     // The tokens usually belong to one sequence, but need not.
-    let [lowest, highest] = k.across(threads, [sequence; 2], |[a, b], [c, d]| [a.min(c), b.max(d)]);
-    k.repeat((highest - lowest + 1).index(), |i| {
+    let [lowest, highest] = match p.is_cached() {
+        true => k.across(threads, [sequence; 2], |[a, b], [c, d]| [a.min(c), b.max(d)]),
+        false => [sequence; 2],
+    };
+    k.repeat(if p.is_cached() { (highest - lowest + 1).index() } else { k.index(1) }, |i| {
         let current = lowest.index() + i;
         let seen_by = |token: Index<'k>| {
             let (sequence, end) = p.context(token);
@@ -118,7 +122,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         let (visible, rows) =
             (own.end, rows.as_ref().map(|rows| (rows, rows.each_ref().map(|row| seen_by(row.token)))));
         k.barrier(Scope::Workgroup);
-        let len = k.max_across(threads, visible);
+        let len = if p.is_cached() { k.max_across(threads, visible) } else { seen.val() };
         let start = match first_seen.as_constant() {
             Some(_) => first_seen,
             None => k.across(threads, [visible.ne(0).select(first_seen.val(), len)], |[a], [b]| [a.min(b)])[0].index(),
@@ -127,13 +131,15 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
             [current, (start + step * shape.block + line).clamp(len.max(1).index()), head, feature]
         };
         let keys = |step| t.fetch(key_lines, |line, feature| p.key(at(step, line, feature)));
-        let exists = |step: Index<'k>| (start + step * shape.block).lt(len.index());
+        // The second condition always holds, and keeps the branch that a prefetch needs.
+        let exists = |step: Index<'k>| (start + step * shape.block).lt(len.index()) & top.lt(f.dim(tokens));
         t.stage(key_lines, &keys(k.index(0)));
         k.barrier(Scope::Workgroup);
         k.repeat((len - start.val()).index().div_ceil(shape.block), |step| {
             let value = |line, feature| p.value(at(step, line, first_feature + feature));
             let values = k.prefetch(exists(step), || t.fetch(value_lines, value));
             let (first, products) = (start + step * shape.block, t.products(&queries));
+            t.note_overflow(&products);
             let weights = rows.as_ref().map(|(rows, seen)| t.weigh_in_registers(rows, seen, first, &products));
             if weights.is_none() {
                 t.weigh(&own, first, &products);
@@ -288,13 +294,24 @@ impl<'f, 'k> TileAttention<'f, 'k> {
         (0..shape.block).step_by(n as usize).map(tile).collect()
     }
 
+    /// Where lanes can reach into tiles, one sum shows whether any of the products is not finite.
+    fn note_overflow(&self, products: &[Val<'k>]) {
+        if self.p.is_guarded() && self.f.target.has_open_tiles() {
+            let sum = Val::sum(products.iter().flat_map(|tile| tile.sums()));
+            self.overflowed.update(|before| sum.is_finite().select(before, 1));
+        }
+    }
+
     /// The score of the key `offset` slots after `first`, or minus infinity if the token does not see it.
     fn masked(&self, seen: &Seen<'k>, first: Index<'k>, offset: u32, product: Val<'k>) -> Val<'k> {
-        if self.p.is_guarded() {
+        if self.p.is_guarded() && !self.f.target.has_open_tiles() {
             self.overflowed.update(|before| product.is_finite().select(before, 1));
         }
         let (slot, [start, end]) = (first + offset, seen.slots);
-        let is_seen = (seen.end - first.val()).bits(Ty::I32).gt(offset) & !slot.lt(start);
+        let is_seen = match self.p.is_cached() {
+            true => (seen.end - first.val()).bits(Ty::I32).gt(offset) & !slot.lt(start),
+            false => slot.lt(end),
+        };
         is_seen.select(self.p.score([seen.token, self.f.k.group(0), slot.clamp(end)], product), f32::NEG_INFINITY)
     }
 

@@ -4,7 +4,7 @@
 //! That path is apart from the usual one, and slow. Sharing their loop cost the usual one an eighth of its speed.
 
 use super::staging::Operands;
-use super::{Direct, Pipeline, Share, TileMatmul};
+use super::{Direct, Pipeline, Share, Swapped, TileMatmul};
 use crate::kernel::{Builtin, Scope, Ty, Val};
 
 const LARGE: f32 = 32_768.0;
@@ -15,8 +15,12 @@ impl<'k> TileMatmul<'_, 'k> {
     /// Whether any row of the workgroup has sums that are not finite. Such an element spoils its whole row.
     fn has_overflowed(&self, share: &Share<'k>) -> Val<'k> {
         let (k, [m, n, _]) = (self.f.k, self.sides);
+        let firsts = Val::sum(share.sums.iter().map(|strip| strip[0].get()));
+        if self.f.target.has_open_tiles() {
+            return k.max_across(self.threads, Val::sum(firsts.sums()).is_finite().select(k.u32(0), 1)).ne(0);
+        }
         let (origin, stride) = (share.subgroup * (m * self.outgoing_stride(&share.sums[0])), n / 4 + 1);
-        self.tile.set_rows(origin, stride, Val::sum(share.sums.iter().map(|strip| strip[0].get())));
+        self.tile.set_rows(origin, stride, firsts);
         k.barrier(Scope::Subgroup);
         let lanes = self.f.target.subgroup;
         let row = |i: u32| (k.builtin(Builtin::Lane).below(lanes) + i * lanes) % m;
@@ -39,15 +43,25 @@ impl<'k> TileMatmul<'_, 'k> {
                     x.abs().lt(LARGE).ne(takes_large).select(takes_large.select(x * (1.0 / SCALE), x), 0.0)
                 };
                 k.repeat(operands.steps, |step| {
-                    if self.shape.pipeline == Pipeline::Direct {
-                        let direct = Direct { operands, share };
-                        direct.stage_left(step, &direct.fetch_left(step, part));
-                        k.barrier(Scope::Workgroup);
-                        direct.multiply(step, &direct.fetch_weights(step));
-                    } else {
-                        operands.stage_changed(step, part);
-                        k.barrier(Scope::Workgroup);
-                        self.multiply(share, step);
+                    let direct = Direct { operands, share };
+                    match self.shape.pipeline {
+                        Pipeline::Direct => {
+                            direct.stage_left(step, &direct.fetch_left(step, part));
+                            k.barrier(Scope::Workgroup);
+                            direct.multiply(step, &direct.fetch_weights(step));
+                        }
+                        Pipeline::Swapped => {
+                            operands.stage_changed_left(step, part);
+                            k.barrier(Scope::Workgroup);
+                            let weights = direct.fetch_weights(step);
+                            Swapped(direct).multiply(step, &weights, || ());
+                        }
+                        Pipeline::Staged | Pipeline::Grouped => {
+                            operands.stage_changed_left(step, part);
+                            operands.stage_weights_again(step);
+                            k.barrier(Scope::Workgroup);
+                            self.multiply(share, step);
+                        }
                     }
                     self.await_all();
                 });

@@ -1,26 +1,26 @@
 //! Chooses the pipeline and the tile for a matmul, from its sizes and the device's.
 
-use super::direct::SPAN;
-use super::shape::{PLAIN, Pipeline, Problem, Route, Shape};
+use super::search;
+use super::shape::{PLAIN, Pipeline, Problem, Route, SUBGROUP_ROOM, Shape};
 use crate::Target;
 use crate::kernel::GROUP_ROWS;
+use crate::weights::SPAN;
 
-/// More workgroup memory than this costs a subgroup's tiles more in occupancy than it gains in depth.
-const SUBGROUP_ROOM: u32 = 64 << 10;
 /// The most workgroups that share a tile.
 const MOST_SPLITS: u32 = 8;
 
+impl Problem {
+    /// The fewest rows that are better off in a tile of [`GROUP_ROWS`] or more than in a direct one.
+    fn fewest_grouped(self, target: &Target) -> u32 {
+        match (target.group_matmul, self.routes == [Route::Copy; 2]) {
+            (true, true) => GROUP_ROWS / 2 + 1,
+            (true, false) => GROUP_ROWS,
+            (false, _) => GROUP_ROWS + 1,
+        }
+    }
+}
+
 impl Shape {
-    fn workgroups(self, problem: Problem) -> u32 {
-        let tiles = problem.rows.div_ceil(self.height).saturating_mul(problem.columns.div_ceil(self.columns));
-        tiles.saturating_mul(self.splits)
-    }
-
-    /// The steps of each workgroup.
-    fn steps(self, problem: Problem) -> u32 {
-        problem.depth.div_ceil(self.depth).div_ceil(self.splits)
-    }
-
     /// With as many workgroups to a tile as keep all within `workgroups`, and leave each `least` steps.
     fn split(self, problem: Problem, workgroups: u32, least: u32, target: &Target) -> Self {
         let steps = self.steps(problem);
@@ -30,9 +30,11 @@ impl Shape {
     }
 
     pub(super) fn choose(problem: Problem, sides: [u32; 3], target: &Target) -> Self {
-        let mut shape = Self::direct(problem, target)
-            .or_else(|| target.group_matmul.then(|| Self::for_groups(problem, sides, target)).flatten())
+        let mut shape = search::swapped(problem, target)
+            .or_else(|| Self::direct(problem, target))
+            .or_else(|| Self::for_groups(problem, target))
             .or_else(|| Self::for_few_rows(problem, sides, target))
+            .or_else(|| search::staged(problem, target))
             .unwrap_or_else(|| Self::for_subgroups(problem, sides, target));
         if shape.routes.contains(&Route::Registers) {
             shape.distance = target.tuned("tile_matmul.distance", shape.distance);
@@ -43,7 +45,7 @@ impl Shape {
     /// The tile whose weights go straight to the matrix units, if the rows are few.
     fn direct(problem: Problem, target: &Target) -> Option<Self> {
         let suits = target.has_open_tiles()
-            && problem.rows <= target.tuned("tile_matmul.direct_rows", if target.group_matmul { 63 } else { 64 })
+            && problem.rows <= target.tuned("tile_matmul.direct_rows", problem.fewest_grouped(target) - 1)
             && problem.depth.next_multiple_of(SPAN) <= problem.depth + problem.depth / 8;
         let height = problem.rows.clamp(1, 64).next_multiple_of(16);
         // The wider the tile, the fewer workgroups read all of the left operand.
@@ -64,68 +66,16 @@ impl Shape {
             .then_some(shape)
     }
 
-    /// The tile for asynchronous matmuls that should take the least time, unless the problem is too small for them.
-    fn for_groups(problem: Problem, [m, ..]: [u32; 3], target: &Target) -> Option<Self> {
-        let routes = problem.routes;
-        let shape = |([height, columns], is_split): ([u32; 2], bool)| {
-            let (height, columns) =
-                (target.tuned("tile_matmul.height", height), target.tuned("tile_matmul.columns", columns));
-            let across = target.tuned("tile_matmul.across", if height == GROUP_ROWS && columns >= 128 { 2 } else { 1 });
-            // A longer step hides more of the loads' latency, if there is room for it.
-            let is_deep = height + columns <= 256 && problem.depth >= 2048 && problem.depth.is_multiple_of(128);
-            let has_loads = routes.contains(&Route::Registers);
-            let depth = target.tuned("tile_matmul.depth", if is_deep && has_loads { 128 } else { 64 });
-            let (grid, distance) = ([height / m, across], if has_loads { 2 } else { 1 });
-            let shape = Self { height, columns, depth, grid, distance, pipeline: Pipeline::Grouped, routes, ..PLAIN };
-            let shape = shape.split(problem, if is_split { target.compute_units } else { 0 }, 8, target);
-            let within = |room: u32| {
-                (3..=6).rev().map(|stages| Self { stages, ..shape }).find(|s| s.bytes(problem, target) <= room)
-            };
-            // Where workgroups take turns, a second one multiplies during the epilogue of the first.
-            let may_pair =
-                !has_loads && height * columns <= 128 * 128 && shape.workgroups(problem) > target.compute_units;
-            let paired =
-                within(problem.room / 2 - 1024).filter(|_| may_pair).map(|shape| Self { resident: 2, ..shape });
-            let shape = paired.or_else(|| within(problem.room)).unwrap_or(Self {
-                stages: 3,
-                routes: PLAIN.routes,
-                distance: 2,
-                ..shape
-            });
-            Self { stages: target.tuned("tile_matmul.stages", shape.stages), batch: 4, ..shape }
-        };
-        let fits = |s: &Self| {
-            let sums = s.height * s.columns / (s.subgroups() * target.subgroup);
-            s.height >= GROUP_ROWS
-                && s.depth >= 64
-                && s.columns >= 16 * s.grid[1] * problem.matmuls
-                && s.bytes(problem, target) <= problem.room
-                && s.subgroups() * target.subgroup * (sums + 64) * s.resident.max(1) <= 1 << 16
-                && sums <= 128
-        };
-        // A step takes as long as its sums and its staging do together, and a compute unit takes its tiles in turn.
-        let time = |s: &Self| {
-            let [left, weights] = s.routes.map(|route| match route {
-                Route::Registers => 96,
-                Route::Ring => 64,
-                Route::Copy => 32,
-            });
-            let step = (s.height * s.columns + left * s.height + weights * s.columns) * (s.depth / 64);
-            let sharing = if s.splits > 1 { 300_000 + 6 * s.height * s.columns * (s.splits + 1) } else { 0 };
-            let epilogue = s.height * s.columns * if s.resident > 1 { 3 } else { 6 };
-            let tile = u64::from(step) * u64::from(s.steps(problem)) + u64::from(sharing + epilogue);
-            u64::from(s.workgroups(problem).div_ceil(target.compute_units)) * tile
-        };
-        let is_large = problem.rows >= target.tuned("tile_matmul.group_rows", GROUP_ROWS) && problem.depth >= 128;
-        let fills_device = |s: &Self| {
-            // Copies hide their latency without the many small workgroups that loads need.
-            let share = if s.routes.contains(&Route::Registers) || problem.depth < 512 { 4 } else { 3 };
-            6 * s.workgroups(problem) >= share * target.compute_units
-                || target.tuning.contains_key("tile_matmul.group_rows")
-        };
-        let tiles = [[128, 256], [128, 128], [64, 256], [64, 128], [128, 64], [64, 64]];
-        let shapes = tiles.into_iter().flat_map(|tile| [(tile, false), (tile, true)]).map(shape);
-        shapes.filter(|shape| is_large && fits(shape)).min_by_key(time).filter(fills_device)
+    /// The tile for asynchronous matmuls, unless the problem is too small for them.
+    fn for_groups(problem: Problem, target: &Target) -> Option<Self> {
+        let is_forced = target.tuning.contains_key("tile_matmul.group_rows");
+        // Copies hide their latency without the many small workgroups that loads need.
+        let only_copies = problem.routes == [Route::Copy; 2];
+        let is_large = problem.rows >= target.tuned("tile_matmul.group_rows", problem.fewest_grouped(target))
+            && problem.depth >= if only_copies { 64 } else { 128 };
+        let fills_device = |s: &Self| s.workgroups(problem) >= target.compute_units * 2 / 3;
+        let shape = (target.group_matmul && is_large).then(|| search::grouped(problem, target)).flatten();
+        shape.filter(|shape| only_copies || is_forced || fills_device(shape))
     }
 
     /// With few rows, as when several sequences decode, the time goes into reading the weights. Narrow, deep tiles whose

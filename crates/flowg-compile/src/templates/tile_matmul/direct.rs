@@ -6,11 +6,8 @@
 use super::Share;
 use super::staging::Operands;
 use crate::kernel::{Builtin, Index, Role, Scope, Ty, Val};
-use crate::templates::packed::Packed;
-use crate::weights::UNIT;
-
-/// The elements of the depth that a subgroup takes at once: a unit for each lane of four.
-pub(super) const SPAN: u32 = 4 * UNIT;
+use crate::templates::packed::{Packed, Unit};
+use crate::weights::{SPAN, UNIT};
 
 pub(super) struct Direct<'a, 'k> {
     pub(super) operands: &'a Operands<'a, 'k>,
@@ -18,21 +15,30 @@ pub(super) struct Direct<'a, 'k> {
 }
 
 impl<'k> Direct<'_, 'k> {
-    /// The rows of the weights that this lane decodes: two for each tile of a strip.
+    /// Which row of each eight, and which unit of a span, this lane decodes.
+    pub(super) fn own(&self) -> [Index<'k>; 2] {
+        self.operands.matmul.f.k.builtin(Builtin::Lane).below(32).div_rem(4).into()
+    }
+
+    /// That row of each eight of the subgroup's weights: two for each tile of a strip.
     fn rows(&self) -> Vec<(Packed<'k>, Index<'k>)> {
-        let (Operands { matmul, weights, first_row, .. }, share) = (self.operands, self.share);
-        let first = *first_row + share.left + matmul.f.k.builtin(Builtin::Lane).below(32) / 4;
-        let blocks = 2 * (share.lines.len() / weights.len()) as u32;
+        let (Operands { weights, first_row, .. }, share) = (self.operands, self.share);
+        let (first, blocks) = (*first_row + share.left + self.own()[0], 2 * (share.lines.len() / weights.len()) as u32);
         weights.iter().flat_map(|&matrix| (0..blocks).map(move |i| (matrix, matrix.safe_row(first + 8 * i)))).collect()
     }
 
     pub(super) fn fetch_weights(&self, step: Index<'k>) -> Vec<Val<'k>> {
-        let (matmul, step) = (self.operands.matmul, self.operands.first_step + step);
-        let unit =
-            (step * matmul.shape.slices + self.share.slice) * 4 + matmul.f.k.builtin(Builtin::Lane).below(32) % 4;
+        let span = (self.operands.first_step + step) * self.operands.matmul.shape.slices + self.share.slice;
+        let unit = span * 4 + self.own()[1];
         // Units past the end of a row meet zeros, so any will do for them.
         let fetch = |(matrix, row): (Packed<'k>, _)| matrix.entries(row, unit.clamp(matrix.layout.units()));
         self.rows().into_iter().flat_map(fetch).collect()
+    }
+
+    /// This lane's units, from their loads.
+    pub(super) fn units(&self, weights: &[Val<'k>]) -> Vec<Unit<'k>> {
+        let entries = &mut weights.iter().copied();
+        self.rows().into_iter().map(|(matrix, row)| matrix.unit(row, entries)).collect()
     }
 
     /// For each of this thread's tasks: whether it exists, its line, its span, and which eight elements of each of the
@@ -71,8 +77,7 @@ impl<'k> Direct<'_, 'k> {
 
     pub(super) fn multiply(&self, step: Index<'k>, weights: &[Val<'k>]) {
         let (matmul, shape) = (self.operands.matmul, self.operands.matmul.shape);
-        let entries = &mut weights.iter().copied();
-        let units: Vec<_> = self.rows().into_iter().map(|(matrix, row)| matrix.unit(row, entries)).collect();
+        let units = self.units(weights);
         for pair in (0..UNIT / 2).step_by(2) {
             let words: Vec<_> =
                 units.iter().flat_map(|unit| [pair, pair + 1].map(|pair| unit.halves(pair, true))).collect();

@@ -1,7 +1,7 @@
 //! A matrix times packed weights on matrix tiles: the kernel that decides the speed of a prefill.
 //!
 //! The operands pass through workgroup memory as halves, and the weights are decoded on the way. Their loads run some steps
-//! ahead of the multiplication. [`Pipeline`] has the three ways of doing that.
+//! ahead of the multiplication. [`Pipeline`] has the ways of doing that.
 
 mod bands;
 mod choice;
@@ -9,8 +9,11 @@ mod direct;
 mod queue;
 mod results;
 mod ring;
+mod search;
 mod shape;
+mod spans;
 mod staging;
+mod swapped;
 
 use flowg_ir::{DType, Dim, Op, UnaryOp, Value};
 
@@ -20,11 +23,12 @@ use results::Split;
 use ring::{Ring, WIDTHS};
 use shape::{Pipeline, Problem, Route, Shape};
 use staging::Operands;
+use swapped::Swapped;
 
 use super::packed::{LEVEL_PAIRS, Packed};
 use super::routing::{self, Routed};
 use super::{Fused, Launch, known};
-use crate::fuse::Branch;
+use crate::fuse::{Branch, Order};
 use crate::kernel::{Builtin, GROUP_ROWS, Index, Role, Scope, Shared, Ty, Val, Var};
 use crate::weights::{Format, UNIT};
 
@@ -56,7 +60,7 @@ struct Share<'k> {
     left: Index<'k>,
     /// The staged column at which each of its tiles of weights starts, matmul after matmul.
     lines: Vec<Index<'k>>,
-    /// Strips of tiles, one below the other.
+    /// Strips of tiles, one below the other. [Swapped](Pipeline::Swapped), each tile is transposed.
     sums: Vec<Vec<Var<'k>>>,
     /// The runs of neighbours among `lines`.
     runs: usize,
@@ -80,19 +84,22 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     };
     let problem = Problem {
         rows: f.target.guess(&row_count).div_ceil(experts.unwrap_or(1)),
+        experts: experts.unwrap_or(1),
         columns,
+        branches: std::array::from_fn(|i| f.group.branches.get(i).map_or(0, |branch| f.columns(branch))),
         depth: known(depth).next_multiple_of(UNIT),
         matmuls: first.anchors.len() as u32,
         is_costly: has_costly_epilogue(f, first),
         room: f.target.shared_bytes - reserved - book_bytes,
         may_split: experts.is_none() && row_count.as_const().is_some() && f.target.coherent_workgroups,
+        is_interleaved: f.order(left) == Order::Interleaved,
         routes: [left_route(f, left), if all_weights().all(is_halves) { Route::Copy } else { Route::Ring }],
+        span_rounds: all_weights().map(|matrix| spans::rounds(matrix.layout)).max().unwrap_or(0),
         entries: WIDTHS.map(|width| all_weights().map(|matrix| entries(matrix, width)).max().unwrap_or(0)),
     };
     let shape = Shape::choose(problem, sides, f.target);
     let subgroups = shape.subgroups();
-    let outgoing = subgroups * sides[0] * (shape.columns / shape.grid[1] / 4 + 1);
-    let tile = k.shared(Ty::U32X4, outgoing.max(shape.len()));
+    let tile = k.shared(Ty::U32X4, shape.outgoing_len(sides[0]).max(shape.len()));
     let count = |branch| f.columns(branch).div_ceil(shape.columns / first.anchors.len() as u32);
     let across = f.group.branches.iter().map(count).sum::<u32>();
     let (threads, split) = (subgroups * f.target.subgroup, (shape.splits > 1).then(|| Split::new(k, across)));
@@ -206,34 +213,28 @@ impl<'k> TileMatmul<'_, 'k> {
 
     /// Goes through the depth. Each step multiplies what is staged, stages the next, and requests a later one.
     fn steps(&self, operands: &Operands<'_, 'k>, share: &Share<'k>) {
-        let (k, shape, steps) = (self.f.k, self.shape, operands.steps);
+        let (k, shape, steps, ahead) = (self.f.k, self.shape, operands.steps, self.shape.ahead());
         let fetch = |step: Index<'k>| operands.fetch(step.clamp(steps), Route::Registers);
         let first = fetch(k.index(0));
         let mut queue = Queue::new(&first, shape.distance);
         (1..shape.distance).for_each(|step| queue.push(fetch(k.index(step))));
-        let ahead = shape.ahead();
-        let copy = |step: Index<'k>| {
-            k.when(step.lt(steps), || operands.start_copies(step));
-            k.await_copies(ahead - 1);
-        };
-        (0..ahead).for_each(|step| copy(k.index(step)));
+        operands.start_first_copies(ahead);
         operands.stage(k.index(0), first);
         k.barrier(Scope::Workgroup);
 
         // The queue's registers take turns, so an iteration has a step for each set of them.
         k.repeat_unrolled(steps, shape.distance, |step| {
+            let goes_on = (step + 1).lt(steps);
             if shape.is_grouped() {
                 let decodes = shape.routes != [Route::Copy; 2];
                 if !decodes {
                     self.multiply(share, step);
                 }
                 queue.push(fetch(step + shape.distance));
-                if ahead > 0 {
-                    copy(step + ahead);
-                }
+                k.when((step + ahead).lt(steps), || operands.start_copies(step + ahead));
+                k.await_copies(ahead - 1);
                 // Half of the subgroups decode first, while the others keep the matrix units busy.
-                let (next, goes_on) = (queue.pop(), (step + 1).lt(steps));
-                let decodes_first = !share.subgroup.lt(4);
+                let (next, decodes_first) = (queue.pop(), !share.subgroup.lt(4));
                 k.when(goes_on & decodes_first, || operands.stage(step + 1, next.clone()));
                 if decodes {
                     self.multiply(share, step);
@@ -244,7 +245,9 @@ impl<'k> TileMatmul<'_, 'k> {
                 queue.push(fetch(step + shape.distance));
                 self.multiply(share, step);
                 k.barrier(Scope::Workgroup);
-                operands.stage(step + 1, queue.pop());
+                // A branch keeps an assembler from waiting for this step's loads before it multiplies.
+                let (next, stages) = (queue.pop(), if shape.distance > 1 { k.constant(Ty::BOOL, 1) } else { goes_on });
+                k.when(stages, || operands.stage(step + 1, next));
             }
             k.barrier(Scope::Workgroup);
         });
@@ -282,7 +285,8 @@ impl<'k> TileMatmul<'_, 'k> {
         let operands = Operands { matmul: self, weights, first_row, first_step, steps };
         match shape.pipeline {
             Pipeline::Direct => Direct { operands: &operands, share: &share }.steps(),
-            _ => self.steps(&operands, &share),
+            Pipeline::Swapped => Swapped(Direct { operands: &operands, share: &share }).steps(),
+            Pipeline::Staged | Pipeline::Grouped => self.steps(&operands, &share),
         }
         self.redo_in_bands(&operands, &share);
         self.finish(branch, &share, group * width);

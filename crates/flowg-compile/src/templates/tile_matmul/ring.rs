@@ -24,6 +24,11 @@ impl<'k> Ring<'k> {
         Self { arrays: std::array::from_fn(array), slots, threads }
     }
 
+    /// The array of whole vectors, for a user with a layout of its own.
+    pub(super) fn vectors(self) -> Shared<'k> {
+        self.arrays[2].expect("it has room for them")
+    }
+
     /// Where vectors like these lie for a step.
     fn places(self, step: Index<'k>, vectors: &[Val<'k>]) -> Vec<(Shared<'k>, Index<'k>)> {
         let mut counts = [0; 3];

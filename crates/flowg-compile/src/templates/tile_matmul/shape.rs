@@ -2,8 +2,12 @@
 
 use super::ring::WIDTHS;
 use crate::Target;
+use crate::fuse::MAX_BRANCHES;
 use crate::kernel::Index;
 use crate::weights::UNIT;
+
+/// More workgroup memory than this costs a subgroup's tiles more in occupancy than it gains in depth.
+pub(super) const SUBGROUP_ROOM: u32 = 64 << 10;
 
 /// How the operands reach the matrix units.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -15,6 +19,8 @@ pub(super) enum Pipeline {
     Grouped,
     /// Only the left operand is staged, in two stages that take turns.
     Direct,
+    /// Only the left operand is staged, as for `Grouped`, and is the right one of a transposed matmul.
+    Swapped,
 }
 
 /// How one operand reaches its stage.
@@ -31,9 +37,13 @@ pub(super) enum Route {
 /// What there is to know of a matmul before its kernel is written.
 #[derive(Clone, Copy)]
 pub(super) struct Problem {
+    /// Of each expert, if there are several.
     pub(super) rows: u32,
-    /// Of all matmuls together.
+    pub(super) experts: u32,
+    /// Of all matmuls and experts together.
     pub(super) columns: u32,
+    /// Of each branch, which has tiles of its own.
+    pub(super) branches: [u32; MAX_BRANCHES],
     pub(super) depth: u32,
     /// The matmuls whose results meet in one epilogue.
     pub(super) matmuls: u32,
@@ -43,10 +53,14 @@ pub(super) struct Problem {
     pub(super) room: u32,
     /// Whether several workgroups may share a tile.
     pub(super) may_split: bool,
+    /// Whether the left operand is [interleaved](crate::fuse::Order::Interleaved).
+    pub(super) is_interleaved: bool,
     /// The best routes that the left operand and the weights allow.
     pub(super) routes: [Route; 2],
     /// The most vectors of each of [`WIDTHS`] in a unit of the weights.
     pub(super) entries: [u32; 3],
+    /// The most [copies](super::spans::rounds) that a lane makes for a span of them.
+    pub(super) span_rounds: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -92,21 +106,24 @@ pub(super) const PLAIN: Shape = Shape {
 
 impl Shape {
     pub(super) fn is_grouped(self) -> bool {
-        self.pipeline == Pipeline::Grouped
+        matches!(self.pipeline, Pipeline::Grouped | Pipeline::Swapped)
     }
 
     /// Whether a step's matmuls may go on into the next step, which takes a stage from the copies.
     pub(super) fn overlaps(self) -> bool {
-        self.stages > 3 || self.routes == PLAIN.routes
+        self.stages > 3
     }
 
     /// How many steps ahead the copies start. They go to the stage that the matmuls have left last.
     pub(super) fn ahead(self) -> u32 {
-        if self.routes == PLAIN.routes { 0 } else { self.stages - 1 - u32::from(self.overlaps()) }
+        if self.is_grouped() { self.stages - 1 - u32::from(self.overlaps()) } else { 0 }
     }
 
     /// The vectors of each width that a thread has in the ring for a step.
     pub(super) fn ring_vectors(self, problem: Problem, threads: u32) -> [u32; 3] {
+        if self.pipeline == Pipeline::Swapped {
+            return [0, 0, self.columns / self.grid[1] / 16 * problem.span_rounds];
+        }
         let left = (self.height * self.depth / 8).div_ceil(threads);
         let weights = problem.matmuls * (self.columns / problem.matmuls * self.depth / UNIT).div_ceil(threads);
         let [left, weights] =
@@ -119,13 +136,17 @@ impl Shape {
         let threads = self.subgroups() * target.subgroup;
         let words: u32 =
             self.ring_vectors(problem, threads).iter().zip(WIDTHS).map(|(count, width)| count * width).sum();
-        16 * self.len() + 4 * words * threads * self.ahead()
+        16 * self.len().max(self.outgoing_len(16)) + 4 * words * threads * self.ahead()
     }
 
     /// Vectors from one line to the next, of which the odd one spreads lines over the banks; or if it is grouped, from
     /// one block of the depth to the next.
     pub(super) fn stride(self) -> u32 {
-        if self.is_grouped() { 8 * (self.height + self.columns) } else { self.depth / 8 + 1 }
+        match self.pipeline {
+            Pipeline::Grouped => 8 * (self.height + self.columns),
+            Pipeline::Swapped => 8 * self.height,
+            Pipeline::Staged | Pipeline::Direct => self.depth / 8 + 1,
+        }
     }
 
     /// Where the `piece`-th eight elements of a column of the weights lie for a step. They follow the left operand.
@@ -151,10 +172,33 @@ impl Shape {
     pub(super) fn len(self) -> u32 {
         let strides = match self.pipeline {
             Pipeline::Staged => self.height + self.columns,
-            Pipeline::Grouped => self.depth / 64,
+            Pipeline::Grouped | Pipeline::Swapped => self.depth / 64,
             Pipeline::Direct => self.height,
         };
         self.stages * strides * self.stride()
+    }
+
+    /// Vectors of sums that are on their way out at once, for matrix tiles of so many rows.
+    pub(super) fn outgoing_len(self, rows: u32) -> u32 {
+        match self.pipeline {
+            Pipeline::Swapped => self.slices * self.height * (self.columns / 4 + 1),
+            _ => self.subgroups() * rows * (self.columns / self.grid[1] / 4 + 1),
+        }
+    }
+
+    pub(super) fn workgroups(self, problem: Problem) -> u32 {
+        let across = problem.branches.iter().map(|columns| (columns * problem.matmuls).div_ceil(self.columns)).sum();
+        problem.rows.div_ceil(self.height).saturating_mul(across).saturating_mul(self.splits * problem.experts)
+    }
+
+    /// The steps of each workgroup.
+    pub(super) fn steps(self, problem: Problem) -> u32 {
+        problem.depth.div_ceil(self.depth).div_ceil(self.splits)
+    }
+
+    /// The sums that each thread holds.
+    pub(super) fn sums(self, target: &Target) -> u32 {
+        self.height * self.columns / (self.grid[0] * self.grid[1] * target.subgroup)
     }
 
     pub(super) fn subgroups(self) -> u32 {

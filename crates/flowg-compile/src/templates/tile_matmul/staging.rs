@@ -1,13 +1,13 @@
 //! The operands' way into workgroup memory: fetched as vectors of words, then decoded and staged as halves.
 
 use super::TileMatmul;
-use super::shape::Route;
+use super::shape::{Pipeline, Route, Shape};
 use crate::kernel::{Index, Shared, Ty, Val};
 use crate::templates::packed::Packed;
-use crate::weights::UNIT;
+use crate::weights::{SPAN, UNIT};
 
 /// A way to set an element of a workgroup array.
-type Put<'k> = fn(Shared<'k>, Index<'k>, Val<'k>);
+type Put<'a, 'k> = &'a dyn Fn(Shared<'k>, Index<'k>, Val<'k>);
 
 /// The operands of one branch of a workgroup.
 pub(super) struct Operands<'a, 'k> {
@@ -43,7 +43,15 @@ impl<'k> Operands<'_, 'k> {
 
     /// The `piece`-th eight elements that a step takes of a line of the left operand.
     pub(super) fn left_elements(&self, step: Index<'k>, line: Index<'k>, piece: Index<'k>) -> Vec<Val<'k>> {
-        self.left_run(step, line, piece, 8)
+        let TileMatmul { f, shape, left, .. } = *self.matmul;
+        if shape.pipeline != Pipeline::Swapped {
+            return self.left_run(step, line, piece, 8);
+        }
+        // It has the same pair of each of a span's units.
+        let ((outer, _), (slice, pair)) = (self.matmul.row(line), piece.div_rem(SPAN / 8));
+        let (span, spans) = ((self.first_step + step) * shape.slices + slice, self.weights[0].layout.columns / SPAN);
+        let element = |i: u32| f.along(left, &outer, span.clamp(spans) * SPAN + pair * 2 + (i / 2 * UNIT + i % 2));
+        (0..8).map(|i| span.lt(spans).select(element(i), 0)).collect()
     }
 
     /// The same for pieces of `len` elements.
@@ -60,7 +68,7 @@ impl<'k> Operands<'_, 'k> {
         (0..self.left_rounds()).map(|round| fetch(self.left_task(f.k.index(round)))).collect()
     }
 
-    fn put_left(&self, step: Index<'k>, (line, piece): (Index<'k>, Index<'k>), halves: Val<'k>, put: Put<'k>) {
+    fn put_left(&self, step: Index<'k>, (line, piece): (Index<'k>, Index<'k>), halves: Val<'k>, put: Put<'_, 'k>) {
         let TileMatmul { f, shape, tile, .. } = *self.matmul;
         f.k.when(line.lt(shape.height), || put(tile, shape.place(step, line, piece), halves));
     }
@@ -85,7 +93,7 @@ impl<'k> Operands<'_, 'k> {
             let other = is_even.select(second, first).shuffle_xor(1);
             let words = [is_even.select(first, other), is_even.select(other, second)].into_iter().flat_map(Val::lanes);
             let task = ((parity + 2 * round) * (threads / 2) + pair).div_rem(shape.depth / 8);
-            self.put_left(step, task, f.k.vector(&Vec::from_iter(words)), Shared::set);
+            self.put_left(step, task, f.k.vector(&Vec::from_iter(words)), &Shared::set);
         }
     }
 
@@ -115,7 +123,7 @@ impl<'k> Operands<'_, 'k> {
         self.weight_tasks().into_iter().flat_map(fetch).collect()
     }
 
-    fn stage_weights(&self, step: Index<'k>, fetched: &mut impl Iterator<Item = Val<'k>>, put: Put<'k>) {
+    fn stage_weights(&self, step: Index<'k>, fetched: &mut impl Iterator<Item = Val<'k>>, put: Put<'_, 'k>) {
         let (TileMatmul { shape, tile, .. }, k) = (*self.matmul, self.matmul.f.k);
         for WeightTask { matrix, row, unit, column, exists } in self.weight_tasks() {
             let fetched = matrix.unit(row, fetched);
@@ -138,7 +146,7 @@ impl<'k> Operands<'_, 'k> {
         [left.unwrap_or_default(), early.unwrap_or_else(weights)].concat()
     }
 
-    fn put(&self, step: Index<'k>, route: Route, fetched: Vec<Val<'k>>, put: Put<'k>) {
+    pub(super) fn put(&self, step: Index<'k>, route: Route, fetched: Vec<Val<'k>>, put: Put<'_, 'k>) {
         let [has_left, has_weights] = self.matmul.shape.routes.map(|own| own == route);
         let vectors = u32::from(has_left) * self.left_rounds() * if route == Route::Ring { 2 } else { 1 };
         let (left, weights) = fetched.split_at(vectors as usize);
@@ -156,22 +164,43 @@ impl<'k> Operands<'_, 'k> {
     /// Starts the operands that pass no register on their way.
     pub(super) fn start_copies(&self, step: Index<'k>) {
         self.matmul.ring.start_copies(step, &self.fetch(step, Route::Ring));
-        self.put(step, Route::Copy, self.fetch(step, Route::Copy), Shared::start_copy);
+        self.put(step, Route::Copy, self.fetch(step, Route::Copy), &Shared::start_copy);
+    }
+
+    /// The same for the first steps, of which each becomes a batch, and waits for the first. The weights start before any
+    /// of the left operand, since they need not wait for the dispatch before this one.
+    pub(super) fn start_first_copies(&self, count: u32) {
+        let (k, [left, weights]) = (self.matmul.f.k, self.matmul.shape.routes);
+        let early = if weights == Route::Copy { count.min(self.steps) } else { 0 };
+        for step in (0..early).map(|step| k.index(step)) {
+            self.stage_weights(step, &mut self.fetch_weights(step).into_iter(), &Shared::start_copy);
+        }
+        let rest = [left, if early > 0 { Route::Registers } else { weights }];
+        let matmul = &TileMatmul { shape: Shape { routes: rest, ..self.matmul.shape }, ..*self.matmul };
+        let rest = Operands { matmul, weights: self.weights.clone(), ..*self };
+        for step in 0..count {
+            k.when(k.index(step).lt(self.steps), || rest.start_copies(k.index(step)));
+            k.await_copies(count - 1);
+        }
     }
 
     /// Stages what was fetched into registers of a step, and what has arrived in the ring.
     pub(super) fn stage(&self, step: Index<'k>, fetched: Vec<Val<'k>>) {
-        self.put(step, Route::Ring, self.matmul.ring.arrived(step, &self.fetch(step, Route::Ring)), Shared::set);
-        self.put(step, Route::Registers, fetched, Shared::set);
+        self.put(step, Route::Ring, self.matmul.ring.arrived(step, &self.fetch(step, Route::Ring)), &Shared::set);
+        self.put(step, Route::Registers, fetched, &Shared::set);
     }
 
-    /// Fetches and stages a step, with `change` of each whole element of the left operand in its place.
-    pub(super) fn stage_changed(&self, step: Index<'k>, change: impl Fn(Val<'k>) -> Val<'k>) {
+    /// Fetches and stages a step of the left operand, with `change` of each whole element in its place.
+    pub(super) fn stage_changed_left(&self, step: Index<'k>, change: impl Fn(Val<'k>) -> Val<'k>) {
         self.matmul.f.k.repeat(self.left_rounds(), |round| {
             let (line, piece) = self.left_task(round);
             let changed: Vec<_> = self.left_elements(step, line, piece).into_iter().map(change).collect();
-            self.put_left(step, (line, piece), Val::halves(&changed), Shared::set);
+            self.put_left(step, (line, piece), Val::halves(&changed), &Shared::set);
         });
-        self.stage_weights(step, &mut self.fetch_weights(step).into_iter(), Shared::set);
+    }
+
+    /// Fetches and stages a step of the weights.
+    pub(super) fn stage_weights_again(&self, step: Index<'k>) {
+        self.stage_weights(step, &mut self.fetch_weights(step).into_iter(), &Shared::set);
     }
 }
