@@ -9,6 +9,7 @@ use super::fused::{Fused, Output};
 use super::program::Program;
 use super::window::Window;
 use super::{Affine, CHUNK, Expr, Kind, Run, decode, load, register};
+use crate::kernels::ahead::Ahead;
 use crate::memory::{Place, Scratch, Span};
 use crate::pool::Context;
 use crate::simd::vectorized;
@@ -175,6 +176,13 @@ impl Source {
             _ => return None,
         };
         (bytes.as_ptr().addr() & (self.size - 1) == 0).then_some(bytes)
+    }
+
+    /// Adds the memory of `len` elements from `start` on, if they lie together.
+    pub(crate) fn want(&self, start: usize, len: usize, cx: Context<'_>, ahead: &mut Ahead<'_>) {
+        if let How::Memory(dtype, place, map) = &self.how {
+            ahead.add(cx.memory.at(*place).address() + map.locate(start).0 * dtype.bytes(), len * dtype.bytes());
+        }
     }
 
     pub(super) fn fused(&self) -> Option<&Fused> {

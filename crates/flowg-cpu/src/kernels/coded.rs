@@ -1,4 +1,6 @@
 //! Matmuls of 8-bit activations with weights in the layout of [`Format`], which stay integers.
+//!
+//! Each result is one chain over the units, so a row has the same bits whichever kernel takes it.
 
 use std::hint::black_box;
 
@@ -32,7 +34,7 @@ pub(crate) struct Quantized {
     sums: [f32; 3],
 }
 
-/// Only [`multiply_row`] takes units that are rounded `by_halves`: it waits for memory, so it has time for two scales.
+/// Only weights of a split format take units that are rounded `by_halves`: their halves are scaled apart anyway.
 pub(crate) fn quantize(level: Level, values: &[f32], by_halves: bool, units: &mut [Quantized]) {
     vectorized!(level, |s| {
         for (halves, unit) in bytemuck::cast_slice::<_, [[f32; LANES]; 2]>(values).iter().zip(units.iter_mut()) {
@@ -197,7 +199,7 @@ fn row_by_panel<S: Simd, const WIDTH: usize, const RANGE: u8, const PARTS: usize
     panel: &[u8],
     limit: usize,
 ) -> Line {
-    let mut totals = [s.zero(); 2];
+    let mut total = s.zero();
     walk::<S, WIDTH, PARTS>(
         s,
         format,
@@ -213,13 +215,14 @@ fn row_by_panel<S: Simd, const WIDTH: usize, const RANGE: u8, const PARTS: usize
             )+};
         }
             quads!(0 4 1 5 2 6 3 7);
-            for half in 0..2 {
-                totals[half] =
-                    scaled::<S, 2>(s, totals[half], s.dot_total::<RANGE>(dots[half]), factors[half % PARTS], x, half);
+            let halves = [s.dot_total::<RANGE>(dots[0]), s.dot_total::<RANGE>(dots[1])];
+            for part in 0..PARTS {
+                let dots = if PARTS == 1 { s.add_ints(halves[0], halves[1]) } else { halves[part] };
+                total = scaled::<S, PARTS>(s, total, dots, factors[part], x, part);
             }
         },
     );
-    cast(s.add(totals[0], totals[1]))
+    cast(total)
 }
 
 /// Evaluates an expression with constants for a format's width, the range of its codes, and the parts of its units.

@@ -1,22 +1,54 @@
 //! Sums of values weighted by a softmax whose scores come block by block.
+//!
+//! A row gets the same bits whether it is taken alone or in a lane: each sum is one chain, over the features or the keys in order.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
+use super::ahead::Ahead;
 use super::dense::{Sums, multiply_crosswise};
 use super::math::{exp, tanh};
 use crate::simd::{LANES, Level, Simd, vectorized};
 
-/// The product of a query with each key.
-pub(crate) fn products(level: Level, query: &[f32], keys: &[f32], out: &mut [f32]) {
-    let (whole, rest) = query.as_chunks::<LANES>();
+/// Keys in a block.
+pub(crate) const KEYS: usize = 96;
+const PANELS: usize = KEYS / LANES;
+
+/// Puts a block's keys in the lanes: `out` gets, for each feature, that of all keys.
+pub(crate) fn transpose(level: Level, keys: &[f32], out: &mut [[f32; KEYS]], ahead: Ahead<'_>) {
+    let (width, mut ahead) = (out.len(), ahead.over(keys.len().div_ceil(LANES * LANES)));
     vectorized!(level, |s| {
-        for (out, key) in out.iter_mut().zip(keys.chunks_exact(query.len())) {
-            let ((key, key_rest), mut sums) = (key.as_chunks::<LANES>(), s.zero());
-            for (&a, &b) in whole.iter().zip(key) {
-                sums = s.fma(cast(a), cast(b), sums);
+        for (panel, keys) in keys.chunks(LANES * width).enumerate() {
+            let (last, (squares, rest)) = (keys.len() - width, out.as_chunks_mut::<LANES>());
+            for (number, square) in squares.iter_mut().enumerate() {
+                ahead.ask(s);
+                let mut rows = [s.zero(); LANES];
+                for (key, row) in rows.iter_mut().enumerate() {
+                    *row = cast(keys[last.min(key * width) + number * LANES..].as_chunks::<LANES>().0[0]);
+                }
+                for (feature, column) in square.iter_mut().zip(&s.transpose(rows)) {
+                    feature.as_chunks_mut::<LANES>().0[panel] = cast(*column);
+                }
             }
-            *out = rest.iter().zip(key_rest).fold(s.sum(sums), |sum, (a, b)| sum + a * b);
+            for (feature, out) in (width / LANES * LANES..).zip(rest) {
+                out[panel * LANES..]
+                    .iter_mut()
+                    .zip(keys[feature..].iter().step_by(width))
+                    .for_each(|(out, x)| *out = *x);
+            }
         }
+    })
+}
+
+/// The product of a query with each of the keys that have been [transposed](transpose).
+pub(crate) fn scores(level: Level, query: &[f32], keys: &[[f32; KEYS]]) -> [f32; KEYS] {
+    vectorized!(level, |s| {
+        let mut sums = [s.zero(); PANELS];
+        for (&x, feature) in query.iter().zip(keys) {
+            for (sum, &line) in sums.iter_mut().zip(feature.as_chunks::<LANES>().0) {
+                *sum = s.fma(cast(line), s.float(x), *sum);
+            }
+        }
+        bytemuck::pod_read_unaligned(cast_slice(&sums))
     })
 }
 
@@ -39,15 +71,24 @@ pub(crate) struct Running<'a> {
     sums: &'a mut [f32],
 }
 
-/// Scales `N` vectors of sums from feature `first` on, and adds those features of each value by its weight.
+/// Scales `N` vectors of sums from feature `first` on, and adds those features of each value by its weight. It gives the
+/// sum of the weights, whose chain of additions takes no time beside the others.
 #[inline(always)]
-fn weigh<S: Simd, const N: usize>(s: S, sums: &mut [f32], first: usize, scale: f32, weights: &[f32], values: &[f32]) {
+fn weigh<S: Simd, const N: usize>(
+    s: S,
+    sums: &mut [f32],
+    first: usize,
+    scale: f32,
+    weights: &[f32],
+    values: &[f32],
+) -> f32 {
     let (width, lines) = (sums.len(), &mut sums[first..].as_chunks_mut::<LANES>().0[..N]);
-    let mut held = [s.zero(); N];
+    let (mut held, mut total) = ([s.zero(); N], 0.0);
     for (held, line) in held.iter_mut().zip(&*lines) {
         *held = s.mul(cast(*line), s.float(scale));
     }
     for (&weight, value) in weights.iter().zip(values.chunks_exact(width)) {
+        total += weight;
         for (held, line) in held.iter_mut().zip(&value[first..].as_chunks::<LANES>().0[..N]) {
             *held = s.fma(s.float(weight), cast(*line), *held);
         }
@@ -55,6 +96,7 @@ fn weigh<S: Simd, const N: usize>(s: S, sums: &mut [f32], first: usize, scale: f
     for (line, held) in lines.iter_mut().zip(held) {
         *line = cast(held);
     }
+    total
 }
 
 impl<'a> Running<'a> {
@@ -77,32 +119,32 @@ impl<'a> Running<'a> {
         let (peak, total, sums) = (&mut self.peaks[row], &mut self.totals[row], &mut self.sums[row * width..][..width]);
         vectorized!(level, |s| {
             // A NaN is lost here, but its weight shows it.
-            let (lines, mut peaks, mut totals) = (scores.as_chunks_mut::<LANES>().0, s.float(*peak), s.zero());
+            let (lines, mut peaks) = (scores.as_chunks_mut::<LANES>().0, s.float(*peak));
             for &line in &*lines {
                 peaks = s.larger_or_second(cast(line), peaks);
             }
             let new = cast::<_, [f32; LANES]>(peaks).into_iter().fold(*peak, |a, b| if a > b { a } else { b });
             let [scale, ..]: [f32; LANES] = cast(exp(s, s.float(std::mem::replace(peak, new) - new)));
             for line in lines {
-                let weights = exp(s, s.sub(cast(*line), s.float(new)));
-                (*line, totals) = (cast(weights), s.add(totals, weights));
+                *line = cast(exp(s, s.sub(cast(*line), s.float(new))));
             }
-            *total = *total * scale + s.sum(totals);
 
-            let scores = &scores[..seen];
-            let mut first = 0;
+            let (weights, mut first, mut added) = (&scores[..seen], 0, None);
             while first + 4 * LANES <= width {
-                weigh::<_, 4>(s, sums, first, scale, scores, values);
+                added = Some(weigh::<_, 4>(s, sums, first, scale, weights, values));
                 first += 4 * LANES;
             }
             while first + LANES <= width {
-                weigh::<_, 1>(s, sums, first, scale, scores, values);
+                added = Some(weigh::<_, 1>(s, sums, first, scale, weights, values));
                 first += LANES;
             }
             for (feature, sum) in sums.iter_mut().enumerate().skip(first) {
-                let terms = scores.iter().zip(values[feature..].iter().step_by(width));
-                *sum = terms.fold(*sum * scale, |sum, (weight, value)| sum + weight * value);
+                *sum *= scale;
+                for (&weight, &value) in weights.iter().zip(values[feature..].iter().step_by(width)) {
+                    *sum = s.mul_add(weight, value, *sum);
+                }
             }
+            *total = s.mul_add(*total, scale, added.unwrap_or_else(|| weights.iter().sum()));
         })
     }
 

@@ -1,7 +1,7 @@
 //! Attention, with a running softmax over blocks of keys, so that memory does not grow with the context.
 //!
 //! The queries that share a head's keys are its *rows*. Many rows go in the lanes of vectors, which makes both matmuls
-//! ordinary tiles and the softmax elementwise. A few rows are taken one by one, with their features in the lanes.
+//! ordinary tiles and the softmax elementwise. A few rows are taken one by one, with keys or features in the lanes.
 
 use std::ops::Range;
 
@@ -9,16 +9,15 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Cut, parts};
 use crate::expr::{Resident, Sink, Source};
+use crate::kernels::ahead::Ahead;
 use crate::kernels::dense::{self, Element, Segment, Sums};
-use crate::kernels::softmax::{self, Running};
+use crate::kernels::softmax::{self, KEYS, Running};
 use crate::memory::{LINE, Scratch, Writer};
 use crate::pool::{Context, Phase};
 use crate::simd::{LANES, Level};
 
 /// From this many rows on, they go in the lanes.
 pub(crate) const MANY_ROWS: usize = 10;
-/// Keys in a block.
-const KEYS: usize = 96;
 
 /// How tokens see a KV cache. The sources of indices give i64 that are in range.
 pub(crate) struct Cache {
@@ -166,17 +165,21 @@ impl Attention {
         let (room, weights, logits) =
             (scratch.take(KEYS * width.max(self.value_width)), scratch.take::<f32>(count * KEYS), scratch.take(KEYS));
         let [peaks, totals] = [(); 2].map(|()| scratch.take(count));
-        let ([all_keys, all_values], lines) = (self.entries(), scratch.take(KEYS));
+        let ([all_keys, all_values], lines, keys) = (self.entries(), scratch.take(KEYS), scratch.take(width));
+        let wanted = scratch.take(KEYS * self.value_width.div_ceil(LANES));
+        keys.fill([0.0; KEYS]);
         let mut running = Running::new(peaks, totals, out);
         for slots in self.blocks(rows) {
             let lines = self.locate(rows, &slots, lines, cx, scratch.rest());
             let within = |slot: usize| slot.saturating_sub(slots.start).min(slots.len());
             let passed = |row: usize| within(rows.visible[row][0]);
             let seen = |row: usize| within(rows.visible[row][1]) - passed(row);
-            let keys = Self::fetch(all_keys, lines, room, cx, scratch.rest());
+            let (mut ahead, (source, pitch, len)) = (Ahead::new(wanted), all_values);
+            lines.iter().for_each(|line| source.want(line * pitch, len, cx, &mut ahead));
+            softmax::transpose(cx.level, Self::fetch(all_keys, lines, room, cx, scratch.rest()), keys, ahead);
             for (row, (query, scores)) in queries.chunks(width).zip(weights.chunks_mut(KEYS)).enumerate() {
                 let scores = &mut scores[..seen(row)];
-                softmax::products(cx.level, query, &keys[passed(row) * width..], scores);
+                scores.copy_from_slice(&softmax::scores(cx.level, query, keys)[passed(row)..][..seen(row)]);
                 self.cap(cx.level, scores);
                 if let Scores::Plain { logits: source, .. } = &self.scores {
                     let start = (rows.head * self.tokens + rows.first + row) * self.slots + slots.start;
@@ -192,7 +195,8 @@ impl Attention {
         }
         self.add_sinks(rows, peaks, totals, cx, scratch);
         for (out, total) in out.chunks_mut(self.value_width).zip(totals) {
-            out.iter_mut().for_each(|x| *x /= *total);
+            let inverse = total.recip();
+            out.iter_mut().for_each(|x| *x *= inverse);
             self.guard(*total, out);
         }
     }
@@ -268,7 +272,8 @@ impl Attention {
         if let Some(Cache { scale, .. }) = self.cache() {
             queries.iter_mut().for_each(|x| *x *= scale);
         }
-        let many = self.rows.count >= MANY_ROWS;
+        // A batch that decodes has many rows, but few for each sequence.
+        let many = if self.cache().is_some() { rows.numbers.len() } else { self.rows.count } >= MANY_ROWS;
         if many {
             self.in_lanes(rows, queries, out, cx, scratch.rest());
         }

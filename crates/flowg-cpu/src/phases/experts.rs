@@ -69,7 +69,7 @@ impl Phase for Experts {
                         for (copy, row) in cast_slice_mut(left).chunks_mut(size).zip(rows) {
                             copy.copy_from_slice(cx.memory.at(*place).read(row * size, size));
                         }
-                        match chosen.len() / self.experts {
+                        match rows.len() {
                             ..=FEW_ROWS => block.row_by_row(left, format, lines, false, cx),
                             _ => block.coded(left, format, lines, &|_| (), cx, scratch),
                         }

@@ -1,12 +1,11 @@
 //! The selective scan and the delta rule, in place. A task takes one head, whose state stays in cache while it passes over the tokens.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast, cast_slice_mut};
 
 use crate::expr::Source;
-use crate::kernels::softmax::products;
 use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
-use crate::simd::{LANES, vectorized};
+use crate::simd::{LANES, Level, Simd, vectorized};
 
 pub(crate) struct Recurrence {
     /// `x`, the decay, `b`, `c`, and the sequences as i64.
@@ -85,4 +84,18 @@ impl Phase for Recurrence {
             });
         }
     }
+}
+
+/// The product of a vector with each row.
+fn products(level: Level, vector: &[f32], rows: &[f32], out: &mut [f32]) {
+    let (whole, rest) = vector.as_chunks::<LANES>();
+    vectorized!(level, |s| {
+        for (out, row) in out.iter_mut().zip(rows.chunks_exact(vector.len())) {
+            let ((row, row_rest), mut sums) = (row.as_chunks::<LANES>(), s.zero());
+            for (&a, &b) in whole.iter().zip(row) {
+                sums = s.fma(cast(a), cast(b), sums);
+            }
+            *out = rest.iter().zip(row_rest).fold(s.sum(sums), |sum, (a, b)| sum + a * b);
+        }
+    })
 }

@@ -11,7 +11,7 @@ use crate::kernels::dense::Element;
 use crate::load::unwidened;
 use crate::memory::{LINE, Place};
 use crate::phases::Cut;
-use crate::phases::block::{FEW_ROWS, Words};
+use crate::phases::block::Words;
 use crate::phases::experts::Experts;
 use crate::phases::matmul::{Branch, Factors, Left, Matmul};
 use crate::phases::operand::{Narrow, Quantize, RowFacts};
@@ -26,8 +26,8 @@ struct Operand {
     expr: Expr,
     depth: usize,
     words: Option<(Place, Affine, Affine)>,
-    quantized: Option<Place>,
-    is_few: bool,
+    /// Rounded by units, and by their halves.
+    quantized: [Option<Place>; 2],
 }
 
 impl Preparer<'_> {
@@ -49,8 +49,7 @@ impl Preparer<'_> {
             self.known.insert(input, Expr::memory(normed.dtype, place));
             self.end_chain(Some((normed, place)));
         }
-        let mut left =
-            Operand { expr: self.value(input).cast(dtype), depth, words: None, quantized: None, is_few: false };
+        let mut left = Operand { expr: self.value(input).cast(dtype), depth, words: None, quantized: [None; 2] };
         let (batches, mut branches) = (self.shape(right).iter().rev().skip(2).product::<usize>(), Vec::new());
         for branch in &group.branches {
             let mut matmuls = Vec::new();
@@ -89,8 +88,6 @@ impl Preparer<'_> {
             _ => unreachable!("it is a matmul"),
         };
         let weights = node.operands()[1];
-        // Whether there are few rows for each matrix.
-        x.is_few = x.expr.len / x.depth / if node.operands().len() > 2 { batches } else { 1 } <= FEW_ROWS;
         let right = match self.packed(unwidened(&self.block.graph, weights)).filter(|_| transpose_b) {
             Some(panels) => panels.clone(),
             None => {
@@ -100,7 +97,7 @@ impl Preparer<'_> {
         };
         let left = match right.layout {
             Layout::Coded(ref format) if precision == Precision::Reduced && !format.floats => {
-                Left::Quantized(self.quantized(x))
+                Left::Quantized(self.quantized(x, format.split))
             }
             Layout::Dense(Element::Bytes) => {
                 let (rows, words) = (x.expr.len / x.depth, x.depth.div_ceil(self.setting.level.integers().1));
@@ -139,13 +136,13 @@ impl Preparer<'_> {
         Panels { layout: Layout::Dense(element), place: self.stage(&panels), panel_bytes: depth * LINE }
     }
 
-    fn quantized(&mut self, x: &mut Operand) -> Place {
-        *x.quantized.get_or_insert_with(|| {
+    fn quantized(&mut self, x: &mut Operand, by_halves: bool) -> Place {
+        *x.quantized[usize::from(by_halves)].get_or_insert_with(|| {
             let units = x.expr.len / UNIT;
             let place = self.temporary(units, size_of::<Quantized>());
             // Up to a few rows take less time to round than to hand out.
             let units = if units <= 512 { Cut::by(units, units) } else { Cut::new(units, UNIT, self.setting.threads) };
-            self.push(Quantize { source: Source::new(&x.expr), place, units, by_halves: x.is_few });
+            self.push(Quantize { source: Source::new(&x.expr), place, units, by_halves });
             place
         })
     }

@@ -139,6 +139,13 @@ pub(crate) trait Simd: Copy {
         x[0]
     }
 
+    /// The columns of a square.
+    #[inline(always)]
+    fn transpose(self, rows: [Self::V; LANES]) -> [Self::V; LANES] {
+        let rows = rows.map(cast::<_, Line>);
+        from_fn(|column| cast(rows.map(|row| row[column])))
+    }
+
     /// Moves each lane's bits up by `by`, or down if that is negative.
     #[inline(always)]
     fn shift(self, x: Self::V, by: i32) -> Self::V {

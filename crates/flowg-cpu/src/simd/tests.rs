@@ -40,7 +40,8 @@ fn results<S: Simd>(s: S, floats: [[f32; LANES]; 3], bytes: [[u8; 64]; 2]) -> Ve
         ],
         [s.dot_total::<NIBBLES>(narrow), s.dot_total::<SMALL>(small), s.dot_total::<BYTES>(full), exact, s.shift(w, 5)],
     ];
-    bytemuck::pod_read_unaligned::<[Line; 20]>(bytemuck::bytes_of(&all)).into()
+    let columns = s.transpose(*all.as_flattened().first_chunk().unwrap());
+    all.as_flattened().iter().chain(&columns).map(|&line| cast(line)).collect()
 }
 
 #[test]

@@ -125,6 +125,26 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
 
+        // Four squares of eight: pairs of rows are zipped by lanes, by pairs of lanes, and by halves.
+        fn transpose(rows: [Pair; 16]) -> [Pair; 16] {
+            let mut columns = rows;
+            for (down, across) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+                let mut fours = [[_mm256_setzero_si256(); 4]; 2];
+                for (four, rows) in fours.iter_mut().zip(rows[8 * down..].as_chunks::<4>().0) {
+                    let [a, b, c, d] = [rows[0][across], rows[1][across], rows[2][across], rows[3][across]];
+                    let [ab, cd] = [_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d)];
+                    [four[0], four[1]] = [_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd)];
+                    let [ab, cd] = [_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d)];
+                    [four[2], four[3]] = [_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd)];
+                }
+                for i in 0..4 {
+                    columns[8 * across + i][down] = _mm256_permute2x128_si256::<0x20>(fours[0][i], fours[1][i]);
+                    columns[8 * across + 4 + i][down] = _mm256_permute2x128_si256::<0x31>(fours[0][i], fours[1][i]);
+                }
+            }
+            columns
+        }
+
         fn shift(x: Pair, by: i32) -> Pair {
             let count = [_mm_cvtsi32_si128(by.abs()); 2];
             if by < 0 { both!(_mm256_srl_epi32(x, count)) } else { both!(_mm256_sll_epi32(x, count)) }
@@ -222,6 +242,20 @@ impl Simd for Avx512 {
 
         fn if_nan(x: __m512i, then: __m512i, otherwise: __m512i) -> __m512i {
             _mm512_mask_blend_epi32(_mm512_cmp_ps_mask::<_CMP_UNORD_Q>(cast(x), cast(x)), otherwise, then)
+        }
+
+        // Four perfect shuffles.
+        fn transpose(rows: [__m512i; 16]) -> [__m512i; 16] {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let (high, mut lines) = (_mm512_add_epi32(low, _mm512_set1_epi32(8)), rows);
+            for _ in 0..4 {
+                let before = lines;
+                for i in 0..8 {
+                    lines[2 * i] = _mm512_permutex2var_epi32(before[i], low, before[i + 8]);
+                    lines[2 * i + 1] = _mm512_permutex2var_epi32(before[i], high, before[i + 8]);
+                }
+            }
+            lines
         }
 
         fn shift(x: __m512i, by: i32) -> __m512i {
