@@ -23,6 +23,33 @@ async function until(condition) {
 
 const failure = (promise) => promise.then(() => "", (error) => error.message);
 
+/** A file picker takes the path of a file on the server. */
+async function fill(control, value) {
+  if (control.type === "file") {
+    const files = new DataTransfer();
+    files.items.add(new File([await (await fetch(value)).blob()], value));
+    control.files = files.files;
+  } else control.value = value;
+  control.dispatchEvent(new Event("change"));
+}
+
+async function readPage(page) {
+  const all = (selector, read) => Promise.all([...page.querySelectorAll(selector)].map(read));
+  const texts = ["name", "status", "inputs", "output", "error", "timings"].map((id) => [id, page.getElementById(id).textContent]);
+  const { max, value } = page.getElementById("progress");
+  const saved = async (link) => (link.onclick(), (await fetch(link.href)).json());
+  return {
+    ...Object.fromEntries(texts),
+    title: page.title,
+    loaded: value / max,
+    ways: await all(".way", (menu) => menu.value),
+    origins: Object.fromEntries(await all(".setting", ({ children }) => [children[1].name, children[2].textContent])),
+    classes: await all("#output tr", ({ cells }) => [cells[0].textContent, cells[1].firstChild.value]),
+    images: await all("#output canvas", (canvas) => canvas.toDataURL()),
+    saved: await all("#output a", saved),
+  };
+}
+
 const jobs = {
   /** Runs the model's first function on each set of inputs, of which it takes those that it has. */
   run: ({ folder, device, sizes, runs }) =>
@@ -61,20 +88,21 @@ const jobs = {
   refusals: ({ folder, options, runs }) =>
     using(folder, options, (model) => Promise.all(runs.map((inputs) => failure(model.run(inputs))))).catch((error) => [error.message]),
 
-  /** Opens the folder's own page, fills in fields, presses the button, and reads what the page says. */
-  async page({ folder, query = "", fields }) {
+  /** Opens the folder's own page. For each round it fills in fields, presses the button, and reads what the page says. */
+  async page({ folder, query = "", rounds }) {
     const frame = Object.assign(document.createElement("iframe"), { src: `${folder}/index.html${query}` });
     await new Promise((resolve) => document.body.append(Object.assign(frame, { onload: resolve })));
-    const find = (selector) => frame.contentDocument.querySelector(selector);
-    await until(() => find("form:not([hidden])") || find("#error").textContent);
-    const button = find("form:not([hidden]) button");
-    Object.entries(fields).forEach(([selector, value]) => (find(selector).value = value));
-    button?.click();
-    await until(() => !button?.disabled);
-    const said = Object.fromEntries(["name", "status", "inputs", "output", "error"].map((id) => [id, find(`#${id}`).textContent]));
-    const { max, value } = find("#progress");
+    const page = frame.contentDocument;
+    await until(() => page.querySelector("form:not([hidden])") || page.querySelector("#error").textContent);
+    const [button, said] = [page.querySelector("form:not([hidden]) button"), []];
+    for (const fields of rounds) {
+      for (const [selector, value] of Object.entries(fields)) await fill(page.querySelector(selector), value);
+      button?.click();
+      await until(() => !button?.disabled);
+      said.push(await readPage(page));
+    }
     frame.remove();
-    return { ...said, loaded: value / max };
+    return said;
   },
 };
 

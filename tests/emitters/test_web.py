@@ -1,4 +1,4 @@
-"""Tests in Chromium what a folder holds besides kernels: the tokenizer, `generate`, errors and the page."""
+"""Tests in Chromium what a folder holds besides kernels: the tokenizer, `generate` and errors."""
 
 import json
 import unicodedata
@@ -64,17 +64,19 @@ def test_generation(flowg: Flowg, browser: Browser) -> None:
     assert all(wanted) and got == wanted, (got, wanted)
     # This browser's only adapter is software, so the page takes the fallback unless it is told otherwise.
     for query, device in [("?device=webgpu", "WebGPU"), ("", "WebAssembly")]:
-        said = browser("page", path, query=query, fields={"#prompt": cases[1][0], "#tokens": 8})
+        [said] = browser("page", path, query=query, rounds=[{"#prompt": cases[1][0], "#tokens": 8}])
         assert (said["output"], said["error"], said["loaded"]) == (wanted[1], "", 1) and device in said["status"], said
 
 
 def test_names_and_errors(flowg: Flowg, browser: Browser) -> None:
-    said = browser("page", path := folder(flowg, FIXTURES / "names.fgt"), fields={"#inputs textarea": "[1, 2, 3, 4]"})
+    rounds = [{"#inputs textarea": text} for text in ("[1, 2, 3, 4]", "[[1, 2], [3], 4]")]
+    said, ragged = browser("page", path := folder(flowg, FIXTURES / "names.fgt"), rounds=rounds)
+    assert ragged["error"].endswith("its lists differ in length"), ragged
     assert said["name"].startswith("</title></script>") and "</script> `${x}`" in said["inputs"], said
-    assert said["output"].startswith("y \"'\n*/ </script>\\: f32[4]\n1.5, -1, 7, 13\n"), said
+    assert said["output"].startswith("y \"'\n*/ </script>\\: f32[4]") and "1.5, -1, 7, 13" in said["output"], said
     path = path.rename(path.with_name("cut.wgsl"))
     (path / "weights.bin").write_bytes(b"\0" * 8)
-    assert "does not have the 16 bytes" in browser("page", path, fields={})["error"]
+    assert "does not have the 16 bytes" in browser("page", path, rounds=[{}])[0]["error"]
 
     x, wanted = {"shape": [1, 2], "data": [1, 2]}, {"shape": [], "data": [1]}
     runs = {

@@ -147,8 +147,8 @@ fn write(executable: &Executable, folder: &Path) -> io::Result<()> {
     fs::write(folder.join(PLAN), serde_json::to_string_pretty(&envelope)? + "\n")
 }
 
-/// Hands `take` the bytes of a Heap buffer, a batch at a time, each with its offset.
-pub(crate) fn each_batch(contents: &Contents, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+/// Hands `take` the bytes of a Heap buffer, a batch at a time.
+fn each_batch(contents: &Contents, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
     let (bytes, piece) = (contents.len(), PIECE_BYTES.next_multiple_of(contents.granule().max(1)));
     let mut batch = Vec::new();
     (0..bytes).step_by((piece * PIECES) as usize).try_for_each(|start| {
@@ -157,27 +157,38 @@ pub(crate) fn each_batch(contents: &Contents, mut take: impl FnMut(u64, &[u8]) -
             .par_chunks_mut(piece as usize)
             .enumerate()
             .for_each(|(index, room)| contents.fill(start + index as u64 * piece, room));
-        take(start, &batch)
+        take(&batch)
     })
 }
 
-fn write_weights(executable: &Executable, path: &Path) -> io::Result<Weights> {
-    let (mut out, mut hasher) = (BufWriter::new(File::create(path)?), blake3::Hasher::new());
-    let (mut ranges, mut end) = (Vec::new(), 0);
-    for buffer in 0..executable.plan().buffers.len() {
-        let Some(contents) = executable.contents(buffer) else { continue };
-        each_batch(contents, |_, batch| {
-            hasher.update_rayon(batch);
-            out.write_all(batch)
-        })?;
-        let bytes = contents.len();
-        let padding = vec![0; (bytes.next_multiple_of(BUFFER_ALIGNMENT) - bytes) as usize];
-        hasher.update(&padding);
-        out.write_all(&padding)?;
-        ranges.push(Range { buffer, offset: end, bytes });
-        end += bytes.next_multiple_of(BUFFER_ALIGNMENT);
+/// Writes constants one after another, each padded to a multiple of `alignment`, and shows `observe` all that it writes.
+pub(crate) fn write_padded<'a>(
+    path: &Path,
+    constants: impl Iterator<Item = &'a Contents>,
+    alignment: u64,
+    mut observe: impl FnMut(&[u8]),
+) -> io::Result<()> {
+    let mut out = BufWriter::new(File::create(path)?);
+    let mut write = |bytes: &[u8]| {
+        observe(bytes);
+        out.write_all(bytes)
+    };
+    for contents in constants {
+        each_batch(contents, &mut write)?;
+        write(&vec![0; (contents.len().next_multiple_of(alignment) - contents.len()) as usize])?;
     }
-    out.flush()?;
+    out.flush()
+}
+
+fn write_weights(executable: &Executable, path: &Path) -> io::Result<Weights> {
+    let (mut hasher, mut ranges, mut end) = (blake3::Hasher::new(), Vec::new(), 0);
+    let constants = (0..executable.plan().buffers.len()).filter_map(|buffer| {
+        let contents = executable.contents(buffer)?;
+        ranges.push(Range { buffer, offset: end, bytes: contents.len() });
+        end += contents.len().next_multiple_of(BUFFER_ALIGNMENT);
+        Some(contents)
+    });
+    write_padded(path, constants, BUFFER_ALIGNMENT, |bytes| _ = hasher.update_rayon(bytes))?;
     Ok(Weights { bytes: end, checksum: hasher.finalize().to_string(), ranges })
 }
 

@@ -17,6 +17,7 @@ mod legal;
 mod listing;
 mod mlir;
 mod onnx;
+mod page;
 #[doc(hidden)]
 pub mod ptx;
 mod registry;
@@ -37,6 +38,8 @@ use flowg_ir::{FunctionGraph, Module, Node};
 pub use flowg_compile::Target;
 #[doc(hidden)]
 pub use folder::load;
+#[doc(hidden)]
+pub use page::Page;
 pub use registry::Registry;
 #[doc(hidden)]
 pub use wasm::WasmProgram;

@@ -10,7 +10,7 @@ use flowg_compile::Target;
 use flowg_io::Error as FileError;
 use flowg_ir::Module;
 
-use crate::{Emitter, Error, Output, dot, folder, graph, listing, mlir, onnx, triton, web};
+use crate::{Emitter, Error, Output, Page, dot, folder, graph, listing, mlir, onnx, triton};
 
 /// A set of output formats.
 ///
@@ -54,8 +54,8 @@ impl Registry {
                 Arc::new(graph::Binary),
                 Arc::new(folder::Folder::Spirv),
                 Arc::new(folder::Folder::Ptx),
-                Arc::new(web::Folder::Wgsl),
-                Arc::new(web::Folder::Wasm),
+                Page::default().emitter("wgsl"),
+                Page::default().emitter("wasm"),
                 Arc::new(onnx::Onnx),
                 Arc::new(mlir::STABLEHLO),
                 Arc::new(mlir::LINALG),

@@ -1,14 +1,13 @@
 //! The folders for the web, `wgsl` and `wasm`: code, weights, a plan, and the ES module and the page that run them.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
 use std::path::Path;
+use std::{fs, io};
 
-use flowg_compile::{Contents, Plan, Target};
+use flowg_compile::{Plan, Target};
 use flowg_ir::{Dim, Metadata, Module};
 use serde::Serialize;
 
-use crate::folder::{KERNELS, PLAN, Range, WEIGHTS, each_batch};
+use crate::folder::{KERNELS, PLAN, Range, WEIGHTS, write_padded};
 use crate::{Emitter, Error, Output, WasmProgram, WebProgram};
 
 const BINARY: &str = "model.wasm";
@@ -17,12 +16,21 @@ const FALLBACK: &str = "fallback.json";
 /// Its weights, if they are not laid out as the WGSL reads them.
 const FALLBACK_WEIGHTS: &str = "fallback.bin";
 
-/// The same for every model: all that differs is in `plan.json`, so no text of a model's becomes code.
+/// The same for every model: all that differs is in JSON files, so no text of a model's becomes code.
 const FILES: &[(&str, &str)] = &[
-    ("index.html", include_str!("../web/index.html")),
     ("model.d.ts", include_str!("../web/model.d.ts")),
     ("model.js", include_str!("../web/model.js")),
     ("package.json", include_str!("../web/package.json")),
+    ("page-classes.js", include_str!("../web/page-classes.js")),
+    ("page-form.js", include_str!("../web/page-form.js")),
+    ("page-image.js", include_str!("../web/page-image.js")),
+    ("page-numbers.js", include_str!("../web/page-numbers.js")),
+    ("page-pixels.js", include_str!("../web/page-pixels.js")),
+    ("page-prompt.js", include_str!("../web/page-prompt.js")),
+    ("page-sound.js", include_str!("../web/page-sound.js")),
+    ("page-text.js", include_str!("../web/page-text.js")),
+    ("page-types.d.ts", include_str!("../web/page-types.d.ts")),
+    ("page-wordpiece.js", include_str!("../web/page-wordpiece.js")),
     ("page.js", include_str!("../web/page.js")),
     ("plan.d.ts", include_str!("../web/plan.d.ts")),
     ("sizes.js", include_str!("../web/sizes.js")),
@@ -71,18 +79,19 @@ impl<'a> Manifest<'a> {
     }
 }
 
-pub(crate) enum Folder {
-    Wgsl,
-    Wasm,
+pub(crate) struct Folder {
+    /// Whether it is `wgsl`, and not `wasm`.
+    pub(crate) has_kernels: bool,
+    pub(crate) page: crate::Page,
 }
 
 impl Emitter for Folder {
     fn name(&self) -> &str {
-        if let Self::Wgsl = self { "wgsl" } else { "wasm" }
+        if self.has_kernels { "wgsl" } else { "wasm" }
     }
 
     fn suffix(&self) -> Option<&str> {
-        Some(if let Self::Wgsl = self { ".wgsl" } else { ".wasm" })
+        Some(if self.has_kernels { ".wgsl" } else { ".wasm" })
     }
 
     fn compiles(&self) -> bool {
@@ -93,10 +102,13 @@ impl Emitter for Folder {
         let Output::Path(path) = output else {
             return Err(Error::Stream(io::Error::other(format!("{} is a folder, so it needs a path", self.name()))));
         };
-        let web = matches!(self, Self::Wgsl).then(|| WebProgram::compile(module, target)).transpose()?;
+        let web = self.has_kernels.then(|| WebProgram::compile(module, target)).transpose()?;
         let wasm = WasmProgram::compile(module)?;
         web.as_ref().map(WebProgram::validate).transpose()?;
-        Ok(flowg_io::write_folder(path, belongs, |folder| write(module, &wasm, web.as_ref(), folder))?)
+        Ok(flowg_io::write_folder(path, belongs, |folder| {
+            self.page.write(module, folder, path)?;
+            write(module, &wasm, web.as_ref(), folder)
+        })?)
     }
 }
 
@@ -107,33 +119,25 @@ fn belongs(file: &Path) -> bool {
         || FILES
             .iter()
             .map(|(name, _)| *name)
-            .chain([PLAN, WEIGHTS, BINARY, FALLBACK, FALLBACK_WEIGHTS])
+            .chain([PLAN, WEIGHTS, BINARY, FALLBACK, FALLBACK_WEIGHTS, crate::page::HTML, crate::page::JSON])
             .any(|name| file == Path::new(name))
-}
-
-fn write_weights<'a>(path: &Path, constants: impl Iterator<Item = &'a Contents>) -> io::Result<()> {
-    let mut out = BufWriter::new(File::create(path)?);
-    for contents in constants {
-        each_batch(contents, |_, bytes| out.write_all(bytes))?;
-        out.write_all(&[0; 3][..contents.len().wrapping_neg() as usize % 4])?;
-    }
-    out.flush()
 }
 
 fn write(module: &Module, wasm: &WasmProgram, web: Option<&WebProgram>, folder: &Path) -> io::Result<()> {
     FILES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
     fs::write(folder.join(BINARY), wasm.binary())?;
-    let is_apart = web.is_some_and(|web| !web.constants().eq(wasm.constants()));
+    let (sizes, constants) = (wasm.constants().map(|(at, it)| (at, it.len())), wasm.constants().map(|(_, it)| it));
+    let is_apart = web.is_some_and(|web| !web.constants().eq(constants.clone()));
     let manifest = Manifest {
         pages: Some(wasm.pages()),
         file: is_apart.then_some(FALLBACK_WEIGHTS),
-        ..Manifest::new("flowg-wasm", wasm.plan(), module, wasm.weight_sizes())
+        ..Manifest::new("flowg-wasm", wasm.plan(), module, sizes)
     };
-    write_weights(&folder.join(manifest.file.unwrap_or(WEIGHTS)), wasm.constants())?;
+    write_padded(&folder.join(manifest.file.unwrap_or(WEIGHTS)), constants, 4, |_| ())?;
     let Some(web) = web else { return manifest.write(&folder.join(PLAN)) };
 
     if is_apart {
-        write_weights(&folder.join(WEIGHTS), web.constants())?;
+        write_padded(&folder.join(WEIGHTS), web.constants(), 4, |_| ())?;
     }
     manifest.write(&folder.join(FALLBACK))?;
     fs::create_dir(folder.join(KERNELS))?;

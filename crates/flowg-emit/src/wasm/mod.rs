@@ -107,13 +107,8 @@ impl WasmProgram {
         self.pages
     }
 
-    /// The bytes of each Heap buffer, in order.
-    pub(crate) fn weight_sizes(&self) -> impl Iterator<Item = (usize, u64)> {
-        (0..self.plan().buffers.len()).filter_map(|buffer| Some((buffer, self.program.contents(buffer)?.len())))
-    }
-
-    /// What those buffers hold.
-    pub(crate) fn constants(&self) -> impl Iterator<Item = &Contents> {
-        (0..self.plan().buffers.len()).filter_map(|buffer| self.program.contents(buffer))
+    /// Each Heap buffer, in order, and what it holds.
+    pub(crate) fn constants(&self) -> impl Iterator<Item = (usize, &Contents)> + Clone {
+        (0..self.plan().buffers.len()).filter_map(|buffer| Some((buffer, self.program.contents(buffer)?)))
     }
 }
