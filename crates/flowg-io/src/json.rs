@@ -32,7 +32,9 @@ fn tensor(value: &Value, name: Option<&str>, wanted: Wanted<'_>, notes: &mut Vec
 
 pub(crate) fn parse(text: &str, wanted: Wanted<'_>, notes: &mut Vec<String>) -> Result<Contents, String> {
     match serde_json::from_str(text).map_err(|cause| format!("not valid JSON: {cause}"))? {
-        Value::Object(members) => {
+        Value::Object(mut members) => {
+            // Their order must not depend on the features of `serde_json`.
+            members.sort_keys();
             let member = |(name, value): (String, Value)| {
                 tensor(&value, Some(&name), wanted, notes).map(|tensor| (name, tensor))
             };

@@ -59,6 +59,8 @@ pub use attributes::{
 };
 pub use body::Body;
 pub use builder::Builder;
+#[doc(hidden)]
+pub use builder::Suspended;
 pub use bytes::Bytes;
 pub use codec::{Codebook, Codec, Field, FieldKind, Piece};
 pub use constant::Constant;

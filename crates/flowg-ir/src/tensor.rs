@@ -31,6 +31,11 @@ impl Tensor {
         Err(Error::invalid(format!("tensor {dtype}{shape:?}"), cause))
     }
 
+    /// Its bytes, which are copied unless nothing else shares them.
+    pub fn into_vec(self) -> Vec<u8> {
+        self.bytes.into_vec()
+    }
+
     /// An f32 tensor.
     pub fn from_f32(shape: impl Into<Vec<usize>>, values: &[f32]) -> Result<Self> {
         Self::from_bytes(DType::F32, shape, values.iter().flat_map(|v| v.to_le_bytes()).collect::<Vec<_>>())

@@ -7,7 +7,7 @@ use flowg_runtime::{EnergyEstimate, Session, Timing, Workload};
 use crate::entries::Entry;
 use crate::generation::Decoding;
 use crate::model::{chosen, feed};
-use crate::{Engine, Error, LanguageModel, Result, Sampling};
+use crate::{Engine, Error, LanguageModel, Request, Result, Sampling};
 
 /// Enough tokens for every queued run to have been recorded before the timing starts.
 const WARM_UP_TOKENS: usize = 16;
@@ -126,8 +126,10 @@ impl Benchmark {
         }
         if let Test::GenerateAll(tokens, _) = test {
             finish(&mut engine, session)?;
-            // Each goes on from its slot with one more token, so that all start together.
-            texts.iter().try_for_each(|text| engine.start(text, tokens, Sampling::default()).map(drop))?;
+            // Each goes on from its slot with one more token, which is decoded too, so that all start together.
+            for text in texts {
+                engine.submit(Request { generated: 1, ..Request::new(text, tokens, Sampling::default()) })?;
+            }
         }
         begin(session)?;
         sample(session, |session| finish(&mut engine, session))

@@ -7,6 +7,7 @@ use flowg_frontends::vision::Family;
 use minijinja::Value;
 
 use crate::Tokenizer;
+use crate::reply::{Call, History};
 use crate::template::{self, Json, MARKS};
 
 pub(crate) const TEMPLATE: &str = "tokenizer.chat_template";
@@ -27,16 +28,28 @@ pub struct Message {
     /// What is said.
     pub content: String,
     fields: Vec<(String, Json)>,
-    images: usize,
+    /// For each, how many bytes of the content go before it.
+    images: Vec<usize>,
+    pub(crate) calls: Vec<Call>,
+    pub(crate) call_id: Option<String>,
+    history: History,
 }
 
 impl Message {
     /// A message of a role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), fields: Vec::new(), images: 0 }
+        Self {
+            role: role.into(),
+            content: content.into(),
+            fields: Vec::new(),
+            images: Vec::new(),
+            calls: Vec::new(),
+            call_id: None,
+            history: History::default(),
+        }
     }
 
-    /// Adds a field for the template to read, such as `name`, `reasoning_content` or `tool_calls`.
+    /// Adds a field for the template to read, such as `name` or `reasoning_content`.
     #[must_use]
     pub fn with_field(mut self, name: impl Into<String>, value: Json) -> Self {
         self.fields.push((name.into(), value));
@@ -46,21 +59,67 @@ impl Message {
     /// Puts so many images before what is said, for [`VisionTower::conversation_prompt`](crate::VisionTower::conversation_prompt).
     #[must_use]
     pub fn with_images(self, images: usize) -> Self {
-        Self { images, ..self }
+        Self { images: vec![0; images], ..self }
+    }
+
+    /// Puts an image behind what has been said so far.
+    pub fn push_image(&mut self) {
+        self.images.push(self.content.len());
+    }
+
+    /// Gives an assistant's message the calls that it has made. [`Syntax::arranged`](crate::reply::Syntax::arranged) suits
+    /// them to a template.
+    #[must_use]
+    pub fn with_calls(self, calls: Vec<Call>) -> Self {
+        Self { calls, ..self }
+    }
+
+    /// Makes it the result of the call with this id.
+    #[must_use]
+    pub fn with_call_id(self, id: impl Into<String>) -> Self {
+        Self { call_id: Some(id.into()), ..self }
+    }
+
+    /// The calls that it has made.
+    pub fn calls(&self) -> &[Call] {
+        &self.calls
+    }
+
+    pub(crate) fn with_history(self, history: History) -> Self {
+        Self { history, ..self }
     }
 
     /// A text, or with images a list of parts.
     fn content(&self, suffix: &str) -> Value {
-        let text = Value::from([&self.content, suffix].concat());
-        if self.images == 0 {
-            return text;
+        let text = [&self.content, suffix].concat();
+        if self.images.is_empty() {
+            let is_null = self.history.has_null_content && text.is_empty() && !self.calls.is_empty();
+            return if is_null { Value::from(()) } else { text.into() };
         }
-        let images = std::iter::repeat_n(Value::from_pairs([("type", Value::from("image"))]), self.images);
-        images.chain([Value::from_pairs([("type", Value::from("text")), ("text", text)])]).collect()
+        let part = |text: &str| Value::from_pairs([("type", "text"), ("text", text)]);
+        let (mut parts, mut done) = (Vec::new(), 0);
+        for place in self.images.iter().map(|&place| text.floor_char_boundary(place)) {
+            parts.extend((place > done).then(|| part(&text[done..place])));
+            parts.push(Value::from_pairs([("type", "image")]));
+            done = done.max(place);
+        }
+        parts.extend((done < text.len() || done == 0).then(|| part(&text[done..])));
+        parts.into()
+    }
+
+    fn call(&self, call: &Call) -> Value {
+        let object = serde_json::from_str::<Json>(&call.arguments).ok().filter(|_| !self.history.has_text_arguments);
+        let arguments = object.map_or_else(|| Value::from(&*call.arguments), |object| object.0);
+        let function = Value::from_pairs([("name", Value::from(&*call.name)), ("arguments", arguments)]);
+        Value::from_pairs([("id", Value::from(&*call.id)), ("type", "function".into()), ("function", function)])
     }
 
     fn to_value(&self, suffix: &str) -> Value {
         let mut fields = vec![("role", Value::from(&*self.role)), ("content", self.content(suffix))];
+        if !self.calls.is_empty() {
+            fields.push(("tool_calls", self.calls.iter().map(|call| self.call(call)).collect()));
+        }
+        fields.extend(self.call_id.as_deref().map(|id| ("tool_call_id", Value::from(id))));
         fields.extend(
             self.fields.iter().filter(|(_, value)| !value.0.is_none()).map(|(name, value)| (&**name, value.0.clone())),
         );
@@ -83,6 +142,13 @@ pub enum Ending {
     AfterMessage,
     /// Inside the last message, which the model then continues: `continue_final_message`.
     InsideMessage,
+}
+
+impl Ending {
+    /// A last message of the assistant is continued, and any other is answered.
+    pub fn usual(messages: &[Message]) -> Self {
+        if messages.last().is_some_and(|last| last.role == "assistant") { Self::InsideMessage } else { Self::NewAnswer }
+    }
 }
 
 pub(crate) struct Chat<'a> {

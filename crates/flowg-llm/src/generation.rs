@@ -4,7 +4,7 @@ use flowg_runtime::{Session, Workload};
 
 use crate::entries::Entry;
 use crate::model::{chosen, feed};
-use crate::{Engine, LanguageModel, Prompt, Result, Sampling};
+use crate::{Engine, Error, LanguageModel, Prompt, Request, Result, Sampling};
 
 /// The job of continuing a prompt. See the [crate's example](crate).
 pub struct Generation {
@@ -60,14 +60,10 @@ impl Generation {
             (None, _) => decoding.next(session),
             (Some(engine), _) => {
                 if index == 0 {
-                    engine.start_prompt(self.prompt.clone(), self.limit, self.sampling, &[])?;
+                    engine.submit(Request::new(self.prompt.clone(), self.limit, self.sampling))?;
                 }
-                while engine.running() > 0 {
-                    if let Some(output) = engine.step(session)?.pop() {
-                        return output.token;
-                    }
-                }
-                Err(crate::Error::Input("the generation has already failed".into()))
+                let failed = || Err(Error::Input("the generation has already failed".into()));
+                engine.tokens_of_one(session, None).next().unwrap_or_else(failed)
             }
         })
     }

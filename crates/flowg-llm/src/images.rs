@@ -85,6 +85,10 @@ impl Prompt {
         &self.tokens
     }
 
+    pub(crate) fn has_images(&self) -> bool {
+        !self.images.is_empty()
+    }
+
     fn spans(&self) -> impl Iterator<Item = (Range<usize>, &Image)> {
         self.images.iter().map(|(start, image)| (*start..start.saturating_add(image.tokens()), image))
     }

@@ -22,14 +22,17 @@ pub struct LanguageModel {
     contract: Contract,
     chosen_context: Option<usize>,
     cache_type: CacheType,
+    pub(crate) speculation: usize,
     pub(crate) template_variables: crate::chat::Variables,
 }
 
 /// A model's `forward` with its KV caches as a job stores them, in the module that declares its state.
 pub(crate) struct Graph {
     pub(crate) module: Module,
-    forward: FunctionGraph,
+    pub(crate) forward: FunctionGraph,
     pub(crate) kept: Kept,
+    /// The rows of logits that belong to no sequence.
+    pub(crate) spare_rows: usize,
 }
 
 impl LanguageModel {
@@ -57,6 +60,7 @@ impl LanguageModel {
             contract,
             chosen_context: None,
             cache_type: CacheType::F16,
+            speculation: 0,
             template_variables: Default::default(),
         })
     }
@@ -72,6 +76,14 @@ impl LanguageModel {
     #[must_use]
     pub fn with_cache_type(mut self, cache_type: CacheType) -> Self {
         self.cache_type = cache_type;
+        self
+    }
+
+    /// Lets an [`Engine`](crate::Engine) guess up to so many tokens ahead, and at most 15, so that a step may give a sequence
+    /// several. They are the tokens that it would have got anyway. A recurrent or compiled model never guesses.
+    #[must_use]
+    pub fn with_speculation(mut self, tokens: usize) -> Self {
+        self.speculation = tokens;
         self
     }
 
@@ -158,12 +170,11 @@ impl LanguageModel {
             }
             None => (forward.clone(), None, None),
         };
-        Ok(Some(Graph { kept: Kept::of(&module, &forward, table, ring), module, forward }))
+        Ok(Some(Graph { kept: Kept::of(&module, &forward, table, ring), module, forward, spare_rows: 0 }))
     }
 
     fn derive(&self, graph: &Graph, entries: &[Entry]) -> Result<Module> {
-        let derived = entries::derive(&graph.module, self.contract, &graph.forward, &graph.kept, entries);
-        derived.map_err(|cause| self.refusal(cause))
+        entries::derive(graph, self.contract, entries).map_err(|cause| self.refusal(cause))
     }
 
     pub(crate) fn refusal(&self, cause: impl std::fmt::Display) -> Error {

@@ -5,6 +5,19 @@ use flowg_frontends::vision::Family;
 use crate::chat::{Chat, Ending, Message, TEMPLATE};
 use crate::{Error, LanguageModel, Result, Tokenizer};
 
+/// The tokens before the prefix, the suffix and the middle of a text that is to be filled in, by their keys in GGUF.
+const INFILL_KEYS: [[&str; 3]; 2] = [["fim_pre", "fim_suf", "fim_mid"], ["prefix", "suffix", "middle"]];
+/// The same as vocabularies spell them, for a file that does not declare them.
+const INFILL_SPELLINGS: [[&str; 3]; 7] = [
+    ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"],
+    ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"],
+    ["<fim-prefix>", "<fim-suffix>", "<fim-middle>"],
+    ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"],
+    ["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"],
+    ["<PRE>", "<SUF>", "<MID>"],
+    ["▁<PRE>", "▁<SUF>", "▁<MID>"],
+];
+
 impl LanguageModel {
     /// Builds the tokenizer from the model's metadata.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
@@ -17,7 +30,24 @@ impl LanguageModel {
     /// control token is that token.
     pub fn raw_prompt(&self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
         self.check_length(tokenizer, text.len())?;
-        Ok(framed(tokenizer, encoded(tokenizer, text, true)?))
+        Ok(tokenizer.framed(encoded(tokenizer, text, true)?))
+    }
+
+    /// The tokens that ask for what goes between two texts, or `None` if the vocabulary has none for filling in the middle.
+    pub fn infill_prompt(&self, tokenizer: &Tokenizer, prefix: &str, suffix: &str) -> Result<Option<Vec<u32>>> {
+        self.check_length(tokenizer, prefix.len() + suffix.len())?;
+        let declared =
+            |key| u32::try_from(self.model().metadata().int(&format!("tokenizer.ggml.{key}_token_id"))?).ok();
+        let spelled = |text| tokenizer.encode(text, true).pop().filter(|&id| tokenizer.spelling(id) == Some(text));
+        let mut candidates = INFILL_KEYS
+            .iter()
+            .map(|keys| keys.map(declared))
+            .chain(INFILL_SPELLINGS.iter().map(|texts| texts.map(spelled)));
+        let Some([before, behind, middle]) = candidates.find_map(|[a, b, c]| Some([a?, b?, c?])) else {
+            return Ok(None);
+        };
+        let [prefix, suffix] = [encoded(tokenizer, prefix, false)?, encoded(tokenizer, suffix, false)?];
+        Ok(Some(led(tokenizer, [vec![before], prefix, vec![behind], suffix, vec![middle]].concat())))
     }
 
     /// The tokens of a chat in which the user has said `message`, or of the bare message if the model has no chat
@@ -53,7 +83,7 @@ impl LanguageModel {
         if let ([only], false) = (messages, self.has_chat_template() || images.is_some())
             && only.role == "user"
         {
-            return Ok(framed(tokenizer, encoded(tokenizer, &only.content, false)?));
+            return Ok(tokenizer.framed(encoded(tokenizer, &only.content, false)?));
         }
         let tokens = self.chat(tokenizer, messages, ending)?.tokens(images).map_err(failed)?;
         Ok(if tokenizer.is_checkpoint { tokens } else { led(tokenizer, tokens) })
@@ -100,6 +130,9 @@ fn led(tokenizer: &Tokenizer, tokens: Vec<u32>) -> Vec<u32> {
     if tokens.starts_with(&tokenizer.leading) { tokens } else { [&tokenizer.leading[..], &tokens].concat() }
 }
 
-fn framed(tokenizer: &Tokenizer, tokens: Vec<u32>) -> Vec<u32> {
-    [&led(tokenizer, tokens)[..], &tokenizer.trailing].concat()
+impl Tokenizer {
+    /// The tokens of a text, with those that go before it and behind it.
+    pub fn framed(&self, tokens: Vec<u32>) -> Vec<u32> {
+        [&led(self, tokens)[..], &self.trailing].concat()
+    }
 }

@@ -55,6 +55,20 @@ impl Sampling {
         }
     }
 
+    /// These settings, with those that a user has named in their place. Greedy decoding would make nothing of a filter, so
+    /// one that comes without a temperature brings a temperature of 1.
+    #[must_use]
+    pub fn overridden(self, temperature: Option<f32>, top_k: Option<usize>, [top_p, min_p]: [Option<f32>; 2]) -> Self {
+        let filters = top_k.is_some() || top_p.is_some() || min_p.is_some();
+        Self {
+            temperature: temperature.unwrap_or(if filters && self.temperature == 0.0 { 1.0 } else { self.temperature }),
+            top_k: top_k.unwrap_or(self.top_k),
+            top_p: top_p.unwrap_or(self.top_p),
+            min_p: min_p.unwrap_or(self.min_p),
+            ..self
+        }
+    }
+
     /// Refuses settings that are out of range.
     pub fn check(&self) -> Result<()> {
         let ranges = [

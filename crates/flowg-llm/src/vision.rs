@@ -165,7 +165,19 @@ impl VisionTower {
         messages: &[Message],
         images: &[Image],
     ) -> Result<Prompt> {
-        let tokens = model.framed_conversation(tokenizer, messages, Ending::NewAnswer, Some(self.vision.family))?;
+        self.conversation_prompt_until(model, tokenizer, messages, images, Ending::NewAnswer)
+    }
+
+    /// The same with any ending.
+    pub fn conversation_prompt_until(
+        &self,
+        model: &LanguageModel,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        images: &[Image],
+        ending: Ending,
+    ) -> Result<Prompt> {
+        let tokens = model.framed_conversation(tokenizer, messages, ending, Some(self.vision.family))?;
         self.prompt(tokenizer, &tokens, images)
     }
 

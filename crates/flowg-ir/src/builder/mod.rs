@@ -45,7 +45,22 @@ pub struct Builder<'m> {
     origin: Arc<str>,
 }
 
+/// A [`Builder`] without its module, for an owner that cannot hold a borrow.
+#[doc(hidden)]
+pub struct Suspended(FunctionGraph, Ownership, Arc<str>);
+
 impl<'m> Builder<'m> {
+    #[doc(hidden)]
+    pub fn suspend(self) -> Suspended {
+        Suspended(self.graph, self.ownership, self.origin)
+    }
+
+    /// Goes on in the same module, which may have grown meanwhile.
+    #[doc(hidden)]
+    pub fn resume(module: &'m mut Module, Suspended(graph, ownership, origin): Suspended) -> Self {
+        Self { module, graph, ownership, origin }
+    }
+
     /// Starts an empty function.
     pub fn new(module: &'m mut Module, name: impl Into<String>) -> Self {
         let graph = FunctionGraph { name: name.into(), ..FunctionGraph::default() };

@@ -128,9 +128,7 @@ fn malformed(place: impl ToString, cause: &str) -> Error {
 }
 
 fn parse_all<T>(text: &str, parse: impl FnOnce(&mut Scanner<'_>) -> Result<T>) -> Result<T> {
-    let mut scanner = Scanner::new(text);
-    let value = parse(&mut scanner)
-        .and_then(|value| if scanner.at_end() { Ok(value) } else { Err(scanner.expected("the end")) });
+    let value = crate::text::parse_all(text, parse);
     value.map_err(|error| malformed(format!("{:?}", text.chars().take(60).collect::<String>()), error.cause()))
 }
 

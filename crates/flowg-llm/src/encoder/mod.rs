@@ -138,9 +138,10 @@ impl Encoder {
     }
 
     /// The room for texts beside the `frame` tokens around them.
-    fn room(&self, frame: usize) -> Result<usize> {
-        let room = self.most_tokens().checked_sub(frame).filter(|&room| room > 0);
-        room.ok_or_else(|| self.refusal(format!("{} tokens leave no room for a text", self.most_tokens())))
+    fn room(&self, most: usize, frame: usize) -> Result<usize> {
+        let most = most.min(self.most_tokens());
+        let room = most.checked_sub(frame).filter(|&room| room > 0);
+        room.ok_or_else(|| self.refusal(format!("{most} tokens leave no room for a text")))
     }
 
     fn checked(&self, tokens: Vec<(u32, u8)>, prompt: usize, is_cut: bool) -> Result<EncoderInput> {
@@ -163,43 +164,59 @@ impl Encoder {
     /// A text to embed, behind `prompt` or else the model's default one. As in `sentence-transformers`, the spelling of a
     /// control token is that token.
     pub fn text(&self, text: &str, prompt: Option<&str>) -> Result<EncoderInput> {
+        self.text_within(text, prompt, usize::MAX)
+    }
+
+    /// The same, cut to `most` tokens if that is less than [`most_tokens`](Self::most_tokens).
+    pub fn text_within(&self, text: &str, prompt: Option<&str>, most: usize) -> Result<EncoderInput> {
         if self.is_reranker() {
             return Err(self.refusal("it scores pairs of texts, and gives no embeddings; use `flowg rerank`"));
         }
         let (prompt, Tokenizer { leading, trailing, .. }) =
             (prompt.unwrap_or(&self.encoding.default_prompt), &self.tokenizer);
-        let (ids, room) = (self.ids(&[prompt, text].concat())?, self.room(leading.len() + trailing.len())?);
+        let (ids, room) = (self.ids(&[prompt, text].concat())?, self.room(most, leading.len() + trailing.len())?);
         let tokens = leading.iter().chain(ids.iter().take(room)).chain(trailing).map(|&id| (id, 0)).collect();
         self.checked(tokens, self.skipped(prompt)?, ids.len() > room)
     }
 
+    /// A text that is given as its tokens, to which none is added. It is cut as [`text_within`](Self::text_within) cuts.
+    pub fn tokens_within(&self, ids: &[u32], most: usize) -> Result<EncoderInput> {
+        let room = self.room(most, 0)?;
+        self.checked(ids.iter().take(room).map(|&id| (id, 0)).collect(), 0, ids.len() > room)
+    }
+
     /// A document to score against a query, which stands behind `prompt` or else the model's default one.
     pub fn pair(&self, query: &str, document: &str, prompt: Option<&str>) -> Result<EncoderInput> {
+        self.pair_within(query, document, prompt, usize::MAX)
+    }
+
+    /// The same, cut to `most` tokens if that is less than [`most_tokens`](Self::most_tokens).
+    pub fn pair_within(&self, query: &str, document: &str, prompt: Option<&str>, most: usize) -> Result<EncoderInput> {
         if !self.is_reranker() {
             return Err(self.refusal("it gives embeddings, and scores no pairs of texts; use `flowg embed`"));
         }
         let prompt = prompt.unwrap_or(&self.encoding.default_prompt);
         let query = &[prompt, query].concat();
         if let Some(template) = self.model.metadata().text(RERANK_TEMPLATE) {
-            return self.templated(template, query, document);
+            return self.templated(template, query, document, most.min(self.most_tokens()));
         }
         let (query, document) = (self.ids(query)?, self.ids(document)?);
         let lengths = [query.len(), document.len()];
-        let kept = longest_first(lengths, self.room(self.tokenizer.join_pair(&[], &[]).len())?);
+        let kept = longest_first(lengths, self.room(most, self.tokenizer.join_pair(&[], &[]).len())?);
         let tokens = self.tokenizer.join_pair(&query[..kept[0]], &document[..kept[1]]);
         self.checked(tokens, self.skipped(prompt)?, kept != lengths)
     }
 
     /// The pair as a chat, in which only the template writes control tokens. Its end cannot be left off.
-    fn templated(&self, template: &str, query: &str, document: &str) -> Result<EncoderInput> {
+    fn templated(&self, template: &str, query: &str, document: &str, most: usize) -> Result<EncoderInput> {
         let is_free = |mark: &char| [template, query, document].iter().all(|text| !text.contains(*mark));
         let mark = MARKS.clone().find(is_free).ok_or_else(|| self.refusal("the pair has too many noncharacters"))?;
         let [query, document] = [query, document].map(|text| self.tokenizer.marked(text, mark));
         let parts = template.split("{query}").map(|part| part.replace("{document}", &document));
         let ids = self.tokenizer.encode_marked(&Vec::from_iter(parts).join(&query), true, Some(mark));
         let ids = ids.map_err(|cause| self.refusal(cause))?;
-        if ids.len() > self.most_tokens() {
-            return Err(Error::TooLong { tokens: ids.len(), is_exact: true, context: self.most_tokens() });
+        if ids.len() > most {
+            return Err(Error::TooLong { tokens: ids.len(), is_exact: true, context: most });
         }
         self.checked(ids.into_iter().map(|id| (id, 0)).collect(), 0, false)
     }

@@ -1,8 +1,13 @@
 //! Many sequences on one session: they are decoded together, and each starts from what the KV caches already hold.
 
+mod choose;
+mod draft;
 mod pool;
+mod request;
 mod step;
 mod store;
+
+use std::time::Duration;
 
 use flowg_frontends::contract::Size;
 use flowg_ir::{Bindings, StateId};
@@ -11,11 +16,13 @@ use flowg_runtime::{Session, Workload};
 use crate::cache::{PAGE, PAGES};
 use crate::entries::sampler::Sampler;
 use crate::entries::{Entry, WRITES};
+use crate::grammar::NextMask;
 use crate::images::longest_run;
 use crate::model::{CHUNK, Graph};
-use crate::{Error, LanguageModel, Prompt, Result, Sampling};
+use crate::{Error, LanguageModel, Result, Sampling};
+pub use draft::DraftModel;
 use pool::Pool;
-pub use step::Output;
+pub use request::{Logprobs, Output, Request, Started};
 use store::{Rewind, Sequence, Store};
 
 /// The most sequences at once.
@@ -31,6 +38,8 @@ const FIRST_PAGES: usize = 4;
 /// How far before the end of a prompt its state is kept. Templates write the start of an answer in one way to ask for it,
 /// and in another once it is history.
 const CHECKPOINT_MARGIN: usize = 16;
+/// The rows of logits that last for one step: those after guesses and inside a prompt that is scored, and copies.
+const SPARE_ROWS: usize = 64;
 
 /// A running sequence.
 #[derive(Clone)]
@@ -42,18 +51,22 @@ struct Job {
     /// The positions at which its state is yet to be kept, the next one last.
     checkpoints: Vec<usize>,
     arrival: u64,
+    bias: Vec<(u32, f32)>,
+    withheld: (Vec<u32>, usize),
+    mask: Option<NextMask>,
+    logprobs: Option<usize>,
+    /// Those so far, until its first token takes them along.
+    prompt_logprobs: Option<Vec<Logprobs>>,
+    /// Within a step, the last tokens of its text, which have yet to be checked.
+    guesses: Vec<u32>,
+    /// How many guesses held in its last step.
+    last_run: usize,
 }
 
-/// A sequence that [`Engine::start`] took.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Started {
-    /// Its slot, by which its outputs name it.
-    pub slot: usize,
-    /// How many tokens of its prompt need no prefill.
-    pub reused: usize,
-    /// The most tokens that it gives: fewer than were asked for if the context is too short for them.
-    pub limit: usize,
+impl Job {
+    fn is_complete(&self) -> bool {
+        self.sequence.text.tokens.len() == self.prompt + self.limit
+    }
 }
 
 /// Generates for several prompts at once, or for one after another, as in a chat.
@@ -84,6 +97,11 @@ pub struct Engine {
     store: Store,
     takes_checkpoints: bool,
     arrivals: u64,
+    spare_rows: usize,
+    /// The most guesses for one sequence in a step.
+    speculation: usize,
+    /// How long the last step took that only decoded.
+    pace: Duration,
 }
 
 /// What an engine is made for.
@@ -159,9 +177,14 @@ impl Engine {
         if !(1..=MAX_SLOTS).contains(&slots) {
             return Err(Error::Input(format!("{slots} sequences at once are out of range: 1 to {MAX_SLOTS}")));
         }
-        let graph = model.graph_for(context, slots > 1 || !is_known)?;
-        if graph.is_some() {
-            entries.extend(Entry::BATCHES[1..].iter().copied().filter(|batch| batch / 2 < slots).map(Entry::Decode));
+        let mut graph = model.graph_for(context, slots > 1 || !is_known)?;
+        let spare_rows = if graph.is_some() && !is_known { SPARE_ROWS } else { 0 };
+        let speculation = if spare_rows > 0 && !model.is_recurrent() { model.speculation } else { 0 };
+        if let Some(graph) = &mut graph {
+            let widest = if speculation > 0 { slots.max(draft::CHECKED) } else { slots };
+            entries.extend(Entry::BATCHES[1..].iter().copied().filter(|batch| batch / 2 < widest).map(Entry::Decode));
+            entries.extend([Entry::Mask, Entry::CopyLogits, Entry::Score].into_iter().filter(|_| spare_rows > 0));
+            graph.spare_rows = spare_rows;
         } else if !model.model().functions().iter().any(|name| *name == Entry::Prefill.name()) {
             return Err(model.refusal("it was compiled without the entries that sample; compile it again"));
         }
@@ -175,11 +198,25 @@ impl Engine {
         if store.pages.as_ref().is_some_and(|pages| pages.len() < reserved) {
             workload = workload.reserve(PAGES, reserved as i64);
         }
-        let sizes = [(Size::Tokens.name(), longest.min(CHUNK)), (Size::Wanted.name(), slots), (WRITES, CHUNK)];
+        let wanted = slots + speculation.min(draft::CHECKED);
+        let sizes = [(Size::Tokens.name(), longest.min(CHUNK)), (Size::Wanted.name(), wanted), (WRITES, CHUNK)];
         let sizes = Bindings::from_iter(sizes.map(|(symbol, size)| (symbol, size as i64)));
         workload = entries.iter().fold(workload, |workload, entry| workload.expect(entry.name(), sizes.clone()));
         let (slots, takes_checkpoints) = (vec![None; slots], store.copies_state && store.rewind != Rewind::Freely);
-        Ok(Self { model: model.clone(), workload, context, entries, slots, store, takes_checkpoints, arrivals: 0 })
+        let (model, arrivals, pace) = (model.clone(), 0, Duration::ZERO);
+        Ok(Self {
+            model,
+            workload,
+            context,
+            entries,
+            slots,
+            store,
+            takes_checkpoints,
+            arrivals,
+            spare_rows,
+            speculation,
+            pace,
+        })
     }
 
     /// What to load for it. It must then be the only user of that one session.
@@ -204,28 +241,61 @@ impl Engine {
 
     /// Checks a prompt and gives it a free slot. At least one token and at most `limit` will follow it.
     pub fn start(&mut self, prompt: &[u32], limit: usize, sampling: Sampling) -> Result<Started> {
-        self.start_salted(prompt, limit, sampling, &[])
+        self.submit(Request::new(prompt, limit, sampling))
     }
 
-    /// The same for one of several parties. It shares cached prefixes only with prompts that have the same `salt`.
-    pub fn start_salted(&mut self, prompt: &[u32], limit: usize, sampling: Sampling, salt: &[u8]) -> Result<Started> {
-        self.start_prompt(prompt.into(), limit, sampling, salt)
-    }
-
-    /// The same for a prompt that may hold images.
-    pub fn start_prompt(&mut self, prompt: Prompt, limit: usize, sampling: Sampling, salt: &[u8]) -> Result<Started> {
+    /// Refuses what [`submit`](Self::submit) would refuse even if a slot were free. A clone gives the same verdict.
+    pub fn check(&self, request: &Request) -> Result<()> {
+        let Request { prompt, sampling, bias, constraint, logprobs, scores_prompt, .. } = request;
         prompt.check(&self.model, self.context)?;
         sampling.check()?;
+        let fault = if let Some((token, _)) = bias.iter().find(|(token, _)| *token as usize >= self.model.vocabulary())
+        {
+            format!("there is no token {token} to bias: ids run from 0 to {}", self.model.vocabulary() - 1)
+        } else if let Some((token, bias)) = bias.iter().find(|(_, bias)| bias.is_nan() || *bias > 1e6) {
+            format!("a bias of {bias} for token {token} is out of range: up to 1000000")
+        } else if *logprobs > Some(Logprobs::MOST) {
+            format!("log probabilities are given for at most {} of the likeliest tokens", Logprobs::MOST)
+        } else if *scores_prompt && prompt.has_images() {
+            "a prompt with images has no log probabilities".into()
+        } else if self.spare_rows == 0 && (constraint.is_some() || logprobs.is_some() || *scores_prompt) {
+            "a compiled model has no grammars or log probabilities; load the file that it was made from".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Input(fault))
+    }
+
+    /// Checks a request and gives it a free slot.
+    pub fn submit(&mut self, request: Request) -> Result<Started> {
+        self.check(&request)?;
+        let Request { prompt, limit, sampling, salt, bias, withheld, constraint, logprobs, scores_prompt, generated } =
+            request;
         let slot =
             self.slots.iter().position(Option::is_none).ok_or_else(|| Error::Input("every slot is in use".into()))?;
         let (length, running) = (prompt.tokens.len(), || self.slots.iter().flatten().map(|job| &job.sequence));
-        let common = self.store.common(&prompt, salt, running());
-        let sequence = self.store.start(prompt, salt, running());
+        let common = self.store.common(&prompt, &salt, running());
+        let sequence =
+            if scores_prompt { Sequence::new(prompt, salt) } else { self.store.start(prompt, &salt, running()) };
         let (reused, checkpoints) = (sequence.fed, self.checkpoints(&sequence, common, limit));
         // The last token is never fed back, so it needs no position.
         let limit = limit.clamp(1, self.context - length + 1);
         self.arrivals += 1;
-        self.slots[slot] = Some(Job { sequence, sampling, prompt: length, limit, checkpoints, arrival: self.arrivals });
+        self.slots[slot] = Some(Job {
+            sequence,
+            sampling,
+            prompt: length - generated,
+            limit: limit + generated,
+            checkpoints,
+            arrival: self.arrivals,
+            bias,
+            withheld,
+            mask: constraint.as_ref().map(NextMask::first),
+            logprobs,
+            prompt_logprobs: scores_prompt.then(Vec::new),
+            guesses: Vec::new(),
+            last_run: 0,
+        });
         Ok(Started { slot, reused, limit })
     }
 

@@ -1,36 +1,40 @@
-//! One step of an [`Engine`]: some of the waiting prompts, one token of every other sequence, and the choices that follow.
+//! One step of an [`Engine`]: some of the waiting prompts, and one token of every other sequence with its guesses.
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use flowg_ir::Tensor;
 use flowg_runtime::Session;
 
+use super::choose::Prediction;
 use super::store::Runs;
-use super::{Engine, Job};
+use super::{DraftModel, Engine, Job, Output};
+use crate::Result;
 use crate::entries::Entry;
-use crate::entries::sampler::{self, Sampler};
 use crate::images::Token;
-use crate::model::{CHUNK, floats, ints, only};
-use crate::{Error, Result};
+use crate::model::{CHUNK, ints};
 
 /// Lists of writes are padded to a multiple of this, so that few sizes are ever recorded.
-const WRITE_STEP: usize = 64;
+pub(super) const WRITE_STEP: usize = 64;
+/// A step waits for masks during the first half of the device's work, but for no less than this.
+const LEAST_PATIENCE: Duration = Duration::from_micros(200);
 
-/// What a step gave one sequence.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Output {
-    /// The sequence's slot.
-    pub slot: usize,
-    /// Its next token, or why it alone has failed.
-    pub token: Result<u32>,
-    /// Whether it has failed or reached its limit, so that the slot is free again.
-    pub is_last: bool,
+/// What the parts of a step pass on.
+#[derive(Default)]
+pub(super) struct Step {
+    /// Those that have yet to be submitted.
+    pub(super) runs: Runs,
+    /// The rows of logits that are still spare.
+    pub(super) spare: Range<i32>,
+    /// The predictions at the places of guesses, and at those of a prompt's tokens that are scored.
+    pub(super) checks: Vec<Prediction>,
+    pub(super) scored: Vec<Prediction>,
+    pub(super) outputs: Vec<Output>,
 }
 
 /// One tensor for each column of `rows`.
-fn columns<const N: usize>(rows: &[[i32; N]]) -> Result<Vec<Tensor>> {
+pub(super) fn columns<const N: usize>(rows: &[[i32; N]]) -> Result<Vec<Tensor>> {
     (0..N).map(|column| ints(&[rows.len()], &rows.iter().map(|row| row[column]).collect::<Vec<_>>())).collect()
 }
 
@@ -39,8 +43,13 @@ impl Job {
         self.sequence.text.tokens.len() - self.sequence.fed
     }
 
-    fn row(&self) -> i32 {
+    pub(super) fn row(&self) -> i32 {
         self.sequence.row.map_or(-1, |row| row as i32)
+    }
+
+    /// The positions whose logits are yet to score the next token of the prompt.
+    fn unscored(&self) -> Range<usize> {
+        self.prompt_logprobs.as_ref().map_or(0..0, |scored| scored.len()..self.prompt - 1)
     }
 }
 
@@ -48,18 +57,28 @@ impl Job {
 type Taken = (usize, Range<usize>);
 
 impl Engine {
-    fn job(&self, slot: usize) -> &Job {
+    pub(super) fn job(&self, slot: usize) -> &Job {
         self.slots[slot].as_ref().expect("the slot is running")
+    }
+
+    pub(super) fn job_mut(&mut self, slot: usize) -> &mut Job {
+        self.slots[slot].as_mut().expect("the slot is running")
     }
 
     /// Gives each running sequence the memory for its pending tokens, and lists those that have it, the oldest first.
     /// Where memory runs out, the youngest give theirs up and wait. One that does not fit by itself fails.
-    fn admit(&mut self, session: &mut dyn Session, runs: &mut Runs, failed: &mut Vec<Output>) -> Result<Vec<usize>> {
+    fn admit(&mut self, session: &mut dyn Session, step: &mut Step) -> Result<Vec<usize>> {
+        let runs = &mut step.runs;
         let mut waiting: VecDeque<_> = (0..self.slots.len()).filter(|&slot| self.slots[slot].is_some()).collect();
         waiting.make_contiguous().sort_by_key(|&slot| self.job(slot).arrival);
         let (mut admitted, mut table) = (Vec::new(), Vec::new());
         while let Some(&slot) = waiting.front() {
             let job = self.slots[slot].as_mut().expect("the slot is running");
+            // One that waits with its logits must stay in their row.
+            if job.pending() == 0 {
+                admitted.extend(waiting.pop_front());
+                continue;
+            }
             let Err(cause) = self.store.make_room(session, &job.sequence) else {
                 self.store.claim(&mut job.sequence, runs, &mut table)?;
                 admitted.extend(waiting.pop_front());
@@ -71,7 +90,7 @@ impl Engine {
                 }
                 None if admitted.is_empty() => {
                     self.slots[slot].take().iter_mut().for_each(|job| self.store.release(&mut job.sequence));
-                    failed.push(Output { slot, token: Err(cause), is_last: true });
+                    step.outputs.push(Output::failure(slot, cause));
                     waiting.pop_front();
                 }
                 None => break,
@@ -82,12 +101,17 @@ impl Engine {
         Ok(admitted)
     }
 
-    /// The stretches of prompts that fill one run.
-    fn prefills(&self, admitted: &[usize]) -> Vec<Taken> {
+    /// The stretches of prompts that fill one run, which has so many `spare` rows to score tokens with.
+    fn prefills(&self, prefilling: &[usize], mut spare: usize) -> Vec<Taken> {
         let (mut taken, mut room) = (Vec::new(), CHUNK);
-        for &slot in admitted.iter().filter(|&&slot| self.job(slot).pending() > 1) {
-            let Job { sequence, checkpoints, .. } = self.job(slot);
-            let end = checkpoints.last().copied().unwrap_or(sequence.text.tokens.len()).min(sequence.fed + room);
+        for &slot in prefilling {
+            let job @ Job { sequence, checkpoints, .. } = self.job(slot);
+            let mut end = checkpoints.last().copied().unwrap_or(sequence.text.tokens.len()).min(sequence.fed + room);
+            let unscored = job.unscored();
+            if unscored.len() > spare {
+                end = end.min(unscored.start + spare);
+            }
+            spare -= (unscored.start..unscored.end.min(end)).len();
             let positions = sequence.fed..sequence.text.end_of_run(sequence.fed, end, room == CHUNK);
             room = room.saturating_sub(positions.len());
             taken.extend((!positions.is_empty()).then_some((slot, positions)));
@@ -108,36 +132,68 @@ impl Engine {
         Ok((tokens, vec![ids, positions, ints(&[rows.len()], &rows)?]))
     }
 
-    /// The runs that decode and prefill.
-    fn feed(&mut self, admitted: &[usize], runs: &mut Runs) -> Result<()> {
-        let (contract, mut prefills) = (self.model.contract(), self.prefills(admitted));
-        let last = |&slot: &usize| (slot, self.job(slot).sequence.fed..self.job(slot).sequence.fed + 1);
-        let singles = admitted.iter().filter(|&&slot| self.job(slot).pending() == 1).map(last);
-        // Only a prefill takes embeddings.
-        let is_text =
-            |(slot, positions): &Taken| self.job(*slot).sequence.text.token(positions.start).embedding.is_empty();
-        let (decodes, cells): (Vec<_>, Vec<_>) = singles.partition(is_text);
-        prefills.extend(cells);
+    /// Adds a run's last input, if its entry has that: where each wanted token's logits go.
+    fn push_run(&self, step: &mut Step, entry: Entry, mut inputs: Vec<Tensor>, rows: &[i32]) -> Result<()> {
+        inputs.extend((self.spare_rows > 0).then(|| ints(&[rows.len()], rows)).transpose()?);
+        step.runs.push((entry, inputs));
+        Ok(())
+    }
 
+    fn decode(&self, all: &[Taken], step: &mut Step) -> Result<()> {
         let batches =
             Vec::from_iter(Entry::BATCHES.into_iter().filter(|&it| self.entries.contains(&Entry::Decode(it))));
-        for taken in decodes.chunks(batches[batches.len() - 1]) {
-            let batch = batches[batches.partition_point(|&batch| batch < taken.len())];
-            let (tokens, mut inputs) = self.tokens(taken, batch)?;
-            inputs.extend(contract.takes_images.then(|| Token::coordinates(&tokens)).transpose()?);
-            runs.push((Entry::Decode(batch), inputs));
-        }
-        if !prefills.is_empty() {
-            let (tokens, mut inputs) = self.tokens(&prefills, 0)?;
-            let ends = prefills.iter().scan(-1, |last, (_, positions)| {
-                *last += positions.len() as i32;
-                Some(*last)
-            });
-            inputs.push(ints(&[prefills.len()], &ends.collect::<Vec<_>>())?);
-            if contract.takes_images {
-                inputs.extend(Token::further_inputs(&tokens, contract)?);
+        for taken in all.chunks(batches[batches.len() - 1]) {
+            let mut rows = Vec::new();
+            for &(slot, ref positions) in taken {
+                for (position, row) in (positions.start + 1..positions.end).zip(&mut step.spare) {
+                    step.checks.push(Prediction { slot, position, row });
+                    rows.push(row);
+                }
+                rows.push(self.job(slot).row());
             }
-            runs.push((Entry::Prefill, inputs));
+            let batch = batches[batches.partition_point(|&batch| batch < rows.len())];
+            rows.resize(batch, -1);
+            let (tokens, mut inputs) = self.tokens(taken, batch)?;
+            inputs.extend(self.model.contract().takes_images.then(|| Token::coordinates(&tokens)).transpose()?);
+            self.push_run(step, Entry::Decode(batch), inputs, &rows)?;
+        }
+        Ok(())
+    }
+
+    fn prefill(&self, taken: &[Taken], step: &mut Step) -> Result<()> {
+        let (mut wanted, mut rows) = (Vec::new(), Vec::new());
+        let each = taken.iter().flat_map(|(slot, all)| all.clone().map(|position| (*slot, position, all.end)));
+        for (index, (slot, position, end)) in each.enumerate() {
+            if self.job(slot).unscored().contains(&position) {
+                let row = step.spare.next().expect("the stretches were cut to fit");
+                step.scored.push(Prediction { slot, position: position + 1, row });
+                rows.push(row);
+            } else if position + 1 == end {
+                rows.push(self.job(slot).row());
+            }
+            wanted.resize(rows.len(), index as i32);
+        }
+        let (contract, (tokens, mut inputs)) = (self.model.contract(), self.tokens(taken, 0)?);
+        inputs.push(ints(&[wanted.len()], &wanted)?);
+        if contract.takes_images {
+            inputs.extend(Token::further_inputs(&tokens, contract)?);
+        }
+        self.push_run(step, Entry::Prefill, inputs, &rows)
+    }
+
+    /// Adds the runs that decode and prefill, and tells whether there are only the former.
+    fn feed(&mut self, admitted: &[usize], draft: Option<&mut DraftModel>, step: &mut Step) -> Result<bool> {
+        // A prompt's last token is prefilled even if it is the only one, so that it is rounded as it would be without a cache.
+        let decodes = |job: &Job| job.pending() == 1 && job.sequence.fed >= job.prompt;
+        let hungry = admitted.iter().copied().filter(|&slot| self.job(slot).pending() > 0);
+        let (decoding, prefilling): (Vec<_>, Vec<_>) = hungry.partition(|&slot| decodes(self.job(slot)));
+        self.draft(&decoding, draft)?;
+        let rest = |&slot: &usize| (slot, self.job(slot).sequence.fed..self.job(slot).sequence.text.tokens.len());
+        let decodes: Vec<_> = decoding.iter().map(rest).collect();
+        self.decode(&decodes, step)?;
+        let prefills = self.prefills(&prefilling, step.spare.len());
+        if !prefills.is_empty() {
+            self.prefill(&prefills, step)?;
         }
 
         for (slot, positions) in decodes.into_iter().chain(prefills) {
@@ -147,84 +203,48 @@ impl Engine {
                 self.store.checkpoint(sequence);
             }
         }
-        Ok(())
+        Ok(prefilling.is_empty() && !decoding.is_empty())
     }
 
-    fn penalize(&self, ready: &[usize], runs: &mut Runs) -> Result<()> {
-        let mut all = Vec::new();
-        for job in ready.iter().map(|&slot| self.job(slot)).filter(|job| job.sampling.penalizes()) {
-            let penalties = job.sampling.penalties(&job.sequence.text.tokens, job.prompt);
-            all.extend(penalties.into_iter().map(|(token, amounts)| ([job.row(), token as i32], amounts)));
-        }
-        all.resize(all.len().next_multiple_of(WRITE_STEP), ([-1, 0], [1.0, 0.0]));
-        for part in all.chunks(CHUNK) {
-            let mut inputs = columns(&part.iter().map(|(place, _)| *place).collect::<Vec<_>>())?;
-            for column in 0..2 {
-                inputs
-                    .push(floats(&[part.len()], &part.iter().map(|(_, amounts)| amounts[column]).collect::<Vec<_>>())?);
-            }
-            runs.push((Entry::Penalize, inputs));
-        }
-        Ok(())
-    }
-
-    fn sampler_inputs(&self, sampler: Sampler, slots: &[usize]) -> Result<Vec<Tensor>> {
-        let jobs = || slots.iter().map(|&slot| self.job(slot));
-        let mut inputs = vec![ints(&[slots.len()], &jobs().map(Job::row).collect::<Vec<_>>())?];
-        if sampler != Sampler::Best {
-            let keys = jobs().flat_map(|job| job.sampling.key(job.sequence.text.tokens.len() - job.prompt));
-            inputs.push(ints(&[slots.len(), 2], &keys.collect::<Vec<_>>())?);
-            let settings = jobs().flat_map(|job| sampler::settings(&job.sampling));
-            inputs.push(floats(&[slots.len(), 4], &settings.collect::<Vec<_>>())?);
-        }
-        Ok(inputs)
-    }
-
-    /// Prefills up to 512 tokens of prompts, and gives a token to every sequence whose prefill is done. After an error, all
-    /// sequences have stopped.
+    /// Prefills up to 512 tokens of prompts, and gives a token to every sequence whose prefill is done, or with
+    /// [speculation](crate::LanguageModel::with_speculation) several. After an error, all sequences have stopped.
     pub fn step(&mut self, session: &mut dyn Session) -> Result<Vec<Output>> {
-        self.advance(session).inspect_err(|_| {
+        self.step_with(session, None)
+    }
+
+    /// The same, with guesses from a draft model if there is one, and otherwise from earlier in each text.
+    pub fn step_with(&mut self, session: &mut dyn Session, draft: Option<&mut DraftModel>) -> Result<Vec<Output>> {
+        self.advance(session, draft).inspect_err(|_| {
             self.clear();
             _ = session.drain();
         })
     }
 
-    fn advance(&mut self, session: &mut dyn Session) -> Result<Vec<Output>> {
-        let (mut runs, mut outputs) = (Vec::new(), Vec::new());
-        let mut ready = self.admit(session, &mut runs, &mut outputs)?;
-        self.feed(&ready, &mut runs)?;
+    fn advance(&mut self, session: &mut dyn Session, draft: Option<&mut DraftModel>) -> Result<Vec<Output>> {
+        let mut step = Step::default();
+        let mut ready = self.admit(session, &mut step)?;
+        step.spare = self.store.rows.len() as i32..(self.store.rows.len() + self.spare_rows) as i32;
+        let only_decodes = self.feed(&ready, draft, &mut step)?;
+        let start = Instant::now();
+        step.runs.drain(..).try_for_each(|(entry, inputs)| session.submit(entry.name(), &inputs))?;
         ready.retain(|&slot| self.job(slot).pending() == 0);
-        self.penalize(&ready, &mut runs)?;
-        let (silent, sampler) = (runs.len(), |slot: usize| Sampler::of(&self.job(slot).sampling));
-        ready.sort_by_key(|&slot| sampler(slot) as usize);
-        for slots in ready.chunk_by(|&a, &b| sampler(a) == sampler(b)) {
-            runs.push((Entry::Sample(sampler(slots[0])), self.sampler_inputs(sampler(slots[0]), slots)?));
+        self.choose(session, &ready, start + LEAST_PATIENCE.max(self.pace / 2), &mut step)?;
+        if only_decodes {
+            self.pace = start.elapsed();
         }
-
-        runs.iter().try_for_each(|(entry, inputs)| session.submit(entry.name(), inputs))?;
-        let mut tokens = Vec::new();
-        for run in 0..runs.len() {
-            let outputs = session.receive()?;
-            if run >= silent {
-                tokens.extend(only(outputs)?.to_i32());
-            }
-        }
-        outputs.extend(ready.into_iter().zip(tokens).map(|(slot, token)| self.accept(slot, token)));
-        Ok(outputs)
+        Ok(step.outputs)
     }
 
-    /// Gives a sequence the token that was chosen for it, which is negative if its logits were not finite.
-    fn accept(&mut self, slot: usize, token: i32) -> Output {
-        let job = self.slots[slot].as_mut().expect("the slot is running");
-        let token = u32::try_from(token).map_err(|_| Error::NotFinite);
-        match token {
-            Ok(token) => job.sequence.text.tokens.push(token),
-            Err(_) => self.store.release(&mut job.sequence),
-        }
-        let is_last = token.is_err() || job.sequence.text.tokens.len() == job.prompt + job.limit;
-        if is_last {
-            self.stop(slot);
-        }
-        Output { slot, token, is_last }
+    /// The tokens of the one sequence that is running. The caller stops at a token that ends the text.
+    pub fn tokens_of_one<'a>(
+        &'a mut self,
+        session: &'a mut dyn Session,
+        mut draft: Option<&'a mut DraftModel>,
+    ) -> impl Iterator<Item = Result<u32>> + 'a {
+        let step = move || (self.running() > 0).then(|| self.step_with(session, draft.as_deref_mut()));
+        std::iter::from_fn(step).flat_map(|outputs| match outputs {
+            Ok(outputs) => outputs.into_iter().map(|output| output.token).collect(),
+            Err(cause) => vec![Err(cause)],
+        })
     }
 }

@@ -36,6 +36,10 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
+    pub(super) fn new(text: Prompt, salt: Vec<u8>) -> Self {
+        Self { text, salt, ..Self::default() }
+    }
+
     pub(super) fn holds_memory(&self) -> bool {
         self.row.is_some() || !self.pages.is_empty()
     }

@@ -1,7 +1,7 @@
 //! The entries for many sequences. They leave each sequence's logits in a state slot, where those of `sampler.rs` find
 //! them, so the logits never leave the device.
 
-use flowg_frontends::contract::{Contract, Inputs, Size};
+use flowg_frontends::contract::{Inputs, Size};
 use flowg_ir::{Builder, Combiner, DType, Dim, FunctionGraph, Module, Op, Result, StateId, Symbol, Type};
 
 use super::{Source, WRITES, further_inputs, id_inputs, ids};
@@ -42,10 +42,11 @@ impl Kept {
     }
 }
 
-/// Adds the state slot of the logits, and the symbol that the entries need.
-pub(super) fn declare(module: &mut Module, contract: Contract) -> Result<StateId> {
+/// Adds the state slot of the logits, with a row for each sequence and then the spare ones, and the symbol that the entries need.
+pub(super) fn declare(module: &mut Module, source: &Source) -> Result<StateId> {
     module.add_symbol(Symbol::new(WRITES, 1, None)?)?;
-    Ok(module.add_state("logits", Type::new(DType::F32, [Size::Sequences.dim(), contract.vocabulary.into()])))
+    let rows = &Size::Sequences.dim() + &Dim::from(source.spare_rows);
+    Ok(module.add_state("logits", Type::new(DType::F32, [rows, source.contract.vocabulary.into()])))
 }
 
 /// Decodes one token for each of `batch` sequences or, without that, prefills any number of tokens.
@@ -53,13 +54,14 @@ pub(super) fn advance(b: &mut Builder, source: &Source, logits: StateId, batch: 
     let count = batch.map_or(Size::Tokens.dim(), Dim::from);
     let [tokens, positions, sequences] = id_inputs(b, ["tokens", "positions", "sequences"], &count);
     let wanted = if batch.is_some() { b.iota(ids(&count), 0)? } else { b.input("wanted", ids(Size::Wanted.dim())) };
-    let rows = b.gather(sequences, &[wanted])?;
     let mut inputs = Inputs::new(tokens, positions, sequences, wanted);
     match batch {
         _ if !source.contract.takes_images => {}
         Some(_) => inputs.coordinates = Some(b.input("coordinates", Type::new(DType::I32, [count, 3.into()]))),
         None => further_inputs(b, source.contract, &mut inputs),
     }
+    let rows =
+        if source.spare_rows > 0 { b.input("rows", b.ty(wanted).clone()) } else { b.gather(sequences, &[wanted])? };
     let new = source.call(b, inputs)?.logits;
     b.scatter_state(Combiner::Replace, logits, new, &[rows]).map(drop)
 }

@@ -3,6 +3,7 @@
 //! They differ in what is constant. One token makes every matmul a matrix-vector product, and one wanted row does so for
 //! the output matrix. Compiled folders hold them under their [names](Entry::name), so none of those may change.
 
+mod adjust;
 mod batched;
 pub(crate) mod sampler;
 mod single;
@@ -10,6 +11,7 @@ mod single;
 use flowg_frontends::contract::{Contract, Inputs, Outputs, Size};
 use flowg_ir::{Builder, CompareOp, DType, Dim, FunctionGraph, Module, Result, StateId, Type, UnaryOp, Value};
 
+use crate::model::Graph;
 pub(crate) use batched::Kept;
 use sampler::Sampler;
 
@@ -30,7 +32,8 @@ pub(crate) enum Entry {
     Greedy,
     /// `(tokens[T], positions[T], ...) -> rows[T, _]`, with the further inputs of the model's contract.
     Pass(Rows),
-    /// `(tokens[T], positions[T], sequences[T], wanted[O])`, and those further inputs if it takes images.
+    /// `(tokens[T], positions[T], sequences[T], wanted[O])`, and those further inputs if it takes images. Where there are
+    /// spare rows of logits, this and `Decode` end with the row for each wanted token. Otherwise it is the sequence's.
     Prefill,
     /// `(tokens[N], positions[N], sequences[N])`, and coordinates if it takes images. A sequence of -1 fills a place.
     Decode(usize),
@@ -42,7 +45,13 @@ pub(crate) enum Entry {
     CopyState,
     /// `(sequences[W], tokens[W], factors[W], offsets[W])`
     Penalize,
+    /// `(rows[O], masks[O, V / 32])`
+    Mask,
+    /// `(from[1], to[1])`: copies a row of logits.
+    CopyLogits,
     Sample(Sampler),
+    /// `(rows[O], tokens[O]) -> (chosen[O], tokens[O, 20], logprobs[O, 20])`
+    Score,
 }
 
 /// What a [`ForwardPass`](crate::ForwardPass) gives for each position.
@@ -84,7 +93,10 @@ impl Entry {
             Self::CopyPage => "copy_page",
             Self::CopyState => "copy_state",
             Self::Penalize => "penalize",
+            Self::Mask => "mask",
+            Self::CopyLogits => "copy_logits",
             Self::Sample(sampler) => sampler.name(),
+            Self::Score => "score",
         }
     }
 }
@@ -95,6 +107,7 @@ struct Source<'a> {
     forward: &'a FunctionGraph,
     next_token: StateId,
     next_position: StateId,
+    spare_rows: usize,
 }
 
 impl Source<'_> {
@@ -103,19 +116,13 @@ impl Source<'_> {
     }
 }
 
-/// `module` with `entries` in place of its functions.
-pub(crate) fn derive(
-    module: &Module,
-    contract: Contract,
-    forward: &FunctionGraph,
-    kept: &Kept,
-    entries: &[Entry],
-) -> Result<Module> {
-    let mut module = module.clone();
+/// The module of `graph` with `entries` in place of its functions.
+pub(crate) fn derive(graph: &Graph, contract: Contract, entries: &[Entry]) -> Result<Module> {
+    let (mut module, &Graph { ref forward, ref kept, spare_rows, .. }) = (graph.module.clone(), graph);
     module.retain_functions(|_| false);
     let [next_token, next_position] = ["next_token", "next_position"].map(|name| module.add_state(name, ids(1)));
-    let source = Source { contract, forward, next_token, next_position };
-    let logits = entries.contains(&Entry::Prefill).then(|| batched::declare(&mut module, contract)).transpose()?;
+    let source = Source { contract, forward, next_token, next_position, spare_rows };
+    let logits = entries.contains(&Entry::Prefill).then(|| batched::declare(&mut module, &source)).transpose()?;
     let logits = || logits.expect("an engine always prefills");
     for &entry in entries {
         let mut b = Builder::new(&mut module, entry.name());
@@ -129,7 +136,10 @@ pub(crate) fn derive(
             Entry::MapPages => batched::map_pages(&mut b, kept.table.expect("only an engine with pages maps them")),
             Entry::CopyPage => batched::copy(&mut b, &kept.paged, &Dim::symbol(crate::cache::PAGES)),
             Entry::CopyState => batched::copy(&mut b, &kept.own, &Size::Sequences.dim()),
-            Entry::Penalize => sampler::penalize(&mut b, logits()),
+            Entry::Penalize => adjust::penalize(&mut b, logits()),
+            Entry::Mask => adjust::mask(&mut b, logits(), contract.vocabulary),
+            Entry::CopyLogits => adjust::copy(&mut b, logits()),
+            Entry::Score => adjust::score(&mut b, logits(), contract.vocabulary),
             Entry::Sample(sampler) => sampler::choose(&mut b, sampler, logits()),
         }?;
         let function = b.finish()?;

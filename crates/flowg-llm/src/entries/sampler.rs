@@ -5,15 +5,14 @@
 //! draw depends neither on the other rows nor on which entry found the floor.
 
 use flowg_frontends::contract::Size;
-use flowg_ir::BinaryOp::{Add, And, Div, Max, Min, Mul, Or, Shr, Sub, Xor};
+use flowg_ir::BinaryOp::{Add, And, Max, Min, Mul, Or, Shr, Sub, Xor};
 use flowg_ir::CompareOp::{Eq, Le, Lt};
 use flowg_ir::DType::{F32, I32, U32};
 use flowg_ir::{
-    BinaryOp, Builder, Combiner, CompareOp, Constant, Dim, ReduceOp, Result, Scalar, StateId, Tensor, Type, UnaryOp,
-    Value,
+    BinaryOp, Builder, CompareOp, Constant, Dim, ReduceOp, Result, Scalar, StateId, Tensor, Type, UnaryOp, Value,
 };
 
-use super::{WRITES, finite_or_none, ids};
+use super::{finite_or_none, ids};
 use crate::Sampling;
 
 /// The ids of the tokens that a model must never choose.
@@ -115,8 +114,8 @@ fn noise(b: &mut Builder, keys: Value, vocabulary: &Dim) -> Result<Value> {
     b.unary(UnaryOp::Log, exponential)
 }
 
-/// The [`FEW`] largest of each row, in order. They all lie in the groups that have the largest maxima.
-fn few_largest(b: &mut Builder, logits: Value, vocabulary: usize) -> Result<Value> {
+/// The [`FEW`] largest of each row in order, and their tokens. They all lie in the groups that have the largest maxima.
+pub(super) fn few_largest(b: &mut Builder, logits: Value, vocabulary: usize) -> Result<[Value; 2]> {
     let (rows, groups, lowest) = (Size::Wanted.dim(), vocabulary.div_ceil(FEW), b.literal(f32::NEG_INFINITY, F32)?);
     let padded = b.pad(logits, lowest, 1, 0, groups * FEW - vocabulary)?;
     let grouped = b.reshape(padded, [rows.clone(), groups.into(), FEW.into()])?;
@@ -126,8 +125,11 @@ fn few_largest(b: &mut Builder, logits: Value, vocabulary: usize) -> Result<Valu
     let row = b.iota(b.ty(best).clone(), 0)?;
     let candidates = b.gather(grouped, &[row, best])?;
     let candidates = b.reshape(candidates, [rows, (groups.min(FEW) * FEW).into()])?;
-    let (sorted, _) = b.sort(candidates, 1, true)?;
-    b.slice(sorted, 1, 0, FEW)
+    let (sorted, places) = b.sort(candidates, 1, true)?;
+    let places = b.slice(places, 1, 0, FEW)?;
+    let (row, width) = (b.iota(b.ty(places).clone(), 0)?, FEW as i32);
+    let tokens = b.traced(&[best, row, places], |x| vec![x[0].gather(&[x[1], x[2] / width]) * width + x[2] % width])?;
+    Ok([b.slice(sorted, 1, 0, FEW)?, tokens[0]])
 }
 
 /// The least of the `sorted` logits that top-k and then top-p keep.
@@ -171,7 +173,7 @@ pub(super) fn choose(b: &mut Builder, sampler: Sampler, slot: StateId) -> Result
         let mut setting = |column: usize| b.slice(settings, 1, column, 1);
         let (coldness, filters, log_min_p) = (setting(0)?, [setting(1)?, setting(2)?], setting(3)?);
         let sorted = match sampler {
-            Sampler::AmongFew => Some(few_largest(b, logits, vocabulary.as_const().unwrap_or(0) as usize)?),
+            Sampler::AmongFew => Some(few_largest(b, logits, vocabulary.as_const().unwrap_or(0) as usize)?[0]),
             Sampler::Sorted => Some(b.sort(logits, 1, true)?.0),
             _ => None,
         };
@@ -194,18 +196,4 @@ pub(super) fn choose(b: &mut Builder, sampler: Sampler, slot: StateId) -> Result
     let tokens = finite_or_none(b, best, peak)?;
     b.output("tokens", tokens);
     Ok(())
-}
-
-/// Divides each named logit by its factor if it is positive and multiplies it otherwise, then takes off its offset.
-pub(super) fn penalize(b: &mut Builder, slot: StateId) -> Result<()> {
-    let mut input = |name, dtype| b.input(name, Type::new(dtype, [Dim::symbol(WRITES)]));
-    let (places, factors, offsets) =
-        ([input("sequences", I32), input("tokens", I32)], input("factors", F32), input("offsets", F32));
-    let all = b.state(slot)?;
-    let logits = b.gather(all, &places)?;
-    let (is_negative, grown, shrunk) =
-        (test(b, Le, logits, 0)?, b.mul(logits, factors)?, b.binary(Div, logits, factors)?);
-    let scaled = b.select(is_negative, grown, shrunk)?;
-    let lowered = b.sub(scaled, offsets)?;
-    b.scatter_state(Combiner::Replace, slot, lowered, &places).map(drop)
 }

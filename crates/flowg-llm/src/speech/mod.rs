@@ -36,6 +36,7 @@ pub struct SpeechModel {
 #[derive(Clone, Debug, Default)]
 pub struct SpeechOptions {
     language: Option<String>,
+    prompt: String,
     translates: bool,
     has_timestamps: bool,
 }
@@ -50,6 +51,13 @@ impl SpeechOptions {
     #[must_use]
     pub fn language(self, language: impl Into<String>) -> Self {
         Self { language: Some(language.into()), ..self }
+    }
+
+    /// Gives a text that the recording seems to follow, whose names and style guide each window. Only as much of its
+    /// end counts as fills half of a window's tokens.
+    #[must_use]
+    pub fn prompt(self, prompt: impl Into<String>) -> Self {
+        Self { prompt: prompt.into(), ..self }
     }
 
     /// Asks for the words in English.
@@ -75,6 +83,21 @@ pub struct Phrase {
     pub end: f64,
     /// The words, with the space that parts them from those before.
     pub text: String,
+    /// Their tokens, with those of the timestamps.
+    pub tokens: Vec<u32>,
+    /// The frame at which their window starts.
+    pub seek: usize,
+    /// The mean log probability of that window's tokens.
+    pub mean_logprob: f64,
+    /// The probability, as the model sees it, that nobody speaks in that window.
+    pub no_speech: f64,
+}
+
+/// What the model makes of a window.
+struct Heard {
+    said: Vec<usize>,
+    mean_logprob: f64,
+    no_speech: f64,
 }
 
 impl SpeechModel {
@@ -133,6 +156,18 @@ impl SpeechModel {
         }
     }
 
+    /// The tokens that stand before each window's own.
+    fn prefix(&self, prompt: &str) -> Result<Vec<usize>> {
+        if prompt.trim().is_empty() {
+            return Ok(Vec::new());
+        }
+        let opener = self.tokenizer.control_token("<|startofprev|>");
+        let opener = opener.ok_or_else(|| self.refusal("it takes no prompt, since it has no token <|startofprev|>"))?;
+        let ids = crate::prompt::encoded(&self.tokenizer, &format!(" {}", prompt.trim()), false)?;
+        let kept = &ids[ids.len().saturating_sub((self.speech.positions / 2).saturating_sub(1))..];
+        Ok([opener].iter().chain(kept).map(|&id| id as usize).collect())
+    }
+
     /// Checks a recording, which is one channel at the model's [rate](Self::rate), and what is asked of it.
     pub fn transcription<'a>(&'a self, samples: &'a [f32], options: &SpeechOptions) -> Result<Transcription<'a>> {
         let (speech, (language, task)) = (&self.speech, self.asked(options)?);
@@ -145,8 +180,8 @@ impl SpeechModel {
         if has_timestamps && speech.no_timestamps.is_none() {
             return Err(self.refusal("timestamps, and so long recordings, need its \"no_timestamps_token_id\""));
         }
-        let (peak, seek, ready) = Default::default();
-        Ok(Transcription { model: self, samples, frames, language, task, has_timestamps, peak, seek, ready })
+        let (prefix, (peak, seek, ready)) = (self.prefix(&options.prompt)?, Default::default());
+        Ok(Transcription { model: self, samples, frames, prefix, language, task, has_timestamps, peak, seek, ready })
     }
 }
 
@@ -155,6 +190,8 @@ pub struct Transcription<'a> {
     model: &'a SpeechModel,
     samples: &'a [f32],
     frames: usize,
+    /// The prompt's tokens.
+    prefix: Vec<usize>,
     language: Option<usize>,
     task: Option<usize>,
     has_timestamps: bool,
@@ -213,34 +250,44 @@ impl Transcription<'_> {
         Ok(finite(logits)?.to_f32())
     }
 
-    /// The tokens of the window that was encoded last.
-    fn listen(&mut self, session: &mut dyn Session) -> Result<Vec<usize>> {
+    /// Decodes the window that was encoded last.
+    fn listen(&mut self, session: &mut dyn Session) -> Result<Heard> {
         let speech = &self.model.speech;
         let (mut logits, mut position) = (self.decode(session, speech.start, 0)?, 1);
         let languages = speech.languages.iter().map(|&(_, token)| token);
         self.language = self.language.or_else(|| rules::likeliest(&logits, languages));
+        if !self.prefix.is_empty() {
+            for (index, token) in self.prefix.iter().copied().chain([speech.start]).enumerate() {
+                (logits, position) = (self.decode(session, token, index)?, index + 1);
+            }
+        }
+        // In each of Whisper's vocabularies, the token for no speech stands just before the one for no timestamps.
+        let silence = speech.no_timestamps.and_then(|token| token.checked_sub(1));
+        let no_speech = silence.map_or(0.0, |token| rules::logprob(&logits, token).exp());
         let untimed = speech.no_timestamps.filter(|_| !self.has_timestamps);
         for token in [self.language, self.task, untimed].into_iter().flatten() {
             (logits, position) = (self.decode(session, token, position)?, position + 1);
         }
         let most = speech.positions.saturating_sub(position).min(speech.most_tokens.unwrap_or(usize::MAX));
-        let mut said = Vec::new();
+        let (mut said, mut total) = (Vec::new(), 0.0);
         while said.len() < most {
-            let token = rules::choose(speech, logits, &said, self.has_timestamps);
+            let (token, logprob) = rules::choose(speech, logits, &said, self.has_timestamps);
+            total += logprob;
             if token == speech.end {
                 break;
             }
             logits = self.decode(session, token, position + said.len())?;
             said.push(token);
         }
-        Ok(said)
+        Ok(Heard { mean_logprob: total / (said.len() + 1) as f64, said, no_speech })
     }
 
     fn transcribe_window(&mut self, session: &mut dyn Session) -> Result<()> {
         let mut inputs = self.window(self.seek)?;
         inputs.push(floats(&[], &[self.peak(session)?])?);
         session.submit(Speech::ENCODE, &inputs)?;
-        let (said, SpeechModel { speech, tokenizer, .. }) = (self.listen(session)?, self.model);
+        let Heard { said, mean_logprob, no_speech } = self.listen(session)?;
+        let SpeechModel { speech, tokenizer, .. } = self.model;
 
         let (phrases, resume) = rules::phrases(speech, &said, self.frames_from(self.seek));
         let second =
@@ -250,7 +297,9 @@ impl Transcription<'_> {
         for (frames, tokens) in phrases {
             let words = tokens.iter().filter(|&&token| token < rules::first_timestamp(speech));
             let text = words.map(|&token| decoder.push(token as u32)).collect();
-            written.push(Phrase { start: second(frames.start), end: second(frames.end), text });
+            let (start, end) = (second(frames.start), second(frames.end));
+            let tokens = tokens.iter().map(|&token| token as u32).collect();
+            written.push(Phrase { start, end, text, tokens, seek: self.seek, mean_logprob, no_speech });
         }
         if let Some(last) = written.last_mut() {
             last.text += &decoder.finish();

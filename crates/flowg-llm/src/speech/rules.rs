@@ -46,15 +46,22 @@ fn keep_time(speech: &Speech, logits: &mut [f32], said: &[usize]) {
     }
 }
 
-/// The token that follows those `said` in a window.
-pub(super) fn choose(speech: &Speech, mut logits: Vec<f32>, said: &[usize], has_timestamps: bool) -> usize {
+/// The logarithm of the probability that `logits` give a token.
+pub(super) fn logprob(logits: &[f32], token: usize) -> f64 {
+    let greatest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let total: f64 = logits.iter().map(|logit| f64::from((logit - greatest).exp())).sum();
+    f64::from(logits[token] - greatest) - total.ln()
+}
+
+/// The token that follows those `said` in a window, and its log probability among those that may.
+pub(super) fn choose(speech: &Speech, mut logits: Vec<f32>, said: &[usize], has_timestamps: bool) -> (usize, f64) {
     let suppressed = speech.suppressed.iter().chain(speech.suppressed_first.iter().filter(|_| said.is_empty()));
     suppressed.for_each(|&token| logits[token] = f32::NEG_INFINITY);
     if has_timestamps {
         keep_time(speech, &mut logits, said);
     }
     let best = likeliest(&logits, 0..logits.len());
-    best.filter(|&token| logits[token].is_finite()).unwrap_or(speech.end)
+    best.filter(|&token| logits[token].is_finite()).map_or((speech.end, 0.0), |token| (token, logprob(&logits, token)))
 }
 
 /// The frames of a phrase, and its tokens.

@@ -51,25 +51,15 @@ impl From<&str> for Json {
     }
 }
 
-impl FromIterator<Json> for Json {
-    fn from_iter<I: IntoIterator<Item = Json>>(items: I) -> Self {
-        Self(items.into_iter().map(|item| item.0).collect())
+impl From<&serde_json::Value> for Json {
+    fn from(value: &serde_json::Value) -> Self {
+        serde::Deserialize::deserialize(value).unwrap_or(Self(Value::from(())))
     }
 }
 
-impl Json {
-    /// Reads each tool call's `function.arguments` with `parse`, where it is text. APIs send them so, and templates take
-    /// an object.
-    #[must_use]
-    pub fn with_parsed_arguments(&self, parse: impl Fn(&str) -> Option<Json>) -> Self {
-        fn replaced(object: &Value, name: &str, new: impl Fn(&Value) -> Value) -> Value {
-            let entry =
-                |(key, old): (Value, Value)| (key.clone(), if key.as_str() == Some(name) { new(&old) } else { old });
-            if object.kind() == ValueKind::Map { Value::from_pairs(pairs(object).map(entry)) } else { object.clone() }
-        }
-        let arguments = |old: &Value| old.as_str().and_then(&parse).map_or_else(|| old.clone(), |new| new.0);
-        let call = |call| replaced(&call, "function", |function| replaced(function, "arguments", arguments));
-        Self(self.0.try_iter().into_iter().flatten().map(call).collect())
+impl FromIterator<Json> for Json {
+    fn from_iter<I: IntoIterator<Item = Json>>(items: I) -> Self {
+        Self(items.into_iter().map(|item| item.0).collect())
     }
 }
 

@@ -18,8 +18,13 @@ pub(super) fn byte_of(character: char) -> Option<u8> {
 }
 
 impl Tokenizer {
+    /// Whether this is a control token, which has no text.
+    pub fn is_control(&self, id: u32) -> bool {
+        self.kinds.get(id as usize) == Some(&Kind::Control)
+    }
+
     /// Appends the bytes that a token stands for. A control token, or an id past the vocabulary, has none.
-    fn write_bytes(&self, id: u32, out: &mut Vec<u8>) {
+    pub(super) fn write_bytes(&self, id: u32, out: &mut Vec<u8>) {
         let Some(text) = self.spelling(id) else { return };
         match self.kinds[id as usize] {
             Kind::Control | Kind::Unused => {}
@@ -53,6 +58,15 @@ pub struct Decoder<'t> {
 impl<'t> Decoder<'t> {
     pub(super) fn new(tokenizer: &'t Tokenizer) -> Self {
         Self { tokenizer, pending: Vec::new() }
+    }
+
+    /// Goes on with what [`Self::suspend`] gave, for an owner that cannot hold a borrow.
+    pub(crate) fn resume(tokenizer: &'t Tokenizer, pending: Vec<u8>) -> Self {
+        Self { tokenizer, pending }
+    }
+
+    pub(crate) fn suspend(self) -> Vec<u8> {
+        self.pending
     }
 
     /// The text that this token completes, possibly none. Bytes that are not UTF-8 give U+FFFD.

@@ -320,9 +320,26 @@ impl Tokenizer {
         self.bos.is_some_and(|bos| self.leading.contains(&bos))
     }
 
+    /// The tokens that [end](Self::is_end) a text.
+    pub fn ends(&self) -> &[u32] {
+        &self.ends
+    }
+
     /// Whether this token ends the text, a turn or a message.
     pub fn is_end(&self, id: u32) -> bool {
         self.ends.contains(&id)
+    }
+
+    /// The bytes that a token stands for. A control token has none.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.write_bytes(id, &mut bytes);
+        bytes
+    }
+
+    /// Whether a token stands for some text.
+    pub(crate) fn is_text(&self, id: u32) -> bool {
+        matches!(self.kinds.get(id as usize), Some(Kind::Normal | Kind::Added | Kind::Byte(_)))
     }
 
     /// The number of tokens.

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use flowg_ir::{Bindings, Builder, CachedAttention, Combiner, DType, Module, Op, Tensor, Type, Value};
 use flowg_llm::contract::{Inputs, Memory, Outputs, Size};
-use flowg_llm::{CacheType, Contract, Engine, Generation, LanguageModel, Sampling};
+use flowg_llm::{CacheType, Contract, DraftModel, Engine, Generation, LanguageModel, Sampling};
 use flowg_runtime::{Device, Error, Model, Placer, Receipt, Session};
 
 use crate::{VOCABULARY, load, prompt};
@@ -98,7 +98,13 @@ impl Session for Cramped {
 }
 
 /// Starts and stops prompts that go on from earlier texts at random places. It gives the tokens that were reused.
-fn converse(engine: &mut Engine, session: &mut dyn Session, beside: Beside, seed: u64) -> usize {
+fn converse(
+    engine: &mut Engine,
+    session: &mut dyn Session,
+    mut draft: Option<&mut DraftModel>,
+    beside: Beside,
+    seed: u64,
+) -> usize {
     let (mut rng, mut texts, mut reused) = (Rng::with_seed(seed), vec![prompt(3)], 0);
     let mut running: Vec<Vec<u32>> = vec![Vec::new(); engine.slots()];
     while texts.len() < 25 || engine.running() > 0 {
@@ -112,12 +118,17 @@ fn converse(engine: &mut Engine, session: &mut dyn Session, beside: Beside, seed
             (running[started.slot], reused) = (text.clone(), reused + started.reused);
             texts.push(text);
         }
-        for output in engine.step(session).unwrap() {
+        let mut stopped = Vec::new();
+        for output in engine.step_with(session, draft.as_deref_mut()).unwrap() {
+            if stopped.contains(&output.slot) {
+                continue;
+            }
             let (text, token) = (&mut running[output.slot], output.token.unwrap());
             assert_eq!(token, successor(text, beside), "{beside:?}, seed {seed}, after {} tokens", text.len());
             text.push(token);
             if output.is_last || rng.usize(..20) == 0 {
                 engine.stop(output.slot);
+                stopped.push(output.slot);
                 texts.push(text.clone());
             }
         }
@@ -132,7 +143,7 @@ fn sequences_that_share_and_rewind_see_their_own_tokens_alone() {
         {
             let mut engine = Engine::new(&summing(beside), Some(slots)).unwrap();
             let mut session = load(device, engine.workload());
-            let reused: usize = seeds.map(|seed| converse(&mut engine, &mut *session, beside, seed)).sum();
+            let reused: usize = seeds.map(|seed| converse(&mut engine, &mut *session, None, beside, seed)).sum();
             assert!(reused > 0, "{beside:?} on {device}");
         }
     }
@@ -143,7 +154,7 @@ fn sequences_wait_for_each_other_where_pages_run_out() {
     for (beside, seed) in [Beside::Nothing, Beside::Window, Beside::State].into_iter().cycle().zip(0..9) {
         let mut engine = Engine::new(&summing(beside), Some(4)).unwrap();
         let mut session = Cramped(load("cpu", engine.workload()), 26);
-        converse(&mut engine, &mut session, beside, seed);
+        converse(&mut engine, &mut session, None, beside, seed);
 
         engine.start(&prompt(27 * 64), 1, Sampling::default()).unwrap();
         let refusal = engine.step(&mut session).unwrap().pop().unwrap().token.unwrap_err().to_string();
@@ -151,6 +162,20 @@ fn sequences_wait_for_each_other_where_pages_run_out() {
             refusal.contains("no room for the KV cache of 1728 tokens") && refusal.contains("it is full"),
             "{refusal}"
         );
+    }
+}
+
+#[test]
+fn guesses_that_are_right_or_wrong_leave_the_caches_as_they_should_be() {
+    let kinds = [Beside::Nothing, Beside::Window];
+    for (beside, guessing) in kinds.into_iter().flat_map(|beside| kinds.map(|guessing| (beside, guessing))) {
+        for (device, seeds) in [("cpu", 0..4), ("vulkan", 4..4 + u64::from(beside == Beside::Window))] {
+            let mut engine = Engine::new(&summing(beside).with_speculation(15), Some(3)).unwrap();
+            let loaded = |workload: &_| Ok::<_, flowg_llm::Error>(load("cpu", workload));
+            let mut draft = DraftModel::new(&summing(guessing), &engine, loaded).unwrap();
+            let mut session = Cramped(load(device, engine.workload()), 30);
+            seeds.for_each(|seed| _ = converse(&mut engine, &mut session, Some(&mut draft), beside, seed));
+        }
     }
 }
 

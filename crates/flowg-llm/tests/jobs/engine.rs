@@ -1,6 +1,6 @@
 //! Sampling on the device, against probabilities worked out here, and sequences that share a session.
 
-use flowg_llm::{Engine, Sampling};
+use flowg_llm::{Engine, Request, Sampling};
 
 use crate::{DEVICES, counting, load, prompt, successor, with_table};
 
@@ -94,5 +94,55 @@ fn long_and_short_prompts_run_together() {
             (0..9).for_each(|_| text.push(successor(text[text.len() - 1], text.len() - 1)));
             assert_eq!(texts[started.unwrap().slot], text[length..], "{device}, {length}");
         }
+    }
+}
+
+#[test]
+fn log_probabilities_are_the_models_own_whatever_moves_the_choice() {
+    let logit = |row: usize, token: usize| ((row * 31 + token * 7) % VOCABULARY) as f32 / 50.0;
+    let logprob = |text: &[u32], token: u32| {
+        let row = (text[text.len() - 1] as usize + text.len() - 1) % VOCABULARY;
+        let total: f64 = (0..VOCABULARY).map(|other| f64::from(logit(row, other)).exp()).sum();
+        f64::from(logit(row, token as usize)) - total.ln()
+    };
+    // More sequences than there are spare rows, and prompts that are scored in several runs.
+    for (device, slots) in [("cpu", 70), ("vulkan", 3), ("ref", 2)] {
+        let mut engine = Engine::new(&with_table(VOCABULARY, logit), Some(slots)).unwrap();
+        let mut session = load(device, engine.workload());
+        let mut texts: Vec<_> = (0..slots).map(|slot| prompt([150, 1, 70].get(slot).map_or(2, |&len| len))).collect();
+        for (slot, text) in texts.iter().enumerate() {
+            let mut request = Request::new(&text[..], 3, Sampling::default());
+            (request.logprobs, request.scores_prompt) = (Some(slot % 21), slot < 4);
+            request.bias = if slot == 1 { vec![] } else { vec![(8, 60.0), (9, 100.0), (9, f32::NEG_INFINITY)] };
+            engine.submit(request).unwrap();
+        }
+        let lengths: Vec<_> = texts.iter().map(Vec::len).collect();
+        while engine.running() > 0 {
+            for output in engine.step(&mut *session).unwrap() {
+                let (slot, token) = (output.slot, output.token.unwrap());
+                let is_scored = slot < 4 && texts[slot].len() == lengths[slot];
+                assert_eq!(output.prompt_logprobs.len(), if is_scored { lengths[slot] - 1 } else { 0 });
+                assert!(slot == 1 || token == 8);
+                texts[slot].push(token);
+                let text = &texts[slot];
+                for (position, given) in
+                    (1..).zip(&output.prompt_logprobs).chain([(text.len() - 1, &output.logprobs.unwrap())])
+                {
+                    let mut order: Vec<_> = (0..VOCABULARY as u32).collect();
+                    order.sort_by_key(|&token| {
+                        VOCABULARY
+                            - ((text[position - 1] as usize + position - 1) * 31 + token as usize * 7) % VOCABULARY
+                    });
+                    assert!(given.top.iter().map(|top| top.0).eq(order.into_iter().take(slot % 21)), "{device}");
+                    for (token, value) in given.top.iter().copied().chain([(text[position], given.chosen)]) {
+                        assert!(
+                            (f64::from(value) - logprob(&text[..position], token)).abs() < 1e-4,
+                            "{device}, {position}"
+                        );
+                    }
+                }
+            }
+        }
+        assert!(texts.iter().zip(lengths).all(|(text, length)| text.len() == length + 3));
     }
 }

@@ -2,7 +2,9 @@
 
 mod cache;
 mod engine;
+mod grammar;
 mod pass;
+mod speculation;
 
 use flowg_ir::{BinaryOp, Constant, DType, Module, Tensor};
 use flowg_llm::contract::{Inputs, Outputs};
