@@ -43,6 +43,7 @@ mod model;
 mod peak;
 mod placement;
 mod reference;
+mod runner;
 mod select;
 mod signature;
 mod specialize;
@@ -72,7 +73,8 @@ pub use lux::{Probe, served};
 pub use model::Model;
 pub use peak::Peak;
 pub use placement::{Objective, Part, Placement, Placer};
-pub use select::{list, select, select_with_threads};
+pub use runner::Runner;
+pub use select::{list, select, select_with_threads, target};
 pub use signature::Signature;
 #[doc(hidden)]
 pub use specialize::specialize;

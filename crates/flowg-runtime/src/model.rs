@@ -149,9 +149,7 @@ impl Model {
         } else if flowg_ir::is_fg(head) {
             ("fg", Module::open(path)?)
         } else if torch::is_archive(head) {
-            require_feature!("pytorch", name);
-            let origin = Origin::Torch(torch::Source::from_bytes(path, file)?.into());
-            return Self::from_origin(name, "pt2", origin, &Bindings::new());
+            return Self::from_archive(name, file);
         } else if let Some(cause) = impostor(head) {
             return refuse(cause);
         } else if onnx::is_onnx(head) || path.extension().is_some_and(|extension| extension == "onnx") && !is_text {
@@ -168,6 +166,25 @@ impl Model {
             ("fgt", Module::from_text(text).map_err(|cause| FileError::new(path, cause))?)
         };
         Self::from_stored(name, format, module)
+    }
+
+    fn from_archive(name: String, archive: Bytes) -> Result<Self> {
+        require_feature!("pytorch", name);
+        let origin = Origin::Torch(torch::Source::from_bytes(&name, archive)?.into());
+        Self::from_origin(name, "pt2", origin, &Bindings::new())
+    }
+
+    /// Reads an ONNX model or a `.pt2` archive that lies in memory. Errors call it `name`.
+    pub fn from_bytes(name: &str, bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes: Bytes = bytes.into();
+        Self::watched(&Watch::default(), || {
+            if torch::is_archive(&bytes) {
+                return Self::from_archive(name.into(), bytes);
+            }
+            require_feature!("onnx", name);
+            let origin = Origin::Onnx(onnx::Source::from_bytes(name, bytes)?.into());
+            Self::from_origin(name.into(), "onnx", origin, &Bindings::new())
+        })
     }
 
     /// Loads a language model with dense weights, from a GGUF file or a checkpoint, and packs its matrices in memory.

@@ -1,5 +1,6 @@
 //! Finding devices by name.
 
+use flowg_compile::Target;
 use flowg_cpu::Processor;
 use flowg_vm::Adapter;
 
@@ -31,6 +32,16 @@ pub fn select(name: &str) -> Result<Box<dyn Device>> {
 /// As [`select`], with this many threads for `cpu` in place of one for each physical core.
 pub fn select_with_threads(name: &str, threads: usize) -> Result<Box<dyn Device>> {
     Ok(Box::new(Placer::named(name, Some(threads))?))
+}
+
+/// What to build kernels for: `portable`, an NVIDIA generation such as `sm_90`, or a device of this machine.
+pub fn target(name: &str) -> Result<Target> {
+    let lacks_one = || Error::Device(format!("device {name} is neither a Vulkan nor a CUDA device"));
+    match name {
+        "portable" => Ok(Target::portable()),
+        _ if let Some(Ok(number @ 75..)) = name.strip_prefix("sm_").map(str::parse) => Ok(Target::cuda(number)),
+        _ => select(name)?.info().target.ok_or_else(lacks_one),
+    }
 }
 
 impl Placer {

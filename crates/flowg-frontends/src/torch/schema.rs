@@ -191,6 +191,10 @@ impl Argument {
         }
     }
 
+    pub(super) fn is_float(&self) -> bool {
+        matches!(self, Self::Float(_)) || matches!(self, Self::One(inner) if inner.is_float())
+    }
+
     pub(super) fn name(&self) -> Option<&str> {
         self.names().into_iter().next()?
     }

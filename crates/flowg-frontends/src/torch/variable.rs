@@ -52,6 +52,11 @@ impl<'g> Variable<'g> {
         })
     }
 
+    /// A view whose positions are not known. Reading it after another's write is refused, and so is the reverse.
+    pub(super) fn opaque_view(&self, value: Expr<'g>) -> Rc<Self> {
+        self.view(value, value.tracer.count(value.elements(), 0, 1).reshape(value.shape()), true)
+    }
+
     pub(super) fn was_written(&self) -> bool {
         self.storage.writes.get() > 0
     }
@@ -73,7 +78,10 @@ impl<'g> Variable<'g> {
     pub(super) fn write(&self, value: Expr<'g>) {
         let Storage { value: whole, writes, is_doubtful } = &*self.storage;
         let merged = |at| whole.get().flatten().scatter(Combiner::Replace, value, &[at]).reshape(whole.get().shape());
-        whole.set(self.positions.map_or(value, merged));
+        // After a doubtful write nothing is read from the storage again.
+        if !self.is_doubtful {
+            whole.set(self.positions.map_or(value, merged));
+        }
         writes.set(writes.get() + 1);
         is_doubtful.set(is_doubtful.get() || self.is_doubtful);
         self.seen.set((value, writes.get()));

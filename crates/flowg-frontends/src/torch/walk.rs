@@ -1,7 +1,7 @@
 //! Lowering a graph and its subgraphs, node by node.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use flowg_ir::{DType, Dim};
@@ -84,6 +84,26 @@ pub(super) fn check_operators(graph: &Graph) -> Result<()> {
     Ok(())
 }
 
+/// Whether a float that Python computes is cut to an integer or compared, so that its last bit can change a result by one.
+fn decides_by_floats(graph: &Graph) -> bool {
+    let (mut floats, mut decides) = (HashSet::new(), false);
+    each_node(graph, &mut |node| {
+        let arguments = || node.inputs.iter().map(|input| &input.arg);
+        let takes_float = arguments().filter_map(Argument::name).any(|name| floats.contains(name));
+        let name = operator(node).0.trim_start_matches("_operator.");
+        if matches!(name, "math.trunc" | "torch.sym_int" | "arange" | "eq" | "ne" | "lt" | "le" | "gt" | "ge") {
+            decides |= takes_float;
+        } else if !node.target.starts_with("torch.ops.")
+            && (takes_float
+                || arguments().any(Argument::is_float)
+                || matches!(name, "truediv" | "torch.sym_float" | "torch.sym_sqrt" | "torch._sym_sqrt"))
+        {
+            floats.insert(name_of(node));
+        }
+    });
+    decides
+}
+
 /// Operators that run their subgraph once, in a mode that changes no more than its types.
 const WRAPPERS: [&str; 2] = ["higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast"];
 
@@ -98,7 +118,7 @@ pub(super) struct Import<'g> {
     writes: bool,
     /// Whether it has an LSTM, whose last states PyTorch may record with one axis too many.
     has_lstm: bool,
-    /// Whether any of its tensors has floats of 64 bits.
+    /// Whether any of its tensors has floats of 64 bits, or its own floats need them.
     pub has_f64: bool,
 }
 
@@ -108,7 +128,8 @@ impl<'g> Import<'g> {
         each_node(graph, &mut |node| {
             (writes, has_lstm) = (writes || operator(node).1, has_lstm || operator(node).0 == "lstm")
         });
-        let has_f64 = graph.tensor_values.values().any(|meta| meta.dtype() == Ok(DType::F64));
+        let has_f64 =
+            graph.tensor_values.values().any(|meta| meta.dtype() == Ok(DType::F64)) || decides_by_floats(graph);
         Rc::new(Self { tracer, meanings, convolutions: RefCell::default(), writes, has_lstm, has_f64 })
     }
 
@@ -267,6 +288,16 @@ impl<'g> Scope<'g> {
             (Some(target), Sharing::Copies, &[value]) if in_place => {
                 target.write(value.fit(&target.read()?.shape()));
                 Ok(vec![target.clone()])
+            }
+            (_, Sharing::Opaquely, _) if self.import.writes => {
+                let tensors = node.inputs.iter().map(|input| &input.arg).find(|argument| argument.name().is_some());
+                let sources = tensors.into_iter().flat_map(Argument::names).flatten();
+                let view = |(source, &value): (&str, &Expr<'g>)| {
+                    let source = self.lookup(source)?;
+                    let is_itself = name == "broadcast_tensors" && source.read()?.shape() == value.shape();
+                    Ok(if is_itself { source } else { source.opaque_view(value) })
+                };
+                sources.zip(&values).map(view).collect()
             }
             (Some(source), sharing @ (Sharing::Views | Sharing::Perhaps | Sharing::Lazily), _)
                 if self.import.writes =>

@@ -18,11 +18,12 @@ const OLDEST_DRIVER: c_int = 12_030;
 const OLDEST_CARD: u32 = 75;
 
 /// The devices that are open, which all their machines share, by ordinal.
-static OPENED: Mutex<Vec<(cu::CUdevice, Weak<Device>)>> = Mutex::new(Vec::new());
+static OPENED: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
 
 #[derive(Clone)]
 pub(crate) struct Adapter {
     pub(super) raw: cu::CUdevice,
+    pub(super) ordinal: usize,
     pub(super) name: String,
     /// Ten times the major number, plus the minor.
     pub(super) compute_capability: u32,
@@ -104,7 +105,15 @@ impl Adapter {
         let mut capabilities = Capabilities::of(&target);
         // Later cards also have Turing's shallower tiles.
         capabilities.matrices.push([16, 16, 8]);
-        Ok(Self { raw, name: description.name.clone(), compute_capability, driver_version, description, capabilities })
+        Ok(Self {
+            raw,
+            ordinal: ordinal as usize,
+            name: description.name.clone(),
+            compute_capability,
+            driver_version,
+            description,
+            capabilities,
+        })
     }
 
     fn usable(&self) -> Result<()> {
@@ -117,10 +126,22 @@ impl Adapter {
         }
     }
 
-    fn opened(&self) -> Option<Arc<Device>> {
-        let opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
-        opened.iter().filter(|(raw, _)| *raw == self.raw).find_map(|(_, device)| device.upgrade())
+    /// The device, which is opened unless it is open.
+    pub(super) fn device(&self) -> Result<Arc<Device>> {
+        if let Some(device) = opened(self.ordinal) {
+            return Ok(device);
+        }
+        let (device, mut opened) =
+            (Arc::new(Device::open(self)?), OPENED.lock().unwrap_or_else(PoisonError::into_inner));
+        opened.retain(|device| device.strong_count() > 0);
+        opened.push(Arc::downgrade(&device));
+        Ok(device)
     }
+}
+
+pub(super) fn opened(ordinal: usize) -> Option<Arc<Device>> {
+    let opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    opened.iter().filter_map(Weak::upgrade).find(|device| device.adapter.ordinal == ordinal)
 }
 
 impl hal::Adapter for Adapter {
@@ -130,7 +151,7 @@ impl hal::Adapter for Adapter {
 
     /// Only an open device tells, and opening one takes a good part of a second.
     fn available_bytes(&self) -> Option<u64> {
-        self.opened().map(|device| device.free_bytes())
+        opened(self.ordinal).map(|device| device.free_bytes())
     }
 
     fn target(&self) -> Result<Option<Target>> {
@@ -147,13 +168,6 @@ impl hal::Adapter for Adapter {
     fn open(&self, executable: &Executable) -> Result<Arc<dyn Driver>> {
         self.usable()?;
         self.capabilities.accept(self.name.clone(), executable.target())?;
-        if let Some(device) = self.opened() {
-            return Ok(device);
-        }
-        let (device, mut opened) =
-            (Arc::new(Device::open(self)?), OPENED.lock().unwrap_or_else(PoisonError::into_inner));
-        opened.retain(|(_, device)| device.strong_count() > 0);
-        opened.push((self.raw, Arc::downgrade(&device)));
-        Ok(device)
+        Ok(self.device()?)
     }
 }

@@ -10,10 +10,12 @@ use crate::error::{Error, Result, size};
 use crate::hal::{self, Driver, Mapping, Memory, Span};
 
 pub(super) struct Buffer {
-    device: Arc<Device>,
+    pub(super) device: Arc<Device>,
     address: u64,
     bytes: u64,
     mapping: Option<Mapping>,
+    /// What keeps it, if it is another library's.
+    owner: Option<Box<dyn Send + Sync>>,
 }
 
 pub(super) fn address(span: &Span) -> u64 {
@@ -21,9 +23,13 @@ pub(super) fn address(span: &Span) -> u64 {
 }
 
 impl Buffer {
+    pub(super) fn lent(device: Arc<Device>, address: u64, bytes: u64, owner: Box<dyn Send + Sync>) -> Self {
+        Self { device, address, bytes, mapping: None, owner: Some(owner) }
+    }
+
     pub(super) fn new(device: Arc<Device>, bytes: u64, memory: Memory) -> Result<Self> {
         let (_current, action) = (device.enter()?, format!("allocate {}", size(bytes)));
-        let mut buffer = Self { device, address: 0, bytes, mapping: None };
+        let mut buffer = Self { device, address: 0, bytes, mapping: None, owner: None };
         if memory == Memory::Device {
             // SAFETY: the context is current.
             return match unsafe { cu::cuMemAlloc_v2(&mut buffer.address, bytes as usize) } {
@@ -58,7 +64,7 @@ impl hal::Buffer for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let Ok(_current) = self.device.enter() else { return };
+        let (None, Ok(_current)) = (&self.owner, self.device.enter()) else { return };
         // SAFETY: a recording's owner keeps its blocks until its submits have ended; address zero may be freed.
         let _ = unsafe {
             match &self.mapping {

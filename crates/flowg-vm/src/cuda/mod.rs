@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod adapter;
+mod foreign;
 mod memory;
 mod module;
 mod recording;

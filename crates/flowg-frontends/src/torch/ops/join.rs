@@ -26,8 +26,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("diff", difference),
     one("pixel_shuffle", pixel_shuffle),
     one("pixel_unshuffle", pixel_unshuffle),
-    many("broadcast_tensors", |c| Ok(c.tracer.broadcast_together(&c.tensors("tensors")))),
-    many("meshgrid", mesh),
+    many("broadcast_tensors", |c| Ok(c.tracer.broadcast_together(&c.tensors("tensors")))).opaque_view(),
+    many("meshgrid", mesh).opaque_view(),
 ];
 
 fn promoted<'g>(c: &Call<'_, 'g>) -> Vec<Expr<'g>> {

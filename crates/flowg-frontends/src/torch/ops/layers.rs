@@ -16,9 +16,17 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("einsum", |c| {
         let (operands, _) = (Vec::from_iter(c.tensors("tensors").into_iter().map(|x| c.promote(x))), c.item("path"));
         einsum(c.text("equation", ""), &operands)
-    }),
+    })
+    .opaque_view(),
     one("scaled_dot_product_attention", attention),
 ];
+
+/// Whether an equation has one operand and sums over no label, so that PyTorch gives a view.
+pub(super) fn only_rearranges(equation: &str) -> bool {
+    let (operands, result) = equation.split_once("->").map_or((equation, None), |(from, to)| (from, Some(to)));
+    let is_kept = |label: char| result.map_or(operands.matches(label).count() == 1, |result| result.contains(label));
+    !operands.contains(',') && operands.chars().filter(char::is_ascii_alphabetic).all(is_kept)
+}
 
 /// An operand of a matmul, which keeps its half precision: the result is f32 all the same.
 fn factor<'g>(c: &Call<'_, 'g>, x: Expr<'g>) -> Expr<'g> {

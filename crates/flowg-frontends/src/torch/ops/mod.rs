@@ -64,6 +64,8 @@ pub(super) enum Sharing {
     Perhaps,
     /// Yes, but they read it through a function, so no write can be followed.
     Lazily,
+    /// Each shares that of the tensor in its place in the first argument, in a way that no write is followed through.
+    Opaquely,
 }
 
 /// One row of a table.
@@ -98,7 +100,17 @@ impl Operator {
         Self { sharing: Sharing::Lazily, ..self }
     }
 
+    const fn opaque_view(self) -> Self {
+        Self { sharing: Sharing::Opaquely, ..self }
+    }
+
     pub(super) fn sharing(&self, c: &Call<'_, '_>) -> Sharing {
+        match c.name {
+            "einsum" if !layers::only_rearranges(c.text("equation", "")) => return Sharing::Copies,
+            "view" if !c.has("size") => return Sharing::Opaquely,
+            _ if self.sharing == Sharing::Opaquely => return self.sharing,
+            _ => {}
+        }
         if self.sharing == Sharing::Copies
             || c.name.ends_with("_copy")
             || c.flag("copy", false)

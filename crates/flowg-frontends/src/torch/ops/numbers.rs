@@ -32,7 +32,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("_operator.eq _operator.ne _operator.lt _operator.le _operator.gt _operator.ge", compared),
 ];
 
-/// An argument as a float. It has Python's 64 bits if it is settled at import or the program has such tensors; any
+/// An argument as a float. It has Python's 64 bits if it is settled at import or the program needs such floats; any
 /// other program must run on devices that lack them.
 fn real<'g>(c: &Call<'_, 'g>, index: usize) -> Expr<'g> {
     let is_settled = (0..c.arguments.len()).all(|index| c.nth(index).is_constant());
