@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,6 +15,7 @@ from typing import Any
 
 import openai
 from command import FLOWG
+from prometheus_client.openmetrics.parser import text_string_to_metric_families as read_metrics
 
 KEY = "sesame"
 
@@ -23,6 +25,9 @@ class Server:
     model: object
     port: int
     process: subprocess.Popen[str]
+    log: list[str]
+    """The lines that it has written since it began to listen."""
+    reader: threading.Thread
 
     @cached_property
     def client(self) -> openai.OpenAI:
@@ -56,6 +61,14 @@ class Server:
             assert time.monotonic() < deadline, f"the server never had {count} requests"
             time.sleep(0.02)
 
+    def metric(self, name: str, **labels: object) -> float:
+        """The sum of the samples that have these labels."""
+        with closing(self.send("/metrics", None)) as connection:
+            families = read_metrics(connection.getresponse().read().decode())
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if wanted <= sample.labels.items())
+
     def resident_bytes(self) -> int:
         return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -64,8 +77,10 @@ class Server:
 def serving(model: object, *flags: str, key: bool = True, may_end: bool = False) -> Iterator[Server]:
     command = [FLOWG, "serve", str(model), "--port", "0", *["--api-key", KEY] * key, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr
+        lines: list[str] = []
+        reader = threading.Thread(target=lines.extend, args=[process.stderr])
         try:
-            assert process.stderr
             log = ""
             while "listening on" not in log:
                 line = process.stderr.readline()
@@ -73,7 +88,10 @@ def serving(model: object, *flags: str, key: bool = True, may_end: bool = False)
                 log += line
             address = log.split()[-1]
             assert address.startswith("http://127.0.0.1:")
-            yield Server(model, int(address.rpartition(":")[2]), process)
-            assert may_end or process.poll() is None, process.stderr.read()
+            reader.start()
+            yield Server(model, int(address.rpartition(":")[2]), process, lines, reader)
+            assert may_end or process.poll() is None, "".join(lines[-20:])
         finally:
             process.kill()
+            if reader.is_alive():
+                reader.join()

@@ -26,10 +26,8 @@ def answer(server, **fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"grammar": 'root ::= "a"'},
-        {"guided_choice": ["a"]},
-        {"logit_bias": {"3": 5}},
-        {"min_tokens": 5},
+        {"echo": True},
+        {"min_tokens": 5, "stop": "a"},
         {"typical_p": 0.5},
         {"mirostat": 2},
         {"samplers": ["temperature", "top_k"]},
@@ -40,7 +38,6 @@ def answer(server, **fields):
         {"skip_special_tokens": False},
         {"reasoning_effort": "high"},
         {"documents": [{"text": "a"}]},
-        {"stream_options": {"continuous_usage_stats": True}},
         {"prompt": "a"},
         {"never_heard_of": 0},
     ],
@@ -48,7 +45,7 @@ def answer(server, **fields):
 )
 def test_a_field_that_would_change_the_answer_is_named(server, fields):
     status, body = server.post(CHAT, messages=ASKED, **fields)
-    [name] = fields
+    name = next(iter(fields))
     assert status == 400 and body["error"]["param"].startswith(name) and name in body["error"]["message"]
 
 

@@ -130,13 +130,13 @@ class Serving(unittest.TestCase):
             server.client.with_options(api_key=KEY + "s").models.list()
         with self.assertRaisesRegex(openai.BadRequestError, "more than the context of 64"):
             server.complete("x" * 65)
-        for option, value in [("n", 2), ("temperature", -1), ("top_p", "high"), ("stop", [3])]:
+        for option, value in [("n", 0), ("temperature", -1), ("top_p", "high"), ("stop", [3])]:
             with self.assertRaisesRegex(openai.BadRequestError, option.replace("_", ".")):
                 server.complete("x", 1, **{option: value})
         self.assertEqual(server.ask("/v1/completions", b" " * 2_000_000)[0], 413)
         self.assertEqual(server.ask("/v1/completions", b"[" * 999)[0], 400)
         self.assertEqual(server.ask("/v1/chat/completions", b'{"messages": [{"role": "user"}]}')[0], 400)
-        self.assertEqual([server.ask(path)[0] for path in ("/v1/completions", "/v2", "/health")], [405, 404, 200])
+        self.assertEqual([server.ask(path)[0] for path in ("/v1/completions", "/v3", "/health")], [405, 404, 200])
         self.assertEqual(server.complete("x" * 60, 50).choices[0].finish_reason, "length")
 
     @pytest.mark.slow

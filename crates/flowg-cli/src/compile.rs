@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use flowg_compile::schedule::{pass_names, print_after};
-use flowg_emit::{Emitter, Output, Registry, Target};
+use flowg_emit::{Emitter, Output, Registry};
 use flowg_llm::LanguageModel;
 use flowg_runtime::Model;
 
@@ -30,6 +30,9 @@ pub(crate) struct Arguments {
     /// Where to write [default: NAME.FORMAT in this folder; standard output for what is meant to be read]
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
+    /// The names of a classifier's classes, for the page of wgsl and wasm: one on each line, or JSON
+    #[arg(long, value_name = "FILE")]
+    labels: Option<PathBuf>,
     #[command(flatten)]
     dimensions: Dimensions,
     #[command(flatten)]
@@ -60,8 +63,22 @@ fn pass(name: &str) -> Result<String, String> {
 }
 
 pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
+    if arguments.labels.is_some() && !flowg_emit::Page::is_in(arguments.emit.name()) {
+        bail!(crate::usage::Usage("--labels needs a format that has a page: wgsl or wasm".into()));
+    }
     let model = arguments.rounding.load(&arguments.model)?;
     model.reading(|| write(arguments, model.clone()))
+}
+
+/// The emitter, with what the model's files say about its page if the format has one.
+fn with_page(arguments: &Arguments, model: &Model, module: &flowg_ir::Module) -> Result<Arc<dyn Emitter>> {
+    if !flowg_emit::Page::is_in(arguments.emit.name()) {
+        return Ok(arguments.emit.clone());
+    }
+    let (path, name) = (Path::new(model.name()), short_name(&arguments.model).to_string_lossy());
+    let page = flowg_emit::Page::read(module, path, model.format() == "onnx", &name, arguments.labels.as_deref())?;
+    page.notes().iter().for_each(note);
+    Ok(page.emitter(arguments.emit.name()))
 }
 
 fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
@@ -78,6 +95,7 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
         }
         module.retain_functions(|function| function.name() == name);
     }
+    let emitter = with_page(arguments, &model, &module)?;
     let default = emitter.suffix().map(|suffix| {
         let mut name = short_name(&arguments.model).to_owned();
         name.push(suffix);
@@ -89,14 +107,7 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
         SIDE_FILES.iter().try_for_each(|ending| spare_inputs(&path.with_added_extension(ending)))?;
     }
 
-    let target = match arguments.target.as_str() {
-        "portable" => Target::portable(),
-        name if let Some(Ok(number @ 75..)) = name.strip_prefix("sm_").map(str::parse) => Target::cuda(number),
-        device => flowg_runtime::select(device)?
-            .info()
-            .target
-            .ok_or_else(|| anyhow!("device {device} is neither a Vulkan nor a CUDA device"))?,
-    };
+    let target = flowg_runtime::target(&arguments.target)?;
     if emitter.compiles() && LanguageModel::recognizes(&model) {
         let language = LanguageModel::new(Model::from_module(model.name(), module.clone()))?;
         // Only these formats come back to flowg; the hosts of the others sample by themselves.

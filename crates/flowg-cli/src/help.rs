@@ -23,6 +23,7 @@ const EXAMPLES: &[&str] = &[
     "run model.onnx --input pixels=cat.png --output-dir out --output-format json",
     "run program.lux --device cpu --receipt receipt.json",
     "serve model.gguf --port 8080 --api-key KEY",
+    "serve model.gguf hf:sentence-transformers/all-MiniLM-L6-v2 hf:openai/whisper-tiny network.onnx",
     "transcribe hf:openai/whisper-tiny talk.mp3",
     "transcribe hf:openai/whisper-small talk.wav --language de --translate --timestamps",
     "embed hf:sentence-transformers/all-MiniLM-L6-v2 < texts.txt",

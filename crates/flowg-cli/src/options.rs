@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, bail};
 use flowg_ir::{Bindings, Precision};
@@ -64,7 +65,7 @@ impl Dimensions {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Keys {
     /// Read a language model as if this key of its metadata or JSON files were absent; a final * stands for any ending
     #[arg(long, value_name = "KEY")]
@@ -77,7 +78,7 @@ impl Keys {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Rounding {
     /// With f16, matmuls may round their operands, and so use half-precision matrix units
     #[arg(long, value_name = "P", value_parser = ["f32", "f16"], default_value = "f32")]
@@ -112,7 +113,7 @@ impl Rounding {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Settings {
     /// Give a parameter of a Lux program's `main` another value than its default
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
@@ -142,7 +143,7 @@ impl Settings {
 }
 
 /// What runs, and where.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Execution {
     /// The model file or folder
     pub(crate) model: PathBuf,
@@ -173,7 +174,8 @@ impl Execution {
 
     /// The same with `more` options than the flags give.
     pub(crate) fn open_with(&self, more: fn(LoadOptions) -> LoadOptions) -> Result<Model> {
-        if let Some(threads) = self.placing.threads {
+        static HAS_THREADS: AtomicBool = AtomicBool::new(false);
+        if let Some(threads) = self.placing.threads.filter(|_| !HAS_THREADS.swap(true, Ordering::Relaxed)) {
             rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
         }
         let load =
@@ -181,9 +183,30 @@ impl Execution {
         self.rounding.apply(self.authority.admit(&self.model, load)?)
     }
 
+    /// The same flags for a further model, less those that belong to the first one's files. This one must not have been
+    /// opened, so that each gets rights of its own.
+    #[cfg(feature = "server")]
+    pub(crate) fn for_further(&self, model: &Path) -> Self {
+        let rounding = Rounding { lora: Vec::new(), ..self.rounding.clone() };
+        let settings = Settings { set: Vec::new(), unregulated: false };
+        Self { model: model.into(), rounding, settings, ..self.clone() }
+    }
+
+    /// Where the model lies, after downloading it if need be.
+    #[cfg(feature = "server")]
+    pub(crate) fn locate(&self) -> Result<PathBuf> {
+        locate(&self.model, &self.rounding.keys.options())
+    }
+
     /// Reads a vision tower, which `--quantize` leaves as it is.
     pub(crate) fn open_tower(&self, path: &Path) -> Result<Model> {
         let options = self.rounding.keys.options().vision_tower();
+        self.rounding.apply(Model::load_with(locate(path, &options)?, &options)?)
+    }
+
+    /// Reads a draft model, which the adapters are not for.
+    pub(crate) fn open_draft(&self, path: &Path) -> Result<Model> {
+        let options = self.rounding.keys.options();
         self.rounding.apply(Model::load_with(locate(path, &options)?, &options)?)
     }
 
@@ -204,10 +227,15 @@ impl Execution {
         Ok(Benchmark::new(&self.language_model(model)?, prompt, generate, depth)?)
     }
 
+    /// The devices that the flags ask for, within the model's rights.
+    pub(crate) fn placer(&self, max_joules: Option<f64>) -> Result<Placer> {
+        let placer = self.placing.placer(&self.authority.devices(&self.placing.device)?)?;
+        Ok(self.authority.max_joules(max_joules).into_iter().fold(placer, Placer::with_max_joules))
+    }
+
     /// A session, and the first device that it uses, under the id of them all.
     pub(crate) fn load(&self, workload: &Workload, max_joules: Option<f64>) -> Result<(DeviceInfo, Box<dyn Session>)> {
-        let placer = self.placing.placer(&self.authority.devices(&self.placing.device)?)?;
-        let placer = self.authority.max_joules(max_joules).into_iter().fold(placer, Placer::with_max_joules);
+        let placer = self.placer(max_joules)?;
         let session = with_progress("loading", |progress| placer.load(workload, progress))?;
         let (used, preferred) = (session.receipt().device, placer.info());
         if used != preferred.id {

@@ -5,7 +5,7 @@ use flowg_runtime::{Calibration, Objective, Placer};
 
 use crate::terminal::note;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Placing {
     /// auto, vulkan, vulkan:N, cuda, cuda:N, webgpu, cpu, wasm, ref, or a list such as vulkan,cpu
     #[arg(long, value_name = "D", default_value = "auto")]

@@ -43,7 +43,7 @@ pub(crate) fn signer(model: &Path) -> Option<Result<PublicKey>> {
     Some(check())
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 struct Allowances {
     /// Let an .fg file read this file, or all in this folder
     #[arg(long, value_name = "PATH")]
@@ -67,7 +67,7 @@ impl Allowances {
     }
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Authority {
     #[command(flatten)]
     allowances: Allowances,

@@ -1,19 +1,39 @@
 //! `flowg serve`. docs/serve.md is its manual.
 
+mod kinds;
+
 use std::net::TcpListener;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use flowg_llm::Engine;
-use flowg_serve::{Server, Settings};
+use flowg_ir::{DType, Tensor};
+use flowg_llm::{Encoder, Engine, LanguageModel, SpeechModel, VisionTower};
+use flowg_runtime::LoadOptions;
+use flowg_serve::{Generator, Service, Settings};
 
 use crate::options::{Execution, short_name};
+use crate::speculation::Speculation;
 use crate::terminal::note;
+use crate::towers;
 use crate::usage::Usage;
+
+/// The side, in pixels, of the images that a vision tower's kernels are shaped for.
+const USUAL_SIDE: usize = 512;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     #[command(flatten)]
     execution: Execution,
+    /// More models; a request's "model" chooses among them
+    #[arg(value_name = "MODEL")]
+    more: Vec<PathBuf>,
+    /// What clients call a model; give it for each, in their order [default: its file's or its folder's name]
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Vec<String>,
+    /// Serve language models for their embeddings alone, as `flowg embed` gives them
+    #[arg(long, conflicts_with = "mmproj")]
+    embeddings: bool,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -36,8 +56,25 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 64)]
     queue: u16,
     /// The largest body of a request; a larger one gets 413
-    #[arg(long, value_name = "BYTES", default_value_t = 2 << 20)]
+    #[arg(long, value_name = "BYTES", default_value_t = Settings::default().max_body)]
     max_body: usize,
+    /// Fetch the URLs in requests that name this host [default: none]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = host_name)]
+    fetch_from: Vec<String>,
+    /// Write no line for each request on standard error
+    #[arg(long)]
+    quiet: bool,
+    #[command(flatten)]
+    speculation: Speculation,
+    /// The first model's vision tower [default: a checkpoint's own, or the mmproj file beside a GGUF file]
+    #[arg(long, value_name = "FILE", help_heading = "Images")]
+    mmproj: Option<PathBuf>,
+    /// Load no vision tower, and take no images
+    #[arg(long, conflicts_with = "mmproj", help_heading = "Images")]
+    no_mmproj: bool,
+    /// Resize each image for at most this many tokens [default: the model's own limit]
+    #[arg(long, value_name = "N", help_heading = "Images")]
+    image_tokens: Option<NonZeroUsize>,
 }
 
 fn host_name(text: &str) -> Result<String, &'static str> {
@@ -59,6 +96,8 @@ impl Arguments {
         settings.origins.clone_from(&self.allow_origin);
         settings.public_hosts = self.public_host.iter().chain([&self.host]).cloned().collect();
         (settings.queue, settings.max_body) = (self.queue, self.max_body);
+        settings.fetch_hosts.clone_from(&self.fetch_from);
+        settings.logs_requests = !self.quiet;
         Ok(settings)
     }
 }
@@ -70,34 +109,120 @@ fn stop_on_sigterm(stopper: flowg_serve::Stopper) -> std::io::Result<()> {
     let wait = move || {
         let mut caught = signals.forever();
         caught.next();
-        note("shutting down once the running answers have ended");
         stopper.stop();
+        note("shutting down once the running answers have ended");
         caught.for_each(|signal| _ = signal_hook::low_level::emulate_default_handler(signal));
     };
     std::thread::Builder::new().name("sigterm".into()).spawn(wait).map(drop)
 }
 
+/// A language model with its vision tower, if `--mmproj` names one or it has one.
+fn seeing(
+    arguments: &Arguments,
+    execution: &Execution,
+    mmproj: Option<&Path>,
+) -> Result<Option<(LanguageModel, VisionTower)>> {
+    let open = || {
+        let model = execution.language_model(execution.open_with(LoadOptions::take_images)?)?;
+        let tower = towers::find(execution, mmproj, &model)?;
+        let sized = |tower: VisionTower, most: &NonZeroUsize| tower.with_most_tokens(most.get());
+        anyhow::Ok((model, arguments.image_tokens.iter().try_fold(tower, sized)?))
+    };
+    if mmproj.is_some() {
+        return open().map(Some);
+    } else if arguments.no_mmproj || !towers::is_likely(execution)? {
+        return Ok(None);
+    }
+    Ok(open().inspect_err(|cause| note(format!("it is served without images: {cause}"))).ok())
+}
+
+fn add_language_model(
+    service: &mut Service<'_>,
+    arguments: &Arguments,
+    execution: &Execution,
+    name: &str,
+    (model, tower): (LanguageModel, Option<VisionTower>),
+) -> Result<()> {
+    let model = arguments.speculation.apply(model, true);
+    let engine = Engine::new(&model, arguments.slots.map(usize::from))?;
+    let draft = arguments.speculation.draft_for(execution, &engine)?;
+    let room = format!("{} slots of {} tokens", engine.slots(), engine.context());
+    let mut generator = Generator::new(&model, engine)?.with_draft(draft);
+    if let Some(tower) = tower {
+        let usual =
+            tower.pixels(&Tensor::from_bytes(DType::U8, [USUAL_SIDE, USUAL_SIDE, 1], vec![0u8; USUAL_SIDE.pow(2)])?)?;
+        let (_, session) = execution.load(&tower.workload(&[usual]), None)?;
+        generator = generator.with_vision_tower(tower, session);
+    }
+    let (device, session) = execution.load(generator.workload(), None)?;
+    note(format!("{name}: {room} on {}", device.id));
+    Ok(service.add_generator(name, generator, session)?)
+}
+
+/// Serves a model as what it is. A language model whose files say how to pool gives both text and embeddings.
+fn add(
+    service: &mut Service<'_>,
+    arguments: &Arguments,
+    execution: &Execution,
+    name: &str,
+    mmproj: Option<&Path>,
+) -> Result<()> {
+    let (model, tower) = match arguments.embeddings {
+        true => (execution.open_with(LoadOptions::pool_hidden_states)?, None),
+        false if let Some((model, tower)) = seeing(arguments, execution, mmproj)? => {
+            (model.model().clone(), Some(tower))
+        }
+        false => (execution.open()?, None),
+    };
+    let generates = LanguageModel::recognizes(&model) && !arguments.embeddings;
+    let encodes = Encoder::recognizes(&model) || LanguageModel::recognizes(&model) && arguments.embeddings;
+    if encodes {
+        kinds::add_encoder(service, execution, name, model.clone(), arguments.more.is_empty() && !generates)?;
+    }
+    if generates {
+        add_language_model(service, arguments, execution, name, (execution.language_model(model)?, tower))
+    } else if encodes {
+        Ok(())
+    } else if SpeechModel::recognizes(&model) {
+        kinds::add_speech_model(service, execution, name, model)
+    } else {
+        kinds::add_graph(service, execution, name, model)
+    }
+}
+
+/// What clients call each model.
+fn names(Arguments { execution, more, name, .. }: &Arguments) -> Result<Vec<String>> {
+    let own = [&execution.model].into_iter().chain(more).map(|model| short_name(model).to_string_lossy().into());
+    let names = Vec::from_iter(name.iter().cloned().chain(own.skip(name.len())));
+    if names.len() > 1 + more.len() {
+        bail!(Usage("--name is given more often than there are models".into()));
+    } else if let Some((_, name)) = names.iter().enumerate().find(|(index, name)| names[..*index].contains(name)) {
+        bail!(Usage(format!("two models have the name {name:?}; give each a --name")));
+    }
+    Ok(names)
+}
+
 pub(crate) fn serve(arguments: &Arguments) -> Result<()> {
-    let (Arguments { execution, host, port, .. }, settings) = (arguments, arguments.settings()?);
+    let (Arguments { execution, more, host, port, .. }, settings) = (arguments, arguments.settings()?);
     if execution.profile {
         bail!(Usage("a server has no profile; try `flowg bench --sequences N --profile`".into()));
     }
     let listener = TcpListener::bind((host.as_str(), *port))
         .map_err(|cause| anyhow!("cannot listen on {host}:{port}: {cause}"))?;
-    let (address, model) = (listener.local_addr()?, execution.language_model(execution.open()?)?);
-    let engine = Engine::new(&model, arguments.slots.map(usize::from))?;
-    let (workload, room) =
-        (engine.workload().clone(), format!("{} slots of {} tokens", engine.slots(), engine.context()));
+    let address = listener.local_addr()?;
     let is_open = settings.api_keys.is_empty() && !address.ip().is_loopback();
-    let server = Server::new(short_name(&execution.model).to_string_lossy(), &model, engine, settings)?;
-    let (device, mut session) = execution.load(&workload, None)?;
+    let mut service = Service::new(settings);
+    let (names, further) = (names(arguments)?, Vec::from_iter(more.iter().map(|model| execution.for_further(model))));
+    add(&mut service, arguments, execution, &names[0], arguments.mmproj.as_deref())?;
+    for (execution, name) in further.iter().zip(&names[1..]) {
+        add(&mut service, arguments, execution, name, None)?;
+    }
 
     if is_open {
-        note("anyone who can reach this address can use the model; --api-key prevents that");
+        note("anyone who can reach this address can use the models; --api-key prevents that");
     }
     #[cfg(unix)]
-    stop_on_sigterm(server.stopper())?;
-    note(format!("{room} on {}", device.id));
+    stop_on_sigterm(service.stopper())?;
     note(format!("listening on http://{address}"));
-    Ok(server.run(listener, &mut *session, &mut |line| note(line))?)
+    Ok(service.run(listener, &mut |line| note(line))?)
 }

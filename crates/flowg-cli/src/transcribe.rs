@@ -19,6 +19,9 @@ pub(crate) struct Arguments {
     /// The spoken language, such as de or German [default: the one that the first 30 seconds sound like]
     #[arg(long, value_name = "LANGUAGE", help_heading = "Speech")]
     language: Option<String>,
+    /// A text that the recording seems to follow, whose names and style guide the words
+    #[arg(long, value_name = "TEXT", help_heading = "Speech")]
+    prompt: Option<String>,
     /// Write the words in English
     #[arg(long, help_heading = "Speech")]
     translate: bool,
@@ -27,7 +30,7 @@ pub(crate) struct Arguments {
     timestamps: bool,
 }
 
-pub(crate) fn transcribe(Arguments { job, sound, language, translate, timestamps }: &Arguments) -> Result<()> {
+pub(crate) fn transcribe(Arguments { job, sound, language, prompt, translate, timestamps }: &Arguments) -> Result<()> {
     if job.execution.ctx.is_some() {
         bail!(Usage("--ctx is for language models".into()));
     }
@@ -35,6 +38,7 @@ pub(crate) fn transcribe(Arguments { job, sound, language, translate, timestamps
     let model = SpeechModel::new(job.execution.open()?)?;
     let options = SpeechOptions::new().translate(*translate).timestamps(*timestamps);
     let options = language.iter().fold(options, SpeechOptions::language);
+    let options = prompt.iter().fold(options, SpeechOptions::prompt);
     // A mistyped option is told before a long recording is read.
     model.transcription(&[], &options)?;
     let samples = flowg_io::sound::read(&source, model.rate(), MOST_HOURS)?;

@@ -19,13 +19,27 @@ fn host_of(authority: &str) -> Option<String> {
     Some(authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase())
 }
 
+/// Whether this is a name that no stranger's DNS can point at the server.
+fn is_own_name(shared: &Shared, host: &str) -> bool {
+    let is_public = |public: &String| host_of(public).as_deref() == Some(host);
+    host == "localhost" || host.ends_with(".localhost") || shared.settings.public_hosts.iter().any(is_public)
+}
+
 fn is_own(shared: &Shared, authority: &str) -> bool {
     let Some(host) = host_of(authority) else { return false };
     let is_local = |address: IpAddr| address.to_canonical().is_loopback() || address.is_unspecified();
-    host == "localhost"
-        || host.ends_with(".localhost")
-        || host.parse().is_ok_and(is_local)
-        || shared.settings.public_hosts.iter().any(|public| public == "*" || host_of(public).as_ref() == Some(&host))
+    is_own_name(shared, &host) || host.parse().is_ok_and(is_local) || shared.settings.public_hosts.contains(&"*".into())
+}
+
+/// Whether a request comes from the server's own page. A stranger's page can seem to, by pointing its name at the server,
+/// so that name must be the server's, or an address, unless a key keeps strangers out.
+fn is_from_own_page(shared: &Shared, origin: &HeaderValue, headers: &HeaderMap) -> bool {
+    let origin = origin.to_str().unwrap_or_default();
+    let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
+    let authority = authority.filter(|&authority| headers.get(HOST).is_some_and(|host| host == authority));
+    authority.and_then(host_of).is_some_and(|host| {
+        host.parse::<IpAddr>().is_ok() || is_own_name(shared, &host) || !shared.settings.api_keys.is_empty()
+    })
 }
 
 /// Any web page can give its own name a loopback address, and its requests then seem to come from the server's own origin.
@@ -47,7 +61,8 @@ pub(crate) async fn check_host(State(shared): State<Arc<Shared>>, request: Reque
 /// A browser names the page that a request comes from. Any page could otherwise make a loopback server work.
 pub(crate) async fn check_origin(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Checked<Response> {
     let Some(origin) = request.headers().get(header::ORIGIN).cloned() else { return Ok(next.run(request).await) };
-    if !shared.settings.origins.iter().any(|allowed| allowed == "*" || origin == allowed.trim_end_matches('/')) {
+    let is_allowed = |allowed: &String| allowed == "*" || origin == allowed.trim_end_matches('/');
+    if !shared.settings.origins.iter().any(is_allowed) && !is_from_own_page(&shared, &origin, request.headers()) {
         return Err(Refusal::new(StatusCode::FORBIDDEN, "a web page needs --allow-origin to use this server"));
     }
     let wanted = request.headers().get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();

@@ -14,7 +14,6 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::{self, AbortHandle, JoinSet};
 
 use crate::{Shared, Stopper, routes};
@@ -33,7 +32,7 @@ const BACKOFF: Duration = Duration::from_millis(50);
 pub(crate) struct Activity(Arc<Mutex<(usize, Instant)>>);
 
 impl Activity {
-    fn note(&self, change: isize) {
+    pub(crate) fn note(&self, change: isize) {
         let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         *state = (state.0.saturating_add_signed(change), Instant::now());
     }
@@ -41,26 +40,6 @@ impl Activity {
     fn idle_since(&self) -> Option<Instant> {
         let (jobs, since) = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         (jobs == 0).then_some(since)
-    }
-}
-
-/// A job's place in a slot or in the queue. It keeps the job's connection open, and ends with the job, whether or not the
-/// client has read the answer.
-pub(crate) struct Place {
-    activity: Activity,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl Place {
-    pub(crate) fn new(permit: OwnedSemaphorePermit, activity: Activity) -> Self {
-        activity.note(1);
-        Self { activity, _permit: permit }
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.activity.note(-1);
     }
 }
 
@@ -121,7 +100,7 @@ pub(crate) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
             }
             continue;
         };
-        if open.connections.len() >= shared.capacity + SPARE_CONNECTIONS {
+        if open.connections.len() >= shared.models.capacity() + SPARE_CONNECTIONS {
             open.make_room().await;
         }
         let activity = Activity(Arc::new(Mutex::new((0, Instant::now()))));
@@ -129,6 +108,6 @@ pub(crate) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
         open.connections.insert(task.id(), (task, activity));
     }
     drop(listener);
-    let _all_places = shared.places.acquire_many(shared.capacity as u32).await;
+    shared.models.drain().await;
     _ = tokio::time::timeout(FAREWELL, async { while open.tasks.join_next().await.is_some() {} }).await;
 }

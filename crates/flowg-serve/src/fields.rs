@@ -1,6 +1,7 @@
 //! A JSON object whose fields are taken as they are read, so that those which are left can be refused.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use flowg_ir::keys::is_named;
 use serde::Deserialize;
@@ -76,6 +77,53 @@ impl<'a> Fields<'a> {
         self.checked(name, "a whole number", |number: serde_json::Number| {
             number.as_i128().or(number.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128))
         })
+    }
+
+    /// A whole number in `range`.
+    pub(crate) fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Checked<Option<usize>> {
+        let Some(number) = self.integer(name)? else { return Ok(None) };
+        let count = usize::try_from(number).ok().filter(|count| range.contains(count));
+        count.map(Some).ok_or_else(|| self.refusal(name, format!("must be from {} to {}", range.start(), range.end())))
+    }
+
+    /// A text that must be there.
+    pub(crate) fn required_text(&mut self, name: &str) -> Checked<String> {
+        self.text(name)?.ok_or_else(|| self.refusal(name, "is missing"))
+    }
+
+    /// A field, without taking it.
+    pub(crate) fn peek(&self, name: &str) -> Option<Value> {
+        serde_json::from_str(self.entries.get(name)?.get()).ok()
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// The field's full name, for a refusal that comes later.
+    pub(crate) fn place_of(&self, name: &str) -> String {
+        format!("{}{name}", self.place)
+    }
+
+    /// Takes the field only if it is text.
+    pub(crate) fn if_text(&mut self, name: &str) -> Checked<Option<String>> {
+        if self.entries.get(name).is_some_and(|value| value.get().starts_with('"')) {
+            self.text(name)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// A list of at most so many objects, which is empty if it is absent.
+    pub(crate) fn objects(&mut self, name: &str, most: usize) -> Checked<Vec<Self>> {
+        let kind = format!("a list of up to {most} objects");
+        let listed = self.checked(name, &kind, |all: Vec<&RawValue>| (all.len() <= most).then_some(all))?;
+        listed
+            .into_iter()
+            .flatten()
+            .enumerate()
+            .map(|(index, one)| self.child(&format!("{name}[{index}]"), one))
+            .collect()
     }
 
     /// An empty one if it is absent.

@@ -1,6 +1,7 @@
-//! Serves a language model over OpenAI's HTTP API. `docs/serve.md` is its manual.
+//! Serves models over HTTP. `docs/serve.md` is its manual.
 //!
-//! One thread speaks HTTP, and hands jobs to the caller's thread, which runs the model.
+//! One thread speaks HTTP, and hands jobs to the models, each of which has a thread of its own. A [`Server`] has one
+//! language model, and a [`Service`] any number of models of any kind.
 //!
 //! ```no_run
 //! use flowg_llm::{Engine, LanguageModel};
@@ -15,37 +16,47 @@
 //! ```
 
 mod access;
-mod answer;
+mod admission;
+mod body;
 mod connections;
-mod dialects;
+mod encoders;
 mod fields;
-mod messages;
+mod graphs;
+mod jobs;
+mod log;
+mod meter;
+mod metrics;
+mod models;
+mod page;
 mod refusal;
-mod request;
 mod routes;
-mod stops;
-mod worker;
+mod service;
+mod speech;
+mod text;
 
-use std::net::TcpListener;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
-use flowg_llm::{Engine, LanguageModel, Sampling, Tokenizer};
-use flowg_runtime::Session;
-use tokio::sync::{Semaphore, watch};
-
-/// Threads that tokenize.
-const PARSERS: usize = 2;
+pub use graphs::Graph;
+pub use service::{Server, Service, Stopper};
+pub use text::Generator;
 
 /// Why a server could not start, or had to end.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The model takes no text, or its device has failed for good.
+    /// A model cannot do what it is served for, or its device has failed for good.
     #[error(transparent)]
     Model(#[from] flowg_llm::Error),
     /// The system refused a thread or the socket.
     #[error("the server cannot start: {0}")]
     System(#[from] std::io::Error),
+    /// A graph cannot be served, or its file has changed.
+    #[error(transparent)]
+    Graph(#[from] flowg_runtime::Error),
+    /// Two models of one kind have this name.
+    #[error("two models have the name {0:?}; give each a name of its own")]
+    Name(String),
 }
 
 /// Who may use a server, and how much.
@@ -58,126 +69,45 @@ pub struct Settings {
     pub origins: Vec<String>,
     /// The names in `Host` that a server on loopback without a key answers to, beside its own.
     pub public_hosts: Vec<String>,
-    /// How many requests may wait for a slot: 64 by default.
+    /// The hosts, each as `HOST[:PORT]` or `*`, from which the URLs in a request may be fetched: none by default.
+    pub fetch_hosts: Vec<String>,
+    /// How many requests may wait for each model: 64 by default.
     pub queue: u16,
-    /// The bytes of the largest body: 2 MiB by default.
+    /// The bytes of the largest body: 32 MiB by default.
     pub max_body: usize,
+    /// Whether a line is reported for each request: not by default.
+    pub logs_requests: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { api_keys: vec![], origins: vec![], public_hosts: vec![], queue: 64, max_body: 2 << 20 }
+        Self {
+            api_keys: vec![],
+            origins: vec![],
+            public_hosts: vec![],
+            fetch_hosts: vec![],
+            queue: 64,
+            max_body: 32 << 20,
+            logs_requests: false,
+        }
     }
-}
-
-/// A model, with what turns requests into jobs for it.
-struct Served {
-    name: String,
-    model: LanguageModel,
-    tokenizer: Tokenizer,
-    /// What a request leaves out.
-    sampling: Sampling,
-    context: usize,
 }
 
 /// What the handlers of requests share.
 struct Shared {
-    served: Arc<Served>,
+    models: models::Models,
     settings: Settings,
     is_on_loopback: bool,
-    /// One for each slot and each place in the queue.
-    places: Arc<Semaphore>,
-    capacity: usize,
-    jobs: mpsc::Sender<worker::Job>,
     stopper: Stopper,
+    bodies: body::Allowance,
+    metrics: Arc<metrics::Metrics>,
+    log: log::Log,
 }
 
-/// Ends a [`Server`] from any thread.
-#[derive(Clone)]
-pub struct Stopper(watch::Sender<bool>);
+/// The state of a handler.
+type Context = axum::extract::State<Arc<Shared>>;
 
-impl Stopper {
-    /// Makes the server take no more requests, and return once it has answered those that it has taken.
-    pub fn stop(&self) {
-        self.0.send_replace(true);
-    }
-
-    fn is_stopping(&self) -> bool {
-        *self.0.borrow()
-    }
-
-    async fn wait(&self) {
-        _ = self.0.subscribe().wait_for(|&is_stopping| is_stopping).await;
-    }
-}
-
-/// Stops the server when the model's thread leaves, even by a panic.
-struct StopOnDrop(Stopper);
-
-impl Drop for StopOnDrop {
-    fn drop(&mut self) {
-        self.0.stop();
-    }
-}
-
-/// A server of one model. See the [crate's example](crate).
-pub struct Server {
-    served: Arc<Served>,
-    engine: Engine,
-    settings: Settings,
-    stopper: Stopper,
-}
-
-impl Server {
-    /// Checks that the model takes text. Clients know it by `name`.
-    pub fn new(
-        name: impl Into<String>,
-        model: &LanguageModel,
-        engine: Engine,
-        settings: Settings,
-    ) -> Result<Self, Error> {
-        let mut usual = Sampling::default();
-        usual.temperature = 1.0;
-        let (tokenizer, sampling) = (model.tokenizer()?, model.sampling(usual)?);
-        let served = Served { name: name.into(), model: model.clone(), tokenizer, sampling, context: engine.context() };
-        Ok(Self { served: served.into(), engine, settings, stopper: Stopper(watch::Sender::new(false)) })
-    }
-
-    /// What ends it.
-    pub fn stopper(&self) -> Stopper {
-        self.stopper.clone()
-    }
-
-    /// Serves until it is stopped, on a session of its engine's workload. `report` hears of failures that it outlives.
-    pub fn run(
-        self,
-        listener: TcpListener,
-        session: &mut dyn Session,
-        report: &mut dyn FnMut(&str),
-    ) -> Result<(), Error> {
-        let Self { served, engine, settings, stopper } = self;
-        let ((jobs, queue), capacity) = (mpsc::channel(), engine.slots() + usize::from(settings.queue));
-        let is_on_loopback = listener.local_addr()?.ip().to_canonical().is_loopback();
-        let places = Arc::new(Semaphore::new(capacity));
-        let shared = Shared {
-            served: served.clone(),
-            settings,
-            is_on_loopback,
-            places,
-            capacity,
-            jobs,
-            stopper: stopper.clone(),
-        };
-
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(PARSERS).build()?;
-        listener.set_nonblocking(true)?;
-        let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-        std::thread::scope(|scope| {
-            let _stop = StopOnDrop(stopper);
-            let speak = move || runtime.block_on(connections::serve(listener, shared.into()));
-            std::thread::Builder::new().name("http".into()).spawn_scoped(scope, speak)?;
-            Ok(worker::work(engine, session, &served.tokenizer, queue, report)?)
-        })
-    }
+/// The seconds since 1970.
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

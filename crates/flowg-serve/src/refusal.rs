@@ -1,17 +1,20 @@
 //! Errors in the form of OpenAI's API.
 
+use axum::Extension;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+/// A response keeps it as an extension, so that a route of another API can give it that API's form.
+#[derive(Clone, Debug)]
 pub(crate) struct Refusal {
-    status: StatusCode,
-    message: String,
+    pub(crate) status: StatusCode,
+    pub(crate) message: String,
     /// The field of the request that is at fault.
     param: Option<String>,
-    /// Whether the prompt is longer than the context, which clients tell by a code.
-    is_too_long: bool,
+    /// What clients tell the cause by, where the status is not enough.
+    pub(crate) code: Option<&'static str>,
 }
 
 pub(crate) type Checked<T> = Result<T, Refusal>;
@@ -22,7 +25,7 @@ pub(crate) fn json(body: &Value) -> Response {
 
 impl Refusal {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), param: None, is_too_long: false }
+        Self { status, message: message.to_string(), param: None, code: None }
     }
 
     pub(crate) fn bad(message: impl ToString) -> Self {
@@ -39,12 +42,16 @@ impl Refusal {
         Self { param: Some(name.clone()), ..Self::bad(format!("{name:?} {fault}")) }
     }
 
+    pub(crate) fn unknown_model(message: impl ToString) -> Self {
+        Self { param: Some("model".into()), code: Some("model_not_found"), ..Self::new(StatusCode::NOT_FOUND, message) }
+    }
+
     pub(crate) fn body(&self) -> Value {
         let (kind, code) = match self.status {
             StatusCode::UNAUTHORIZED => ("authentication_error", Some("invalid_api_key")),
             StatusCode::TOO_MANY_REQUESTS => ("rate_limit_error", Some("rate_limit_exceeded")),
             status if status.is_server_error() => ("server_error", None),
-            _ => ("invalid_request_error", self.is_too_long.then_some("context_length_exceeded")),
+            _ => ("invalid_request_error", self.code),
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": code}})
     }
@@ -52,13 +59,15 @@ impl Refusal {
 
 impl From<flowg_llm::Error> for Refusal {
     fn from(cause: flowg_llm::Error) -> Self {
-        Self { is_too_long: matches!(cause, flowg_llm::Error::TooLong { .. }), ..Self::bad(cause) }
+        let code = matches!(cause, flowg_llm::Error::TooLong { .. }).then_some("context_length_exceeded");
+        Self { code, ..Self::bad(cause) }
     }
 }
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "1")]);
-        (self.status, retry, json(&self.body())).into_response()
+        let body = json(&self.body());
+        (self.status, retry, Extension(self), body).into_response()
     }
 }

@@ -1,15 +1,16 @@
 //! `flowg run` as a chat: each line of standard input is a message.
 
 use std::io::{self, BufRead, IsTerminal, Read};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow, bail};
-use flowg_llm::{Engine, Error, LanguageModel, Message, Prompt, Tokenizer};
+use flowg_llm::{Engine, Error, LanguageModel, Message, Prompt, Request, Tokenizer};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
-use super::decoding::Decoding;
 use super::images::{Images, conversation_prompt, first_message};
+use super::text::Text;
 use crate::job::Job;
 use crate::terminal::{INPUT_BYTES, note, write_text};
 use crate::usage::Usage;
@@ -59,10 +60,10 @@ fn read_message(editor: &mut Option<DefaultEditor>) -> Result<Option<String>> {
 
 pub(super) fn chat(
     job: &Job,
-    options: &Decoding,
+    Text { decoding: options, structure, speculation, .. }: &Text,
     images: &Images,
     model: &LanguageModel,
-    tokenizer: &Tokenizer,
+    tokenizer: &Arc<Tokenizer>,
 ) -> Result<()> {
     if !model.has_chat_template() {
         bail!(Usage(format!("{}: it has no chat template; give a text to continue with -p", model.model().name())));
@@ -70,8 +71,9 @@ pub(super) fn chat(
     let mut engine = Engine::new(model, Some(1))?;
     let (mut sampling, context, is_live) = (options.sampling(model)?, engine.context(), io::stdin().is_terminal());
     sampling.check()?;
-    let mut seen = images.see(job, model)?;
+    let (mut seen, constraint) = (images.see(job, model)?, structure.constraint(model, tokenizer)?);
     job.execute(&engine.workload().clone(), |session| {
+        let mut draft = speculation.draft_for(&job.execution, &engine)?;
         let (mut editor, mut messages) = (editor()?, options.opening());
         while let Some(message) = read_message(&mut editor)? {
             match message.trim() {
@@ -92,7 +94,11 @@ pub(super) fn chat(
                 tokens if tokens > context => Err(Error::Input(format!(
                     "the context is full: the chat has {tokens} tokens, and there is room for {context}; /clear starts afresh, and --ctx makes more room"
                 ))),
-                tokens => Ok((tokens, engine.start_prompt(prompt, options.limit(model).unwrap_or(usize::MAX), sampling, &[])?)),
+                tokens => {
+                    let mut request = Request::new(prompt, options.limit(model).unwrap_or(usize::MAX), sampling);
+                    request.constraint.clone_from(&constraint);
+                    Ok((tokens, engine.submit(request)?))
+                }
             };
             let (tokens, started) = match conversation_prompt(seen.as_ref(), model, tokenizer, &messages).and_then(start) {
                 Err(cause) if is_live => {
@@ -107,20 +113,21 @@ pub(super) fn chat(
             INTERRUPTED.store(false, Ordering::Relaxed);
             while engine.running() > 0 && !ended {
                 ended = INTERRUPTED.load(Ordering::Relaxed);
-                let Some(output) = engine.step(session)?.pop() else { continue };
-                count += 1;
-                match output.token {
-                    Ok(token) if tokenizer.is_end(token) => ended = true,
-                    Ok(token) => {
-                        let piece = decoder.push(token);
-                        write_text(&piece)?;
-                        answer += &piece;
+                for output in engine.step_with(session, draft.as_mut())? {
+                    count += 1;
+                    match output.token {
+                        Ok(token) if !tokenizer.is_end(token) => {
+                            let piece = decoder.push(token);
+                            write_text(&piece)?;
+                            answer += &piece;
+                            continue;
+                        }
+                        Ok(_) => {}
+                        Err(cause) if is_live => note(cause),
+                        Err(cause) => return Err(cause.into()),
                     }
-                    Err(cause) if is_live => {
-                        note(cause);
-                        ended = true;
-                    }
-                    Err(cause) => return Err(cause.into()),
+                    ended = true;
+                    break;
                 }
             }
             engine.stop(started.slot);

@@ -65,12 +65,8 @@ impl Decoding {
 
     /// The flags, over the model's own settings, over greedy decoding.
     pub(super) fn sampling(&self, model: &LanguageModel) -> Result<Sampling> {
-        let mut sampling = model.sampling(Sampling::default())?;
-        let usual = if self.filters() && sampling.temperature == 0.0 { 1.0 } else { sampling.temperature };
-        sampling.temperature = self.temp.unwrap_or(usual);
-        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
-        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
-        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        let mut sampling =
+            model.sampling(Sampling::default())?.overridden(self.temp, self.top_k, [self.top_p, self.min_p]);
         if let Some(penalty) = self.repeat_penalty {
             (sampling.repetition_penalty, sampling.repetition_window) =
                 (penalty, Sampling::default().repetition_window);

@@ -4,6 +4,7 @@ mod chat;
 mod decoding;
 mod images;
 mod scoring;
+mod structure;
 mod text;
 
 use std::path::PathBuf;
@@ -29,7 +30,7 @@ pub(crate) struct Arguments {
     #[command(flatten, next_help_heading = "Tensors")]
     inputs: tensors::Inputs,
     /// Write the outputs as DIR/output_N.FORMAT, in place of a summary
-    #[arg(long, value_name = "DIR", conflicts_with_all = ["Text", "Decoding", "Scoring"])]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["Text", "Decoding", "Structure", "Scoring"])]
     output_dir: Option<PathBuf>,
     /// The format of the outputs [default: npy]
     #[arg(long, value_name = "FORMAT", value_parser = ["npy", "pb", "json", "csv"], requires = "output_dir")]

@@ -1,7 +1,7 @@
 //! The fields of OpenAI, llama-server, vLLM, Ollama and their kin that a request may have although nothing reads them.
 
-/// Features that are not implemented, each with the values that leave it off. An empty text, list or object does too.
-pub(crate) const IDLE: &[(&str, &[&str])] = &[
+/// Features that a route does not implement, each with the values that leave it off. An empty text, list or object does too.
+pub(super) const IDLE: &[(&str, &[&str])] = &[
     ("adaptive_target", &["-1"]),
     ("best_of", &["1"]),
     ("do_sample", &["true"]),
@@ -15,12 +15,9 @@ pub(crate) const IDLE: &[(&str, &[&str])] = &[
     ("include_reasoning", &["true"]),
     ("logprobs", &["false"]),
     ("min_keep", &["0", "1"]),
-    ("min_tokens", &["0"]),
     ("mirostat", &["0"]),
     ("mirostat_mode", &["0"]),
     ("modalities", &["[\"text\"]"]),
-    ("n", &["1"]),
-    ("n_cmpl", &["1"]),
     ("n_indent", &["0"]),
     ("n_probs", &["0"]),
     ("no_repeat_ngram_size", &["0"]),
@@ -30,7 +27,6 @@ pub(crate) const IDLE: &[(&str, &[&str])] = &[
     ("reasoning_budget_tokens", &["-1"]),
     ("reasoning_control", &["false"]),
     ("reasoning_format", &["\"none\"", "\"auto\""]),
-    ("response_format", &["{\"type\":\"text\"}"]),
     ("return_prompt_text", &["false"]),
     ("return_token_ids", &["false"]),
     ("return_tokens", &["false"]),
@@ -58,7 +54,7 @@ pub(crate) const IDLE: &[(&str, &[&str])] = &[
 
 /// Who asks, what is logged, and how the work is scheduled or reported.
 #[rustfmt::skip]
-pub(crate) const HARMLESS: &[&str] = &[
+pub(super) const HARMLESS: &[&str] = &[
     "backend_sampling", "chat_id", "conversation_id", "id", "id_slot", "keep_alive", "metadata", "model",
     "n_cache_reuse", "prediction", "priority", "prompt_cache_options", "prompt_cache_retention", "request_id",
     "return_progress", "safety_identifier", "service_tier", "session_id", "slot_id", "speculative", "sse_ping_interval",
@@ -67,7 +63,7 @@ pub(crate) const HARMLESS: &[&str] = &[
 
 /// These only tune features that must be off.
 #[rustfmt::skip]
-pub(crate) const TUNING: &[&str] = &[
+pub(super) const TUNING: &[&str] = &[
     "adaptive_decay", "dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers",
     "dynatemp_exponent", "early_stopping", "grammar_lazy", "length_penalty", "mirostat_eta", "mirostat_tau",
     "n_discard", "n_keep", "parallel_tool_calls", "post_sampling_probs", "spaces_between_special_tokens",
@@ -80,6 +76,6 @@ const SAMPLERS: [&str; 5] = ["penalties", "top_k", "top_p", "min_p", "temperatur
 const IDLE_SAMPLERS: [&str; 5] = ["dry", "top_n_sigma", "typ_p", "typical_p", "xtc"];
 
 /// Whether a request's `samplers` ask for what happens anyway.
-pub(crate) fn is_usual_order(samplers: &[String]) -> bool {
+pub(super) fn is_usual_order(samplers: &[String]) -> bool {
     samplers.iter().map(String::as_str).filter(|name| !IDLE_SAMPLERS.contains(name)).eq(SAMPLERS)
 }
