@@ -70,13 +70,15 @@ use_triton() {
   touch "$prefix/.ready"
 }
 
-# Checks the JSDoc types of the modules that go into a folder for the web.
+# Checks the JSDoc types of the modules that go into a folder for the web, and of the server's chat page.
 check_web_types() {
   local prefix=$tools/typescript
   have npm || debian_packages npm
   [ -e "$prefix/node_modules/.bin/tsc" ] || npm install --silent --prefix "$prefix" typescript@5.9.3 @webgpu/types@0.1.74
   "$prefix/node_modules/.bin/tsc" --noEmit --strict --allowJs --checkJs --target es2023 --module nodenext \
     --typeRoots "$prefix/node_modules" --types @webgpu/types crates/flowg-emit/web/*.{js,ts}
+  "$prefix/node_modules/.bin/tsc" --noEmit --strict --allowJs --checkJs --target es2023 --module es2022 \
+    --moduleDetection force crates/flowg-serve/page/chat.js
 }
 
 # Makes lavapipe, Mesa's Vulkan driver for CPUs, the only device; adds the validation layer and spirv-val.
@@ -117,6 +119,18 @@ compile_quickly() { export GALLIVM_PERF=nopt; }
 build_flowg() {
   cargo build --workspace --all-targets --locked
   flowg=${CARGO_TARGET_DIR:-target}/debug/flowg
+}
+
+# Lets Python import the package from this checkout, with the native module that `build_flowg` has built.
+use_package() {
+  local build=${CARGO_TARGET_DIR:-$PWD/target}/debug
+  local site=$build/site
+  mkdir -p "$site/flowg" "$site/flowg-0.dist-info"
+  ln -sf "$PWD"/crates/flowg-python/python/flowg/* "$site/flowg/"
+  ln -sf "$build/libflowg_native.so" "$site/flowg/_native.abi3.so"
+  printf 'Name: flowg\nVersion: 0\n' >"$site/flowg-0.dist-info/METADATA"
+  sed -n '/^\[project.entry-points/,/^$/{s/project.entry-points.//;s/"//g;p}' pyproject.toml >"$site/flowg-0.dist-info/entry_points.txt"
+  export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 }
 
 # Sets `everything` to a FLOWG_TARGET with lavapipe's cooperative matrices. They are off unless asked for, and older

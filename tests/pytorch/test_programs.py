@@ -88,6 +88,57 @@ def test_an_index_is_an_error_where_pytorch_has_one(tmp_path, node, function):
             check(run(path, "cpu", feed), [want], SUMS)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x + torch.sym_int(x.shape[0] * 0.7), lambda x: x * (torch.arange(x.shape[0]) < x.shape[0] * 0.3)],
+)
+def test_a_float_of_a_size_is_cut_and_compared_as_python_does(tmp_path, function):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    program = torch.export.export(Module(), (torch.ones(11),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    torch.export.save(program, path := tmp_path / "model.pt2")
+    for x in map(torch.ones, (12, 50, 90)):
+        check(run(path, "cpu", {"x": x}), [function(x).numpy()], SUMS)
+
+
+VIEWS = {
+    "bits": lambda x, y: x.view(torch.int32),
+    "diagonal": lambda x, y: torch.einsum("ii->i", x),
+    "transpose": lambda x, y: torch.einsum("ji", x),
+    "broadcast": lambda x, y: torch.broadcast_tensors(y[None], x)[1],
+    "mesh": lambda x, y: torch.meshgrid(y[0, :1], x[0], indexing="ij")[1],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("through_view", [True, False])
+def test_a_write_that_cannot_be_followed_is_refused_until_it_is_decomposed(tmp_path, view, through_view):
+    def function(x, y):
+        base = x + 1
+        seen = VIEWS[view](base, y)
+        (seen if through_view else base).add_(1)
+        return (base if through_view else seen).clone()
+
+    feed = {"x": torch.randn(4, 4), "y": torch.randn(4, 4)}
+    with pytest.raises(Refusal, match="write in place.*run_decompositions"):
+        run(path := saved(tmp_path, function, *feed.values()), "cpu", feed)
+    torch.export.save(torch.export.load(path).run_decompositions(), path)
+    check(run(path, "cpu", feed), [function(**feed).numpy()], SUMS)
+
+
+def test_a_write_beside_such_a_view_runs(tmp_path):
+    def function(x, y):
+        base, other = x + 1, y + 1
+        torch.einsum("ij->i", base).add_(1)
+        torch.einsum("ii", base).add_(1)
+        return torch.broadcast_tensors(base, other)[1][1:].mul_(2) + base[1:] + other[1:]
+
+    feed = {"x": torch.randn(4, 4), "y": torch.randn(4, 4)}
+    check(run(saved(tmp_path, function, *feed.values()), "cpu", feed), [function(**feed).numpy()], SUMS)
+
+
 def test_complex_numbers_are_refused_where_they_are_not_lowered(tmp_path):
     x = torch.randn(4)
     with pytest.raises(Refusal, match="aten.sin.*not supported for complex numbers"):

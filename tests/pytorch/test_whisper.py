@@ -3,13 +3,14 @@
 import json
 import shutil
 import subprocess
+import urllib.request
 import wave
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from harness import ALL, Flowg, Refusal
+from harness import ALL, FLOWG, Flowg, Refusal
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -17,8 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 RATE = 16_000
 WORDS = 400
-CONTROLS = "endoftext startoftranscript en de hi translate transcribe notimestamps".split()
-END, START, EN, DE, HI, TRANSLATE, TRANSCRIBE, NO_TIMESTAMPS = range(WORDS, WORDS + len(CONTROLS))
+CONTROLS = "endoftext startoftranscript en de hi translate transcribe startofprev nospeech notimestamps".split()
+END, START, EN, DE, HI, TRANSLATE, TRANSCRIBE, PREVIOUS, NO_SPEECH, NO_TIMESTAMPS = range(WORDS, WORDS + len(CONTROLS))
 # A window is one second.
 POSITIONS = 50
 
@@ -83,12 +84,16 @@ def save_sound(path, seconds):
     return path
 
 
-def expected(folder, sound, **options):
-    """Each phrase as its start, its end and its text."""
+def load(folder, sound):
     with wave.open(str(sound)) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 32768
     model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
-    extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
+    return model, transformers.WhisperFeatureExtractor.from_pretrained(folder), samples
+
+
+def expected(folder, sound, **options):
+    """Each phrase as its start, its end and its text."""
+    model, extractor, samples = load(folder, sound)
     whole = {}
     if samples.size > extractor.n_samples:
         whole, options = dict(truncation=False, padding="longest"), options | {"return_timestamps": True}
@@ -134,6 +139,39 @@ CASES = {
 def test_a_random_model_gives_transformers_words(name, device, tmp_path):
     settings, seconds, flags, options = CASES[name]
     compare(save_tiny(tmp_path, **settings), save_sound(tmp_path / "s.wav", seconds), device, flags, **options)
+
+
+@pytest.mark.parametrize("seconds", [0.7, 2.4])
+def test_a_prompt_guides_the_words_as_in_transformers(seconds, tmp_path):
+    folder, sound = save_tiny(tmp_path), save_sound(tmp_path / "s.wav", seconds)
+    ids = torch.tensor([PREVIOUS, *Tokenizer.from_file(f"{folder}/tokenizer.json").encode(" Ann").ids])
+    assert expected(folder, sound, prompt_ids=ids) != expected(folder, sound)
+    compare(folder, sound, "cpu", ["--prompt", "Ann"], prompt_ids=ids)
+
+
+def test_the_servers_segments_have_transformers_probabilities(tmp_path):
+    folder, sound = save_tiny(tmp_path, seed=1), save_sound(tmp_path / "s.wav", 0.9)
+    parts = {b"file": sound.read_bytes(), b"response_format": b"verbose_json"}
+    head = b'--cut\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n'
+    body, kind = b"".join(head % part for part in parts.items()) + b"--cut--\r\n", "multipart/form-data; boundary=cut"
+    command = [FLOWG, "serve", folder, "--device", "cpu", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line.split()[-1] for line in server.stderr if "listening on" in line)
+            request = urllib.request.Request(f"{address}/v1/audio/transcriptions", body, {"Content-Type": kind})
+            first = json.load(urllib.request.urlopen(request))["segments"][0]
+        finally:
+            server.kill()
+
+    model, extractor, samples = load(folder, sound)
+    features = extractor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+    options = dict(return_dict_in_generate=True, output_scores=True, force_unique_generate_call=True)
+    window = model.generate(features, return_timestamps=True, **options)
+    logprobs, tokens = torch.cat(window.scores).log_softmax(-1), window.sequences[0, -len(window.scores) :]
+    total = logprobs[range(len(tokens)), tokens].sum()
+    assert first["avg_logprob"] == pytest.approx(float(total / ((tokens != END).sum() + 1)), rel=1e-3)
+    opening = model(features, decoder_input_ids=torch.tensor([[START]])).logits[0, 0].softmax(-1)
+    assert first["no_speech_prob"] == pytest.approx(float(opening[NO_SPEECH]), rel=1e-3)
 
 
 def test_a_compiled_model_transcribes(tmp_path):
