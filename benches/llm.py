@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class Row:
     """One test of one model. Speeds are tokens per second."""
 
     model: str
+    driver: str
     test: str
     depth: int
     flowg: float
@@ -51,7 +53,7 @@ def check_logits(args: argparse.Namespace, model: Path) -> float:
     logits = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "logits.npy"
-        for device, batch in [("cpu", args.checked), (args.device, args.checked), (args.device, 1)]:
+        for device, batch in [("cpu", args.checked), *product(args.device, [args.checked, 1])]:
             output_of(
                 args.flowg, "run", model, "--device", device, "--tokens", tokens, "--logits", path, "--batch", batch
             )
@@ -77,30 +79,34 @@ def limits(args: argparse.Namespace, model: Path, depth: int) -> dict[str, float
 
 def measure(args: argparse.Namespace, model: Path, depth: int, from_cpu: float) -> list[Row]:
     sizes = ["-p", args.p, "-n", args.n, "-r", args.repeats]
-    ours: dict[str, list[float]] = defaultdict(list)
+    ours: dict[tuple[str, str], list[float]] = defaultdict(list)
     theirs: dict[tuple[str, bool], list[float]] = defaultdict(list)
-    report: dict[str, Any] = {}
+    reports: dict[str, Any] = {}
     peer_device = ""
     for _ in range(args.rounds):
-        report = json.loads(
-            output_of(args.flowg, "bench", model, "--device", args.device, *sizes, "--depth", depth, "--json")
-        )
-        for result in report["results"]:
-            ours[result["test"]] += [1000 * result["tokens"] / ms for ms in result["samples_ms"]]
+        for device in args.device:
+            reports[device] = json.loads(
+                output_of(args.flowg, "bench", model, "--device", device, *sizes, "--depth", depth, "--json")
+            )
+            for result in reports[device]["results"]:
+                ours[device, result["test"]] += [1000 * result["tokens"] / ms for ms in result["samples_ms"]]
         for result in json.loads(
-            output_of(args.llama_bench, "-m", model, *sizes, "-d", depth, "-fa", "0,1", "-o", "json")
+            output_of(args.llama_bench, "-m", model, *sizes, "-d", depth, "-fa", args.flash_attention, "-o", "json")
         ):
             test = f"pp{result['n_prompt']}" if result["n_prompt"] else f"tg{result['n_gen']}"
             theirs[test, bool(result["flash_attn"])] += result["samples_ts"]
             peer_device = result["gpu_info"] or result["cpu_info"]
 
     rows, limit = [], limits(args, model, depth)
-    for test, samples in ours.items():
-        speed = statistics.median(samples)
-        peer, flash = max((statistics.median(theirs[test, flash]), flash) for flash in (False, True))
+    for (device, test), samples in ours.items():
+        speed, report = statistics.median(samples), reports[device]
+        peer, flash = max(
+            (statistics.median(theirs[test, flash]), flash) for flash in (False, True) if theirs[test, flash]
+        )
         rows.append(
             Row(
                 model=model.name,
+                driver=device,
                 test=test,
                 depth=depth,
                 flowg=speed,
@@ -125,7 +131,8 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+", metavar="MODEL.gguf")
     parser.add_argument("--flowg", default="flowg", metavar="PATH")
     parser.add_argument("--llama-bench", default="llama-bench", metavar="PATH")
-    parser.add_argument("--device", default="vulkan", help="flowg's device")
+    parser.add_argument("--device", action="append", help="flowg's device; repeatable [default: vulkan]")
+    parser.add_argument("--flash-attention", choices=["0", "1", "0,1"], default="0,1", help="the peer's settings")
     parser.add_argument("-p", type=int, default=512, help="prompt tokens; 0 skips the test")
     parser.add_argument("-n", type=int, default=128, help="generated tokens; 0 skips the test")
     parser.add_argument("--depth", type=int, nargs="+", default=[0], help="tokens already in the context")
@@ -136,13 +143,15 @@ def main() -> None:
     parser.add_argument("--tflops", type=float, default=989, help="the card's TFLOP/s in f16 [default: an H100's]")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
     args = parser.parse_args()
+    args.device = args.device or ["vulkan"]
     if min(args.rounds, args.repeats) < 1 or not (args.p or args.n):
         parser.error("nothing to measure")
 
     print(
-        "| model | test | depth | flowg | llama.cpp | -fa | ratio | of the limit | file MiB | device MiB | from cpu |"
+        "| model | device | test | depth | flowg | llama.cpp | -fa | ratio | of the limit "
+        "| file MiB | device MiB | from cpu |"
     )
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
+    print("|---|---|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|")
     rows: list[Row] = []
     for model in args.models:
         from_cpu = check_logits(args, model)
@@ -150,7 +159,7 @@ def main() -> None:
             for row in measure(args, model, depth, from_cpu):
                 rows.append(row)
                 print(
-                    f"| {row.model} | {row.test} | {depth} | {row.flowg:,.1f} | {row.peer:,.1f} "
+                    f"| {row.model} | {row.driver} | {row.test} | {depth} | {row.flowg:,.1f} | {row.peer:,.1f} "
                     f"| {row.flash_attention:d} | {row.ratio:.2f} | {row.flowg / row.limit:.0%} "
                     f"| {row.file_bytes >> 20} | {row.device_bytes >> 20} | {from_cpu:.1e} |",
                     flush=True,

@@ -26,13 +26,13 @@ def main() -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.gguf")
     parser.add_argument("--flowg", default="flowg", metavar="PATH")
     parser.add_argument("--llama-bench", default="llama-bench", metavar="PATH")
+    parser.add_argument("--device", action="append", help="flowg's device; repeatable [default: auto]")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tokens = ",".join(map(str, range(TOKENS)))
-        commands: dict[str, list[object]] = {
-            "flowg": [args.flowg, "run", args.model, "--tokens", tokens, "--logits", Path(folder) / "logits.npy"],
-            "llama.cpp": [args.llama_bench, "-m", args.model, "-p", TOKENS, "-n", 0, "-r", 1, "--no-warmup"],
-        }
+        run: list[object] = [args.flowg, "run", args.model, "--tokens", tokens, "--logits", Path(folder) / "logits.npy"]
+        commands = {f"flowg on {device}": [*run, "--device", device] for device in args.device or ["auto"]}
+        commands["llama.cpp"] = [args.llama_bench, "-m", args.model, "-p", TOKENS, "-n", 0, "-r", 1, "--no-warmup"]
         turns = [{name: seconds(command) for name, command in commands.items()} for _ in range(6)][1:]
     for name in commands:
         print(f"{name}: {statistics.median(turn[name] for turn in turns):.2f} s")
