@@ -20,6 +20,15 @@ fn fact(file: &str, name: &str) -> Option<String> {
     text.lines().find_map(|line| Some(line.strip_prefix(name)?.trim_start().strip_prefix(':')?.trim().to_string()))
 }
 
+#[cfg(not(target_os = "linux"))]
+fn system() -> &'static sysinfo::System {
+    use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+    static SYSTEM: std::sync::OnceLock<System> = std::sync::OnceLock::new();
+    let wanted =
+        RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()).with_memory(MemoryRefreshKind::nothing().with_ram());
+    SYSTEM.get_or_init(|| System::new_with_specifics(wanted))
+}
+
 /// The physical cores among the processors that this process may run on, where the system tells.
 fn allowed_cores() -> Option<usize> {
     let mut cores = std::collections::HashSet::new();
@@ -89,14 +98,25 @@ impl Processor {
 
     /// What its maker calls it, or else its architecture.
     pub fn name() -> String {
-        fact("/proc/cpuinfo", "model name").unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH))
+        #[cfg(target_os = "linux")]
+        let name = fact("/proc/cpuinfo", "model name");
+        #[cfg(not(target_os = "linux"))]
+        let name = system().cpus().first().map(|cpu| cpu.brand().trim().to_owned());
+        name.unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH))
     }
 
     /// The size of the host's memory, or its container's share of that, where the system tells.
+    #[cfg(target_os = "linux")]
     pub fn memory_bytes() -> Option<u64> {
         let total = fact("/proc/meminfo", "MemTotal")?.strip_suffix("kB")?.trim().parse::<u64>().ok()? << 10;
         let share = |file| std::fs::read_to_string(file).ok()?.trim().parse::<u64>().ok();
         let files = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
         Some(files.into_iter().filter_map(share).fold(total, u64::min))
+    }
+
+    /// The size of the host's memory, where the system tells.
+    #[cfg(not(target_os = "linux"))]
+    pub fn memory_bytes() -> Option<u64> {
+        Some(system().total_memory()).filter(|&bytes| bytes > 0)
     }
 }

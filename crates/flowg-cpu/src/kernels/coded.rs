@@ -351,10 +351,17 @@ impl<const RANGE: u8, const PARTS: usize> Tiles for Specialized<'_, RANGE, PARTS
             sums.ahead.ask(s);
             for part in 0..PARTS {
                 let mut dots = [[s.zero(); P]; R];
+                let (start, end) = (part * QUADS / PARTS, (part + 1) * QUADS / PARTS);
+                let paired = if S::PAIRS_ROWS { R / 2 * 2 } else { 0 };
+                for i in (0..paired).step_by(2) {
+                    let both = [&rows[i][unit].quads[start..end], &rows[i + 1][unit].quads[start..end]];
+                    for j in 0..P {
+                        [dots[i][j], dots[i + 1][j]] = s.dot_two_rows(&panels[j][unit].quads[start..end], both);
+                    }
+                }
                 // With few registers this loop must not be unrolled: its products would all be made first, and spilled.
-                let end = (part + 1) * QUADS / PARTS;
-                for quad in part * QUADS / PARTS..if S::WIDE { end } else { black_box(end).min(QUADS) } {
-                    for i in 0..R {
+                for quad in start..if S::WIDE { end } else { black_box(end).min(QUADS) } {
+                    for i in paired..R {
                         let x = s.splat(rows[i][unit].quads[quad]);
                         for j in 0..P {
                             dots[i][j] = s.dot::<RANGE>(dots[i][j], cast(panels[j][unit].quads[quad]), x);

@@ -10,8 +10,10 @@ use crate::expr::{Affine, CHUNK, Source};
 use crate::kernels::ahead::Ahead;
 use crate::kernels::coded::{self, Quantized, Unpacked};
 use crate::kernels::dense::{self, Element, Segment, Sums};
+use crate::kernels::library;
 use crate::memory::{LINE, Place, Scratch};
 use crate::pool::Context;
+use crate::simd::blas::Blas;
 use crate::simd::{Line, Simd, vectorized};
 use crate::weights::{Format, LONGEST_BLOCK, Layout, UNIT};
 
@@ -29,6 +31,8 @@ pub(crate) struct Words {
     rows: Affine,
     /// The segments of each part of the depth.
     blocks: Vec<Vec<Segment>>,
+    /// What multiplies them, if not the kernels.
+    pub(crate) library: Option<Blas>,
 }
 
 impl Words {
@@ -44,7 +48,7 @@ impl Words {
             within.pieces(block.start, block.len(), |start, len| segments.push(Segment { start, len }));
             segments
         };
-        Self { place, rows, blocks: parts(0..within.len(), steps).map(segments).collect() }
+        Self { place, rows, blocks: parts(0..within.len(), steps).map(segments).collect(), library: None }
     }
 }
 
@@ -141,7 +145,17 @@ impl Block<'_> {
             }
             let ahead = ahead.over(dense::iterations(cx.level, rows.len(), self.panels, steps));
             let block = dense::Block { left, rows, segments, right, panel_bytes };
-            dense::multiply(cx.level, element, &block, &mut Sums { ahead, ..Sums::new(lines, self.panels, done == 0) });
+            let sums = &mut Sums { ahead, ..Sums::new(lines, self.panels, done == 0) };
+            match words.library {
+                Some(blas) => library::multiply(
+                    blas,
+                    &block,
+                    scratch.take(rows.len() * steps),
+                    scratch.take(self.panels * steps),
+                    sums,
+                ),
+                None => dense::multiply(cx.level, element, &block, sums),
+            }
             done += steps;
         }
     }

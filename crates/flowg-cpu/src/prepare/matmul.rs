@@ -8,6 +8,7 @@ use super::values::{clamped, padded};
 use crate::expr::{Affine, Expr, Kind, Sink, Source};
 use crate::kernels::coded::Quantized;
 use crate::kernels::dense::Element;
+use crate::kernels::library;
 use crate::load::unwidened;
 use crate::memory::{LINE, Place};
 use crate::phases::Cut;
@@ -115,7 +116,13 @@ impl Preparer<'_> {
             }
             _ => {
                 let (place, rows, within) = self.words(x);
-                Left::Words(Words::new(place, rows, &within, &right.layout))
+                let sizes = [rows.len() / batches, self.len(result_of(node)) / rows.len().max(1), x.depth];
+                let mut words = Words::new(place, rows, &within, &right.layout);
+                // A language model's matmuls are reduced, and there a row must have one result in any batch.
+                let is_plain = matches!(node.op(), Op::MatMul { precision: Precision::Exact, .. })
+                    && matches!(right.layout, Layout::Dense(Element::F32));
+                words.library = self.setting.level.blas().filter(|_| is_plain && library::is_large(sizes));
+                Left::Words(words)
             }
         };
         Factors { left, right }

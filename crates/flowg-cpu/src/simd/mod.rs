@@ -4,6 +4,7 @@
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod amx;
+pub(crate) mod blas;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 #[cfg(target_arch = "x86_64")]
@@ -46,6 +47,8 @@ pub(crate) trait Simd: Copy {
     const BYTE_BIAS: u8 = 0;
     /// How many integers share a lane in [`Simd::dot_exactly`].
     const PER_LANE: usize = 2;
+    /// Whether [`Simd::dot_two_rows`] is faster than two rows apart.
+    const PAIRS_ROWS: bool = false;
 
     /// Calls `kernel` where the instructions may be used.
     #[inline(always)]
@@ -204,6 +207,22 @@ pub(crate) trait Simd: Copy {
         sums
     }
 
+    /// The total of [`Simd::dot`] over up to eight lines of weights, each with a word of `row`.
+    #[inline(always)]
+    fn dot_row(self, weights: &[Line], row: &[u32]) -> Self::V {
+        let mut sums = self.zero();
+        for (&line, &x) in weights.iter().zip(row) {
+            sums = self.dot::<BYTES>(sums, cast(line), self.splat(x));
+        }
+        self.dot_total::<BYTES>(sums)
+    }
+
+    /// The same for two rows, and an even number of lines.
+    #[inline(always)]
+    fn dot_two_rows(self, weights: &[Line], rows: [&[u32]; 2]) -> [Self::V; 2] {
+        [self.dot_row(weights, rows[0]), self.dot_row(weights, rows[1])]
+    }
+
     /// Adds, in each lane, [`Simd::PER_LANE`] products of a signed weight and an unsigned `x`, each of eight bits.
     #[inline(always)]
     fn dot_exactly(self, sums: Self::V, weights: Self::V, x: Self::V) -> Self::V {
@@ -229,7 +248,9 @@ pub(crate) enum Level {
     #[cfg(target_arch = "x86_64")]
     Avx512(x86::Avx512),
     #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon),
+    Neon(neon::Neon<false>),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(neon::Neon<true>),
 }
 
 impl Level {
@@ -245,7 +266,13 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             x86::Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Self::Neon),
+            blas::Blas::of_the_system().and_then(|blas| {
+                neon::Neon::detect(Some(blas)).map(Self::I8mm).or(neon::Neon::detect(Some(blas)).map(Self::Neon))
+            }),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect(None).map(Self::I8mm),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect(None).map(Self::Neon),
             Some(Self::PORTABLE),
         ];
         levels.into_iter().flatten().collect()
@@ -253,6 +280,7 @@ impl Level {
 
     pub(crate) fn name(self) -> &'static str {
         match self {
+            _ if self.blas().is_some() => "accelerate",
             Self::Portable(_) => "portable",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
@@ -266,6 +294,17 @@ impl Level {
             }
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Self::I8mm(_) => "i8mm",
+        }
+    }
+
+    /// The library that takes large matmuls of f32, if this level has one.
+    pub(crate) fn blas(self) -> Option<blas::Blas> {
+        match self {
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(neon::Neon { blas }) | Self::I8mm(neon::Neon { blas }) => blas,
+            _ => None,
         }
     }
 
@@ -315,6 +354,12 @@ macro_rules! vectorized {
             ),
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Level::Neon($s) => $crate::simd::Simd::enter(
+                $s,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::I8mm($s) => $crate::simd::Simd::enter(
                 $s,
                 #[inline(always)]
                 || $body,

@@ -40,8 +40,10 @@ fn results<S: Simd>(s: S, floats: [[f32; LANES]; 3], bytes: [[u8; 64]; 2]) -> Ve
         ],
         [s.dot_total::<NIBBLES>(narrow), s.dot_total::<SMALL>(small), s.dot_total::<BYTES>(full), exact, s.shift(w, 5)],
     ];
+    let (lines, words): ([Line; 2], Line) = (cast(bytes.map(|bytes| bytes.map(|w| w & 0x7f))), cast(signed));
+    let two_rows = s.dot_two_rows(&lines, [&words[..2], &words[5..7]]);
     let columns = s.transpose(*all.as_flattened().first_chunk().unwrap());
-    all.as_flattened().iter().chain(&columns).map(|&line| cast(line)).collect()
+    all.as_flattened().iter().chain(&columns).chain(&two_rows).map(|&line| cast(line)).collect()
 }
 
 #[test]
