@@ -51,6 +51,13 @@ async function readPage(page) {
 }
 
 const jobs = {
+  /** What a language model runs on, and the logits of each token. */
+  logits: ({ folder, features, tokens }) =>
+    using(folder, { features }, async (model) => {
+      const list = (data) => ({ shape: [data.length], data });
+      const outputs = await model.run({ tokens: list(tokens), positions: list([...tokens.keys()]) }, "logits");
+      return { device: model.device, logits: [...Object.values(outputs)[0].data] };
+    }),
   /** Runs the model's first function on each set of inputs, of which it takes those that it has. */
   run: ({ folder, device, sizes, runs }) =>
     using(folder, { device, sizes }, async (model) => {

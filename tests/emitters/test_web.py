@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import models
+import numpy as np
 import pytest
 from browser import Browser
 from corpus import FIXTURES
@@ -66,6 +67,17 @@ def test_generation(flowg: Flowg, browser: Browser) -> None:
     for query, device in [("?device=webgpu", "WebGPU"), ("", "WebAssembly")]:
         [said] = browser("page", path, query=query, rounds=[{"#prompt": cases[1][0], "#tokens": 8}])
         assert (said["output"], said["error"], said["loaded"]) == (wanted[1], "", 1) and device in said["status"], said
+
+
+def test_optional_features(flowg: Flowg, browser: Browser) -> None:
+    models.llama(model := flowg.scratch / "coded.gguf", ["Q8_0"])
+    tokens, path = [1, 5, 9, 4, 7, 3], flowg.scratch / "logits.npy"
+    flowg("run", model, "--device=ref", "--tokens", ",".join(map(str, tokens)), "--logits", path)
+    wanted, compiled = np.load(path).ravel(), folder(flowg, model)
+    for features in (True, False):
+        got = browser("logits", compiled, features=features, tokens=tokens)
+        assert got["device"].endswith("with subgroups, packed_4x8_integer_dot_product") == features, got["device"]
+        assert np.abs(got["logits"] - wanted).max() < 0.02 * np.abs(wanted).max()
 
 
 def test_names_and_errors(flowg: Flowg, browser: Browser) -> None:

@@ -64,6 +64,8 @@ pub use plan::{
     BUFFER_ALIGNMENT, Buffer, Condition, Effects, Entry, KernelInfo, PUSH_CONSTANT_BYTES, Plan, Port, Region, Repeat,
     Steering, Step,
 };
+#[doc(hidden)]
+pub use target::HalfConversion;
 pub use target::Target;
 pub use weights::Contents;
 #[doc(hidden)]

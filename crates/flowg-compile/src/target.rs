@@ -11,7 +11,8 @@ use crate::tuning::{PARAMETERS, Settings};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Target {
-    /// The size of the full subgroups that kernels may require and shuffle within; 1 for no subgroup operations.
+    /// How many neighbouring threads may shuffle among themselves; 1 for no subgroup operations. A device's subgroups
+    /// may be a multiple of that, unless there are matrices.
     pub subgroup: u32,
     /// Bytes of workgroup memory.
     pub shared_bytes: u32,
@@ -25,6 +26,21 @@ pub struct Target {
     /// `[m, n, k]` of a subgroup's cooperative matmul with f16 operands and an f32 accumulator. It implies
     /// f16 arithmetic and the Vulkan memory model.
     pub matrix: Option<[u32; 3]>,
+    /// Whether registers hold fewer tiles than on NVIDIA's cards. On RDNA 3 each half of a subgroup has a whole operand.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub few_tiles: bool,
+    /// Whether arithmetic on pairs of f16 is worth using.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub float16: bool,
+    /// How SPIR-V and WGSL convert between f32 and f16.
+    #[serde(default, skip_serializing_if = "HalfConversion::is_emulated")]
+    #[doc(hidden)]
+    pub half_conversion: HalfConversion,
+    /// Whether SPIR-V's `NoContraction` on a subtraction costs nothing. MoltenVK makes an unoptimized call of each.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub free_no_contraction: bool,
     /// Whether kernels can read a clock that the whole device shares.
     #[serde(default)]
     #[doc(hidden)]
@@ -52,8 +68,8 @@ pub struct Target {
     /// Whether the threads of a workgroup can wait for one another. If not, they may run one after another.
     #[serde(skip, default = "yes")]
     pub workgroup_barriers: bool,
-    /// Whether the workgroups of a dispatch can pass data to one another through memory.
-    #[serde(skip, default = "yes")]
+    /// Whether the workgroups of a dispatch can pass data to one another through memory. On Metal they cannot.
+    #[serde(skip)]
     pub coherent_workgroups: bool,
     /// Whether one thread computes on vectors of four as fast as on scalars.
     #[serde(skip)]
@@ -84,6 +100,29 @@ pub struct Target {
     pub winners: BTreeMap<String, Settings>,
 }
 
+/// A way to convert between f32 and f16 that rounds to the nearest, ties to even, and keeps subnormal halves. Neither
+/// SPIR-V nor WGSL promises that of its packing instructions, and AMD's truncate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HalfConversion {
+    /// Arithmetic on bits, which is right on any device.
+    #[default]
+    Emulated,
+    /// The packing instructions, on a device that has been checked.
+    Packing,
+    /// A conversion under a declared rounding mode, on a device that has been seen to keep subnormals.
+    Rounding,
+    /// The same, with subnormals declared too.
+    Preserving,
+}
+
+impl HalfConversion {
+    /// Whether it asks nothing of a device.
+    pub fn is_emulated(&self) -> bool {
+        *self == Self::Emulated
+    }
+}
+
 fn yes() -> bool {
     true
 }
@@ -98,6 +137,10 @@ impl Target {
             compute_units: 32,
             integer_dot: false,
             matrix: None,
+            few_tiles: false,
+            float16: false,
+            half_conversion: HalfConversion::Emulated,
+            free_no_contraction: false,
             clock: false,
             float64: true,
             atomics64: true,
@@ -106,7 +149,7 @@ impl Target {
             dependent_launch: false,
             byte_permute: false,
             workgroup_barriers: true,
-            coherent_workgroups: true,
+            coherent_workgroups: false,
             vector_unit: false,
             multi_dispatch: true,
             value_sorts: true,
@@ -133,6 +176,7 @@ impl Target {
             group_matmul: is_hopper,
             dependent_launch: compute_capability >= 90,
             byte_permute: true,
+            coherent_workgroups: true,
             custom_kernels: false,
             ..Self::portable()
         }
@@ -143,7 +187,6 @@ impl Target {
         Self {
             float64: false,
             atomics64: false,
-            coherent_workgroups: false,
             multi_dispatch: false,
             value_sorts: false,
             custom_kernels: false,

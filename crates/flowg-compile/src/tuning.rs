@@ -15,6 +15,7 @@ pub const PARAMETERS: &[(&str, &[u32])] = &[
     ("long_scan.threads", &[128, 256, 512]),
     ("long_scan.rows", &[1, 2, 4, 8]),
     ("map.threads", &[64, 128, 256, 512, 1024]),
+    ("matmul.sums", &[16, 32, 64]),
     ("matvec.threads", &[128, 256, 512, 1024]),
     ("matvec.resident", &[256, 512, 1024, 1536, 2048, 4096]),
     ("matvec.words", &[8, 16, 24, 32, 48, 64]),

@@ -116,11 +116,12 @@ fn checksum(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_string()
 }
 
-/// Version 2 adds kernels with descriptors, and version 3 PTX, effects, 64-bit capabilities and words in Control.
+/// Version 2 adds kernels with descriptors, and version 3 PTX, effects, 16- and 64-bit capabilities and words in Control.
 fn version_of(executable: &Executable) -> u32 {
     let (plan, target) = (executable.plan(), executable.target());
     let asks_more = plan.entries.iter().any(|entry| !entry.effects.is_empty() || entry.steering.is_some());
-    if asks_more || target.float64 || target.atomics64 || executable.language() != Language::Spirv {
+    let has_more = target.float64 || target.atomics64 || target.float16 || !target.half_conversion.is_emulated();
+    if asks_more || has_more || executable.language() != Language::Spirv {
         3
     } else {
         1 + u32::from(plan.kernels.iter().any(|kernel| kernel.descriptors))

@@ -15,9 +15,14 @@ const BINARY: &str = "model.wasm";
 const FALLBACK: &str = "fallback.json";
 /// Its weights, if they are not laid out as the WGSL reads them.
 const FALLBACK_WEIGHTS: &str = "fallback.bin";
+/// The plan for adapters with optional features, its weights if they differ, and the folder of its kernels.
+const FAST: &str = "fast.json";
+const FAST_WEIGHTS: &str = "fast.bin";
+const FAST_KERNELS: &str = "kernels/fast";
 
 /// The same for every model: all that differs is in JSON files, so no text of a model's becomes code.
 const FILES: &[(&str, &str)] = &[
+    ("features.js", include_str!("../web/features.js")),
     ("model.d.ts", include_str!("../web/model.d.ts")),
     ("model.js", include_str!("../web/model.js")),
     ("package.json", include_str!("../web/package.json")),
@@ -55,6 +60,12 @@ struct Manifest<'a> {
     weights: Vec<Range>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pages: Option<u32>,
+    /// What the kernels of [`FAST`] need. Only a plan that has that beside it lists them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    fast: Vec<&'static str>,
+    /// The folder of the kernels, unless it is [`KERNELS`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kernels: Option<&'static str>,
     metadata: &'a Metadata,
 }
 
@@ -71,7 +82,18 @@ impl<'a> Manifest<'a> {
             Some(Range { buffer, offset: std::mem::replace(end, *end + bytes), bytes })
         };
         let (assumed, weights) = (crate::legal::assumptions(module), sizes.scan(0, range).collect());
-        Self { format, version: 1, plan, assumed, file: None, weights, pages: None, metadata: module.metadata() }
+        Self {
+            format,
+            version: 1,
+            plan,
+            assumed,
+            file: None,
+            weights,
+            pages: None,
+            fast: vec![],
+            kernels: None,
+            metadata: module.metadata(),
+        }
     }
 
     fn write(&self, path: &Path) -> io::Result<()> {
@@ -102,47 +124,81 @@ impl Emitter for Folder {
         let Output::Path(path) = output else {
             return Err(Error::Stream(io::Error::other(format!("{} is a folder, so it needs a path", self.name()))));
         };
-        let web = self.has_kernels.then(|| WebProgram::compile(module, target)).transpose()?;
+        let compile = |mut web: Target| {
+            web.usual = target.usual.clone();
+            let program = WebProgram::compile(module, &web)?;
+            program.validate().map(|()| program)
+        };
+        let plain = self.has_kernels.then(|| compile(WebProgram::target())).transpose()?;
+        let fast = self.has_kernels.then(|| compile(WebProgram::target_with_features())).transpose()?;
         let wasm = WasmProgram::compile(module)?;
-        web.as_ref().map(WebProgram::validate).transpose()?;
         Ok(flowg_io::write_folder(path, belongs, |folder| {
             self.page.write(module, folder, path)?;
-            write(module, &wasm, web.as_ref(), folder)
+            write(module, &wasm, plain.as_ref().zip(fast.as_ref()), folder)
         })?)
     }
 }
 
 fn belongs(file: &Path) -> bool {
-    let kernel =
-        file.parent() == Some(Path::new(KERNELS)) && file.extension().is_some_and(|extension| extension == "wgsl");
+    let kernel = [KERNELS, FAST_KERNELS].iter().any(|folder| file.parent() == Some(Path::new(folder)))
+        && file.extension().is_some_and(|extension| extension == "wgsl");
     kernel
         || FILES
             .iter()
             .map(|(name, _)| *name)
-            .chain([PLAN, WEIGHTS, BINARY, FALLBACK, FALLBACK_WEIGHTS, crate::page::HTML, crate::page::JSON])
+            .chain([
+                PLAN,
+                WEIGHTS,
+                BINARY,
+                FALLBACK,
+                FALLBACK_WEIGHTS,
+                FAST,
+                FAST_WEIGHTS,
+                crate::page::HTML,
+                crate::page::JSON,
+            ])
             .any(|name| file == Path::new(name))
 }
 
-fn write(module: &Module, wasm: &WasmProgram, web: Option<&WebProgram>, folder: &Path) -> io::Result<()> {
+/// `web` has the kernels for every adapter, and those for one with optional features.
+fn write(
+    module: &Module,
+    wasm: &WasmProgram,
+    web: Option<(&WebProgram, &WebProgram)>,
+    folder: &Path,
+) -> io::Result<()> {
     FILES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
     fs::write(folder.join(BINARY), wasm.binary())?;
     let (sizes, constants) = (wasm.constants().map(|(at, it)| (at, it.len())), wasm.constants().map(|(_, it)| it));
-    let is_apart = web.is_some_and(|web| !web.constants().eq(constants.clone()));
+    let is_apart = web.is_some_and(|(web, _)| !web.constants().eq(constants.clone()));
     let manifest = Manifest {
         pages: Some(wasm.pages()),
         file: is_apart.then_some(FALLBACK_WEIGHTS),
         ..Manifest::new("flowg-wasm", wasm.plan(), module, sizes)
     };
     write_padded(&folder.join(manifest.file.unwrap_or(WEIGHTS)), constants, 4, |_| ())?;
-    let Some(web) = web else { return manifest.write(&folder.join(PLAN)) };
+    let Some((web, fast)) = web else { return manifest.write(&folder.join(PLAN)) };
 
     if is_apart {
         write_padded(&folder.join(WEIGHTS), web.constants(), 4, |_| ())?;
     }
     manifest.write(&folder.join(FALLBACK))?;
-    fs::create_dir(folder.join(KERNELS))?;
-    for (kernel, source) in web.plan().kernels.iter().zip(web.sources()) {
-        fs::write(folder.join(KERNELS).join(format!("{}.wgsl", kernel.name)), source)?;
+    write_kernels(web, &folder.join(KERNELS))?;
+    let of = |web| Manifest::new("flowg-wgsl", WebProgram::plan(web), module, web.part_sizes());
+    Manifest { fast: fast.features(), ..of(web) }.write(&folder.join(PLAN))?;
+    if fast.features().is_empty() {
+        return Ok(());
     }
-    Manifest::new("flowg-wgsl", web.plan(), module, web.part_sizes()).write(&folder.join(PLAN))
+    let file = (!fast.constants().eq(web.constants())).then_some(FAST_WEIGHTS);
+    if let Some(file) = file {
+        write_padded(&folder.join(file), fast.constants(), 4, |_| ())?;
+    }
+    write_kernels(fast, &folder.join(FAST_KERNELS))?;
+    Manifest { file, kernels: Some(FAST_KERNELS), ..of(fast) }.write(&folder.join(FAST))
+}
+
+fn write_kernels(web: &WebProgram, folder: &Path) -> io::Result<()> {
+    fs::create_dir(folder)?;
+    let mut kernels = web.plan().kernels.iter().zip(web.sources());
+    kernels.try_for_each(|(kernel, source)| fs::write(folder.join(format!("{}.wgsl", kernel.name)), source))
 }

@@ -27,6 +27,7 @@ fn target_named(name: &str) -> Target {
         "serial" => target = WasmProgram::target(),
         "subgroups" | "matrices" => {
             (target.subgroup, target.max_threads, target.shared_bytes) = (32, 1024, 48 << 10);
+            target.coherent_workgroups = true;
             (target.integer_dot, target.matrix) = (true, (name == "matrices").then_some([16; 3]));
         }
         _ => panic!("there is no target {name:?}"),
@@ -170,7 +171,8 @@ fn templates() {
 }
 
 fn spirv_text(case: &Case) -> String {
-    let disassembled = |kernel| rspirv::dr::load_words(spirv::words(kernel)).unwrap().disassemble() + "\n";
+    let disassembled =
+        |kernel| rspirv::dr::load_words(spirv::words(kernel, &case.target)).unwrap().disassemble() + "\n";
     compile(&case.module, &case.target).unwrap().kernels().iter().map(disassembled).collect()
 }
 

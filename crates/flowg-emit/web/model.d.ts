@@ -39,6 +39,8 @@ export interface LoadOptions {
   url?: string | URL;
   /** By default WebGPU, if the folder has kernels for it and there is a GPU, and else WebAssembly. */
   device?: "webgpu" | "wasm";
+  /** Whether to use subgroups, `shader-f16` and packed dot products, where the adapter has all that the model can use. True by default. */
+  features?: boolean;
   /** Values for symbols that no input's shape gives. A language model's context `C` is at most 2,048 by default. */
   sizes?: Record<string, number>;
   /** Told the bytes of weights that have arrived, and their total. */

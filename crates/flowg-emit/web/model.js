@@ -59,7 +59,7 @@ function bytesOf({ name, dtype }, input) {
  * @param {LoadOptions} [options]
  * @returns {Promise<Model>}
  */
-export async function load({ url, device: wanted, sizes = {}, onProgress = () => {} } = {}) {
+export async function load({ url, device: wanted, features = true, sizes = {}, onProgress = () => {} } = {}) {
   const folder = url ? new URL(`${url}`.replace(/\/?$/, "/"), globalThis.location?.href ?? import.meta.url) : new URL(".", import.meta.url);
   const file = async (/** @type {string} */ name) => {
     if (folder.protocol === "file:") {
@@ -83,17 +83,18 @@ export async function load({ url, device: wanted, sizes = {}, onProgress = () =>
   const gpu = adapter && (wanted === "webgpu" || !adapter.info?.isFallbackAdapter) && adapter;
   if (wanted === "webgpu" && !gpu) throw new Error("WebGPU needs a wgsl folder, a browser that has it, and HTTPS or localhost");
   if (hasKernels && !gpu) manifest = await (await file("fallback.json")).json();
-  const { plan, metadata } = manifest;
+  const { metadata } = manifest;
   const trained = metadata["llm.context_length"]?.int;
   /** @type {Record<string, number | undefined>} */
   const usual = trained ? { S: 1, C: Math.min(trained, USUAL_CONTEXT) } : {};
   const fixed = new Map(Object.entries(sizes));
-  for (const { name, min, max } of plan.symbols) {
+  for (const { name, min, max } of manifest.plan.symbols) {
     const size = min === max ? min : Object.hasOwn(usual, name) ? usual[name] : undefined;
     if (size !== undefined && !fixed.has(name)) fixed.set(name, size);
   }
   checkBounds(manifest, fixed);
-  const device = await (gpu ? webgpu.open(gpu, manifest, file, fixed, onProgress) : wasm.open(manifest, file, fixed, onProgress));
+  const device = await (gpu ? webgpu.open(gpu, features ? manifest : { ...manifest, fast: [] }, file, fixed, onProgress) : wasm.open(manifest, file, fixed, onProgress));
+  const { plan } = device;
 
   /** @type {Promise<unknown>} */
   let last = Promise.resolve();

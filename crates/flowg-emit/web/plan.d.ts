@@ -19,6 +19,8 @@ export interface Step {
   scalars: Dim[];
   groups: Dim[];
   indirect?: number;
+  bytes: Dim;
+  operations: Dim;
 }
 
 export interface Steering {
@@ -65,6 +67,10 @@ export interface Manifest {
   weights: { buffer: number; offset: number; bytes: number }[];
   /** Of memory, which a WebAssembly module keeps for itself. */
   pages?: number;
+  /** The optional features of WebGPU that fast.json needs, if there is one. */
+  fast?: string[];
+  /** The folder of the kernels, unless it is kernels. */
+  kernels?: string;
   metadata: Metadata;
 }
 
@@ -74,6 +80,8 @@ export type Progress = (loaded: number, total: number) => void;
 /** A model's memory and code on some device. It is never given a run before the last one has ended. */
 export interface Device {
   name: string;
+  /** What it runs, which has the same functions as the plan that it was opened with. */
+  plan: Plan;
   /** Gives at least the bytes of each output, and adds the symbols that the run measured to `sizes`. */
   run(entry: Entry, inputs: Uint8Array<ArrayBuffer>[], sizes: Sizes): Promise<ArrayBuffer[]>;
   reset(): void;

@@ -54,6 +54,7 @@ export async function open(manifest, file, fixed, onProgress) {
 
   return {
     name: "WebAssembly",
+    plan,
     async run({ steps, steering, inputs: ports, outputs }, inputs, sizes) {
       if (destroyed) throw new Error("the model was destroyed");
       const used = [...ports, ...outputs, ...(steering ? [steering] : [])].map(({ buffer }) => buffer);

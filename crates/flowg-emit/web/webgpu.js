@@ -1,10 +1,11 @@
 // Runs a plan on WebGPU.
 
+import { request } from "./features.js";
 import { evaluate, hasEnded, within } from "./sizes.js";
 import { stream } from "./weights.js";
 
 /** @import { Device, Entry, Files, Manifest, Progress, Sizes } from "./plan.js" */
-/** @typedef {{ step: number, pipeline: GPUComputePipeline, bound: GPUBindGroup, groups: number[], indirect?: number }} Dispatch */
+/** @typedef {{ step: number, pipeline: GPUComputePipeline, bound: GPUBindGroup, groups: number[], indirect?: number, work: number }} Dispatch */
 /** @typedef {{ dispatches: Dispatch[], scalars: GPUBuffer, mapped: GPUBuffer, results: number[][] }} Chain */
 
 /** Kernels may read a buffer up to the next multiple of this, and each step's scalars start at one. */
@@ -15,23 +16,27 @@ const REPEATED_STEPS = 1 << 14;
 const KEPT_CHAINS = 8;
 /** After a piece of weights this large, the upload waits for the device. */
 const AWAITED_BYTES = 1 << 20;
+/** The operations in one submit, with a byte as eight: half a second of a slow GPU, whose watchdog allows two. */
+const SUBMIT_WORK = 25e9;
 
 /** @type {(value: number, unit: number) => number} */
 const roundUp = (value, unit) => Math.ceil(value / unit) * unit;
 
 /**
  * @param {GPUAdapter} adapter
- * @param {Manifest} manifest
+ * @param {Manifest} plain
  * @param {Files} file
  * @param {Sizes} fixed
  * @param {Progress} onProgress
  * @returns {Promise<Device>}
  */
-export async function open(adapter, manifest, file, fixed, onProgress) {
-  // Weights fit the default limits. Working memory may need more, so it gets all that there is.
-  const { maxBufferSize, maxStorageBufferBindingSize } = adapter.limits;
-  const gpu = await adapter.requestDevice({ requiredLimits: { maxBufferSize, maxStorageBufferBindingSize } });
-  const device = new WebGpu(gpu, manifest, file, `WebGPU ${adapter.info?.vendor ?? ""} ${adapter.info?.architecture ?? ""}`.trim());
+export async function open(adapter, plain, file, fixed, onProgress) {
+  const { gpu, hasAll } = await request(adapter, plain.fast ?? []);
+  const features = (hasAll && plain.fast) || [];
+  /** @type {Manifest} */
+  const manifest = features.length ? await (await file("fast.json")).json() : plain;
+  const name = `WebGPU ${adapter.info?.vendor ?? ""} ${adapter.info?.architecture ?? ""}`.trim();
+  const device = new WebGpu(gpu, manifest, file, features.length ? `${name} with ${features.join(", ")}` : name);
   try {
     await device.checked(async () => {
       manifest.plan.buffers.forEach(({ region }, index) => region === "registers" || device.reserve(index, fixed));
@@ -63,6 +68,7 @@ class WebGpu {
   constructor(gpu, manifest, file, name) {
     this.gpu = gpu;
     this.plan = manifest.plan;
+    this.kernels = manifest.kernels ?? "kernels";
     this.file = file;
     this.name = name;
     gpu.lost.then(({ message }) => (this.#lost ||= `the device was lost: ${message}`));
@@ -132,7 +138,7 @@ class WebGpu {
   #pipeline(kernel) {
     const make = async () => {
       const label = this.plan.kernels[kernel].name;
-      const module = this.gpu.createShaderModule({ label, code: await (await this.file(`kernels/${label}.wgsl`)).text() });
+      const module = this.gpu.createShaderModule({ label, code: await (await this.file(`${this.kernels}/${label}.wgsl`)).text() });
       return this.gpu.createComputePipelineAsync({ label, layout: "auto", compute: { module } });
     };
     return (this.#pipelines[kernel] ??= make().catch((error) => {
@@ -163,7 +169,7 @@ class WebGpu {
     const words = new Uint32Array(room.reduce((sum, bytes) => sum + bytes, ALIGNMENT) / 4);
     const scalars = gpu.createBuffer({ size: words.byteLength, usage: GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_DST });
     let offset = 0;
-    const once = steps.map(({ name, number, buffers, lengths, groups, indirect, scalars: values }, index) => {
+    const once = steps.map(({ name, number, buffers, lengths, groups, indirect, scalars: values, operations, bytes: traffic }, index) => {
       const bytes = lengths?.map((length) => roundUp(within(length, sizes, 2 ** 32 - 1, name) || 1, 4));
       /** @type {GPUBufferBinding[]} */
       const resources = buffers.map((buffer, at) => ({ buffer: this.#buffers[buffer], size: bytes?.[at] }));
@@ -171,7 +177,8 @@ class WebGpu {
       words.set(values, offset / 4);
       offset += room[index];
       const [pipeline, entries] = [pipelines[index], resources.map((resource, binding) => ({ binding, resource }))];
-      return { step: number, pipeline, bound: gpu.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries }), groups, indirect };
+      const work = evaluate(operations, sizes) + 8 * evaluate(traffic, sizes);
+      return { work, step: number, pipeline, bound: gpu.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries }), groups, indirect };
     });
     gpu.queue.writeBuffer(scalars, 0, words);
 
@@ -198,10 +205,19 @@ class WebGpu {
    * @returns {Promise<ArrayBuffer[]>}
    */
   async #submit({ dispatches, mapped, results }, { steering }, first) {
-    const encoder = this.gpu.createCommandEncoder();
-    const pass = encoder.beginComputePass();
-    for (const { step, pipeline, bound, groups, indirect } of dispatches) {
+    /** @type {GPUCommandBuffer[]} */
+    const earlier = [];
+    let encoder = this.gpu.createCommandEncoder();
+    let [pass, taken] = [encoder.beginComputePass(), 0];
+    for (const { step, pipeline, bound, groups, indirect, work } of dispatches) {
       if (step < first) continue;
+      if (taken > 0 && taken + work > SUBMIT_WORK) {
+        pass.end();
+        earlier.push(encoder.finish());
+        encoder = this.gpu.createCommandEncoder();
+        [pass, taken] = [encoder.beginComputePass(), 0];
+      }
+      taken += work;
       pass.setPipeline(pipeline);
       pass.setBindGroup(0, bound);
       if (steering && indirect !== undefined) pass.dispatchWorkgroupsIndirect(this.#buffers[steering.buffer], 4 * indirect);
@@ -211,7 +227,7 @@ class WebGpu {
     for (const [buffer, start, end] of results) encoder.copyBufferToBuffer(this.#buffers[buffer], 0, mapped, start, end - start);
     // A submit that failed must not look like a loop that has yet to end.
     this.gpu.pushErrorScope("validation");
-    this.gpu.queue.submit([encoder.finish()]);
+    [...earlier, encoder.finish()].forEach((commands) => this.gpu.queue.submit([commands]));
     const [error] = await Promise.all([this.gpu.popErrorScope(), mapped.mapAsync(GPUMapMode.READ)]);
     const all = mapped.getMappedRange();
     const bytes = results.map(([, start, end]) => all.slice(start, end));

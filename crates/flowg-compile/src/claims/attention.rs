@@ -122,6 +122,8 @@ pub(crate) struct AttentionTiles {
     pub(crate) summed: u32,
     /// Scores or sums of a token that pass through workgroup memory at once.
     pub(crate) strip: u32,
+    /// Whether the queries stay in registers. If not, they stay in workgroup memory.
+    pub(crate) holds_queries: bool,
 }
 
 impl AttentionTiles {
@@ -138,11 +140,18 @@ impl AttentionTiles {
             16 * (shape.staged_len() + shape.strips_len()) + 256 <= target.shared_bytes
                 && shape.subgroups * target.subgroup <= target.max_threads
         };
-        let whole = Self { sides, subgroups: 4, block: 2 * n, width, summed: value_width, strip: 2 * n };
+        let whole =
+            Self { sides, subgroups: 4, block: 2 * n, width, summed: value_width, strip: 2 * n, holds_queries: true };
+        let part_within =
+            |most: u32| (1..=most / n).rev().map(|tiles| tiles * n).find(|part| value_width.is_multiple_of(*part));
+        if target.few_tiles && width > 4 * n {
+            let block = if width > 8 * n { n.max(k) } else { whole.block };
+            let lean = Self { block, summed: part_within(8 * n)?, holds_queries: false, ..whole };
+            return [4, 2].map(|subgroups| Self { subgroups, ..lean }).into_iter().find(|lean| suits && fits(lean));
+        }
         // The sums of a very wide head fit in no registers, so several workgroups compute its scores.
         if width.max(value_width) > MOST_SUMMED {
-            let mut parts = (1..=MOST_SUMMED / 2 / n).rev().map(|tiles| tiles * n);
-            let summed = parts.find(|part| value_width.is_multiple_of(*part))?;
+            let summed = part_within(MOST_SUMMED / 2)?;
             return Some(Self { block: n.max(k), summed, ..whole }).filter(|wide| suits && fits(wide));
         }
         let usual = Some(whole).filter(|usual| suits && fits(usual))?;
@@ -162,9 +171,14 @@ impl AttentionTiles {
         self.subgroups * self.sides[0]
     }
 
+    /// Whether there are registers for the next keys while the values are used.
+    pub(crate) fn prefetches_keys(self) -> bool {
+        self.holds_queries || self.width <= MOST_SUMMED
+    }
+
     /// The tokens whose queries are staged at once.
     pub(crate) fn staged_tokens(self) -> u32 {
-        if self.width > MOST_SUMMED { self.sides[0] } else { self.tokens() }
+        if self.width > MOST_SUMMED && self.holds_queries { self.sides[0] } else { self.tokens() }
     }
 
     /// Vectors from one staged line of so many features to the next; the odd one spreads them over the banks.
@@ -177,9 +191,17 @@ impl AttentionTiles {
         self.block * Self::stride(self.width)
     }
 
+    fn entries_len(self) -> u32 {
+        self.values_start() + self.block * Self::stride(self.summed)
+    }
+
+    /// The vector at which the staged queries start. Unless they stay, keys and values take their place.
+    pub(crate) fn queries_start(self) -> u32 {
+        if self.holds_queries { 0 } else { self.entries_len() }
+    }
+
     pub(crate) fn staged_len(self) -> u32 {
-        let entries = self.values_start() + self.block * Self::stride(self.summed);
-        entries.max(self.staged_tokens() * Self::stride(self.width))
+        self.entries_len().max(self.queries_start() + self.staged_tokens() * Self::stride(self.width))
     }
 
     /// Vectors from one token's scores to the next one's.

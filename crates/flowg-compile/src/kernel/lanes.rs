@@ -99,6 +99,24 @@ impl Builder {
         self.across(lanes, [value], |[a], [b]| [a + b])[0]
     }
 
+    /// The sum of each of `values` over each aligned run of `lanes` threads, a power of two up to 32.
+    ///
+    /// Every thread of the workgroup must get here; loops may call it.
+    pub(crate) fn sums_across<'k>(&'k self, lanes: u32, values: &[Val<'k>]) -> Vec<Val<'k>> {
+        let shuffled: Vec<_> = values.iter().map(|&value| self.sum_across(lanes.min(self.subgroup), value)).collect();
+        if lanes <= self.subgroup {
+            return shuffled;
+        }
+        let (all, parts) = (self.thread_count() / self.subgroup, lanes / self.subgroup);
+        let (part, lane) = self.threads(self.thread_count()).div_rem(self.subgroup);
+        let array = self.shared(values[0].ty(), all * values.len() as u32);
+        self.barrier(Scope::Workgroup);
+        self.when(lane.lt(1), || shuffled.iter().zip(0u32..).for_each(|(&sum, i)| array.set(part + i * all, sum)));
+        self.barrier(Scope::Workgroup);
+        let total = |i: u32| Val::sum((0..parts).map(|other| array.get(part / parts * parts + (i * all + other))));
+        (0..values.len() as u32).map(total).collect()
+    }
+
     pub(crate) fn max_across<'k>(&'k self, lanes: u32, value: Val<'k>) -> Val<'k> {
         self.across(lanes, [value], |[a], [b]| [a.max(b)])[0]
     }

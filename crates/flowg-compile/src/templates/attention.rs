@@ -7,11 +7,11 @@
 use flowg_ir::Dim;
 
 use super::problem::Problem;
-use super::{Fused, Launch, few, is_batch, known, run_length, threads};
+use super::{Fused, Launch, few, is_batch, known, run_length, sharing_lanes, threads};
 use crate::Region;
 use crate::kernel::{Access, Builder, Index, Scope, Ty, Val, Var, View};
 
-/// The most subgroups in a workgroup. Their merge is written out, and drivers take minutes to compile hundreds of parts.
+/// The most teams in a workgroup. Their merge is written out, and drivers take minutes to compile hundreds of parts.
 const MAX_PARTS: u32 = 32;
 
 /// No larger than any finite score, yet finite, so that differences of maxima are never NaN.
@@ -88,7 +88,9 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let (tokens, width, sharing) = (&p.tokens, p.value_width, p.sharing);
 
     let run = run_length(&width.into(), 8).min(run_length(&p.width.into(), 8));
-    let lanes = (width.max(p.width) / run).next_power_of_two().min(target.subgroup);
+    let lanes = (width.max(p.width) / run).next_power_of_two().min(sharing_lanes(target, width.max(p.width)));
+    // The threads that leave one partial softmax together.
+    let team = lanes.max(target.subgroup);
     let own_of = |width: u32| (width / run).div_ceil(lanes) * run;
     let own = own_of(width.max(p.width));
     // Heads that share keys share their loads, unless that leaves too few workgroups or registers.
@@ -103,12 +105,13 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     let most_heads = if decodes { target.tuned("attention.heads", usual_heads) } else { usual_heads };
     let heads = (1..=most_heads.max(1)).rev().find(|heads| sharing.is_multiple_of(*heads)).unwrap_or(1);
     let record = width + 2;
-    let mut threads = threads(target, "attention.threads", usual_threads).min(MAX_PARTS * target.subgroup);
-    while threads > target.subgroup && 4 * (threads / target.subgroup * heads * record + 1) > target.shared_bytes {
+    let batch = (target.tuned("attention.batch", 32) / own).max(1);
+    let exchanged = if team > target.subgroup { team / target.subgroup * batch } else { 0 };
+    let mut threads = threads(target, "attention.threads", usual_threads).min(MAX_PARTS * team);
+    while threads > team && 4 * (threads / team * heads * (record + exchanged) + 1) > target.shared_bytes {
         threads /= 2;
     }
-    let (parts, slots, batch) =
-        (threads / target.subgroup, threads / lanes, (target.tuned("attention.batch", 32) / own).max(1));
+    let (parts, slots) = (threads / team, threads / lanes);
     let wanted_groups = target.compute_units * target.tuned("attention.resident", resident) / threads;
     // The counters outlive a run, so their number must be fixed.
     let splits = match p.heads.as_const() {
@@ -150,18 +153,22 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
                 (slot, key, features.iter().map(|feature| p.value(at(feature))).collect())
             };
             let rows: Vec<_> = slots.iter().map(load).collect();
-            for ((q, running), head) in queries.iter().zip(&running).zip(0u32..) {
-                let one_key = |(slot, key, value): &(Index<'k>, Vec<Val<'k>>, Vec<Val<'k>>)| {
-                    let product = q.iter().zip(key).fold(k.f32(0.0), |sum, (q, &key)| q.mul_add(key, sum));
-                    let largest = p.score([token, first_head + head, slot.clamp(len)], k.sum_across(lanes, product));
-                    Partial { largest, sums: [&[k.f32(1.0)], &value[..]].concat() }
+            let product = |q: &[Val<'k>], key: &Vec<Val<'k>>| {
+                q.iter().zip(key).fold(k.f32(0.0), |sum, (q, &key)| q.mul_add(key, sum))
+            };
+            let products: Vec<_> = queries.iter().flat_map(|q| rows.iter().map(|row| product(q, &row.1))).collect();
+            let products = k.sums_across(lanes, &products);
+            for ((products, running), head) in products.chunks(rows.len()).zip(&running).zip(0u32..) {
+                let one_key = |((slot, _, value), &product): (&(Index<'k>, _, Vec<Val<'k>>), _)| Partial {
+                    largest: p.score([token, first_head + head, slot.clamp(len)], product),
+                    sums: [&[k.f32(1.0)], &value[..]].concat(),
                 };
-                let parts: Vec<_> = [running.get()].into_iter().chain(rows.iter().map(one_key)).collect();
+                let parts: Vec<_> = [running.get()].into_iter().chain(rows.iter().zip(products).map(one_key)).collect();
                 running.set(Partial::merge(p, &parts, &slots.iter().map(|slot| slot.lt(len)).collect::<Vec<_>>()));
             }
         });
 
-        let (part, within) = thread.div_rem(target.subgroup);
+        let (part, within) = thread.div_rem(team);
         for (running, head) in running.iter().zip(0u32..) {
             let (merged, start) = (running.get().merge_lanes(p, lanes), (part * heads + head) * record);
             k.when(within.lt(lanes), || {

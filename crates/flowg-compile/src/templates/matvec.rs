@@ -9,15 +9,13 @@
 
 use flowg_ir::{Dim, ExpertMatMul, Op, Precision, RmsNorm, Value};
 
+use super::blocks::{self, BLOCK};
 use super::packed::{LEVEL_PAIRS, Packed, Unit};
 use super::reduce::inverse_rms;
 use super::{Fused, Launch, routing, run_length, threads};
 use crate::fuse::Branch;
-use crate::kernel::{Binary, Index, Scope, Shared, Ty, Val, Var};
-use crate::weights::{QUAD_ORDER, TILE, UNIT};
-
-/// Elements of the vector that share a scale when staged as bytes.
-const BLOCK: u32 = 16;
+use crate::kernel::{Index, Scope, Shared, Ty, Val, Var};
+use crate::weights::{TILE, UNIT};
 
 /// The staged part of the vector.
 #[derive(Clone, Copy)]
@@ -32,23 +30,14 @@ enum Staged<'k> {
 
 impl<'k> Staged<'k> {
     fn put(self, block: Index<'k>, x: &[Val<'k>]) {
-        let k = x[0].k;
         match self {
-            Self::Floats(floats) => x.chunks(4).zip(0u32..).for_each(|(x, i)| floats.set(block * 4 + i, k.vector(x))),
+            Self::Floats(floats) => {
+                x.chunks(4).zip(0u32..).for_each(|(x, i)| floats.set(block * 4 + i, x[0].k.vector(x)))
+            }
             Self::Bytes { codes, scales } => {
-                // As integers, the magnitudes of infinity and NaN are the largest, so they reach the result.
-                let magnitudes: Vec<_> = x.iter().map(|x| x.bits(Ty::U32) & 0x7FFF_FFFF).collect();
-                let scale = Val::tree(&magnitudes, Val::max).max(0x0800_0000).bits(Ty::F32) * (1.0 / 127.0);
-                let inverse = k.f32(1.0) / scale;
-                // Adding 1.5 × 2²³ rounds to an integer and leaves it in the low bits.
-                let byte = |x: Val<'k>| x.mul_add(inverse, 12_582_912.0).bits(Ty::U32) & 0xFF;
-                let word = |x: &[Val<'k>]| {
-                    (0..4).fold(k.u32(0), |word, i| word | byte(x[QUAD_ORDER[i as usize] as usize]) << (8 * i))
-                };
-                let words: Vec<_> = x.chunks(4).map(word).collect();
-                let sum = Val::sum(words.iter().map(|word| word.binary(Binary::DotBytes, 0x0101_0101)));
-                codes.set(block, k.vector(&words));
-                scales.set(block, k.vector(&[scale, scale * sum.convert(Ty::F32)]));
+                let [quads, scale_and_sum] = blocks::bytes(x);
+                codes.set(block, quads);
+                scales.set(block, scale_and_sum);
             }
         }
     }
@@ -70,8 +59,7 @@ impl<'k> Staged<'k> {
                     let (x_scale, x_sum) = (pair.lane(0), pair.lane(1));
                     for (weights, sum) in weights.iter().zip(sums) {
                         let (quads, affine) = weights.bytes(half);
-                        let dots = quads.into_iter().zip(x.lanes()).map(|(w, x)| w.binary(Binary::DotBytes, x));
-                        let dot = dots.reduce(|a, b| a + b).expect("four quads").convert(Ty::F32) * x_scale;
+                        let dot = blocks::dot(quads, x) * x_scale;
                         let dot = if affine.zero == 0.0 { dot } else { x_sum.mul_add(-affine.zero, dot) };
                         let scaled = dot.mul_add(affine.scale, sum.get());
                         sum.set(affine.offset.map_or(scaled, |offset| x_sum.mul_add(offset, scaled)));
@@ -231,10 +219,8 @@ impl<'k> Matvec<'_, 'k> {
 
         let run = run_length(&f.columns(branch).into(), 2);
         k.when(thread.lt(self.rows / run), || {
-            let scale = self.norm.map(|(_, epsilon)| {
-                let parts = (0..self.threads / f.target.subgroup).map(|part| self.partials.get(squares_at + part));
-                inverse_rms(Val::sum(parts), k.index(self.depth), epsilon)
-            });
+            let scale =
+                self.norm.map(|(_, epsilon)| inverse_rms(self.squares(squares_at), k.index(self.depth), epsilon));
             let total = |matmul: u32, i: u32| {
                 let first = thread * run + i + matmul * self.threads;
                 let sum = Val::sum((0..parts).map(|part| self.partials.get(first + part * self.rows)));
@@ -243,6 +229,20 @@ impl<'k> Matvec<'_, 'k> {
             let results: Vec<_> = (0..sums.len() as u32).map(|p| (0..run).map(|i| total(p, i)).collect()).collect();
             f.finish(branch, &self.outer, group * self.rows + thread * run, &results);
         });
+    }
+
+    /// The sum of the subgroups' partial sums that start at `first`. Many at once would spill.
+    fn squares(&self, first: u32) -> Val<'k> {
+        const RUN: u32 = 32;
+        let (k, parts) = (self.f.k, self.threads / self.f.target.subgroup);
+        let run =
+            |start: Index<'k>| Val::sum((0..parts.min(RUN)).map(|part| self.partials.get(start + (first + part))));
+        if parts <= RUN {
+            return run(k.index(0));
+        }
+        let total = k.var(k.f32(0.0));
+        k.repeat(parts / RUN, |i| total.update(|total| total + run(i * RUN)));
+        total.get()
     }
 
     /// Stages the vector's `source`-th block as the `block`-th.

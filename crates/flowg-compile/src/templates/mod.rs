@@ -2,6 +2,7 @@
 
 mod affine;
 mod attention;
+mod blocks;
 mod compact;
 mod double;
 mod each;
@@ -113,4 +114,12 @@ fn threads(target: &Target, name: &str, default: u32) -> u32 {
 /// The workgroup size of a kernel whose threads never wait for one another.
 fn independent_threads(target: &Target) -> u32 {
     if target.workgroup_barriers { threads(target, "map.threads", 128) } else { 128 }
+}
+
+/// The most threads that may share a line of `len` elements: a subgroup, or as many more as keep each one's share in
+/// registers.
+fn sharing_lanes(target: &Target, len: u32) -> u32 {
+    const SHARE: u32 = 16;
+    let needed = if target.workgroup_barriers { len.div_ceil(SHARE).next_power_of_two().min(32) } else { 1 };
+    needed.max(target.subgroup)
 }

@@ -3,7 +3,7 @@
 
 use flowg_ir::Dim;
 
-use super::{Fused, Launch, known, run_length, threads};
+use super::{Fused, Launch, known, run_length, sharing_lanes, threads};
 use crate::kernel::{Index, Ty, Val};
 
 /// Elements of a line that a lane holds, if there are enough lanes.
@@ -19,7 +19,8 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
     };
     let (lines, sharing, run) = (known(&(heads * width)), known(heads) / known(groups), run_length(depth, 4));
     let runs = known(depth) / run;
-    let lanes = run_length(&Dim::from(runs), f.target.subgroup).min(known(depth).div_ceil(OWN).next_power_of_two());
+    let most_lanes = sharing_lanes(f.target, known(depth)).min(known(depth).div_ceil(OWN).next_power_of_two());
+    let lanes = run_length(&Dim::from(runs), most_lanes);
     let threads = threads(f.target, "map.threads", 128);
     let (launch, group) = Launch::line(k, lines.div_ceil(threads / lanes).into());
     let (number, lane) = (group * threads + k.threads(threads)).div_rem(lanes);
@@ -72,14 +73,14 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         k.when(decay.eq(0.0), || held.iter().flatten().for_each(|element| element.set(k.f32(0.0))));
         let x = rate.map_or(x, |_| {
             let recalled = held.iter().flatten().zip(pairs).map(|(element, &[b, _])| element.get() * b);
-            given_rate * (x - decay * k.sum_across(lanes, Val::sum(recalled)))
+            given_rate * (x - decay * k.sums_across(lanes, &[Val::sum(recalled)])[0])
         });
         let terms = held.iter().flatten().zip(pairs).map(|(element, &[b, c])| {
             let new = element.get().mul_add(decay, x * b);
             element.set(new);
             new * c
         });
-        let y = is_real(sequence).select(k.sum_across(lanes, Val::sum(terms)), 0.0);
+        let y = is_real(sequence).select(k.sums_across(lanes, &[Val::sum(terms)])[0], 0.0);
         k.when(exists & lane.lt(1), || f.finish(branch, &[token, head], feature, &[vec![y]]));
         ahead.iter().zip(next).for_each(|(operand, next)| operand.set(next));
     });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use flowg_compile::HalfConversion;
 use flowg_compile::kernel::{Access, Elem, Role, Ty};
 use foldhash::HashMap;
 use rspirv::binary::Assemble;
@@ -179,7 +180,12 @@ impl Declarations {
         variable
     }
 
-    pub(super) fn finish(mut self, main: Word, threads: u32) -> Vec<u32> {
+    pub(super) fn finish(mut self, main: Word, threads: u32, halves: HalfConversion) -> Vec<u32> {
+        let has_halves = self.capabilities.contains(&Capability::Float16);
+        let rounds = has_halves && matches!(halves, HalfConversion::Rounding | HalfConversion::Preserving);
+        let preserves = has_halves && halves == HalfConversion::Preserving;
+        self.capabilities.extend(rounds.then_some(Capability::RoundingModeRTE));
+        self.capabilities.extend(preserves.then_some(Capability::DenormPreserve));
         let mut model = MemoryModel::GLSL450;
         for &capability in &self.capabilities {
             self.b.capability(capability);
@@ -197,6 +203,13 @@ impl Declarations {
         self.b.execution_mode(main, ExecutionMode::SignedZeroInfNanPreserve, [32]);
         if self.capabilities.contains(&Capability::Float64) {
             self.b.execution_mode(main, ExecutionMode::SignedZeroInfNanPreserve, [64]);
+        }
+        if rounds {
+            self.b.execution_mode(main, ExecutionMode::RoundingModeRTE, [16]);
+            self.b.execution_mode(main, ExecutionMode::SignedZeroInfNanPreserve, [16]);
+        }
+        if preserves {
+            self.b.execution_mode(main, ExecutionMode::DenormPreserve, [16]);
         }
         self.b.module().assemble()
     }

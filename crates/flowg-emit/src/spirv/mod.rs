@@ -10,9 +10,9 @@ use flowg_ir::{Bytes, Module};
 
 use crate::Error;
 
-/// The SPIR-V module of `kernel`, with the entry point `main`.
-pub fn words(kernel: &Kernel) -> Vec<u32> {
-    kernel.foreign.as_ref().map_or_else(|| code::print(kernel), |foreign| foreign.spirv.clone())
+/// The SPIR-V module of a kernel that was written for `target`, with the entry point `main`.
+pub fn words(kernel: &Kernel, target: &Target) -> Vec<u32> {
+    kernel.foreign.as_ref().map_or_else(|| code::print(kernel, target), |foreign| foreign.spirv.clone())
 }
 
 /// Compiles every function of `module`.
@@ -20,8 +20,10 @@ pub fn compile(module: &Module, target: &Target) -> Result<Executable, Error> {
     // A target that was made for another back end keeps only what Vulkan can have.
     let mut target = target.clone();
     (target.group_matmul, target.dependent_launch, target.byte_permute) = (false, false, false);
-    let print =
-        |kernel: &Kernel, _: &_| Bytes::from(Vec::from_iter(words(kernel).into_iter().flat_map(u32::to_le_bytes)));
+    let printed_for = target.clone();
+    let print = move |kernel: &Kernel, _: &_| {
+        Bytes::from(Vec::from_iter(words(kernel, &printed_for).into_iter().flat_map(u32::to_le_bytes)))
+    };
     Ok(flowg_compile::compile(module, &target)?
         .into_executable(Language::Spirv, &target, print)
         .with_metadata(module.metadata().clone()))

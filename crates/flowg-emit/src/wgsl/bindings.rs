@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use flowg_compile::{Buffer, KernelInfo, Plan, Program, Region, Step};
+use flowg_compile::{Buffer, HalfConversion, KernelInfo, Plan, Program, Region, Step};
 use flowg_ir::Dim;
 
 use super::code::{self, Source, Usage};
@@ -36,6 +36,7 @@ enum Variant {
 
 struct Fitting<'a> {
     program: &'a Program,
+    halves: HalfConversion,
     usages: Vec<Usage>,
     fitted: Fitted,
     variants: HashMap<Variant, usize>,
@@ -43,7 +44,7 @@ struct Fitting<'a> {
     packs: HashMap<Dim, usize>,
 }
 
-pub(super) fn fit(program: &Program) -> Result<Fitted, Error> {
+pub(super) fn fit(program: &Program, halves: HalfConversion) -> Result<Fitted, Error> {
     let (mut plan, mut parts) = (program.plan().clone(), BTreeMap::new());
     plan.kernels.clear();
     for (buffer, whole) in program.plan().buffers.iter().enumerate() {
@@ -57,7 +58,7 @@ pub(super) fn fit(program: &Program) -> Result<Fitted, Error> {
         parts.insert(buffer, own);
     }
     let (usages, fitted) = (program.kernels().iter().map(Usage::of).collect(), Fitted { plan, sources: vec![], parts });
-    let mut fitting = Fitting { program, usages, fitted, variants: HashMap::new(), packs: HashMap::new() };
+    let mut fitting = Fitting { program, halves, usages, fitted, variants: HashMap::new(), packs: HashMap::new() };
     for (number, entry) in program.plan().entries.iter().enumerate() {
         let (mut steps, mut starts) = (Vec::new(), vec![0]);
         for step in &entry.steps {
@@ -187,7 +188,13 @@ impl Fitting<'_> {
                     "custom"
                 }
                 Variant::Kernel(kernel, from) => {
-                    sources.push(code::print(&self.program.kernels()[*kernel], &self.usages[*kernel], from, &info));
+                    sources.push(code::print(
+                        &self.program.kernels()[*kernel],
+                        &self.usages[*kernel],
+                        from,
+                        &info,
+                        self.halves,
+                    ));
                     info.name.rsplit_once('_').map_or("kernel", |(template, _)| template)
                 }
                 Variant::Pack(count) => {

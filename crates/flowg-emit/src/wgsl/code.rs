@@ -2,14 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use flowg_compile::KernelInfo;
 use flowg_compile::kernel::{Access, Atomic, Binary, Builtin, Elem, Expr, Id, Kernel, Memory, Scope, Stmt, Ty, Unary};
+use flowg_compile::{HalfConversion, KernelInfo};
 
 use super::bindings::PART_BYTES;
 
 pub(super) const PACKING_THREADS: u32 = 64;
 
-const NOT_FOR_THIS_TARGET: &str = "the target has no subgroups, matrix tiles, integer dot products or 64-bit types";
+const NOT_FOR_THIS_TARGET: &str = "the target has no matrix tiles or 64-bit types";
+
+/// What a browser asks of a kernel with shuffles. Their threads are in step within a subgroup, which it cannot prove.
+pub(super) const SUBGROUPS: &str = "enable subgroups;\ndiagnostic(off, subgroup_uniformity);\n";
+pub(super) const HALVES: &str = "enable f16;\n";
+pub(super) const DOT_PRODUCTS: &str = "requires packed_4x8_integer_dot_product;\n";
 
 /// What stands in for operations that WGSL leaves undefined or inexact. Blank lines separate them, and none calls another.
 const FUNCTIONS: &str = include_str!("functions.wgsl");
@@ -82,7 +87,8 @@ fn spelled(ty: Ty) -> String {
         Elem::U32 => "u32",
         Elem::I32 => "i32",
         Elem::F32 => "f32",
-        Elem::F16 | Elem::F64 | Elem::Long => unreachable!("{NOT_FOR_THIS_TARGET}"),
+        Elem::F16 => "f16",
+        Elem::F64 | Elem::Long => unreachable!("{NOT_FOR_THIS_TARGET}"),
     };
     if ty.lanes() == 1 { elem.into() } else { format!("vec{}<{elem}>", ty.lanes()) }
 }
@@ -136,6 +142,7 @@ struct Printer<'a> {
     sources: &'a [Source],
     /// The binding of the packed operands.
     pack: usize,
+    halves: HalfConversion,
     /// How the [`FUNCTIONS`] that it calls start, and the functions that are written for this kernel.
     called: BTreeSet<String>,
     functions: BTreeSet<String>,
@@ -143,8 +150,27 @@ struct Printer<'a> {
     depth: usize,
 }
 
-pub(super) fn print(kernel: &Kernel, usage: &Usage, sources: &[Source], info: &KernelInfo) -> String {
-    let (mut text, pack) = (String::new(), info.buffers.saturating_sub(1));
+/// The lines that ask for the optional features that a kernel uses.
+fn directives(kernel: &Kernel) -> String {
+    let defines = |is_such: &dyn Fn(Ty, &Expr) -> bool| {
+        kernel.any(|stmt| matches!(stmt, Stmt::Let(id, expr) if is_such(kernel.types[id.0 as usize], expr)))
+    };
+    let directives = [
+        (SUBGROUPS, defines(&|_, expr| matches!(expr, Expr::ShuffleXor(..)))),
+        (HALVES, defines(&|ty, _| ty.elem() == Elem::F16)),
+        (DOT_PRODUCTS, defines(&|_, expr| matches!(expr, Expr::Binary(Binary::DotBytes, ..)))),
+    ];
+    directives.into_iter().filter_map(|(lines, is_used)| is_used.then_some(lines)).collect()
+}
+
+pub(super) fn print(
+    kernel: &Kernel,
+    usage: &Usage,
+    sources: &[Source],
+    info: &KernelInfo,
+    halves: HalfConversion,
+) -> String {
+    let (mut text, pack) = (directives(kernel), info.buffers.saturating_sub(1));
     for (buffer, source) in sources.iter().enumerate() {
         let &Source::Bound { first, parts } = source else { continue };
         let element = if usage.atomic[buffer] { "atomic<u32>".into() } else { spelled(words(usage.words[buffer])) };
@@ -167,7 +193,7 @@ pub(super) fn print(kernel: &Kernel, usage: &Usage, sources: &[Source], info: &K
     }
 
     let (called, functions, body) = Default::default();
-    let mut p = Printer { kernel, usage, sources, pack, called, functions, body, depth: 1 };
+    let mut p = Printer { kernel, usage, sources, pack, halves, called, functions, body, depth: 1 };
     kernel.variables.iter().enumerate().for_each(|(number, &ty)| p.line(&format!("var x{number}: {};", spelled(ty))));
     kernel.body.iter().for_each(|stmt| p.statement(stmt));
     let called =
@@ -293,6 +319,7 @@ impl Printer<'_> {
             Elem::Bool => (bits != 0).to_string(),
             Elem::U32 => format!("{bits}u"),
             Elem::I32 => format!("i32({})", bits as i32),
+            Elem::F16 => format!("{:e}h", half::f16::from_bits(bits as u16).to_f64()),
             _ if bits == 0 || f32::from_bits(bits).is_normal() => format!("{:e}f", f64::from(f32::from_bits(bits))),
             _ => self.call("from_bits", &format!("{bits:#x}u")),
         };
@@ -321,7 +348,8 @@ impl Printer<'_> {
             Expr::Load(Memory::Table(table), index) => format!("bitcast<f32>(table{table}[{}])", v(index)),
             Expr::Atomic(op, buffer, index, value) => self.atomic(op, &self.binding(buffer), index, value),
             Expr::SharedAtomic(op, array, index, value) => self.atomic(op, &format!("shared{array}"), index, value),
-            Expr::ShuffleXor(..) | Expr::LoadTile(_) => unreachable!("{NOT_FOR_THIS_TARGET}"),
+            Expr::ShuffleXor(a, mask) => format!("subgroupShuffleXor({}, {mask}u)", v(a)),
+            Expr::LoadTile(_) => unreachable!("{NOT_FOR_THIS_TARGET}"),
         }
     }
 
@@ -349,11 +377,13 @@ impl Printer<'_> {
             Unary::Log => return self.call("log_of", &a),
             Unary::Convert => &spelled(ty),
             Unary::Bitcast => return reinterpreted(&a, from, ty),
+            Unary::PackHalves if self.halves == HalfConversion::Packing => "pack2x16float",
+            Unary::UnpackHalves if self.halves == HalfConversion::Packing => "unpack2x16float",
             Unary::PackHalves => {
                 let [low, high] = ["x", "y"].map(|lane| self.call("half_bits", &format!("{a}.{lane}")));
                 return format!("{low} | ({high} << 16u)");
             }
-            Unary::UnpackHalves => "unpack2x16float",
+            Unary::UnpackHalves => return self.call("floats_of", &a),
             Unary::CountOnes => "countOneBits",
             Unary::Rsqrt => "inverseSqrt",
             Unary::RoundEven => "round",
@@ -375,6 +405,7 @@ fn reinterpreted(value: &str, from: Ty, to: Ty) -> String {
 fn binary(op: Binary, ty: Ty, a: &str, b: &str) -> String {
     let symbol = match op {
         Binary::Pow => return format!("pow({a}, {b})"),
+        Binary::DotBytes => return format!("dot4I8Packed({a}, {b})"),
         Binary::Min => return format!("min({a}, {b})"),
         Binary::Max => return format!("max({a}, {b})"),
         Binary::Shl => return format!("{a} << {}", reinterpreted(b, ty, words(ty.lanes()))),
@@ -394,7 +425,7 @@ fn binary(op: Binary, ty: Ty, a: &str, b: &str) -> String {
         Binary::Ne => "!=",
         Binary::Lt => "<",
         Binary::Le => "<=",
-        Binary::DotBytes | Binary::PickBytes => unreachable!("{NOT_FOR_THIS_TARGET}"),
+        Binary::PickBytes => unreachable!("{NOT_FOR_THIS_TARGET}"),
     };
     format!("{a} {symbol} {b}")
 }

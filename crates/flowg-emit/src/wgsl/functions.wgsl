@@ -10,6 +10,14 @@ fn half_bits(x: f32) -> u32 {
   return bits | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 
+// unpack2x16float may flush subnormal halves, as the scales of many quantized weights are.
+fn floats_of(word: u32) -> vec2<f32> {
+  let halves = vec2(word, word >> 16u);
+  let size = vec2<f32>(halves & vec2(0x3ffu)) * 0x1p-24f;
+  let subnormal = bitcast<vec2<f32>>(bitcast<vec2<u32>>(size) | ((halves & vec2(0x8000u)) << vec2(16u)));
+  return select(unpack2x16float(word), subnormal, (halves & vec2(0x7c00u)) == vec2(0u));
+}
+
 // Comparisons may assume that there is no NaN.
 fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
 

@@ -138,7 +138,7 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
         k.repeat((len - start.val()).index().div_ceil(shape.block), |step| {
             let value = |line, feature| p.value(at(step, line, first_feature + feature));
             let values = k.prefetch(exists(step), || t.fetch(value_lines, value));
-            let (first, products) = (start + step * shape.block, t.products(&queries));
+            let (first, products) = (start + step * shape.block, t.products(strip_top, &queries));
             t.note_overflow(&products);
             let weights = rows.as_ref().map(|(rows, seen)| t.weigh_in_registers(rows, seen, first, &products));
             if weights.is_none() {
@@ -151,9 +151,9 @@ pub(super) fn write<'k>(f: &Fused<'k>) -> Launch {
                 }
             });
             k.barrier(Scope::Workgroup);
-            let keys = k.prefetch(exists(step + 1), || keys(step + 1));
+            let early = shape.prefetches_keys().then(|| k.prefetch(exists(step + 1), || keys(step + 1)));
             t.accumulate(&weights.unwrap_or_else(|| t.load_weights()));
-            k.when(exists(step + 1), || t.stage(key_lines, &keys));
+            k.when(exists(step + 1), || t.stage(key_lines, &early.unwrap_or_else(|| keys(step + 1))));
             k.barrier(Scope::Workgroup);
         });
     });
@@ -206,15 +206,31 @@ impl<'f, 'k> TileAttention<'f, 'k> {
         [Lines { start: 0, count, width }, Lines { start: self.shape.values_start(), count, width: summed }]
     }
 
-    /// The tiles of the queries of the strip that starts at the workgroup's token `strip_top`.
+    /// The `i`-th tile of the staged queries, from a token on.
+    fn staged_query(&self, top: Index<'k>, i: u32) -> Val<'k> {
+        let ([m, _, side], stride) = (self.shape.sides, AttentionTiles::stride(self.shape.width));
+        self.staged.rows(
+            Ty::Matrix(Role::A, m, side),
+            top * stride + (self.shape.queries_start() + i * side / 8),
+            stride,
+        )
+    }
+
+    /// Stages the queries, and gives the tiles of the strip that starts at the workgroup's token `strip_top` if they are held.
     fn queries(&self, strip_top: Index<'k>, query: impl Fn(Index<'k>, Index<'k>) -> Val<'k>) -> Vec<Val<'k>> {
         let (k, [m, _, side], width) = (self.f.k, self.shape.sides, self.shape.width);
-        let (lines, stride) =
-            (Lines { start: 0, count: self.shape.staged_tokens(), width }, AttentionTiles::stride(width));
+        let lines = Lines { start: self.shape.queries_start(), count: self.shape.staged_tokens(), width };
         let ty = Ty::Matrix(Role::A, m, side);
-        let tiles =
-            |top: Index<'k>| (0..width / side).map(move |i| self.staged.rows(ty, top * stride + i * side / 8, stride));
-        if lines.count == self.shape.tokens() {
+        let tiles = |top: Index<'k>| (0..width / side).map(move |i| self.staged_query(top, i));
+        if !self.shape.holds_queries {
+            k.share(lines.count * width / 8, |task| {
+                let (line, piece) = task.div_rem(width / 8);
+                let eight = self.f.rounding(|| Vec::from_iter((0..8).map(|i| query(line, piece * 8 + i))));
+                self.staged.set(line * AttentionTiles::stride(width) + piece + lines.start, Val::halves(&eight));
+            });
+            k.barrier(Scope::Workgroup);
+            return vec![];
+        } else if lines.count == self.shape.tokens() {
             self.stage(lines, &self.fetch(lines, query));
             k.barrier(Scope::Workgroup);
             return tiles(strip_top).collect();
@@ -282,16 +298,22 @@ impl<'f, 'k> TileAttention<'f, 'k> {
     }
 
     /// The tiles of the strip's products with the staged keys.
-    fn products(&self, queries: &[Val<'k>]) -> Vec<Val<'k>> {
+    fn products(&self, strip_top: Index<'k>, queries: &[Val<'k>]) -> Vec<Val<'k>> {
         let (k, shape, [m, n, side]) = (self.f.k, self.shape, self.shape.sides);
         let stride = AttentionTiles::stride(shape.width);
-        let tile = |first: u32| {
-            queries.iter().zip(0u32..).fold(k.constant(Ty::Matrix(Role::Sum, m, n), 0), |sum, (q, i)| {
-                let start = k.index(first * stride + i * side / 8);
-                q.mul_add(self.staged.columns(Ty::Matrix(Role::B, side, n), start, stride), sum)
-            })
+        let zero = k.constant(Ty::Matrix(Role::Sum, m, n), 0);
+        let keys = |first: u32, i: u32| {
+            self.staged.columns(Ty::Matrix(Role::B, side, n), k.index(first * stride + i * side / 8), stride)
         };
-        (0..shape.block).step_by(n as usize).map(tile).collect()
+        let firsts = (0..shape.block).step_by(n as usize);
+        if shape.holds_queries {
+            let tile = |first| queries.iter().zip(0..).fold(zero, |sum, (q, i)| q.mul_add(keys(first, i), sum));
+            return firsts.map(tile).collect();
+        }
+        (0..shape.width / side).fold(vec![zero; firsts.len()], |sums, i| {
+            let query = self.staged_query(strip_top, i);
+            sums.into_iter().zip(firsts.clone()).map(|(sum, first)| query.mul_add(keys(first, i), sum)).collect()
+        })
     }
 
     /// Where lanes can reach into tiles, one sum shows whether any of the products is not finite.

@@ -130,9 +130,12 @@ impl Shape {
         let activates = problem.is_costly && depth <= 32 * side && roomy && !alone;
         // More loads under way in the epilogue take the registers that a second workgroup would need.
         shape.batch = if alone || depth >= 64 * side { 8 } else { 4 };
-        shape.grid[0] = target.tuned("tile_matmul.down", if activates { 4 } else { 2 }).min(shape.height / m);
+        let is_crowded = target.few_tiles && roomy && shape.height * shape.columns > 16 * m * n * across;
+        shape.grid[0] =
+            target.tuned("tile_matmul.down", if activates || is_crowded { 4 } else { 2 }).min(shape.height / m);
         shape.grid[1] = target.tuned("tile_matmul.across", across).min(shape.columns / (problem.matmuls * n));
         let deepest = match workgroups <= 2 * target.compute_units {
+            true if target.few_tiles => 4 * side,
             true => 16 * side,
             false if depth < 64 * side && !activates => 2 * side,
             false => 4 * side,

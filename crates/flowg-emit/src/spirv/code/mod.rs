@@ -1,9 +1,11 @@
 //! The function of a SPIR-V module: one instruction or a few for each statement of the kernel.
 
-use flowg_compile::PUSH_CONSTANT_BYTES;
+mod halves;
+
 use flowg_compile::kernel::{
     Access, Atomic, Binary, Builtin, Elem, Expr, Id, Kernel, Memory, Role, Scope, Stmt, Tile, Ty, Unary,
 };
+use flowg_compile::{PUSH_CONSTANT_BYTES, Target};
 use rspirv::dr::{InsertPoint, Instruction, Operand};
 use rspirv::spirv::{
     self, BuiltIn, Capability, Decoration, FunctionControl, GlslStd450Op as Glsl, LoopControl, MemoryAccess,
@@ -17,6 +19,7 @@ const IN_ORDER: &str = "a function and its blocks are opened and closed in order
 
 struct Printer<'a> {
     kernel: &'a Kernel,
+    target: &'a Target,
     d: Declarations,
     glsl: Word,
     /// Matrix tiles need Vulkan's memory model, in which accesses to what threads share must say so.
@@ -29,7 +32,7 @@ struct Printer<'a> {
     arguments: Vec<Word>,
 }
 
-pub(super) fn print(kernel: &Kernel) -> Vec<u32> {
+pub(super) fn print(kernel: &Kernel, target: &Target) -> Vec<u32> {
     let mut d = Declarations::new();
     let glsl = d.b.ext_inst_import("GLSL.std.450");
     let mut shared = Vec::new();
@@ -49,11 +52,12 @@ pub(super) fn print(kernel: &Kernel) -> Vec<u32> {
     }
     let vulkan_model = kernel.variables.iter().any(|ty| matches!(ty, Ty::Matrix(..)));
     let values = vec![0; kernel.types.len()];
-    let mut printer = Printer { kernel, d, glsl, vulkan_model, values, variables, shared, tables, arguments: vec![] };
+    let mut printer =
+        Printer { kernel, target, d, glsl, vulkan_model, values, variables, shared, tables, arguments: vec![] };
     printer.load_arguments();
     printer.block(&kernel.body);
     printer.d.b.ret().and_then(|()| printer.d.b.end_function()).expect(IN_ORDER);
-    printer.d.finish(main, kernel.threads)
+    printer.d.finish(main, kernel.threads, target.half_conversion)
 }
 
 fn ids(words: &[Word]) -> Vec<Operand> {
@@ -250,9 +254,7 @@ impl Printer<'_> {
                 if let Ty::Matrix(..) = ty {
                     return self.op(Op::CooperativeMatrixMulAddKHR, ty, &words);
                 }
-                let result = self.glsl(Glsl::Fma, ty, &words);
-                self.d.b.decorate(result, Decoration::NoContraction, []);
-                result
+                self.mul_add(ty, words)
             }
             Expr::Select(condition, a, b) => self.op(Op::Select, ty, &[condition, a, b].map(|id| self.word(id))),
             Expr::Compose(ref parts) if matches!(ty, Ty::Matrix(..)) => self.compose_tile(ty, parts),
@@ -294,6 +296,12 @@ impl Printer<'_> {
                 }
             }
         }
+    }
+
+    fn mul_add(&mut self, ty: Ty, words: [Word; 3]) -> Word {
+        let result = self.glsl(Glsl::Fma, ty, &words);
+        self.d.b.decorate(result, Decoration::NoContraction, []);
+        result
     }
 
     fn compose_tile(&mut self, ty: Ty, parts: &[Id]) -> Word {
@@ -358,8 +366,8 @@ impl Printer<'_> {
             (Unary::Ceil, ..) => Err(Glsl::Ceil),
             (Unary::Trunc, ..) => Err(Glsl::Trunc),
             (Unary::RoundEven, ..) => Err(Glsl::RoundEven),
-            (Unary::PackHalves, ..) => Err(Glsl::PackHalf2x16),
-            (Unary::UnpackHalves, ..) => Err(Glsl::UnpackHalf2x16),
+            (Unary::PackHalves, ..) => return self.pack_halves(a),
+            (Unary::UnpackHalves, ..) => return self.unpack_halves(a),
         };
         match core {
             Ok(op) => self.op(op, ty, &[a]),
@@ -381,6 +389,10 @@ impl Printer<'_> {
             Binary::Xor | Binary::Ne if from == Elem::Bool => Op::LogicalNotEqual,
             Binary::Eq if from == Elem::Bool => Op::LogicalEqual,
             Binary::Add => by_type(from, Op::FAdd, Op::IAdd, Op::IAdd),
+            Binary::Sub if matches!(from, Elem::F16 | Elem::F32) && !self.target.free_no_contraction => {
+                let minus_one = self.d.constant(ty, if from == Elem::F16 { 0xBC00 } else { (-1f32).to_bits() });
+                return self.mul_add(ty, [words[1], minus_one, words[0]]);
+            }
             Binary::Sub => by_type(from, Op::FSub, Op::ISub, Op::ISub),
             Binary::Mul => by_type(from, Op::FMul, Op::IMul, Op::IMul),
             Binary::Div => by_type(from, Op::FDiv, Op::SDiv, Op::UDiv),
