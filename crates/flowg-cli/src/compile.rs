@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use flowg_compile::schedule::{pass_names, print_after};
 use flowg_emit::{Emitter, Output, Registry};
 use flowg_llm::LanguageModel;
-use flowg_runtime::Model;
+use flowg_runtime::{Model, Statistics};
 
 use crate::options::{Dimensions, Rounding, short_name};
 use crate::outputs::{protect, spare_inputs};
@@ -45,15 +45,21 @@ pub(crate) struct Arguments {
     print_after: Vec<String>,
 }
 
+fn registry() -> Registry {
+    let mut registry = Registry::new();
+    registry.register(Statistics("vulkan".into()));
+    registry
+}
+
 fn formats() -> String {
     if cfg!(not(feature = "compile")) {
         return "none, since this build lacks the feature `compile`".into();
     }
-    format!("{}, or X for a program flowg-emit-X on PATH", Registry::new().names().collect::<Vec<_>>().join(", "))
+    format!("{}, or X for a program flowg-emit-X on PATH", registry().names().collect::<Vec<_>>().join(", "))
 }
 
 fn format(name: &str) -> Result<Arc<dyn Emitter>, String> {
-    let found = if cfg!(feature = "compile") { Registry::new().find(name) } else { None };
+    let found = if cfg!(feature = "compile") { registry().find(name) } else { None };
     found.ok_or_else(|| format!("the formats are {}", formats()))
 }
 
@@ -70,9 +76,11 @@ pub(crate) fn compile(arguments: &Arguments) -> Result<()> {
     model.reading(|| write(arguments, model.clone()))
 }
 
-/// The emitter, with what the model's files say about its page if the format has one.
-fn with_page(arguments: &Arguments, model: &Model, module: &flowg_ir::Module) -> Result<Arc<dyn Emitter>> {
-    if !flowg_emit::Page::is_in(arguments.emit.name()) {
+/// The emitter, with the device that it asks or with what the model's files say about its page.
+fn configured(arguments: &Arguments, model: &Model, module: &flowg_ir::Module) -> Result<Arc<dyn Emitter>> {
+    if arguments.emit.name() == "statistics" && arguments.target != "portable" {
+        return Ok(Arc::new(Statistics(arguments.target.clone())));
+    } else if !flowg_emit::Page::is_in(arguments.emit.name()) {
         return Ok(arguments.emit.clone());
     }
     let (path, name) = (Path::new(model.name()), short_name(&arguments.model).to_string_lossy());
@@ -95,7 +103,7 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
         }
         module.retain_functions(|function| function.name() == name);
     }
-    let emitter = with_page(arguments, &model, &module)?;
+    let emitter = configured(arguments, &model, &module)?;
     let default = emitter.suffix().map(|suffix| {
         let mut name = short_name(&arguments.model).to_owned();
         name.push(suffix);
@@ -111,7 +119,7 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
     if emitter.compiles() && LanguageModel::recognizes(&model) {
         let language = LanguageModel::new(Model::from_module(model.name(), module.clone()))?;
         // Only these formats come back to flowg; the hosts of the others sample by themselves.
-        let comes_back = ["spirv", "ptx"].contains(&emitter.name());
+        let comes_back = ["spirv", "ptx", "statistics"].contains(&emitter.name());
         module = if comes_back { language.entries_with_sampling()? } else { language.entries()? }.unwrap_or(module);
         let tokenizer = language.tokenizer().map_err(|cause| cause.to_string());
         if let Err(reason) = tokenizer.and_then(|own| if comes_back { Ok(()) } else { own.check_page() }) {
@@ -123,7 +131,8 @@ fn write(arguments: &Arguments, mut model: Model) -> Result<()> {
         std::io::Write::write_all(&mut std::io::stderr(), listing.as_bytes())?;
     }
     let mut outputs = module.functions().iter().flat_map(|function| function.outputs());
-    let is_for_flowg = ["fg", "spirv", "ptx", "text", "dot", "schedule", "plan", "kernels"].contains(&emitter.name());
+    let is_for_flowg =
+        ["fg", "spirv", "ptx", "text", "dot", "schedule", "plan", "kernels", "statistics"].contains(&emitter.name());
     if !is_for_flowg && outputs.any(|(name, _)| name.starts_with("host.")) && module.metadata().get(EFFECTS).is_some() {
         note("outside flowg, what the program would print or write is in the outputs host.N");
     }

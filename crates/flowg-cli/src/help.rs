@@ -42,6 +42,7 @@ const EXAMPLES: &[&str] = &[
     "grant --key owner.key --to author.pub --allow-read data --expires 30d -o author.token",
     "list --json",
     "devices --json",
+    "devices --check",
     "completions bash > ~/.local/share/bash-completion/completions/flowg",
     "completions fish > ~/.config/fish/completions/flowg.fish",
 ];

@@ -107,11 +107,7 @@ enum Command {
         json: bool,
     },
     /// List the devices that can run models
-    Devices {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Devices(devices::Arguments),
     /// Print a script that makes a shell complete commands and flags
     Completions {
         /// The shell
@@ -131,6 +127,8 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Serve(_) => &[signals::SIGHUP, signals::SIGINT],
         _ => &[signals::SIGHUP, signals::SIGINT, signals::SIGTERM],
     })?;
+    #[cfg(windows)]
+    signals::clean_up_on_interrupt()?;
     match command {
         Command::Compile(_) if cfg!(not(feature = "compile")) => Err(needs_feature("compile")),
         Command::Repl(_) if cfg!(not(feature = "lux")) => Err(needs_feature("lux")),
@@ -152,7 +150,7 @@ fn execute(command: Command) -> anyhow::Result<()> {
         Command::Sign { model, key } => rights::sign(&model, &key),
         Command::Grant(arguments) => rights::grant(&arguments),
         Command::List { json } => list::list(json),
-        Command::Devices { json } => devices::devices(json),
+        Command::Devices(arguments) => devices::devices(&arguments),
         Command::Completions { shell } => help::completions(shell, Arguments::command()),
     }
 }

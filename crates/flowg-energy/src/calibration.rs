@@ -37,12 +37,9 @@ impl Calibration {
     /// Where the calibration of a device is kept, if the user has a place for data.
     pub fn path(device: impl Into<Hardware>) -> Option<PathBuf> {
         let device = device.into();
-        let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let home = || Some(absolute("HOME")?.join(".local/share"));
         let name = format!("{} {}", device.name, device.driver);
         let name: String = name.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(200).collect();
-        let root = absolute("XDG_DATA_HOME").or_else(|| absolute("LOCALAPPDATA")).or_else(home)?;
-        Some(root.join("flowg/calibration").join(name + ".json"))
+        Some(flowg_io::folders::data()?.join("calibration").join(name + ".json"))
     }
 
     /// The calibration of a device, if there is one. Where this fails, estimates come from the prior.

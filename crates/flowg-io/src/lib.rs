@@ -16,6 +16,8 @@ pub mod csv;
 mod datum;
 mod elements;
 #[doc(hidden)]
+pub mod folders;
+#[doc(hidden)]
 pub mod gif;
 #[cfg(feature = "http")]
 mod http;

@@ -31,6 +31,7 @@ macro_rules! require_feature {
 
 mod call;
 mod chain;
+mod check;
 mod cpu;
 mod device;
 mod effects;
@@ -47,11 +48,14 @@ mod runner;
 mod select;
 mod signature;
 mod specialize;
+mod statistics;
 mod tuning;
 mod vm;
 
 pub use call::{Call, Input};
 pub use chain::{BuiltChain, Chain};
+#[doc(hidden)]
+pub use check::{Finding, Report, check};
 pub use device::{Device, DeviceInfo, DeviceKind, Session, Transfers, Workload};
 pub use effects::Sources;
 pub use energy::{Calibration, EnergyEstimate, Receipt, StepReceipt, calibrate};
@@ -78,6 +82,8 @@ pub use select::{list, select, select_with_threads, target};
 pub use signature::Signature;
 #[doc(hidden)]
 pub use specialize::specialize;
+#[doc(hidden)]
+pub use statistics::Statistics;
 #[doc(hidden)]
 pub use tuning::{Tuned, tune};
 

@@ -89,7 +89,7 @@ impl LoadOptions {
         let hub = Hub {
             companions: checkpoint::COMPANIONS,
             check_config: &|path| checkpoint::check_config(path, &self.0).map_err(|cause| cause.to_string()),
-            receipts: flowg_vm::cache_folder().map(|folder| folder.join("downloads")),
+            receipts: flowg_io::folders::cache().map(|folder| folder.join("downloads")),
         };
         Ok(hub.locate(name, progress)?)
     }

@@ -4,6 +4,7 @@ use flowg_compile::Target;
 use flowg_cpu::Processor;
 use flowg_vm::Adapter;
 
+use crate::check::trusted_target;
 use crate::reference::Reference;
 use crate::vm::VmDevice;
 use crate::{Device, DeviceInfo, DeviceKind, Error, Objective, Placer, Result};
@@ -24,7 +25,7 @@ pub fn list() -> (Vec<DeviceInfo>, Option<Error>) {
 ///
 /// `auto` places a workload on the best hardware GPU and `cpu`, for the least time, and loads on a software Vulkan
 /// driver only a model that is already SPIR-V. It takes `cuda` before `vulkan`, unless the model has kernels for Vulkan
-/// alone or that driver fails. See [`Placer`].
+/// alone or that driver fails, and `webgpu` where only that reaches a GPU. See [`Placer`].
 pub fn select(name: &str) -> Result<Box<dyn Device>> {
     Ok(Box::new(Placer::named(name, None)?))
 }
@@ -40,7 +41,7 @@ pub fn target(name: &str) -> Result<Target> {
     match name {
         "portable" => Ok(Target::portable()),
         _ if let Some(Ok(number @ 75..)) = name.strip_prefix("sm_").map(str::parse) => Ok(Target::cuda(number)),
-        _ => select(name)?.info().target.ok_or_else(lacks_one),
+        _ => trusted_target(&select_gpu(&select(name)?.info().id).map_err(|_| lacks_one())?),
     }
 }
 
@@ -64,7 +65,7 @@ impl Placer {
             let device: Box<dyn Device> = match name {
                 "ref" => Box::new(Reference),
                 "cpu" => Box::new(cpu()?),
-                "webgpu" => webgpu()?,
+                "webgpu" => Box::new(webgpu()?),
                 "wasm" => wasm()?,
                 "auto" => return Err(Error::Device("auto cannot be one of a list of devices".into())),
                 _ => Box::new(select_gpu(name)?),
@@ -78,23 +79,36 @@ impl Placer {
     }
 
     fn without_cuda(cpu: Processor) -> Result<Self> {
-        match best("vulkan") {
-            Err(error @ flowg_vm::Error::Environment { .. }) => Err(error.into()),
-            Ok(gpu) if gpu.info().kind < DeviceKind::Cpu => {
-                Ok(Self::new(Box::new(gpu), [Box::new(cpu) as _]).with_objective(Objective::Latency))
-            }
-            software => {
-                let mut placer = Self::new(Box::new(cpu), []);
-                placer.software = software.ok().map(|vulkan| Box::new(vulkan) as _);
-                Ok(placer)
-            }
+        let vulkan = match best("vulkan") {
+            Err(error @ flowg_vm::Error::Environment { .. }) => return Err(error.into()),
+            found => found,
+        };
+        // It reaches Metal and Direct3D, and Vulkan devices that lack what the VM needs.
+        let may_find_more =
+            cfg!(any(target_os = "macos", windows)) || matches!(vulkan, Err(flowg_vm::Error::Unsupported { .. }));
+        let is_sound = |gpu: &VmDevice| gpu.info().kind < DeviceKind::Cpu && !is_untrustworthy(gpu);
+        let other = || may_find_more.then(webgpu)?.ok().filter(is_sound);
+        if let Some(gpu) = vulkan.as_ref().ok().cloned().filter(is_sound).or_else(other) {
+            return Ok(Self::new(Box::new(gpu), [Box::new(cpu) as _]).with_objective(Objective::Latency));
         }
+        let mut placer = Self::new(Box::new(cpu), []);
+        placer.software = vulkan.ok().map(|vulkan| Box::new(vulkan) as _);
+        Ok(placer)
     }
 }
 
-fn webgpu() -> Result<Box<dyn Device>> {
+fn is_untrustworthy(gpu: &VmDevice) -> bool {
+    matches!(trusted_target(gpu), Err(Error::Vm(flowg_vm::Error::Unsupported { .. })))
+}
+
+/// `webgpu`, or a device of Vulkan or CUDA.
+pub(crate) fn with_kernels(name: &str) -> Result<VmDevice> {
+    if name == "webgpu" { webgpu() } else { select_gpu(name) }
+}
+
+fn webgpu() -> Result<VmDevice> {
     #[cfg(feature = "webgpu")]
-    return Ok(Box::new(VmDevice::new("webgpu", Adapter::webgpu()?)));
+    return Ok(VmDevice::new("webgpu", Adapter::webgpu()?));
     #[cfg(not(feature = "webgpu"))]
     Err(Error::Device("this flowg was built without its feature webgpu".into()))
 }

@@ -34,8 +34,7 @@ impl VmDevice {
 
     /// What kernels are built for: this device, the workload's largest sizes, and what tuning has found.
     pub(crate) fn target(&self, workload: &Workload) -> Result<Target> {
-        let mut target = self.adapter.target()?.unwrap_or_else(Target::portable);
-        target.mma_layout = target.mma_layout || crate::tuning::tile_layout::holds(self, &target);
+        let mut target = crate::check::trusted_target(self)?;
         target.usual = workload.usual();
         target.winners = crate::tuning::winners(&self.adapter);
         Ok(target)
@@ -44,6 +43,7 @@ impl VmDevice {
     fn executable(&self, workload: &Workload, target: &Target) -> Result<Executable> {
         let language = self.adapter.description().language;
         if let Some(stored) = workload.model.executable().filter(|stored| stored.language() == language) {
+            crate::check::trust(self, stored.target())?;
             return workload.model.check_kernels().map(|()| stored.clone());
         }
         let module = workload.shaped(workload.graph()?);

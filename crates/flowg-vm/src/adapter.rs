@@ -1,8 +1,9 @@
 //! The devices that the VM can run on, before they are opened.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use flowg_compile::{Language, Target};
+use flowg_compile::{Executable, Language, Target};
 
 use crate::error::Result;
 use crate::hal;
@@ -42,11 +43,12 @@ pub struct Description {
 pub struct Adapter {
     pub(crate) hal: Arc<dyn hal::Adapter>,
     pub(crate) block_bytes: u64,
+    pub(crate) longest_submit: Option<Duration>,
 }
 
 impl Adapter {
     fn new(hal: impl hal::Adapter + 'static) -> Self {
-        Self { hal: Arc::new(hal), block_bytes: u64::MAX }
+        Self { hal: Arc::new(hal), block_bytes: u64::MAX, longest_submit: None }
     }
 
     /// The Vulkan devices, in the loader's order. `FLOWG_VALIDATE` is read here.
@@ -92,6 +94,22 @@ impl Adapter {
     #[doc(hidden)]
     pub fn accepts(&self, target: &Target) -> bool {
         self.hal.accepts(target)
+    }
+
+    /// Whether its kernels should be compared with the reference before it is first used.
+    pub fn wants_check(&self) -> bool {
+        self.hal.wants_check()
+    }
+
+    /// For each kernel, the names and values of what the driver's compiler reports, such as its registers.
+    pub fn statistics(&self, executable: &Executable) -> Result<Vec<Vec<(String, f64)>>> {
+        self.hal.statistics(executable)
+    }
+
+    /// The same device, with runs cut into submits that take about so long.
+    #[must_use]
+    pub fn with_submit_limit(self, longest: Duration) -> Self {
+        Self { longest_submit: Some(longest), ..self }
     }
 
     /// The same device, with buffers packed into allocations of at most `bytes`.

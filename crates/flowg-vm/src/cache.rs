@@ -7,16 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 /// Past this many files, the older half goes.
 const MOST_FILES: usize = 4096;
 
-/// The folder of what flowg keeps for speed alone, if the user has a place for one.
-#[doc(hidden)]
-pub fn cache_folder() -> Option<PathBuf> {
-    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let root = absolute("XDG_CACHE_HOME")
-        .or_else(|| absolute("LOCALAPPDATA"))
-        .or_else(|| Some(absolute("HOME")?.join(".cache")))?;
-    Some(root.join("flowg"))
-}
-
 /// It holds nothing if the user has no place for it. Dropping one that has grown prunes it.
 pub(crate) struct DiskCache {
     folder: Option<PathBuf>,
@@ -25,7 +15,7 @@ pub(crate) struct DiskCache {
 
 impl DiskCache {
     pub(crate) fn find() -> Self {
-        Self { folder: cache_folder().map(|folder| folder.join("pipelines")), grew: AtomicBool::new(false) }
+        Self { folder: flowg_io::folders::cache().map(|folder| folder.join("pipelines")), grew: AtomicBool::new(false) }
     }
 
     fn path(&self, key: blake3::Hash) -> Option<PathBuf> {

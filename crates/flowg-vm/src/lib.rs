@@ -40,7 +40,6 @@ mod webgpu;
 
 #[doc(hidden)]
 pub use adapter::{Adapter, Description, Kind};
-pub use cache::cache_folder;
 #[doc(hidden)]
 pub use error::Error;
 #[doc(hidden)]

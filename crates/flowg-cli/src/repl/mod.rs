@@ -56,8 +56,7 @@ impl rustyline::completion::Completer for Helper {
 }
 
 fn history_file() -> Option<PathBuf> {
-    let usual = || Some(std::env::home_dir()?.join(".local/state"));
-    let folder = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).or_else(usual)?.join("flowg");
+    let folder = flowg_io::folders::state()?;
     std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
 }
 
@@ -99,7 +98,7 @@ pub(crate) fn repl(arguments: &Arguments) -> Result<()> {
     // Its state stays where its first line puts it, so that line's cost must not decide.
     let device = flowg_runtime::select(&flowg_runtime::select(&arguments.device)?.info().id)?;
     let (info, repl) = (device.info(), Repl::new(device)?);
-    let catch_interrupts = || ctrlc::set_handler(|| interrupt::request(true));
+    let catch_interrupts = || crate::signals::on_interrupt(|| interrupt::request(true));
     if !std::io::stdin().is_terminal() {
         catch_interrupts()?;
         return follow(repl);

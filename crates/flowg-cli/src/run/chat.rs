@@ -28,7 +28,7 @@ fn editor() -> Result<Option<DefaultEditor>> {
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm);
     let editor = DefaultEditor::with_config(config.build())?;
     // Only now, since making an editor replaces the handler.
-    ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
+    crate::signals::on_interrupt(|| INTERRUPTED.store(true, Ordering::Relaxed))?;
     note(HELP);
     Ok(Some(editor))
 }

@@ -82,7 +82,12 @@ fn a_closed_pipe_ends_a_command_quietly() {
 fn damaged_pipelines_are_compiled_again() {
     let desk = Desk::new();
     desk.write("graph.fgt", GRAPH);
-    let run = || desk.shell("XDG_CACHE_HOME=$PWD $FLOWG run graph.fgt --device vulkan --random-inputs --dim N=9");
+    // The kernels of the first check would be in the cache too, and are never needed again.
+    let run = || {
+        desk.shell(
+            "FLOWG_TARGET=check=0 XDG_CACHE_HOME=$PWD $FLOWG run graph.fgt --device vulkan --random-inputs --dim N=9",
+        )
+    };
     let (before, folder) = (run().out, desk.path("flowg/pipelines"));
     let whole = contents(&folder);
     assert!(!whole.is_empty() && !before.is_empty());

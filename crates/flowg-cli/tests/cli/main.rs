@@ -4,6 +4,8 @@
 mod accidents;
 mod architecture;
 mod commands;
+#[cfg(target_os = "linux")]
+mod devices;
 mod emitters;
 mod energy;
 mod gguf;

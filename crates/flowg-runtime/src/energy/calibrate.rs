@@ -38,7 +38,7 @@ impl Bench for OnDevice<'_> {
 /// `progress` hears the probes done and their number.
 pub fn calibrate(device: &dyn Device, progress: &mut dyn FnMut(u64, u64)) -> Result<Calibration> {
     let info = device.info();
-    if info.target.is_none() && info.kind != DeviceKind::Cpu {
+    if info.kind != DeviceKind::Cpu && (info.target.is_none() || info.id == "webgpu") {
         return Err(Error::Device(format!("{} cannot be calibrated, only cpu and Vulkan devices", info.id)));
     }
     let path = Calibration::path(&info)

@@ -1,6 +1,5 @@
 //! Searches the kernels' parameters on a device, and keeps the winners for that device and driver.
 
-pub(crate) mod tile_layout;
 mod witness;
 
 use std::collections::BTreeMap;
@@ -12,6 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use witness::{Witness, agree};
+
+pub(crate) use witness::{ROUNDED, difference};
 
 use crate::select::select_gpu;
 use crate::{Error, Result, Session, Timing, Workload};
@@ -32,7 +33,7 @@ fn path(adapter: &Adapter) -> Option<PathBuf> {
 /// The file in a folder of the cache that belongs to a device and its driver.
 pub(crate) fn cache_file(folder: &str, name: &str, driver: &str) -> Option<PathBuf> {
     let device = format!("{name} {driver}").replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    Some(flowg_vm::cache_folder()?.join(folder).join(device + ".json"))
+    Some(flowg_io::folders::cache()?.join(folder).join(device + ".json"))
 }
 
 /// The stored settings by kernel. They are a cache: a file that cannot be read holds none.

@@ -6,7 +6,7 @@ use crate::{Error, Receipt, Result, Session, Timing};
 
 /// How far an element may move, as a share of its own size and of its tensor's typical one. Another tiling sums in
 /// another order, and values that are stored in f16 then round the other way.
-const TOLERANCE: f64 = 1.0 / 64.0;
+pub(crate) const ROUNDED: f64 = 1.0 / 64.0;
 /// Larger state slots, which are KV caches, show in the results that read them.
 const STATE_BYTES: usize = 64 << 20;
 
@@ -105,22 +105,27 @@ impl Session for Witness<'_> {
     }
 }
 
-fn is_close(expected: &Tensor, found: &Tensor) -> bool {
-    if expected.ty() != found.ty() || !expected.dtype().is_float() {
-        return expected == found;
+/// The first element that moved by more than `tolerance`, in words. Integers may not move at all.
+pub(crate) fn difference(expected: &Tensor, found: &Tensor, tolerance: f64) -> Option<String> {
+    if expected.ty() != found.ty() {
+        return Some(format!("it is {}, not {}", found.ty(), expected.ty()));
     }
-    let (expected, found) = (expected.to_f64(), found.to_f64());
-    let sizes: Vec<_> = expected.iter().filter(|value| value.is_finite() && **value != 0.0).map(|it| it * it).collect();
+    let (wanted, got) = (expected.to_f64(), found.to_f64());
+    let sizes: Vec<_> = wanted.iter().filter(|value| value.is_finite() && **value != 0.0).map(|it| it * it).collect();
     let typical = (sizes.iter().sum::<f64>() / sizes.len().max(1) as f64).sqrt();
-    let is_near = |(&a, &b): (&f64, &f64)| {
-        a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= TOLERANCE * (a.abs() + typical) && a.is_finite()
+    let [wanted_bits, got_bits] = [expected, found].map(|tensor| tensor.bytes().chunks(tensor.dtype().bytes()));
+    let is_near = |a: f64, b: f64| {
+        a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= tolerance * (a.abs() + typical) && a.is_finite()
     };
-    expected.iter().zip(&found).all(is_near)
+    let differs = |(i, (a, b))| if expected.dtype().is_float() { !is_near(wanted[i], got[i]) } else { a != b };
+    let i = wanted_bits.zip(got_bits).enumerate().position(differs)?;
+    Some(format!("element {i} is {}, not {}", got[i], wanted[i]))
 }
 
 /// Whether two sessions' results agree, element by element.
 pub(super) fn agree(expected: &[Tensor], found: &[Tensor]) -> bool {
-    expected.len() == found.len() && expected.iter().zip(found).all(|(expected, found)| is_close(expected, found))
+    expected.len() == found.len()
+        && expected.iter().zip(found).all(|(expected, found)| difference(expected, found, ROUNDED).is_none())
 }
 
 #[cfg(test)]

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use flowg_compile::{BUFFER_ALIGNMENT, Entry, Plan, Port, Region};
-use flowg_ir::{Bindings, DType, Type};
+use flowg_compile::{BUFFER_ALIGNMENT, Entry, PerKey, Plan, Port, Region};
+use flowg_ir::{Bindings, DType, Dim, Tensor, Type};
 
 use super::check::value;
 use super::layout::{Layout, padded};
+use super::pace::Load;
 use crate::error::{Error, Result};
 use crate::hal::Limits;
 
@@ -26,9 +27,10 @@ pub(crate) struct Residence {
 pub(crate) enum Route {
     /// The recording copies it between mapped memory and its buffer.
     Staged,
-    /// Kernels use mapped memory itself, which saves a copy and a barrier. For an input that is memory on the device,
-    /// of [`NEAR_BYTES`].
+    /// Kernels use that mapped memory itself, which saves a copy and a barrier.
     Direct,
+    /// The host writes it straight to the device, into a block of [`NEAR_BYTES`].
+    Near,
     /// It is copied between its buffer and a device tensor, outside the recording.
     Resident,
 }
@@ -56,6 +58,15 @@ pub(crate) struct Launch {
     pub(crate) barrier: bool,
     pub(crate) bytes: u64,
     pub(crate) operations: u64,
+    pub(crate) per_key: Option<KeyWork>,
+}
+
+/// What an attention over a cache adds to a launch for each key that it sees.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyWork {
+    pub(crate) bytes: u64,
+    pub(crate) operations: u64,
+    pub(crate) most_keys: u64,
 }
 
 /// An entry at given sizes: the chain of dispatches of one run, and the memory that they need.
@@ -70,6 +81,9 @@ pub(crate) struct BoundEntry {
     pub(crate) launches: Vec<Launch>,
     /// The launch at which a further submit starts, if one may be needed.
     pub(crate) resume: Option<usize>,
+    pub(crate) load: Load,
+    /// The input that holds the positions of an attention's tokens.
+    positions: Option<usize>,
     pub(crate) bindings: Bindings,
     pub(crate) registers: Layout,
     pub(crate) mapped_bytes: u64,
@@ -92,6 +106,12 @@ impl Evaluation<'_> {
     /// One for each step that has groups.
     fn launches(&self) -> Result<Vec<Launch>> {
         let (bindings, mut launches, mut barrier) = (self.bindings, Vec::new(), false);
+        let count_of = |dim: &Dim| dim.eval(bindings).map_or(0, |count| count.max(0) as u64);
+        let key_work = |PerKey { operations, bytes, window, .. }: &PerKey| KeyWork {
+            bytes: count_of(bytes),
+            operations: count_of(operations),
+            most_keys: if *window == 0 { u64::MAX } else { (*window).into() },
+        };
         for (index, step) in self.entry.steps.iter().enumerate() {
             let word = |dim, most: u32, what| value(dim, bindings, most.into(), &step.name, what).map(|it| it as u32);
             let count = |axis: usize| word(&step.groups[axis], self.limits.max_groups[axis], "a workgroup count");
@@ -111,7 +131,8 @@ impl Evaluation<'_> {
                 groups,
                 barrier: std::mem::take(&mut barrier),
                 bytes: value(&step.bytes, bindings, u64::MAX, &step.name, "the traffic")?,
-                operations: step.operations.eval(bindings).map_or(0, |count| count.max(0) as u64),
+                operations: count_of(&step.operations),
+                per_key: step.per_key.as_ref().map(key_work),
             });
         }
         Ok(launches)
@@ -159,6 +180,12 @@ impl Evaluation<'_> {
         Ok(is_small && groups.sum::<u128>() <= 2 && self.is_one_port(buffer))
     }
 
+    /// Whether a transfer has its buffer to itself, on a device whose memory is the host's.
+    fn is_unified(&self, transfer: &Transfer) -> Result<bool> {
+        let fills_it = self.size(transfer.buffer)? <= padded(transfer.bytes);
+        Ok(self.limits.unified_memory && fills_it && self.is_one_port(transfer.buffer))
+    }
+
     fn is_one_port(&self, buffer: usize) -> bool {
         self.entry.inputs.iter().chain(&self.entry.outputs).filter(|port| port.buffer == buffer).count() == 1
     }
@@ -197,8 +224,9 @@ impl BoundEntry {
             (input.route, input.offset) = match residence.inputs.get(position) {
                 Some(true) => (Route::Resident, 0),
                 _ if is_near && (!residence.outputs || evaluation.is_one_port(port.buffer)) => {
-                    (Route::Direct, append(&mut near_bytes, room))
+                    (Route::Near, append(&mut near_bytes, room))
                 }
+                _ if evaluation.is_unified(input)? => (Route::Direct, append(&mut mapped_bytes, room)),
                 _ => (Route::Staged, append(&mut mapped_bytes, input.bytes)),
             };
         }
@@ -207,7 +235,7 @@ impl BoundEntry {
             let output = outputs.push_mut(evaluation.transfer(port)?);
             (output.route, output.offset) = if residence.outputs && position < own_outputs {
                 (Route::Resident, 0)
-            } else if evaluation.may_lie_on_host(port.buffer, &launches)? {
+            } else if evaluation.is_unified(output)? || evaluation.may_lie_on_host(port.buffer, &launches)? {
                 (Route::Direct, append(&mut mapped_bytes, evaluation.size(port.buffer)?))
             } else {
                 (Route::Staged, append(&mut mapped_bytes, output.bytes))
@@ -220,11 +248,19 @@ impl BoundEntry {
             inputs,
             outputs,
             status,
+            load: Load::of(&launches),
+            positions: entry.steps.iter().find_map(|step| step.per_key.as_ref()?.positions),
             launches,
             resume,
             bindings,
             registers,
             mapped_bytes,
         })
+    }
+
+    /// The most keys that an attention sees in a run with these inputs, or 0 if the host cannot tell.
+    pub(crate) fn keys(&self, inputs: &[Option<&Tensor>]) -> u64 {
+        let positions = self.positions.and_then(|input| *inputs.get(input)?);
+        positions.map_or(0, |positions| positions.to_f64().into_iter().fold(0.0, f64::max) as u64 + 1)
     }
 }

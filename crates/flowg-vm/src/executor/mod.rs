@@ -6,6 +6,7 @@ mod evaluator;
 mod layout;
 mod memory;
 mod outcome;
+mod pace;
 mod pipelines;
 mod profile;
 mod record;
@@ -27,6 +28,7 @@ use chain::{BoundEntry, Residence, Route};
 use evaluator::Evaluator;
 use layout::Layout;
 use outcome::{Output, outcome};
+use pace::{Job, Pace};
 use pipelines::Pipelines;
 use profile::Profile;
 pub use profile::{Counters, Timing};
@@ -59,6 +61,7 @@ pub struct Machine {
     driver: Arc<dyn Driver>,
     adapter: Adapter,
     evaluator: Evaluator,
+    pace: Pace,
     finished: HashMap<u64, Result<Vec<Output>>>,
     counters: Counters,
     profile: Option<Profile>,
@@ -97,6 +100,8 @@ impl Machine {
         let driver = adapter.hal.open(&executable)?;
         let mut limits = driver.limits();
         limits.block_bytes = limits.block_bytes.min(adapter.block_bytes);
+        limits.longest_submit = adapter.longest_submit.or(limits.longest_submit);
+        let pace = Pace::new(&limits, description.kind);
         let mut evaluator = Evaluator::new(executable, limits, fixed)?;
         let chains = expected.iter().map(|(entry, sizes)| evaluator.chain(entry, sizes, Residence::default()));
         let chains = chains.collect::<Result<Vec<_>>>()?;
@@ -118,7 +123,19 @@ impl Machine {
         })?;
         let (adapter, (slots, finished, counters)) = (adapter.clone(), Default::default());
         let (profile, most_bytes) = (None, u64::MAX);
-        Ok(Self { slots, regions, pipelines, driver, adapter, evaluator, finished, counters, profile, most_bytes })
+        Ok(Self {
+            slots,
+            regions,
+            pipelines,
+            driver,
+            adapter,
+            evaluator,
+            pace,
+            finished,
+            counters,
+            profile,
+            most_bytes,
+        })
     }
 
     /// Takes another executable in place of its own. State slots that have the same name and size keep what they hold.
@@ -154,7 +171,7 @@ impl Machine {
     }
 
     /// Queues a run behind those already submitted, as one submit. It waits only if eight runs are in flight, if
-    /// working memory has to grow, or if the entry has a loop, which may need more submits before any other run.
+    /// working memory has to grow, or if the run needs more submits before any other: for a loop, or for a watchdog.
     pub fn submit(&mut self, entry: &str, inputs: &[Tensor], bindings: &Bindings) -> Result<Ticket> {
         let chain = self.evaluator.chain(entry, bindings, Residence::default())?;
         let inputs = self.evaluator.executable.plan().entries[chain.entry].effects.inputs(inputs);
@@ -205,17 +222,31 @@ impl Machine {
             let resume = chain.resume.map(|first| record(Some(first))).transpose()?;
             Ok(Recordings { chain: chain.clone(), first: record(None)?, resume })
         };
-        let recordings = slot.recordings.get_or_make(|known| Arc::ptr_eq(&known.chain, chain), record)?;
-        recordings.first.submit()?;
-        self.counters.submits += 1;
-        self.counters.dispatches += chain.launches.len() as u64;
+        slot.recordings.get_or_make(|known| Arc::ptr_eq(&known.chain, chain), record)?;
+        self.start(index, false, chain.keys(inputs))?;
+        let slot = &mut self.slots[index];
         self.counters.bytes_to_device += inputs.iter().flatten().map(|input| input.bytes().len() as u64).sum::<u64>();
         let ticket = Ticket(*slot.ticket.insert(TICKETS.fetch_add(1, Ordering::Relaxed)));
         if chain.resume.is_some() {
-            recordings.first.poll(POLLING);
+            slot.recordings.0[0].first.poll(POLLING);
             self.finish(index, false)?;
         }
         Ok(ticket)
+    }
+
+    /// Submits a slot's latest recording, or the one that `resumes` it. What has to go in pieces ends before this returns.
+    fn start(&mut self, slot: usize, resumes: bool, keys: u64) -> Result<()> {
+        let recordings = &mut self.slots[slot].recordings.0[0];
+        let chain = recordings.chain.clone();
+        let launches = &chain.launches[chain.resume.filter(|_| resumes).unwrap_or(0)..];
+        let job = Job { entry: chain.entry, launches, load: chain.load, keys };
+        let paced = self.pace.submit(&self.driver, recordings.get(resumes), job)?;
+        self.counters.submits += paced.as_ref().map_or(1, |paced| paced.submits);
+        self.counters.dispatches += launches.len() as u64;
+        if let Some((profile, paced)) = self.profile.as_mut().zip(paced) {
+            profile.add(self.evaluator.executable.plan(), &chain, &paced.intervals);
+        }
+        Ok(())
     }
 
     fn outputs(&mut self, ticket: Ticket) -> Result<Vec<Output>> {
@@ -304,29 +335,25 @@ impl Machine {
 
     /// Waits for the run in a slot, if there is one, and takes its outputs: as views of the slot's memory if they are
     /// large and it `may_lend` that, and otherwise as copies.
-    fn finish(&mut self, slot: usize, may_lend: bool) -> Result<()> {
-        let slot = &mut self.slots[slot];
-        let Some(ticket) = slot.ticket.take() else { return Ok(()) };
-        let Recordings { chain, first, resume } = &mut slot.recordings.0[0];
-        let (plan, mut resumed) = (self.evaluator.executable.plan(), false);
+    fn finish(&mut self, index: usize, may_lend: bool) -> Result<()> {
+        let Some(ticket) = self.slots[index].ticket.take() else { return Ok(()) };
+        let (chain, mut resumed) = (self.slots[index].recordings.0[0].chain.clone(), false);
         let outcome = loop {
-            let submitted = resume.as_mut().filter(|_| resumed).unwrap_or(first);
+            let (plan, slot) = (self.evaluator.executable.plan(), &mut self.slots[index]);
+            let submitted = slot.recordings.0[0].get(resumed);
+            let profile = self.profile.as_mut().filter(|_| submitted.is_pending());
             submitted.wait()?;
-            if let Some(profile) = &mut self.profile {
-                profile.add(plan, chain, &submitted.intervals()?);
+            if let Some(profile) = profile {
+                profile.add(plan, &chain, &submitted.intervals()?);
             }
-            let ended = outcome(plan, chain, &Bytes::lent(Arc::new(View::new(&slot.staging.mapped))), may_lend);
-            match (ended.transpose(), resume.as_mut().zip(chain.resume)) {
+            let ended = outcome(plan, &chain, &Bytes::lent(Arc::new(View::new(&slot.staging.mapped))), may_lend);
+            match (ended.transpose(), chain.resume) {
                 (Some(outcome), _) => break outcome,
                 (None, None) => break Err(Error::Plan("a chain with no loop stopped before its end".into())),
                 _ if interrupt::is_requested() => break Err(Error::Input(interrupt::MESSAGE.into())),
-                (None, Some((resume, from))) => {
-                    resume.submit()?;
-                    resumed = true;
-                    self.counters.submits += 1;
-                    self.counters.dispatches += (chain.launches.len() - from) as u64;
-                }
+                (None, Some(_)) => resumed = true,
             }
+            self.start(index, true, 0)?;
         };
         let own = chain.outputs.iter().take(outcome.as_ref().map_or(0, Vec::len));
         self.counters.bytes_to_host += own.filter(|it| it.route != Route::Resident).map(|it| it.bytes).sum::<u64>();

@@ -9,8 +9,19 @@ use crate::hal::{Block, Command, Dispatch, Span};
 /// The memory through which one run's inputs and outputs pass.
 pub(crate) struct Staging {
     pub(crate) mapped: Block,
-    /// Takes the direct inputs, if the driver has memory for them.
+    /// Takes small inputs, if the driver has memory for them.
     pub(crate) near: Option<Block>,
+}
+
+impl Staging {
+    /// Where kernels find what travels by a route, if that is here.
+    pub(crate) fn block_of(&self, route: Route) -> Option<&Block> {
+        match route {
+            Route::Direct => Some(&self.mapped),
+            Route::Near => self.near.as_ref(),
+            Route::Staged | Route::Resident => None,
+        }
+    }
 }
 
 /// What a chain is recorded against.
@@ -33,10 +44,9 @@ impl<'a> Recorder<'a> {
         mut spans: Vec<Option<Span>>,
         staging: &'a Staging,
     ) -> Self {
-        for (transfers, block) in [(&chain.inputs, staging.near.as_ref()), (&chain.outputs, Some(&staging.mapped))] {
-            for Transfer { buffer, offset, .. } in transfers.iter().filter(|transfer| transfer.route == Route::Direct) {
-                let moved = |(block, span): (&Block, &Span)| Span::new(block, *offset, span.bytes);
-                spans[*buffer] = block.zip(spans[*buffer].as_ref()).map(moved);
+        for Transfer { buffer, offset, route, .. } in chain.inputs.iter().chain(&chain.outputs) {
+            if let Some((block, span)) = staging.block_of(*route).zip(spans[*buffer].as_mut()) {
+                *span = Span::new(block, *offset, span.bytes);
             }
         }
         Self { plan, pipelines, chain, mapped: &staging.mapped, spans, timed: false }
@@ -76,6 +86,7 @@ impl<'a> Recorder<'a> {
                 buffers: step.buffers.iter().enumerate().map(bound).collect(),
                 scalars: launch.scalars.clone(),
                 groups: launch.groups,
+                first_group: [0; 3],
                 indirect,
             }));
             commands.extend(self.timed.then_some(Command::Timestamp));

@@ -21,6 +21,7 @@ const ALONE_BYTES: u64 = 1 << 20;
 fn memory_of(region: Region, limits: &Limits) -> Memory {
     match region {
         Region::Control if limits.upload_memory => Memory::Upload,
+        Region::Heap if limits.unified_memory => Memory::Upload,
         Region::Metrics if limits.kernels_reach_host => Memory::Host,
         _ => Memory::Device,
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use flowg_ir::Tensor;
 use rayon::prelude::*;
 
-use super::chain::{BoundEntry, NEAR_BYTES, Route};
+use super::chain::{BoundEntry, NEAR_BYTES};
 use super::evaluator::Recent;
 use super::memory::allocate;
 use super::record::Staging;
@@ -21,6 +21,12 @@ pub(crate) struct Recordings {
     pub(crate) first: Recorded,
     /// What goes on with a run whose loops have not ended.
     pub(crate) resume: Option<Recorded>,
+}
+
+impl Recordings {
+    pub(crate) fn get(&mut self, resumes: bool) -> &mut Recorded {
+        self.resume.as_mut().filter(|_| resumes).unwrap_or(&mut self.first)
+    }
 }
 
 pub(crate) struct Slot {
@@ -63,9 +69,8 @@ impl Slot {
     /// Puts the inputs that come from the host where the chain's recording takes them, and zeroes its status.
     pub(crate) fn stage(&self, chain: &BoundEntry, inputs: &[Option<&Tensor>]) {
         for (transfer, input) in chain.inputs.iter().zip(inputs) {
-            let near = self.staging.near.as_ref().filter(|_| transfer.route == Route::Direct);
             let Some(input) = input else { continue };
-            View::write(near.unwrap_or(&self.staging.mapped), |room| {
+            View::write(self.staging.block_of(transfer.route).unwrap_or(&self.staging.mapped), |room| {
                 copy(input.bytes(), &mut room[transfer.offset as usize..][..transfer.bytes as usize])
             });
         }

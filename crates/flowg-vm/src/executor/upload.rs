@@ -1,4 +1,5 @@
 //! Streaming weights to the device: all cores fill one staging block while the device copies the other.
+//! Where the device's own memory is mapped, they fill that.
 
 use std::sync::Arc;
 
@@ -23,6 +24,14 @@ struct Piece<'a> {
     to: Span,
 }
 
+impl Piece<'_> {
+    fn fill(&self, room: &mut [u8]) {
+        let (image, padding) = room.split_at_mut(self.bytes as usize);
+        self.contents.fill(self.offset, image);
+        padding.fill(0);
+    }
+}
+
 fn pieces<'a>(contents: &'a Contents, to: &'a Span) -> impl Iterator<Item = Piece<'a>> {
     let (total, step) = (contents.len(), PIECE_BYTES.next_multiple_of(4 * contents.granule()));
     (0..total).step_by(step as usize).map(move |offset| {
@@ -37,11 +46,7 @@ fn stage(pieces: &[Piece<'_>], mut room: &mut [u8]) -> usize {
     let batch: Vec<_> =
         pieces.iter().map_while(|piece| Some((piece, room.split_off_mut(..piece.to.bytes as usize)?))).collect();
     let count = batch.len();
-    batch.into_par_iter().for_each(|(piece, room)| {
-        let (image, padding) = room.split_at_mut(piece.bytes as usize);
-        piece.contents.fill(piece.offset, image);
-        padding.fill(0);
-    });
+    batch.into_par_iter().for_each(|(piece, room)| piece.fill(room));
     count
 }
 
@@ -58,6 +63,25 @@ fn copies(staged: &[Piece<'_>], staging: &Block) -> Vec<Command> {
     commands
 }
 
+/// Writes a batch of pieces of one mapped block.
+fn write_in_place(pieces: &[Piece<'_>]) {
+    View::write(&pieces[0].to.block, |mut rest| {
+        let (mut batch, mut passed) = (Vec::new(), 0);
+        for piece in pieces {
+            let (room, later) =
+                std::mem::take(&mut rest)[piece.to.range().start - passed..].split_at_mut(piece.to.bytes as usize);
+            batch.push((piece, room));
+            (rest, passed) = (later, piece.to.range().end);
+        }
+        // Such memory may be uncached, and so is written once and in order.
+        batch.into_par_iter().for_each_init(Vec::new, |image, (piece, room)| {
+            image.resize(room.len(), 0);
+            piece.fill(image);
+            room.copy_from_slice(image);
+        });
+    });
+}
+
 /// Writes each image to its place, and tells `progress` the bytes done and their total.
 pub(crate) fn upload(
     driver: &Arc<dyn Driver>,
@@ -66,6 +90,16 @@ pub(crate) fn upload(
 ) -> Result<()> {
     let pieces: Vec<_> = images.iter().flat_map(|(contents, to)| pieces(contents, to)).collect();
     let total: u64 = pieces.iter().map(|piece| piece.bytes).sum();
+    if pieces.iter().all(|piece| piece.to.block.mapping().is_some()) {
+        let follows = |a: &Piece<'_>, b: &Piece<'_>| Arc::ptr_eq(&a.to.block, &b.to.block) && a.to.offset < b.to.offset;
+        let mut done = 0;
+        for batch in pieces.chunk_by(follows).flat_map(|block| block.chunks((STAGING_BYTES / PIECE_BYTES) as usize)) {
+            write_in_place(batch);
+            done += batch.iter().map(|piece| piece.bytes).sum::<u64>();
+            progress(done, total);
+        }
+        return Ok(());
+    }
     let largest = pieces.iter().map(|piece| piece.to.bytes).max().unwrap_or(0);
     let capacity = pieces.iter().map(|piece| piece.to.bytes).sum::<u64>().min(STAGING_BYTES).max(largest);
 

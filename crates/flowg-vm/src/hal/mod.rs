@@ -9,6 +9,7 @@ mod recorded;
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use flowg_compile::{Executable, KernelInfo, Target};
 use flowg_ir::Bytes;
@@ -19,7 +20,7 @@ pub(crate) use mapping::{Mapping, View, words};
 pub(crate) use recorded::Recorded;
 
 use crate::adapter::Description;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A device that has not been opened.
 pub(crate) trait Adapter: Send + Sync {
@@ -40,6 +41,17 @@ pub(crate) trait Adapter: Send + Sync {
         true
     }
 
+    /// Whether its language leaves so much to the driver that kernels should be checked before it is first used.
+    fn wants_check(&self) -> bool {
+        false
+    }
+
+    /// For each kernel, the names and values of what the driver's compiler reports.
+    fn statistics(&self, _executable: &Executable) -> Result<Vec<Vec<(String, f64)>>> {
+        let cause = "its driver reports nothing of the kernels that it compiles".into();
+        Err(Error::Unsupported { device: self.description().name, cause })
+    }
+
     /// A driver that can run `executable`. Machines that are given the same one can share tensors.
     fn open(&self, executable: &Executable) -> Result<Arc<dyn Driver>>;
 }
@@ -54,6 +66,12 @@ pub(crate) struct Limits {
     pub(crate) kernels_reach_host: bool,
     /// Whether there is [`Memory::Upload`].
     pub(crate) upload_memory: bool,
+    /// Whether [`Memory::Host`] and [`Memory::Upload`] are as plentiful and as near to kernels as any.
+    pub(crate) unified_memory: bool,
+    /// How long a submit may take, if a watchdog may end a longer one.
+    pub(crate) longest_submit: Option<Duration>,
+    /// Whether a dispatch may have a [first group](Dispatch::first_group) other than zero.
+    pub(crate) partial_dispatches: bool,
     pub(crate) timestamps: bool,
     /// Whether the user asked for checks that cost time.
     pub(crate) validates: bool,
@@ -137,12 +155,15 @@ impl Span {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Dispatch {
     pub(crate) pipeline: Pipeline,
     pub(crate) buffers: Vec<Span>,
     pub(crate) scalars: Vec<u32>,
     /// None is zero. If the dispatch is indirect, they only bound its counts.
     pub(crate) groups: [u32; 3],
+    /// The number of its first workgroup along each axis.
+    pub(crate) first_group: [u32; 3],
     /// The three words that hold its counts. Only a direct dispatch writes them, and a barrier follows it.
     pub(crate) indirect: Option<Span>,
 }
@@ -155,6 +176,7 @@ impl Dispatch {
 }
 
 /// Dispatches may overlap until a barrier, and so may copies and fills. The two kinds never overlap each other.
+#[derive(Clone)]
 pub(crate) enum Command {
     /// Between spans of the same size, which is not zero.
     Copy {

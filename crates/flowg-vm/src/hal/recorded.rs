@@ -46,6 +46,15 @@ impl Recorded {
         Ok(())
     }
 
+    pub(crate) fn commands(&self) -> &[Command] {
+        &self.commands
+    }
+
+    /// Whether a submit has yet to be waited for.
+    pub(crate) fn is_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+
     /// Returns once the pending submit has ended or `patience` has, without sleeping.
     pub(crate) fn poll(&self, patience: Duration) {
         let start = Instant::now();

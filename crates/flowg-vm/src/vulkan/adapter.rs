@@ -4,15 +4,15 @@ use std::ffi::CStr;
 use std::sync::Arc;
 
 use ash::{amd, ext, khr, nv, vk};
-use flowg_compile::Target;
+use flowg_compile::{HalfConversion, Target};
 
+use super::heaps::Heaps;
 use super::instance::{Instance, lists};
+use super::quirks::Identity;
 use super::{Action, no_driver};
 use crate::adapter::Kind;
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, SAFE_SUBMIT};
 use crate::error::{Error, Result};
-
-const NVIDIA: u32 = 0x10DE;
 
 /// A Vulkan device that has not been opened.
 #[derive(Clone)]
@@ -20,7 +20,7 @@ pub(crate) struct Adapter {
     pub(super) instance: Arc<Instance>,
     pub(super) physical: vk::PhysicalDevice,
     pub(super) properties: vk::PhysicalDeviceProperties,
-    pub(super) memory: vk::PhysicalDeviceMemoryProperties,
+    pub(super) heaps: Heaps,
     pub(super) extensions: Vec<vk::ExtensionProperties>,
     pub(super) capabilities: Capabilities,
     pub(super) features: Features,
@@ -53,7 +53,7 @@ pub(crate) fn adapters() -> Result<Vec<Adapter>> {
     physical.into_iter().map(|physical| Adapter::query(&instance, physical)).collect()
 }
 
-fn text(text: Result<&CStr, impl Sized>) -> String {
+pub(super) fn text(text: Result<&CStr, impl Sized>) -> String {
     text.map(|text| text.to_string_lossy().into_owned()).unwrap_or_default()
 }
 
@@ -73,19 +73,23 @@ impl Adapter {
             .zip(&families)
             .find(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE))
             .map(|(index, family)| (index, family.timestamp_valid_bits));
+        let is_software = properties.device_type == vk::PhysicalDeviceType::CPU;
+        let is_integrated = properties.device_type == vk::PhysicalDeviceType::INTEGRATED_GPU;
+        let heaps = Heaps { properties: memory, are_shared: is_integrated || is_software };
         let capabilities = Capabilities {
             shared_bytes: limits.max_compute_shared_memory_size,
             max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]),
-            // Lavapipe emulates them, and takes many seconds to compile each kernel that uses them.
-            prefers_matrices: properties.device_type != vk::PhysicalDeviceType::CPU,
-            mma_layout: properties.vendor_id == NVIDIA,
+            unified_memory: heaps.are_mappable(),
+            prefers_unified_memory: is_integrated,
+            longest_submit: (!is_software).then_some(SAFE_SUBMIT),
+            wants_check: true,
             ..Capabilities::of(&Target::minimal())
         };
         let mut adapter = Self {
             instance: instance.clone(),
             physical,
             properties,
-            memory,
+            heaps,
             extensions,
             capabilities,
             features: Features::default(),
@@ -148,15 +152,31 @@ impl Adapter {
         let control: vk::PhysicalDeviceSubgroupSizeControlFeatures = self.features(known);
         let sizes: vk::PhysicalDeviceSubgroupSizeControlProperties = self.properties(known);
         let shuffles = vk::SubgroupFeatureFlags::BASIC | vk::SubgroupFeatureFlags::SHUFFLE;
-        if control.subgroup_size_control & control.compute_full_subgroups != 0
-            && (sizes.required_subgroup_size_stages & v11.subgroup_supported_stages)
-                .contains(vk::ShaderStageFlags::COMPUTE)
+        if v11.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE)
             && v11.subgroup_supported_operations.contains(shuffles)
-            && sizes.min_subgroup_size <= sizes.max_subgroup_size
         {
-            self.capabilities.subgroups = Some(sizes.min_subgroup_size..=sizes.max_subgroup_size);
-            self.capabilities.subgroups_per_workgroup = sizes.max_compute_workgroup_subgroups;
+            // Before SPIR-V 1.6, that is the size in every pipeline that does not ask otherwise.
+            self.capabilities.least_subgroup = v11.subgroup_size.max(1);
+            if control.subgroup_size_control & control.compute_full_subgroups != 0
+                && sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
+                && sizes.min_subgroup_size <= sizes.max_subgroup_size
+            {
+                self.capabilities.required_subgroups = Some(sizes.min_subgroup_size..=sizes.max_subgroup_size);
+                self.capabilities.subgroups_per_workgroup = sizes.max_compute_workgroup_subgroups;
+            }
         }
+
+        self.capabilities.float16 = self.features.v12.shader_float16 != 0;
+        let rounds = self.features.v12.shader_float16
+            & v12.shader_rounding_mode_rte_float16
+            & v12.shader_signed_zero_inf_nan_preserve_float16;
+        let ways = [
+            (HalfConversion::Preserving, rounds & v12.shader_denorm_preserve_float16),
+            (HalfConversion::Rounding, rounds),
+        ];
+        self.capabilities.half_conversions = ways.into_iter().filter(|way| way.1 != 0).map(|way| way.0).collect();
+        // Where f16 is only emulated, as on AMD's cards before Vega, drivers offer no control of it.
+        self.capabilities.prefers_float16 = rounds != 0 && self.kind() != Kind::Software;
 
         let clock: vk::PhysicalDeviceShaderClockFeaturesKHR = self.features(self.has(khr::shader_clock::NAME));
         self.capabilities.clock = clock.shader_device_clock != 0;
@@ -175,9 +195,18 @@ impl Adapter {
         let amd = amd.shader_engine_count * amd.shader_arrays_per_engine_count * amd.compute_units_per_shader_array;
         if let Some(units) = [nvidia.shader_sm_count, amd].into_iter().find(|&units| units > 0) {
             self.capabilities.compute_units = units;
+        } else if self.kind() == Kind::Integrated {
+            self.capabilities.compute_units = 8;
         }
 
         self.capabilities.matrices = self.query_matrices()?;
+        let identity = Identity {
+            vendor: self.properties.vendor_id,
+            driver: v12.driver_id,
+            smallest_subgroup: sizes.min_subgroup_size,
+            mixed_dot: speed.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated != 0,
+        };
+        identity.adjust(&mut self.capabilities);
         Ok(())
     }
 
@@ -223,15 +252,8 @@ impl Adapter {
         }
     }
 
-    /// The index of its largest heap of device memory.
-    pub(super) fn largest_heap(&self) -> Option<usize> {
-        let heaps = self.memory.memory_heaps_as_slice().iter().enumerate();
-        let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
-        Some(local.max_by_key(|(_, heap)| heap.size)?.0)
-    }
-
     pub(super) fn memory_bytes(&self) -> u64 {
-        self.largest_heap().map_or(0, |heap| self.memory.memory_heaps[heap].size)
+        self.heaps.for_models().map(|heap| self.heaps.size(heap)).sum()
     }
 
     /// Its place on the PCI bus, as `0000:03:00.0`, if the driver tells.

@@ -83,7 +83,7 @@ impl Sets {
         let device = &self.device;
         let most = u64::from(device.adapter.properties.limits.max_storage_buffer_range);
         if let Some(span) = dispatch.buffers.iter().find(|span| span.bytes > most) {
-            let name = &dispatch.pipeline::<Pipeline>().name;
+            let name = &dispatch.pipeline::<Pipeline>().kernel.name;
             let cause = format!("kernel {name} binds {}, and it allows {}", size(span.bytes), size(most));
             return Err(device.adapter.unsupported(cause));
         }

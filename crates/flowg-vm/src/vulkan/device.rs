@@ -9,6 +9,7 @@ use ash::{ext, khr, vk};
 use super::Action;
 use super::adapter::{Adapter, Features};
 use crate::cache::DiskCache;
+use crate::capabilities::Capabilities;
 use crate::error::Result;
 
 /// Threads open and close devices one at a time, as a precaution: drivers change process-wide state then.
@@ -19,10 +20,12 @@ pub(super) struct Device {
     queue: Mutex<vk::Queue>,
     pub(super) family: u32,
     pub(super) timestamp_bits: u32,
-    /// Bytes now allocated in device-local memory.
-    pub(super) allocated: AtomicU64,
+    /// Bytes now allocated in each heap.
+    pub(super) allocated: [AtomicU64; vk::MAX_MEMORY_HEAPS],
     pub(super) cache: DiskCache,
     pub(super) adapter: Adapter,
+    /// What the user's overrides leave of the adapter's capabilities.
+    pub(super) allowed: Capabilities,
 }
 
 impl Device {
@@ -30,14 +33,14 @@ impl Device {
     pub(super) fn shared(adapter: &Adapter) -> Result<Arc<Self>> {
         let mut devices = adapter.instance.devices.lock().unwrap_or_else(PoisonError::into_inner);
         let known = devices.entry(adapter.physical).or_default();
-        let device = known.upgrade().map_or_else(|| Self::open(adapter), Ok)?;
+        let device = known.upgrade().map_or_else(|| Self::open(adapter, false), Ok)?;
         *known = Arc::downgrade(&device);
         Ok(device)
     }
 
-    /// Opens `adapter` with every feature that kernels may use.
-    fn open(adapter: &Adapter) -> Result<Arc<Self>> {
-        let (family, timestamp_bits) = adapter.queue.unwrap_or_default();
+    /// Opens `adapter` with every feature that kernels may use, and for one that has the extension, with `statistics`.
+    pub(super) fn open(adapter: &Adapter, statistics: bool) -> Result<Arc<Self>> {
+        let ((family, timestamp_bits), allowed) = (adapter.queue.unwrap_or_default(), adapter.capabilities.allowed()?);
         let (Features { core, v11, v12 }, offers) = (&adapter.features, &adapter.capabilities);
         let core = vk::PhysicalDeviceFeatures {
             shader_int16: core.shader_int16,
@@ -76,7 +79,7 @@ impl Device {
             .push_next(&mut v11)
             .push_next(&mut v12);
         let mut extensions = vec![ext::memory_budget::NAME, khr::portability_subset::NAME];
-        if offers.subgroups.is_some() {
+        if offers.required_subgroups.is_some() {
             info = info.push_next(&mut sizes);
             extensions.push(ext::subgroup_size_control::NAME);
         }
@@ -92,6 +95,12 @@ impl Device {
             info = info.push_next(&mut matrix);
             extensions.push(khr::cooperative_matrix::NAME);
         }
+        let mut reports =
+            vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
+        if statistics {
+            info = info.push_next(&mut reports);
+            extensions.push(khr::pipeline_executable_properties::NAME);
+        }
         let extensions: Vec<_> = extensions.iter().filter(|name| adapter.has(name)).map(|name| name.as_ptr()).collect();
         let info = info.enabled_extension_names(&extensions);
         let opening = OPENING.lock().unwrap_or_else(PoisonError::into_inner);
@@ -105,9 +114,10 @@ impl Device {
             queue,
             family,
             timestamp_bits,
-            allocated: AtomicU64::new(0),
+            allocated: Default::default(),
             cache: DiskCache::find(),
             adapter: adapter.clone(),
+            allowed,
         }))
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use ash::{ext, khr, vk};
@@ -31,6 +32,23 @@ pub(super) fn lists(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool
     extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name))
 }
 
+/// Where macOS has the loader, or else MoltenVK alone. It searches none of these folders by itself.
+fn installed_libraries() -> Vec<PathBuf> {
+    let sdk = std::env::var_os("VULKAN_SDK").map(|sdk| PathBuf::from(sdk).join("lib"));
+    let folders: Vec<_> =
+        sdk.into_iter().chain(["/opt/homebrew/lib", "/usr/local/lib", "/opt/local/lib"].map(PathBuf::from)).collect();
+    let names = ["libvulkan.1.dylib", "libMoltenVK.dylib"].into_iter().filter(|_| cfg!(target_os = "macos"));
+    names.flat_map(|name| folders.iter().map(move |folder| folder.join(name))).collect()
+}
+
+fn load() -> Result<ash::Entry, ash::LoadingError> {
+    // SAFETY: the system's Vulkan libraries are trusted, and the entry outlives all that is made from it.
+    unsafe {
+        let installed = || installed_libraries().into_iter().find_map(|path| ash::Entry::load_from(path).ok());
+        ash::Entry::load().or_else(|cause| installed().ok_or(cause))
+    }
+}
+
 impl Instance {
     /// The process's one instance, or a new one for the validation layer, whose messages must not mix.
     ///
@@ -46,9 +64,7 @@ impl Instance {
     }
 
     fn new(validate: bool) -> Result<Arc<Self>> {
-        // SAFETY: the system's Vulkan loader is trusted, and `entry` outlives all that is made from it.
-        let entry = unsafe { ash::Entry::load() }
-            .map_err(|cause| no_driver(format!("the Vulkan loader cannot be opened ({cause})")))?;
+        let entry = load().map_err(|cause| no_driver(format!("the Vulkan loader cannot be opened ({cause})")))?;
         // SAFETY: a query with no preconditions.
         let available = unsafe { entry.enumerate_instance_extension_properties(None) }.to("list its extensions")?;
 

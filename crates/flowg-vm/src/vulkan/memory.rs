@@ -5,32 +5,41 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ash::vk;
-use ash::vk::MemoryPropertyFlags as Flags;
 
 use super::Action;
 use super::device::Device;
 use crate::error::{Result, size};
 use crate::hal::{self, Mapping, Memory, Span};
 
-/// The best of the memory types in the mask `allowed`. Drivers list faster types first.
-fn memory_type(device: &Device, memory: Memory, allowed: u32) -> Option<usize> {
-    let mapped = Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
-    let wishes = match memory {
-        Memory::Device => [Flags::DEVICE_LOCAL, Flags::empty()],
-        Memory::Host => [mapped | Flags::HOST_CACHED, mapped],
-        Memory::Upload => [mapped | Flags::DEVICE_LOCAL, mapped],
-    };
-    let types = device.adapter.memory.memory_types_as_slice();
-    wishes.into_iter().find_map(|wish| {
-        (0..types.len()).find(|&index| allowed >> index & 1 == 1 && types[index].property_flags.contains(wish))
-    })
+fn room_in(device: &Device, heap: usize) -> u64 {
+    let unallocated = device.adapter.heaps.size(heap).saturating_sub(device.allocated[heap].load(Ordering::Relaxed));
+    device.adapter.free_bytes(heap).unwrap_or(unallocated).min(unallocated)
 }
 
 pub(super) fn free_bytes(device: &Device) -> u64 {
-    let memory = &device.adapter.memory;
-    let heap = memory_type(device, Memory::Device, u32::MAX).map_or(0, |index| memory.memory_types[index].heap_index);
-    let unallocated = memory.memory_heaps[heap as usize].size.saturating_sub(device.allocated.load(Ordering::Relaxed));
-    device.adapter.free_bytes(heap as usize).unwrap_or(unallocated).min(unallocated)
+    device.adapter.heaps.for_models().map(|heap| room_in(device, heap)).sum()
+}
+
+/// Memory for a buffer from the best heap that has room, and that heap.
+fn allocate(
+    device: &Device,
+    needs: vk::MemoryRequirements,
+    kind: Memory,
+) -> Result<(vk::DeviceMemory, usize), vk::Result> {
+    let heaps = &device.adapter.heaps;
+    let mut types = heaps.types(kind, needs.memory_type_bits);
+    if heaps.are_shared && types.len() > 1 {
+        // Their drivers overfill a heap without a word, and then move memory about at every submit.
+        types.sort_by_cached_key(|&ty| room_in(device, heaps.heap_of(ty)) < needs.size);
+    }
+    let attempt = |ty: usize| {
+        let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
+        let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(ty as u32);
+        // SAFETY: the type is one of the device's, and the size is positive.
+        unsafe { device.allocate_memory(&info.push_next(&mut flags), None) }.map(|memory| (memory, heaps.heap_of(ty)))
+    };
+    let mut large_enough = types.into_iter().filter(|&ty| needs.size <= heaps.size(heaps.heap_of(ty)));
+    large_enough.find_map(|ty| attempt(ty).ok()).ok_or(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY)
 }
 
 /// One allocation, with one Vulkan buffer over all of it.
@@ -38,7 +47,8 @@ pub(super) struct Buffer {
     device: Arc<Device>,
     memory: vk::DeviceMemory,
     mapping: Option<Mapping>,
-    counted: u64,
+    /// Its heap, and the bytes that it takes there.
+    counted: (usize, u64),
     bytes: u64,
     pub(super) raw: vk::Buffer,
     pub(super) address: u64,
@@ -97,20 +107,15 @@ impl Buffer {
             .to(&action)?;
         let memory = vk::DeviceMemory::null();
         let mut block =
-            Self { device: device.clone(), memory, mapping: None, counted: 0, raw: buffer, address: 0, bytes };
+            Self { device: device.clone(), memory, mapping: None, counted: (0, 0), raw: buffer, address: 0, bytes };
 
         // SAFETY: the buffer was just made.
         let needs = unsafe { device.get_buffer_memory_requirements(buffer) };
-        let index = memory_type(device, kind, needs.memory_type_bits);
-        let index = index.ok_or_else(|| device.adapter.unsupported("it has no memory that the host can map".into()))?;
-        let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
-        let info = vk::MemoryAllocateInfo::default()
-            .allocation_size(needs.size)
-            .memory_type_index(index as u32)
-            .push_next(&mut flags);
+        let (memory, heap) = allocate(device, needs, kind).to(&action)?;
+        (block.memory, block.counted) = (memory, (heap, needs.size));
+        device.allocated[heap].fetch_add(needs.size, Ordering::Relaxed);
         // SAFETY: the memory meets the buffer's requirements, and is mapped only if its type is visible to the host.
         unsafe {
-            block.memory = device.allocate_memory(&info, None).to(&action)?;
             device.bind_buffer_memory(buffer, block.memory, 0).to(&action)?;
             block.address = device.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(buffer));
             // Lavapipe reports success for memory that it could not map, and gives `mmap`'s -1 as its address.
@@ -123,17 +128,13 @@ impl Buffer {
                 block.mapping = NonNull::new(start.cast()).map(|start| Mapping::new(start, bytes as usize));
             }
         }
-        if device.adapter.memory.memory_types[index].property_flags.contains(Flags::DEVICE_LOCAL) {
-            block.counted = needs.size;
-            device.allocated.fetch_add(needs.size, Ordering::Relaxed);
-        }
         Ok(block)
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.device.allocated.fetch_sub(self.counted, Ordering::Relaxed);
+        self.device.allocated[self.counted.0].fetch_sub(self.counted.1, Ordering::Relaxed);
         // SAFETY: a recording's owner keeps its blocks until its submits have ended; freeing a null handle is allowed.
         unsafe {
             self.device.destroy_buffer(self.raw, None);

@@ -4,10 +4,13 @@
 mod adapter;
 mod descriptors;
 mod device;
+mod heaps;
 mod instance;
 mod memory;
 mod pipeline;
+mod quirks;
 mod recording;
+mod statistics;
 
 use std::sync::Arc;
 
@@ -54,7 +57,7 @@ impl hal::Adapter for Adapter {
     }
 
     fn available_bytes(&self) -> Option<u64> {
-        self.free_bytes(self.largest_heap()?)
+        self.heaps.for_models().map(|heap| self.free_bytes(heap)).sum()
     }
 
     fn target(&self) -> Result<Option<Target>> {
@@ -64,6 +67,16 @@ impl hal::Adapter for Adapter {
 
     fn accepts(&self, target: &Target) -> bool {
         self.capabilities.accept(self.name(), target).is_ok()
+    }
+
+    fn wants_check(&self) -> bool {
+        self.capabilities.allowed().is_ok_and(|allowed| allowed.wants_check)
+    }
+
+    fn statistics(&self, executable: &Executable) -> Result<Vec<Vec<(String, f64)>>> {
+        self.usable()?;
+        self.capabilities.accept(self.name(), executable.target())?;
+        statistics::statistics(self, executable)
     }
 
     fn open(&self, executable: &Executable) -> Result<Arc<dyn Driver>> {
@@ -84,6 +97,9 @@ impl Driver for Device {
             max_groups: self.adapter.properties.limits.max_compute_work_group_count,
             kernels_reach_host: true,
             upload_memory: true,
+            unified_memory: self.allowed.unified_memory && self.allowed.prefers_unified_memory,
+            longest_submit: self.allowed.longest_submit,
+            partial_dispatches: true,
             timestamps: self.timestamp_bits > 0,
             validates: self.adapter.instance.validates(),
             queue_depth: 4,
@@ -99,7 +115,7 @@ impl Driver for Device {
     }
 
     fn pipeline(self: Arc<Self>, kernel: &KernelInfo, code: &Bytes) -> Result<hal::Pipeline> {
-        Ok(Arc::new(pipeline::Pipeline::new(&self, kernel, code)?))
+        Ok(Arc::new(pipeline::Pipeline::new(&self, kernel, code, vk::PipelineCreateFlags::empty())?))
     }
 
     fn record(self: Arc<Self>, commands: &[Command]) -> Result<Box<dyn Recording>> {

@@ -98,7 +98,7 @@ impl CommandBuffer {
                 device.cmd_reset_query_pool(made.raw, made.queries, 0, timestamps);
             }
         }
-        Encoder::new(&made).encode(commands, &pushed);
+        Encoder::new(&made).encode(commands, &pushed)?;
         // SAFETY: the buffer is recording.
         unsafe { device.end_command_buffer(made.raw) }.to(ACTION)?;
         Ok(made)
@@ -122,14 +122,14 @@ impl<'a> Encoder<'a> {
         Self { target, bound: vk::Pipeline::null(), open: None, waits: false, new_counts: false }
     }
 
-    fn encode(mut self, commands: &[Command], pushed: &[Vec<u8>]) {
+    fn encode(mut self, commands: &[Command], pushed: &[Vec<u8>]) -> Result<()> {
         let CommandBuffer { device, raw: buffer, queries, .. } = self.target;
         let (mut dispatches, mut timestamps) = (0, 0);
         for command in commands {
             match command {
                 Command::Barrier => self.waits = true,
                 Command::Dispatch(dispatch) => {
-                    self.dispatch(dispatch, &pushed[dispatches], self.target.sets.of(dispatches));
+                    self.dispatch(dispatch, &pushed[dispatches], self.target.sets.of(dispatches))?;
                     dispatches += 1;
                 }
                 Command::Copy { from, to } => {
@@ -152,6 +152,7 @@ impl<'a> Encoder<'a> {
             }
         }
         self.full_barrier();
+        Ok(())
     }
 
     fn wait_for_open(&mut self, stages: Stage, access: Access) {
@@ -181,16 +182,17 @@ impl<'a> Encoder<'a> {
         self.open = Some(work);
     }
 
-    fn dispatch(&mut self, dispatch: &Dispatch, pushed: &[u8], set: Option<vk::DescriptorSet>) {
+    fn dispatch(&mut self, dispatch: &Dispatch, pushed: &[u8], set: Option<vk::DescriptorSet>) -> Result<()> {
         self.start(Work::Kernels, dispatch.indirect.is_some());
         self.new_counts |= dispatch.indirect.is_none();
         let (CommandBuffer { device, raw: buffer, .. }, point) = (self.target, vk::PipelineBindPoint::COMPUTE);
         let pipeline = dispatch.pipeline::<Pipeline>();
+        let variant = pipeline.starting_at(dispatch.first_group)?;
         // SAFETY: the buffer is recording. The set was made for the pipeline's layout, `pushed` is whole words that
         // fit its range, and the executor keeps group counts within the device's limits.
         unsafe {
-            if std::mem::replace(&mut self.bound, pipeline.raw) != pipeline.raw {
-                device.cmd_bind_pipeline(*buffer, point, pipeline.raw);
+            if std::mem::replace(&mut self.bound, variant) != variant {
+                device.cmd_bind_pipeline(*buffer, point, variant);
             }
             if let Some(set) = set {
                 device.cmd_bind_descriptor_sets(*buffer, point, pipeline.layout, 0, &[set], &[]);
@@ -198,11 +200,13 @@ impl<'a> Encoder<'a> {
             if !pushed.is_empty() {
                 device.cmd_push_constants(*buffer, pipeline.layout, vk::ShaderStageFlags::COMPUTE, 0, pushed);
             }
-            match (&dispatch.indirect, dispatch.groups) {
-                (Some(counts), _) => device.cmd_dispatch_indirect(*buffer, raw(counts), counts.offset),
-                (None, [x, y, z]) => device.cmd_dispatch(*buffer, x, y, z),
+            match (&dispatch.indirect, dispatch.first_group, dispatch.groups) {
+                (Some(counts), ..) => device.cmd_dispatch_indirect(*buffer, raw(counts), counts.offset),
+                (None, [0, 0, 0], [x, y, z]) => device.cmd_dispatch(*buffer, x, y, z),
+                (None, [a, b, c], [x, y, z]) => device.cmd_dispatch_base(*buffer, a, b, c, x, y, z),
             }
         }
+        Ok(())
     }
 }
 

@@ -7,12 +7,14 @@
 mod recording;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::time::Duration;
 
-use flowg_compile::{Executable, KernelInfo, Language};
+use flowg_compile::{Executable, HalfConversion, KernelInfo, Language, Target};
 use flowg_ir::Bytes;
-use wgpu::BufferUsages;
+use wgpu::{BufferUsages, Features};
 
 use crate::adapter::{Description, Kind};
+use crate::capabilities::{Capabilities, SAFE_SUBMIT};
 use crate::error::{Error, Result, size};
 use crate::hal::{self, Block, Command, Driver, HeapBuffer, Limits, Mapping, Memory, Recording};
 
@@ -25,7 +27,34 @@ fn failed(action: &str, cause: impl std::fmt::Display) -> Error {
 
 pub(crate) struct Adapter {
     raw: wgpu::Adapter,
+    capabilities: Capabilities,
     opened: Mutex<Weak<Device>>,
+}
+
+fn capabilities(adapter: &wgpu::Adapter) -> Capabilities {
+    let (info, features, limits) = (adapter.get_info(), adapter.features(), adapter.limits());
+    let (is_software, is_apple) = (info.device_type == wgpu::DeviceType::Cpu, info.name.starts_with("Apple"));
+    Capabilities {
+        // Metal does not tell before a pipeline is made, so wgpu reports the least that any of its devices has.
+        least_subgroup: match features.contains(Features::SUBGROUP) {
+            true if is_apple => 32,
+            true => info.subgroup_min_size,
+            false => 1,
+        },
+        shared_bytes: limits.max_compute_workgroup_storage_size,
+        max_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x),
+        compute_units: if info.device_type == wgpu::DeviceType::DiscreteGpu { 64 } else { 16 },
+        // The language always has them, and Metal spells them out.
+        integer_dot: true,
+        prefers_integer_dot: info.backend != wgpu::Backend::Metal,
+        float16: features.contains(Features::SHADER_F16),
+        prefers_float16: !is_software && !is_apple,
+        half_conversions: vec![HalfConversion::Packing],
+        longest_submit: (!is_software).then_some(SAFE_SUBMIT),
+        wants_check: true,
+        is_lenient: true,
+        ..Capabilities::of(&Target::minimal())
+    }
 }
 
 impl Adapter {
@@ -37,7 +66,7 @@ impl Adapter {
         let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
         let raw = pollster::block_on(wgpu::Instance::new(descriptor.with_env()).request_adapter(&options));
         let raw = raw.map_err(|cause| Error::NoDriver(format!("there is no WebGPU device: {cause}")))?;
-        Ok(Self { raw, opened: Mutex::default() })
+        Ok(Self { capabilities: capabilities(&raw), raw, opened: Mutex::default() })
     }
 }
 
@@ -53,11 +82,23 @@ impl hal::Adapter for Adapter {
         Description { name: info.name, driver, kind, language: Language::Wgsl, memory_bytes: None, pci_address: None }
     }
 
+    fn target(&self) -> Result<Option<Target>> {
+        Ok(Some(self.capabilities.allowed()?.target()))
+    }
+
+    fn accepts(&self, target: &Target) -> bool {
+        self.capabilities.accept("webgpu".into(), target).is_ok()
+    }
+
+    fn wants_check(&self) -> bool {
+        self.capabilities.allowed().is_ok_and(|allowed| allowed.wants_check)
+    }
+
     fn open(&self, _: &Executable) -> Result<Arc<dyn Driver>> {
         let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
         let device = match opened.upgrade().filter(|device| device.fault.get().is_none()) {
             Some(device) => device,
-            None => Arc::new(Device::open(&self.raw)?),
+            None => Arc::new(Device::open(&self.raw, self.capabilities.allowed()?.longest_submit)?),
         };
         *opened = Arc::downgrade(&device);
         Ok(device)
@@ -68,6 +109,7 @@ impl hal::Adapter for Adapter {
 struct Device {
     raw: wgpu::Device,
     queue: wgpu::Queue,
+    longest_submit: Option<Duration>,
     /// The first error, after which nothing that the device gives is trusted.
     fault: Arc<OnceLock<String>>,
 }
@@ -85,18 +127,26 @@ impl hal::Buffer for Buffer {
 }
 
 impl Device {
-    /// With WebGPU's default limits, but for buffers as large as the adapter allows.
-    fn open(adapter: &wgpu::Adapter) -> Result<Self> {
-        let wgpu::Limits { max_buffer_size, max_storage_buffer_binding_size, .. } = adapter.limits();
-        let required_limits = wgpu::Limits { max_buffer_size, max_storage_buffer_binding_size, ..Default::default() };
-        let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+    /// With the features that kernels may use, and with buffers and workgroups as large as the adapter allows.
+    fn open(adapter: &wgpu::Adapter, longest_submit: Option<Duration>) -> Result<Self> {
+        let most = adapter.limits();
+        let required_limits = wgpu::Limits {
+            max_buffer_size: most.max_buffer_size,
+            max_storage_buffer_binding_size: most.max_storage_buffer_binding_size,
+            max_compute_workgroup_storage_size: most.max_compute_workgroup_storage_size,
+            max_compute_invocations_per_workgroup: most.max_compute_invocations_per_workgroup,
+            max_compute_workgroup_size_x: most.max_compute_workgroup_size_x,
+            ..Default::default()
+        };
+        let required_features = adapter.features() & (Features::SUBGROUP | Features::SHADER_F16);
+        let descriptor = wgpu::DeviceDescriptor { required_features, required_limits, ..Default::default() };
         let opened = pollster::block_on(adapter.request_device(&descriptor));
         let (raw, queue) = opened.map_err(|cause| failed("open the device", cause))?;
         let fault = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (fault.clone(), fault.clone());
         raw.on_uncaptured_error(Arc::new(move |error: wgpu::Error| drop(on_error.set(error.to_string()))));
         raw.set_device_lost_callback(move |_, cause| drop(on_loss.set(format!("the device was lost: {cause}"))));
-        Ok(Self { raw, queue, fault })
+        Ok(Self { raw, queue, longest_submit, fault })
     }
 
     fn check(&self, action: &str) -> Result<()> {
@@ -129,6 +179,9 @@ impl Driver for Device {
             max_groups: [MAX_GROUPS; 3],
             kernels_reach_host: false,
             upload_memory: false,
+            unified_memory: false,
+            longest_submit: self.longest_submit,
+            partial_dispatches: false,
             timestamps: false,
             validates: false,
             queue_depth: 2,
@@ -151,7 +204,10 @@ impl Driver for Device {
 
     fn pipeline(self: Arc<Self>, kernel: &KernelInfo, code: &Bytes) -> Result<hal::Pipeline> {
         let (label, source) = (Some(&*kernel.name), wgpu::ShaderSource::Wgsl(String::from_utf8_lossy(code)));
-        let module = self.raw.create_shader_module(wgpu::ShaderModuleDescriptor { label, source });
+        let (descriptor, checks) =
+            (wgpu::ShaderModuleDescriptor { label, source }, wgpu::ShaderRuntimeChecks::all(kernel.descriptors));
+        // SAFETY: a user's kernel is checked. The compiler's keep to their buffers, as they must on every other driver.
+        let module = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
         let pipeline = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: None,

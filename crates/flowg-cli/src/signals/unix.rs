@@ -1,5 +1,4 @@
-//! Ending on a signal without leaving a temporary file.
-#![cfg(unix)]
+//! Signals as POSIX has them.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -25,4 +24,9 @@ pub(crate) fn clean_up_on(signals: &[c_int]) -> std::io::Result<()> {
         }
     };
     std::thread::Builder::new().name("signals".into()).spawn(wait).map(drop)
+}
+
+/// Makes Ctrl-C call `handler`, and no longer end the process.
+pub(crate) fn on_interrupt(handler: fn()) -> Result<(), ctrlc::Error> {
+    ctrlc::set_handler(handler)
 }
