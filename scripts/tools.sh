@@ -70,6 +70,11 @@ use_triton() {
   touch "$prefix/.ready"
 }
 
+use_transformers() {
+  use_triton
+  "$triton_python" -m pip install -q --no-compile --root-user-action ignore transformers==5.27.1
+}
+
 # Checks the JSDoc types of the modules that go into a folder for the web, and of the server's chat page.
 check_web_types() {
   local prefix=$tools/typescript
@@ -99,6 +104,41 @@ use_lavapipe() {
   VK_ICD_FILENAMES=$(find "$drivers" -name 'lvp_icd*.json' | paste -sd:)
   [ -n "$VK_ICD_FILENAMES" ] || fail "found no lavapipe in $drivers"
   export VK_ICD_FILENAMES
+}
+
+# unpacked_packages FOLDER SUITE PACKAGE...: unpacks packages of a later Debian than the system's, which stays as it is.
+unpacked_packages() {
+  local prefix=$1 suite=$2 package
+  shift 2
+  [ -e "$prefix/.complete" ] && return
+  mkdir -p "$prefix/lists/partial"
+  echo "deb http://deb.debian.org/debian $suite main" >"$prefix/sources.list"
+  local apt=(apt-get -qq -o Dir::Etc::SourceList="$prefix/sources.list" -o Dir::Etc::SourceParts=- -o Dir::Cache="$prefix"
+    -o Dir::State::Lists="$prefix/lists" -o APT::Sandbox::User="$(id -un)")
+  "${apt[@]}" update
+  (cd "$prefix" && "${apt[@]}" download -t "$suite" "$@")
+  for package in "$prefix"/*.deb; do dpkg -x "$package" "$prefix"; done
+  touch "$prefix/.complete"
+}
+
+# Sets `radv` to a folder with Mesa's driver for AMD's GPUs, which compiles for any of them with no card. Debian 12's own
+# does not know RDNA 4.
+use_radv() {
+  radv=$tools/radv
+  debian_packages libvulkan1 libllvm15 libelf1 libwayland-client0 libx11-xcb1 libxshmfence1 \
+    libxcb-{dri3-0,present0,randr0,shm0,sync1,xfixes0}
+  unpacked_packages "$radv" bookworm-backports mesa-vulkan-drivers libdrm2 libdrm-amdgpu1
+}
+
+# Sets `spirv_cross` to that translator. Debian 12's own has no atomics through buffer device addresses.
+use_spirv_cross() {
+  local prefix=$tools/spirv-cross
+  local libraries=$prefix/usr/lib/x86_64-linux-gnu
+  spirv_cross=$prefix/spirv-cross
+  unpacked_packages "$prefix" trixie spirv-cross libc6 libstdc++6 libgcc-s1
+  printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' \
+    "$libraries/ld-linux-x86-64.so.2" "$libraries" "$prefix/usr/bin/spirv-cross" >"$spirv_cross"
+  chmod +x "$spirv_cross"
 }
 
 # Makes PoCL, an OpenCL driver for CPUs, the only device of that API.
