@@ -62,14 +62,11 @@ impl Bytes {
 
     /// Advises the system that a range of a mapped file need not stay resident. It stays readable.
     #[doc(hidden)]
+    #[cfg_attr(not(unix), expect(unused_variables))]
     pub fn release(&self, range: Range<usize>) {
-        let end = range.end.min(self.len());
-        if range.start >= end {
-            return;
-        }
         #[cfg(unix)]
-        if let Some(Mapping { map, .. }) = self.mapping() {
-            let (start, len) = (self.range.start + range.start, end - range.start);
+        if let Some(Mapping { map, .. }) = self.mapping().filter(|_| range.start < range.end.min(self.len())) {
+            let (start, len) = (self.range.start + range.start, range.end.min(self.len()) - range.start);
             // SAFETY: the range lies inside a shared read-only file mapping, whose dropped pages are
             // read again from the file, so no borrower sees a change.
             let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
