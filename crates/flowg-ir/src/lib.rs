@@ -49,6 +49,7 @@ mod tables;
 mod tensor;
 mod text;
 pub mod trace;
+pub mod transform;
 mod types;
 mod uses;
 mod verify;

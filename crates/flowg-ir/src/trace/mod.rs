@@ -30,7 +30,7 @@ mod sizes;
 mod values;
 pub mod window;
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::BTreeSet;
 
 pub use arithmetic::Operand;
@@ -67,6 +67,20 @@ pub struct Tracer {
     fault: RefCell<Option<Fault>>,
 }
 
+impl Trace {
+    /// Lends the trace to a tracer, for formulas that hold whatever the sizes are.
+    pub(crate) fn formulas<T>(&mut self, write: impl FnOnce(&Tracer) -> Result<T>) -> Result<T> {
+        let tracer = Tracer::on(Module::new());
+        std::mem::swap(self, &mut tracer.trace());
+        let outcome = write(&tracer);
+        std::mem::swap(self, &mut tracer.trace());
+        match tracer.assumed.take().first() {
+            Some(size) => Err(Fault::Undetermined(format!("it needs {size} >= 0"))),
+            None => tracer.check().and(outcome),
+        }
+    }
+}
+
 impl Tracer {
     /// A tracer whose shapes may name these symbols.
     pub fn new(symbols: &[Symbol]) -> Result<Self> {
@@ -95,8 +109,12 @@ impl Tracer {
         self.fault.take().map_or(Ok(()), Err)
     }
 
-    fn expr(&self, id: Id) -> Expr<'_> {
+    pub(crate) fn expr(&self, id: Id) -> Expr<'_> {
         Expr { tracer: self, id }
+    }
+
+    pub(crate) fn trace(&self) -> RefMut<'_, Trace> {
+        self.trace.borrow_mut()
     }
 
     /// What stands for a value after a fault.

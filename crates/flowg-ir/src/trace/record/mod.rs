@@ -13,7 +13,7 @@ use foldhash::HashMap;
 pub use write::Ports;
 
 use super::fault::{Result, refuse};
-use crate::{Constant, Dim, Module, Op, Scalar, Symbol, Tensor, Type};
+use crate::{ConstId, Constant, Dim, Module, Op, Scalar, Symbol, Tensor, Type};
 
 /// The most values in one function, with its calls and loops written out.
 const MAX_VALUES: usize = 4_000_000;
@@ -206,7 +206,13 @@ impl Trace {
 
     /// Adds a constant to the module, where every body can take it from.
     pub fn constant(&mut self, constant: Constant) -> Result<Id> {
-        let (id, bodies) = (self.module.add_constant(constant), self.frames.split_off(1));
+        let id = self.module.add_constant(constant);
+        self.known_constant(id)
+    }
+
+    /// The same for one that the module has.
+    pub(crate) fn known_constant(&mut self, id: ConstId) -> Result<Id> {
+        let bodies = self.frames.split_off(1);
         let results = self.push(Op::Constant(id), &[]);
         self.frames.extend(bodies);
         Ok(results?[0])

@@ -129,6 +129,14 @@ impl Trace {
         Ok(module)
     }
 
+    /// The code that is in no body, as a function of the trace's own module.
+    pub(crate) fn top_function(&mut self, name: &str, ports: &Ports<'_>) -> Result<FunctionGraph> {
+        let mut module = std::mem::take(&mut self.module);
+        let function = self.write(&mut module, name, &self.frames[0].nodes, ports);
+        self.module = module;
+        function
+    }
+
     /// Adds the code that is in no body to a function of another module, which declares the same symbols.
     pub(crate) fn splice(
         &self,
