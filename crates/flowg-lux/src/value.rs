@@ -8,7 +8,7 @@ use flowg_ir::{DType, Dim};
 use foldhash::HashMap;
 
 use crate::builtins::Builtin;
-use crate::eval::{Bits, Coding, Model};
+use crate::eval::{Bits, Coding, Derived, Model};
 use crate::fault::{Fault, Result, Severity};
 use crate::labels::Labels;
 use crate::syntax::tree::{Function, Name};
@@ -33,6 +33,7 @@ pub(crate) enum Val {
     DType(DType),
     Function(Rc<Closure>),
     Builtin(&'static Builtin),
+    Derived(Rc<Derived>),
     Module(Scope),
     Model(Rc<Model>),
     Codec(Rc<Coding>),
@@ -207,6 +208,7 @@ impl Val {
     pub(crate) fn scope(&self) -> Option<Scope> {
         match self {
             Self::Function(closure) => Some(closure.scope.clone()),
+            Self::Derived(derived) => derived.function.scope(),
             Self::Codec(coding) => Some(coding.closure.scope.clone()),
             _ => None,
         }

@@ -211,7 +211,7 @@ fn kind(value: &Val) -> &'static str {
         Val::Group(group) if group.bracket == Bracket::List => "list",
         Val::Group(group) if group.bracket == Bracket::Tuple => "tuple",
         Val::Group(_) => "record",
-        Val::Function(_) | Val::Builtin(_) | Val::Model(_) => "function",
+        Val::Function(_) | Val::Builtin(_) | Val::Derived(_) | Val::Model(_) => "function",
         _ => "other",
     }
 }

@@ -6,6 +6,7 @@ mod files;
 mod folds;
 mod language;
 mod sums;
+mod transforms;
 
 use crate::eval::Evaluator;
 use crate::fault::Result;
@@ -23,7 +24,7 @@ const fn builtin(signature: &'static str, run: fn(&mut Evaluator, &[Val]) -> Res
 }
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Builtin> {
-    [arrays::ALL, folds::ALL, language::ALL, files::ALL].into_iter().flatten()
+    [arrays::ALL, folds::ALL, language::ALL, files::ALL, transforms::ALL].into_iter().flatten()
 }
 
 impl Builtin {

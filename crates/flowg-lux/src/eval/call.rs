@@ -12,6 +12,7 @@ use crate::value::{Access, Closure, Val};
 /// The deepest nesting of calls.
 const MAX_CALLS: usize = 256;
 
+#[derive(Clone)]
 pub(super) struct Given {
     pub(super) name: Option<Name>,
     pub(super) value: Val,
@@ -87,7 +88,10 @@ impl Evaluator {
     /// A variable that holds data does not hide a function of its name from a call.
     fn callable(&self, name: &str) -> Option<Val> {
         let is_callable = |value: &Val| {
-            matches!(value, Val::Function(_) | Val::Builtin(_) | Val::DType(_) | Val::Model(_) | Val::Poison)
+            matches!(
+                value,
+                Val::Function(_) | Val::Builtin(_) | Val::Derived(_) | Val::DType(_) | Val::Model(_) | Val::Poison
+            )
         };
         [&self.scope, &self.scope.of_file(), &self.prelude]
             .into_iter()
@@ -110,6 +114,7 @@ impl Evaluator {
         match function {
             Val::Poison => Err(Fault::echo()),
             Val::Function(closure) => self.call_closure(closure, given, span),
+            Val::Derived(derived) => self.call_derived(derived, given, span),
             Val::Model(model) => self.call_model(model, given),
             Val::DType(dtype) => match &arrange(dtype.name(), &["x"], given)?[0] {
                 Some(x) => Ok(self.converted(&x.value, *dtype)?.into()),

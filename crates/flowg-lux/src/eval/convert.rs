@@ -78,6 +78,7 @@ impl Evaluator {
             Val::DType(dtype) => format!("the type {dtype}"),
             Val::Function(closure) => self.signature(&closure.function),
             Val::Builtin(builtin) => format!("fn {}", builtin.signature),
+            Val::Derived(derived) => format!("a function made of {}", self.describe(&derived.function)),
             Val::Module(_) => "the module".into(),
             Val::Model(model) => model.signature(),
             Val::Codec(_) => "a codec".into(),

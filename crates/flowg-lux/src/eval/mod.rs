@@ -26,6 +26,7 @@ mod program;
 mod sources;
 mod stage;
 mod state;
+mod transform;
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
@@ -41,6 +42,7 @@ pub(crate) use interval::Interval;
 pub(crate) use model::Model;
 pub(crate) use sources::{Openness, Part, Reading, Sources};
 pub(crate) use stage::Stages;
+pub(crate) use transform::Derived;
 
 use crate::Source;
 use crate::fault::{Fault, Result, Severity};
@@ -78,6 +80,10 @@ pub(crate) struct Evaluator {
     pub(crate) here: Span,
     /// How many maps enclose it.
     pub(crate) maps: usize,
+    /// How many derivatives are being taken of it.
+    pub(crate) derivatives: usize,
+    /// Whether a model with a loop has been called.
+    has_model_loops: bool,
     /// Whether it serves a prompt, where every variable lasts.
     pub(crate) is_interactive: bool,
     prelude: Scope,
@@ -124,6 +130,8 @@ impl Evaluator {
             modules: HashMap::default(),
             here: Span::default(),
             maps: 0,
+            derivatives: 0,
+            has_model_loops: false,
             is_interactive: false,
             is_trusted: false,
             called: Default::default(),

@@ -19,6 +19,7 @@ use crate::value::{Val, Variable};
 /// What each call adds to a model's entropy: an odd number, so that no two calls draw alike.
 const ENTROPY_STEP: i64 = 0x9e37_79b9;
 
+#[derive(Clone)]
 pub(crate) struct Model {
     name: String,
     module: Module,
@@ -45,6 +46,10 @@ impl Model {
         let function = self.function();
         let inputs: Vec<_> = function.inputs().iter().map(|(name, x)| format!("{name}: {}", function.ty(*x))).collect();
         format!("{}({})", self.name, inputs.join(", "))
+    }
+
+    fn has_one(&self, weight: &str) -> bool {
+        self.module.constants().iter().filter(|constant| constant.name() == weight).count() == 1
     }
 
     fn weight(&self, name: &str) -> Result<usize> {
@@ -109,6 +114,34 @@ impl Evaluator {
 
     pub(super) fn weight_of(&mut self, model: &Model, name: &str) -> Result<Val> {
         Ok(self.constant_of(model, model.weight(name)?)?.into())
+    }
+
+    /// A record of the weights that are floats and have a name of their own.
+    pub(crate) fn weights(&mut self, model: &Model) -> Result<Val> {
+        let mut fields = Vec::new();
+        for (index, weight) in model.module.constants().iter().enumerate() {
+            if weight.ty().dtype().is_float() && model.has_one(weight.name()) {
+                fields.push((weight.name(), self.constant_of(model, index)?.into()));
+            }
+        }
+        Val::record(fields)
+    }
+
+    /// The model with the fields of a record in place of those weights. It shares its state.
+    pub(crate) fn with_weights(&mut self, model: &Model, weights: &Val) -> Result<Val> {
+        let (changed, record) = (model.clone(), weights.as_record().ok_or_else(|| self.expected("a record", weights))?);
+        for (name, value) in record.names.iter().zip(&record.members) {
+            let index = model.weight(name)?;
+            let wanted = model.module.constants()[index].ty();
+            let id = self.declared(value, wanted.dtype())?;
+            if !model.has_one(name) {
+                fail!("`{}` has several weights `{name}`", model.name);
+            } else if self.trace.ty(id) != wanted {
+                fail!("`{name}` of `{}` must be {wanted}, but it is {}", model.name, self.describe(value));
+            }
+            changed.constants.borrow_mut().insert(index, id);
+        }
+        Ok(Val::Model(changed.into()))
     }
 
     /// The bytes of a weight as they are stored, a row of them for each of its rows.
@@ -256,6 +289,7 @@ impl Evaluator {
                 self.branch(operands[0], branches)
             }
             Op::While { body: iteration, turns: iterations } => {
+                self.has_model_loops = true;
                 let (firsts, fixed) = operands[1..].split_at(node.results().len());
                 let parameters = fresh(self, firsts);
                 let (region, next) = body(self, iteration, &[&parameters, fixed].concat())?;

@@ -18,7 +18,7 @@ macro_rules! library {
 
 /// Each module's name and source. What `core` declares needs no import.
 pub(crate) const LIBRARY: &[(&str, &str)] =
-    library!("core", "codecs", "image", "linalg", "ml", "nn", "random", "signal", "stats", "table");
+    library!("core", "codecs", "image", "linalg", "ml", "nn", "optimize", "random", "signal", "stats", "table");
 
 /// The standard module that is called so, or that has a function of that name.
 pub(super) fn home_of(name: &str) -> Option<&'static str> {
