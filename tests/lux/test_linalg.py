@@ -103,7 +103,9 @@ def test_elimination(desk, n, dtype):
     check_lu(a, *lu)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), pytest.param((7, 4), marks=pytest.mark.vulkan), (3, 8), (40, 70), (300, 150)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), pytest.param((7, 4), marks=pytest.mark.vulkan), (3, 8), (40, 70), (300, 150)]
+)
 @TYPES
 def test_qr_and_svd(desk, shape, dtype):
     a = hard_general(*shape).astype(dtype)
@@ -247,7 +249,19 @@ def test_ill_conditioned_and_badly_scaled_matrices_are_solved(desk):
     near(by_columns * scales[:, None], linalg.inv(plain), np.linalg.cond(plain))
 
 
-@pytest.mark.parametrize("call", ["solve(a, a)", "inv(a)", "lu(a)", "qr(a)", "lstsq(a, a)", "eigh(a)", "svd(a)", "eig(a)"])
+@TYPES
+def test_cholesky_keeps_its_residual_small_near_singularity(desk, dtype):
+    q, x = np.linalg.qr(floats(70, 70))[0], np.linspace(0, 1, 70)
+    least = 200 * np.finfo(dtype).eps
+    smooth = np.exp(-((x[:, None] - x) ** 2)) + least * np.eye(70)
+    a = np.array([q * np.geomspace(1, least, 70) @ q.T, smooth]).astype(dtype)
+    (factor,) = desk.evaluate("linalg", "linalg.cholesky(a)", a=a)
+    near(factor @ factor.mT, a)
+
+
+@pytest.mark.parametrize(
+    "call", ["solve(a, a)", "inv(a)", "lu(a)", "qr(a)", "lstsq(a, a)", "eigh(a)", "svd(a)", "eig(a)"]
+)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_nan_and_infinity_are_refused(desk, call, bad):
     a = floats(2, 3, 3)
