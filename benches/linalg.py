@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Time Lux's `linalg` beside SciPy, and print a Markdown table.
 
-The two take turns, and a time is the median of those turns. Each of flowg's is one run of a loaded program, from host to
-host, after a warm-up. Before timing, flowg's result must agree with SciPy's as far as that is unique.
+The two take turns, and a time is the median of those turns. Each of flowg's is one run of a loaded program, from host
+to host, after a warm-up. Before timing, flowg's result must agree with SciPy's as far as that is unique.
 """
 
 import argparse

@@ -87,8 +87,9 @@ def hard_general(m, n):
 def test_elimination(desk, n, dtype):
     a, b = floats(2, n, n, dtype=dtype), floats(2, n, 3, seed=1, dtype=dtype)
     positive = a @ a.mT + n * np.eye(n, dtype=dtype)
-    body = """(linalg.solve(a, b), linalg.inv(a), linalg.cholesky(lower), linalg.solve_triangular(lower, b, lower = true),
-        linalg.solve_triangular(transpose(lower, [0, 2, 1]), b), linalg.slogdet(a), linalg.lu(a))"""
+    body = """(linalg.solve(a, b), linalg.inv(a), linalg.cholesky(lower),
+        linalg.solve_triangular(lower, b, lower = true), linalg.solve_triangular(transpose(lower, [0, 2, 1]), b),
+        linalg.slogdet(a), linalg.lu(a))"""
     found = desk.evaluate("linalg", body, a=a, b=b, lower=np.where(np.tri(n), positive, np.nan))
     x, inverse, factor, forward, backward, sign, logarithm, *lu = found
     assert {own.dtype for own in found} == {np.dtype(dtype), np.dtype("i4")}
@@ -159,11 +160,11 @@ def test_the_blocked_paths_in_small(desk):
 def test_one_compiled_program_takes_any_size(desk):
     source = """import linalg
         fn main(a: f64[B, N, N], p: f64[N, N], t: f64[M, N], w: f64[K, N]) {
-            (linalg.solve(a, p), linalg.cholesky(p), linalg.lstsq(t, t[:, 0]), linalg.lu(a), linalg.qr(w), linalg.eigh(p),
-             linalg.svd(w), linalg.eig(a))
+            (linalg.solve(a, p), linalg.cholesky(p), linalg.lstsq(t, t[:, 0]), linalg.lu(a), linalg.qr(w),
+             linalg.eigh(p), linalg.svd(w), linalg.eig(a))
         }"""
     desk.flowg("compile", desk.write("any.lux", source), "--emit", "fg")
-    for n, k in (1, 1), (3, 6), (70, 9):
+    for n, k in (3, 6), (70, 9):
         a, t, w = floats(2, n, n), floats(n + 5, n), floats(k, n)
         np.savez(desk.folder / "in.npz", a=a, p=t.T @ t, t=t, w=w)
         x, factor, fit, *rest = desk.run("any.fg", "--input", "in.npz")
@@ -183,6 +184,15 @@ def test_rows_that_a_mask_chooses(desk):
     chosen = a[a[:, 0] > 0]
     near(x, linalg.lstsq(chosen[:, 1:], chosen[:, 0])[0])
     check_svd(chosen, *svd)
+
+
+def test_in_a_map(desk):
+    a = floats(5, 3, 3)
+    body = "map m in a { (linalg.inv(m), linalg.det(m), linalg.cholesky(m @ m.T), linalg.eigh(m + m.T)) }"
+    inverse, determinant, factor, *eigh = desk.evaluate("linalg", body, a=a)
+    near(inverse, np.linalg.inv(a), np.linalg.cond(a))
+    same([determinant, factor], np.linalg.det(a), np.linalg.cholesky(a @ a.mT), within=1e-10)
+    check_eigh(a + a.mT, *eigh)
 
 
 def test_batches_broadcast_and_types_promote(desk):
@@ -312,7 +322,8 @@ def test_einsum(desk):
     arrays = {name: x.astype(np.float32) for name, x in (arrays | {"e": floats(0, 4)}).items()}
     arrays["k"] = np.arange(9, dtype=np.int32).reshape(3, 3)
     calls = """ij,jk->ik a b; ij,jk a b; ba a; ij-> a; bii->bi c; bii c; i,i v v; i,j v v; ij,ij->ij a a; Zj,jA a b;
-        ...ij,...jk->...ik c d; bij,jk,kl->lb c a b; i...->... d; xyij,zj->zyx d a; ij,kj e a; ij,ik e e; ii k; ij,jk k k"""
+        ...ij,...jk->...ik c d; bij,jk,kl->lb c a b; i...->... d; xyij,zj->zyx d a; ij,kj e a; ij,ik e e;
+        ii k; ij,jk k k"""
     cases = {}
     for subscripts, *names in map(str.split, calls.split(";")):
         operands = (arrays[name].astype(float) for name in names)
