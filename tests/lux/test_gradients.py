@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from desk import Desk, refuses, same
-from scipy import optimize, special
+from scipy import linalg, optimize, special
 
 RNG = np.random.default_rng(0)
 X, W, V = RNG.normal(size=(6, 3)), RNG.normal(size=3), RNG.normal(size=(3, 2))
@@ -179,3 +179,43 @@ def test_a_function_keeps_its_checks_prints_and_state(desk: Desk) -> None:
 )
 def test_refusals(host: Desk, source: str, cause: str) -> None:
     refuses(cause, lambda: host.prints(f"print({source})"))
+
+
+def gram(a):
+    return a.T @ a
+
+
+MATRICES = {
+    "solve(a[:3], a[3])": lambda a: np.linalg.solve(a[:3], a[3]),
+    "inv(stack([a[:3], a[1:]]))": lambda a: np.linalg.inv(np.stack([a[:3], a[1:]])),
+    "solve_triangular(a[:3], a[1:], true)": lambda a: np.linalg.solve(np.tril(a[:3]), a[1:]),
+    "lstsq(a[:, :2], a[:, 2])": lambda a: np.linalg.lstsq(a[:, :2], a[:, 2])[0],
+    "det(a[:3])": lambda a: np.linalg.det(a[:3]),
+    "slogdet(a[:3]).1": lambda a: np.linalg.slogdet(a[:3])[1],
+    "cholesky(a.T @ a)": lambda a: np.linalg.cholesky(gram(a)),
+    "lu(a[:3]).2": lambda a: linalg.lu(a[:3])[2],
+    "qr(a).0 ** 2": lambda a: np.linalg.qr(a)[0] ** 2,
+    "qr(a.T).1 ** 2": lambda a: np.linalg.qr(a.T)[1] ** 2,
+    "eigh(a[:3]).0": lambda a: np.linalg.eigh(a[:3])[0],
+    "eigh(a.T @ a).1 ** 2": lambda a: np.linalg.eigh(gram(a))[1] ** 2,
+    "svd(a).1": lambda a: np.linalg.svd(a)[1],
+    "svd(a).0 ** 2": lambda a: np.linalg.svd(a, False)[0] ** 2,
+    "svd(a.T).2 ** 2": lambda a: np.linalg.svd(a.T, False)[2] ** 2,
+}
+
+
+@pytest.mark.parametrize("code", MATRICES)
+def test_linear_algebra_to_second_order(desk: Desk, code: str) -> None:
+    """The second matrix is full of the zeros at which algorithms take short cuts."""
+
+    def loss(a):
+        return np.sin(MATRICES[code](a) + 0.5).sum()
+
+    body = f"""
+        let loss = |a| sum(sin(linalg.{code} + 0.5))
+        jvp(grad(loss), a, along)
+    """
+    for a in [X[:4], np.array([[1.0, 0, 0], [0, 2, 0], [0, 0, 3], [0.5, 0, 0]])]:
+        found = desk.evaluate("linalg", body, a=a, along=X[2:])
+        same(found[:1], slopes(loss, a), within=1e-6)
+        same(found[1:], slopes(lambda t, a=a: slopes(loss, a + t * X[2:], 1e-4), 0.0, 1e-4), within=2e-3)

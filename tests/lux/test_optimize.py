@@ -72,7 +72,7 @@ def test_least_squares_and_roots(desk: Desk) -> None:
         ("minimize(|z| sqrt(z), -1)", "not finite at the start"),
         ("root(|z| z * z + 1, 3)", "no root was found"),
         ("least_squares(|z| z - [1.0, nan], 0)", "not finite at the start"),
-        ("curve_fit(|t, p| (p[0] + p[1]) * t, [1.0, 2.0, 3.0], [1.0, 2.0, 4.0], [0, 0])", "singular"),
+        ("curve_fit(|t, p| (p[0] + p[1]) * t, [1.0, 2.0, 3.0], [1.0, 2.0, 4.0], [0, 0])", "leave a parameter open"),
         ("curve_fit(|t, p| p[0] + p[1] * t, [1.0, 2.0], [1.0, 2.0], [0, 0])", "more points than parameters"),
         ("bisect(|z| z * z + 1, -1, 1)", "one sign at both ends"),
         ("train(|w, step| exp(-w * w), 1.0, optimize.sgd(nan), 5)", "the loss is NaN at step 1"),

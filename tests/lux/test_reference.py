@@ -17,7 +17,9 @@ def section(path: Path) -> str:
 
 def page() -> str:
     old = PAGE.read_text()
-    files = sorted((ROOT / "crates/flowg-lux/std").glob("*.lux"), key=lambda path: (path.stem != "core", path.stem))
+    files = sorted(
+        (ROOT / "crates/flowg-lux/std").glob("[a-z]*.lux"), key=lambda path: (path.stem != "core", path.stem)
+    )
     return old[: old.index("-->\n") + 4] + "".join(map(section, files))
 
 

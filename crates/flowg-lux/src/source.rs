@@ -23,6 +23,11 @@ pub trait Services: Send + Sync {
     /// The graph of the model in a file, with these sizes fixed if it has them.
     fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, Cause>;
 
+    /// The same with its weights as the file has them, if [`Self::import`] folds some into others.
+    fn import_unfolded(&self, _: &Path, _: &Bindings) -> Result<Option<Module>, Cause> {
+        Ok(None)
+    }
+
     /// What is wrong with a custom operation's kernel, if anything.
     fn check_kernel(&self, _: &CustomOp) -> Result<(), Cause> {
         Ok(())
@@ -135,6 +140,10 @@ impl Source {
 
     pub(crate) fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, Cause> {
         self.services.as_ref().map_or_else(|| Module::open(path).map_err(Cause::from), |own| own.import(path, sizes))
+    }
+
+    pub(crate) fn import_unfolded(&self, path: &Path, sizes: &Bindings) -> Result<Option<Module>, Cause> {
+        self.services.as_ref().map_or(Ok(None), |services| services.import_unfolded(path, sizes))
     }
 
     pub(crate) fn check_kernel(&self, custom: &CustomOp) -> Result<(), Cause> {

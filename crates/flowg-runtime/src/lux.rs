@@ -31,15 +31,29 @@ struct Imports;
 impl Services for Imports {
     fn import(&self, path: &Path, sizes: &Bindings) -> Result<Module, Cause> {
         let model = Model::load(path)?;
-        let is_known = |&(name, _): &(&str, i64)| model.symbols().iter().any(|symbol| symbol.name() == name);
-        let sizes: Bindings = sizes.iter().filter(is_known).collect();
+        let sizes = known(&model, sizes);
         let model = if sizes.iter().next().is_some() { model.with_sizes(&sizes)? } else { model };
         Ok(model.graph()?.clone())
+    }
+
+    fn import_unfolded(&self, path: &Path, sizes: &Bindings) -> Result<Option<Module>, Cause> {
+        let model = Model::load(path)?;
+        let general = match &model.origin {
+            Origin::Onnx(source) if cfg!(feature = "onnx") => source.unfolded(&known(&model, sizes))?,
+            Origin::Torch(source) if cfg!(feature = "pytorch") => source.unfolded(&known(&model, sizes))?,
+            _ => return Ok(None),
+        };
+        Ok(Some(Model { form: general.into(), ..model }.graph()?.clone()))
     }
 
     fn check_kernel(&self, custom: &CustomOp) -> Result<(), Cause> {
         Ok(flowg_compile::check_kernel(custom)?)
     }
+}
+
+/// The sizes that a model has.
+fn known(model: &Model, sizes: &Bindings) -> Bindings {
+    sizes.iter().filter(|&(name, _)| model.symbols().iter().any(|symbol| symbol.name() == name)).collect()
 }
 
 /// `source`, able to import every kind of model.

@@ -194,7 +194,12 @@ impl Source {
 
     /// The dynamic graph for all inputs whose sizes agree with `fixed` and meet the module's assumptions, if there is one.
     pub fn general(&self, fixed: &Bindings) -> crate::Result<General> {
-        self.for_all_inputs(fixed, Reach::default())
+        self.for_all_inputs(fixed, Reach::default(), true)
+    }
+
+    /// The same with the weights as the file has them: none is folded into another constant.
+    pub fn unfolded(&self, fixed: &Bindings) -> crate::Result<General> {
+        self.for_all_inputs(fixed, Reach::default(), false)
     }
 
     /// Whether a run in another runtime may replace an input's default.
@@ -209,8 +214,9 @@ impl Source {
     /// lists their types. `onnx.defaults` lists the inputs that have defaults, which are constants of the same names.
     #[doc(hidden)]
     pub fn exported(&self, fixed: &Bindings, for_onnx: bool) -> crate::Result<General> {
-        let import =
-            |defaults| self.for_all_inputs(fixed, Reach { computes_axes: true, narrow_ports: for_onnx, defaults });
+        let import = |defaults| {
+            self.for_all_inputs(fixed, Reach { computes_axes: true, narrow_ports: for_onnx, defaults }, true)
+        };
         let keeps_defaults = for_onnx && self.has_defaults();
         let mut graph = match import(if keeps_defaults { Defaults::DeclaredInputs } else { Defaults::Constants })? {
             General::Undetermined(_) if keeps_defaults => import(Defaults::FixedInputs)?,
@@ -240,7 +246,7 @@ impl Source {
             .map(|(_, (_, tensor))| tensor)
     }
 
-    fn for_all_inputs(&self, fixed: &Bindings, reach: Reach) -> crate::Result<General> {
+    fn for_all_inputs(&self, fixed: &Bindings, reach: Reach, folds: bool) -> crate::Result<General> {
         let is_taken = |port: &Port| port.is_plain() || reach.narrow_ports && port.narrow_code().is_some();
         let import = || {
             let tracer = Tracer::new(&pinned(&self.symbols, fixed)?)?;
@@ -263,7 +269,7 @@ impl Source {
                 let is_default = input.eq(tracer.constant(&name, default));
                 tracer.require(is_default, "this input decides a shape, so it must have its default");
             }
-            tracer.finish(&results)
+            tracer.finish_with(&results, folds)
         };
         General::of(import(), &self.path)
     }

@@ -96,18 +96,23 @@ impl Source {
 
     /// The dynamic graph for all inputs whose sizes agree with `fixed` and meet the module's assumptions, if there is one.
     pub fn general(&self, fixed: &Bindings) -> crate::Result<General> {
-        General::of(self.import(fixed, Changing::new()), &self.path)
+        General::of(self.import(fixed, Changing::new(), true), &self.path)
     }
 
-    fn import(&self, fixed: &Bindings, changing: Changing<'_>) -> Result<Module> {
+    /// The same with the weights as the file has them: none is folded into another constant.
+    pub fn unfolded(&self, fixed: &Bindings) -> crate::Result<General> {
+        General::of(self.import(fixed, Changing::new(), false), &self.path)
+    }
+
+    fn import(&self, fixed: &Bindings, changing: Changing<'_>, folds: bool) -> Result<Module> {
         let tracer = Tracer::new(&pinned(self.symbols(), fixed)?)?;
         let Lowered { mut outputs, changed } = self.lower(&tracer, fixed, &changing)?;
         if changing.is_empty() && !changed.is_empty() {
-            return self.import(fixed, changed.iter().map(|(&place, (name, _))| (place, *name)).collect());
+            return self.import(fixed, changed.iter().map(|(&place, (name, _))| (place, *name)).collect(), folds);
         }
         let results = outputs.len();
         outputs.extend(changed.values().map(|(name, value)| (format!("{name}#next"), *value)));
-        let module = tracer.finish(&outputs)?;
+        let module = tracer.finish_with(&outputs, folds)?;
         Ok(if changing.is_empty() { module } else { with_state(module, self.inputs().len(), results)? })
     }
 

@@ -11,13 +11,20 @@ const MOST_MEASURED: i64 = 1 << 28;
 impl Tracer {
     /// A module whose function `main` takes every input and gives `outputs`. Its metadata lists what was assumed.
     pub fn finish(&self, outputs: &[(String, Expr<'_>)]) -> Result<Module> {
+        self.finish_with(outputs, true)
+    }
+
+    /// The same with a choice. Unfolded, each constant keeps its name and all its uses, as training needs.
+    pub fn finish_with(&self, outputs: &[(String, Expr<'_>)], folds: bool) -> Result<Module> {
         self.check()?;
         let outputs: Vec<_> = outputs.iter().map(|(name, output)| (name.clone(), output.id)).collect();
         let inputs = self.facts.borrow().inputs.clone();
         let mut module =
             self.trace.borrow().finish("main", &Ports { inputs: &inputs, outputs: &outputs, stores: &[] })?;
         self.bound_measured_sizes(&module)?;
-        PassManager::new().with(FoldConstants::new()).run(&mut module)?;
+        if folds {
+            PassManager::new().with(FoldConstants::new()).run(&mut module)?;
+        }
         remove_unused_constants(&mut module);
         let assumed: Vec<_> = self.assumed.borrow().iter().map(Dim::to_string).collect();
         if !assumed.is_empty() {

@@ -1,5 +1,7 @@
 //! Derivatives, batches, and the weights of a model as values.
 
+use std::rc::Rc;
+
 use super::{Builtin, builtin};
 use crate::eval::{Derived, Evaluator, Model};
 use crate::fault::Result;
@@ -16,6 +18,6 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("with_weights(model, weights)", |e, x| e.with_weights(model(e, &x[0])?, &x[1])),
 ];
 
-fn model<'v>(e: &Evaluator, value: &'v Val) -> Result<&'v Model> {
+fn model<'v>(e: &Evaluator, value: &'v Val) -> Result<&'v Rc<Model>> {
     if let Val::Model(model) = value { Ok(model) } else { Err(e.expected("an imported model", value)) }
 }

@@ -27,6 +27,7 @@ mod sources;
 mod stage;
 mod state;
 mod transform;
+mod weights;
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;

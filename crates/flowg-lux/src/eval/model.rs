@@ -1,12 +1,12 @@
 //! An imported model as a function. Its nodes are copied in at each call, and its state becomes variables.
 
-use std::cell::RefCell;
-use std::path::Path;
+use std::cell::{OnceCell, RefCell};
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use flowg_ir::passes::{Exposed, expose_effects};
 use flowg_ir::trace::{ASSUMPTIONS_KEY, Carried, Id};
-use flowg_ir::{BinaryOp, Bindings, Constant, DType, Dim, FunctionGraph, Module, Node, Op, Tensor, Value, Wire};
+use flowg_ir::{BinaryOp, Bindings, DType, Dim, FunctionGraph, Module, Node, Op, Value, Wire};
 use foldhash::HashMap;
 
 use super::Evaluator;
@@ -21,19 +21,22 @@ const ENTROPY_STEP: i64 = 0x9e37_79b9;
 
 #[derive(Clone)]
 pub(crate) struct Model {
-    name: String,
-    module: Module,
+    pub(super) name: String,
+    pub(super) module: Module,
     /// Its function with ports for assertions and entropy, which join those of the program.
-    exposed: Exposed,
+    pub(super) exposed: Exposed,
     /// What the calls so far have added to its entropy, if it takes any.
     draws: Option<Variable>,
-    sizes: Bindings,
+    pub(super) sizes: Bindings,
     states: Vec<Variable>,
     /// By [`flowg_ir::ConstId::index`], those that have been used.
-    constants: RefCell<HashMap<usize, Id>>,
+    pub(super) constants: RefCell<HashMap<usize, Id>>,
+    pub(super) path: PathBuf,
+    /// Once it has been asked for: the model with its weights as the file has them, unless this one is that.
+    pub(super) unfolded: OnceCell<Option<Rc<Model>>>,
 }
 
-fn main_of(module: &Module) -> &FunctionGraph {
+pub(super) fn main_of(module: &Module) -> &FunctionGraph {
     module.function("main").unwrap_or(&module.functions()[0])
 }
 
@@ -46,16 +49,6 @@ impl Model {
         let function = self.function();
         let inputs: Vec<_> = function.inputs().iter().map(|(name, x)| format!("{name}: {}", function.ty(*x))).collect();
         format!("{}({})", self.name, inputs.join(", "))
-    }
-
-    fn has_one(&self, weight: &str) -> bool {
-        self.module.constants().iter().filter(|constant| constant.name() == weight).count() == 1
-    }
-
-    fn weight(&self, name: &str) -> Result<usize> {
-        let names = || self.module.constants().iter().map(Constant::name);
-        let missing = || Fault::new(format!("`{}` has no weight `{name}`", self.name)).suggest(name, names());
-        names().position(|known| known == name).ok_or_else(missing)
     }
 }
 
@@ -100,60 +93,8 @@ impl Evaluator {
         let function = main_of(&module).clone();
         let (exposed, zero) = (expose_effects(&mut module, &function)?, self.trace.literal(0, DType::U32)?);
         let draws = exposed.takes_entropy.then(|| self.lasting(zero.into()));
-        let (name, constants) = (name.into(), RefCell::default());
-        Ok(Val::Model(Rc::new(Model { name, module, exposed, draws, sizes, states, constants })))
-    }
-
-    fn constant_of(&mut self, model: &Model, index: usize) -> Result<Id> {
-        if !model.constants.borrow().contains_key(&index) {
-            let id = self.trace.constant(model.module.constants()[index].clone())?;
-            model.constants.borrow_mut().insert(index, id);
-        }
-        Ok(model.constants.borrow()[&index])
-    }
-
-    pub(super) fn weight_of(&mut self, model: &Model, name: &str) -> Result<Val> {
-        Ok(self.constant_of(model, model.weight(name)?)?.into())
-    }
-
-    /// A record of the weights that are floats and have a name of their own.
-    pub(crate) fn weights(&mut self, model: &Model) -> Result<Val> {
-        let mut fields = Vec::new();
-        for (index, weight) in model.module.constants().iter().enumerate() {
-            if weight.ty().dtype().is_float() && model.has_one(weight.name()) {
-                fields.push((weight.name(), self.constant_of(model, index)?.into()));
-            }
-        }
-        Val::record(fields)
-    }
-
-    /// The model with the fields of a record in place of those weights. It shares its state.
-    pub(crate) fn with_weights(&mut self, model: &Model, weights: &Val) -> Result<Val> {
-        let (changed, record) = (model.clone(), weights.as_record().ok_or_else(|| self.expected("a record", weights))?);
-        for (name, value) in record.names.iter().zip(&record.members) {
-            let index = model.weight(name)?;
-            let wanted = model.module.constants()[index].ty();
-            let id = self.declared(value, wanted.dtype())?;
-            if !model.has_one(name) {
-                fail!("`{}` has several weights `{name}`", model.name);
-            } else if self.trace.ty(id) != wanted {
-                fail!("`{name}` of `{}` must be {wanted}, but it is {}", model.name, self.describe(value));
-            }
-            changed.constants.borrow_mut().insert(index, id);
-        }
-        Ok(Val::Model(changed.into()))
-    }
-
-    /// The bytes of a weight as they are stored, a row of them for each of its rows.
-    pub(crate) fn stored_bytes(&mut self, model: &Model, name: &str) -> Result<Val> {
-        let weight = &model.module.constants()[model.weight(name)?];
-        let mut shape = weight.shape();
-        shape.pop();
-        shape.push(weight.data().len() / shape.iter().product::<usize>().max(1));
-        Ok(self
-            .trace
-            .constant(Constant::new(name, Tensor::from_bytes(DType::U8, shape, weight.data().clone())?))?
-            .into())
+        let (name, path, constants, unfolded) = (name.into(), path.into(), RefCell::default(), OnceCell::new());
+        Ok(Val::Model(Rc::new(Model { name, module, exposed, draws, sizes, states, constants, path, unfolded })))
     }
 
     pub(super) fn call_model(&mut self, model: &Model, given: Vec<Given>) -> Result<Val> {

@@ -16,14 +16,38 @@ macro_rules! library {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../std/", $name, ".lux")))),+] };
 }
 
-/// Each module's name and source. What `core` declares needs no import.
-pub(crate) const LIBRARY: &[(&str, &str)] =
-    library!("core", "codecs", "image", "linalg", "ml", "nn", "optimize", "random", "signal", "stats", "table");
+/// Each module's name and source. What `core` declares needs no import. Those that start with `_` serve the others.
+pub(crate) const LIBRARY: &[(&str, &str)] = library!(
+    "core",
+    "codecs",
+    "image",
+    "linalg",
+    "ml",
+    "nn",
+    "optimize",
+    "random",
+    "signal",
+    "sparse",
+    "stats",
+    "table",
+    "_blocks",
+    "_einsum",
+    "_elimination",
+    "_householder",
+    "_implicit",
+    "_schur",
+    "_symmetric"
+);
+
+/// The modules that a program is told to import.
+fn public() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
+    LIBRARY[1..].iter().filter(|(name, _)| !name.starts_with('_'))
+}
 
 /// The standard module that is called so, or that has a function of that name.
 pub(super) fn home_of(name: &str) -> Option<&'static str> {
     let declaration = format!("\nfn {name}(");
-    let found = LIBRARY[1..].iter().find(|(module, text)| *module == name || text.contains(&declaration));
+    let found = public().find(|(module, text)| *module == name || text.contains(&declaration));
     found.map(|(module, _)| *module).filter(|_| !name.starts_with('_'))
 }
 
@@ -66,7 +90,7 @@ impl Evaluator {
     }
 
     pub(super) fn library(&mut self, name: &str) -> Result<Scope> {
-        let names = || LIBRARY[1..].iter().map(|(name, _)| *name);
+        let names = || public().map(|(name, _)| *name);
         let (_, text) = LIBRARY.iter().find(|(known, _)| *known == name).ok_or_else(|| {
             let fault = Fault::new(format!("there is no module `{name}`, nor a {name}.lux beside this file"));
             fault
