@@ -55,14 +55,19 @@ def test_adaptive_quadrature(desk, dtype):
         "|x| 1 / sqrt(x), 0, 4 * one": 4,
         "|x| abs(x - 0.3), one, 0": -0.29,
         "|x| where(x < 0.3, 1.0, x), 0, one": 0.755,
-        "|x| x * sin(30 * x), 0, one": (np.sin(30) - 30 * np.cos(30)) / 900,
         "|x| 2, 0, 3 * one": 6,
         "|x| 1 / x, 0 * one, 0": 0,
         "|x| 1 + 0 * x, -one, 1": 2,
     }
     cases = {f"integrate.quad({text}).0": value for text, value in integrals.items()}
-    cases["1 + integrate.quad(|x| sin(x), -one, 1).0"] = 1
     desk.compare("integrate", cases, near(dtype, 1e-5, 1e-10), one=dtype(1))
+
+
+@both_types
+def test_the_estimate_bounds_the_error_of_an_integral_that_cancels(desk, dtype):
+    for text, expected in {"x * sin(30 * x), 0": (np.sin(30) - 30 * np.cos(30)) / 900, "sin(x), -1": 0}.items():
+        value, error = desk.evaluate("integrate", f"integrate.quad(|x| {text}, one)", one=dtype(1))
+        assert abs(value - expected) <= error <= (1e-6 if dtype == np.float32 else 1e-12)
 
 
 @pytest.mark.parametrize(
