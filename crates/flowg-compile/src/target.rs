@@ -80,6 +80,9 @@ pub struct Target {
     /// Whether a long sort is cheaper without its indices.
     #[serde(skip, default = "yes")]
     pub value_sorts: bool,
+    /// Whether a matmul in f64 stays one. If not, it becomes a reduction.
+    #[serde(skip)]
+    pub double_matmuls: bool,
     /// Whether a custom operation runs as its WGSL or SPIR-V kernel. If not, it needs a body.
     #[serde(skip, default = "yes")]
     pub custom_kernels: bool,
@@ -153,6 +156,7 @@ impl Target {
             vector_unit: false,
             multi_dispatch: true,
             value_sorts: true,
+            double_matmuls: false,
             custom_kernels: true,
             mapped_state: true,
             tuning: BTreeMap::new(),

@@ -45,7 +45,7 @@ impl Processor {
     /// What its schedules are made for.
     pub fn target() -> flowg_compile::Target {
         let mut target = flowg_compile::Target::minimal();
-        (target.value_sorts, target.clock) = (true, true);
+        (target.value_sorts, target.clock, target.double_matmuls) = (true, true, true);
         target
     }
 

@@ -39,7 +39,7 @@ pub(crate) fn plain_attention(graph: &FunctionGraph, uses: &Uses, last: usize) -
         Some([softmax, comparison]) => (softmax, Some([comparison, last_step])),
         None => (last_step, None),
     };
-    if *nodes[softmax].op() != Op::Softmax {
+    if *nodes[softmax].op() != Op::Softmax || graph.ty(node.results()[0]).dtype() == DType::F64 {
         return None;
     }
 

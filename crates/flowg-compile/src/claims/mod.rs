@@ -5,7 +5,7 @@ mod recurrence;
 mod sizes;
 mod views;
 
-use flowg_ir::{BinaryOp, CachedAttention, Dim, ExpertMatMul, FunctionGraph, Node, Op, Precision, Uses, Value};
+use flowg_ir::{BinaryOp, CachedAttention, DType, Dim, ExpertMatMul, FunctionGraph, Node, Op, Precision, Uses, Value};
 
 pub use attention::PlainAttention;
 pub(crate) use attention::{AttentionTiles, plain_attention};
@@ -68,6 +68,7 @@ pub(crate) fn is_linear(graph: &FunctionGraph, node: &Node) -> bool {
         let ty = graph.ty(node.operands()[1]);
         ty.rank() == 2
             && ty.dtype().is_float()
+            && graph.ty(result_of(node)).dtype() != DType::F64
             && ty.shape().iter().all(|dim| dim.as_const() > Some(0))
             && is_constant(graph, node.operands()[1])
     }
@@ -112,6 +113,12 @@ pub(crate) fn is_claimed(graph: &FunctionGraph, uses: &Uses, node: &Node, target
         Op::ArgMax => is_narrow(node.operands()[0]),
         Op::MatMul { .. } => {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
+            let result = graph.ty(node.results()[0]);
+            if result.dtype() == DType::F64 {
+                // A thin one reads each element once, as the reduction does without packing it.
+                let is_thin = |length: &Dim| length.as_const().is_some_and(|length| length < 4);
+                return target.double_matmuls && !result.shape()[result.rank() - 2..].iter().any(is_thin);
+            }
             is_narrow(node.results()[0]) && batch.as_const() <= Some(MOST_GROUPS)
         }
         Op::CachedAttention(cached) => {

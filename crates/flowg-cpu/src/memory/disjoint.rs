@@ -4,6 +4,7 @@
 //! place, and a temporary is new for each phase that fills it. So the reasons here concern only what a phase writes.
 
 use crate::phases::attention::Attention;
+use crate::phases::doubles::Doubles;
 use crate::phases::each::{Clock, Each};
 use crate::phases::experts::Experts;
 use crate::phases::fold::{Columns, Passes};
@@ -30,6 +31,8 @@ unsafe impl Disjoint for Attention {}
 unsafe impl Disjoint for Clock {}
 // SAFETY: a task writes the results of its own strips.
 unsafe impl Disjoint for Columns {}
+// SAFETY: a task writes its own block of a temporary, which no operand lies in.
+unsafe impl Disjoint for Doubles {}
 // SAFETY: a task writes the results of its own elements. An array that all may update is touched only under `targets`.
 unsafe impl Disjoint for Each {}
 // SAFETY: a row has one expert, and a task writes its own columns of the rows that chose its expert.

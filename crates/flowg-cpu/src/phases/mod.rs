@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod block;
+pub(crate) mod doubles;
 pub(crate) mod each;
 pub(crate) mod experts;
 pub(crate) mod fold;

@@ -13,6 +13,7 @@ use crate::load::unwidened;
 use crate::memory::{LINE, Place};
 use crate::phases::Cut;
 use crate::phases::block::Words;
+use crate::phases::doubles::{Doubles, PANEL};
 use crate::phases::experts::Experts;
 use crate::phases::matmul::{Branch, Factors, Left, Matmul};
 use crate::phases::operand::{Narrow, Quantize, RowFacts};
@@ -31,6 +32,18 @@ struct Operand {
     quantized: [Option<Place>; 2],
 }
 
+/// A right operand as `[batches, panels, depth, width]`, filled up with zeros.
+fn in_panels(x: &Expr, transposed: bool, [batches, depth, width]: [usize; 3]) -> Expr {
+    let columns = x.len / batches / depth;
+    let (count, zero) = (columns.div_ceil(width), Expr::constant(x.dtype, 1, 0));
+    let ends = [0, count * width - columns];
+    if transposed {
+        padded(x, [batches, columns, depth], ends, &zero).transpose(&[batches * count, width, depth], &[0, 2, 1])
+    } else {
+        padded(x, [batches * depth, columns, 1], ends, &zero).transpose(&[batches, depth, count, width], &[0, 2, 1, 3])
+    }
+}
+
 impl Preparer<'_> {
     pub(super) fn matmul(&mut self, group: &Group) {
         let first = self.node(group.branches[0].anchors[0]);
@@ -42,6 +55,9 @@ impl Preparer<'_> {
         if depth == 0 {
             self.known
                 .insert(result_of(first), Expr::constant(self.dtype(result_of(first)), self.len(result_of(first)), 0));
+            return self.finish(&group.branches[0]);
+        } else if self.dtype(result_of(first)) == DType::F64 {
+            self.doubles(first, depth);
             return self.finish(&group.branches[0]);
         }
         if let Some(norm) = group.norm {
@@ -80,6 +96,19 @@ impl Preparer<'_> {
             self.setting.level,
             self.setting.threads,
         ));
+    }
+
+    /// A matmul in f64, whose result is then known.
+    fn doubles(&mut self, node: &Node, depth: usize) {
+        let [left, right] = [0, 1].map(|operand| self.value(node.operands()[operand]).cast(DType::F64));
+        let batches = self.shape(node.operands()[1]).iter().rev().skip(2).product();
+        let sizes = [batches, left.len / batches / depth, right.len / batches / depth, depth];
+        let transposed = matches!(node.op(), Op::MatMul { transpose_b: true, .. });
+        let right = self.stage(&in_panels(&right, transposed, [batches, depth, PANEL]));
+        let left = if let Kind::Memory(place) = *left.kind { place } else { self.stage(&left) };
+        let place = self.temporary(self.len(result_of(node)), 8);
+        self.push(Doubles { left, right, place, sizes });
+        self.known.insert(result_of(node), Expr::memory(DType::F64, place));
     }
 
     fn factors(&mut self, node: &Node, x: &mut Operand, batches: usize) -> Factors {
@@ -130,15 +159,7 @@ impl Preparer<'_> {
 
     /// Writes out the panels of a right operand that was not packed at load.
     fn panels(&mut self, x: &Expr, transposed: bool, batches: usize, depth: usize) -> Panels {
-        let columns = x.len / batches / depth;
-        let (count, zero) = (columns.div_ceil(LANES), Expr::constant(x.dtype, 1, 0));
-        let ends = [0, count * LANES - columns];
-        let panels = if transposed {
-            padded(x, [batches, columns, depth], ends, &zero).transpose(&[batches * count, LANES, depth], &[0, 2, 1])
-        } else {
-            padded(x, [batches * depth, columns, 1], ends, &zero)
-                .transpose(&[batches, depth, count, LANES], &[0, 2, 1, 3])
-        };
+        let panels = in_panels(x, transposed, [batches, depth, LANES]);
         let element = if x.dtype == DType::F32 { Element::F32 } else { Element::I32 };
         Panels { layout: Layout::Dense(element), place: self.stage(&panels), panel_bytes: depth * LINE }
     }

@@ -62,6 +62,11 @@ pub(crate) trait Simd: Copy {
         a * b + c
     }
 
+    #[inline(always)]
+    fn mul_add_doubles(self, a: f64, b: f64, c: f64) -> f64 {
+        a * b + c
+    }
+
     /// Asks for the cache line at an address, which need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: usize) {}

@@ -103,6 +103,11 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     }
 
     #[inline(always)]
+    fn mul_add_doubles(self, a: f64, b: f64, c: f64) -> f64 {
+        a.mul_add(b, c)
+    }
+
+    #[inline(always)]
     fn fma(self, a: Four, b: Four, c: Four) -> Four {
         each!(|i| vfmaq_f32(cast(c[i]), cast(a[i]), cast(b[i])))
     }

@@ -37,6 +37,11 @@ macro_rules! common {
             a.mul_add(b, c)
         }
 
+        #[inline(always)]
+        fn mul_add_doubles(self, a: f64, b: f64, c: f64) -> f64 {
+            a.mul_add(b, c)
+        }
+
         methods! {
             fn prefetch(address: usize) -> () { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
         }

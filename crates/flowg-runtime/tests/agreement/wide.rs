@@ -2,7 +2,7 @@
 
 use flowg_ir::{Combiner, DType, Op, Precision, ReduceOp};
 
-use crate::case::{REDUCED, check};
+use crate::case::{REDUCED, check, check_on_cpu};
 
 #[test]
 fn f64_in_reductions_scans_and_matmuls() {
@@ -61,6 +61,25 @@ fn activations_may_pass_the_range_of_f16() {
             let hidden = c.b.mul(hidden, factors).and_then(|scaled| c.b.add(scaled, scaled))?;
             let y = c.b.matmul(hidden, down, true, Precision::Reduced)?;
             Ok(vec![c.b.div(y, factors)?])
+        });
+    }
+}
+
+#[test]
+fn f64_matmuls_with_ragged_blocks() {
+    for (left, right, transposed) in [
+        (vec![101, 259], vec![259, 263], false),
+        (vec![2, 3, 7, 5], vec![2, 3, 19, 5], true),
+        (vec![3, 9, 1], vec![1, 4], false),
+    ] {
+        check_on_cpu(&format!("{left:?} by {right:?}"), 1e-13, |c| {
+            let (x, y, weights) =
+                (c.random(DType::F64, &left), c.random(DType::F64, &right), c.dense(DType::F32, &right)?);
+            let products = [
+                c.b.matmul(x, y, transposed, Precision::Exact)?,
+                c.b.matmul(x, weights, transposed, Precision::Exact)?,
+            ];
+            Ok(vec![products[0], c.b.mul(products[1], products[1])?])
         });
     }
 }
