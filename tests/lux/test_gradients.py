@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from desk import Desk, refuses, same
-from scipy import linalg, optimize, special
+from scipy import interpolate, linalg, optimize, special, stats
 
 RNG = np.random.default_rng(0)
 X, W, V = RNG.normal(size=(6, 3)), RNG.normal(size=3), RNG.normal(size=(3, 2))
@@ -134,7 +134,11 @@ def test_loops_maps_and_masks(desk: Desk) -> None:
 
 @pytest.mark.vulkan
 def test_batches(desk: Desk) -> None:
-    steps = "|n| { var (k, count) = (n, 0)\n while k > 1 { k = if k % 2 == 0 { k // 2 } else { 3 * k + 1 }\n count += 1 }\n count }"
+    steps = """|n| {
+        var (k, count) = (n, 0)
+        while k > 1 { (k, count) = (if k % 2 == 0 { k // 2 } else { 3 * k + 1 }, count + 1) }
+        count
+    }"""
     cases = {
         "vmap(|a, b| a @ b)(x, x)": (X * X).sum(1),
         "vmap(|a, b| {y: a @ b, same: b}, (0, none))(x, v)": (X @ V, np.stack([V] * 6)),
@@ -219,3 +223,55 @@ def test_linear_algebra_to_second_order(desk: Desk, code: str) -> None:
         found = desk.evaluate("linalg", body, a=a, along=X[2:])
         same(found[:1], slopes(loss, a), within=1e-6)
         same(found[1:], slopes(lambda t, a=a: slopes(loss, a + t * X[2:], 1e-4), 0.0, 1e-4), within=2e-3)
+
+
+LINE = [-24.0, -3.0, -1.0, -0.5, -1e-3, 0.0, 0.125, 0.5, 1.0, 2.0, 7.0, 20.0, 22.0]
+SHARES, POSITIVE = [0.01, 0.125, 0.25, 0.5, 0.75, 0.875], [0.5, 1.0, 1.5, 2.0, 3.0, 7.0, 8.0, 22.0, 24.0]
+FUNCTIONS = {
+    **dict.fromkeys("expm1 sinh cosh asinh atan sinc erfc ndtr log_ndtr j0 j1 i0 i1".split(), LINE),
+    **dict.fromkeys("atanh asin acos erfinv".split(), [-0.75, -0.5, 0.0, *SHARES]),
+    **dict.fromkeys("logit ndtri".split(), SHARES),
+    **dict.fromkeys("gamma gammaln digamma".split(), [-2.5, -0.5, *POSITIVE]),
+    "erfcinv": [*SHARES, 1.0, 1.5],
+    "erfcx": LINE[1:],
+    "acosh": POSITIVE[2:],
+}
+PAIRS = {
+    **dict.fromkeys(
+        "gammainc gammaincc betaln hypot logaddexp xlogy".split(), [(1, 1), (2, 0.5), (0.5, 3), (3, 5), (7, 7)]
+    ),
+    "gammaincinv": [(1, 0.5)],
+    "betainc": [(1, 1, 0.5), (2, 3, 0.2), (2, 0.5, 0.9), (1.5, 2.5, 0.6)],
+}
+
+
+@pytest.mark.parametrize("name", [*FUNCTIONS, *PAIRS])
+def test_special_functions_at_the_seams_of_their_formulas(desk: Desk, name: str) -> None:
+    theirs = getattr(special, name, None) or getattr(np, name)
+    points = np.array(PAIRS[name] if name in PAIRS else np.c_[FUNCTIONS[name]], float)
+    arguments = ", ".join(f"p[{at}]" for at in range(points.shape[1]))
+    body = f"let f = |p| special.{name}({arguments})\n(vmap(grad(f))(points), vmap(hessian(f))(points))"
+    first, second = desk.evaluate("special", body, points=points)
+    for point, *found in zip(points, first, second, strict=True):
+        wanted = (
+            slopes(lambda p: theirs(*p), point, 1e-6),
+            slopes(lambda q: slopes(lambda p: theirs(*p), q), point, 1e-4),
+        )
+        np.testing.assert_allclose(found[0], wanted[0], 1e-6, 1e-8, err_msg=str(point))
+        np.testing.assert_allclose(found[1], wanted[1], 1e-3, 1e-4, err_msg=str(point))
+
+
+def test_distributions_splines_and_integrals(desk: Desk) -> None:
+    def likelihood(p):
+        return stats.t(p[2] ** 2 + 1, p[0], np.exp(p[1])).logpdf(X).sum() + stats.t(4, p[0]).cdf(X).sum()
+
+    own = "sum(stats.t(p[2] ** 2 + 1, p[0], exp(p[1])).logpdf(x)) + sum(stats.t(4, p[0]).cdf(x))"
+    cases = {
+        f"grad(|p| {own})(w)": slopes(likelihood, W),
+        "grad(|y| interpolate.evaluate(interpolate.cubic_spline(arange(6.0), y), 2.3))(x[:, 0])": slopes(
+            lambda y: interpolate.CubicSpline(np.arange(6), y)(2.3), X[:, 0]
+        ),
+        "grad(|k| integrate.fixed_quad(|t| exp(k * t), 0.0, 1.0, 9))(1.0)": 1.0,
+        "grad(|k| integrate.rk4(|t, y| -k * y, 1.0, [0.0, 2.0], 200)[-1])(0.5)": -2 / np.e,
+    }
+    desk.compare("integrate interpolate stats", cases, close, x=X, w=W)

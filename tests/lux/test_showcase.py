@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 from desk import EXAMPLES, FLOWG, Desk, same
 from PIL import Image
+from scipy import optimize
+from sklearn import datasets
 
 FOLDER = EXAMPLES / "lux"
 
@@ -85,3 +87,38 @@ def test_prompt(desk: Desk) -> None:
             assert answers(b"\x1b[A + 1\r", b"4952")
         finally:
             child.kill()
+
+
+def test_fit(desk: Desk) -> None:
+    t, y = np.loadtxt(FOLDER / "cooling.csv", delimiter=",", skiprows=1).T
+    best = optimize.curve_fit(lambda t, room, excess, rate: room + excess * np.exp(-rate * t), t, y, [20, 70, 0.1])[0]
+    same(desk.run(FOLDER / "fit.lux", data=FOLDER / "cooling.csv"), *best)
+
+
+def test_digits(desk: Desk) -> None:
+    digits = datasets.load_digits()
+    assert (
+        desk.run(FOLDER / "digits.lux", data=desk.save("digits.npz", images=digits.images, target=digits.target))[0]
+        >= 0.97
+    )
+
+
+@pytest.mark.vulkan
+def test_lora(desk: Desk) -> None:
+    losses, *adapters = desk.run(FOLDER / "lora.lux", steps=20)
+    assert losses[-1] < losses[0] / 2
+    assert all(abs(part).max() > 0.05 for part in adapters)
+
+
+@pytest.mark.vulkan
+def test_throw(desk: Desk) -> None:
+    def landing(velocity, drag):
+        place, speed, wind = np.zeros(2), velocity.astype(float), np.array([-3.0, 0])
+        for _ in range(200):
+            speed += 0.01 * ([0, -9.81] - drag * np.linalg.norm(speed - wind) * (speed - wind))
+            place += 0.01 * speed
+        return place
+
+    velocity, drift = desk.run(FOLDER / "throw.lux")
+    same([landing(velocity, 0.02)], [20, 3], within=1e-3)
+    same([drift], (landing(velocity, 0.020001) - landing(velocity, 0.019999)) / 2e-6, within=1e-4)

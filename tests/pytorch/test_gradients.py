@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from architectures import NETWORKS
-from checkpoints import CONFIGS, VOCABULARY, random_model
+from checkpoints import CONFIGS, random_model
 from harness import ALL, Flowg
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -80,3 +80,21 @@ def test_training(ours, theirs, tmp_path):
         optimizer.step()
     for key, weight in weights.items():
         assert_near(found[key], weight, 1e-10, key)
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "mixtral", "qwen3_5"])
+def test_a_language_model_by_its_embeddings(name, tmp_path):
+    """The gradient passes every layer, and the KV cache, which is f16."""
+    model, tokens = random_model(CONFIGS[name], seed=1), torch.arange(3, 15)
+    model.save_pretrained(tmp_path / "model")
+    embeddings = model.get_input_embeddings()(tokens).detach().requires_grad_()
+    torch.nn.functional.cross_entropy(model(inputs_embeds=embeddings[None]).logits[0], tokens + 1).backward()
+    source = """
+        import nn
+        import llm from "model" with (S = 1, C = 16)
+        let (tokens, places) = (i32(given.tokens), iota([12]))
+        let loss = |x| nn.cross_entropy(llm(tokens, places, places * 0, places, token_embd = x), tokens + 1)
+        write(FOUND, {slopes: grad(loss)(given.embeddings)})
+    """
+    found = lux(tmp_path, source, tokens=tokens, embeddings=embeddings.detach())
+    assert_near(found["slopes"], embeddings.grad, 1e-2, name)

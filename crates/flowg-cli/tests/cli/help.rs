@@ -1,5 +1,6 @@
 //! `--help` and completions.
 
+#[cfg(unix)]
 use std::process::Command;
 
 use crate::Desk;

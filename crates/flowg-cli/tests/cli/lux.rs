@@ -1,7 +1,10 @@
 //! Lux programs: the examples of the manual, mistakes, limits and the prompt.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Command, Stdio};
+#[cfg(unix)]
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::{Command, Stdio},
+};
 
 use crate::Desk;
 
@@ -33,6 +36,7 @@ fn follow(page: &str) {
 #[test]
 fn the_manual_is_true() {
     follow(include_str!("../../../../docs/lux.md"));
+    follow(include_str!("../../../../docs/gradients.md"));
     follow(include_str!("../../../../docs/stages.md"));
 }
 
