@@ -275,3 +275,44 @@ def test_distributions_splines_and_integrals(desk: Desk) -> None:
         "grad(|k| integrate.rk4(|t, y| -k * y, 1.0, [0.0, 2.0], 200)[-1])(0.5)": -2 / np.e,
     }
     desk.compare("integrate interpolate stats", cases, close, x=X, w=W)
+
+
+def test_centres_knots_and_warm_starts(desk: Desk) -> None:
+    cases = {
+        "grad(grad(nn.softplus))(0.0)": 0.25,
+        "grad(stats.t(3.0).cdf)(0.0)": stats.t(3).pdf(0),
+        "grad(stats.t(3.0).ppf)(0.5)": 1 / stats.t(3).pdf(0),
+        "grad(|at| interpolate.interp(at, [0.0, 1.0, 2.0], [0.0, 3.0, 6.0]))(1.0)": 3.0,
+        "grad(|q| stats.quantile([0.0, 1.0, 2.0], q))(0.5)": 2.0,
+        "grad(|y| atan2(y, 1e-200))(1e-200)": 5e199,
+        "grad(|v| series.rolling_sum(v, 2)[2])(w)": np.array([0, 1.0, 1]),
+        "grad(|a| sum(linalg.svd(a).1))(eye(2))": np.eye(2),
+        "grad(|a| sum(linalg.svd(a).1 ** 2))([[1.0, 2.0], [2.0, 4.0]])": np.array([[2.0, 4], [4, 8]]),
+        "all(is_finite(grad(|a| linalg.eigh(a).1[0, 1])(eye(2))))": False,
+        "grad(|a| optimize.minimize(|z| (z - a) ** 2, 1.0).x)(1.0)": 1.0,
+        "grad(|a| optimize.minimize(|z| (z - a) ** 2 + a * z, 0.0).value)(2.0)": 3.0,
+        "grad(grad(|a| optimize.root(|z| z * z - a, 1.0).x))(1.0)": -0.25,
+        "jacobian(|v| optimize.least_squares(|z| x @ z - v, zeros([3])).x)(x[:, 0])": np.linalg.pinv(X),
+    }
+    desk.compare("interpolate linalg nn optimize series stats", cases, close, x=X, w=W)
+
+
+@pytest.mark.parametrize("reverse", ["false", "true"])
+def test_a_jacobian_calls_its_function_once(host: Desk, reverse: str) -> None:
+    source = "state calls = 0.0\nfn f(x) {\n calls += 1\n x * calls\n}\n"
+    assert host.prints(f"{source}print(jacobian(f, reverse = {reverse})(2.0), calls)") == "1 1"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "integrate.quad(|t| a * t, 0.0, 1.0).0",
+        "integrate.solve_ivp(|t, y| a - y, (0.0, 1.0), [0.0]).y",
+        "sparse.cg(|v| 2 * v, [a, 1.0]).x",
+        "linalg.eig([[a, 1.0], [0.0, 2.0]]).0",
+    ],
+)
+def test_what_only_its_iterations_would_differentiate(host: Desk, call: str) -> None:
+    source = f"import {call.partition('.')[0]}\nprint(jvp(|b| {{\n let a = GIVEN\n {call}\n}}, 0.5, 1.0))"
+    refuses("has no derivative", lambda: host.prints(source.replace("GIVEN", "b")))
+    assert host.prints(source.replace("GIVEN", "stop_gradient(b)"))

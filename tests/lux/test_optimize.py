@@ -29,6 +29,7 @@ def test_minimize(desk: Desk) -> None:
 
 def test_minimize_in_f32(desk: Desk) -> None:
     same(desk.evaluate("optimize", f"optimize.minimize({ROSENBROCK}, [-1.2, 1.0]).x"), np.ones(2), within=1e-3)
+    same(desk.evaluate("optimize", "optimize.root(|z| z * z - 2e6, 1000).x"), np.sqrt(2e6))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
@@ -84,3 +85,28 @@ def test_failures(host: Desk, call: str, cause: str) -> None:
 
 def test_a_status_in_place_of_a_failure(host: Desk) -> None:
     assert host.prints("import optimize\nprint(optimize.root(|z| z * z + 1, 3, strict = false).converged)") == "false"
+
+
+@pytest.mark.parametrize(
+    ("call", "best"),
+    [
+        ("minimize(|p| 1e8 * (p[0] - 1) ** 2 + (p[1] - 5000) ** 2, [0, 4000]", [1, 5000]),
+        ("minimize(|p| mean((p[0] * years + p[1] - (0.5 * years - 990)) ** 2), [1, 1]", [0.5, -990]),
+        ("minimize(|p| 1e17 * f64(p[0] - 1) ** 2 + (p[1] - 1010) ** 2, [2, 1000]", [1, 1010]),
+        ("least_squares(|p| [p[0] - 1e7, (p[1] - 2) * exp(p[1])], [1e7, 1.5]", [1e7, 2]),
+    ],
+)
+def test_a_badly_scaled_problem_converges_only_at_its_minimum(desk: Desk, call: str, best: list[float]) -> None:
+    body = f"""
+        let years = linspace(2000.0, 2020.0, 21)
+        let found = optimize.{call}, strict = false)
+        (found.x, found.converged)
+    """
+    x, converged = desk.evaluate("optimize", body)
+    assert not converged or np.allclose(x, best, 1e-3), x
+    assert converged or "years" in call
+
+
+def test_weights_of_16_bits_keep_small_steps(desk: Desk) -> None:
+    found = desk.evaluate("optimize", "optimize.train(|w, _| f32(w), f16(1), optimize.sgd(1e-4), 2500).0")
+    same(found, 0.75, within=1e-3)

@@ -11,7 +11,9 @@ use flowg_ir::trace::Expr;
 pub(crate) type Activation = Box<dyn for<'g> Fn(Expr<'g>) -> Expr<'g>>;
 
 pub(crate) fn sign(x: Expr<'_>) -> Expr<'_> {
-    x.gt(0).select(x.like(1), if x.dtype().is_signed() { below_zero(x, x.like(-1)) } else { x })
+    // Rounding ends the derivative, and keeps 0 and NaN.
+    let rest = if x.dtype().is_float() { x.floor() } else { x };
+    x.gt(0).select(x.like(1), if x.dtype().is_signed() { x.lt(0).select(x.like(-1), rest) } else { x })
 }
 
 /// `x`, with `replacement` where it is negative.
@@ -36,7 +38,8 @@ pub(crate) fn swish(x: Expr<'_>, alpha: f64) -> Expr<'_> {
 }
 
 pub(crate) fn softplus(x: Expr<'_>) -> Expr<'_> {
-    x.max(0) + log1p((-x.abs()).exp())
+    // With `max` and `abs`, the second derivative at 0 would be lost.
+    x.gt(0).select(x, 0) + log1p(x.gt(0).select(-x, x).exp())
 }
 
 pub(crate) fn gelu(x: Expr<'_>) -> Expr<'_> {

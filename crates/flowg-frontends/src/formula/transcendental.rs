@@ -47,7 +47,8 @@ pub(crate) fn sinh(x: Expr<'_>) -> Expr<'_> {
 }
 
 pub(crate) fn asinh(x: Expr<'_>) -> Expr<'_> {
-    let a = x.abs();
+    // Unlike `abs`, it has a slope at 0.
+    let a = x.lt(0).select(-x, x);
     let magnitude = a.gt(LARGE).select(a.log() + LN_2, log1p(a + a * a / ((a * a + 1).sqrt() + 1)));
     x.lt(0).select(-magnitude, magnitude)
 }

@@ -81,8 +81,8 @@ pub(crate) struct Evaluator {
     pub(crate) here: Span,
     /// How many maps enclose it.
     pub(crate) maps: usize,
-    /// How many derivatives are being taken of it.
-    pub(crate) derivatives: usize,
+    /// For each derivative that is being taken of it, the first array that it is taken by.
+    pub(crate) derivatives: Vec<Option<Id>>,
     /// Whether a model with a loop has been called.
     has_model_loops: bool,
     /// Whether it serves a prompt, where every variable lasts.
@@ -131,7 +131,7 @@ impl Evaluator {
             modules: HashMap::default(),
             here: Span::default(),
             maps: 0,
-            derivatives: 0,
+            derivatives: vec![],
             has_model_loops: false,
             is_interactive: false,
             is_trusted: false,

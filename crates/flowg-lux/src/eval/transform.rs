@@ -131,10 +131,37 @@ impl Evaluator {
             _ => Err(self.expected("floats to differentiate by", leaf).help("pass the rest as other arguments")),
         })?;
         let parameter = x.map_arrays(|id| Ok(self.trace.given_like(id)))?;
-        self.derivatives += 1;
+        self.derivatives.push(parameter.arrays().first().copied());
         let call = self.outlined(function, &parameter);
-        self.derivatives -= 1;
+        self.derivatives.pop();
         Ok((x, call?))
+    }
+
+    /// Whether a derivative that is being taken may reach a value. Any variable of a loop is taken to be reached.
+    pub(crate) fn varies(&self, value: &Val) -> bool {
+        let Some(&first) = self.derivatives.iter().flatten().next() else { return false };
+        let (mut pending, mut seen) = (value.arrays(), foldhash::HashSet::default());
+        while let Some(id) = pending.pop() {
+            match self.trace.node(id) {
+                _ if id < first || !self.trace.dtype(id).is_float() || !seen.insert(id) => {}
+                Some(node) => pending.extend(&node.operands),
+                None => return true,
+            }
+        }
+        false
+    }
+
+    /// Zeros like the value of `function(x)`, which does not run.
+    pub(crate) fn zeros_of(&mut self, function: &Val, x: &Val) -> Result<Val> {
+        let value = self.differentiated(function, x)?.1.value;
+        self.zeros_like(&value)
+    }
+
+    fn zeros_like(&mut self, value: &Val) -> Result<Val> {
+        value.map_arrays(|id| {
+            let zero = self.trace.literal(0, self.trace.dtype(id))?;
+            self.trace.broadcast(zero, &self.trace.shape(id))
+        })
     }
 
     /// A derivative for each array in `value`. `none` stands for zeros, and a number for a group of arrays.
@@ -184,10 +211,7 @@ impl Evaluator {
     pub(crate) fn vjp(&mut self, function: &Val, x: &Val, cotangent: &Val) -> Result<Val> {
         let (x, call) = self.differentiated(function, x)?;
         let cotangent = if cotangent.scope().is_some() {
-            let zeros = call.value.map_arrays(|id| {
-                let zero = self.trace.literal(0, self.trace.dtype(id))?;
-                self.trace.broadcast(zero, &self.trace.shape(id))
-            })?;
+            let zeros = self.zeros_like(&call.value)?;
             self.apply(cotangent, [zeros])?
         } else {
             cotangent.clone()
