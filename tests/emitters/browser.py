@@ -91,7 +91,9 @@ class Chromium(Consumer):
 
         runs = [[sent(value) for value in run.inputs.values()] for run in case.runs]
         sizes = {name: size for name, size in case.runs[0].sizes.items() if name in ("S", "C")}
-        for outputs in self.browser("run", self.emit(case, self.kind), device=self.device, sizes=sizes, runs=runs):
+        # The bounds allow for operands in f16. `test_optional_features` has the kernels that round them to 8 bits.
+        options = {"device": self.device, "sizes": sizes, "features": case.rounded_bounds is None}
+        for outputs in self.browser("run", self.emit(case, self.kind), runs=runs, **options):
             yield [
                 np.frombuffer(base64.b64decode(x["data"]), edges.TYPES[x["dtype"]]).reshape(x["shape"]) for x in outputs
             ]

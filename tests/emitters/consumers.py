@@ -10,6 +10,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import edges
 import numpy as np
@@ -60,7 +61,9 @@ class Wgpu(Consumer):
             return
         tokens, path = [run.inputs["tokens"] for run in case.runs], self.flowg.scratch / "logits.npy"
         listed = ",".join(map(str, np.concatenate(tokens)))
-        self.flowg("run", case.model, "--device", self.device, "--tokens", listed, "--logits", path, "--batch=3")
+        # The bounds allow for operands in f16, and not in 8 bits.
+        with mock.patch.dict(os.environ, {"FLOWG_TARGET": "integer_dot=0"} if self.device == "webgpu" else {}):
+            self.flowg("run", case.model, "--device", self.device, "--tokens", listed, "--logits", path, "--batch=3")
         yield from ([rows] for rows in np.split(np.load(path), np.cumsum([len(part) for part in tokens[:-1]])))
 
 

@@ -59,8 +59,8 @@ const jobs = {
       return { device: model.device, logits: [...Object.values(outputs)[0].data] };
     }),
   /** Runs the model's first function on each set of inputs, of which it takes those that it has. */
-  run: ({ folder, device, sizes, runs }) =>
-    using(folder, { device, sizes }, async (model) => {
+  run: ({ folder, device, sizes, features, runs }) =>
+    using(folder, { device, sizes, features }, async (model) => {
       const [{ inputs: ports, outputs }, results] = [model.functions[0], []];
       for (const given of runs) {
         const inputs = ports.map(({ name }, index) => {

@@ -69,8 +69,9 @@ def test_generation(flowg: Flowg, browser: Browser) -> None:
         assert (said["output"], said["error"], said["loaded"]) == (wanted[1], "", 1) and device in said["status"], said
 
 
-def test_optional_features(flowg: Flowg, browser: Browser) -> None:
-    models.llama(model := flowg.scratch / "coded.gguf", ["Q8_0"])
+@pytest.mark.parametrize("encoding", ["Q8_0", "Q4_K"])
+def test_optional_features(flowg: Flowg, browser: Browser, encoding: str) -> None:
+    models.llama(model := flowg.scratch / f"coded-{encoding}.gguf", [encoding])
     tokens, path = [1, 5, 9, 4, 7, 3], flowg.scratch / "logits.npy"
     flowg("run", model, "--device=ref", "--tokens", ",".join(map(str, tokens)), "--logits", path)
     wanted, compiled = np.load(path).ravel(), folder(flowg, model)
