@@ -1,6 +1,7 @@
 from contextlib import closing
 
 import pytest
+from browser import Browser
 from corpus import Corpus
 from harness import Flowg
 
@@ -18,4 +19,11 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="module")
 def consumer(request, tmp_path_factory):
     with closing(request.param(Flowg(tmp_path_factory.mktemp(request.param.__name__)))) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def browser(flowg):
+    """For a module that has one `flowg` for all its tests."""
+    with closing(Browser(flowg.scratch)) as started:
         yield started

@@ -8,14 +8,13 @@ import random
 import subprocess
 import tempfile
 import wave
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from browser import FLAGS, Browser
+from browser import FLAGS
 from harness import FLOWG, Flowg, Refusal
 from onnx import helper, numpy_helper
 from PIL import Image
@@ -29,12 +28,6 @@ PICKER = "#inputs [type=file]"
 @pytest.fixture(scope="module")
 def flowg(tmp_path_factory):
     return Flowg(tmp_path_factory.mktemp("page"))
-
-
-@pytest.fixture(scope="module")
-def browser(flowg):
-    with closing(Browser(flowg.scratch)) as started:
-        yield started
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import json
 import unicodedata
-from contextlib import closing
 from pathlib import Path
 
 import models
@@ -16,12 +15,6 @@ from harness import Flowg
 @pytest.fixture(scope="module")
 def flowg(tmp_path_factory):
     return Flowg(tmp_path_factory.mktemp("web"))
-
-
-@pytest.fixture(scope="module")
-def browser(flowg):
-    with closing(Browser(flowg.scratch)) as started:
-        yield started
 
 
 def folder(flowg: Flowg, model: Path) -> Path:

@@ -4,7 +4,7 @@ use super::fault::{Fault, Result, refuse};
 use super::{Carried, Expr, Id, Region, Tracer};
 use crate::{DType, Dim, Type};
 
-fn ids(values: &[Expr<'_>]) -> Vec<Id> {
+pub(crate) fn ids(values: &[Expr<'_>]) -> Vec<Id> {
     values.iter().map(|value| value.id).collect()
 }
 

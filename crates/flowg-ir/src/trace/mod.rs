@@ -34,6 +34,7 @@ use std::cell::{RefCell, RefMut};
 use std::collections::BTreeSet;
 
 pub use arithmetic::Operand;
+pub(crate) use control::ids;
 pub use expr::{Expr, ToDim};
 pub use fault::{Fault, Result};
 use foldhash::HashMap;

@@ -2,9 +2,9 @@
 
 use super::replay::Replay;
 use super::slopes::{self, scaled};
-use super::{varied, zeros_like};
+use super::{dense, sparse, transposes, varied, zeros_like};
 use crate::trace::{Expr, Result};
-use crate::{Combiner, FunctionGraph, Op, Precision, ReduceOp};
+use crate::{Combiner, FunctionGraph, Op, Precision};
 
 /// A value, and its tangent unless that is zero.
 pub(super) type Dual<'t> = (Expr<'t>, Option<Expr<'t>>);
@@ -15,14 +15,13 @@ pub(super) fn tangent(dual: Dual<'_>) -> Expr<'_> {
 
 /// The values, then the tangents of those that are marked.
 fn flat<'t>(duals: &[Dual<'t>], varies: &[bool]) -> Vec<Expr<'t>> {
-    let tangents = duals.iter().zip(varies).filter(|(_, varies)| **varies).map(|(&dual, _)| tangent(dual));
-    duals.iter().map(|dual| dual.0).chain(tangents).collect()
+    let (values, tangents): (Vec<_>, Vec<_>) = duals.iter().copied().unzip();
+    [&values[..], &dense(&tangents, &values, varies)].concat()
 }
 
 /// The converse of [`flat`].
 fn paired<'t>(flat: &[Expr<'t>], varies: &[bool]) -> Vec<Dual<'t>> {
-    let mut tangents = flat[varies.len()..].iter().copied();
-    flat.iter().zip(varies).map(|(&value, &varies)| (value, if varies { tangents.next() } else { None })).collect()
+    flat.iter().copied().zip(sparse(&flat[varies.len()..], varies)).collect()
 }
 
 fn total<'t>(terms: impl IntoIterator<Item = Option<Expr<'t>>>) -> Option<Expr<'t>> {
@@ -81,22 +80,11 @@ impl<'t> Replay<'_, 't> {
             Op::Select => return linear(op, 1..3),
             Op::Gather => return linear(op, 0..1),
             Op::Scatter(Combiner::Add) => return linear(op, 0..2),
-            Op::Cast(_)
-            | Op::Broadcast(_)
-            | Op::Reshape(_)
-            | Op::Transpose(_)
-            | Op::Slice { .. }
-            | Op::Concat { .. }
-            | Op::Pad { .. }
-            | Op::Assign
-            | Op::Publish(_)
-            | Op::Fft(_)
-            | Op::Scan { op: ReduceOp::Sum, .. } => {
-                return linear(op, 0..x.len());
-            }
+            Op::Assign | Op::Fft(_) => return linear(op, 0..x.len()),
+            _ if transposes::moves(op) => return linear(op, 0..x.len()),
             Op::Bitcast(dtype) => d[0].filter(|d| d.dtype() == dtype),
             Op::Reduce { op, axis } => d[0].map(|d| scaled(d, slopes::reduction(op, axis, x[0], y[0])).sum(axis)),
-            Op::Softmax => d[0].map(|d| scaled(y[0], d) - y[0] * scaled(y[0], d).fold(ReduceOp::Sum, &[d.last()])),
+            Op::Softmax => d[0].map(|d| slopes::softmax(y[0], d)),
             Op::Scatter(combiner) => {
                 let (slopes, [target, updates]) =
                     (slopes::scatter(combiner, &x, y[0]), [duals[0], duals[1]].map(tangent));

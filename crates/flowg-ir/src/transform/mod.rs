@@ -36,7 +36,7 @@ mod varied;
 
 use replay::Replay;
 
-use crate::trace::{self, Expr, Fault, Id, Ports, Trace};
+use crate::trace::{self, Expr, Fault, Id, Ports, Trace, ids};
 use crate::{Dim, Error, FunctionGraph, Module, Op, Result, Type};
 
 /// What the name of a derivative's input or output starts with.
@@ -184,12 +184,22 @@ fn write(
     written.map_err(|fault| Error::invalid(format!("function {:?}", function.name()), fault))
 }
 
-fn ids(values: &[Expr<'_>]) -> Vec<Id> {
-    values.iter().map(|value| value.id()).collect()
-}
-
 fn zeros_like(x: Expr<'_>) -> Expr<'_> {
     x.tracer.zeros(x.dtype(), x.shape())
+}
+
+/// The derivatives at the marked places, with zeros for those that there are not.
+fn dense<'t>(derivatives: &[Option<Expr<'t>>], values: &[Expr<'t>], marks: &[bool]) -> Vec<Expr<'t>> {
+    (0..marks.len())
+        .filter(|&at| marks[at])
+        .map(|at| derivatives[at].unwrap_or_else(|| zeros_like(values[at])))
+        .collect()
+}
+
+/// The converse of [`dense`].
+fn sparse<'t>(dense: &[Expr<'t>], marks: &[bool]) -> Vec<Option<Expr<'t>>> {
+    let mut dense = dense.iter().copied();
+    marks.iter().map(|&is_marked| if is_marked { dense.next() } else { None }).collect()
 }
 
 /// Calls of a function of the trace's module, transformed.

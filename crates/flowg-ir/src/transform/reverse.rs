@@ -7,9 +7,9 @@ use foldhash::HashMap;
 
 use super::replay::{Replay, length};
 use super::slopes::{self, scaled};
-use super::{ids, transposes, varied, zeros_like};
+use super::{dense, ids, sparse, transposes, varied, zeros_like};
 use crate::trace::{Expr, Fault, Result};
-use crate::{Body, Combiner, DType, Dim, FunctionGraph, Op, ReduceOp, Value, dims};
+use crate::{Body, Combiner, DType, Dim, FunctionGraph, Op, Value, dims};
 
 /// For each of some values, its cotangent unless that is zero.
 type Cotangents<'t> = Vec<Option<Expr<'t>>>;
@@ -38,20 +38,6 @@ struct Tape<'t> {
 
 fn add<'t>(sum: &mut Option<Expr<'t>>, term: Option<Expr<'t>>) {
     *sum = [*sum, term].into_iter().flatten().reduce(|a, b| a + b);
-}
-
-/// The cotangents at the marked places, with zeros for those that there are not.
-fn dense<'t>(cotangents: &[Option<Expr<'t>>], values: &[Expr<'t>], marks: &[bool]) -> Vec<Expr<'t>> {
-    (0..marks.len())
-        .filter(|&at| marks[at])
-        .map(|at| cotangents[at].unwrap_or_else(|| zeros_like(values[at])))
-        .collect()
-}
-
-/// The converse of [`dense`].
-fn sparse<'t>(dense: &[Expr<'t>], marks: &[bool]) -> Cotangents<'t> {
-    let mut dense = dense.iter().copied();
-    marks.iter().map(|&is_marked| if is_marked { dense.next() } else { None }).collect()
 }
 
 /// Which inputs of a loop's body vary, given which operands of the loop do.
@@ -129,16 +115,7 @@ impl<'t> Replay<'_, 't> {
             Op::Unary(_) | Op::Binary(_) | Op::Silu => {
                 each(sums, &|at| Some(scaled(d, slopes::elementwise(op, x, y, at)?)))
             }
-            Op::Select
-            | Op::Cast(_)
-            | Op::Broadcast(_)
-            | Op::Reshape(_)
-            | Op::Transpose(_)
-            | Op::Slice { .. }
-            | Op::Concat { .. }
-            | Op::Pad { .. }
-            | Op::Publish(_)
-            | Op::Scan { op: ReduceOp::Sum, .. } => each(sums, &|at| Some(transposes::moved(op, x, at, d))),
+            _ if transposes::moves(op) => each(sums, &|at| Some(transposes::moved(op, x, at, d))),
             Op::Assign => each(sums, &|at| (at == 1).then_some(d)),
             Op::Bitcast(dtype) => each(sums, &|_| (x[0].dtype() == dtype).then_some(d)),
             Op::Gather => vec![Some(transposes::gather(x, d, sums[0].unwrap_or_else(|| zeros_like(x[0]))))],
@@ -154,7 +131,7 @@ impl<'t> Replay<'_, 't> {
             Op::Reduce { op, axis } => each(sums, &|_| {
                 Some(scaled(d.unsqueeze(axis).broadcast(x[0].shape()), slopes::reduction(op, axis, x[0], y)))
             }),
-            Op::Softmax => each(sums, &|_| Some(scaled(y, d) - y * scaled(y, d).fold(ReduceOp::Sum, &[y.last()]))),
+            Op::Softmax => each(sums, &|_| Some(slopes::softmax(y, d))),
             Op::MatMul { transpose_b, .. } => each(sums, &|at| Some(transposes::matmul(x, transpose_b, at, d))),
             Op::Fft(ref fft) => {
                 let parts = self.copy(&Op::Fft(fft.clone().inverse(!fft.inverse)), &dense(seeds, x, &[true; 2]))?;

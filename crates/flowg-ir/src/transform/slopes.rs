@@ -70,6 +70,11 @@ pub(super) fn reduction<'t>(op: ReduceOp, axis: usize, x: Expr<'t>, y: Expr<'t>)
     }
 }
 
+/// The product of `d` with the Jacobian of a softmax whose result is `y`. That is symmetric, so it serves both modes.
+pub(super) fn softmax<'t>(y: Expr<'t>, d: Expr<'t>) -> Expr<'t> {
+    scaled(y, d) - y * scaled(y, d).fold(ReduceOp::Sum, &[y.last()])
+}
+
 /// Whether each index of a scatter, whose operands are `x`, is in range. It broadcasts against the updates.
 pub(super) fn lands<'t>(x: &[Expr<'t>]) -> Expr<'t> {
     let inside = |(axis, index): (usize, &Expr<'t>)| {

@@ -5,7 +5,14 @@ use super::zeros_like;
 use crate::trace::{Expr, Result};
 use crate::{Combiner, Conv, ConvTranspose, Dim, Op, Padding, Precision, ReduceOp};
 
-/// The cotangent of operand `at` of an operation that only moves or adds elements, given that of its result.
+/// Whether an operation only moves or adds elements.
+pub(super) fn moves(op: &Op) -> bool {
+    use Op::*;
+    let is_view = matches!(op, Broadcast(_) | Reshape(_) | Transpose(_) | Slice { .. } | Concat { .. } | Pad { .. });
+    is_view || matches!(op, Select | Cast(_) | Publish(_) | Scan { op: ReduceOp::Sum, .. })
+}
+
+/// The cotangent of operand `at` of such an operation, given that of its result.
 pub(super) fn moved<'t>(op: &Op, x: &[Expr<'t>], at: usize, d: Expr<'t>) -> Expr<'t> {
     let (own, zero) = (x[at], d.like(0));
     match *op {
