@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 
 
 def output_of(*command: object) -> str:
@@ -13,3 +15,13 @@ def output_of(*command: object) -> str:
     if done.returncode:
         sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stderr[-2000:]}")
     return done.stdout
+
+
+def milliseconds(work: Callable[[], object], repeats: int) -> list[float]:
+    """The time of each of some calls, after one that warms up."""
+    samples = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        samples.append((time.perf_counter() - start) * 1e3)
+    return samples[1:]

@@ -1,24 +1,24 @@
 #!/usr/bin/env python3
-"""Time Lux's `linalg` beside SciPy, and print a Markdown table.
+"""Time Lux's `linalg` beside SciPy (device cpu) or CuPy (a GPU), and print a Markdown table.
 
-The two take turns, and a time is the median of those turns. Each of flowg's is one run of a loaded program, from host
-to host, after a warm-up. Before timing, flowg's result must agree with SciPy's as far as that is unique.
+The two take turns, and a time is the median of those turns. Each is one run from host to host,
+after a warm-up. Before timing, flowg's result must agree with SciPy's as far as that is unique.
 """
 
 import argparse
+import importlib
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy
+from arrays import flowg
+from commands import milliseconds
 from numpy.typing import NDArray
 from scipy import linalg
 
@@ -48,9 +48,11 @@ JOBS = {
 }
 
 
-def flowg(args: argparse.Namespace, *words: object) -> str:
-    command = [args.flowg, *map(str, words), "--device", args.device]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+def in_cupy(name: str, a: Array) -> Sequence[Array]:
+    cupy = importlib.import_module("cupy")
+    matrix = cupy.asarray(a)
+    results = getattr(cupy.linalg, name)(matrix, *[matrix.sum(1)] if name == "solve" else [])
+    return [result.get() for result in (results if isinstance(results, tuple) else [results])]
 
 
 def check(name: str, a: Array, ours: Sequence[Array]) -> None:
@@ -68,13 +70,11 @@ def measure(args: argparse.Namespace, name: str, dtype: str, folder: Path) -> tu
     (program := folder / "job.lux").write_text(f"import linalg\nfn main(a: {dtype}[N, N]) {{ {job.lux} }}")
     flowg(args, "run", program, "--input", given, "--output-dir", folder)
     check(name, a, [np.load(path) for path in sorted(folder.glob("output_*.npy"))])
-    ours, theirs = [], []
+    ours, theirs, flags = [], [], ["--profile"] * args.profile
     for _ in range(args.repeats):
-        report = json.loads(flowg(args, "bench", program, "--input", given, "-r", 1, "--json"))
+        report = json.loads(flowg(args, "bench", program, "--input", given, "-r", 1, "--json", *flags))
         ours.append(report["results"][0]["median_ms"])
-        start = time.perf_counter()
-        job.peer(a)
-        theirs.append((time.perf_counter() - start) * 1e3)
+        theirs += milliseconds(lambda: job.peer(a) if args.device == "cpu" else in_cupy(name, a), 1)
     return statistics.median(ours), statistics.median(theirs)
 
 
@@ -86,13 +86,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--profile", action="store_true", help="also print the time of each of flowg's dispatches")
     args = parser.parse_args()
-    print(f"| job | type | flowg on {args.device}, ms | SciPy {scipy.__version__}, ms | speed |\n|---|---|---|---|---|")
+    peer = "SciPy" if args.device == "cpu" else "CuPy"
+    print(f"| job | type | flowg on {args.device}, ms | {peer}, ms | speed |\n|---|---|---|---|---|")
     for dtype in args.types:
         for name in args.jobs:
             with tempfile.TemporaryDirectory() as folder:
                 ours, theirs = measure(args, name, dtype, Path(folder))
-            print(f"| {name} | {dtype} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} |", flush=True)
+            print(f"| {name} | {dtype} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
