@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use flowg_io::npy::COMPLEX_PARTS;
 use flowg_io::{Datum, Source};
 use flowg_ir::{Bindings, DType, Tensor, Type};
 use flowg_runtime::{Call, Input, Model, Sources};
@@ -75,6 +76,8 @@ impl Inputs {
                 }
             })
         };
+        let real_part =
+            |name: &str| inputs.iter().find(|input| input.name.strip_prefix(name) == Some(COMPLEX_PARTS[0]));
         let (mut given, mut unnamed) = (Vec::new(), Vec::new());
         for text in &self.input {
             let named =
@@ -83,6 +86,9 @@ impl Inputs {
                 (Some((input @ Input { name, .. }, file)), _) => {
                     let found = read(Path::new(file), Some(input))?.into_iter().find(|(key, _)| key == name);
                     given.push(found.ok_or_else(|| anyhow!("{file}: it holds no tensor {name:?}"))?);
+                }
+                (None, Some((name, file))) if let Some(real) = real_part(name) => {
+                    given.extend(read(Path::new(file), Some(real))?)
                 }
                 (None, Some((name, _))) if !Path::new(text).exists() => {
                     bail!("there is no input {name:?} in {}", listed(function, inputs))

@@ -5,11 +5,14 @@ use std::path::Path;
 
 use flowg_ir::{Bytes, DType, Tensor};
 
-use crate::{Error, Source, write_file};
+use crate::{Contents, Error, Source, write_file};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// The limit that NumPy's own reader sets.
 const HEADER_BYTES: usize = 10_000;
+
+/// The names of the two tensors that a complex array is read as.
+pub const COMPLEX_PARTS: [&str; 2] = [".real", ".imag"];
 
 /// NumPy's name of a type, without its byte order. It has none for bf16.
 fn type_code(dtype: DType) -> Option<String> {
@@ -27,6 +30,10 @@ fn type_code(dtype: DType) -> Option<String> {
 #[doc(hidden)]
 pub fn write_header(out: &mut dyn Write, dtype: DType, shape: &[usize]) -> io::Result<()> {
     let code = type_code(dtype).ok_or_else(|| io::Error::other(format!("NumPy has no type {dtype}")))?;
+    write_header_of(out, &code, shape)
+}
+
+fn write_header_of(out: &mut dyn Write, code: &str, shape: &[usize]) -> io::Result<()> {
     let shape: String = shape.iter().map(|length| format!("{length},")).collect();
     let text = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
     let length = (text.len() + 11).next_multiple_of(64) - 10;
@@ -46,6 +53,19 @@ pub(crate) fn encode(out: &mut dyn Write, tensor: &Tensor) -> io::Result<()> {
 /// Writes a tensor; bf16 is widened to f32.
 pub fn write(path: &Path, tensor: &Tensor) -> Result<(), Error> {
     write_file(path, |out| encode(out, tensor))
+}
+
+/// Writes a complex array, whose parts have one shape and are both f32 or both f64.
+pub fn write_complex(path: &Path, real: &Tensor, imaginary: &Tensor) -> Result<(), Error> {
+    let (dtype, size) = (real.dtype(), real.dtype().bytes());
+    if !matches!(dtype, DType::F32 | DType::F64) || (dtype, real.shape()) != (imaginary.dtype(), imaginary.shape()) {
+        return Err(Error::new(path, "the parts of a complex array must be alike, in f32 or f64"));
+    }
+    write_file(path, |out| {
+        write_header_of(out, &format!("c{}", 2 * size), real.shape())?;
+        let mut pairs = real.bytes().chunks(size).zip(imaginary.bytes().chunks(size));
+        pairs.try_for_each(|(real, imaginary)| out.write_all(real).and_then(|()| out.write_all(imaginary)))
+    })
 }
 
 /// Reads a tensor of numbers or booleans, in either byte order and either axis order.
@@ -80,18 +100,36 @@ fn data_start(file: &[u8]) -> Result<usize, String> {
 }
 
 pub(crate) fn parse(file: &Bytes) -> Result<Tensor, String> {
+    match contents(file)? {
+        Contents::One(tensor) => Ok(tensor),
+        Contents::Named(_) => Err("complex numbers cannot be read here".into()),
+    }
+}
+
+/// One tensor, or the [parts](COMPLEX_PARTS) of a complex one.
+pub(crate) fn contents(file: &Bytes) -> Result<Contents, String> {
     let start = data_start(file)?;
     let header =
         npyz::NpyHeader::from_reader(&file[..start]).map_err(|cause| format!("the header is damaged: {cause}"))?;
-    let description = header.dtype().descr();
+    let (description, data) = (header.dtype().descr(), file.slice(start..file.len()));
     let code = description.trim_matches(['\'', '<', '>', '|']);
+    if let Some((_, dtype)) = [("c8", DType::F32), ("c16", DType::F64)].into_iter().find(|(own, _)| *own == code) {
+        let part = |(name, at): (&str, usize)| {
+            let bytes: Vec<_> = data.chunks(dtype.bytes()).skip(at).step_by(2).flatten().copied().collect();
+            Ok((name.to_owned(), elements(&header, dtype, bytes.into())?))
+        };
+        return COMPLEX_PARTS.into_iter().zip(0..).map(part).collect::<Result<_, String>>().map(Contents::Named);
+    }
     let dtype = DType::ALL.iter().copied().find(|&dtype| type_code(dtype).as_deref() == Some(code));
     let dtype = dtype.ok_or_else(|| format!("elements of type {description} cannot be read"))?;
-    let shape: Vec<_> = header.shape().iter().map(|&length| usize::try_from(length).unwrap_or(usize::MAX)).collect();
-    let stored =
-        Tensor::from_bytes(dtype, &shape[..], file.slice(start..file.len())).map_err(|error| error.to_string())?;
+    elements(&header, dtype, data).map(Contents::One)
+}
 
-    let (big_endian, column_major) = (description.contains('>'), header.order() == npyz::Order::Fortran);
+/// The elements that lie as a header says, in rows and little-endian.
+fn elements(header: &npyz::NpyHeader, dtype: DType, data: Bytes) -> Result<Tensor, String> {
+    let shape: Vec<_> = header.shape().iter().map(|&length| usize::try_from(length).unwrap_or(usize::MAX)).collect();
+    let stored = Tensor::from_bytes(dtype, &shape[..], data).map_err(|error| error.to_string())?;
+    let (big_endian, column_major) = (header.dtype().descr().contains('>'), header.order() == npyz::Order::Fortran);
     if !big_endian && !column_major {
         return Ok(stored);
     }

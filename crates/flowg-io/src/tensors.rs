@@ -45,7 +45,7 @@ fn parse_text(source: &Source, text: &str, wanted: Wanted<'_>) -> Result<Content
 pub fn parse(source: &Source, wanted: Wanted<'_>) -> Result<Option<Contents>, Error> {
     let file = source.bytes();
     let contents = match &file[..] {
-        [0x93, b'N', ..] => npy::parse(file).map(Contents::One),
+        [0x93, b'N', ..] => npy::contents(file),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => bundle::read_npz(file).map(Contents::Named),
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => bundle::read_safetensors(file).map(Contents::Named),
         _ if image::is_image(file) => image::parse(file, wanted(None), &[0.0], &[1.0]).map(Contents::One),

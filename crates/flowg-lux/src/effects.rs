@@ -27,6 +27,8 @@ pub(crate) enum Datum {
     List(Vec<Datum>),
     Tuple(Vec<Datum>),
     Record(Vec<(String, Datum)>),
+    /// A real and an imaginary part.
+    Complex(Vec<Datum>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -186,7 +188,7 @@ impl Datum {
             Self::Text(text) => text.clone(),
             Self::Number(number) => number.to_string(),
             Self::Message(pieces) => pieces.iter().map(|(piece, _)| piece.sketch()).collect(),
-            Self::Array(..) | Self::List(_) | Self::Tuple(_) | Self::Record(_) => "_".into(),
+            Self::Array(..) | Self::List(_) | Self::Tuple(_) | Self::Record(_) | Self::Complex(_) => "_".into(),
         }
     }
 
@@ -194,7 +196,9 @@ impl Datum {
         match self {
             Self::Array(_, labels @ Labels::OpenTexts) => labels.clone_from(texts),
             Self::Message(pieces) => pieces.iter_mut().for_each(|(piece, _)| piece.fix_texts(texts)),
-            Self::List(members) | Self::Tuple(members) => members.iter_mut().for_each(|member| member.fix_texts(texts)),
+            Self::List(members) | Self::Tuple(members) | Self::Complex(members) => {
+                members.iter_mut().for_each(|member| member.fix_texts(texts))
+            }
             Self::Record(fields) => fields.iter_mut().for_each(|(_, field)| field.fix_texts(texts)),
             Self::Text(_) | Self::Number(_) | Self::Array(..) => {}
         }

@@ -31,6 +31,8 @@ pub(crate) enum Val {
     Group(Rc<Group>),
     Range(Rc<[Val; 2]>),
     DType(DType),
+    /// The type of complex numbers whose parts have this one.
+    ComplexType(DType),
     Function(Rc<Closure>),
     Builtin(&'static Builtin),
     Derived(Rc<Derived>),
@@ -47,11 +49,13 @@ pub(crate) enum Bracket {
     List,
     Tuple,
     Record,
+    /// A real and an imaginary part: two plain floats, or two arrays of one shape in f32 or f64.
+    Complex,
 }
 
 pub(crate) struct Group {
     pub(crate) bracket: Bracket,
-    /// Of a record's members.
+    /// Of a record's members, or a complex number's parts.
     pub(crate) names: Vec<Name>,
     pub(crate) members: Vec<Val>,
     depth: usize,
@@ -61,7 +65,7 @@ pub(crate) struct Group {
 impl Group {
     pub(crate) fn position(&self, name: &str) -> Option<usize> {
         match self.bracket {
-            Bracket::Record => self.names.iter().position(|own| **own == *name),
+            Bracket::Record | Bracket::Complex => self.names.iter().position(|own| **own == *name),
             _ => name.parse().ok().filter(|&index| index < self.members.len()),
         }
     }
@@ -120,10 +124,29 @@ impl Val {
         Self::group(Bracket::Record, names, members)
     }
 
+    /// The parts must be [alike](Bracket::Complex).
+    pub(crate) fn complex(parts: [Val; 2]) -> Result<Self> {
+        Self::group(Bracket::Complex, vec!["real".into(), "imag".into()], parts.into())
+    }
+
+    pub(crate) fn as_complex(&self) -> Option<&[Val]> {
+        match self {
+            Self::Group(group) if group.bracket == Bracket::Complex => Some(&group.members),
+            _ => None,
+        }
+    }
+
+    /// Whether it is complex, or a list with such a member.
+    pub(crate) fn is_complex(&self) -> bool {
+        let Self::Group(group) = self else { return false };
+        group.bracket == Bracket::Complex
+            || group.bracket == Bracket::List && group.members.iter().any(Self::is_complex)
+    }
+
     /// The members of a list or a tuple.
     pub(crate) fn items(&self) -> Option<&[Val]> {
         match self {
-            Self::Group(group) if group.bracket != Bracket::Record => Some(&group.members),
+            Self::Group(group) if matches!(group.bracket, Bracket::List | Bracket::Tuple) => Some(&group.members),
             _ => None,
         }
     }

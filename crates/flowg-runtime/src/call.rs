@@ -5,6 +5,7 @@ use std::path::Path;
 
 use flowg_frontends::onnx::{self, Particular};
 use flowg_frontends::torch;
+use flowg_io::npy::COMPLEX_PARTS;
 use flowg_io::{Contents, Datum};
 use flowg_ir::{Bindings, Tensor, Type};
 
@@ -154,6 +155,13 @@ impl Model {
             }
             None => onnx::read_pb(path, None)?,
             Some(Contents::One(tensor)) => tensor.into(),
+            Some(Contents::Named(parts)) if parts.iter().map(|(key, _)| key).eq(COMPLEX_PARTS) => {
+                let stem = name.map(|name| name.strip_suffix(COMPLEX_PARTS[0]).unwrap_or(name));
+                let stem =
+                    stem.filter(|stem| COMPLEX_PARTS.iter().all(|part| find(&format!("{stem}{part}")).is_some()));
+                let stem = stem.ok_or_else(|| flowg_io::Error::new(path, "it is complex, and its input is not"))?;
+                return Ok(parts.into_iter().map(|(part, tensor)| (format!("{stem}{part}"), tensor.into())).collect());
+            }
             Some(Contents::Named(tensors)) => match (tensors.iter().find(|(key, _)| find(key).is_none()), &tensors[..])
             {
                 (None, _) => return Ok(tensors.into_iter().map(|(key, tensor)| (key, tensor.into())).collect()),

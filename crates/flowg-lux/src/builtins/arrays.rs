@@ -74,6 +74,17 @@ pub(super) const ALL: &[Builtin] = &[
             value => Ok(e.array(&value).and_then(|id| e.trace.one(Op::Unary(UnaryOp::Abs), &[id]))?.into()),
         },
     }),
+    builtin("complex(real, imag = none)", |e, x| {
+        let [real, imaginary] = match x[0].items() {
+            _ if !x[1].is_none() => [x[0].clone(), x[1].clone()],
+            Some([real, imaginary]) if !x[0].is_numeric() && !x[0].is_complex() => [real.clone(), imaginary.clone()],
+            _ => e.parts(&x[0])?,
+        };
+        e.complex(&real, &imaginary)
+    }),
+    builtin("real(x)", |e, x| e.parts(&x[0]).map(|[real, _]| real)),
+    builtin("imag(x)", |e, x| e.parts(&x[0]).map(|[_, imaginary]| imaginary)),
+    builtin("_is_complex(x)", |_, x| Ok(Val::Bool(x[0].is_complex()))),
     builtin("exp(x)", |e, x| function(e, &x[0], UnaryOp::Exp, Some(f64::exp))),
     builtin("log(x)", |e, x| function(e, &x[0], UnaryOp::Log, Some(f64::ln))),
     builtin("sqrt(x)", |e, x| function(e, &x[0], UnaryOp::Sqrt, Some(f64::sqrt))),

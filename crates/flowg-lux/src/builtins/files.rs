@@ -142,6 +142,10 @@ fn read_array(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     };
     match flowg_io::parse(&source, &|_| None)? {
         Some(Contents::One(tensor)) => input("", tensor),
+        Some(Contents::Named(all)) if all.iter().map(|(name, _)| name).eq(flowg_io::npy::COMPLEX_PARTS) => {
+            let mut parts = all.into_iter().map(|(name, x)| input(&name, x)).collect::<Result<Vec<_>>>()?;
+            Val::complex([parts.remove(0), parts.remove(0)])
+        }
         Some(Contents::Named(all)) => Val::record(
             all.into_iter().map(|(name, x)| Ok((name.clone(), input(&name, x)?))).collect::<Result<Vec<_>>>()?,
         ),
@@ -215,7 +219,9 @@ fn write(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
         })?,
     };
     let members = value.as_record().map_or(std::slice::from_ref(&value), |record| &record.members);
-    if !members.iter().all(|member| matches!(member, Val::Array(..))) {
+    if members.iter().any(Val::is_complex) && (ending != "npy" || value.as_record().is_some()) {
+        fail!("a complex array is written to an .npy file of its own; `real` and `imag` give its parts");
+    } else if !members.iter().all(|member| matches!(member, Val::Array(..)) || member.as_complex().is_some()) {
         return Err(e.expected("an array, or a record of arrays", &value));
     }
     let (styles, bits) = (value.arrays().into_iter().map(|id| e.style(id)).collect(), bits.or(e.sources.sound_bits));

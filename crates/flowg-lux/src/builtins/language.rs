@@ -60,7 +60,10 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("each(items, function)", |e, x| {
         let members = x[0].as_record().map_or_else(|| e.members(&x[0]), |record| Ok(record.members.clone()))?;
         let results = members.into_iter().map(|member| e.apply(&x[1], [member])).collect::<Result<Vec<_>>>()?;
-        if let Val::Group(group) = &x[0] { group.with(results) } else { Val::list(results) }
+        match &x[0] {
+            Val::Group(group) if group.bracket != Bracket::Complex => group.with(results),
+            _ => Val::list(results),
+        }
     }),
     builtin("tuple(items)", |e, x| Val::tuple(e.members(&x[0])?)),
     builtin("fields(record)", |e, x| {
@@ -210,6 +213,7 @@ fn kind(value: &Val) -> &'static str {
         Val::Array(..) => "dates",
         Val::Group(group) if group.bracket == Bracket::List => "list",
         Val::Group(group) if group.bracket == Bracket::Tuple => "tuple",
+        Val::Group(group) if group.bracket == Bracket::Complex => "complex",
         Val::Group(_) => "record",
         Val::Function(_) | Val::Builtin(_) | Val::Derived(_) | Val::Model(_) => "function",
         _ => "other",

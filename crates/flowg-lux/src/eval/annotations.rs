@@ -3,6 +3,7 @@
 use flowg_ir::{DType, Dim, Type};
 
 use super::Evaluator;
+use super::complex::COMPLEX_TYPES;
 use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::syntax::tree::{Annotation, Expr, Form, Kind};
@@ -28,12 +29,22 @@ impl Evaluator {
             }
             _ if name == "_" || name.len() == 1 && name.starts_with(char::is_uppercase) => Ok(None),
             _ => {
-                let names = DType::ALL.iter().map(|dtype| dtype.name()).chain(PLAIN);
+                let names =
+                    DType::ALL.iter().map(|dtype| dtype.name()).chain(COMPLEX_TYPES.map(|(name, _)| name)).chain(PLAIN);
                 Err(Fault::new(format!("there is no type `{name}`"))
                     .help("the usual ones are f32 and i32")
                     .suggest(name, names))
             }
         }
+    }
+
+    /// If a value with this element type is to be complex: the type of its parts, unless the name leaves that open.
+    fn type_of_parts(&self, name: &str, value: &Val) -> Option<Option<DType>> {
+        if let Some(Val::ComplexType(dtype)) = self.scope.find(name).map(|variable| variable.get()) {
+            self.wants_f64.set(self.wants_f64.get() || name == "c128");
+            return Some(Some(dtype));
+        }
+        (value.is_complex() && matches!(self.element_type(name), Ok(None))).then_some(None)
     }
 
     /// A value as an array, of the wanted element type if it converts to that. Plain numbers do. Where that type is
@@ -77,6 +88,24 @@ impl Evaluator {
                     _ => Err(mismatch(self, &value, "")),
                 }
             }
+            (Form::Array(name, is_open, lengths), _)
+                if let Some(of_parts) =
+                    self.type_of_parts(name, &value).filter(|_| value.is_numeric() || value.is_complex()) =>
+            {
+                let parts = self.parts(&value)?;
+                let value = match of_parts {
+                    Some(dtype) => self.complex_of(&parts, dtype)?,
+                    None => Val::complex(parts).and_then(|value| self.on_device(&value))?,
+                };
+                let real = value.arrays()[0];
+                if of_parts.is_none() && **name != *"_" {
+                    self.scope.declare(name, Val::ComplexType(self.trace.dtype(real)), Access::Fixed);
+                }
+                if let Some(detail) = self.misfit(&self.trace.shape(real), *is_open, lengths)? {
+                    return Err(mismatch(self, &value, &detail));
+                }
+                Ok(value)
+            }
             (Form::Array(name, is_open, lengths), _) if value.is_numeric() => {
                 let wanted_type = self.element_type(name).map_err(|fault| fault.at(wanted.span))?;
                 let value = self.as_declared(&value, wanted_type, name.parse::<DType>().is_ok())?;
@@ -84,35 +113,43 @@ impl Evaluator {
                 let (dtype, shape) = (self.promote(std::slice::from_ref(&value))?.0, self.trace.shape(id));
                 if wanted_type.is_some_and(|wanted| wanted != dtype) {
                     return Err(mismatch(self, &value, "").help(format!("convert it: `{name}(x)`")));
-                } else if shape.len() < lengths.len() || !is_open && shape.len() > lengths.len() {
-                    return Err(mismatch(self, &value, ""));
                 } else if wanted_type.is_none() && **name != *"_" {
                     self.scope.declare(name, Val::DType(dtype), Access::Fixed);
                 }
-                let pairs = || lengths.iter().zip(&shape[shape.len() - lengths.len()..]);
-                for (length, actual) in pairs() {
-                    if let Some(name) = self.free_name(length).filter(|&name| name != "_") {
-                        self.scope.declare(name, Val::int(actual), Access::Fixed);
-                    }
-                }
-                for (length, actual) in pairs() {
-                    if self.free_name(length).is_none() {
-                        let size = self.eval(length).and_then(|size| self.size(&size))?;
-                        let written = self.files.text(length.span);
-                        let detail = if written == size.to_string() {
-                            String::new()
-                        } else {
-                            format!(", and {written} is {size}")
-                        };
-                        if size != *actual {
-                            return Err(mismatch(self, &value, &detail));
-                        }
-                    }
+                if let Some(detail) = self.misfit(&shape, *is_open, lengths)? {
+                    return Err(mismatch(self, &value, &detail));
                 }
                 Ok(value)
             }
             _ => Err(mismatch(self, &value, "")),
         }
+    }
+
+    /// Gives the free names in `lengths` their sizes. If the shape does not fit, it gives what more there is to say.
+    fn misfit(&mut self, shape: &[Dim], is_open: bool, lengths: &[Expr]) -> Result<Option<String>> {
+        if shape.len() < lengths.len() || !is_open && shape.len() > lengths.len() {
+            return Ok(Some(String::new()));
+        }
+        let pairs = || lengths.iter().zip(&shape[shape.len() - lengths.len()..]);
+        for (length, actual) in pairs() {
+            if let Some(name) = self.free_name(length).filter(|&name| name != "_") {
+                self.scope.declare(name, Val::int(actual), Access::Fixed);
+            }
+        }
+        for (length, actual) in pairs() {
+            if self.free_name(length).is_none() {
+                let size = self.eval(length).and_then(|size| self.size(&size))?;
+                let written = self.files.text(length.span);
+                if size != *actual {
+                    return Ok(Some(if written == size.to_string() {
+                        String::new()
+                    } else {
+                        format!(", and {written} is {size}")
+                    }));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// A value of the type, made of new parameters. `size` gives each free name its size.
@@ -128,6 +165,10 @@ impl Evaluator {
             Form::Record(fields) => {
                 let fields = fields.iter().map(|(name, part)| Ok((name.clone(), self.instance(part, size)?)));
                 Val::record(fields.collect::<Result<Vec<_>>>()?)
+            }
+            Form::Array(name, is_open, lengths) if let Some(Some(dtype)) = self.type_of_parts(name, &Val::None) => {
+                let mut part = || self.parameter(dtype.name(), *is_open, lengths, size);
+                part().and_then(|real| Val::complex([real, part()?]))
             }
             Form::Array(name, is_open, lengths) => self.parameter(name, *is_open, lengths, size),
         };

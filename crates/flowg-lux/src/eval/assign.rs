@@ -58,7 +58,8 @@ impl Evaluator {
             (_, []) => return change(self, old, &[]),
             (_, [Step::Field(key), rest @ ..]) => (key, rest),
             (Val::Group(_), [Step::Index(one), rest @ ..])
-                if let [Subscript::At(key @ (Val::Text(_) | Val::Int(_)))] = &one[..] =>
+                if old.as_complex().is_none()
+                    && let [Subscript::At(key @ (Val::Text(_) | Val::Int(_)))] = &one[..] =>
             {
                 (key, rest)
             }
@@ -77,7 +78,7 @@ impl Evaluator {
         };
         let mut members = group.members.clone();
         members[at] = self.change(&members[at], rest, change)?;
-        group.with(members)
+        if old.as_complex().is_some() { self.complex(&members[0], &members[1]) } else { group.with(members) }
     }
 
     pub(super) fn assign(&mut self, place: &Expr, sign: Option<Sign>, value: &Expr) -> Result<()> {
@@ -124,7 +125,7 @@ impl Evaluator {
     }
 
     /// The array with some elements replaced or updated. Updates of one element all count.
-    fn put(
+    pub(super) fn put(
         &mut self,
         old: &Val,
         subscripts: &[Subscript<Val>],
@@ -132,6 +133,12 @@ impl Evaluator {
         value: &Val,
         is_shared: bool,
     ) -> Result<Val> {
+        if old.as_complex().is_some() {
+            return self.put_complex(old, subscripts, sign, value, is_shared);
+        } else if value.is_complex() {
+            let fault = Fault::new(format!("{} cannot hold {}", self.describe(old), self.describe(value)));
+            return Err(fault.help("start with a complex array, as `zeros(shape, c64)`"));
+        }
         let target = self.raw(old)?;
         if let [Subscript::At(Val::Array(mask, _))] = subscripts
             && *self.trace.ty(*mask) == self.trace.ty(target).with_dtype(DType::Bool)
@@ -143,7 +150,7 @@ impl Evaluator {
             return Ok(Val::Array(self.trace.select(*mask, value, target)?, labels));
         }
         let picks = self.picks(target, subscripts)?;
-        let may_meet = is_shared || picks.iter().any(|pick| matches!(pick, Pick::Each(i) if self.trace.rank(*i) > 0));
+        let may_meet = is_shared || self.may_meet(&picks);
         let (combiner, value) = match sign {
             None => (Combiner::Replace, value.clone()),
             Some("+") if may_meet => (Combiner::Add, value.clone()),
@@ -162,6 +169,11 @@ impl Evaluator {
         let (target, value, labels) = self.operands_of(combiner, old, &value)?;
         let indices = self.coordinates(target, &picks)?;
         Ok(Val::Array(self.scatter(combiner, target, value, &indices)?, labels))
+    }
+
+    /// Whether an element may be picked twice.
+    pub(super) fn may_meet(&self, picks: &[Pick]) -> bool {
+        picks.iter().any(|pick| matches!(pick, Pick::Each(indices) if self.trace.rank(*indices) > 0))
     }
 
     /// Indices into the leading axes of `x` of the elements that are picked.

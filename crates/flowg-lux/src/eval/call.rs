@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::Evaluator;
+use super::complex::type_name;
 use crate::fault::{Fault, Result, Severity, fail};
 use crate::files::Span;
 use crate::syntax::tree::{Argument, Expr, Function, Kind, Name, Role};
@@ -88,10 +89,8 @@ impl Evaluator {
     /// A variable that holds data does not hide a function of its name from a call.
     fn callable(&self, name: &str) -> Option<Val> {
         let is_callable = |value: &Val| {
-            matches!(
-                value,
-                Val::Function(_) | Val::Builtin(_) | Val::Derived(_) | Val::DType(_) | Val::Model(_) | Val::Poison
-            )
+            matches!(value, Val::Function(_) | Val::Builtin(_) | Val::Derived(_) | Val::Model(_) | Val::Poison)
+                || matches!(value, Val::DType(_) | Val::ComplexType(_))
         };
         [&self.scope, &self.scope.of_file(), &self.prelude]
             .into_iter()
@@ -120,6 +119,10 @@ impl Evaluator {
                 Some(x) => Ok(self.converted(&x.value, *dtype)?.into()),
                 None => fail!("`{dtype}(x)` needs something to convert"),
             },
+            &Val::ComplexType(dtype) => match &arrange(type_name(dtype), &["x"], given)?[0] {
+                Some(x) => self.parts(&x.value).and_then(|parts| self.complex_of(&parts, dtype)),
+                None => fail!("`{}(x)` needs something to convert", type_name(dtype)),
+            },
             Val::Builtin(builtin) => {
                 let values = match builtin.parameters() {
                     None if let Some(named) = given.iter().find(|argument| argument.name.is_some()) => {
@@ -139,7 +142,7 @@ impl Evaluator {
                             .collect::<Result<Vec<_>>>()?
                     }
                 };
-                (builtin.run)(self, &values)
+                self.on_complex(builtin.name(), &values)?.map_or_else(|| (builtin.run)(self, &values), Ok)
             }
             _ => Err(self.expected("a function", function)),
         }
@@ -174,6 +177,7 @@ impl Evaluator {
                 (None, Some(default)) => (self.eval(default)?, None),
                 (None, None) => fail!("`{}` needs `{}`", &self.signature(function)[3..], parameter.name),
             };
+            self.check_real(function, &value).map_err(|fault| at(fault, span))?;
             if let Some(wanted) =
                 parameter.annotation.as_ref().filter(|_| !value.is_none() || parameter.default.is_none())
             {

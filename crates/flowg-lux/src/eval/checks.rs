@@ -92,6 +92,7 @@ impl Evaluator {
                 match group.bracket {
                     Bracket::List => Datum::List(members),
                     Bracket::Tuple => Datum::Tuple(members),
+                    Bracket::Complex => Datum::Complex(members),
                     Bracket::Record => {
                         Datum::Record(group.names.iter().map(ToString::to_string).zip(members).collect())
                     }

@@ -4,6 +4,7 @@ use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, Constant, DType, Dim, Op, Scalar, Tensor, Type};
 
 use super::Evaluator;
+use super::complex::type_name;
 use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, Severity, fail};
 use crate::labels::{Labels, nullable};
@@ -61,6 +62,9 @@ impl Evaluator {
             Val::Array(id, Labels::Texts(_) | Labels::OpenTexts) => format!("text{:?}", self.trace.shape(*id)),
             Val::Array(id, Labels::Dates) => format!("date{:?}", self.trace.shape(*id)),
             Val::Array(id, Labels::Times(_)) => format!("time{:?}", self.trace.shape(*id)),
+            _ if let Some([Val::Array(id, _), _]) = value.as_complex() => {
+                format!("{}{:?}", type_name(self.trace.dtype(*id)), self.trace.shape(*id)).replace("[]", "")
+            }
             Val::Group(group) => {
                 let member = |(at, member): (usize, &Val)| {
                     let text = self.describe(member).replace("the integer ", "").replace("the number ", "");
@@ -72,10 +76,12 @@ impl Evaluator {
                     Bracket::List => format!("[{}]", members.join(", ")),
                     Bracket::Tuple => format!("({})", members.join(", ")),
                     Bracket::Record => format!("{{{}}}", members.join(", ")),
+                    Bracket::Complex => "a complex number".into(),
                 }
             }
             Val::Range(_) => "a range".into(),
             Val::DType(dtype) => format!("the type {dtype}"),
+            Val::ComplexType(parts) => format!("the type {}", type_name(*parts)),
             Val::Function(closure) => self.signature(&closure.function),
             Val::Builtin(builtin) => format!("fn {}", builtin.signature),
             Val::Derived(derived) => format!("a function made of {}", self.describe(&derived.function)),
@@ -87,6 +93,10 @@ impl Evaluator {
     }
 
     pub(crate) fn expected(&self, wanted: &str, found: &Val) -> Fault {
+        if found.is_complex() && wanted.contains("an array") {
+            let fault = Fault::new(format!("expected real numbers, found {}", self.describe(found)));
+            return fault.help("`real`, `imag`, `abs` and `angle` give real ones");
+        }
         Fault::new(format!("expected {wanted}, found {}", self.describe(found)))
     }
 
@@ -300,6 +310,11 @@ impl Evaluator {
             _ if let Some(items) = value.items() => return Ok(items.into()),
             Val::Range(ends) => (self.size(&ends[0])?, self.range_len(ends)?),
             Val::Array(id, _) if self.trace.rank(*id) > 0 => (0.into(), self.trace.shape(*id).swap_remove(0)),
+            _ if let Some([Val::Array(id, _), _]) = value.as_complex()
+                && self.trace.rank(*id) > 0 =>
+            {
+                (0.into(), self.trace.shape(*id).swap_remove(0))
+            }
             _ => return Err(self.expected("a list, a range or an array", value)),
         };
         let count = self.known(&count)?;
@@ -325,6 +340,12 @@ impl Evaluator {
             {
                 let (ids, labels) = self.alike(items)?;
                 Ok(Val::Array(self.array(&Val::list(ids.into_iter().map(Val::from))?)?, labels))
+            }
+            _ if value.items().is_some()
+                && value.is_complex()
+                && let Ok(parts) = self.parts(value) =>
+            {
+                Val::complex(parts)
             }
             _ if value.is_numeric() && self.array(value).is_ok() => Ok(self.array(value)?.into()),
             Val::Group(group) => group.with(group.members.iter().map(|x| self.on_device(x)).collect::<Result<_>>()?),

@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use flowg_ir::DType;
+
 use super::Evaluator;
 use crate::fault::{Fault, Result, fail};
 use crate::host::spell_float;
@@ -28,6 +30,7 @@ impl Evaluator {
             Kind::Bool(value) => Ok(Val::Bool(*value)),
             Kind::Int(value) => Ok(Val::int(*value)),
             Kind::Float(value) => Ok(Val::Float(*value)),
+            Kind::Imaginary(value) => Val::complex([Val::Float(0.0), Val::Float(*value)]),
             Kind::Text(parts) => self.interpolate(parts),
             Kind::Name(name) => self.read(name).inspect(|value| self.note_type(value, expr.span)),
             Kind::List(items) => Val::list(self.each(items)?),
@@ -69,7 +72,7 @@ impl Evaluator {
 
     /// Notes whether the user's code names f64 here.
     pub(super) fn note_type(&self, value: &Val, span: crate::files::Span) {
-        if matches!(value, Val::DType(flowg_ir::DType::F64)) && !self.files.is_library(span) {
+        if matches!(value, Val::DType(DType::F64) | Val::ComplexType(DType::F64)) && !self.files.is_library(span) {
             self.wants_f64.set(true);
         }
     }
@@ -131,8 +134,11 @@ impl Evaluator {
         };
         match (found, name) {
             (Some(value), _) => Ok(value),
-            (None, "T" | "shape" | "dtype") if owner.is_numeric() => {
+            (None, "T" | "shape" | "dtype") if owner.is_numeric() || owner.is_complex() => {
                 self.call_library(if name == "T" { "transpose" } else { name }, [owner.clone()])
+            }
+            (None, "real" | "imag") if owner.is_numeric() || owner.is_complex() => {
+                self.call_library(name, [owner.clone()])
             }
             _ => Err(Fault::new(format!("{} has no `{name}`", self.describe(owner))).suggest(name, names)),
         }
@@ -177,6 +183,7 @@ pub(crate) fn known_text(value: &Val, decimals: Option<u8>) -> Option<String> {
         Val::Float(value) => spell_float(*value, false, decimals),
         Val::Text(text) => text.to_string(),
         Val::DType(dtype) => dtype.to_string(),
+        Val::ComplexType(parts) => super::complex::type_name(*parts).into(),
         _ => return None,
     })
 }

@@ -61,7 +61,7 @@ impl Evaluator {
         let is_known = |part: &Option<Val>| part.as_ref().is_none_or(|part| matches!(part, Val::Int(_)));
         match (x, subscripts) {
             (Val::Group(_) | Val::Model(_), [Subscript::At(Val::Text(name))]) => self.field(x, name),
-            (Val::Group(group), _) if group.bracket == Bracket::Record => {
+            (Val::Group(group), _) if matches!(group.bracket, Bracket::Record | Bracket::Complex) => {
                 group.with(group.members.iter().map(|column| self.index(column, subscripts)).collect::<Result<_>>()?)
             }
             (Val::Group(group), [Subscript::At(Val::Int(at))]) if at.as_const().is_some() => {
@@ -73,6 +73,10 @@ impl Evaluator {
                 };
                 let (start, len) = (self.known(&start)?, self.known(&len)?);
                 group.with((0..len).map(|at| group.members[(start + at * step) as usize].clone()).collect())
+            }
+            _ if x.is_complex() => {
+                let [real, imaginary] = self.parts(x)?;
+                self.index(&Val::complex([real, imaginary])?, subscripts)
             }
             _ => {
                 let (id, labels) = self.labelled_array(x)?;

@@ -9,6 +9,7 @@ mod branch;
 mod call;
 mod checks;
 mod codec;
+mod complex;
 mod convert;
 mod expression;
 mod index;
@@ -107,6 +108,9 @@ impl Evaluator {
         let (mut trace, builtins) = (Trace::new(Default::default()), Scope::file(None));
         for &dtype in DType::ALL {
             builtins.declare(dtype.name(), Val::DType(dtype), Access::Fixed);
+        }
+        for (name, parts) in complex::COMPLEX_TYPES {
+            builtins.declare(name, Val::ComplexType(parts), Access::Fixed);
         }
         for builtin in crate::builtins::all() {
             builtins.declare(builtin.name(), Val::Builtin(builtin), Access::Fixed);

@@ -34,7 +34,8 @@ pub(crate) fn same(a: &Val, b: &Val) -> Option<bool> {
         (Val::None, _) | (_, Val::None) => Some(a.is_none() && b.is_none()),
         (Val::Bool(a), Val::Bool(b)) => Some(a == b),
         (Val::Text(a), Val::Text(b)) => Some(a == b),
-        (Val::DType(a), Val::DType(b)) => Some(a == b),
+        (Val::DType(a), Val::DType(b)) | (Val::ComplexType(a), Val::ComplexType(b)) => Some(a == b),
+        (Val::DType(_), Val::ComplexType(_)) | (Val::ComplexType(_), Val::DType(_)) => Some(false),
         (Val::Int(a), Val::Int(b)) => (a - b).as_const().map(|difference| difference == 0),
         (Val::Float(a), Val::Float(b)) => Some(a == b),
         (Val::Group(a), Val::Group(b)) if a.names != b.names || a.members.len() != b.members.len() => Some(false),
@@ -111,6 +112,10 @@ impl Evaluator {
             ("-", Val::Float(value)) => Ok(Val::Float(-value)),
             ("~", Val::Int(dim)) => self.binary("-", &Val::int(-1), &Val::int(dim)),
             ("!" | "~", Val::Bool(value)) => Ok(Val::Bool(!value)),
+            ("-", _) if x.is_complex() => {
+                let [real, imaginary] = self.parts(x)?;
+                Val::complex([self.unary(sign, &real)?, self.unary(sign, &imaginary)?])
+            }
             _ => {
                 let x = &self.numbers(x)?;
                 match (sign, x.labels()) {
@@ -137,6 +142,9 @@ impl Evaluator {
         let are_lists = [a, b].iter().all(|x| x.items().is_some() && x.is_numeric());
         match (sign, a, b) {
             ("..", ..) => return Ok(Val::Range([a.clone(), b.clone()].into())),
+            _ if (a.is_complex() || b.is_complex()) && !a.is_none() && !b.is_none() => {
+                return self.complex_operator(sign, [a.clone(), b.clone()]);
+            }
             ("@", ..) => return self.matmul(a, b),
             ("+", Val::Text(a), Val::Text(b)) => return self.text(format!("{a}{b}")),
             ("==" | "!=", ..) if let Some(equal) = self.same_shapes(a, b)? => {

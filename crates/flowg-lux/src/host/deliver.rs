@@ -45,6 +45,9 @@ fn write(path: &Path, value: &Datum, outputs: &[Tensor], Form { rate, styles, bi
                 .map(|((name, datum), style)| array(datum).and_then(|(x, labels)| column(name, x, &labels, style)));
             table::write(path, &Table::new(columns.collect::<Result<_, _>>()?)?)?
         }
+        (Datum::Complex(parts), _) if let [real, imaginary] = &parts[..] => {
+            flowg_io::npy::write_complex(path, array(real)?.0, array(imaginary)?.0)?
+        }
         (_, "wav") if let Some(rate) = rate => {
             wav::write(path, &wav::Sound { samples: array(value)?.0.clone(), rate: rate.round() as u32, bits })?
         }

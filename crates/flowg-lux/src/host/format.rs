@@ -25,6 +25,10 @@ pub(crate) fn spell_float(value: f64, is_single: bool, decimals: Option<u8>) -> 
     }
 }
 
+fn spell_complex(real: &str, imaginary: &str) -> String {
+    format!("{real}{}{imaginary}i", if imaginary.starts_with('-') { "" } else { "+" })
+}
+
 fn element(array: &Tensor, at: usize, labels: &Labels, decimals: Option<u8>) -> Result<String, Error> {
     let (dtype, size) = (array.dtype(), array.dtype().bytes());
     let one = Tensor::from_bytes(dtype, [1], array.bytes().slice(at * size..(at + 1) * size))?;
@@ -38,13 +42,17 @@ fn element(array: &Tensor, at: usize, labels: &Labels, decimals: Option<u8>) -> 
 }
 
 /// The part of an array that starts at element `first` and has the axes from `axis` on.
-fn part(array: &Tensor, [axis, first]: [usize; 2], labels: &Labels, decimals: Option<u8>) -> Result<String, Error> {
+fn part(
+    array: &Tensor,
+    [axis, first]: [usize; 2],
+    element: &dyn Fn(usize) -> Result<String, Error>,
+) -> Result<String, Error> {
     let Some((&len, inner)) = array.shape()[axis..].split_first() else {
-        return element(array, first, labels, decimals);
+        return element(first);
     };
     let is_cut = (array.elements() > SHOWN_WHOLE || array.elements() == 0) && len > 2 * SHOWN_AT_EACH_END;
     let (head, tail) = if is_cut { (0..SHOWN_AT_EACH_END, len - SHOWN_AT_EACH_END..len) } else { (0..len, 0..0) };
-    let row = |at: usize| part(array, [axis + 1, first + at * inner.iter().product::<usize>()], labels, decimals);
+    let row = |at: usize| part(array, [axis + 1, first + at * inner.iter().product::<usize>()], element);
     let rows =
         head.map(row).chain(is_cut.then(|| Ok("...".into()))).chain(tail.map(row)).collect::<Result<Vec<_>, _>>()?;
     let between = if inner.is_empty() { ", ".into() } else { format!(",\n{}", " ".repeat(axis + 1)) };
@@ -61,13 +69,29 @@ fn table(fields: &[(String, Datum)], outputs: &[Tensor]) -> Option<Table> {
 }
 
 pub(super) fn text(datum: &Datum, outputs: &[Tensor], decimals: Option<u8>) -> Result<String, Error> {
+    let output_at = |output: &usize| outputs.get(*output).ok_or_else(malformed);
     let joined = |members: &[Datum]| {
         members.iter().map(|x| text(x, outputs, decimals)).collect::<Result<Vec<_>, _>>().map(|x| x.join(", "))
     };
     Ok(match datum {
         Datum::Text(text) => text.clone(),
         Datum::Number(value) => spell_float(*value, false, decimals),
-        Datum::Array(output, labels) => part(outputs.get(*output).ok_or_else(malformed)?, [0, 0], labels, decimals)?,
+        Datum::Array(output, labels) => {
+            let array = output_at(output)?;
+            part(array, [0, 0], &|at| element(array, at, labels, decimals))?
+        }
+        Datum::Complex(parts) => match &parts[..] {
+            [Datum::Array(real, _), Datum::Array(imaginary, _)] => {
+                let (real, imaginary) = (output_at(real)?, output_at(imaginary)?);
+                if real.shape() != imaginary.shape() {
+                    return Err(malformed());
+                }
+                let of = |array, at| element(array, at, &Labels::None, decimals);
+                part(real, [0, 0], &|at| Ok(spell_complex(&of(real, at)?, &of(imaginary, at)?)))?
+            }
+            [real, imaginary] => spell_complex(&text(real, outputs, decimals)?, &text(imaginary, outputs, decimals)?),
+            _ => return Err(malformed()),
+        },
         Datum::Message(pieces) => {
             pieces.iter().map(|(piece, own)| text(piece, outputs, own.or(decimals))).collect::<Result<_, _>>()?
         }

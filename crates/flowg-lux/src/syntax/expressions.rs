@@ -134,6 +134,7 @@ impl Parser<'_> {
         Ok(match self.take() {
             Token::Int(value) => Kind::Int(value),
             Token::Float(value) => Kind::Float(value),
+            Token::Imaginary(value) => Kind::Imaginary(value),
             Token::Name(name) => Kind::Name(name),
             Token::Text(chunks) => Kind::Text(chunks.into_iter().map(|chunk| self.part(chunk)).collect::<Result<_>>()?),
             Token::Sign("none") => Kind::None,

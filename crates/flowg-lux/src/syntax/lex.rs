@@ -26,6 +26,7 @@ const SIGNS: &[&str] = &[
 pub(super) enum Token {
     Int(i64),
     Float(f64),
+    Imaginary(f64),
     Text(Vec<Chunk>),
     Name(Name),
     /// Punctuation or a keyword.
@@ -50,7 +51,7 @@ impl Token {
 impl fmt::Display for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Int(_) | Self::Float(_) => f.write_str("a number"),
+            Self::Int(_) | Self::Float(_) | Self::Imaginary(_) => f.write_str("a number"),
             Self::Text(_) => f.write_str("text"),
             Self::Name(name) => write!(f, "`{name}`"),
             Self::Sign(sign) => write!(f, "`{sign}`"),
@@ -208,7 +209,9 @@ impl<'a> Lexer<'a> {
             self.run(|c| c.is_alphanumeric());
         }
         let digits = self.text[start..self.at].replace('_', "");
-        if is_float || !digits.chars().all(is_digit) {
+        if let Some(Ok(value)) = digits.strip_suffix(['i', 'j']).map(str::parse) {
+            return Ok(Token::Imaginary(value));
+        } else if is_float || !digits.chars().all(is_digit) {
             return digits.parse().map(Token::Float).map_err(|_| Fault::new("this is no number"));
         }
         digits.parse().map(Token::Int).map_err(too_large)

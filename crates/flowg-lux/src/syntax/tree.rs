@@ -21,6 +21,7 @@ pub(crate) enum Kind {
     Bool(bool),
     Int(i64),
     Float(f64),
+    Imaginary(f64),
     Text(Vec<Part>),
     Name(Name),
     List(Vec<Expr>),

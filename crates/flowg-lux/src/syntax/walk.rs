@@ -30,7 +30,7 @@ pub(crate) fn each<'t>(roots: impl IntoIterator<Item = Item<'t>>, mut visit: imp
                 Action::Function(_) | Action::Import { .. } => {}
             },
             Item::Expr(expr) => match &expr.kind {
-                Kind::None | Kind::Bool(_) | Kind::Int(_) | Kind::Float(_) | Kind::Name(_) => {}
+                Kind::None | Kind::Bool(_) | Kind::Int(_) | Kind::Float(_) | Kind::Imaginary(_) | Kind::Name(_) => {}
                 Kind::Text(parts) => {
                     exprs.extend(parts.iter().filter_map(|p| if let Part::Hole(x, _) = p { Some(x) } else { None }))
                 }
