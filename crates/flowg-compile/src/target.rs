@@ -55,6 +55,9 @@ pub struct Target {
     /// may build tiles in its registers and read them there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mma_layout: bool,
+    /// Whether there are also tiles of 16 by 16 by 8 in [TF32](crate::kernel::Role::A32).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tf32: bool,
     /// Whether four subgroups can multiply together in the background, as [`GroupMatMul`](crate::kernel::GroupMatMul) has
     /// it, and threads can [copy](crate::kernel::AsyncCopy) its operands in the background.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -148,6 +151,7 @@ impl Target {
             float64: true,
             atomics64: true,
             mma_layout: false,
+            tf32: false,
             group_matmul: false,
             dependent_launch: false,
             byte_permute: false,
@@ -156,7 +160,7 @@ impl Target {
             vector_unit: false,
             multi_dispatch: true,
             value_sorts: true,
-            double_matmuls: false,
+            double_matmuls: true,
             custom_kernels: true,
             mapped_state: true,
             tuning: BTreeMap::new(),
@@ -177,6 +181,7 @@ impl Target {
             matrix: Some([16, 16, if compute_capability < 80 { 8 } else { 16 }]),
             clock: true,
             mma_layout: compute_capability >= 80,
+            tf32: compute_capability >= 80,
             group_matmul: is_hopper,
             dependent_launch: compute_capability >= 90,
             byte_permute: true,
@@ -192,6 +197,7 @@ impl Target {
             float64: false,
             atomics64: false,
             multi_dispatch: false,
+            double_matmuls: false,
             value_sorts: false,
             custom_kernels: false,
             mapped_state: false,

@@ -28,7 +28,7 @@ export interface Steering {
   end: number;
   resume: number;
   measured: string[];
-  repeats: { steps: { start: number; end: number }; times: Dim }[];
+  repeats: Repeat[];
   faults: string[];
 }
 
@@ -86,4 +86,10 @@ export interface Device {
   run(entry: Entry, inputs: Uint8Array<ArrayBuffer>[], sizes: Sizes): Promise<ArrayBuffer[]>;
   reset(): void;
   destroy(): void;
+}
+
+export interface Repeat {
+  steps: { start: number; end: number };
+  times: Dim;
+  inner?: Repeat[];
 }

@@ -4,7 +4,7 @@ import { request } from "./features.js";
 import { evaluate, hasEnded, within } from "./sizes.js";
 import { stream } from "./weights.js";
 
-/** @import { Device, Entry, Files, Manifest, Progress, Sizes } from "./plan.js" */
+/** @import { Device, Entry, Files, Manifest, Progress, Repeat, Sizes } from "./plan.js" */
 /** @typedef {{ step: number, pipeline: GPUComputePipeline, bound: GPUBindGroup, groups: number[], indirect?: number, work: number }} Dispatch */
 /** @typedef {{ dispatches: Dispatch[], scalars: GPUBuffer, mapped: GPUBuffer, results: number[][] }} Chain */
 
@@ -184,9 +184,15 @@ class WebGpu {
 
     let dispatches = once;
     const repeats = entry.steering?.repeats ?? [];
-    for (const { steps: span, times } of repeats) {
+    /**
+     * A pass over a loop's steps takes one iteration of one inner loop.
+     * @type {(repeat: Repeat) => number}
+     */
+    const passes = ({ times, inner = [] }) => evaluate(times, sizes) * (inner.reduce((sum, own) => sum + passes(own), 0) || 1);
+    for (const repeat of repeats) {
+      const span = repeat.steps;
       const iteration = once.filter(({ step }) => step >= span.start && step < span.end);
-      const copies = Math.min(evaluate(times, sizes), Math.floor(REPEATED_STEPS / repeats.length / (iteration.length || 1)));
+      const copies = Math.min(passes(repeat), Math.floor(REPEATED_STEPS / repeats.length / (iteration.length || 1)));
       const at = dispatches.filter(({ step }) => step < span.end).length;
       dispatches = dispatches.slice(0, at).concat(Array(Math.max(copies - 1, 0)).fill(iteration).flat(), dispatches.slice(at));
     }

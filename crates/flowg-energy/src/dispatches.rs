@@ -1,8 +1,8 @@
 //! A function's dispatches as the cost model sees them, whichever device runs them.
 
 use flowg_compile::PerKey;
-use flowg_compile::schedule::{Schedule, Work, operations};
-use flowg_compile::{Plan, Port};
+use flowg_compile::schedule::{Loop, Schedule, Work, operations};
+use flowg_compile::{Plan, Port, Repeat};
 use flowg_ir::{Bindings, Dim, Module, Op, Type};
 
 use crate::costs::{Amount, Cost, Costs};
@@ -76,8 +76,7 @@ impl Dispatches {
         let functions = schedule.routines.iter().map(|routine| {
             let mut steps = Vec::new();
             for (number, block) in routine.blocks.iter().enumerate() {
-                let iterations =
-                    routine.loops.iter().find(|(blocks, _)| blocks.contains(&number)).map(|(_, iterations)| iterations);
+                let iterations = Loop::iterations(&routine.loops, number);
                 let stored = |value| match block.graph.producer(value)?.op() {
                     Op::Constant(id) => Some(schedule.module.constant(*id).data().len() as u64),
                     _ => None,
@@ -86,7 +85,7 @@ impl Dispatches {
                     let mut work = task.work(&block.graph, stored);
                     (work.operations, work.bytes) = (routine.most(&work.operations), routine.most(&work.bytes));
                     let (name, kind) = (task.name.clone(), task.group.template.name().into());
-                    steps.push(Step { name, kind, work, iterations: iterations.cloned() });
+                    steps.push(Step { name, kind, work, iterations: iterations.clone() });
                 }
             }
             let transfer = transfer([&routine.inputs, &routine.outputs]).map(|bytes| routine.most(&bytes)).sum();
@@ -106,10 +105,7 @@ impl Dispatches {
                     name: step.name.clone(),
                     kind: kernel.rsplit_once('_').map_or(kernel, |(template, _)| template).into(),
                     work: Work { operations, bytes: step.bytes.clone(), per_key },
-                    iterations: repeats
-                        .iter()
-                        .find(|repeat| repeat.steps.contains(&index))
-                        .map(|repeat| repeat.times.clone()),
+                    iterations: Repeat::iterations(repeats, index),
                 }
             });
             let (steps, transfer) = (steps.collect(), transfer([&entry.inputs, &entry.outputs]).sum());

@@ -114,12 +114,15 @@ pub(crate) fn is_claimed(graph: &FunctionGraph, uses: &Uses, node: &Node, target
         Op::MatMul { .. } => {
             let batch: Dim = ty(1).shape()[..ty(1).rank() - 2].iter().product();
             let result = graph.ty(node.results()[0]);
+            let has_groups = batch.as_const() <= Some(MOST_GROUPS);
             if result.dtype() == DType::F64 {
-                // A thin one reads each element once, as the reduction does without packing it.
-                let is_thin = |length: &Dim| length.as_const().is_some_and(|length| length < 4);
-                return target.double_matmuls && !result.shape()[result.rank() - 2..].iter().any(is_thin);
+                // A thin one reads each element once, as the reduction does without packing it or filling up a tile.
+                let least = if target.multi_dispatch { 16 } else { 4 };
+                let is_thin = |length: &Dim| length.as_const().is_some_and(|length| length < least);
+                let has_room = !target.multi_dispatch || has_groups && batch.as_const().is_some();
+                return target.double_matmuls && has_room && !result.shape()[result.rank() - 2..].iter().any(is_thin);
             }
-            is_narrow(node.results()[0]) && batch.as_const() <= Some(MOST_GROUPS)
+            is_narrow(node.results()[0]) && has_groups
         }
         Op::CachedAttention(cached) => {
             node.operands().iter().all(|&x| is_narrow(x)) && attention::takes_cache(graph, node, cached)

@@ -54,6 +54,12 @@ impl Group {
         Self { template, branches, norm: None, attention: None, code: None, input_fits: false }
     }
 
+    /// The state that it overwrites element by element, and so may read from the buffer that it writes.
+    pub(crate) fn replaced(&self, graph: &FunctionGraph) -> Option<Value> {
+        let node = &graph.nodes()[self.branches[0].sink.node()];
+        (self.template == Template::Map && *node.op() == Op::Assign).then(|| node.operands()[0])
+    }
+
     /// The values whose buffers it writes.
     pub(crate) fn destinations(&self, graph: &FunctionGraph) -> Vec<Value> {
         match self.template.writes_all_results() {

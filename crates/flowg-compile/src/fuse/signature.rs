@@ -27,6 +27,8 @@ pub(crate) enum Token {
     /// With [`Group::input_fits`].
     Template(Template, bool),
     Read(Type, Form),
+    /// What the buffer that is written holds before.
+    Replaced(Type),
     Compute(Op, usize),
     /// The value that the token at this position gave.
     Again(usize),
@@ -47,6 +49,7 @@ struct Walk<'a, L> {
     stored: &'a [bool],
     form: L,
     seen: HashMap<Value, usize>,
+    replaced: Option<Value>,
     survey: Survey,
 }
 
@@ -64,10 +67,15 @@ impl Survey {
         format!("{:016x}", hasher.finish())
     }
 
+    /// Whether the group also reads the buffer that it writes.
+    pub(crate) fn reads_replaced(&self) -> bool {
+        self.signature.iter().any(|token| matches!(token, Token::Replaced(_)))
+    }
+
     pub(crate) fn of(graph: &FunctionGraph, stored: &[bool], group: &Group, form: impl Fn(Value) -> Form) -> Self {
         let signature = vec![Token::Template(group.template, group.input_fits)];
         let survey = Self { signature, reads: vec![], nodes: vec![] };
-        let mut walk = Walk { graph, stored, form, seen: HashMap::default(), survey };
+        let mut walk = Walk { graph, stored, form, seen: HashMap::default(), replaced: None, survey };
         for branch in &group.branches {
             // In their own order, which the order of the epilogue's operands need not be.
             branch.anchors.iter().for_each(|&anchor| walk.compute(anchor));
@@ -78,6 +86,7 @@ impl Survey {
                     None
                 }
                 Sink::Fill(_, source) => {
+                    walk.replaced = group.replaced(graph);
                     walk.value(source);
                     None
                 }
@@ -104,6 +113,8 @@ impl<L: Fn(Value) -> Form> Walk<'_, L> {
     fn value(&mut self, value: Value) {
         if let Some(&position) = self.seen.get(&value) {
             self.survey.signature.push(Token::Again(position));
+        } else if self.replaced == Some(value) {
+            self.push(value, Token::Replaced(self.graph.ty(value).clone()));
         } else if self.stored[value.index()] {
             self.survey.reads.push(value);
             self.push(value, Token::Read(self.graph.ty(value).clone(), (self.form)(value)));

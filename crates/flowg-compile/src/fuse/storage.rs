@@ -64,15 +64,43 @@ fn reads(fusion: &Fusion<'_>) -> Vec<usize> {
     reads
 }
 
-/// Whether a node is a view that only groups which run before the node `deadline` read, perhaps through further views.
-fn is_read_before(fusion: &Fusion<'_>, number: usize, deadline: usize) -> bool {
-    let is_early = |&user: &usize| match fusion.owner[user] {
-        Some(candidate) => {
-            fusion.candidates[candidate].as_ref().is_some_and(|candidate| candidate.position() < deadline)
+/// The version of a state that an expression reads, until a node replaces it.
+#[derive(Clone, Copy)]
+struct Expiry {
+    node: usize,
+    /// Whether each element reads only the one of that state that has its own place.
+    is_pointwise: bool,
+}
+
+impl Expiry {
+    const NEVER: Self = Self { node: usize::MAX, is_pointwise: true };
+
+    /// That of a node, given those of the values before it.
+    fn of(fusion: &Fusion<'_>, number: usize, earlier: &[Self]) -> Self {
+        let node = fusion.node(number);
+        let direct = Self { node: fusion.deadlines[number], is_pointwise: true };
+        let all = || node.operands().iter().map(|operand| earlier[operand.index()]).chain([direct]);
+        let first = all().map(|own| own.node).min().expect("there is one");
+        let keeps_places = is_elementwise(node.op()) || matches!(node.op(), Op::Reshape(_));
+        Self { node: first, is_pointwise: keeps_places && all().all(|own| own.node > first || own.is_pointwise) }
+    }
+
+    /// Whether `user` reads in time. One that is an expression itself takes the expiry on.
+    fn allows(self, fusion: &Fusion<'_>, user: usize) -> bool {
+        let node = fusion.node(user);
+        match fusion.owner[user] {
+            _ if self.node == usize::MAX => true,
+            Some(owner) => fusion.candidates[owner].as_ref().is_some_and(|candidate| candidate.position() < self.node),
+            // Each thread reads its elements before it writes them, and narrower ones would share words.
+            None if user == self.node => {
+                *node.op() == Op::Assign
+                    && self.is_pointwise
+                    && fusion.graph.ty(node.operands()[0]).dtype().bytes() >= 4
+            }
+            // A view may wait for a merged group that gives its other operands.
+            None => user < self.node && (node.operands().len() == 1 || !fusion.uses.is_view(node)),
         }
-        None => fusion.node(user).operands().len() == 1 && user < deadline && is_read_before(fusion, user, deadline),
-    };
-    fusion.uses.is_view(fusion.node(number)) && fusion.users_of(number).iter().all(is_early)
+    }
 }
 
 /// Whether a node only scales a view for an attention, which can do that as it stages its operand.
@@ -118,7 +146,7 @@ fn scatters_channels(fusion: &Fusion<'_>, number: usize) -> bool {
 
 pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
     let (graph, reads) = (fusion.graph, reads(fusion));
-    let mut stored = vec![true; graph.value_count()];
+    let (mut stored, mut expiries) = (vec![true; graph.value_count()], vec![Expiry::NEVER; graph.value_count()]);
     // For each value, the parts of its expression with the nodes in each, and the position from which it can be had.
     let (mut sizes, mut ready) =
         (vec![Vec::<(usize, usize)>::new(); graph.value_count()], vec![0; graph.value_count()]);
@@ -159,9 +187,10 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
         let takes_once = |user: &usize| is_scalar(user) && !rereads(fusion.node(*user), fusion.result(number));
         let is_among_scalars = is_scalar(&number) && fusion.users_of(number).iter().all(takes_once);
         ready[result] = node.operands().iter().map(|operand| ready[operand.index()]).fold(number, usize::max);
+        let expiry = Expiry::of(fusion, number, &expiries);
         stored[result] = fusion.uses.is_output(fusion.result(number))
             || matches!(node.op(), Op::Scatter(_) | Op::Assign | Op::Clock)
-            || fusion.deadlines[number] != usize::MAX && !is_read_before(fusion, number, fusion.deadlines[number])
+            || !fusion.users_of(number).iter().all(|&user| expiry.allows(fusion, user))
             || fusion.users_of(number).iter().any(|&user| needs_memory(fusion.node(user), fusion.result(number)))
             || matches!(node.op(), Op::Concat { .. }) && node.operands().len() == MOST_PARTS
             || size > MAX_NODES
@@ -173,7 +202,7 @@ pub(super) fn store_the_rest(fusion: &Fusion<'_>) -> (Vec<Group>, Vec<bool>) {
                 && !is_among_scalars
                 && !scales_for_attention(fusion, number);
         if !stored[result] {
-            sizes[result] = parts;
+            (sizes[result], expiries[result]) = (parts, expiry);
             continue;
         }
         let mut map = |sink| groups.push((ready[result], Group::new(Template::Map, vec![], sink)));

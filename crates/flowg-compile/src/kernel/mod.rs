@@ -101,6 +101,10 @@ pub enum Role {
     B,
     /// The accumulator, of f32.
     Sum,
+    /// The left operand in TF32: an f32 whose last 13 bits are ignored. It takes half the depth of one in f16.
+    A32,
+    /// The right operand in TF32.
+    B32,
 }
 
 /// The type of a value.
@@ -139,7 +143,7 @@ impl Ty {
     pub fn elem(self) -> Elem {
         match self {
             Self::Vector(elem, _) => elem,
-            Self::Matrix(Role::Sum, ..) => Elem::F32,
+            Self::Matrix(Role::Sum | Role::A32 | Role::B32, ..) => Elem::F32,
             Self::Matrix(..) => Elem::F16,
         }
     }

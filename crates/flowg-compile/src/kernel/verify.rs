@@ -144,7 +144,8 @@ impl Verifier<'_> {
             Expr::Unary(op, a) => unary_gives(op, self.ty(a)?, ty),
             Expr::Binary(op, a, b) => binary_gives(op, [self.ty(a)?, self.ty(b)?], ty),
             Expr::MulAdd(a, b, c) => match [self.ty(a)?, self.ty(b)?, self.ty(c)?] {
-                [Ty::Matrix(Role::A, m, k), Ty::Matrix(Role::B, depth, n), sum] => {
+                [Ty::Matrix(Role::A, m, k), Ty::Matrix(Role::B, depth, n), sum]
+                | [Ty::Matrix(Role::A32, m, k), Ty::Matrix(Role::B32, depth, n), sum] => {
                     k == depth && sum == Ty::Matrix(Role::Sum, m, n) && ty == sum
                 }
                 types => types == [ty; 3] && ty.is_float(),

@@ -19,7 +19,7 @@ pub use support::node_refusal;
 use crate::claims::{Template, is_linear, is_routed};
 use crate::fuse::{Form, Group, Signature, Survey};
 use crate::kernel::{Access, Builder, Kernel};
-use crate::schedule::{Block, Lifetime, Routine, Schedule, Task, natural, share_buffers};
+use crate::schedule::{Block, Lifetime, Loop, Routine, Schedule, Task, natural, share_buffers};
 use crate::templates::{self, Fused, Launch, Leaf};
 use crate::tuning::{self, Tunable};
 use crate::weights::Layout;
@@ -58,6 +58,17 @@ pub(crate) struct Lowering<'a> {
 
 fn constant_of(graph: &FunctionGraph, value: Value) -> Option<ConstId> {
     graph.producer(value).and_then(|node| if let Op::Constant(id) = node.op() { Some(*id) } else { None })
+}
+
+/// Loops as spans of steps, given the first step of each block.
+fn repeats(loops: &[Loop], starts: &[usize]) -> Vec<Repeat> {
+    let repeat = |Loop { blocks, times, inner }: &Loop| Repeat {
+        steps: starts[blocks.start]..starts[blocks.end],
+        times: times.clone(),
+        positions: blocks.start as u32..blocks.end as u32,
+        inner: repeats(inner, starts),
+    };
+    loops.iter().map(repeat).collect()
 }
 
 impl<'a> Lowering<'a> {
@@ -137,7 +148,7 @@ impl<'a> Lowering<'a> {
             let layout = constant_of(graph, value).and_then(|id| self.layouts.get(&id));
             (value, Leaf { buffer, layout, storage: block.storage[value.index()] })
         };
-        let reads = survey.reads.iter().zip(0..).map(leaf).collect();
+        let reads = survey.reads.iter().chain(&group.replaced(graph)).zip(0..).map(leaf).collect();
         let writes = destinations.iter().zip(survey.reads.len()..).map(leaf).collect();
         let mut fused = Fused::new(&k, target, graph, group, reads, writes);
         fused.pass = pass;
@@ -304,16 +315,12 @@ impl<'a> Lowering<'a> {
             writer.steps.splice(start..start, control.into_iter().map(step).collect::<Vec<_>>());
         }
         self.program.plan.buffers[buffer].bytes = (4 * words).into();
-        let repeat = |(blocks, times): &(Range<usize>, Dim)| Repeat {
-            steps: starts[blocks.start]..starts[blocks.end],
-            times: times.clone(),
-        };
         Ok(Steering {
             buffer,
             end: routine.blocks.len() as u32 - 1,
             resume: starts[1],
             measured: routine.measured.iter().map(|(symbol, _)| symbol.clone()).collect(),
-            repeats: routine.loops.iter().map(repeat).collect(),
+            repeats: repeats(&routine.loops, &starts),
             faults,
         })
     }

@@ -3,6 +3,7 @@
 mod canonicalize;
 mod concat;
 mod decompose;
+mod depth;
 mod images;
 mod ownership;
 mod reductions;
@@ -38,6 +39,7 @@ pub fn on_blocks(target: &Target) -> PassManager<'_> {
         .with(from_fn("canonicalize", canonicalize::canonicalize))
         .with(from_fn("cse", cse))
         .with(for_target("lower-sorts", decompose::sorts, target))
+        .with(for_target("split-depth", depth::split, target))
         .with(for_target("split-reductions", reductions::split, target))
         .with(from_fn("dce", dce))
         .with(for_target("decompose-unfused", decompose::unfused, target))

@@ -2,6 +2,7 @@
 
 mod effects;
 mod text;
+mod unroll;
 
 use std::ops::Range;
 
@@ -127,23 +128,6 @@ impl Entry {
             Err(format!("{}, with {}", condition.fault, sizes.join(", ")))
         })
     }
-
-    /// The steps of one submit, with each loop's copied as often as it is expected to run.
-    #[doc(hidden)]
-    pub fn order(&self, bindings: &Bindings) -> Vec<usize> {
-        /// The most steps that copies add. It bounds the time to record and to run a submit.
-        const REPEATED_STEPS: usize = 1 << 14;
-        let repeats = self.steering.as_ref().map_or(&[][..], |steering| &steering.repeats);
-        let (mut order, mut done) = (Vec::new(), 0);
-        for Repeat { steps, times } in repeats {
-            let most = REPEATED_STEPS / repeats.len() / steps.len().max(1);
-            order.extend(done..steps.end);
-            (1..times.eval(bindings).unwrap_or(1).min(most as i64)).for_each(|_| order.extend(steps.clone()));
-            done = steps.end;
-        }
-        order.extend(done..self.steps.len());
-        order
-    }
 }
 
 /// The control buffer: words through which kernels decide what runs.
@@ -193,6 +177,12 @@ pub struct Repeat {
     pub steps: Range<usize>,
     /// How many copies a run is expected to need.
     pub times: Dim,
+    /// The positions of a run that is inside it. Versions 1 and 2 of a stored plan do not say.
+    #[serde(default)]
+    pub positions: Range<u32>,
+    /// The loops inside it, in order. Their `times` are for one of its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inner: Vec<Repeat>,
 }
 
 /// A condition on sizes, without which kernels would give wrong results or leave their buffers.

@@ -43,7 +43,11 @@ impl Plan {
     fn write_entry(&self, f: &mut fmt::Formatter<'_>, entry: &Entry) -> fmt::Result {
         writeln!(f, "entry {:?}", entry.name)?;
         write_ports(f, [&entry.inputs, &entry.outputs], &entry.effects, &entry.conditions)?;
-        let repeats = entry.steering.as_ref().map_or(&[][..], |control| &control.repeats);
+        let mut repeats: Vec<_> = entry.steering.iter().flat_map(|steering| &steering.repeats).collect();
+        for at in 0.. {
+            let Some(&outer) = repeats.get(at) else { break };
+            repeats.extend(&outer.inner);
+        }
         for (number, step) in entry.steps.iter().enumerate() {
             for repeat in repeats.iter().filter(|repeat| repeat.steps.start == number) {
                 writeln!(f, "  loop of {} steps, recorded {} times", repeat.steps.len(), repeat.times)?;

@@ -1,14 +1,13 @@
 //! Cuts a function with branches, loops or measures into straight blocks, which pass values on through state slots.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
 
 use flowg_ir::{
     BinaryOp, Builder, DType, Dim, FunctionGraph, Module, Node, Op, Result, Scalar, StateId, Type, Value, Wire,
 };
 
-use super::Exit;
 use super::reuse::{ancestor, last_reads, overwritten};
+use super::{Exit, Loop};
 
 /// The iterations that a loop is expected to take if it does not say.
 const USUAL_ITERATIONS: i64 = 32;
@@ -20,7 +19,7 @@ pub(super) struct Flow {
     pub(super) blocks: Vec<(FunctionGraph, Exit<StateId>)>,
     pub(super) inputs: Vec<StateId>,
     pub(super) outputs: Vec<StateId>,
-    pub(super) loops: Vec<(Range<usize>, Dim)>,
+    pub(super) loops: Vec<Loop>,
 }
 
 pub(super) fn has_control(graph: &FunctionGraph) -> bool {
@@ -76,7 +75,7 @@ struct Cutter<'m> {
     calls: Vec<Call>,
     /// The calls of each. The last is still open.
     blocks: Vec<(Vec<usize>, Exit<StateId>)>,
-    loops: Vec<(Range<usize>, Dim)>,
+    loops: Vec<Loop>,
 }
 
 impl Cutter<'_> {
@@ -262,11 +261,9 @@ impl Cutter<'_> {
         for block in [before, last] {
             self.blocks[block].1 = Exit::Branch { flag: carried[0], then: before + 1, otherwise: last + 1 };
         }
-        // Each pass over the blocks takes one iteration of one inner loop.
-        let passes = self.loops.drain(outer_loops..).map(|(_, passes)| passes).sum::<Dim>().maximum(&1.into());
-        let passes =
-            if turns.as_const() == Some(0) { passes.maximum(&USUAL_ITERATIONS.into()) } else { turns * passes };
-        self.loops.push((before + 1..last + 1, passes));
+        let times = if turns.as_const() == Some(0) { USUAL_ITERATIONS.into() } else { turns.clone() };
+        let inner = self.loops.split_off(outer_loops);
+        self.loops.push(Loop { blocks: before + 1..last + 1, times, inner });
         Ok(slots(&carried[1..]))
     }
 

@@ -152,7 +152,9 @@ impl<'a> Planner<'a> {
             let writes = group.destinations(graph).iter().map(place).collect();
             accesses.push((survey.reads.iter().map(place).collect(), writes));
             let name = task_name(graph, &group, &survey.nodes);
-            tasks.push(Task { name, group, nodes: survey.nodes, reads: survey.reads, level: 0 });
+            let replaced = group.replaced(graph).filter(|_| survey.reads_replaced());
+            let reads = survey.reads.into_iter().chain(replaced).collect();
+            tasks.push(Task { name, group, nodes: survey.nodes, reads, level: 0 });
         }
         let levels = levels(accesses.iter().map(|(reads, writes)| (&reads[..], &writes[..])));
         for ((task, (reads, writes)), level) in tasks.iter_mut().zip(&accesses).zip(levels) {
@@ -225,8 +227,8 @@ impl<'a> Planner<'a> {
         inputs.iter().for_each(|&place| self.touch(place, 0));
         outputs.iter().for_each(|&place| self.touch(place, usize::MAX));
         if let Some(Flow { loops, .. }) = &flow {
-            routine.loops = loops.iter().map(|(blocks, passes)| (blocks.clone(), routine.most(passes))).collect();
-            self.keep_through(loops.iter().map(|(blocks, _)| [starts[blocks.start], starts[blocks.end] - 1]).collect());
+            routine.loops = loops.iter().map(|own| own.bounded(&routine)).collect();
+            self.keep_through(loops.iter().map(|own| [starts[own.blocks.start], starts[own.blocks.end] - 1]).collect());
         }
 
         let buffer = self.share_buffers(&routine);

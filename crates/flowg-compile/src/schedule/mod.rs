@@ -56,8 +56,33 @@ pub struct Routine {
     pub measured: Vec<(String, Dim)>,
     /// The straight stretches.
     pub blocks: Vec<Block>,
-    /// The blocks of each outermost loop, and how often a run is expected to pass over them.
-    pub loops: Vec<(Range<usize>, Dim)>,
+    /// The outermost loops.
+    pub loops: Vec<Loop>,
+}
+
+/// Blocks that run again and again.
+#[derive(Clone, Debug)]
+pub struct Loop {
+    /// Their positions.
+    pub blocks: Range<usize>,
+    /// The iterations that it is expected to take, each time that it starts.
+    pub times: Dim,
+    /// The outermost loops inside it.
+    pub inner: Vec<Loop>,
+}
+
+impl Loop {
+    /// How often a block of one of these loops is expected to run.
+    pub fn iterations(loops: &[Self], block: usize) -> Option<Dim> {
+        let own = loops.iter().find(|own| own.blocks.contains(&block))?;
+        Some(Self::iterations(&own.inner, block).map_or(own.times.clone(), |inner| inner * &own.times))
+    }
+
+    /// The same with counts that name no measured symbol.
+    fn bounded(&self, routine: &Routine) -> Self {
+        let inner = self.inner.iter().map(|inner| inner.bounded(routine)).collect();
+        Self { blocks: self.blocks.clone(), times: routine.most(&self.times), inner }
+    }
 }
 
 /// A stretch with no branch in it. Values pass between blocks through state slots that lie in working memory.

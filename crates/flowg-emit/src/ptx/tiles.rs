@@ -53,9 +53,10 @@ impl Writer<'_> {
         // Each eight lanes name the lines of one block of 8 by 8. These are the steps from the first block to the others.
         let (down, along) = (8 * line, VECTOR_BYTES);
         let (steps, transposed) = match (ty, tile.column_major) {
-            (Ty::Matrix(Role::A, ..), false) => (vec![down, along], ""),
+            // A row of four f32 moves as one of eight halves.
+            (Ty::Matrix(Role::A | Role::A32, ..), false) => (vec![down, along], ""),
             (Ty::Matrix(Role::B, 8, _), true) => (vec![down], ""),
-            (Ty::Matrix(Role::B, ..), true) => (vec![along, down], ""),
+            (Ty::Matrix(Role::B | Role::B32, ..), true) => (vec![along, down], ""),
             (Ty::Matrix(Role::B, 8, _), false) => (vec![along], ".trans"),
             (Ty::Matrix(Role::B, ..), false) => (vec![down, along], ".trans"),
             (Ty::Matrix(Role::Sum, ..), _) => {
@@ -76,7 +77,9 @@ impl Writer<'_> {
 
     pub(super) fn multiply_tiles(&mut self, operands: [Id; 3]) -> Vec<Register> {
         let (sums, [a, b, c]) = (self.registers(self.ty(operands[2])), operands.map(|it| self.value(it)));
-        let opcode = format!("mma.sync.aligned.m16n8k{}.row.col.f32.f16.f16.f32", 4 * a.len());
+        let Ty::Matrix(role, _, depth) = self.ty(operands[0]) else { unreachable!("it is a tile") };
+        let element = if role == Role::A32 { "tf32" } else { "f16" };
+        let opcode = format!("mma.sync.aligned.m16n8k{depth}.row.col.f32.{element}.{element}.f32");
         for ((sums, b), c) in sums.chunks(4).zip(b.chunks(b.len() / 2)).zip(c.chunks(4)) {
             self.line(format_args!("{opcode} {}, {}, {}, {}", list(sums), list(&a), list(b), list(c)));
         }

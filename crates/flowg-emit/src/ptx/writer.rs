@@ -34,7 +34,7 @@ impl Class {
             Ty::Vector(Elem::F16, lanes) => (Self::Word, lanes.div_ceil(2)),
             Ty::Vector(Elem::F64 | Elem::Long, lanes) => (Self::Long, lanes),
             Ty::Vector(_, lanes) => (Self::Word, lanes),
-            Ty::Matrix(Role::Sum, rows, columns) => (Self::Word, rows * columns / 32),
+            Ty::Matrix(Role::Sum | Role::A32 | Role::B32, rows, columns) => (Self::Word, rows * columns / 32),
             Ty::Matrix(_, rows, columns) => (Self::Word, rows * columns / 64),
         }
     }

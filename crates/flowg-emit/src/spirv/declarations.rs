@@ -78,6 +78,7 @@ impl Declarations {
                     Role::A => 0,
                     Role::B => 1,
                     Role::Sum => 2,
+                    Role::A32 | Role::B32 => unreachable!("no Vulkan target has TF32"),
                 };
                 let [scope, rows, columns, usage] = [Scope::Subgroup as u32, rows, columns, usage].map(|n| self.u32(n));
                 self.b.type_cooperative_matrix_khr(component, scope, rows, columns, usage)

@@ -19,7 +19,7 @@ pub fn words(kernel: &Kernel, target: &Target) -> Vec<u32> {
 pub fn compile(module: &Module, target: &Target) -> Result<Executable, Error> {
     // A target that was made for another back end keeps only what Vulkan can have.
     let mut target = target.clone();
-    (target.group_matmul, target.dependent_launch, target.byte_permute) = (false, false, false);
+    (target.group_matmul, target.dependent_launch, target.byte_permute, target.tf32) = Default::default();
     let printed_for = target.clone();
     let print = move |kernel: &Kernel, _: &_| {
         Bytes::from(Vec::from_iter(words(kernel, &printed_for).into_iter().flat_map(u32::to_le_bytes)))

@@ -71,13 +71,18 @@ pub(super) fn fit(program: &Program, halves: HalfConversion) -> Result<Fitted, E
         entry.steps = steps;
         if let Some(steering) = &mut entry.steering {
             steering.resume = starts[steering.resume];
-            steering
-                .repeats
-                .iter_mut()
-                .for_each(|repeat| repeat.steps = starts[repeat.steps.start]..starts[repeat.steps.end]);
+            move_steps(&mut steering.repeats, &starts);
         }
     }
     Ok(fitting.fitted)
+}
+
+/// Makes loops follow their steps, given where each of those now starts.
+fn move_steps(repeats: &mut [flowg_compile::Repeat], starts: &[usize]) {
+    for repeat in repeats {
+        repeat.steps = starts[repeat.steps.start]..starts[repeat.steps.end];
+        move_steps(&mut repeat.inner, starts);
+    }
 }
 
 impl Fitting<'_> {

@@ -148,3 +148,36 @@ fn a_symbol_is_used_only_where_it_has_been_measured() {
     let after = format!("{bodies} function \"f\" {{ %c = literal() bool 1  %k = if(%c) then=@0 else=@1  {used} }}");
     assert!(fault(&after).contains("has not been measured"));
 }
+
+/// Counting loops one after another, the middle one in a branch. Each goes on from the count of the one before.
+const THREE_LOOPS: &str = r#"
+body @0 function "count" {
+  %n = input "n" : i32[]  %end = input "end" : i32[]
+  %one = literal() i32 1  %next = add(%n, %one)  %again = lt(%next, %end)
+  output "again" %again  output "n" %next
+}
+body @1 function "taken" {
+  %n = input "n" : i32[]  %end = input "end" : i32[]
+  %go = lt(%n, %end)  %last = while(%go, %n, %end) body=@0 turns=9000
+  output "n" %last
+}
+body @2 function "passed" {
+  %n = input "n" : i32[]  %end = input "end" : i32[]
+  output "n" %n
+}
+function "main" {
+  %first = input "first" : i32[]  %second = input "second" : i32[]  %third = input "third" : i32[]
+  %zero = literal() i32 0  %go = lt(%zero, %first)
+  %a = while(%go, %zero, %first) body=@0 turns=9000
+  %wanted = lt(%zero, %second)  %b = if(%wanted, %a, %second) then=@1 else=@2
+  %more = lt(%b, %third)  %c = while(%more, %b, %third) body=@0 turns=9000
+  output "a" %a  output "b" %b  output "c" %c
+}"#;
+
+#[test]
+fn long_loops_take_submits_of_their_own() {
+    let mut sessions = sessions(THREE_LOOPS);
+    assert_eq!(expect(&mut sessions, &[5, 0, 7].map(int), &[5, 5, 7].map(int)), 3);
+    // Only the loop that runs long goes again.
+    assert_eq!(expect(&mut sessions, &[1, 8000, 8001].map(int), &[1, 8000, 8001].map(int)), 4);
+}

@@ -6,6 +6,7 @@ mod attention;
 mod blocks;
 mod case;
 mod control;
+mod dense;
 mod devices;
 mod effects;
 mod experts;

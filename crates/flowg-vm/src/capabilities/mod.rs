@@ -48,6 +48,7 @@ pub(crate) struct Capabilities {
     pub(crate) group_matmul: bool,
     pub(crate) dependent_launch: bool,
     pub(crate) byte_permute: bool,
+    pub(crate) tf32: bool,
     /// Whether the host can map memory that kernels use as fast as any.
     pub(crate) unified_memory: bool,
     pub(crate) prefers_unified_memory: bool,
@@ -89,6 +90,7 @@ impl Capabilities {
             group_matmul: target.group_matmul,
             dependent_launch: target.dependent_launch,
             byte_permute: target.byte_permute,
+            tf32: target.tf32,
             unified_memory: false,
             prefers_unified_memory: false,
             longest_submit: None,
@@ -141,6 +143,7 @@ impl Capabilities {
         target.half_conversion = self.half_conversions.first().copied().unwrap_or_default();
         (target.clock, target.float64, target.atomics64) = (self.clock, self.float64, self.atomics64);
         target.mma_layout = self.mma_layout && self.promises_mma_layout && target.matrix == Some([16; 3]);
+        target.tf32 = self.tf32 && target.mma_layout;
         target.group_matmul = self.group_matmul && target.matrix == Some([16; 3]);
         (target.dependent_launch, target.byte_permute) = (self.dependent_launch, self.byte_permute);
         target.coherent_workgroups = self.coherent_workgroups;
@@ -172,6 +175,7 @@ impl Capabilities {
             ("f64", target.float64, self.float64),
             ("64-bit atomics", target.atomics64, self.atomics64),
             ("the tile layout of mma", target.mma_layout, self.mma_layout),
+            ("tiles in TF32", target.tf32, self.tf32),
             ("asynchronous matmuls", target.group_matmul, self.group_matmul),
             ("dependent launch", target.dependent_launch, self.dependent_launch),
         ];

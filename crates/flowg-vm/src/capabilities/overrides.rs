@@ -115,6 +115,7 @@ impl Capabilities {
             "group_matmul" => switch(&mut self.group_matmul, unasked, value),
             "dependent_launch" => switch(&mut self.dependent_launch, unasked, value),
             "byte_permute" => switch(&mut self.byte_permute, unasked, value),
+            "tf32" => switch(&mut self.tf32, unasked, value),
             "check" => switch(&mut self.wants_check, unasked, value),
             "submit_ms" => {
                 self.longest_submit = (value > 0).then(|| Duration::from_millis(value.into()));

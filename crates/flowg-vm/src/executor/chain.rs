@@ -1,6 +1,7 @@
 //! An entry with its symbols given values: numbers only, all within their limits.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use flowg_compile::{BUFFER_ALIGNMENT, Entry, PerKey, Plan, Port, Region};
 use flowg_ir::{Bindings, DType, Dim, Tensor, Type};
@@ -69,6 +70,13 @@ pub(crate) struct KeyWork {
     pub(crate) most_keys: u64,
 }
 
+/// Launches that go to the device together.
+pub(crate) struct Submit {
+    pub(crate) launches: Range<usize>,
+    /// The positions of a run that needs it again.
+    unfinished: Vec<Range<u32>>,
+}
+
 /// An entry at given sizes: the chain of dispatches of one run, and the memory that they need.
 pub(crate) struct BoundEntry {
     pub(crate) entry: usize,
@@ -79,8 +87,8 @@ pub(crate) struct BoundEntry {
     pub(crate) status: Option<Transfer>,
     /// Without the steps that have no groups, and with loops unrolled.
     pub(crate) launches: Vec<Launch>,
-    /// The launch at which a further submit starts, if one may be needed.
-    pub(crate) resume: Option<usize>,
+    /// The first starts a run. With loops, the second is the same from where a run resumes, and any others follow that.
+    pub(crate) submits: Vec<Submit>,
     pub(crate) load: Load,
     /// The input that holds the positions of an attention's tokens.
     positions: Option<usize>,
@@ -138,16 +146,24 @@ impl Evaluation<'_> {
         Ok(launches)
     }
 
-    /// The launches with each loop's copied as often as it is expected to run, and the one that resumes a run.
-    fn unroll(&self, launches: Vec<Launch>) -> (Vec<Launch>, Option<usize>) {
+    /// The launches with each loop's copied as often as it is expected to run, and the submits that they make.
+    fn unroll(&self, launches: Vec<Launch>) -> (Vec<Launch>, Vec<Submit>) {
+        let first = |end| Submit { launches: 0..end, unfinished: vec![] };
         let Some(steering) = self.entry.steering.as_ref().filter(|steering| !steering.repeats.is_empty()) else {
-            return (launches, None);
+            let only = first(launches.len());
+            return (launches, vec![only]);
         };
         let of_step = |step| launches.binary_search_by_key(&step, |launch| launch.step).ok();
-        let order = self.entry.order(self.bindings).into_iter().filter_map(of_step);
-        let unrolled: Vec<_> = order.map(|at| launches[at].clone()).collect();
-        let resume = unrolled.iter().take_while(|launch| launch.step < steering.resume).count();
-        (unrolled, Some(resume))
+        let (mut unrolled, mut submits) = (Vec::new(), Vec::new());
+        for submit in self.entry.submits(self.bindings) {
+            let start = unrolled.len();
+            unrolled.extend(submit.steps.into_iter().filter_map(of_step).map(|at| launches[at].clone()));
+            submits.push(Submit { launches: start..unrolled.len(), unfinished: submit.unfinished });
+        }
+        let end = submits[0].launches.end;
+        submits[0].launches.start = unrolled[..end].iter().take_while(|launch| launch.step < steering.resume).count();
+        submits.insert(0, first(end));
+        (unrolled, submits)
     }
 
     fn registers(&self) -> Result<Layout> {
@@ -208,7 +224,7 @@ impl BoundEntry {
         let entry = &plan.entries[index];
         entry.check(bindings).map_err(Error::Input)?;
         let evaluation = Evaluation { plan, entry, bindings, limits };
-        let (launches, resume) = evaluation.unroll(evaluation.launches()?);
+        let (launches, submits) = evaluation.unroll(evaluation.launches()?);
 
         let (mut mapped_bytes, mut near_bytes) = (0, 0);
         let status = entry.steering.as_ref().map(|steering| {
@@ -251,11 +267,27 @@ impl BoundEntry {
             load: Load::of(&launches),
             positions: entry.steps.iter().find_map(|step| step.per_key.as_ref()?.positions),
             launches,
-            resume,
+            submits,
             bindings,
             registers,
             mapped_bytes,
         })
+    }
+
+    pub(crate) fn has_loops(&self) -> bool {
+        self.submits.len() > 1
+    }
+
+    /// The number of the submit that goes on with a run which another has left unfinished in `mapped`.
+    pub(crate) fn after(&self, submit: usize, mapped: &[u8]) -> usize {
+        let offset = self.status.as_ref().expect("a chain with loops has a status").offset as usize;
+        let (position, submit) = (u32::from_le_bytes(mapped[offset..].as_chunks().0[0]), submit.max(1));
+        let is_through = !self.submits[submit].unfinished.iter().any(|positions| positions.contains(&position));
+        (submit + usize::from(is_through)).min(self.submits.len() - 1)
+    }
+
+    pub(crate) fn launches_of(&self, submit: usize) -> &[Launch] {
+        &self.launches[self.submits[submit].launches.clone()]
     }
 
     /// The most keys that an attention sees in a run with these inputs, or 0 if the host cannot tell.

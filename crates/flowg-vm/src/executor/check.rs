@@ -1,6 +1,6 @@
 //! Checks of a plan, which may come from a file, before anything trusts it.
 
-use flowg_compile::{Plan, Region, Target};
+use flowg_compile::{Plan, Region, Repeat, Target};
 use flowg_ir::{Bindings, Dim};
 
 use crate::error::{Error, Result, size};
@@ -38,8 +38,7 @@ pub(crate) fn plan(plan: &Plan, target: &Target) -> Result<()> {
             let buffer = plan.buffers.get(steering.buffer);
             let buffer = buffer.filter(|buffer| matches!(buffer.region, Region::Control | Region::Registers));
             words = buffer.and_then(|buffer| usize::try_from(buffer.bytes.as_const()?).ok()).unwrap_or(0) / 4;
-            let ends = steering.repeats.iter().flat_map(|repeat| [repeat.steps.start, repeat.steps.end]);
-            if words <= steering.measured.len() || !ends.chain([entry.steps.len()]).is_sorted() {
+            if words <= steering.measured.len() || !Repeat::are_nested(&steering.repeats, &(0..entry.steps.len())) {
                 return refuse(format!("entry {:?}: its steering has no buffer, or misplaced loops", entry.name));
             }
         }

@@ -215,36 +215,38 @@ impl Machine {
         slot.stage(chain, inputs);
         let record = || {
             self.pipelines.prepare(&self.driver, executable, self.evaluator.kernels(chain))?;
-            let spans = self.regions.spans(&chain.registers);
-            let mut recorder = Recorder::new(executable.plan(), &self.pipelines, chain, spans, &slot.staging);
-            recorder.timed = self.profile.is_some();
-            let record = |resume| Recorded::new(&self.driver, recorder.commands(resume));
-            let resume = chain.resume.map(|first| record(Some(first))).transpose()?;
-            Ok(Recordings { chain: chain.clone(), first: record(None)?, resume })
+            Ok(Recordings { chain: chain.clone(), submits: chain.submits.iter().map(|_| None).collect() })
         };
         slot.recordings.get_or_make(|known| Arc::ptr_eq(&known.chain, chain), record)?;
-        self.start(index, false, chain.keys(inputs))?;
+        self.start(index, 0, chain.keys(inputs))?;
         let slot = &mut self.slots[index];
         self.counters.bytes_to_device += inputs.iter().flatten().map(|input| input.bytes().len() as u64).sum::<u64>();
         let ticket = Ticket(*slot.ticket.insert(TICKETS.fetch_add(1, Ordering::Relaxed)));
-        if chain.resume.is_some() {
-            slot.recordings.0[0].first.poll(POLLING);
+        if chain.has_loops() {
+            slot.recordings.0[0].get(0).poll(POLLING);
             self.finish(index, false)?;
         }
         Ok(ticket)
     }
 
-    /// Submits a slot's latest recording, or the one that `resumes` it. What has to go in pieces ends before this returns.
-    fn start(&mut self, slot: usize, resumes: bool, keys: u64) -> Result<()> {
-        let recordings = &mut self.slots[slot].recordings.0[0];
+    /// Starts a submit of a slot's latest chain. What has to go in pieces ends before this returns.
+    fn start(&mut self, slot: usize, submit: usize, keys: u64) -> Result<()> {
+        let (Slot { recordings, staging, .. }, plan) = (&mut self.slots[slot], self.evaluator.executable.plan());
+        let recordings = &mut recordings.0[0];
         let chain = recordings.chain.clone();
-        let launches = &chain.launches[chain.resume.filter(|_| resumes).unwrap_or(0)..];
+        if recordings.submits[submit].is_none() {
+            let mut recorder =
+                Recorder::new(plan, &self.pipelines, &chain, self.regions.spans(&chain.registers), staging);
+            recorder.timed = self.profile.is_some();
+            recordings.submits[submit] = Some(Recorded::new(&self.driver, recorder.commands(submit))?);
+        }
+        let launches = chain.launches_of(submit);
         let job = Job { entry: chain.entry, launches, load: chain.load, keys };
-        let paced = self.pace.submit(&self.driver, recordings.get(resumes), job)?;
+        let paced = self.pace.submit(&self.driver, recordings.get(submit), job)?;
         self.counters.submits += paced.as_ref().map_or(1, |paced| paced.submits);
         self.counters.dispatches += launches.len() as u64;
         if let Some((profile, paced)) = self.profile.as_mut().zip(paced) {
-            profile.add(self.evaluator.executable.plan(), &chain, &paced.intervals);
+            profile.add(plan, &chain, submit, &paced.intervals);
         }
         Ok(())
     }
@@ -253,7 +255,7 @@ impl Machine {
         if let Some(slot) = self.slots.iter().position(|slot| slot.ticket == Some(ticket.0)) {
             // With nothing queued behind this run, the time that a sleeping thread takes to wake is lost.
             if self.slots.iter().filter(|slot| slot.ticket.is_some()).count() == 1 {
-                self.slots[slot].recordings.0[0].first.poll(POLLING);
+                self.slots[slot].recordings.0[0].get(0).poll(POLLING);
             }
             self.finish(slot, self.slots.iter().filter(|slot| slot.is_lent()).count() < MOST_LENT)?;
         }
@@ -337,23 +339,26 @@ impl Machine {
     /// large and it `may_lend` that, and otherwise as copies.
     fn finish(&mut self, index: usize, may_lend: bool) -> Result<()> {
         let Some(ticket) = self.slots[index].ticket.take() else { return Ok(()) };
-        let (chain, mut resumed) = (self.slots[index].recordings.0[0].chain.clone(), false);
+        let (chain, mut submit) = (self.slots[index].recordings.0[0].chain.clone(), 0);
         let outcome = loop {
             let (plan, slot) = (self.evaluator.executable.plan(), &mut self.slots[index]);
-            let submitted = slot.recordings.0[0].get(resumed);
+            let submitted = slot.recordings.0[0].get(submit);
             let profile = self.profile.as_mut().filter(|_| submitted.is_pending());
             submitted.wait()?;
             if let Some(profile) = profile {
-                profile.add(plan, &chain, &submitted.intervals()?);
+                profile.add(plan, &chain, submit, &submitted.intervals()?);
             }
-            let ended = outcome(plan, &chain, &Bytes::lent(Arc::new(View::new(&slot.staging.mapped))), may_lend);
-            match (ended.transpose(), chain.resume) {
-                (Some(outcome), _) => break outcome,
-                (None, None) => break Err(Error::Plan("a chain with no loop stopped before its end".into())),
-                _ if interrupt::is_requested() => break Err(Error::Input(interrupt::MESSAGE.into())),
-                (None, Some(_)) => resumed = true,
-            }
-            self.start(index, true, 0)?;
+            let mapped = Bytes::lent(Arc::new(View::new(&slot.staging.mapped)));
+            submit = match outcome(plan, &chain, &mapped, may_lend).transpose() {
+                Some(outcome) => break outcome,
+                None if !chain.has_loops() => {
+                    break Err(Error::Plan("a chain with no loop stopped before its end".into()));
+                }
+                None if interrupt::is_requested() => break Err(Error::Input(interrupt::MESSAGE.into())),
+                None => chain.after(submit, &mapped),
+            };
+            drop(mapped);
+            self.start(index, submit, 0)?;
         };
         let own = chain.outputs.iter().take(outcome.as_ref().map_or(0, Vec::len));
         self.counters.bytes_to_host += own.filter(|it| it.route != Route::Resident).map(|it| it.bytes).sum::<u64>();

@@ -46,10 +46,10 @@ pub struct Timing {
 pub(crate) struct Profile(BTreeMap<(usize, usize), Timing>);
 
 impl Profile {
-    /// Adds a submit of the last of `chain`'s dispatches, which took `intervals`.
-    pub(crate) fn add(&mut self, plan: &Plan, chain: &BoundEntry, intervals: &[f64]) {
+    /// Adds one of a chain's submits, whose dispatches took `intervals`.
+    pub(crate) fn add(&mut self, plan: &Plan, chain: &BoundEntry, submit: usize, intervals: &[f64]) {
         let entry = &plan.entries[chain.entry];
-        for (launch, nanoseconds) in chain.launches.iter().rev().zip(intervals.iter().rev()) {
+        for (launch, nanoseconds) in chain.launches_of(submit).iter().zip(intervals) {
             let step = &entry.steps[launch.step];
             let timing = self.0.entry((chain.entry, launch.step)).or_insert_with(|| Timing {
                 entry: entry.name.clone(),

@@ -62,15 +62,15 @@ impl<'a> Recorder<'a> {
         staged.map(|it| (Span::new(self.mapped, it.offset, it.bytes), self.span(it.buffer).at(0, it.bytes)))
     }
 
-    /// A run's first submit, or one that resumes it at a dispatch.
-    pub(crate) fn commands(&self, resume: Option<usize>) -> Vec<Command> {
+    /// The commands of one of the chain's submits.
+    pub(crate) fn commands(&self, submit: usize) -> Vec<Command> {
         let (chain, mut commands) = (self.chain, Vec::new());
-        if resume.is_none() {
+        if submit == 0 {
             commands.extend(self.staged(&chain.inputs).filter_map(|(host, device)| Command::copy(host, &device)));
         }
         commands.extend(self.timed.then_some(Command::Timestamp));
         let mut after_direct = true;
-        for launch in &chain.launches[resume.unwrap_or(0)..] {
+        for launch in chain.launches_of(submit) {
             let step = &self.plan.entries[chain.entry].steps[launch.step];
             let counts = step.indirect.zip(chain.status.as_ref());
             let indirect = counts.map(|(word, status)| self.span(status.buffer).at(4 * word as u64, 12));
@@ -93,7 +93,9 @@ impl<'a> Recorder<'a> {
         }
         // Also when no kernel ran, since an output may be an input.
         commands.push(Command::Barrier);
-        commands.extend(self.staged(&chain.outputs).filter_map(|(host, device)| Command::copy(device, &host)));
+        let may_end = chain.submits[submit].launches.end == chain.launches.len();
+        let outputs = if may_end { &chain.outputs[..] } else { &[] };
+        commands.extend(self.staged(outputs).filter_map(|(host, device)| Command::copy(device, &host)));
         commands
     }
 }

@@ -18,14 +18,13 @@ const MAPPED_BYTES: u64 = 64 << 10;
 /// A chain, recorded against one slot's staging memory.
 pub(crate) struct Recordings {
     pub(crate) chain: Arc<BoundEntry>,
-    pub(crate) first: Recorded,
-    /// What goes on with a run whose loops have not ended.
-    pub(crate) resume: Option<Recorded>,
+    /// For each of its submits, once a run has needed that.
+    pub(crate) submits: Vec<Option<Recorded>>,
 }
 
 impl Recordings {
-    pub(crate) fn get(&mut self, resumes: bool) -> &mut Recorded {
-        self.resume.as_mut().filter(|_| resumes).unwrap_or(&mut self.first)
+    pub(crate) fn get(&mut self, submit: usize) -> &mut Recorded {
+        self.submits[submit].as_mut().expect("a submit is recorded when it first starts")
     }
 }
 

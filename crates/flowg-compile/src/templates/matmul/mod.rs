@@ -1,13 +1,16 @@
-//! The matmul that needs no matrix units, and takes any operands.
+//! The matmul that takes any operands, and needs no matrix units.
 //!
 //! A workgroup stages lines of both operands, a unit of the depth at a time, and each thread keeps a tile of sums in its
 //! registers. Where the precision allows it, the lines are bytes for integer dot products, or pairs of halves.
+//! On NVIDIA's cards they may be TF32, which subgroups multiply as tiles.
 
+mod dense;
 mod shape;
+mod tiles;
 
 use flowg_ir::{Dim, Op};
 
-use shape::{Form, Shape, columns};
+use shape::{Form, Shape, columns, element_words, is_dense};
 
 use super::blocks::{self, BLOCK};
 use super::{Fused, Launch, scalar};
@@ -73,12 +76,23 @@ type Grid<T> = Vec<Vec<T>>;
 impl<'k> Matmul<'_, 'k> {
     fn write(&self) {
         let (f, k, [height, width]) = (self.f, self.f.k, self.shape.own);
+        if self.shape.form == Form::Tiles {
+            return self.write_tiles();
+        }
         let sums = self.variables(scalar::zero(k, f.graph.ty(f.node(self.branch.anchors[0]).results()[0]).dtype()));
-        k.repeat(f.dim(self.depth).div_ceil(UNIT), |unit| match self.shape.form {
-            Form::Plain(len) => (0..UNIT / len).for_each(|part| self.plain(unit * UNIT + part * len, len, &sums)),
-            Form::Halves => self.halves(unit * UNIT, &sums),
-            Form::Bytes => self.bytes(unit, &sums),
-        });
+        let units = f.dim(self.depth).div_ceil(UNIT);
+        match self.shape.form {
+            Form::Plain(words) if is_dense(f) => self.over_depth(
+                words / element_words(f),
+                |x| x,
+                || self.multiply(words / 4, sums[0][0].get().ty(), &sums),
+            ),
+            Form::Plain(len) => k.repeat(units, |unit| {
+                (0..UNIT / len).for_each(|part| self.plain(unit * UNIT + part * len, len, &sums))
+            }),
+            Form::Halves => k.repeat(units, |unit| self.halves(unit * UNIT, &sums)),
+            _ => k.repeat(units, |unit| self.bytes(unit, &sums)),
+        }
         for (sums, i) in sums.iter().zip(0u32..) {
             let (row, column) = (self.corner[0] + self.down * height + i, self.corner[1] + self.across * width);
             let results: Vec<Vec<_>> =
@@ -103,6 +117,9 @@ impl<'k> Matmul<'_, 'k> {
 
     /// The line of a column of a matmul. A thread's columns lie apart, so that neighbouring threads read neighbouring lines.
     fn line(&self, matmul: u32, column: Index<'k>) -> Index<'k> {
+        if self.shape.form == Form::Tiles {
+            return column + self.shape.height();
+        }
         let (thread, own) = column.div_rem(self.shape.own[1]);
         own * self.shape.threads[1] + thread + (self.shape.height() + matmul * self.shape.width())
     }
@@ -176,10 +193,13 @@ impl<'k> Matmul<'_, 'k> {
         }
     }
 
-    /// Adds the products of the first `vectors` of the staged lines, whose words are of type `ty`.
+    /// Adds the products of the first `vectors` of the staged lines, whose elements are of type `ty`.
     fn multiply(&self, vectors: u32, ty: Ty, sums: &Grid<Var<'k>>) {
         self.f.k.repeat(vectors, |vector| {
-            let read = |line| Vec::from_iter(self.get(line, vector).lanes().map(|word| word.bits(ty)));
+            let read = |line| {
+                let words: Vec<_> = self.get(line, vector).lanes().collect();
+                Vec::from_iter(words.chunks(ty.bytes() as usize / 4).map(|element| self.f.k.vector(element).bits(ty)))
+            };
             self.accumulate(sums, read, |sum, a, b| a.iter().zip(b).fold(sum, |sum, (a, &b)| a.mul_add(b, sum)));
         });
     }

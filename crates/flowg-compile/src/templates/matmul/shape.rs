@@ -1,6 +1,6 @@
 //! How a matmul's operands are staged, and how its results are shared out.
 
-use flowg_ir::{Dim, Op, Precision};
+use flowg_ir::{DType, Dim, Op, Precision};
 
 use crate::claims::is_linear;
 use crate::fuse::Branch;
@@ -16,12 +16,14 @@ const FEWEST_SUMS: u32 = 16;
 /// What the lines of both operands are in workgroup memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {
-    /// So many elements as they are.
+    /// So many words of elements as they are.
     Plain(u32),
     /// A unit as halves with a scale.
     Halves,
     /// A unit as two blocks of bytes, each with a scale.
     Bytes,
+    /// A unit in TF32, which subgroups multiply as tiles.
+    Tiles,
 }
 
 impl Form {
@@ -29,6 +31,7 @@ impl Form {
     pub(super) fn stride(self) -> u32 {
         match self {
             Self::Plain(depth) => depth / 4 + 1,
+            Self::Tiles => UNIT / 4 + 1,
             Self::Halves => UNIT / 8 + 1,
             Self::Bytes => 3,
         }
@@ -77,7 +80,7 @@ impl Shape {
             let own = [if each >= 32 { 8 } else { 4 }, if each >= 64 { 8 } else { 4 }];
             let is_narrow = sums == FEWEST_SUMS && (matmuls > 1 || widths().all(|all| all <= 2 * ACROSS));
             let across = if is_narrow { ACROSS / 2 } else { ACROSS };
-            let forms = forms(f, sums);
+            let forms = forms(f, sums, across);
             let tall =
                 move |down| forms.clone().into_iter().map(move |form| Self { form, own, threads: [down, across] });
             [16, 8].into_iter().flat_map(tall).filter(fits)
@@ -112,13 +115,30 @@ fn takes_bytes(f: &Fused<'_>) -> bool {
     f.target.integer_dot && may_round(f) && f.group.branches.iter().all(has_codes)
 }
 
+/// The words in each element of the operands, as they are multiplied.
+pub(super) fn element_words(f: &Fused<'_>) -> u32 {
+    1 + u32::from(f.graph.ty(f.anchor().1.results()[0]).dtype() == DType::F64)
+}
+
+/// Whether the right operand is no packed matrix, and so can be read in any order.
+pub(super) fn is_dense(f: &Fused<'_>) -> bool {
+    !is_linear(f.graph, f.anchor().1)
+}
+
+fn takes_tiles(f: &Fused<'_>) -> bool {
+    f.target.tf32 && f.target.has_open_tiles() && may_round(f) && is_dense(f) && element_words(f) == 1
+}
+
 /// The forms that suit a thread with so many sums, the best first.
-fn forms(f: &Fused<'_>, sums: u32) -> Vec<Form> {
+fn forms(f: &Fused<'_>, sums: u32, across: u32) -> Vec<Form> {
     let plain = vec![Form::Plain(UNIT), Form::Plain(UNIT / 2)];
     match sums {
         _ if takes_bytes(f) => vec![Form::Bytes],
+        // Each sum takes two registers.
+        64 if element_words(f) == 2 => vec![],
+        _ if takes_tiles(f) && across == ACROSS => vec![Form::Tiles],
         // A small tile spends on scaling what halves save.
-        _ if sums == FEWEST_SUMS || !f.target.float16 || !may_round(f) => plain,
+        _ if sums == FEWEST_SUMS || !f.target.float16 || !may_round(f) || element_words(f) == 2 => plain,
         // Each sum takes a second register while a unit lasts.
         32 => vec![Form::Halves],
         _ => vec![],
