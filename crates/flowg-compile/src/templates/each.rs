@@ -29,6 +29,11 @@ struct Element<'a, 'k> {
     registers: RefCell<Vec<Option<Held<'k>>>>,
 }
 
+/// An element as it passes through workgroup memory, if it can.
+fn words_of(dtype: DType) -> Option<Ty> {
+    if dtype == DType::F64 { Some(Ty::U64) } else { (dtype.bytes() == 4).then_some(Ty::U32) }
+}
+
 pub(super) fn write(f: &Fused<'_>) -> Launch {
     let (k, (_, node)) = (f.k, f.anchor());
     let (Op::Map { shape, targets, .. }, Some(code)) = (node.op(), &f.group.code) else {
@@ -43,10 +48,11 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
         (BTreeMap::new(), if f.target.workgroup_barriers { f.target.shared_bytes / 4 } else { 0 });
     for (number, &result) in node.results().iter().enumerate().skip(*targets) {
         let (ty, len) = (f.graph.ty(result), f.shape(result)[shape.len()..].iter().product::<Dim>().as_const());
-        if let Some(len @ 8..=64) = len.map(|len| len.min(u32::MAX.into()) as u32).filter(|_| ty.dtype().bytes() == 4)
-            && let Some(left) = room.checked_sub(threads * (len | 1))
+        if let Some(len @ 8..=64) = len.map(|len| len.min(u32::MAX.into()) as u32)
+            && let Some(words) = words_of(ty.dtype())
+            && let Some(left) = room.checked_sub(threads * (len | 1) * words.lanes())
         {
-            rows.insert(number, (len, k.shared(Ty::U32, threads * (len | 1))));
+            rows.insert(number, (len, k.shared(words, threads * (len | 1))));
             room = left;
         }
     }
@@ -63,7 +69,10 @@ pub(super) fn write(f: &Fused<'_>) -> Launch {
         let (result, ty) = (f.result(node.results()[number]), f.graph.ty(node.results()[number]));
         for place in (0..len).map(|round| thread + round * threads) {
             let ((row, column), at) = (place.div_rem(len), group * threads * len + place);
-            let element = || staged.get(row * (len | 1) + column).decode(ty.dtype(), k.index(0));
+            let element = || match staged.get(row * (len | 1) + column) {
+                words if ty.dtype() == DType::F64 => words.bits(Ty::F64),
+                word => word.decode(ty.dtype(), k.index(0)),
+            };
             k.when(at.lt(f.dim(&ty.elements())), || result.set(&[(at, element())]));
         }
     }
@@ -162,7 +171,8 @@ impl<'k> Element<'_, 'k> {
                 Step::Update { result, at, value, .. } if let Some(&(len, staged)) = self.rows.get(result) => {
                     let (outer, shape) = (self.indices.len(), self.f.shape(self.node.results()[*result]));
                     let column = self.f.flatten(&shape[outer..], &self.place(&at[outer..]));
-                    staged.set(self.thread * (len | 1) + column, self.value(*value).bits(Ty::U32));
+                    let words = words_of(self.code.types[value.0]).expect("it has a row");
+                    staged.set(self.thread * (len | 1) + column, self.value(*value).bits(words));
                 }
                 Step::Update { result, at, value, .. } if *result >= self.targets => {
                     given.entry(*result).or_default().push((self.element(*result, at).1, self.value(*value)));

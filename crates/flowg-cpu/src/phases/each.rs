@@ -1,5 +1,6 @@
 //! A map's code, run for a few hundred elements at a time. A branch or a loop masks the lanes that do not take it.
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -11,6 +12,8 @@ use crate::memory::{LINE, Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 
 pub(crate) const LANES: usize = 256;
+/// How many lists of positions are kept for later accesses.
+pub(crate) const LISTS: usize = 4;
 /// Bytes from one slot to the next.
 const PITCH: usize = 8 * LANES + LINE;
 
@@ -24,8 +27,11 @@ pub(crate) struct Slot {
 /// An element of an array for each lane.
 pub(crate) struct Access {
     pub(crate) place: Place,
-    /// Each coordinate with its stride.
-    pub(crate) at: Vec<(Slot, u32)>,
+    /// The list that has the positions, less `offset`.
+    pub(crate) list: usize,
+    /// Each coordinate that is no constant, with its stride. None if an earlier access has left the same in the list.
+    pub(crate) at: Option<Vec<(Slot, u32)>>,
+    pub(crate) offset: u32,
     /// Whether other tasks may use the same elements.
     pub(crate) is_shared: bool,
 }
@@ -89,6 +95,8 @@ struct Lanes<'a, 'm> {
     first: usize,
     count: usize,
     positions: &'a mut [u32],
+    /// For each list, the step from one position to the next, if that is always the same.
+    steps: [Option<u32>; LISTS],
     /// Elements as they lie in memory.
     stored: &'a mut [u8],
     scratch: Scratch<'a>,
@@ -104,9 +112,11 @@ impl Phase for Each {
     }
 
     fn run(&self, task: usize, cx: Context<'_>, writer: &mut Writer<'_>, mut scratch: Scratch<'_>) {
-        let (slots, positions, stored) = (scratch.take(self.slots * PITCH), scratch.take(LANES), scratch.take(PITCH));
+        let (slots, positions, stored) =
+            (scratch.take(self.slots * PITCH), scratch.take(LISTS * LANES), scratch.take(PITCH));
         let count = self.elements.range(task).len().min(LANES);
-        let mut lanes = Lanes { each: self, cx, writer, slots, first: 0, count, positions, stored, scratch };
+        let mut lanes =
+            Lanes { each: self, cx, writer, slots, first: 0, count, positions, steps: [None; LISTS], stored, scratch };
         for &(slot, bits) in &self.constants {
             match split(lanes.slots, count, slot, [slot; 0]).0 {
                 out if register(slot.dtype).bytes() == 4 => cast_slice_mut(out).fill(bits as u32),
@@ -136,24 +146,65 @@ fn split<const N: usize>(slots: &mut [u8], count: usize, out: Slot, others: [Slo
     (&mut own[..count * register(out.dtype).bytes()], others.map(other))
 }
 
-/// An idle lane may name any position, and an empty array gives zeros.
-fn gather<T: Pod>(from: &[u8], positions: &[u32], out: &mut [u8]) {
-    let from: &[T] = cast_slice(from);
-    for (out, &position) in cast_slice_mut::<_, T>(out).iter_mut().zip(positions) {
-        *out = from.get(position as usize).copied().unwrap_or(T::zeroed());
+/// The positions of an access.
+#[derive(Clone, Copy)]
+struct Positions<'a> {
+    list: &'a [u32],
+    step: Option<u32>,
+    offset: u32,
+}
+
+impl<'a> Positions<'a> {
+    fn of(access: &Access, lists: &'a [u32], steps: [Option<u32>; LISTS], count: usize) -> Self {
+        Self { list: &lists[access.list * LANES..][..count], step: steps[access.list], offset: access.offset }
     }
+
+    fn at(self, lane: usize) -> usize {
+        self.list[lane].wrapping_add(self.offset) as usize
+    }
+
+    /// The elements from the first position to the last, and the step, if that is even and they lie among `len`.
+    fn span(self, len: usize) -> Option<(Range<usize>, usize)> {
+        let (first, step) = (self.at(0), self.step? as usize);
+        let end = first + step * (self.list.len() - 1) + 1;
+        (end <= len).then_some((first..end, step))
+    }
+}
+
+/// An idle lane may name any position, and an empty array gives zeros.
+fn gather<T: Pod>(from: &[u8], positions: Positions<'_>, out: &mut [u8]) {
+    let (from, out): (&[T], &mut [T]) = (cast_slice(from), cast_slice_mut(out));
+    match positions.span(from.len()) {
+        Some((span, 0)) => out.fill(from[span.start]),
+        Some((span, 1)) => out.copy_from_slice(&from[span]),
+        _ => {
+            for (out, position) in out.iter_mut().zip(positions.list) {
+                *out = from.get(position.wrapping_add(positions.offset) as usize).copied().unwrap_or(T::zeroed());
+            }
+        }
+    }
+}
+
+fn spread<T: Pod>(values: &[u8], step: usize, to: &mut [u8]) {
+    let (values, to): (&[T], &mut [T]) = (cast_slice(values), cast_slice_mut(to));
+    to.chunks_mut(step).zip(values).for_each(|(to, &value)| to[0] = value);
 }
 
 impl Lanes<'_, '_> {
     fn locate(&mut self, access: &Access) {
-        let positions = &mut self.positions[..self.count];
+        let Some(at) = &access.at else { return };
+        let positions = &mut self.positions[access.list * LANES..][..self.count];
         positions.fill(0);
-        for &(slot, stride) in &access.at {
+        for &(slot, stride) in at {
             for (position, index) in positions.iter_mut().zip(cast_slice::<_, u32>(read(self.slots, self.count, slot)))
             {
                 *position = position.wrapping_add(index.wrapping_mul(stride));
             }
         }
+        let step = positions.get(1).map_or(1, |second| second.wrapping_sub(positions[0]));
+        let strays =
+            positions.iter().zip(&positions[1..]).fold(0, |strays, (a, b)| strays | (b.wrapping_sub(*a) ^ step));
+        self.steps[access.list] = (strays == 0).then_some(step);
     }
 
     fn lock(each: &Each, access: &Access) -> Option<impl Sized> {
@@ -161,29 +212,41 @@ impl Lanes<'_, '_> {
     }
 
     fn load(&mut self, out: Slot, access: &Access) {
-        self.locate(access);
         let (_guard, dtype) = (Self::lock(self.each, access), out.dtype);
         let (from, out) = (self.cx.memory.at(access.place).whole(), split(self.slots, self.count, out, []).0);
         let stored = &mut self.stored[..self.count * dtype.bytes()];
+        let positions = Positions::of(access, self.positions, self.steps, self.count);
         match dtype.bytes() {
-            1 => gather::<u8>(from, self.positions, stored),
-            2 => gather::<[u8; 2]>(from, self.positions, stored),
-            4 if dtype == register(dtype) => return gather::<[u8; 4]>(from, self.positions, out),
-            4 => gather::<[u8; 4]>(from, self.positions, stored),
-            _ => gather::<[u8; 8]>(from, self.positions, stored),
+            1 => gather::<u8>(from, positions, stored),
+            2 => gather::<[u8; 2]>(from, positions, stored),
+            4 if dtype == register(dtype) => return gather::<[u8; 4]>(from, positions, out),
+            4 => gather::<[u8; 4]>(from, positions, stored),
+            _ => return gather::<[u8; 8]>(from, positions, out),
         }
         load(self.cx.level, dtype, stored, out);
+    }
+
+    /// Writes all lanes' own results at once, if they lie evenly. What is between them is theirs too.
+    fn try_to_spread(&mut self, to: &Access, value: Slot, mask: Slot) -> bool {
+        let size = value.dtype.bytes();
+        let is_plain = mask.number == 0 && !to.is_shared && value.dtype == register(value.dtype);
+        let span = Positions::of(to, self.positions, self.steps, self.count).span(to.place.len / size);
+        let Some((span, step @ 1..)) = span.filter(|_| is_plain) else { return false };
+        let (values, mut target) = (read(self.slots, self.count, value), self.writer.target(to.place));
+        let spread = if size == 4 { spread::<[u8; 4]> } else { spread::<[u8; 8]> };
+        spread(values, step, target.bytes(span.start * size, span.len() * size));
+        true
     }
 
     /// Hands `change` each active lane, its element of the array, and its value as that would lie in memory.
     #[inline(always)]
     fn update(&mut self, to: &Access, value: Slot, mask: Slot, mut change: impl FnMut(usize, &mut [u8], &[u8])) {
-        self.locate(to);
+        let positions = Positions::of(to, self.positions, self.steps, self.count);
         let (size, mut target, _guard) = (value.dtype.bytes(), self.writer.target(to.place), Self::lock(self.each, to));
         let stored = &mut self.stored[..self.count * size];
         store(self.cx.level, value.dtype, read(self.slots, self.count, value), stored);
         for (lane, &is_active) in cast_slice::<_, i32>(read(self.slots, self.count, mask)).iter().enumerate() {
-            let start = self.positions[lane] as usize * size;
+            let start = positions.at(lane) * size;
             if is_active != 0 && start < to.place.len {
                 change(lane, target.bytes(start, size), &stored[lane * size..][..size]);
             }
@@ -193,6 +256,12 @@ impl Lanes<'_, '_> {
     fn run(&mut self, code: &[Instruction], mask: Slot) {
         let (count, cx) = (self.count, self.cx);
         for instruction in code {
+            if let Instruction::Load(_, access)
+            | Instruction::Update { to: access, .. }
+            | Instruction::Atomic { to: access, .. } = instruction
+            {
+                self.locate(access);
+            }
             match *instruction {
                 Instruction::Index { out, stride, len } => {
                     let (mut index, mut within) = (self.first / stride % len, self.first % stride);
@@ -230,6 +299,7 @@ impl Lanes<'_, '_> {
                         break;
                     }
                 },
+                Instruction::Update { ref to, value, combine: None } if self.try_to_spread(to, value, mask) => {}
                 Instruction::Update { ref to, value, combine: None } => self.update(to, value, mask, |_, old, new| {
                     if let (Ok(old), Ok(new)) = (<&mut [u8; 4]>::try_from(&mut *old), <[u8; 4]>::try_from(new)) {
                         *old = new;

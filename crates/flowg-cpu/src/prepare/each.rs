@@ -9,7 +9,7 @@ use super::Preparer;
 use crate::expr::{Expr, Function, Kind, strides};
 use crate::memory::Place;
 use crate::phases::Cut;
-use crate::phases::each::{Access, Each, Instruction, LANES, Slot};
+use crate::phases::each::{Access, Each, Instruction, LANES, LISTS, Slot};
 
 /// The fewest elements that are worth a task.
 const LEAST_LANES: usize = 64;
@@ -25,6 +25,8 @@ struct Assembler<'a, 'p> {
     count: usize,
     free: Vec<usize>,
     places: HashMap<usize, Place>,
+    /// The coordinates and strides whose positions each list has, and the list to fill next.
+    lists: ([Option<Vec<(Register, u32)>>; LISTS], usize),
 }
 
 impl Preparer<'_> {
@@ -46,8 +48,19 @@ impl Preparer<'_> {
         let share = elements.div_ceil(8 * self.setting.threads);
         let share =
             if is_ordered { elements } else { share.next_multiple_of(if share > LANES { LANES } else { LEAST_LANES }) };
-        let mut a =
-            Assembler { p: self, node, code, shape, targets: *targets, slots, constants, count: 0, free, places };
+        let mut a = Assembler {
+            p: self,
+            node,
+            code,
+            shape,
+            targets: *targets,
+            slots,
+            constants,
+            count: 0,
+            free,
+            places,
+            lists: Default::default(),
+        };
         a.constant(DType::Bool, true.into());
         let code = a.steps(&code.steps);
         let (constants, slots) = (a.constants, a.count);
@@ -84,15 +97,24 @@ impl Assembler<'_, '_> {
         registers.iter().map(|register| self.slots[register]).collect()
     }
 
-    fn access(&self, place: Place, shape: &[usize], at: &[Register], is_shared: bool) -> Access {
-        Access {
-            place,
-            at: self.all(at).into_iter().zip(strides(shape).into_iter().map(|x| x as u32)).collect(),
-            is_shared,
+    fn access(&mut self, place: Place, shape: &[usize], at: &[Register], is_shared: bool) -> Access {
+        let (mut offset, mut varying) = (0u32, Vec::new());
+        for (&index, stride) in at.iter().zip(strides(shape)) {
+            match self.constants.iter().find(|(slot, _)| slot.number == self.slots[&index].number) {
+                Some(&(_, bits)) => offset = offset.wrapping_add((bits as u32).wrapping_mul(stride as u32)),
+                None => varying.push((index, stride as u32)),
+            }
         }
+        let (lists, next) = &mut self.lists;
+        if let Some(list) = lists.iter().position(|known| known.as_ref() == Some(&varying)) {
+            return Access { place, list, at: None, offset, is_shared };
+        }
+        let list = std::mem::replace(next, (*next + 1) % LISTS);
+        let at = lists[list].insert(varying).iter().map(|(index, stride)| (self.slots[index], *stride)).collect();
+        Access { place, list, at: Some(at), offset, is_shared }
     }
 
-    fn result(&self, number: usize, at: &[Register]) -> Access {
+    fn result(&mut self, number: usize, at: &[Register]) -> Access {
         let result = self.node.results()[number];
         let place = self.p.place(result).expect("a map's results have buffers");
         self.access(place, &self.p.shape(result), at, number < self.targets)
@@ -154,7 +176,10 @@ impl Assembler<'_, '_> {
                 }
                 Step::If(condition, inner) | Step::While(condition, inner) => {
                     let (condition, mask) = (self.slots[condition], self.slot(DType::Bool));
+                    // That code may run again or not at all, so it shares no list with what is around it.
+                    self.lists = Default::default();
                     let (code, repeats) = (self.steps(inner), matches!(step, Step::While(..)));
+                    self.lists = Default::default();
                     self.free.push(mask.number);
                     Some(Instruction::Within { condition, mask, repeats, code })
                 }

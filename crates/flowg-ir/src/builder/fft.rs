@@ -1,6 +1,6 @@
 //! The decomposition of the Fourier transform, in n log n time and linear memory for every length.
 //!
-//! A length with only small factors takes Stockham's passes, each a map whose elements are butterflies. Any other is a
+//! A length with only small factors takes Cooley and Tukey's passes, each a map whose elements are butterflies. Any other is a
 //! convolution with a chirp, after Bluestein, which takes transforms of a power of two. A symbolic length always does,
 //! with a loop of passes of radix two.
 
@@ -92,7 +92,7 @@ pub(super) fn transform<'t>(parts: [Expr<'t>; 2], fft: &Fft) -> [Expr<'t>; 2] {
     let rows = oriented(Complex(parts).each(|part| part.merge(0..last)));
     let spectrum = match shape[last].as_const().map(|length| length as usize) {
         Some(0 | 1) => rows,
-        Some(length) if let Some(radices) = radices(length) => stockham(rows, &radices),
+        Some(length) if let Some(radices) = radices(length) => in_passes(rows, &radices),
         Some(length) => bluestein(rows, length),
         None => of_any_length(rows, &shape[last]),
     };
@@ -122,14 +122,16 @@ fn butterfly<'t>(z: &[Complex<'t>]) -> Vec<Complex<'t>> {
     pairs.iter().map(|&(a, b)| a + b).chain(pairs.iter().map(|&(a, b)| a - b)).collect()
 }
 
-/// The transform of rows whose length is the product of `radices`.
-fn stockham<'t>(mut z: Complex<'t>, radices: &[usize]) -> Complex<'t> {
-    let (like, length, mut done) = (z.0[0], radices.iter().product::<usize>(), 1);
+/// The transform of rows whose length is the product of `radices`. Each pass reads what the one before has written in
+/// that order, so the digits of the frequencies end up reversed, and a transpose sorts them.
+fn in_passes<'t>(mut z: Complex<'t>, radices: &[usize]) -> Complex<'t> {
+    let (like, length, mut frequencies) = (z.0[0], radices.iter().product::<usize>(), vec![0]);
     let (tracer, rows) = (like.tracer, like.dim(0));
     for &radix in radices {
-        let groups = length / radix / done;
+        let (groups, done) = (length / radix / frequencies.len(), frequencies.len());
         let parts = z.each(|part| part.reshape([rows.clone(), radix.into(), groups.into(), done.into()]));
-        let roots: Vec<_> = (0..radix * done).map(|i| fourier::root(i / done * (i % done), radix * done)).collect();
+        let roots: Vec<_> =
+            (0..radix * done).map(|i| fourier::root(i / done * frequencies[i % done], radix * done)).collect();
         let roots = Complex::table(like, &roots).each(|part| part.reshape([radix, done]));
         let next = tracer.map([rows.clone(), groups.into(), done.into()], |[row, group, k]| {
             let input = |r: usize| {
@@ -139,10 +141,12 @@ fn stockham<'t>(mut z: Complex<'t>, radices: &[usize]) -> Complex<'t> {
             let outputs = butterfly(&(0..radix).map(input).collect::<Vec<_>>());
             [0, 1].map(|part| tracer.stack(&outputs.iter().map(|z| z.0[part]).collect::<Vec<_>>(), 0))
         });
-        z = Complex(next).each(|part| part.move_axis(3, 2).reshape([rows.clone(), length.into()]));
-        done *= radix;
+        z = Complex(next);
+        frequencies = frequencies.iter().flat_map(|low| (0..radix).map(move |digit| low + digit * done)).collect();
     }
-    z
+    let digits: Vec<_> = [rows.clone()].into_iter().chain(radices.iter().map(|&radix| radix.into())).collect();
+    let order: Vec<_> = [0].into_iter().chain((1..digits.len()).rev()).collect();
+    z.each(|part| part.reshape(&digits).transpose(order.clone()).reshape([rows.clone(), length.into()]))
 }
 
 /// `chirp * ((z * chirp) convolved with a filter)`, given the filter's spectrum over its length.
@@ -160,7 +164,7 @@ fn convolved<'t>(
 fn bluestein(z: Complex<'_>, length: usize) -> Complex<'_> {
     let (chirp, filter) = fourier::chirp_and_filter(length);
     let radices = radices(filter.len()).expect("it is a power of two");
-    convolved(z, Complex::table(z.0[0], &chirp), Complex::table(z.0[0], &filter), |z| stockham(z, &radices))
+    convolved(z, Complex::table(z.0[0], &chirp), Complex::table(z.0[0], &filter), |z| in_passes(z, &radices))
 }
 
 fn of_any_length<'t>(z: Complex<'t>, length: &Dim) -> Complex<'t> {
