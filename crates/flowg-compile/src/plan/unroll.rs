@@ -67,7 +67,8 @@ impl Entry {
         let (mut submits, mut open, mut done, mut added) = (Vec::new(), Submit::default(), 0, 0);
         for repeat in repeats {
             let (copy, needed) = repeat.copy(bindings);
-            let copies = needed.min(room / copy.len().max(1)).max(1);
+            let rounds = needed.div_ceil((room / copy.len().max(1)).max(1));
+            let copies = needed.div_ceil(rounds);
             // One that is short of copies takes a submit of its own, so that no other goes again with it.
             let size = if copies < needed { IN_A_SUBMIT } else { copies * copy.len() };
             open.steps.extend(done..repeat.steps.start);

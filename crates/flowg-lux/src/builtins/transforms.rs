@@ -13,6 +13,7 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("_vectorized(function, rows)", |e, x| e.vectorized(&x[0], &x[1])),
     builtin("_wrapped(function, by, rule)", |_, x| Ok(Derived::wrapped(x[0].clone(), x[1].clone(), x[2].clone()))),
     builtin("_derivative_order()", |e, _| Ok(Val::int(e.derivatives.len()))),
+    builtin("_is_in_map()", |e, _| Ok(Val::Bool(e.maps > 0))),
     builtin("_varies(x)", |e, x| Ok(Val::Bool(e.varies(&x[0])))),
     builtin("_zeros_of(function, x)", |e, x| e.zeros_of(&x[0], &x[1])),
     builtin("_on_device(x)", |e, x| e.on_device(&x[0])),

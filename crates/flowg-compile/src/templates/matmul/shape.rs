@@ -58,7 +58,7 @@ impl Shape {
         self.own[1] * self.threads[1]
     }
 
-    /// The largest tiles that the target has room for, and that still give every compute unit a workgroup.
+    /// The largest tiles that the target has room for, and that still give nearly every compute unit a workgroup.
     pub(super) fn choose(f: &Fused<'_>, rows: &Dim, batches: &Dim) -> Self {
         let (target, matmuls) = (f.target, f.anchor().0.anchors.len() as u32);
         let widths = || f.group.branches.iter().map(|branch| target.guess(columns(f, branch)).max(1));
@@ -68,7 +68,7 @@ impl Shape {
             let tiles = u64::from(down) * across.map(u64::from).sum::<u64>();
             let results = u64::from(rows) * widths().map(u64::from).sum::<u64>();
             let fill = results as f64 / tiles as f64 / f64::from(shape.height() * shape.width());
-            fill >= 0.75 && tiles.saturating_mul(batches.into()) >= target.compute_units.into()
+            fill >= 0.75 && tiles.saturating_mul(batches.into()) >= (target.compute_units * 7 / 8).into()
         };
         let tables = if takes_bytes(f) { 4 * LEVEL_PAIRS * f.level_tables().len() as u32 } else { 0 };
         let fits = |shape: &Self| {
