@@ -61,6 +61,14 @@ impl Remembered {
     }
 }
 
+/// A buffer, with the copy of it that other threads read.
+struct Watched {
+    buffer: usize,
+    copy: Arc<[AtomicU32]>,
+    /// For each block of each routine, whether it uses the buffer.
+    is_named: Vec<Vec<bool>>,
+}
+
 /// A module with its weights repacked, its state, and threads to run it. See the [crate's example](crate).
 pub struct Machine {
     schedule: Arc<Schedule>,
@@ -72,8 +80,7 @@ pub struct Machine {
     routines: Vec<(Option<Bindings>, Vec<Remembered>)>,
     /// The routine that ran last, and its sizes if it measured any.
     last: Option<(usize, Option<Bindings>)>,
-    /// The buffers that are watched, each with the copy that others read.
-    watched: Vec<(usize, Arc<[AtomicU32]>)>,
+    watched: Vec<Watched>,
     dispatches: u64,
     profile: Option<BTreeMap<(usize, usize), Timing>>,
 }
@@ -258,7 +265,7 @@ impl Machine {
                 return Err(Error::Interrupted);
             }
             let start_of = |buffer: usize, len| self.pool.memory().buffers[buffer].start(len);
-            for (buffer, copy) in &self.watched {
+            for Watched { buffer, copy, .. } in self.watched.iter().filter(|it| it.is_named[number][block]) {
                 let words = start_of(*buffer, 4 * copy.len()).as_chunks().0;
                 copy.iter()
                     .zip(words)
@@ -314,8 +321,10 @@ impl Machine {
     pub fn watch(&mut self, name: &str) -> Option<Arc<[AtomicU32]>> {
         let buffer = self.state_buffer(name)?;
         let words = self.state(name)?.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word).into()).collect();
-        self.watched.retain(|(_, copy)| Arc::strong_count(copy) > 1);
-        Some(self.watched.push_mut((buffer, words)).1.clone())
+        let names = |block: &Block| block.buffers.contains(&Some(buffer));
+        let is_named = self.schedule.routines.iter().map(|routine| routine.blocks.iter().map(names).collect()).collect();
+        self.watched.retain(|watched| Arc::strong_count(&watched.copy) > 1);
+        Some(self.watched.push_mut(Watched { buffer, copy: words, is_named }).copy.clone())
     }
 
     /// Exchanges each state slot with that of another machine which has its name and size.

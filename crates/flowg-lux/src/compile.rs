@@ -28,6 +28,8 @@ pub struct Program {
     /// The axes of its files that it uses, with their lengths.
     axes: Vec<(String, usize)>,
     has_texts: bool,
+    /// Whether its loops publish what they print.
+    prints_live: bool,
     /// Whether it reads integers that have no empty cell.
     has_integers: bool,
     /// Whether it holds something of a file that no input shows, such as its length.
@@ -55,7 +57,7 @@ impl Evaluator {
         });
         let inputs = self.types_of(&ports);
         let (module, data) = self.verdict(built).map_err(|error| error.with_inputs(&inputs))?;
-        let effects = &self.recorder.effects;
+        let (effects, lookups) = (&self.recorder.effects, &self.sources.lookups);
         let is_whole = |(read, data): (&Read, &Tensor)| {
             matches!(read.decoder, Decoder::Columns(_))
                 && read.meaning == Some(Labels::None)
@@ -71,7 +73,8 @@ impl Evaluator {
             sizes: sizes.clone(),
             stamps: self.source.stamps(),
             axes: self.sources.used_axes.clone(),
-            has_texts: effects.reads.iter().any(|read| read.meaning.is_none()),
+            has_texts: !lookups.needs_known_texts && (lookups.spells || effects.reads.iter().any(|x| x.meaning.is_none())),
+            prints_live: !effects.sections.is_empty(),
             skips_files: self.sources.skips_files,
             leak: self.sources.leak.clone(),
         })
@@ -140,6 +143,13 @@ impl Program {
         let cause =
             "the program prints or writes the password or the query of this URL, so a compiled one would hold it";
         Err(Error::new(ErrorKind::Denied, format!("{}: {url}: {cause}", self.source.name())))
+    }
+
+    /// The graph without what shows a loop's prints during a run, if it has that.
+    #[doc(hidden)]
+    pub fn without_live_prints(&self) -> Result<Option<Module>, Error> {
+        let openness = Openness { defers_prints: true, ..Openness::default() };
+        self.prints_live.then(|| Ok(self.source.compile_with(&self.sizes, &openness)?.module)).transpose()
     }
 
     /// The program with an input for all that it holds of its files, so that a later run can tell if they differ.

@@ -8,6 +8,7 @@ use flowg_ir::{DType, Metadata};
 use serde::{Deserialize, Serialize};
 
 use crate::labels::Labels;
+use crate::text::Step;
 use crate::{Error, ErrorKind};
 
 const KEY: &str = "lux.effects";
@@ -15,6 +16,12 @@ const KEY: &str = "lux.effects";
 pub(crate) const NO_FAILURE: i32 = Exposed::NONE_FAILED;
 /// The 32-bit words that `print` may write from branches and loops in one run.
 pub(crate) const LOG_WORDS: usize = 1 << 16;
+/// How many of the latest of those a loop publishes with each line.
+pub(crate) const WINDOW_WORDS: usize = 1 << 10;
+/// The slot of metrics in which it publishes all of them, now and then.
+pub(crate) const LOG_SLOT: &str = "#log";
+/// The odd factors in the checksum of what is published.
+pub(crate) const MIXERS: [i32; 2] = [0x7feb_352d, 0x2c1b_3c6d];
 
 /// A value, with each array as the number of an output. In a logged line that is the number of an array of the line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -88,6 +95,21 @@ pub(crate) struct Effect {
 pub(crate) struct Line {
     pub(crate) text: Datum,
     pub(crate) arrays: Vec<(DType, Vec<usize>)>,
+}
+
+/// The loops between two effects, which publish their lines in one slot of metrics.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Section {
+    /// How many effects come before it.
+    pub(crate) effects: usize,
+    /// The outputs that those print, which it publishes too, in the form of a line's arrays.
+    pub(crate) outputs: Vec<(usize, DType, Vec<usize>)>,
+}
+
+impl Section {
+    pub(crate) fn slot(&self) -> String {
+        format!("{LOG_SLOT}.{}", self.effects)
+    }
 }
 
 /// Something that must hold in a run.
@@ -179,6 +201,11 @@ pub(crate) struct Effects {
     /// What each size that a file decides was when the program was compiled.
     #[serde(default)]
     pub(crate) sizes: Vec<(String, i64)>,
+    /// The inputs that take what functions make of the open texts, in the order in which that is computed.
+    #[serde(default)]
+    pub(crate) steps: Vec<(String, Step)>,
+    #[serde(default)]
+    pub(crate) sections: Vec<Section>,
 }
 
 impl Datum {
@@ -189,6 +216,16 @@ impl Datum {
             Self::Number(number) => number.to_string(),
             Self::Message(pieces) => pieces.iter().map(|(piece, _)| piece.sketch()).collect(),
             Self::Array(..) | Self::List(_) | Self::Tuple(_) | Self::Record(_) | Self::Complex(_) => "_".into(),
+        }
+    }
+
+    pub(crate) fn add_outputs(&self, outputs: &mut Vec<usize>) {
+        match self {
+            Self::Array(output, _) => outputs.push(*output),
+            Self::Message(pieces) => pieces.iter().for_each(|(piece, _)| piece.add_outputs(outputs)),
+            Self::List(members) | Self::Tuple(members) | Self::Complex(members) => members.iter().for_each(|x| x.add_outputs(outputs)),
+            Self::Record(fields) => fields.iter().for_each(|(_, field)| field.add_outputs(outputs)),
+            Self::Text(_) | Self::Number(_) => {}
         }
     }
 

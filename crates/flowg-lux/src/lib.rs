@@ -25,6 +25,7 @@ mod labels;
 mod prompt;
 mod source;
 mod syntax;
+mod text;
 mod value;
 
 #[doc(hidden)]
@@ -33,7 +34,7 @@ pub use compile::Program;
 pub use error::{Error, ErrorKind};
 pub use host::{Header, Status};
 #[doc(hidden)]
-pub use host::{Host, Outcome};
+pub use host::{Host, Outcome, Progress};
 #[doc(hidden)]
 pub use prompt::{Line, Prompt};
 pub use source::Source;

@@ -38,6 +38,7 @@ mod effects;
 mod embedded;
 mod energy;
 mod future;
+mod live;
 mod load;
 mod lux;
 mod model;

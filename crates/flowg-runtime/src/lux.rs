@@ -10,7 +10,7 @@ use flowg_ir::{Bindings, CustomOp, Dim, Module, Symbol, Tensor, Type};
 use flowg_lux::{Cause, Header, Host, Program, Services, Source};
 
 use crate::model::{Form, Origin};
-use crate::{Call, Error, Model, Result, Session, Signature};
+use crate::{Call, Error, Model, Result, Session, Signature, live};
 
 /// How often a reading of metrics is tried again, if a run has torn it.
 const READINGS: usize = 16;
@@ -103,6 +103,8 @@ impl Script {
         let module = match format {
             "fg" | "text" => program.standalone()?.dynamic(),
             "spirv" => program.standalone()?.module().clone(),
+            "dot" | "plan" | "kernels" => return emitted(model.graph()?, format),
+            _ if let Some(module) = program.without_live_prints()? => emitted(&module, format)?,
             _ => return emitted(model.graph()?, format),
         };
         Model::from_module(model.name(), module).with_precision(model.precision)?.graph().cloned()
@@ -226,15 +228,15 @@ impl Call {
         } else if std::mem::replace(has_performed, true) || reads_frames {
             host.check_repeatable()?;
         }
-        let results = session.run(self.function(), self.inputs())?;
+        let results = live::run(host, session, (self.function(), self.inputs()), console)?;
         // A link may have changed while it ran.
         self.workload().model.check_rights()?;
-        let mut outcome = host.perform(results, console)?;
+        let mut outcome = host.conclude(results, console)?;
         while outcome.request.is_none()
             && let Some(data) = program.as_ref().map(Program::next_data).transpose()?.flatten()
         {
             let inputs: Vec<Tensor> = [&self.inputs()[..self.inputs().len() - data.len()], &data].concat();
-            outcome = host.perform(session.run(self.function(), &inputs)?, console)?;
+            outcome = host.conclude(live::run(host, session, (self.function(), &inputs), console)?, console)?;
         }
         host.finish()?;
         Ok(Performance { outputs: self.named(outcome.results), request: outcome.request })

@@ -260,13 +260,19 @@ impl Runner {
         let plain = |datum: &Datum| if let Datum::Tensor(tensor) = datum { Some(tensor.clone().into()) } else { None };
         let function = self.function.clone();
         let Some(inputs) = self.ordered(given, plain) else { return self.run_specialized(given, console) };
-        let Some(session) = self.session_for(&inputs)? else { return self.run_specialized(given, console) };
-        let mut results =
-            session.run(&function, &Vec::from_iter(inputs.iter().filter_map(AnyTensor::as_host).cloned()))?;
-        if let Some(host) = &mut self.host {
-            let outcome = host.perform(results, console)?;
-            results = refuse_request(outcome.request).map(|()| outcome.results)?;
+        if self.session_for(&inputs)?.is_none() {
+            return self.run_specialized(given, console);
         }
+        let loaded = self.first.iter_mut().chain(&mut self.dynamic).find(|loaded| loaded.has_run(&inputs));
+        let session = &mut *loaded.expect("it serves these inputs").session;
+        let inputs = Vec::from_iter(inputs.iter().filter_map(AnyTensor::as_host).cloned());
+        let results = match &mut self.host {
+            Some(host) => {
+                let outcome = host.conclude(crate::live::run(host, session, (&function, &inputs), console)?, console)?;
+                refuse_request(outcome.request).map(|()| outcome.results)?
+            }
+            None => session.run(&function, &inputs)?,
+        };
         Ok(self.named(results))
     }
 

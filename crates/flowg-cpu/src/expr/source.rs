@@ -54,6 +54,8 @@ enum How {
     View(Affine, Box<Source>),
     Join(Vec<Part>),
     Gather(Box<Source>, usize, Box<Source>),
+    /// A gather of single elements that lie one after another in memory, from this one on.
+    Lookup(DType, Place, usize, Box<Source>),
     Window(Window),
 }
 
@@ -134,6 +136,11 @@ fn strided<const N: usize>(span: Span<'_>, map: &Affine, runs: &[Run], out: &mut
     }
 }
 
+fn look_up<const N: usize>(table: &[u8], places: &[u64], out: &mut [u8]) {
+    let table = table.as_chunks::<N>().0;
+    out.as_chunks_mut::<N>().0.iter_mut().zip(places).for_each(|(out, &place)| *out = table[place as usize]);
+}
+
 impl Source {
     pub(crate) fn new(expr: &Expr) -> Self {
         let (expr, boxed) = (expr.in_register(), |expr| Box::new(Self::new(expr)));
@@ -147,6 +154,13 @@ impl Source {
             Kind::Resident(number) => How::Resident(*number),
             Kind::Apply(..) => Fused::new(expr).map_or_else(|| How::Program(Program::new(expr)), How::Fused),
             Kind::View(map, source) => How::View(map.clone(), boxed(source)),
+            Kind::Gather(table, 1, rows)
+                if let Some((place, map)) = table.in_memory()
+                    && map.inner().stride == 1
+                    && map.inner().len == table.len =>
+            {
+                How::Lookup(table.dtype, place, map.locate(0).0, boxed(rows))
+            }
             Kind::Gather(table, width, rows) => How::Gather(boxed(table), *width, boxed(rows)),
             Kind::Window(window) => How::Window(window.clone()),
             Kind::Join(parts) => {
@@ -259,6 +273,23 @@ impl Source {
             }
             How::Window(window) => window.read(reader.cx, runs, out, scratch),
             How::Join(parts) => join(parts, reader, runs, out, scratch),
+            How::Lookup(dtype, place, first, rows) => {
+                let (places, stored) = (scratch.take::<u64>(count), dtype.bytes());
+                rows.read(reader, runs, cast_slice_mut(places), scratch.rest());
+                let table = memory.at(*place).read(first * stored, place.len - first * stored);
+                let gather = |out: &mut [u8]| match stored {
+                    1 => look_up::<1>(table, places, out),
+                    2 => look_up::<2>(table, places, out),
+                    4 => look_up::<4>(table, places, out),
+                    _ => look_up::<8>(table, places, out),
+                };
+                if *dtype == register(*dtype) {
+                    return gather(out);
+                }
+                let elements = scratch.take(count * stored);
+                gather(elements);
+                load(level, *dtype, elements, out);
+            }
             How::Gather(table, width, rows) => {
                 let (mut wanted, mut count) = (Runs::new(count, &mut scratch), 0);
                 by_rows(runs, *width, |row, _, _| {

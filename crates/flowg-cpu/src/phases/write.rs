@@ -5,7 +5,7 @@ use flowg_ir::{BinaryOp, DType};
 
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Expr, Sink, Source, binary, load, store};
-use crate::memory::{Place, Scratch, Writer};
+use crate::memory::{Place, Scratch, Target, Writer};
 use crate::pool::{Context, Phase};
 
 pub(crate) struct Fill {
@@ -51,6 +51,13 @@ impl Scatter {
     }
 }
 
+/// Writes single elements to their rows.
+fn replace<const N: usize>(target: &mut Target<'_>, rows: &[i64], elements: &[u8]) {
+    for (&row, element) in rows.iter().zip(elements.as_chunks::<N>().0).filter(|(row, _)| **row >= 0) {
+        target.bytes(row as usize * N, N).copy_from_slice(element);
+    }
+}
+
 impl Phase for Scatter {
     fn tasks(&self) -> usize {
         self.tasks
@@ -72,6 +79,17 @@ impl Phase for Scatter {
             for columns in parts(0..width, CHUNK).filter(|_| rows.iter().any(|&row| is_mine(row))) {
                 let updates = &mut updates[..these.len() * columns.len() * size];
                 self.updates.read_all(cx, these.start * width + columns.start, updates, scratch.rest());
+                if width == 1 && self.tasks == 1 && self.combine.is_none() {
+                    let elements = &mut new[..rows.len() * stored];
+                    store(cx.level, self.dtype, updates, elements);
+                    match stored {
+                        1 => replace::<1>(&mut target, rows, elements),
+                        2 => replace::<2>(&mut target, rows, elements),
+                        4 => replace::<4>(&mut target, rows, elements),
+                        _ => replace::<8>(&mut target, rows, elements),
+                    }
+                    continue;
+                }
                 for (&row, update) in
                     rows.iter().zip(updates.chunks(columns.len() * size)).filter(|(row, _)| is_mine(**row))
                 {

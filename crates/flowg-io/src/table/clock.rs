@@ -40,19 +40,29 @@ impl Zone {
         if times.windows(2).any(|pair| pair[0].0 == pair[1].0 && pair[0].1 != pair[1].1) {
             return None;
         }
-        times.dedup_by_key(|time| time.1);
-        let (first, changes) = times.split_first()?;
-        Some(Self { name: None, first: first.1, changes: changes.into() })
+        // When the offset changed between two times is unknown. A guess far from both keeps it for times near either.
+        let change = |pair: &[(i64, i32)]| {
+            let ((before, _), (after, seconds)) = (pair[0], pair[1]);
+            let whole_hour = after - (after + i64::from(seconds) * 1_000_000).rem_euclid(3_600_000_000);
+            let halfway = after - (after - before) / 2;
+            (if whole_hour > before { whole_hour.min(halfway) } else { halfway }, seconds)
+        };
+        let changes = times.windows(2).filter(|pair| pair[0].1 != pair[1].1).map(change).collect();
+        Some(Self { name: None, first: times.first()?.1, changes })
     }
 
-    /// A zone of the IANA database, or an offset such as `+02:00`.
+    /// An offset such as `+02:00` or `UTC`; with the feature `media`, also a zone of the IANA database.
+    pub fn named(name: &str) -> Option<Self> {
+        let fixed = super::date::offset(name).map(|seconds| Self { name: Some(name.into()), ..Self::fixed(seconds) });
+        #[cfg(feature = "media")]
+        let fixed = fixed.or_else(|| Self::of_database(name));
+        fixed
+    }
+
     #[cfg(feature = "media")]
-    pub(super) fn named(name: &str) -> Option<Self> {
+    fn of_database(name: &str) -> Option<Self> {
         /// 2200-01-01, after which the last offset stays.
         const END_SECONDS: i64 = 7_258_118_400;
-        if let Some(seconds) = super::date::offset(name) {
-            return Some(Self { name: Some(name.into()), ..Self::fixed(seconds) });
-        }
         let zone = jiff::tz::TimeZone::get(name).ok()?;
         let changes = zone.following(jiff::Timestamp::MIN).take_while(|x| x.timestamp().as_second() < END_SECONDS);
         let changes = changes.map(|change| (change.timestamp().as_microsecond(), change.offset().seconds())).collect();
@@ -76,6 +86,14 @@ impl Zone {
     /// The seconds by which its wall clock is ahead at a microsecond of UTC.
     pub fn offset(&self, microsecond: i64) -> i32 {
         self.offset_after(self.changes.partition_point(|change| change.0 <= microsecond))
+    }
+
+    /// The microsecond of UTC at which its wall clock shows a time, unless it skips that or shows it twice.
+    pub(super) fn only_instant(&self, wall: i64) -> Option<i64> {
+        let instant = |seconds: i32| Some(wall - i64::from(seconds) * 1_000_000).filter(|&x| self.offset(x) == seconds);
+        let nearby = [-super::date::DAY, super::date::DAY].map(|away| self.offset(wall + away));
+        let mut instants = nearby.into_iter().filter_map(instant);
+        instants.next().filter(|&first| instants.all(|other| other == first))
     }
 
     /// The microsecond of UTC at which its wall clock shows a time. One that it skips counts as just before the change.

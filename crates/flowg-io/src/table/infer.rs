@@ -5,7 +5,7 @@ use flowg_ir::{DType, Tensor};
 use super::dictionary::Dictionary;
 use super::spellings::Spellings;
 use super::survey::{Cell, Dates, MARKS, Survey, is_value};
-use super::{Clock, Column, Kind, MAX_COLUMNS, Options, Style, Zone, date, number};
+use super::{Clock, Column, ColumnType, Kind, MAX_COLUMNS, Options, Style, Zone, date, number, types};
 use crate::text::{flag, is_missing};
 
 /// How many rows tell whether a column of text is mostly values.
@@ -104,9 +104,40 @@ struct Customs {
 }
 
 impl Customs {
+    fn mark_of(&self, survey: &Survey) -> Result<usize, &'static str> {
+        let has_point = self.favours_points && survey.doubt.as_ref().is_some_and(|(_, text)| text.contains('.'));
+        (only_mark(survey).or(self.mark).or((has_point || survey.doubt.is_none()).then_some(0)))
+            .ok_or("may have a fraction or groups of thousands; set decimal_comma, or write no groups")
+    }
+
+    fn order_of(&self, survey: &Survey) -> Result<usize, &'static str> {
+        (only_order(survey).or(self.order).or(survey.doubt.is_none().then_some(0)))
+            .ok_or("may have the day or the month first; set day_first, or write dates as 2024-01-31")
+    }
+
+    /// The parser and style for a type that the user gives. If the cells are of another kind, the first of them fails.
+    fn given(&self, survey: &Survey, wanted: ColumnType) -> Result<(Parser, Style), &'static str> {
+        let parser = match wanted {
+            ColumnType::Text => Parser::Text(Dictionary::default()),
+            ColumnType::Plain(DType::Bool) => Parser::Flag,
+            ColumnType::Plain(dtype) => {
+                Parser::Number(MARKS[if survey.are_numbers() { self.mark_of(survey)? } else { 0 }], dtype)
+            }
+            ColumnType::Date | ColumnType::Time => {
+                let way = if survey.are_numbers() { 0 } else { self.order_of(survey)? };
+                let (day_first, nanoseconds) = (way == 1, survey.dates[way].has_nanoseconds);
+                if wanted == ColumnType::Time {
+                    let style = Style { times: survey.dates[way].spelling, ..Style::default() };
+                    return Ok((Parser::Time { day_first, nanoseconds, offsets: Vec::new() }, style));
+                }
+                Parser::Date { day_first }
+            }
+        };
+        Ok((parser, Style::default()))
+    }
+
     /// A column's parser and style, or the question that its doubtful cell raises.
     fn choose(&self, survey: &Survey, is_text: bool) -> Result<(Parser, Style), &'static str> {
-        let settled = |way: Option<usize>| way.or(survey.doubt.is_none().then_some(0));
         let are_strings = survey.has_string && !survey.has_other_than_strings;
         let are_finite = survey.numbers[0].decimals.is_some() || survey.filled == 0;
         let are_plain = !survey.has_other_than_flags || survey.are_numbers() && !survey.has_ornament && are_finite;
@@ -121,19 +152,28 @@ impl Customs {
         } else if !survey.has_other_than_flags {
             Parser::Flag
         } else if survey.are_numbers() {
-            let has_point = self.favours_points && survey.doubt.as_ref().is_some_and(|(_, text)| text.contains('.'));
-            let way = settled(only_mark(survey).or(self.mark).or(has_point.then_some(0)))
-                .ok_or("may have a fraction or groups of thousands; set decimal_comma, or write no groups")?;
+            let way = self.mark_of(survey)?;
             style.decimals = survey.numbers[way].decimals.flatten().filter(|&decimals| decimals > 0);
             Parser::of_numbers(survey, way, self.floats)
         } else {
-            let way = settled(only_order(survey).or(self.order))
-                .ok_or("may have the day or the month first; set day_first, or write dates as 2024-01-31")?;
+            let way = self.order_of(survey)?;
             style.times = survey.dates[way].spelling;
             Parser::of_dates(survey.dates[way], way == 1)
         };
         Ok((parser, style))
     }
+}
+
+/// The bits of an integer, or of a float of 16 bits, if its type holds what a word spells.
+fn narrow_bits(word: &str, dtype: DType) -> Option<u64> {
+    if dtype.is_float() {
+        let value: f64 = word.parse().ok()?;
+        let bits = crate::float_bits(dtype, value);
+        return bits.filter(|_| value.is_infinite() || bits != crate::float_bits(dtype, f64::INFINITY.copysign(value)));
+    }
+    let span = 1i128 << (8 * dtype.bytes());
+    let least = if dtype.is_signed() { -span / 2 } else { 0 };
+    types::whole(word).filter(|whole| (least..least + span).contains(whole)).map(|whole| whole as u64)
 }
 
 /// A column in the making.
@@ -154,7 +194,7 @@ impl Filling {
         Self { parser, style, values, valid: vec![0; rows] }
     }
 
-    /// Fails only for a number beyond the range of `f32`.
+    /// Fails for a cell that the type does not hold.
     fn put(&mut self, cell: Cell<'_>) -> Option<()> {
         let text = cell.text.trim();
         let bits = match &mut self.parser {
@@ -162,8 +202,12 @@ impl Filling {
             Parser::Numerals(dictionary) if cell.is_string => dictionary.code(cell.text) as u64,
             _ if text.is_empty() || is_missing(text) => return Some(()),
             Parser::Numerals(dictionary) => dictionary.code(text) as u64,
-            Parser::Flag => flag(text)?.into(),
-            Parser::Date { day_first } => (date::parse(text, *day_first)?.microseconds / date::DAY) as u64,
+            Parser::Flag => flag(text).or_else(|| ["0", "1"].contains(&text).then_some(text == "1"))?.into(),
+            Parser::Date { day_first } => {
+                let moment = date::parse(text, *day_first)?;
+                let wall = moment.microseconds + i64::from(moment.offset.unwrap_or(0)) * 1_000_000;
+                (wall % date::DAY == 0 && moment.nanoseconds == 0).then_some((wall / date::DAY) as u64)?
+            }
             Parser::Time { day_first, nanoseconds, offsets } => {
                 let moment = date::parse(text, *day_first)?;
                 offsets.extend(moment.offset.map(|offset| (moment.microseconds, offset)));
@@ -175,8 +219,8 @@ impl Filling {
                     let fits = |value: &f32| !value.is_infinite() || word.parse().is_ok_and(f64::is_infinite);
                     word.parse().ok().filter(fits)?.to_bits().into()
                 }
-                (word, DType::U64) => word.parse().ok()?,
-                (word, _) => word.parse::<i64>().ok()? as u64,
+                (word, DType::I64) if let Ok(whole) = word.parse::<i64>() => whole as u64,
+                (word, dtype) => narrow_bits(&word, dtype)?,
             },
         };
         let width = self.parser.dtype().bytes();
@@ -235,10 +279,10 @@ fn survey<C: Cells>(cells: &mut C, options: &Options) -> Result<(usize, Vec<Surv
 }
 
 /// Lets a copy spell each plain fraction as the file does. Those that are names become text.
-fn keep_spellings(cells: &mut impl Cells, surveys: &[Survey], choices: &mut [(Parser, Style)]) -> Result<(), String> {
+fn keep_spellings(cells: &mut impl Cells, surveys: &[Survey], given: &[Option<ColumnType>], choices: &mut [(Parser, Style)]) -> Result<(), String> {
     let mut all = Vec::new();
-    for (survey, (parser, style)) in surveys.iter().zip(&mut *choices) {
-        let is_uneven =
+    for ((survey, given), (parser, style)) in surveys.iter().zip(given).zip(&mut *choices) {
+        let is_uneven = given.is_none() &&
             matches!(parser, Parser::Number('.', DType::F64)) && style.decimals.is_none() && !survey.has_ornament;
         if is_uneven && !survey.has_exponent && survey.numbers[0].decimals.is_some() {
             style.decimals = Some((survey.has_point_zero || !survey.has_bare_whole).into());
@@ -264,37 +308,54 @@ pub(super) fn columns<C: Cells>(
     notes: &mut Vec<String>,
 ) -> Result<Vec<Column>, String> {
     let ((rows, surveys), names) = (survey(cells, options)?, cells.names());
-    let typed = || surveys.iter().filter(|survey| survey.stray.is_none());
+    let name = |at: usize| if names[at].is_empty() { format!("column_{}", at + 1) } else { names[at].clone() };
+    let given: Vec<_> = (0..names.len()).map(|at| options.types.get(&name(at)).copied()).collect();
+    let typed = || {
+        let values = surveys.iter().zip(&given).filter(|(_, given)| **given != Some(ColumnType::Text));
+        values.map(|(survey, _)| survey).filter(|survey| survey.stray.is_none())
+    };
     let customs = Customs {
         mark: agreed(typed().filter_map(only_mark)),
         order: agreed(typed().filter_map(only_order)),
         favours_points: cells.favours_points(),
         floats: options.floats(),
     };
-    let name = |at: usize| if names[at].is_empty() { format!("column_{}", at + 1) } else { names[at].clone() };
     let place = |at, (line, text): &(usize, String)| format!("{} {line}, column {:?}: {text:?}", C::UNIT, name(at));
     let mut choices = Vec::new();
     for (at, survey) in surveys.iter().enumerate() {
         let ask = |question| format!("{} {question}", place(at, survey.doubt.as_ref().expect("a cell raised it")));
-        let (parser, style) = customs.choose(survey, options.texts.contains(&name(at))).map_err(ask)?;
+        let choice = match (given[at], &survey.stray) {
+            (None, _) => customs.choose(survey, options.texts.contains(&name(at))),
+            (Some(wanted @ (ColumnType::Text | ColumnType::Plain(DType::Bool))), _) => customs.given(survey, wanted),
+            (Some(wanted), Some(stray)) if !survey.are_numbers() => {
+                return Err(format!("{} does not fit a column of {wanted}", place(at, stray)));
+            }
+            (Some(wanted), _) => customs.given(survey, wanted),
+        };
+        let (parser, style) = choice.map_err(ask)?;
         choices.push((parser, Style { is_json: C::HAS_STRINGS && !survey.has_string, ..style }));
     }
     if !C::HAS_STRINGS {
-        keep_spellings(cells, &surveys, &mut choices)?;
+        keep_spellings(cells, &surveys, &given, &mut choices)?;
     }
     let mut fillings: Vec<_> = choices.into_iter().map(|(parser, style)| Filling::new(parser, style, rows)).collect();
 
-    let mut overflow = None;
+    let mut misfit = None;
     cells.walk(|cell| {
         if fillings[cell.column].put(cell).is_none() {
-            overflow.get_or_insert_with(|| place(cell.column, &(cell.line, cell.text.into())));
+            misfit.get_or_insert_with(|| (place(cell.column, &(cell.line, cell.text.into())), given[cell.column]));
         }
     })?;
-    if let Some(place) = overflow {
-        return Err(format!("{place} is too large for f32; read the table with doubles"));
+    match misfit {
+        Some((place, Some(wanted))) => return Err(format!("{place} does not fit a column of {wanted}")),
+        Some((place, None)) => return Err(format!("{place} is too large for f32; read the table with doubles")),
+        None => {}
     }
     let finish = |(at, filling): (usize, Filling)| {
         let (mut column, survey) = (filling.finish(name(at), notes), &surveys[at]);
+        if given[at].is_some() {
+ return column;
+ }
         let Some(stray) = &survey.stray else {
             let is_wordy = survey.has_null_word && survey.filled == 0;
             column.why_text = is_wordy.then(|| format!("column {:?} has no number, so it is text", column.name));

@@ -28,6 +28,7 @@ mod parquet;
 mod spellings;
 mod style;
 mod survey;
+mod types;
 
 use std::path::Path;
 use std::{fmt, io};
@@ -42,6 +43,9 @@ pub use dictionary::are_ranked;
 pub use number::{compare_numerals, is_numeral};
 pub use options::Options;
 pub use style::Style;
+pub use types::ColumnType;
+#[doc(hidden)]
+pub use types::{DateSpelling, parse_float, parse_integer};
 
 use crate::source::{deliver, extension};
 use crate::{Error, Source, text};
@@ -130,7 +134,8 @@ impl fmt::Display for Table {
 fn read_columns(source: &Source, options: &Options, notes: &mut Vec<String>) -> Result<Vec<Column>, Error> {
     let columns = match &source.bytes()[..] {
         #[cfg(feature = "media")]
-        [b'P', b'A', b'R', b'1', 0x15, ..] => parquet::read(source.bytes(), options),
+        [b'P', b'A', b'R', b'1', 0x15, ..] => parquet::read(source.bytes(), options)
+.and_then(|mut columns| types::convert(&mut columns, options, notes).map(|()| columns)),
         #[cfg(not(feature = "media"))]
         [b'P', b'A', b'R', b'1', 0x15, ..] => Err(crate::needs_media("Parquet")),
         file if source.encoding().is_none() && text::is_packed(file) => {
@@ -145,6 +150,7 @@ fn read_columns(source: &Source, options: &Options, notes: &mut Vec<String>) -> 
             text => csv::read(&text, options, notes),
         },
     };
+    let columns = columns.and_then(|columns| types::check_names(&columns, options).map(|()| columns));
     columns.map_err(|cause| source.error(cause))
 }
 

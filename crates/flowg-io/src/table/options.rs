@@ -1,9 +1,11 @@
 //! What a table's reader is told.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flowg_ir::DType;
 use serde::{Deserialize, Serialize};
+
+use super::ColumnType;
 
 /// What a reader is told, where it would otherwise look for itself or refuse to guess.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,6 +18,7 @@ pub struct Options {
     pub(super) skip: Option<usize>,
     pub(super) total: Option<bool>,
     pub(super) texts: BTreeSet<String>,
+    pub(super) types: BTreeMap<String, ColumnType>,
 }
 
 impl Options {
@@ -58,6 +61,19 @@ impl Options {
     pub fn text(mut self, column: impl Into<String>) -> Self {
         self.texts.insert(column.into());
         self
+    }
+
+    /// Reads a column as this type. A cell that it does not hold is refused, as is a table without that column.
+    pub fn column_type(mut self, column: impl Into<String>, wanted: ColumnType) -> Self {
+        self.types.insert(column.into(), wanted);
+        self
+    }
+
+    /// The same without the types that a cell can fail to have.
+    pub(super) fn lenient(&self) -> Self {
+        let mut options = self.clone();
+        options.types.retain(|_, wanted| *wanted == ColumnType::Text);
+        options
     }
 
     pub(super) fn floats(&self) -> DType {

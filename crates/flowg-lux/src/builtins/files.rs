@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use flowg_io::table::Options;
+use flowg_io::table::{ColumnType, Options};
 use flowg_io::{Contents, Source};
 use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, CompareOp, DType, Op, Tensor, UnaryOp};
@@ -19,7 +19,7 @@ use crate::value::Val;
 pub(super) const ALL: &[Builtin] = &[
     builtin(
         "read_table(path, doubles = true, decimal_comma = none, day_first = none, header = none, total = none, \
-         skip = none, encoding = none)",
+         skip = none, encoding = none, types = none)",
         read_table,
     ),
     builtin("read_array(path, doubles = true, encoding = none)", read_array),
@@ -153,6 +153,16 @@ fn read_array(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     }
 }
 
+fn column_type(e: &Evaluator, value: &Val) -> Result<ColumnType> {
+    match value {
+        Val::DType(dtype) => Ok(ColumnType::Plain(*dtype)),
+        Val::Text(name) if **name == *"text" => Ok(ColumnType::Text),
+        Val::Text(name) if **name == *"date" => Ok(ColumnType::Date),
+        Val::Text(name) if **name == *"time" => Ok(ColumnType::Time),
+        _ => Err(e.expected("a type such as f32, or \"text\", \"date\" or \"time\"", value)),
+    }
+}
+
 fn read_table(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     let setters = [Options::doubles, Options::decimal_comma, Options::day_first, Options::header, Options::total];
     let mut options = Options::new();
@@ -161,6 +171,12 @@ fn read_table(e: &mut Evaluator, x: &[Val]) -> Result<Val> {
     }
     if !x[6].is_none() {
         options = options.skip(e.integer(&x[6])?.try_into().map_err(|_| e.expected("a number of lines", &x[6]))?);
+    }
+    if !x[8].is_none() {
+        let types = x[8].as_record().ok_or_else(|| e.expected("a record of types, as {zip: \"text\"}", &x[8]))?;
+        for (name, wanted) in types.names.iter().zip(&types.members) {
+            options = options.column_type(&**name, column_type(e, wanted)?);
+        }
     }
     let (path, encoding) = (e.readable(&x[0])?, e.encoding(&x[7])?);
     let (table, name) = (e.source.table(&path, encoding.as_deref(), &options)?, e.sources.public(&path));

@@ -126,7 +126,7 @@ pub(super) const ALL: &[Builtin] = &[
             e.declared(&days.into(), DType::I32).and_then(|days| e.emptied(days, present, Labels::Dates))
         }
         Val::Array(_, labels) if labels.are_texts() => {
-            Err(e.expected("days, dates or times", &x[0]).help(e.why_text(labels).unwrap_or("these are texts")))
+            Err(e.expected("days, dates or times", &x[0]).help(e.why_text(labels).unwrap_or("`strings.to_date` reads texts")))
         }
         days => Ok(Val::Array(e.integers(days).and_then(|days| e.declared(&days.into(), DType::I32))?, Labels::Dates)),
     }),
@@ -155,6 +155,11 @@ impl Evaluator {
     /// An array's elements, computed at compile time, and the inputs that went into them.
     fn now(&mut self, id: Id, sizes: &Bindings) -> Result<(flowg_ir::Tensor, Vec<Id>)> {
         self.known(&self.trace.most(&self.trace.ty(id).elements()))?;
+        self.evaluated(id, sizes)
+    }
+
+    /// The same for an array of any size.
+    pub(crate) fn evaluated(&mut self, id: Id, sizes: &Bindings) -> Result<(flowg_ir::Tensor, Vec<Id>)> {
         let inputs = RefCell::new(Vec::new());
         let given = |input| self.sources.data(input).inspect(|_| inputs.borrow_mut().push(input));
         let how = Evaluation {

@@ -2,6 +2,7 @@
 //! Those whose names start with `_` are for the standard library.
 
 mod arrays;
+mod columns;
 mod files;
 mod folds;
 mod language;
@@ -24,7 +25,7 @@ const fn builtin(signature: &'static str, run: fn(&mut Evaluator, &[Val]) -> Res
 }
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Builtin> {
-    [arrays::ALL, folds::ALL, language::ALL, files::ALL, transforms::ALL].into_iter().flatten()
+    [arrays::ALL, columns::ALL, folds::ALL, language::ALL, files::ALL, transforms::ALL].into_iter().flatten()
 }
 
 impl Builtin {

@@ -30,9 +30,11 @@ pub(crate) struct Recorder {
     places: foldhash::HashMap<Id, usize>,
     /// The number of the first check that has failed.
     pub(crate) failure: Variable,
-    log: Variable,
+    pub(super) log: Variable,
     /// How many words were meant for the log.
-    logged: Variable,
+    pub(super) logged: Variable,
+    /// How many loops on the device enclose the code at hand.
+    pub(super) loops: usize,
 }
 
 impl Recorder {
@@ -40,7 +42,7 @@ impl Recorder {
         let (zero, none) = (trace.literal(0, DType::I32)?, trace.literal(NO_FAILURE, DType::I32)?);
         let empty = trace.broadcast(zero, &[LOG_WORDS.into()])?;
         let [failure, log, logged] = [none, empty, zero].map(|id| Variable::new("", id.into(), Access::Fixed));
-        Ok(Self { effects: Effects::default(), outputs: vec![], places: Default::default(), failure, log, logged })
+        Ok(Self { effects: Effects::default(), outputs: vec![], places: Default::default(), failure, log, logged, loops: 0 })
     }
 
     /// Forgets the last run.
@@ -128,21 +130,15 @@ impl Evaluator {
         } else if !self.trace.is_top() {
             // A line that follows a failed check is not logged.
             let is_sound = self.trace.compare(CompareOp::Eq, self.recorder.failure.id(), NO_FAILURE)?;
-            return self.log(value, is_sound).map(drop);
+            let start = self.recorder.logged.id();
+            return self.log(value, is_sound).and_then(|_| self.publish_log(start, is_sound));
         }
         self.datum(value).map(|text| self.perform(Action::Print(text)))
     }
 
-    /// Appends a line to the log if a condition holds, and gives the line's number.
-    fn log(&mut self, value: &Val, condition: Id) -> Result<usize> {
-        let (number, mut arrays) = (self.recorder.effects.lines.len(), Vec::new());
-        let first = self.trace.literal(number as i64, DType::I32)?;
-        let mut words = vec![self.trace.reshape(first, &[1.into()])?];
-        let text = self.datum_with(value, &mut |e, id| {
-            let (ty, trace) = (e.trace.ty(id).clone(), &mut e.trace);
-            if ty.elements().as_const().is_none_or(|count| count > LINE_ELEMENTS) {
-                fail!("a branch or a loop prints arrays of up to {LINE_ELEMENTS} elements, not {ty}");
-            }
+    /// Adds the vectors of 32-bit words that hold an array, and gives the type that the host takes them for.
+    pub(super) fn logged_words(&mut self, id: Id, words: &mut Vec<Id>) -> Result<(DType, Vec<usize>)> {
+        let (ty, trace) = (self.trace.ty(id).clone(), &mut self.trace);
             let word = if ty.dtype().is_float() && ty.dtype().bytes() <= 4 { DType::F32 } else { ty.dtype() };
             let flat = trace.flat(id).and_then(|flat| trace.cast(flat, word))?;
             let bits = match word.bytes() {
@@ -154,7 +150,20 @@ impl Evaluator {
             if word.bytes() == 8 {
                 words.push(trace.with(BinaryOp::Shr, bits, 32).and_then(|high| trace.cast(high, DType::I32))?);
             }
-            arrays.push((word, ty.eval(&Default::default())?));
+        Ok((word, ty.eval(&Default::default())?))
+    }
+
+    /// Appends a line to the log if a condition holds, and gives the line's number.
+    fn log(&mut self, value: &Val, condition: Id) -> Result<usize> {
+        let (number, mut arrays) = (self.recorder.effects.lines.len(), Vec::new());
+        let first = self.trace.literal(number as i64, DType::I32)?;
+        let mut words = vec![self.trace.reshape(first, &[1.into()])?];
+        let text = self.datum_with(value, &mut |e, id| {
+            let ty = e.trace.ty(id);
+            if ty.elements().as_const().is_none_or(|count| count > LINE_ELEMENTS) {
+                fail!("a branch or a loop prints arrays of up to {LINE_ELEMENTS} elements, not {ty}");
+            }
+            arrays.push(e.logged_words(id, &mut words)?);
             Ok(arrays.len() - 1)
         })?;
         self.recorder.effects.lines.push(Line { text, arrays });

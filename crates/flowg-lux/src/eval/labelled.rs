@@ -90,7 +90,7 @@ impl Evaluator {
     }
 
     /// What a table holds at the places `codes`; -1 gives its first element.
-    fn looked_up(&mut self, table: Id, codes: Id) -> Result<Id> {
+    pub(super) fn looked_up(&mut self, table: Id, codes: Id) -> Result<Id> {
         self.trace.with(BinaryOp::Add, codes, 1).and_then(|places| self.trace.gather(table, &[places]))
     }
 
@@ -120,7 +120,11 @@ impl Evaluator {
         } else if let Some(numerals) = labels.numerals() {
             return self.numerals_as(*id, numerals, DType::F64);
         }
-        let help = self.why_text(labels).unwrap_or("`i32(x)` gives the codes of texts, and the days of dates");
+        let help = self.why_text(labels).unwrap_or(if labels.are_texts() {
+            "`strings.to_number` reads texts, and `strings.concat` joins them"
+        } else {
+            "`i32(x)` gives the days of dates, and `i64(x)` the microseconds of times"
+        });
         Err(self.expected("numbers", value).help(help))
     }
 
@@ -165,23 +169,26 @@ impl Evaluator {
         self.emptied(counts, present, labels).and_then(|times| self.raw(&times))
     }
 
+    /// The microseconds by which a clock's zone is ahead of UTC, at some microseconds of that.
+    pub(crate) fn zone_offset(&mut self, instants: Id, clock: &Clock) -> Result<Val> {
+        let Some(zone) = &clock.zone else { return Ok(Val::int(0)) };
+        let microseconds = |seconds: i32| Val::int(i64::from(seconds) * 1_000_000);
+        let first = microseconds(zone.offset(i64::MIN));
+        if zone.changes().is_empty() {
+            return Ok(first);
+        }
+        let starts = Val::list(zone.changes().iter().map(|change| Val::int(change.0)))?;
+        let starts = self.array_of(&starts, DType::I64)?;
+        let offsets = Val::list([first].into_iter().chain(zone.changes().iter().map(|change| microseconds(change.1))))?;
+        let passed = self.call_library("searchsorted", [starts.into(), instants.into(), Val::Bool(true)])?;
+        let (offsets, passed) = (self.array_of(&offsets, DType::I64)?, self.array(&passed)?);
+        Ok(self.trace.gather(offsets, &[passed])?.into())
+    }
+
     /// The day that each time lies in, by the wall clock of its zone.
     pub(crate) fn days_of(&mut self, id: Id, clock: &Clock) -> Result<Val> {
-        let (labels, mut wall) =
-            (Labels::Times(clock.clone()), Val::from(self.recounted(id, clock, &Clock::default())?));
-        if let Some(zone) = &clock.zone {
-            let microseconds = |seconds: i32| Val::int(i64::from(seconds) * 1_000_000);
-            let mut offset = microseconds(zone.offset(i64::MIN));
-            if !zone.changes().is_empty() {
-                let starts = Val::list(zone.changes().iter().map(|change| Val::int(change.0)))?;
-                let starts = self.array_of(&starts, DType::I64)?;
-                let offsets = Val::list([offset].into_iter().chain(zone.changes().iter().map(|x| microseconds(x.1))))?;
-                let passed = self.call_library("searchsorted", [starts.into(), wall.clone(), Val::Bool(true)])?;
-                let (offsets, passed) = (self.array_of(&offsets, DType::I64)?, self.array(&passed)?);
-                offset = self.trace.gather(offsets, &[passed])?.into();
-            }
-            wall = self.binary("+", &wall, &offset)?;
-        }
+        let (labels, instants) = (Labels::Times(clock.clone()), self.recounted(id, clock, &Clock::default())?);
+        let wall = self.zone_offset(instants, clock).and_then(|offset| self.binary("+", &instants.into(), &offset))?;
         let days = self.binary("//", &wall, &Val::int(DAY_MICROSECONDS))?;
         let (days, present) = (self.array_of(&days, DType::I32)?, self.is_present(id, &labels)?);
         self.emptied(days, present, Labels::Dates)
@@ -376,10 +383,33 @@ impl Evaluator {
     /// An operator with a labelled operand. Empty cells compare as NaN does.
     pub(super) fn labelled(&mut self, sign: &str, a: &Val, b: &Val) -> Result<Val> {
         let op = comparison(sign);
+        let is_moment = |value: &Val| matches!(value.labels(), Labels::Dates | Labels::Times(_));
+        let has_times = [a, b].iter().any(|value| matches!(value.labels(), Labels::Times(_)));
+        if sign == "+" && is_number(a) && is_moment(b) {
+            return self.labelled(sign, b, a);
+        } else if has_times && is_moment(a) && is_number(b) && ["+", "-"].contains(&sign) {
+            return self.call_calendar("_days_later", [a.clone(), b.clone(), Val::Bool(sign == "-")]);
+        } else if has_times && sign == "-" && !is_number(a) {
+            return self.call_calendar("difference", [a.clone(), b.clone()]);
+        } else if op.is_some() && has_times && [a, b].iter().any(|value| value.labels() == Labels::Dates) {
+            let both = self.call_calendar("_on_one_clock", [a.clone(), b.clone()]).and_then(|x| self.members(&x))?;
+            return self.labelled(sign, &both[0], &both[1]);
+        } else if ["min", "max"].contains(&sign) && (is_moment(a) || is_moment(b)) {
+            let (ids, labels) = self.alike(&[a.clone(), b.clone()])?;
+            let present = [self.is_present(ids[0], &labels)?, self.is_present(ids[1], &labels)?];
+            let present = self.trace.binary(BinaryOp::And, present[0], present[1])?;
+            let found = self.trace.binary(if sign == "min" { BinaryOp::Min } else { BinaryOp::Max }, ids[0], ids[1])?;
+            return self.emptied(found, present, labels);
+        }
         if let (Val::Array(days, Labels::Dates), "+" | "-", true) = (a, sign, is_number(b)) {
-            let step = self.integers(b).and_then(|step| self.declared(&step.into(), DType::I32))?;
+            let (mut present, mut count) = (self.is_present(*days, &Labels::Dates)?, b.clone());
+            if let Val::Array(id, labels @ Labels::Integers(_)) = b {
+                present = self.is_present(*id, labels).and_then(|own| self.trace.binary(BinaryOp::And, present, own))?;
+                count = self.filled_with(*id, labels, 0)?.into();
+            }
+            let step = self.integers(&count).map_err(|fault| fault.help("`calendar.to_time(x)` takes parts of a day"))?;
+            let step = self.declared(&step.into(), DType::I32)?;
             let moved = self.trace.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, *days, step)?;
-            let present = self.is_present(*days, &Labels::Dates)?;
             return self.emptied(moved, present, Labels::Dates);
         }
         let is_span = sign == "-" && [a, b].iter().any(|value| value.labels() == Labels::Dates);
@@ -401,6 +431,12 @@ impl Evaluator {
                 (trace.cast(days, float)?, trace.literal(f64::NAN, float)?)
             }
         };
-        Ok(trace.select(present, result, missing)?.into())
+        let found = trace.select(present, result, missing)?;
+        Ok(if op.is_some() { found } else { self.with_gaps(found) }.into())
+    }
+
+    fn call_calendar(&mut self, name: &str, arguments: impl IntoIterator<Item = Val>) -> Result<Val> {
+        let function = self.library("calendar")?.own(name).expect("the module has it").get();
+        self.apply(&function, arguments)
     }
 }

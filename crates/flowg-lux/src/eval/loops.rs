@@ -198,8 +198,10 @@ impl Evaluator {
         let outer_stop = self.stages.stopping.get();
         self.stages.stopping.set(self.trace.literal(false, DType::Bool)?);
         let first = condition(self).and_then(|value| self.condition(&value))?;
-        let (Iteration { region, parameters, after, .. }, [wanted, again], large) =
-            self.settled((&variables, &broken), condition, body)?;
+        self.recorder.loops += 1;
+        let settled = self.settled((&variables, &broken), condition, body);
+        self.recorder.loops -= 1;
+        let (Iteration { region, parameters, after, .. }, [wanted, again], large) = settled?;
         let (mut carried, mut places) = (Vec::new(), Vec::new());
         for ((variable, parameter), next) in variables.iter().zip(&parameters).zip(&after) {
             for ((parameter, first), next) in

@@ -16,6 +16,7 @@ mod index;
 mod interval;
 mod kernel;
 mod labelled;
+mod live;
 mod loops;
 mod map;
 mod matmul;
@@ -27,6 +28,7 @@ mod program;
 mod sources;
 mod stage;
 mod state;
+mod strings;
 mod transform;
 mod weights;
 

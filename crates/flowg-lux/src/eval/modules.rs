@@ -37,6 +37,7 @@ pub(crate) const LIBRARY: &[(&str, &str)] = library!(
     "sparse",
     "special",
     "stats",
+    "strings",
     "table",
     "_blocks",
     "_complex",

@@ -11,12 +11,14 @@ use flowg_ir::{Bindings, DType, Dim, Op, Symbol, Tensor, Type};
 use foldhash::{HashMap, HashSet};
 
 use super::Evaluator;
+use super::strings::Lookups;
 use crate::array_ops::ArrayOps;
 use crate::effects::{Decoder, Effects, Read};
 use crate::fault::{Fault, Result, fail};
 use crate::files::Span;
 use crate::host::{digest, is_same_file, rounded, shape_of};
 use crate::labels::{Labels, fingerprint};
+use crate::text::Origin;
 use crate::value::Val;
 
 /// A shorter password or query could stand in any text by chance.
@@ -40,6 +42,8 @@ pub(crate) struct Openness {
     pub(crate) nulls: bool,
     /// Whether a run looks at every file, also at one of which only the shape, the names or the texts are used.
     pub(crate) checks_all: bool,
+    /// Whether loops publish nothing, since no host of flowg's will watch the run.
+    pub(crate) defers_prints: bool,
 }
 
 /// One call of a function that reads a file.
@@ -87,6 +91,7 @@ pub(crate) struct Sources {
     shapes: Vec<(Reading, String)>,
     /// The inputs for the codes of texts in the program, among open ones.
     codes: Vec<(Id, Vec<String>)>,
+    pub(crate) lookups: Lookups,
     styles: HashMap<Id, Style>,
     /// The columns of floats in which NaN is an empty cell.
     pub(super) gaps: HashSet<Id>,
@@ -128,7 +133,7 @@ impl Sources {
 
     /// Forgets the inputs and the writes of the last run.
     pub(crate) fn restart(&mut self) {
-        (self.inputs, self.known, self.names, self.frozen, self.written) = Default::default();
+        (self.inputs, self.known, self.names, self.frozen, self.written, self.lookups) = Default::default();
     }
 
     /// A text with stars for the secrets of any URL in it, and of those that were read.
@@ -156,7 +161,7 @@ impl Sources {
         let mut secret = self.paths.iter().filter(|(path, _)| !url::secrets(path).is_empty()).peekable();
         secret.peek()?;
         let messages: Vec<_> = effects.checks.iter().map(|check| &check.message).collect();
-        let said = serde_json::json!([effects.effects, effects.lines, messages, effects.codes]);
+        let said = serde_json::json!([effects.effects, effects.lines, messages, effects.codes, effects.steps]);
         let is_said = |path: &str| {
             let long = url::secrets(path).into_iter().filter(|secret| secret.len() >= SECRET_BYTES);
             long.chain([path]).any(|secret| holds(&said, secret))
@@ -171,6 +176,19 @@ impl Sources {
     /// The data of an input that a file fills, unless each run has another.
     pub(crate) fn data(&self, id: Id) -> Option<Tensor> {
         self.inputs.get(&id).filter(|input| input.read.decoder != Decoder::Frame).map(|input| input.data.clone())
+    }
+
+    /// The reading, the name and the data of an input that a table's column fills.
+    pub(super) fn column(&self, id: Id) -> Option<(Reading, String, Tensor)> {
+        let input = self.inputs.get(&id).filter(|input| matches!(input.reading.decoder, Decoder::Columns(_)))?;
+        Some((input.reading.clone(), input.read.input.clone(), input.data.clone()))
+    }
+
+    /// Where the texts of an input come from, if they are open.
+    pub(super) fn origin(&self, id: Id) -> Option<Origin> {
+        let listed = self.codes.iter().find(|(own, _)| *own == id).map(|(_, texts)| Origin::Listed(texts.clone()));
+        let input = self.inputs.get(&id).filter(|input| input.read.meaning == Some(Labels::OpenTexts));
+        listed.or(input.map(|input| Origin::Column(input.read.input.clone())))
     }
 
     /// Notes that a constant has been computed from these inputs.
@@ -356,6 +374,12 @@ impl Evaluator {
         Style::default()
     }
 
+    /// Notes that NaN among these floats is an empty cell.
+    pub(crate) fn with_gaps(&mut self, id: Id) -> Id {
+        self.sources.gaps.insert(id);
+        id
+    }
+
     /// Whether a vector of floats is computed row by row from a column that may have empty cells.
     pub(crate) fn has_gaps(&self, id: Id) -> bool {
         let (mut pending, mut seen) = (vec![id], HashSet::default());
@@ -443,7 +467,12 @@ impl Evaluator {
             effects.codes.push((name.clone(), texts.clone()));
             inputs.push((name, *id));
         }
-        if !effects.codes.is_empty() || effects.reads.iter().any(|read| read.meaning == Some(Labels::OpenTexts)) {
+        let (steps, lookups) = sources.lookups.needed(needed);
+        let lengths: BTreeSet<_> = lookups.iter().map(|(_, id)| self.trace.shape(*id)[0].to_string()).collect();
+        effects.sizes.extend(lengths.into_iter().map(|symbol| (symbol, 1)));
+        (effects.steps, inputs) = (steps, [inputs, lookups].concat());
+        let reads_texts = effects.reads.iter().any(|read| read.meaning == Some(Labels::OpenTexts));
+        if reads_texts || !effects.codes.is_empty() || !effects.steps.is_empty() {
             let symbol = Symbol::new("file_texts", 0, None)?;
             effects.sizes.push((symbol.name().into(), 1));
             effects.dictionary = Some(DICTIONARY.into());

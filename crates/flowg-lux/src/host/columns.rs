@@ -7,7 +7,7 @@ use crate::labels::{Labels, nullable};
 use crate::{Error, ErrorKind};
 
 /// Each element's bits, with the sign of an integer carried through all 64.
-pub(super) fn words(values: &Tensor) -> impl Iterator<Item = u64> {
+pub(crate) fn words(values: &Tensor) -> impl Iterator<Item = u64> {
     let dtype = values.dtype();
     let spare = if dtype.is_integer() && dtype.is_signed() { 64 - 8 * dtype.bytes() } else { 0 };
     values.bytes().chunks_exact(dtype.bytes()).map(move |bytes| {
@@ -17,7 +17,7 @@ pub(super) fn words(values: &Tensor) -> impl Iterator<Item = u64> {
 }
 
 /// A tensor of the low bytes of each word.
-pub(super) fn tensor(dtype: DType, shape: &[usize], words: impl Iterator<Item = u64>) -> Result<Tensor, Error> {
+pub(crate) fn tensor(dtype: DType, shape: &[usize], words: impl Iterator<Item = u64>) -> Result<Tensor, Error> {
     let mut bytes = Vec::with_capacity(shape.iter().product::<usize>() * dtype.bytes());
     words.for_each(|word| bytes.extend_from_slice(&word.to_le_bytes()[..dtype.bytes()]));
     Ok(Tensor::from_bytes(dtype, shape, bytes)?)

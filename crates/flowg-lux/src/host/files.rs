@@ -14,6 +14,7 @@ use super::fit::{Allowance, fitted};
 use super::{Host, malformed};
 use crate::effects::{Decoder, Read};
 use crate::labels::{Labels, fingerprint};
+use crate::text::Texts;
 use crate::{Error, ErrorKind};
 
 /// Whether two sources or destinations are one file, however they are spelled.
@@ -268,18 +269,21 @@ impl Host {
                 format!("input {:?} has texts, so it must come from a table", read.input),
             ));
         }
-        let of_files = filled.iter().filter_map(|(_, (_, texts))| texts.as_deref()).flatten();
-        let all: BTreeSet<_> = of_files.chain(self.effects.codes.iter().flat_map(|(_, texts)| texts)).collect();
-        let all: Vec<_> = all.into_iter().cloned().collect();
-        let json = serde_json::to_vec(&all).expect("texts are plain data");
-        let mut inputs = vec![(dictionary.to_owned(), Tensor::from_bytes(DType::U8, [json.len()], json)?)];
+        let (mut all, mut inputs) = (Texts::default(), Vec::new());
         for (input, (values, texts)) in filled {
-            inputs.push((input, texts.map_or(Ok(values.clone()), |texts| recoded(&values, &texts, &all))?));
+            match texts {
+                Some(texts) => all.add(&input, &values.to_i32(), &texts),
+                None => inputs.push((input, values)),
+            }
         }
         for (input, texts) in &self.effects.codes {
-            let own = Tensor::from_i32([texts.len()], &Vec::from_iter(0..texts.len() as i32))?;
-            inputs.push((input.clone(), recoded(&own, texts, &all)?));
+            all.add(input, &Vec::from_iter(0..texts.len() as i32), texts);
         }
+        let column = |name: &str| inputs.iter().find(|(input, _)| input == name).map(|(_, values)| values.clone());
+        let (texts, of_texts) = all.finish(&self.effects.steps, column)?;
+        let json = serde_json::to_vec(&texts).expect("texts are plain data");
+        inputs.push((dictionary.to_owned(), Tensor::from_bytes(DType::U8, [json.len()], json)?));
+        inputs.extend(of_texts);
         Ok(inputs)
     }
 

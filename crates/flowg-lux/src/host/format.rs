@@ -29,7 +29,7 @@ fn spell_complex(real: &str, imaginary: &str) -> String {
     format!("{real}{}{imaginary}i", if imaginary.starts_with('-') { "" } else { "+" })
 }
 
-fn element(array: &Tensor, at: usize, labels: &Labels, decimals: Option<u8>) -> Result<String, Error> {
+pub(crate) fn element(array: &Tensor, at: usize, labels: &Labels, decimals: Option<u8>) -> Result<String, Error> {
     let (dtype, size) = (array.dtype(), array.dtype().bytes());
     let one = Tensor::from_bytes(dtype, [1], array.bytes().slice(at * size..(at + 1) * size))?;
     Ok(match dtype {

@@ -5,6 +5,7 @@ mod deliver;
 mod files;
 mod fit;
 mod format;
+mod live;
 mod metrics;
 
 use std::collections::HashMap;
@@ -12,10 +13,11 @@ use std::io::Write;
 
 use flowg_ir::{DType, Metadata, Tensor};
 
-pub(crate) use columns::{cells, rounded};
+pub(crate) use columns::{cells, rounded, tensor, words};
 pub(crate) use deliver::extension;
 pub(crate) use files::{digest, is_same_file, shape_of};
-pub(crate) use format::spell_float;
+pub(crate) use format::{element, spell_float};
+pub use live::Progress;
 pub(crate) use metrics::METRIC_WORDS;
 pub use metrics::{Header, Status};
 
@@ -39,13 +41,21 @@ pub struct Host {
     videos: HashMap<std::path::PathBuf, flowg_io::video::Writer>,
 }
 
-fn malformed() -> Error {
+pub(crate) fn malformed() -> Error {
     Error::new(ErrorKind::Malformed, "the program's list of effects does not fit its outputs")
 }
 
 fn integer(outputs: &[Tensor], output: usize) -> Result<usize, Error> {
     let value = outputs.get(output).and_then(|tensor| tensor.to_i64().first().copied());
     value.and_then(|value| value.try_into().ok()).ok_or_else(malformed)
+}
+
+/// Takes an array off logged words: the low word of each element, and then for 64 bits the high ones.
+fn take_array(words: &mut &[i32], dtype: DType, shape: &[usize]) -> Option<Tensor> {
+    let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len))?;
+    let (low, high) = (words.split_off(..count)?, words.split_off(..count * (dtype.bytes() / 8))?);
+    let bits = |at: usize| u64::from(low[at] as u32) | high.get(at).map_or(0, |&high| (high as u64) << 32);
+    tensor(dtype, shape, (0..count).map(bits)).ok()
 }
 
 impl Host {
@@ -80,48 +90,63 @@ impl Host {
         self.effects.results
     }
 
-    /// Each line of the log: where it starts, its number and its text.
-    fn logged(&self, outputs: &[Tensor]) -> Result<Vec<(usize, usize, String)>, Error> {
-        let Some([log, count]) = self.effects.log else { return Ok(vec![]) };
-        let (words, end) = (outputs.get(log).ok_or_else(malformed)?.to_i32(), integer(outputs, count)?);
-        let (mut lines, mut rest) = (Vec::new(), &words[..end.min(words.len())]);
+    /// Each line in the words of the log from `first` on: where it starts, its number and its text.
+    fn lines(&self, words: &[i32], first: usize) -> Result<Vec<(usize, usize, String)>, Error> {
+        let (mut lines, mut rest) = (Vec::new(), words);
         while let Some(&[number]) = rest.split_off(..1) {
-            let (start, line) =
-                (end.min(words.len()) - rest.len() - 1, self.effects.lines.get(number as usize).ok_or_else(malformed)?);
-            let array = |(dtype, shape): &(DType, Vec<usize>)| {
-                let count = shape.iter().try_fold(1usize, |count, &len| count.checked_mul(len))?;
-                let (low, high) = (rest.split_off(..count)?, rest.split_off(..count * (dtype.bytes() / 8))?);
-                let bits = |at: usize| u64::from(low[at] as u32) | high.get(at).map_or(0, |&high| (high as u64) << 32);
-                let bytes = (0..count).flat_map(|at| bits(at).to_le_bytes().into_iter().take(dtype.bytes()));
-                Tensor::from_bytes(*dtype, &shape[..], bytes.collect::<Vec<_>>()).ok()
-            };
-            let Some(arrays) = line.arrays.iter().map(array).collect::<Option<Vec<_>>>() else { break };
-            lines.push((start, number as usize, format::text(&line.text, &arrays, None)?));
+            let (start, number) = (first + words.len() - rest.len() - 1, number as usize);
+            let line = self.effects.lines.get(number).ok_or_else(malformed)?;
+            let arrays = line.arrays.iter().map(|(dtype, shape)| take_array(&mut rest, *dtype, shape));
+            let Some(arrays) = arrays.collect::<Option<Vec<_>>>() else { break };
+            lines.push((start, number, format::text(&line.text, &arrays, None)?));
         }
         Ok(lines)
+    }
+
+    /// The lines that a run has logged from the word `first` on.
+    fn logged(&self, outputs: &[Tensor], first: usize) -> Result<Vec<(usize, usize, String)>, Error> {
+        let Some([log, count]) = self.effects.log else { return Ok(vec![]) };
+        let (words, end) = (outputs.get(log).ok_or_else(malformed)?.to_i32(), integer(outputs, count)?);
+        self.lines(words.get(first..end.min(words.len())).ok_or_else(malformed)?, first)
+    }
+
+    fn is_message(&self, line: usize) -> bool {
+        self.effects.checks.iter().any(|check| check.line == Some(line))
+    }
+
+    /// Whether a file goes to the standard output, which text must then keep out of.
+    fn takes_stdout(&self) -> bool {
+        let takes_stdout =
+            |action: &Action| matches!(action, Action::Frame { path, .. } | Action::Write { path, .. } if path == "-");
+        self.effects.effects.iter().any(|effect| takes_stdout(&effect.action))
     }
 
     /// Acts on the outputs of one run. What the program prints goes to `console`.
     ///
     /// A failed check is an error, and what the program would have done after it is left out.
-    pub fn perform(&mut self, mut results: Vec<Tensor>, console: &mut dyn Write) -> Result<Outcome, Error> {
+    pub fn perform(&mut self, results: Vec<Tensor>, console: &mut dyn Write) -> Result<Outcome, Error> {
+        self.conclude((results, Progress::default()), console)
+    }
+
+    /// The same for a run of which some has been [printed](Self::poll).
+    pub fn conclude(
+        &mut self,
+        (mut results, printed): (Vec<Tensor>, Progress),
+        console: &mut dyn Write,
+    ) -> Result<Outcome, Error> {
         let outputs = results.split_off(self.effects.results.min(results.len()));
         let failure = self.effects.failure.map(|output| integer(&outputs, output)).transpose()?;
         let failure = failure.filter(|&number| number != NO_FAILURE as usize);
-        let (messages, lines): (Vec<_>, Vec<_>) = self
-            .logged(&outputs)?
-            .into_iter()
-            .partition(|line| self.effects.checks.iter().any(|check| check.line == Some(line.1)));
+        let (messages, lines): (Vec<_>, Vec<_>) =
+            self.logged(&outputs, printed.words)?.into_iter().partition(|line| self.is_message(line.1));
         let mut lines = lines.into_iter().peekable();
-        // Text must not get into a video.
         let mut errors = std::io::stderr();
-        let takes_stdout =
-            |action: &Action| matches!(action, Action::Frame { path, .. } | Action::Write { path, .. } if path == "-");
-        let console =
-            if self.effects.effects.iter().any(|effect| takes_stdout(&effect.action)) { &mut errors } else { console };
-        for effect in self.effects.effects.clone() {
+        let console = if self.takes_stdout() { &mut errors } else { console };
+        for (at, effect) in self.effects.effects.clone().into_iter().enumerate() {
             if failure.is_some_and(|failed| failed < effect.checks) {
                 break;
+            } else if at < printed.effects && matches!(effect.action, Action::Print(_)) {
+                continue;
             }
             let before = effect.logged.map_or(Ok(0), |output| integer(&outputs, output))?;
             while let Some((.., text)) = lines.next_if(|line| line.0 < before) {

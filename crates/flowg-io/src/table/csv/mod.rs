@@ -163,9 +163,20 @@ fn sheet<'a>(dialect: Dialect<'a>, options: &Options, notes: &mut Vec<String>) -
 
 pub(super) fn read(text: &str, options: &Options, notes: &mut Vec<String>) -> Result<Vec<Column>, String> {
     let (mut sheet, mut of_columns) = (sheet(dialect(text, options)?, options, notes)?, Vec::new());
-    let mut columns = infer::columns(&mut sheet, options, &mut of_columns)?;
+    let mut columns = infer::columns(&mut sheet, options, &mut of_columns);
+    let last_row = match (options.total, &columns) {
+        (Some(true), _) => LastRow::Total,
+        (Some(false), _) => LastRow::Data,
+        (None, Ok(columns)) => total::judge(columns),
+        (None, Err(_)) if options.types.is_empty() => return columns,
+        // The label of a total need not have its column's type.
+        (None, Err(cause)) => total::judge(&infer::columns(&mut sheet, &options.lenient(), &mut vec![]).or(Err(cause))?),
+    };
     let (line, text) = sheet.seen.last.clone();
-    match options.total.map_or_else(|| total::judge(&columns), |is| if is { LastRow::Total } else { LastRow::Data }) {
+    if line == 0 && columns.is_err() {
+        return columns;
+    }
+    match last_row {
         LastRow::Data => {}
         LastRow::Doubtful => notes.push(format!(
             "line {line} is read as data, since not all its numbers are sums: {text}; total = true skips it"
@@ -174,12 +185,12 @@ pub(super) fn read(text: &str, options: &Options, notes: &mut Vec<String>) -> Re
             let note = format!("line {line} is skipped as a total: {text}; total = false keeps it");
             notes.extend(options.total.is_none().then_some(note));
             (sheet.lines.end, of_columns) = (line, Vec::new());
-            columns = infer::columns(&mut sheet, options, &mut of_columns)?;
+            columns = infer::columns(&mut sheet, options, &mut of_columns);
         }
     }
     notes.extend(sheet.seen.headers.note("skipped as a repeated header"));
     notes.extend(sheet.seen.empty_rows.note("empty, and read as nulls"));
     notes.extend(sheet.seen.padding.note("empty, and skipped since no data follows"));
     notes.append(&mut of_columns);
-    Ok(columns)
+    columns
 }
