@@ -2,7 +2,8 @@
 """Time joins and groupings of Lux's `table` beside Polars, and print a Markdown table.
 
 The two take turns, and a time is the median of those turns. Each of flowg's is one run of a loaded program, from host
-to host, after a warm-up. Before timing, flowg's rows must be those of Polars, in the same order.
+to host, after a warm-up. Before timing, flowg's rows must be those of Polars, in the same order. Polars is timed
+in its default way, which keeps no order.
 """
 
 import argparse
@@ -38,15 +39,16 @@ fn main(key: i64[N], value: f64[N], id: i64[M], rate: f64[M]) {
 }"""
 
 
-def grouping(columns: Columns) -> Callable[[], pl.DataFrame]:
-    rows = pl.DataFrame(columns)
-    return lambda: rows.group_by("key").agg(pl.len(), pl.col("value").sum()).sort("key")
+def grouping(columns: Columns, is_ordered: bool) -> Callable[[], pl.DataFrame]:
+    groups = pl.DataFrame(columns).group_by("key")
+    totals = [pl.len(), pl.col("value").sum()]
+    return lambda: groups.agg(totals).sort("key") if is_ordered else groups.agg(totals)
 
 
-def join(columns: Columns) -> Callable[[], pl.DataFrame]:
+def join(columns: Columns, is_ordered: bool) -> Callable[[], pl.DataFrame]:
     left = pl.DataFrame({"key": columns["key"], "value": columns["value"]})
     right = pl.DataFrame({"key": columns["id"], "rate": columns["rate"]})
-    return lambda: left.join(right, on="key", maintain_order="left")
+    return lambda: left.join(right, on="key", maintain_order="left" if is_ordered else "none")
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Job:
     """A program and Polars's way, for so many different keys, which are consecutive or else any of 62 bits."""
 
     lux: str
-    peer: Callable[[Columns], Callable[[], pl.DataFrame]]
+    peer: Callable[[Columns, bool], Callable[[], pl.DataFrame]]
     keys: int
     is_sparse: bool = False
 
@@ -93,11 +95,12 @@ def check(name: str, ours: list[NDArray[Any]], theirs: pl.DataFrame) -> None:
 def measure(args: argparse.Namespace, name: str, folder: Path) -> list[float]:
     """The wall time of flowg and of Polars, and then their processor time."""
     columns: dict[str, Any] = JOBS[name].columns(args.rows)
-    peer = JOBS[name].peer(columns)
+    peer = JOBS[name].peer(columns, False)
     np.savez(given := folder / "columns.npz", **columns)
     (program := folder / "job.lux").write_text(JOBS[name].lux)
     flowg(args, "run", program, "--input", given, "--output-dir", folder)
-    check(name, [np.load(path) for path in sorted(folder.glob("output_*.npy"))], peer())
+    check(name, [np.load(path) for path in sorted(folder.glob("output_*.npy"))], JOBS[name].peer(columns, True)())
+    peer()
     turns = []
     for _ in range(args.repeats):
         _, of_one = flowg(args, "bench", program, "--input", given, "-r", 1, "--json")

@@ -55,7 +55,7 @@ def instants(zone, unit):
     return times.mask(times.index == 5)
 
 
-@pytest.mark.parametrize(("zone", "unit"), [("Europe/Oslo", "us"), ("Australia/Lord_Howe", "ns"), (None, "us")])
+@pytest.mark.parametrize(("zone", "unit"), [("Europe/Berlin", "us"), ("Australia/Lord_Howe", "ns"), (None, "us")])
 def test_times_in_a_zone(desk, zone, unit):
     t = instants(zone, unit)
     u, n = pd.Series(t[::-1].array), pd.Series(np.arange(len(t)) - 400, dtype="Int64").mask(t.index == 9)

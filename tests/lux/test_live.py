@@ -13,7 +13,7 @@ def first_lines(desk, program, count):
     """Of a program that never ends."""
     command = [FLOWG, "run", program, "--device", desk.device]
     with subprocess.Popen(command, cwd=desk.folder, stdout=subprocess.PIPE, text=True) as run:
-        (watchdog := threading.Timer(120, run.kill)).start()
+        (watchdog := threading.Timer(60, run.kill)).start()
         lines = [run.stdout.readline().rstrip("\n") for _ in range(count)]
         watchdog.cancel()
         run.kill()

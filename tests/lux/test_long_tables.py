@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from desk import refuses
 
 ROWS = 6000
 
@@ -85,3 +86,11 @@ def test_a_compiled_program_takes_any_length_and_slices_by_a_counter(host):
         total = sum(i * x[i * 5 : (i + 1) * 5].sum() for i in range(count // 5))
         printed = host.flowg("run", "case.fg", "--device", "cpu", "--allow-read", ".")
         assert [float(word) for word in printed.split()] == [min(count, 11), count, total]
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize("taken", ["some[0]", "some[[0, 1]]", "some[x[0]:x[0] + 2]"])
+def test_an_empty_selection_hides_no_earlier_failure(desk, taken):
+    start = "let x = arange(3)\nlet some = x[x > 5]\n"
+    refuses("none is left", lambda: desk.prints(start + f'assert(len(some) > 0, "none is left")\nprint({taken})'))
+    refuses("axis", lambda: desk.prints(start + f"assert(len(some) == 0)\nprint({taken})"))

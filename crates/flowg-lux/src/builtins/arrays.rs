@@ -18,7 +18,11 @@ pub(super) const ALL: &[Builtin] = &[
         Ok(e.trace.iota(&e.trace.shape(zero), e.axis(&x[1], zero)?)?.into())
     }),
     builtin("shape(x)", |e, x| e.raw(&x[0]).and_then(|id| Val::tuple(e.trace.shape(id).into_iter().map(Val::Int)))),
-    builtin("dtype(x)", |e, x| Ok(Val::DType(e.promote(x)?.0))),
+    builtin("dtype(x)", |e, x| match x[0].labels() {
+        // The library's formulas take integers with nulls for floats.
+        Labels::Integers(own) if !e.in_library() => Ok(Val::DType(own)),
+        _ => Ok(Val::DType(e.promote(x)?.0)),
+    }),
     builtin("reshape(x, shape)", |e, x| e.same_labels(&x[0], |e, id| reshape(e, id, &x[1]))),
     builtin("transpose(x, axes = none)", |e, x| {
         e.same_labels(&x[0], |e, id| {

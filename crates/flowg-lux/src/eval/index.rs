@@ -138,8 +138,12 @@ impl Evaluator {
     fn single(&mut self, at: &Dim, len: &Dim) -> Result<Dim> {
         let place = if at.as_const().is_some_and(|at| at < 0) { at + len } else { at.clone() };
         let message = format!("there is no index {at} in an axis of {len}");
-        // Every device refuses to gather from an empty axis.
+        // Every device refuses to gather from an empty axis, but ahead of all checks and whether or not that is reached.
         if len.as_const().is_none() && matches!(at.as_const(), Some(0 | -1)) {
+            if len.lower_bound() < Some(1) && self.maps == 0 && (self.may_have_failed() || !self.trace.is_top()) {
+                let has_any = self.trace.size(len, DType::I32).and_then(|len| self.trace.compare(CompareOp::Gt, len, 0))?;
+                self.require(has_any, &Val::Text(format!("there is no index {at} in an empty axis").into()))?;
+            }
             return Ok(place);
         }
         self.require_size(&place, &message).and_then(|()| self.require_size(&(len - &place - 1), &message))?;
@@ -305,10 +309,33 @@ impl Evaluator {
         Ok(indices)
     }
 
+    fn may_have_failed(&self) -> bool {
+        self.trace.uniform(self.recorder.failure.id()).is_none()
+    }
+
+    /// `x` with an element on each empty axis whose index a check has refused, so that the run can tell of that check.
+    fn gatherable(&mut self, mut x: Id, picks: &[Pick]) -> Result<Id> {
+        let picks = picks.iter().filter(|pick| !matches!(pick, Pick::New));
+        for (axis, (pick, len)) in picks.zip(self.trace.shape(x)).enumerate() {
+            let is_checked = match pick {
+                Pick::One(at) => !self.is_trusted || at.as_const() == Some(0) || (&len - at).as_const() == Some(1),
+                Pick::Each(index) => !self.is_trusted && !self.is_known_inside(*index, &len),
+                Pick::Window(index) => !self.is_trusted && !self.trace.is_measured(&self.trace.shape(*index)[0]),
+                _ => false,
+            };
+            if is_checked && len.lower_bound() < Some(1) && self.maps == 0 && self.may_have_failed() {
+                let (zero, after) = (self.trace.literal(0, self.trace.dtype(x))?, (Dim::from(1) - len).maximum(&0.into()));
+                x = self.trace.one(Op::Pad { axis, before: 0.into(), after }, &[x, zero])?;
+            }
+        }
+        Ok(x)
+    }
+
     pub(super) fn take(&mut self, mut x: Id, picks: &[Pick]) -> Result<Id> {
         // A slice must lie in its axis even where the check of an index has failed.
         let is_unsure =
             picks.iter().any(|pick| matches!(pick, Pick::One(_))) && self.trace.ty(x).elements().as_const().is_none();
+        x = self.gatherable(x, picks)?;
         let (axes, indices): (Vec<_>, Vec<_>) = self.gathered(picks, self.maps > 0 || is_unsure)?.into_iter().unzip();
         let is_gathered = |pick: &Pick| !axes.is_empty() && matches!(pick, Pick::Each(_) | Pick::One(_));
         let mut front = 0;

@@ -25,8 +25,8 @@ fn checksum(trace: &mut Trace, words: Id) -> Result<Id> {
 }
 
 impl Evaluator {
-    /// Publishes some vectors, one after another, and their checksum.
-    fn publish_words(&mut self, name: &str, mut parts: Vec<Id>) -> Result<()> {
+    /// Publishes some vectors, one after another, and their checksum. It gives the first word.
+    fn publish_words(&mut self, name: &str, mut parts: Vec<Id>) -> Result<Id> {
         let trace = &mut self.trace;
         let words = trace.one(Op::Concat { axis: 0 }, &parts)?;
         parts.push(checksum(trace, words).and_then(|sum| trace.flat(sum))?);
@@ -34,8 +34,8 @@ impl Evaluator {
         let (name, ty) = (format!("{}{name}", State::METRICS), trace.ty(record).clone());
         let known = trace.module().state_ids().find(|&id| trace.module().state(id).name() == name);
         let slot = known.unwrap_or_else(|| trace.module_mut().add_state(name, ty));
-        trace.push(Op::Publish(slot), &[record])?;
-        Ok(())
+        let (record, first) = (trace.one(Op::Publish(slot), &[record])?, trace.literal(0, DType::I32)?);
+        trace.gather(record, &[first])
     }
 
     /// The outputs that it takes to print all that comes before this place, if those are few enough to publish.
@@ -63,8 +63,16 @@ impl Evaluator {
         let is_wanted = is_wanted && !self.is_interactive && !self.sources.openness.defers_prints;
         let Some(earlier) = self.printed_so_far().filter(|_| is_wanted) else { return Ok(()) };
         let (log, end) = (self.recorder.log.id(), self.recorder.logged.id());
+        let [before, after] = [start, end].map(|count| self.trace.with(BinaryOp::Div, count, WINDOW_WORDS));
+        let has_passed = self.trace.elementwise(Op::Compare(CompareOp::Ne), &[before?, after?])?;
+        let mut whole = |e: &mut Self| {
+            let count = e.trace.flat(end)?;
+            e.publish_words(LOG_SLOT, vec![count, log]).map(Val::from)
+        };
+        let count = self.choose(&has_passed.into(), &Default::default(), &mut whole, &mut |_| Ok(end.into()))?;
         // After a failed check, the host must not take the prints before the loop for due.
-        let count = self.trace.literal(0, DType::I32).and_then(|none| self.trace.select(is_sound, end, none))?;
+        let (count, none) = (self.array(&count)?, self.trace.literal(0, DType::I32)?);
+        let count = self.trace.select(is_sound, count, none)?;
         let (mut parts, mut outputs) = (vec![self.trace.flat(count)?], Vec::new());
         for output in earlier {
             let (dtype, shape) = self.logged_words(self.recorder.outputs[output], &mut parts)?;
@@ -75,14 +83,6 @@ impl Evaluator {
         let places = trace.iota(&[WINDOW_WORDS.into()], 0).and_then(|steps| trace.binary(BinaryOp::Add, steps, first))?;
         let places = trace.with(BinaryOp::Max, places, 0).and_then(|x| trace.with(BinaryOp::Min, x, LOG_WORDS - 1))?;
         parts.push(trace.gather(log, &[places])?);
-        let [before, after] = [start, end].map(|count| trace.with(BinaryOp::Div, count, WINDOW_WORDS));
-        let has_passed = trace.elementwise(Op::Compare(CompareOp::Ne), &[before?, after?])?;
-
-        let mut whole = |e: &mut Self| {
-            let count = e.trace.flat(end)?;
-            e.publish_words(LOG_SLOT, vec![count, log]).map(|()| Val::None)
-        };
-        self.choose(&has_passed.into(), &Default::default(), &mut whole, &mut |_| Ok(Val::None))?;
         let section = Section { effects: self.recorder.effects.effects.len(), outputs };
         self.publish_words(&section.slot(), parts)?;
         let sections = &mut self.recorder.effects.sections;
