@@ -34,15 +34,18 @@ def test_arithmetic(desk):
 
 def test_times_zones_and_empty_cells(desk):
     desk.write("in.csv", "t,z,n\n1969-12-31 23:59:58.25,2024-03-01T00:30:00+01:00,1\n,,2\n2024-01-31 04:05:06,,\n")
-    assert desk.prints("""import calendar
+    assert (
+        desk.prints("""import calendar
         let {t, z, n} = read_table("in.csv")
         print(calendar.year(t), calendar.month(z), calendar.is_leap_year(t), calendar.day("2024-05-17"))
         print(calendar.add_months(t, n), calendar.date(2023, n, 28), calendar.truncate(z, "week"))
-        print(calendar.hour(t), calendar.minute(t), calendar.second(t), calendar.microsecond(t), calendar.hour(z))""").splitlines() == [
-        "[1969, null, 2024] [3, null, null] [false, null, true] 17",
-        "[1970-01-31T23:59:58.250, null, null] [2023-01-28, 2023-02-28, null] [2024-02-26, null, null]",
-        "[23, null, 4] [59, null, 5] [58, null, 6] [250000, null, 0] [0, null, null]",
-    ]
+        print(calendar.hour(t), calendar.minute(t), calendar.second(t), calendar.microsecond(t), calendar.hour(z))""").splitlines()
+        == [
+            "[1969, null, 2024] [3, null, null] [false, null, true] 17",
+            "[1970-01-31T23:59:58.250, null, null] [2023-01-28, 2023-02-28, null] [2024-02-26, null, null]",
+            "[23, null, 4] [59, null, 5] [58, null, 6] [250000, null, 0] [0, null, null]",
+        ]
+    )
 
 
 def instants(zone, unit):
@@ -84,7 +87,10 @@ def test_times_in_a_zone(desk, zone, unit):
     }
     if zone:
         cases['calendar.hour(calendar.in_zone(t, "Asia/Kathmandu"))'] = t.dt.tz_convert("Asia/Kathmandu").dt.hour
-    floats = {"t - u": (t - u) / pd.Timedelta(days=1), 'calendar.difference(t, u, "second")': (t - u) / pd.Timedelta("1s")}
+    floats = {
+        "t - u": (t - u) / pd.Timedelta(days=1),
+        'calendar.difference(t, u, "second")': (t - u) / pd.Timedelta("1s"),
+    }
     fields = ", ".join(f"c{at}: {text}" for at, text in enumerate(cases | floats))
     printed = desk.prints(f"""import calendar
         let {{t, u, n}} = read_table("in.parquet")

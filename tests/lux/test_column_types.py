@@ -64,4 +64,7 @@ def test_what_does_not_fit_is_refused(host, cells, wanted, cause):
 
 def test_integers_with_empty_cells_tell_their_type(host):
     host.write("in.csv", "a,b\n1,1\n,2\n")
-    assert host.prints('let {a, b} = read_table("in.csv", types = {a: i16})\nprint(dtype(a), a.dtype, mean(a))') == "i16 i16 1"
+    assert (
+        host.prints('let {a, b} = read_table("in.csv", types = {a: i16})\nprint(dtype(a), a.dtype, mean(a))')
+        == "i16 i16 1"
+    )

@@ -43,7 +43,9 @@ def check_grouping(desk, by, rows):
     np.testing.assert_allclose(found.single, expected.single, 1e-6)
 
 
-@pytest.mark.parametrize("by", [["near"], ["far"], ["huge"], ["real"], ["word", "flag"], ["word", "near", "far"]], ids=str)
+@pytest.mark.parametrize(
+    "by", [["near"], ["far"], ["huge"], ["real"], ["word", "flag"], ["word", "near", "far"]], ids=str
+)
 def test_a_grouping(desk, by):
     check_grouping(desk, by, keys(np.random.default_rng(0), ROWS))
 
@@ -82,7 +84,9 @@ def test_a_compiled_program_takes_any_length_and_slices_by_a_counter(host):
     host.flowg("compile", host.write("case.lux", source), "--emit", "fg", "-o", "case.fg")
     for count in (0, 1, 23, ROWS):
         x = np.arange(count) % 7 + 0.5
-        pd.DataFrame({"key": [f"k{at % 11}" for at in range(count)], "x": x}).to_csv(host.folder / "in.csv", index=False)
+        pd.DataFrame({"key": [f"k{at % 11}" for at in range(count)], "x": x}).to_csv(
+            host.folder / "in.csv", index=False
+        )
         total = sum(i * x[i * 5 : (i + 1) * 5].sum() for i in range(count // 5))
         printed = host.flowg("run", "case.fg", "--device", "cpu", "--allow-read", ".")
         assert [float(word) for word in printed.split()] == [min(count, 11), count, total]

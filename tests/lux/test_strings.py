@@ -90,7 +90,9 @@ def test_results_sort_group_and_join_as_text(desk):
 
 def test_columns_with_more_pairs_than_can_be_listed(host):
     def check(seed):
-        a, b = (pd.Series(np.random.default_rng(seed + at).integers(9000, size=5000)).map("t{}".format) for at in (0, 1))
+        a, b = (
+            pd.Series(np.random.default_rng(seed + at).integers(9000, size=5000)).map("t{}".format) for at in (0, 1)
+        )
         pd.DataFrame({"a": a, "b": b, "n": a.index}).to_csv(host.folder / "in.csv", index=False)
         return list((a + b)[a.index % 3 == 0]), list(a + b[::-1].to_numpy())
 

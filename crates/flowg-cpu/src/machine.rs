@@ -322,7 +322,8 @@ impl Machine {
         let buffer = self.state_buffer(name)?;
         let words = self.state(name)?.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word).into()).collect();
         let names = |block: &Block| block.buffers.contains(&Some(buffer));
-        let is_named = self.schedule.routines.iter().map(|routine| routine.blocks.iter().map(names).collect()).collect();
+        let is_named =
+            self.schedule.routines.iter().map(|routine| routine.blocks.iter().map(names).collect()).collect();
         self.watched.retain(|watched| Arc::strong_count(&watched.copy) > 1);
         Some(self.watched.push_mut(Watched { buffer, copy: words, is_named }).copy.clone())
     }

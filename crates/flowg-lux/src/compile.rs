@@ -73,7 +73,8 @@ impl Evaluator {
             sizes: sizes.clone(),
             stamps: self.source.stamps(),
             axes: self.sources.used_axes.clone(),
-            has_texts: !lookups.needs_known_texts && (lookups.spells || effects.reads.iter().any(|x| x.meaning.is_none())),
+            has_texts: !lookups.needs_known_texts
+                && (lookups.spells || effects.reads.iter().any(|x| x.meaning.is_none())),
             prints_live: !effects.sections.is_empty(),
             skips_files: self.sources.skips_files,
             leak: self.sources.leak.clone(),

@@ -268,7 +268,8 @@ impl Runner {
         let inputs = Vec::from_iter(inputs.iter().filter_map(AnyTensor::as_host).cloned());
         let results = match &mut self.host {
             Some(host) => {
-                let outcome = host.conclude(crate::live::run(host, session, (&function, &inputs), console)?, console)?;
+                let outcome =
+                    host.conclude(crate::live::run(host, session, (&function, &inputs), console)?, console)?;
                 refuse_request(outcome.request).map(|()| outcome.results)?
             }
             None => session.run(&function, &inputs)?,

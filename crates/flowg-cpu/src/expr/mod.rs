@@ -224,6 +224,22 @@ impl Expr {
         result
     }
 
+    /// The elements at some i64 positions. A gather moves down a chain of operations to memory, where it costs least.
+    pub(crate) fn picked(&self, positions: &Self) -> Self {
+        let varies = |x: &&Self| !matches!(*x.kind, Kind::Constant(_));
+        let kind = match &*self.kind {
+            Kind::Constant(_) => return Self { len: positions.len, ..self.clone() },
+            Kind::Gather(table, 1, rows) => return table.picked(&rows.picked(positions)),
+            Kind::Apply(function, operands)
+                if !matches!(function, Function::Rotate(_)) && operands.iter().filter(varies).count() == 1 =>
+            {
+                Kind::Apply(*function, operands.iter().map(|x| x.picked(positions)).collect())
+            }
+            _ => Kind::Gather(self.clone(), 1, positions.clone()),
+        };
+        Self::new(self.dtype, positions.len, kind)
+    }
+
     /// Axis `i` of the result is axis `order[i]` of `shape`.
     pub(crate) fn transpose(&self, shape: &[usize], order: &[usize]) -> Self {
         let strides = strides(shape);

@@ -5,7 +5,7 @@ use flowg_ir::{BinaryOp, DType};
 
 use super::{Cut, parts};
 use crate::expr::{CHUNK, Expr, Sink, Source, binary, load, store};
-use crate::memory::{Place, Scratch, Target, Writer};
+use crate::memory::{Place, Scratch, Writer};
 use crate::pool::{Context, Phase};
 
 pub(crate) struct Fill {
@@ -34,7 +34,7 @@ impl Phase for Fill {
 /// Each row of the target belongs to one task, so updates that meet are applied in their order.
 pub(crate) struct Scatter {
     pub(crate) updates: Source,
-    /// For each row of updates its row in the target, as an i64 that is negative if there is none.
+    /// For each row of updates its row in the target, as an i64. One that lies outside the target drops it.
     pub(crate) rows: Source,
     pub(crate) count: usize,
     pub(crate) width: usize,
@@ -52,9 +52,12 @@ impl Scatter {
 }
 
 /// Writes single elements to their rows.
-fn replace<const N: usize>(target: &mut Target<'_>, rows: &[i64], elements: &[u8]) {
-    for (&row, element) in rows.iter().zip(elements.as_chunks::<N>().0).filter(|(row, _)| **row >= 0) {
-        target.bytes(row as usize * N, N).copy_from_slice(element);
+fn replace<const N: usize>(target: &mut [u8], rows: &[i64], elements: &[u8]) {
+    let target = target.as_chunks_mut::<N>().0;
+    for (&row, element) in rows.iter().zip(elements.as_chunks::<N>().0) {
+        if let Some(place) = usize::try_from(row).ok().and_then(|row| target.get_mut(row)) {
+            *place = *element;
+        }
     }
 }
 
@@ -68,7 +71,8 @@ impl Phase for Scatter {
             (writer.target(self.place), self.dtype.bytes(), self.updates.size, self.width);
         let (rows, [updates, old, new]) = (scratch.take::<i64>(CHUNK), [(); 3].map(|()| scratch.take(CHUNK * size)));
         let together = if self.tasks == 1 { (CHUNK / width).max(1) } else { 1 };
-        let is_mine = |row: i64| row >= 0 && (self.tasks == 1 || row as usize % self.tasks == task);
+        let height = (self.place.len / (width * stored)) as i64;
+        let is_mine = |row: i64| (0..height).contains(&row) && (self.tasks == 1 || row as usize % self.tasks == task);
         // Either several whole rows at a time, or one row in parts.
         for these in parts(0..self.count, CHUNK).flat_map(|chunk| parts(chunk, together)) {
             if these.start % CHUNK == 0 {
@@ -80,13 +84,13 @@ impl Phase for Scatter {
                 let updates = &mut updates[..these.len() * columns.len() * size];
                 self.updates.read_all(cx, these.start * width + columns.start, updates, scratch.rest());
                 if width == 1 && self.tasks == 1 && self.combine.is_none() {
-                    let elements = &mut new[..rows.len() * stored];
+                    let (whole, elements) = (target.bytes(0, self.place.len), &mut new[..rows.len() * stored]);
                     store(cx.level, self.dtype, updates, elements);
                     match stored {
-                        1 => replace::<1>(&mut target, rows, elements),
-                        2 => replace::<2>(&mut target, rows, elements),
-                        4 => replace::<4>(&mut target, rows, elements),
-                        _ => replace::<8>(&mut target, rows, elements),
+                        1 => replace::<1>(whole, rows, elements),
+                        2 => replace::<2>(whole, rows, elements),
+                        4 => replace::<4>(whole, rows, elements),
+                        _ => replace::<8>(whole, rows, elements),
                     }
                     continue;
                 }

@@ -230,7 +230,10 @@ impl<'a> Preparer<'a> {
             inside = inside.binary(BinaryOp::And, &below);
             row = row.binary(BinaryOp::Mul, &row.like(len as i64)).binary(BinaryOp::Add, &index);
         }
-        let rows = Expr::apply(Function::Select, DType::I64, &[&inside, &row, &row.like(-1)]);
+        let rows = match *indices {
+            [only] => self.value(only).cast(DType::I64),
+            _ => Expr::apply(Function::Select, DType::I64, &[&inside, &row, &row.like(-1)]),
+        };
         let op = match combiner {
             Combiner::Add => Some(ReduceOp::Sum),
             Combiner::Mul => Some(ReduceOp::Product),

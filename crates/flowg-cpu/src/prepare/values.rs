@@ -148,7 +148,7 @@ impl Preparer<'_> {
                 .binary(BinaryOp::Mul, &rows.like(len as i64))
                 .binary(BinaryOp::Add, &clamped(&self.value(index), len));
         }
-        Expr::new(x.dtype, count * width, Kind::Gather(x, width, rows))
+        if width == 1 { x.picked(&rows) } else { Expr::new(x.dtype, count * width, Kind::Gather(x, width, rows)) }
     }
 
     /// An expression as dense f32 in memory.

@@ -279,11 +279,18 @@ fn survey<C: Cells>(cells: &mut C, options: &Options) -> Result<(usize, Vec<Surv
 }
 
 /// Lets a copy spell each plain fraction as the file does. Those that are names become text.
-fn keep_spellings(cells: &mut impl Cells, surveys: &[Survey], given: &[Option<ColumnType>], choices: &mut [(Parser, Style)]) -> Result<(), String> {
+fn keep_spellings(
+    cells: &mut impl Cells,
+    surveys: &[Survey],
+    given: &[Option<ColumnType>],
+    choices: &mut [(Parser, Style)],
+) -> Result<(), String> {
     let mut all = Vec::new();
     for ((survey, given), (parser, style)) in surveys.iter().zip(given).zip(&mut *choices) {
-        let is_uneven = given.is_none() &&
-            matches!(parser, Parser::Number('.', DType::F64)) && style.decimals.is_none() && !survey.has_ornament;
+        let is_uneven = given.is_none()
+            && matches!(parser, Parser::Number('.', DType::F64))
+            && style.decimals.is_none()
+            && !survey.has_ornament;
         if is_uneven && !survey.has_exponent && survey.numbers[0].decimals.is_some() {
             style.decimals = Some((survey.has_point_zero || !survey.has_bare_whole).into());
         }
@@ -354,8 +361,8 @@ pub(super) fn columns<C: Cells>(
     let finish = |(at, filling): (usize, Filling)| {
         let (mut column, survey) = (filling.finish(name(at), notes), &surveys[at]);
         if given[at].is_some() {
- return column;
- }
+            return column;
+        }
         let Some(stray) = &survey.stray else {
             let is_wordy = survey.has_null_word && survey.filled == 0;
             column.why_text = is_wordy.then(|| format!("column {:?} has no number, so it is text", column.name));

@@ -135,7 +135,7 @@ fn read_columns(source: &Source, options: &Options, notes: &mut Vec<String>) -> 
     let columns = match &source.bytes()[..] {
         #[cfg(feature = "media")]
         [b'P', b'A', b'R', b'1', 0x15, ..] => parquet::read(source.bytes(), options)
-.and_then(|mut columns| types::convert(&mut columns, options, notes).map(|()| columns)),
+            .and_then(|mut columns| types::convert(&mut columns, options, notes).map(|()| columns)),
         #[cfg(not(feature = "media"))]
         [b'P', b'A', b'R', b'1', 0x15, ..] => Err(crate::needs_media("Parquet")),
         file if source.encoding().is_none() && text::is_packed(file) => {

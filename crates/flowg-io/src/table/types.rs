@@ -175,7 +175,8 @@ mod tests {
 
     #[test]
     fn whole_numbers_keep_every_digit() {
-        let found = ["7", "-7.00", "1.5e3", "9007199254740993.0", "500e-2", "7.5", "1e-1", "1e99", ".", "nan"].map(whole);
+        let found =
+            ["7", "-7.00", "1.5e3", "9007199254740993.0", "500e-2", "7.5", "1e-1", "1e99", ".", "nan"].map(whole);
         assert_eq!(found[..5], [7, -7, 1500, 9_007_199_254_740_993, 5].map(Some));
         assert_eq!(found[5..], [None; 5]);
     }

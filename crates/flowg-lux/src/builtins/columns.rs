@@ -42,7 +42,8 @@ pub(super) const ALL: &[Builtin] = &[
     }),
     builtin("_with_zone(times, name)", |e, x| {
         let ((id, clock), name) = (times(e, &x[0])?, (!x[1].is_none()).then(|| e.string(&x[1])).transpose()?);
-        let unknown = |name| Fault::new(format!("there is no time zone {name:?}")).help("one is \"Europe/Oslo\" or \"+02:00\"");
+        let unknown =
+            |name| Fault::new(format!("there is no time zone {name:?}")).help("one is \"Europe/Oslo\" or \"+02:00\"");
         let zone = name.map(|name| Zone::named(&name).ok_or_else(|| unknown(name))).transpose()?;
         Ok(Val::Array(id, Labels::Times(Clock { zone, ..clock })))
     }),

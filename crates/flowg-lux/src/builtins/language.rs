@@ -89,7 +89,12 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("is_null(x)", |e, x| {
         let (id, labels) = e.labelled_array(&x[0])?;
         Ok(match labels {
-            Labels::None => e.trace.elementwise(Op::Compare(CompareOp::Ne), &[id, id])?,
+            Labels::None if e.trace.dtype(id).is_float() => {
+                e.trace.elementwise(Op::Compare(CompareOp::Ne), &[id, id])?
+            }
+            Labels::None => {
+                e.trace.literal(false, DType::Bool).and_then(|no| e.trace.broadcast(no, &e.trace.shape(id)))?
+            }
             labels => e.trace.compare(CompareOp::Eq, id, labels.empty())?,
         }
         .into())
@@ -125,9 +130,9 @@ pub(super) const ALL: &[Builtin] = &[
             let (present, days) = (e.is_present(*id, labels)?, e.filled_with(*id, labels, 0)?);
             e.declared(&days.into(), DType::I32).and_then(|days| e.emptied(days, present, Labels::Dates))
         }
-        Val::Array(_, labels) if labels.are_texts() => {
-            Err(e.expected("days, dates or times", &x[0]).help(e.why_text(labels).unwrap_or("`strings.to_date` reads texts")))
-        }
+        Val::Array(_, labels) if labels.are_texts() => Err(e
+            .expected("days, dates or times", &x[0])
+            .help(e.why_text(labels).unwrap_or("`strings.to_date` reads texts"))),
         days => Ok(Val::Array(e.integers(days).and_then(|days| e.declared(&days.into(), DType::I32))?, Labels::Dates)),
     }),
     builtin("header(message)", |e, x| e.header(&x[0])),

@@ -42,7 +42,15 @@ impl Recorder {
         let (zero, none) = (trace.literal(0, DType::I32)?, trace.literal(NO_FAILURE, DType::I32)?);
         let empty = trace.broadcast(zero, &[LOG_WORDS.into()])?;
         let [failure, log, logged] = [none, empty, zero].map(|id| Variable::new("", id.into(), Access::Fixed));
-        Ok(Self { effects: Effects::default(), outputs: vec![], places: Default::default(), failure, log, logged, loops: 0 })
+        Ok(Self {
+            effects: Effects::default(),
+            outputs: vec![],
+            places: Default::default(),
+            failure,
+            log,
+            logged,
+            loops: 0,
+        })
     }
 
     /// Forgets the last run.
@@ -139,17 +147,17 @@ impl Evaluator {
     /// Adds the vectors of 32-bit words that hold an array, and gives the type that the host takes them for.
     pub(super) fn logged_words(&mut self, id: Id, words: &mut Vec<Id>) -> Result<(DType, Vec<usize>)> {
         let (ty, trace) = (self.trace.ty(id).clone(), &mut self.trace);
-            let word = if ty.dtype().is_float() && ty.dtype().bytes() <= 4 { DType::F32 } else { ty.dtype() };
-            let flat = trace.flat(id).and_then(|flat| trace.cast(flat, word))?;
-            let bits = match word.bytes() {
-                _ if !word.is_float() => flat,
-                4 => trace.one(Op::Bitcast(DType::I32), &[flat])?,
-                _ => trace.one(Op::Bitcast(DType::I64), &[flat])?,
-            };
-            words.push(trace.cast(bits, DType::I32)?);
-            if word.bytes() == 8 {
-                words.push(trace.with(BinaryOp::Shr, bits, 32).and_then(|high| trace.cast(high, DType::I32))?);
-            }
+        let word = if ty.dtype().is_float() && ty.dtype().bytes() <= 4 { DType::F32 } else { ty.dtype() };
+        let flat = trace.flat(id).and_then(|flat| trace.cast(flat, word))?;
+        let bits = match word.bytes() {
+            _ if !word.is_float() => flat,
+            4 => trace.one(Op::Bitcast(DType::I32), &[flat])?,
+            _ => trace.one(Op::Bitcast(DType::I64), &[flat])?,
+        };
+        words.push(trace.cast(bits, DType::I32)?);
+        if word.bytes() == 8 {
+            words.push(trace.with(BinaryOp::Shr, bits, 32).and_then(|high| trace.cast(high, DType::I32))?);
+        }
         Ok((word, ty.eval(&Default::default())?))
     }
 

@@ -141,7 +141,8 @@ impl Evaluator {
         // Every device refuses to gather from an empty axis, but ahead of all checks and whether or not that is reached.
         if len.as_const().is_none() && matches!(at.as_const(), Some(0 | -1)) {
             if len.lower_bound() < Some(1) && self.maps == 0 && (self.may_have_failed() || !self.trace.is_top()) {
-                let has_any = self.trace.size(len, DType::I32).and_then(|len| self.trace.compare(CompareOp::Gt, len, 0))?;
+                let has_any =
+                    self.trace.size(len, DType::I32).and_then(|len| self.trace.compare(CompareOp::Gt, len, 0))?;
                 self.require(has_any, &Val::Text(format!("there is no index {at} in an empty axis").into()))?;
             }
             return Ok(place);
@@ -324,7 +325,8 @@ impl Evaluator {
                 _ => false,
             };
             if is_checked && len.lower_bound() < Some(1) && self.maps == 0 && self.may_have_failed() {
-                let (zero, after) = (self.trace.literal(0, self.trace.dtype(x))?, (Dim::from(1) - len).maximum(&0.into()));
+                let (zero, after) =
+                    (self.trace.literal(0, self.trace.dtype(x))?, (Dim::from(1) - len).maximum(&0.into()));
                 x = self.trace.one(Op::Pad { axis, before: 0.into(), after }, &[x, zero])?;
             }
         }

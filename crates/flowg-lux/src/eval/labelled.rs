@@ -404,10 +404,12 @@ impl Evaluator {
         if let (Val::Array(days, Labels::Dates), "+" | "-", true) = (a, sign, is_number(b)) {
             let (mut present, mut count) = (self.is_present(*days, &Labels::Dates)?, b.clone());
             if let Val::Array(id, labels @ Labels::Integers(_)) = b {
-                present = self.is_present(*id, labels).and_then(|own| self.trace.binary(BinaryOp::And, present, own))?;
+                present =
+                    self.is_present(*id, labels).and_then(|own| self.trace.binary(BinaryOp::And, present, own))?;
                 count = self.filled_with(*id, labels, 0)?.into();
             }
-            let step = self.integers(&count).map_err(|fault| fault.help("`calendar.to_time(x)` takes parts of a day"))?;
+            let step =
+                self.integers(&count).map_err(|fault| fault.help("`calendar.to_time(x)` takes parts of a day"))?;
             let step = self.declared(&step.into(), DType::I32)?;
             let moved = self.trace.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, *days, step)?;
             return self.emptied(moved, present, Labels::Dates);

@@ -80,7 +80,8 @@ impl Evaluator {
         }
         let trace = &mut self.trace;
         let first = trace.with(BinaryOp::Sub, end, WINDOW_WORDS)?;
-        let places = trace.iota(&[WINDOW_WORDS.into()], 0).and_then(|steps| trace.binary(BinaryOp::Add, steps, first))?;
+        let places =
+            trace.iota(&[WINDOW_WORDS.into()], 0).and_then(|steps| trace.binary(BinaryOp::Add, steps, first))?;
         let places = trace.with(BinaryOp::Max, places, 0).and_then(|x| trace.with(BinaryOp::Min, x, LOG_WORDS - 1))?;
         parts.push(trace.gather(log, &[places])?);
         let section = Section { effects: self.recorder.effects.effects.len(), outputs };

@@ -12,7 +12,9 @@ use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
 use crate::host::{tensor, words};
 use crate::labels::Labels;
-use crate::text::{Answer, Function, MAX_PAIRS, Origin, Step, UNFORESEEN, distinct, keyed_tables, pair, spelled, unpair};
+use crate::text::{
+    Answer, Function, MAX_PAIRS, Origin, Step, UNFORESEEN, distinct, keyed_tables, pair, spelled, unpair,
+};
 use crate::value::Val;
 
 /// Up to so many pairs of texts are all joined, which is quicker than finding those that occur.
@@ -73,7 +75,8 @@ impl Evaluator {
             } else if let Some((reading, input, data)) = self.sources.column(id) {
                 break Rows { reading, origin: Origin::Column(input), data: Some(data), moves: vec![] };
             }
-            let node = self.trace.node(id).filter(|x| matches!(x.op, Op::Reshape(_) | Op::Slice { .. } | Op::Gather))?;
+            let node =
+                self.trace.node(id).filter(|x| matches!(x.op, Op::Reshape(_) | Op::Slice { .. } | Op::Gather))?;
             later.push((node.op.clone(), node.operands[1..].to_vec()));
             id = node.operands[0];
         };
@@ -89,7 +92,9 @@ impl Evaluator {
             let rows = || self.sources.lookups.rows.get(&id).map(|rows| rows.origin.clone());
             if !seen.insert(id) {
                 continue;
-            } else if let Some(origin) = self.sources.origin(id).or(step().map(|x| Origin::Step(x.0.clone()))).or(rows()) {
+            } else if let Some(origin) =
+                self.sources.origin(id).or(step().map(|x| Origin::Step(x.0.clone()))).or(rows())
+            {
                 found.insert(origin);
                 continue;
             }
@@ -204,7 +209,8 @@ impl Evaluator {
             rows.data = Some(Tensor::from_i32([own.len()], &own)?);
         }
         let [keys, codes] = keyed_tables(entries.into_iter())?;
-        let tables = [self.trace.constant(Constant::new("codes", codes))?, self.trace.constant(Constant::new("keys", keys))?];
+        let tables =
+            [self.trace.constant(Constant::new("codes", codes))?, self.trace.constant(Constant::new("keys", keys))?];
         self.searched(&tables, key, present).map(|codes| self.noted(codes, Labels::Texts(sorted), rows))
     }
 

@@ -72,7 +72,8 @@ impl Host {
         let count = section.outputs.iter().map(|(output, ..)| output.saturating_add(1)).max().unwrap_or(0);
         let mut outputs = vec![Tensor::from_i32([0], &[])?; count.min(1 << 22)];
         for (output, dtype, shape) in &section.outputs {
-            *outputs.get_mut(*output).ok_or_else(malformed)? = take_array(&mut rest, *dtype, shape).ok_or_else(malformed)?;
+            *outputs.get_mut(*output).ok_or_else(malformed)? =
+                take_array(&mut rest, *dtype, shape).ok_or_else(malformed)?;
         }
         let Some(words) = self.unread([progress.words, end], rest, read) else { return Ok(()) };
         let mut lines = self.lines(&words, progress.words)?;

@@ -17,24 +17,70 @@ pub(crate) enum Function {
     Upper {},
     Length {},
     /// Without `characters`, it takes off white space.
-    Strip { characters: Option<String>, start: bool, end: bool },
-    Count { pattern: String, regex: bool },
-    Contains { pattern: String, regex: bool },
-    Find { part: String },
-    StartsWith { part: String },
-    EndsWith { part: String },
-    Replace { pattern: String, regex: bool, with: String, count: Option<usize> },
-    Extract { pattern: String, group: usize },
-    Slice { start: Option<i64>, stop: Option<i64> },
-    SplitPart { separator: Option<String>, index: i64 },
-    Pad { width: usize, fill: char, start: bool },
-    Affix { before: String, after: String },
+    Strip {
+        characters: Option<String>,
+        start: bool,
+        end: bool,
+    },
+    Count {
+        pattern: String,
+        regex: bool,
+    },
+    Contains {
+        pattern: String,
+        regex: bool,
+    },
+    Find {
+        part: String,
+    },
+    StartsWith {
+        part: String,
+    },
+    EndsWith {
+        part: String,
+    },
+    Replace {
+        pattern: String,
+        regex: bool,
+        with: String,
+        count: Option<usize>,
+    },
+    Extract {
+        pattern: String,
+        group: usize,
+    },
+    Slice {
+        start: Option<i64>,
+        stop: Option<i64>,
+    },
+    SplitPart {
+        separator: Option<String>,
+        index: i64,
+    },
+    Pad {
+        width: usize,
+        fill: char,
+        start: bool,
+    },
+    Affix {
+        before: String,
+        after: String,
+    },
     /// Whether it is empty, or a mark for a missing value.
     IsMissing {},
-    Float { decimal_comma: bool },
-    Integer { decimal_comma: bool },
-    Date { spelling: DateSpelling },
-    Time { spelling: DateSpelling, zone: Option<String> },
+    Float {
+        decimal_comma: bool,
+    },
+    Integer {
+        decimal_comma: bool,
+    },
+    Date {
+        spelling: DateSpelling,
+    },
+    Time {
+        spelling: DateSpelling,
+        zone: Option<String>,
+    },
 }
 
 /// What a function gives for a text.
@@ -84,7 +130,9 @@ fn check_groups(regex: &Regex, with: &str) -> Result<(), String> {
     };
     let mut names = references.captures_iter(with).filter_map(|found| Some(found.get(1).or(found.get(2))?.as_str()));
     match names.find(|name| !is_group(name)) {
-        Some(name) => Err(format!("the pattern has no group {name:?}; write ${{1}} before a letter, and $$ for a dollar")),
+        Some(name) => {
+            Err(format!("the pattern has no group {name:?}; write ${{1}} before a letter, and $$ for a dollar"))
+        }
         None => Ok(()),
     }
 }
@@ -149,7 +197,8 @@ impl Prepared<'_> {
 
     pub(crate) fn apply(&self, text: &str) -> Answer {
         let owned = |text: Option<&str>| text.map_or(Answer::Null, |text| Answer::Text(text.into()));
-        let (flag, whole) = (|flag: bool| Answer::Whole(flag.into()), |x: Option<_>| x.map_or(Answer::Null, Answer::Whole));
+        let (flag, whole) =
+            (|flag: bool| Answer::Whole(flag.into()), |x: Option<_>| x.map_or(Answer::Null, Answer::Whole));
         match (self.function, &self.regex) {
             (Function::Lower {}, _) => Answer::Text(text.to_lowercase()),
             (Function::Upper {}, _) => Answer::Text(text.to_uppercase()),

@@ -193,7 +193,7 @@ impl Texts {
                 let bits = function.bits(|text| codes[self.numbers[text] as usize]);
                 let mut table = vec![bits(&Answer::Null); 1 + codes.len()];
                 answers.iter().for_each(|(number, answer)| table[1 + codes[*number as usize] as usize] = bits(answer));
-                
+
                 Ok(vec![(input.into(), tensor(function.result().0, &[table.len()], table.into_iter())?)])
             }
             (_, Found::Keyed(mut entries)) => {

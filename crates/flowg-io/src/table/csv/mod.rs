@@ -170,7 +170,9 @@ pub(super) fn read(text: &str, options: &Options, notes: &mut Vec<String>) -> Re
         (None, Ok(columns)) => total::judge(columns),
         (None, Err(_)) if options.types.is_empty() => return columns,
         // The label of a total need not have its column's type.
-        (None, Err(cause)) => total::judge(&infer::columns(&mut sheet, &options.lenient(), &mut vec![]).or(Err(cause))?),
+        (None, Err(cause)) => {
+            total::judge(&infer::columns(&mut sheet, &options.lenient(), &mut vec![]).or(Err(cause))?)
+        }
     };
     let (line, text) = sheet.seen.last.clone();
     if line == 0 && columns.is_err() {
