@@ -34,18 +34,17 @@ def test_arithmetic(desk):
 
 def test_times_zones_and_empty_cells(desk):
     desk.write("in.csv", "t,z,n\n1969-12-31 23:59:58.25,2024-03-01T00:30:00+01:00,1\n,,2\n2024-01-31 04:05:06,,\n")
-    assert (
-        desk.prints("""import calendar
+    assert desk.prints("""import calendar
         let {t, z, n} = read_table("in.csv")
         print(calendar.year(t), calendar.month(z), calendar.is_leap_year(t), calendar.day("2024-05-17"))
         print(calendar.add_months(t, n), calendar.date(2023, n, 28), calendar.truncate(z, "week"))
-        print(calendar.hour(t), calendar.minute(t), calendar.second(t), calendar.microsecond(t), calendar.hour(z))""").splitlines()
-        == [
-            "[1969, null, 2024] [3, null, null] [false, null, true] 17",
-            "[1970-01-31T23:59:58.250, null, null] [2023-01-28, 2023-02-28, null] [2024-02-26, null, null]",
-            "[23, null, 4] [59, null, 5] [58, null, 6] [250000, null, 0] [0, null, null]",
-        ]
-    )
+        print(calendar.hour(t), calendar.minute(t), calendar.second(t))
+        print(calendar.microsecond(t), calendar.hour(z))""").splitlines() == [
+        "[1969, null, 2024] [3, null, null] [false, null, true] 17",
+        "[1970-01-31T23:59:58.250, null, null] [2023-01-28, 2023-02-28, null] [2024-02-26, null, null]",
+        "[23, null, 4] [59, null, 5] [58, null, 6]",
+        "[250000, null, 0] [0, null, null]",
+    ]
 
 
 def instants(zone, unit):
@@ -109,10 +108,11 @@ def test_offsets_of_a_file_hold_near_its_times(desk):
     desk.write("in.csv", "t,d\n2024-01-10T12:30+01:00,2024-01-10\n2024-07-10T12:30+02:00,2024-07-09\n,2024-01-01\n")
     assert desk.prints("""import calendar
         let {t, d} = read_table("in.csv")
-        print(calendar.truncate(t, "hour"), calendar.difference(t, d, "hour"), calendar.in_zone("2024-07-01 12:00", "+05:30"))
-        print(mean(dates(t) - d), 1 + d + calendar.day(t))""").splitlines() == [
-        "[2024-01-10T12:00:00+01:00, 2024-07-10T12:00:00+02:00, null] [12.5, 36.5, NaN] 2024-07-01T12:00:00+05:30",
-        "0.5 [2024-01-21, 2024-07-20, null]",
+        print(calendar.truncate(t, "hour"), calendar.difference(t, d, "hour"))
+        print(calendar.in_zone("2024-07-01 12:00", "+05:30"), mean(dates(t) - d), 1 + d + calendar.day(t))
+        """).splitlines() == [
+        "[2024-01-10T12:00:00+01:00, 2024-07-10T12:00:00+02:00, null] [12.5, 36.5, NaN]",
+        "2024-07-01T12:00:00+05:30 0.5 [2024-01-21, 2024-07-20, null]",
     ]
 
 

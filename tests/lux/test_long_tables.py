@@ -34,7 +34,8 @@ def check_grouping(desk, by, rows):
     desk.prints(f"""import table
         let rows = read_table("in.parquet")
         let g = table.group_by(rows, {str(by).replace("'", '"')})
-        write("out.parquet", {{...g.keys, count: g.count, n: g.sum(rows.n), x: g.mean(rows.x), single: g.sum(rows.single)}})""")
+        let folds = {{n: g.sum(rows.n), x: g.mean(rows.x), single: g.sum(rows.single)}}
+        write("out.parquet", {{...g.keys, count: g.count, ...folds}})""")
     groups = rows.groupby(by, dropna=False)
     expected = groups.agg(count=("n", "size"), n=("n", "sum"), x=("x", "mean"), single=("single", "sum")).reset_index()
     found = pd.read_parquet(desk.folder / "out.parquet", dtype_backend="numpy_nullable").astype(expected.dtypes)

@@ -122,7 +122,8 @@ def test_numbers_and_dates_from_texts_and_back(host):
     source = """import strings
         let {a, d, t} = read_table("in.csv", types = {a: "text", d: "text", t: "text"})
         let (numbers, days) = (strings.to_number(a, strict = false), strings.to_date(d, "%d.%m.%y"))
-        print(numbers, sum(numbers), strings.to_integer(a, strict = false), days, strings.to_time(t, zone = "Europe/Oslo"))
+        let times = strings.to_time(t, zone = "Europe/Oslo")
+        print(numbers, sum(numbers), strings.to_integer(a, strict = false), days, times)
         let plain = read_table("more.csv")
         print(strings.concat([strings.of(plain.x, 1), plain.day, plain.n], " "))"""
     host.write("in.csv", 'a,d,t\n"1,200",31.01.24,2024-07-01 12:00\nsome,NA,2024-01-01T00:00Z\n2.5,,\n')
@@ -145,9 +146,10 @@ def test_plain_texts_give_plain_values(host):
     assert (
         host.prints("""import strings
         let name = strings.lower(strings.concat(["A", 1, 2.5], "_"))
-        print(record([name], [3])["a_1_2.5"], zeros([strings.length("né")]), strings.to_number("5%"), strings.upper(["b", "a"]))
+        print(record([name], [3])["a_1_2.5"], zeros([strings.length("né")]), strings.to_number("5%"))
+        print(strings.upper(["b", "a"]))
         print(strings.extract("a", "(b)"), strings.to_date("13/01/2024") + 1, strings.of(arange(3) * 5) == "10")""")
-        == "3 [0, 0] 0.05 [B, A]\nnull 2024-01-14 [false, false, true]"
+        == "3 [0, 0] 0.05\n[B, A]\nnull 2024-01-14 [false, false, true]"
     )
 
 
