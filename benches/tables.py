@@ -3,7 +3,7 @@
 
 The two take turns, and a time is the median of those turns. Each of flowg's is one run of a loaded program, from host
 to host, after a warm-up. Before timing, flowg's rows must be those of Polars, in the same order. Polars is timed
-in its default way, which keeps no order.
+with that order and without any, and the faster counts.
 """
 
 import argparse
@@ -85,6 +85,13 @@ def flowg(args: argparse.Namespace, *words: object) -> tuple[str, float]:
     return printed, (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) * 1e3
 
 
+def timed(peer: Callable[[], object]) -> tuple[float, float]:
+    """Milliseconds of wall time and of processor time."""
+    wall, processor = time.perf_counter(), time.process_time()
+    peer()
+    return (time.perf_counter() - wall) * 1e3, (time.process_time() - processor) * 1e3
+
+
 def check(name: str, ours: list[NDArray[Any]], theirs: pl.DataFrame) -> None:
     for own, other in zip(ours, (column.to_numpy() for column in theirs), strict=True):
         is_float = own.dtype.kind == "f"
@@ -95,21 +102,19 @@ def check(name: str, ours: list[NDArray[Any]], theirs: pl.DataFrame) -> None:
 def measure(args: argparse.Namespace, name: str, folder: Path) -> list[float]:
     """The wall time of flowg and of Polars, and then their processor time."""
     columns: dict[str, Any] = JOBS[name].columns(args.rows)
-    peer = JOBS[name].peer(columns, False)
+    ordered, unordered = (JOBS[name].peer(columns, is_ordered) for is_ordered in (True, False))
     np.savez(given := folder / "columns.npz", **columns)
     (program := folder / "job.lux").write_text(JOBS[name].lux)
     flowg(args, "run", program, "--input", given, "--output-dir", folder)
-    check(name, [np.load(path) for path in sorted(folder.glob("output_*.npy"))], JOBS[name].peer(columns, True)())
-    peer()
+    check(name, [np.load(path) for path in sorted(folder.glob("output_*.npy"))], ordered())
+    unordered()
     turns = []
     for _ in range(args.repeats):
         _, of_one = flowg(args, "bench", program, "--input", given, "-r", 1, "--json")
         report, of_more = flowg(args, "bench", program, "--input", given, "-r", 1 + EXTRA_RUNS, "--json")
-        wall, processor = time.perf_counter(), time.process_time()
-        peer()
-        wall, processor = time.perf_counter() - wall, time.process_time() - processor
+        wall, processor = map(min, zip(timed(ordered), timed(unordered), strict=True))
         ours = json.loads(report)["results"][0]["median_ms"]
-        turns.append([ours, wall * 1e3, (of_more - of_one) / EXTRA_RUNS, processor * 1e3])
+        turns.append([ours, wall, (of_more - of_one) / EXTRA_RUNS, processor])
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 

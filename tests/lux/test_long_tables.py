@@ -59,9 +59,11 @@ def test_keys_that_are_all_empty(desk):
 @pytest.mark.parametrize(
     ("by", "how"), [(["near"], "inner"), (["far"], "left"), (["near", "flag"], "right"), (["real", "word"], "inner")]
 )
-def test_a_join(desk, by, how):
+@pytest.mark.parametrize("is_unique", [False, True])
+def test_a_join(desk, by, how, is_unique):
     rng = np.random.default_rng(0)
     a, b = (keys(rng, count)[by].assign(**{name: np.arange(count)}) for name, count in [("a", ROWS), ("b", 900)])
+    b = b.drop_duplicates(by) if is_unique else b
     a.to_parquet(desk.folder / "a.parquet")
     b.to_parquet(desk.folder / "b.parquet")
     desk.prints(f"""import table
