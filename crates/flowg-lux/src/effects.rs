@@ -223,7 +223,9 @@ impl Datum {
         match self {
             Self::Array(output, _) => outputs.push(*output),
             Self::Message(pieces) => pieces.iter().for_each(|(piece, _)| piece.add_outputs(outputs)),
-            Self::List(members) | Self::Tuple(members) | Self::Complex(members) => members.iter().for_each(|x| x.add_outputs(outputs)),
+            Self::List(members) | Self::Tuple(members) | Self::Complex(members) => {
+                members.iter().for_each(|x| x.add_outputs(outputs))
+            }
             Self::Record(fields) => fields.iter().for_each(|(_, field)| field.add_outputs(outputs)),
             Self::Text(_) | Self::Number(_) => {}
         }
