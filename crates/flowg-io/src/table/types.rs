@@ -171,7 +171,32 @@ impl DateSpelling {
 
 #[cfg(test)]
 mod tests {
-    use super::whole;
+    use super::*;
+
+    #[test]
+    fn any_cell_is_read_rightly_or_not_at_all() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut text = |pieces: &[&str], most| {
+            String::from_iter((0..random.usize(..most)).map(|_| pieces[random.usize(..pieces.len())]))
+        };
+        let (zone, mut found) = (Zone::named("+01:00"), [0; 2]);
+        for _ in 0..50_000 {
+            let cell = text(&["0", "1", "12", "2024", "99999999999", ".", ",", "-", "+", "e", "%", " ", ":", "é"], 7);
+            if let Some(whole) = parse_integer(&cell, false) {
+                assert_eq!(parse_float(&cell, false), Some(whole as f64), "{cell:?}");
+                found[0] += 1;
+            }
+            let cell = text(&["2024", "12", "1", "-", "é", "+0100"], 5);
+            let format = Some(text(&["%Y%j", "%Y%m%d", "%H", "%z", "%s", "%", "-", "é"], 4));
+            let spelling = DateSpelling { format, day_first: None };
+            if let Some(time) = spelling.time(&cell, None) {
+                assert_eq!(spelling.date(&cell), Some(time.div_euclid(date::DAY)), "{cell:?}");
+                assert_eq!(spelling.time(&cell, zone.as_ref()), Some(time - 3_600_000_000), "{cell:?}");
+                found[1] += 1;
+            }
+        }
+        assert!(found.iter().all(|&count| count > 10), "{found:?}");
+    }
 
     #[test]
     fn whole_numbers_keep_every_digit() {

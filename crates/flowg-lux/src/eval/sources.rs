@@ -30,7 +30,7 @@ const MAX_MOVES: usize = 64;
 const DICTIONARY: &str = "host.texts";
 
 /// An input, with its name.
-type Port = (String, Id);
+pub(super) type Port = (String, Id);
 
 /// What a program's files may vary in once it is compiled.
 #[derive(Clone, Default)]

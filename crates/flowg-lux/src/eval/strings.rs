@@ -7,6 +7,7 @@ use flowg_ir::trace::Id;
 use flowg_ir::{BinaryOp, CompareOp, Constant, DType, Op, Symbol, Tensor, Type};
 use foldhash::{HashMap, HashSet};
 
+use super::sources::Port;
 use super::{Evaluator, Reading};
 use crate::array_ops::ArrayOps;
 use crate::fault::{Fault, Result, fail};
@@ -44,7 +45,7 @@ pub(crate) struct Lookups {
 
 impl Lookups {
     /// The steps that a run needs, and their inputs.
-    pub(super) fn needed(&self, needed: &BTreeSet<Id>) -> (Vec<(String, Step)>, Vec<(String, Id)>) {
+    pub(super) fn needed(&self, needed: &BTreeSet<Id>) -> (Vec<(String, Step)>, Vec<Port>) {
         let (mut steps, mut inputs) = (Vec::new(), Vec::new());
         for (input, step, ids) in self.steps.iter().filter(|(.., ids)| ids.iter().any(|id| needed.contains(id))) {
             steps.push((input.clone(), step.clone()));

@@ -109,7 +109,7 @@ fn position(at: i64, len: usize) -> usize {
     (if at < 0 { at + len as i64 } else { at }).clamp(0, len as i64) as usize
 }
 
-fn part<'a>(mut parts: Vec<&'a str>, index: i64) -> Option<&'a str> {
+fn part(mut parts: Vec<&str>, index: i64) -> Option<&str> {
     let at = usize::try_from(if index < 0 { index + parts.len() as i64 } else { index }).ok()?;
     (at < parts.len()).then(|| parts.swap_remove(at))
 }

@@ -41,6 +41,9 @@ impl Step {
     }
 }
 
+/// Data, by the names of inputs.
+type Inputs = Vec<(String, Tensor)>;
+
 /// The numbers of the texts that an origin has.
 #[derive(Default)]
 struct Domain {
@@ -151,7 +154,7 @@ impl Texts {
         mut self,
         steps: &[(String, Step)],
         column: impl Fn(&str) -> Option<Tensor>,
-    ) -> Result<(Vec<String>, Vec<(String, Tensor)>), Error> {
+    ) -> Result<(Vec<String>, Inputs), Error> {
         let mut all_found = Vec::new();
         for (input, step) in steps {
             let (found, domain) = match step {
@@ -186,7 +189,7 @@ impl Texts {
     }
 
     /// The inputs of a step, given the code for each number.
-    fn tables(&self, input: &str, step: &Step, found: Found, codes: &[i32]) -> Result<Vec<(String, Tensor)>, Error> {
+    fn tables(&self, input: &str, step: &Step, found: Found, codes: &[i32]) -> Result<Inputs, Error> {
         match (step, found) {
             (Step::Apply { function, .. }, Found::Answers(answers)) => {
                 let function = function.prepared().map_err(|_| malformed())?;
