@@ -132,8 +132,8 @@ impl Settings {
     pub(crate) fn program(&self, path: &std::path::Path) -> Result<Option<Model>> {
         if self.set.is_empty() && !self.unregulated {
             return Ok(None);
-        } else if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lux")) {
-            bail!(Usage(format!("{}: --set and --unregulated need a .lux file", path.display())));
+        } else if !flowg_runtime::LuxSource::is_program(path) {
+            bail!(Usage(format!("{}: --set and --unregulated need a .lux, .jm or .joule file", path.display())));
         }
         let source = flowg_runtime::LuxSource::open(path)?.with_regulators(!self.unregulated);
         Ok(Some(Model::from_lux(

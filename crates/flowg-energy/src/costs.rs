@@ -8,9 +8,9 @@ use crate::{Class, Hardware};
 
 // M. Horowitz, "Computing's energy problem", ISSCC 2014, at 45 nm: the mean of a multiplication and an addition in f32
 // and in f16, and the low end for a byte of DDR memory.
-const F32_JOULES: f64 = 2.3e-12;
+pub(crate) const F32_JOULES: f64 = 2.3e-12;
 const F16_JOULES: f64 = 0.75e-12;
-const DDR_JOULES: f64 = 160e-12;
+pub(crate) const DDR_JOULES: f64 = 160e-12;
 // M. O'Connor and others, "Fine-grained DRAM", MICRO 2017: about 4 pJ for a bit of HBM2.
 const HBM_JOULES: f64 = 32e-12;
 

@@ -9,6 +9,7 @@
 //! assert_eq!((total.to_string().as_str(), total.measured), ("12.5 mJ", false));
 //! ```
 
+mod bound;
 mod calibrate;
 mod calibration;
 mod costs;
@@ -19,6 +20,8 @@ mod fit;
 mod hardware;
 mod probes;
 
+#[doc(hidden)]
+pub use bound::{Most, Unbounded, most_joules, scalar_joules};
 #[doc(hidden)]
 pub use calibrate::{Bench, calibrate};
 pub use calibration::Calibration;

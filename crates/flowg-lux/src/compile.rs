@@ -9,6 +9,7 @@ use crate::eval::{Evaluator, Openness};
 use crate::fault::Fault;
 use crate::labels::Labels;
 use crate::source::Stamp;
+use crate::syntax::Language;
 use crate::{Error, ErrorKind, Source};
 
 /// The most axes of files that are tried one by one, if not all can be left open.
@@ -88,13 +89,13 @@ impl Source {
         self.compile_with(sizes, &Openness::default())
     }
 
-    /// Plain numbers are f32, unless the program turns out to compute in f64.
+    /// Lux's plain numbers are f32, unless the program turns out to compute in f64.
     fn compile_with(&self, sizes: &Bindings, openness: &Openness) -> Result<Program, Error> {
         let start = |float| {
             Evaluator::new(self.clone(), float, openness.clone())
                 .map_err(|x| Error::new(ErrorKind::Compile, &x.0.message))
         };
-        let mut evaluator = start(DType::F32)?;
+        let mut evaluator = start(if self.language == Language::Lux { DType::F32 } else { DType::F64 })?;
         let program = evaluator.compiled(sizes);
         if evaluator.needs_f64(program.as_ref().ok().map(Program::module)) {
             drop((program, evaluator));

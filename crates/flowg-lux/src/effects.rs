@@ -36,6 +36,8 @@ pub(crate) enum Datum {
     Record(Vec<(String, Datum)>),
     /// A real and an imaginary part.
     Complex(Vec<Datum>),
+    /// A value in one of Joule's formats.
+    Formatted(String, Box<Datum>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -215,6 +217,7 @@ impl Datum {
             Self::Text(text) => text.clone(),
             Self::Number(number) => number.to_string(),
             Self::Message(pieces) => pieces.iter().map(|(piece, _)| piece.sketch()).collect(),
+            Self::Formatted(_, shown) => shown.sketch(),
             Self::Array(..) | Self::List(_) | Self::Tuple(_) | Self::Record(_) | Self::Complex(_) => "_".into(),
         }
     }
@@ -239,6 +242,7 @@ impl Datum {
                 members.iter_mut().for_each(|member| member.fix_texts(texts))
             }
             Self::Record(fields) => fields.iter_mut().for_each(|(_, field)| field.fix_texts(texts)),
+            Self::Formatted(_, shown) => shown.fix_texts(texts),
             Self::Text(_) | Self::Number(_) | Self::Array(..) => {}
         }
     }

@@ -11,6 +11,7 @@ use flowg_io::video;
 use flowg_ir::{Bindings, CustomOp, Module, Tensor};
 
 use crate::Error;
+use crate::syntax::Language;
 
 /// The longest source file.
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
@@ -68,11 +69,12 @@ struct Cache {
     video: Option<(video::Reader, Tensor)>,
 }
 
-/// A Lux program that is yet to be compiled.
+/// A program in Lux, JMax or Joule that is yet to be compiled.
 #[derive(Clone)]
 pub struct Source {
     pub(crate) name: String,
     pub(crate) text: Arc<str>,
+    pub(crate) language: Language,
     pub(crate) folder: PathBuf,
     /// Its file, if it has one.
     pub(crate) path: Option<PathBuf>,
@@ -92,10 +94,18 @@ pub(crate) fn read_source(path: &Path) -> Result<String, flowg_io::Error> {
 }
 
 impl Source {
-    /// A program that errors call `name`, and whose imports lie in the current folder.
+    /// A program that errors call `name`, and whose imports lie in the current folder. It is JMax if that name
+    /// ends in `.jm` or `.jmax`, Joule if in `.joule`, and otherwise Lux.
     pub fn new(name: impl Into<String>, text: &str) -> Self {
         let (folder, path, settings, services, cache) = Default::default();
-        Self { name: name.into(), text: text.into(), folder, path, settings, regulates: true, services, cache }
+        let name: String = name.into();
+        let language = Language::of(name.as_ref()).unwrap_or(Language::Lux);
+        Self { name, text: text.into(), language, folder, path, settings, regulates: true, services, cache }
+    }
+
+    /// Whether a path has the ending of a program in one of the three languages.
+    pub fn is_program(path: impl AsRef<Path>) -> bool {
+        Language::of(path.as_ref()).is_some()
     }
 
     /// Reads a file, whose imports lie beside it.

@@ -40,6 +40,8 @@ pub(crate) enum Val {
     Model(Rc<Model>),
     Codec(Rc<Coding>),
     Bits(Rc<Bits>),
+    /// What JMax or Joule has set on other paths only. It takes the type that those give it.
+    Unset,
     /// What an expression with a fault gave. Whatever uses it fails in silence.
     Poison,
 }
@@ -324,6 +326,11 @@ impl Scope {
     /// The scope of the file that it is in.
     pub(crate) fn of_file(&self) -> Scope {
         self.chain().find(|scope| scope.0.is_file).expect("every block is in a file").clone()
+    }
+
+    /// The scope of what its file has without an import.
+    pub(crate) fn of_prelude(&self) -> Scope {
+        self.of_file().0.parent.clone().unwrap_or_else(|| self.clone())
     }
 
     pub(crate) fn own(&self, name: &str) -> Option<Variable> {

@@ -104,7 +104,7 @@ impl Model {
         Ok(Self { origin, ..Self::new(name, format, general.into()) })
     }
 
-    /// Loads a GGUF, ONNX, `.pt2`, `.lux`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the
+    /// Loads a GGUF, ONNX, `.pt2`, `.lux`, `.jm`, `.joule`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder written by the
     /// `spirv` emitter. A name such as `hf:OWNER/REPO` is first [located](crate::locate).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(path, &LoadOptions::new())
@@ -137,7 +137,7 @@ impl Model {
             }
             return Ok(Self::new(name, "spirv", Form::Compiled(flowg_emit::load(path)?)));
         }
-        if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("lux")) {
+        if flowg_lux::Source::is_program(path) {
             return Self::from_lux(flowg_lux::Source::open(path)?);
         }
         let file = Bytes::map(path)?;

@@ -6,6 +6,7 @@ mod columns;
 mod files;
 mod folds;
 mod language;
+mod scalars;
 mod sums;
 mod transforms;
 
@@ -25,7 +26,9 @@ const fn builtin(signature: &'static str, run: fn(&mut Evaluator, &[Val]) -> Res
 }
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Builtin> {
-    [arrays::ALL, columns::ALL, folds::ALL, language::ALL, files::ALL, transforms::ALL].into_iter().flatten()
+    [arrays::ALL, columns::ALL, folds::ALL, language::ALL, files::ALL, scalars::ALL, transforms::ALL]
+        .into_iter()
+        .flatten()
 }
 
 impl Builtin {

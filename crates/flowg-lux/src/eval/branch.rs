@@ -128,6 +128,9 @@ impl Evaluator {
     fn merge(&mut self, [a, b]: [&Val; 2], branches: &mut [(Region, Vec<(Id, Id)>); 2]) -> Result<Val> {
         match (a, b) {
             (Val::Poison, _) | (_, Val::Poison) => return Ok(Val::Poison),
+            (Val::Unset, Val::Unset) => return Ok(Val::Unset),
+            (Val::Unset, _) => return self.blank(b).and_then(|a| self.merge([&a, b], branches)),
+            (_, Val::Unset) => return self.blank(a).and_then(|b| self.merge([a, &b], branches)),
             (Val::Array(x, _), Val::Array(y, _)) if x == y => return Ok(a.clone()),
             (Val::Array(x, _), Val::Array(y, _)) if !self.are_akin([a, b], [*x, *y]) => fail!("their types differ"),
             (Val::Group(x), Val::Group(y)) if std::rc::Rc::ptr_eq(x, y) => return Ok(a.clone()),

@@ -92,7 +92,7 @@ impl Evaluator {
             matches!(value, Val::Function(_) | Val::Builtin(_) | Val::Derived(_) | Val::Model(_) | Val::Poison)
                 || matches!(value, Val::DType(_) | Val::ComplexType(_))
         };
-        [&self.scope, &self.scope.of_file(), &self.prelude]
+        [&self.scope, &self.scope.of_file(), &self.scope.of_prelude()]
             .into_iter()
             .filter_map(|scope| scope.find(name))
             .map(|x| x.get())
@@ -191,6 +191,10 @@ impl Evaluator {
 
     /// Runs a function whose parameters are in scope.
     pub(super) fn enter(&mut self, function: &Function) -> Result<Val> {
+        if let Some(budget) = function.budget { self.budgeted(function, budget) } else { self.body_of(function) }
+    }
+
+    pub(super) fn body_of(&mut self, function: &Function) -> Result<Val> {
         let value = match &function.role {
             Role::Plain => self.block(&function.body)?,
             Role::Stage { dormant, rule } => self.stage(function, *dormant, rule.as_deref())?,

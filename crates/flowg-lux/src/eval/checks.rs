@@ -8,6 +8,7 @@ use super::expression::known_text;
 use crate::array_ops::ArrayOps;
 use crate::effects::{Action, Check, Datum, Effect, Effects, LOG_WORDS, Line, NO_FAILURE};
 use crate::fault::{Fault, Result, fail};
+use crate::host::FORMATTED;
 use crate::labels::Labels;
 use crate::value::{Access, Bracket, Val, Variable};
 
@@ -95,6 +96,9 @@ impl Evaluator {
             Val::Message(pieces) => {
                 let pieces = pieces.iter().map(|(piece, decimals)| Ok((self.datum_with(piece, number)?, *decimals)));
                 Datum::Message(pieces.collect::<Result<_>>()?)
+            }
+            _ if let [Some(Val::Text(spec)), Some(shown)] = FORMATTED.map(|name| value.field(name)) => {
+                Datum::Formatted(spec.to_string(), self.datum_with(shown, number)?.into())
             }
             Val::Group(group) => {
                 let members =

@@ -50,7 +50,7 @@ impl Evaluator {
     /// The type of a value, as a message names it.
     pub(crate) fn describe(&self, value: &Val) -> String {
         match value {
-            Val::None | Val::Poison => "none".into(),
+            Val::None | Val::Unset | Val::Poison => "none".into(),
             Val::Bool(value) => value.to_string(),
             Val::Int(dim) => format!("the integer {dim}"),
             Val::Float(value) => format!("the number {value:?}"),

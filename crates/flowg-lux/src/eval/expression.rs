@@ -7,6 +7,7 @@ use flowg_ir::DType;
 use super::Evaluator;
 use crate::fault::{Fault, Result, fail};
 use crate::host::spell_float;
+use crate::syntax::Language;
 use crate::syntax::tree::{Argument, Expr, Function, Kind, Part, Subscript};
 use crate::syntax::walk::mentioned;
 use crate::value::{Access, Closure, Val};
@@ -79,7 +80,7 @@ impl Evaluator {
 
     pub(super) fn unknown(&self, name: &str) -> Fault {
         let fault = Fault::new(format!("there is no `{name}`"));
-        match super::modules::home_of(name) {
+        match super::modules::home_of(name).filter(|_| self.source.language == Language::Lux) {
             Some(module) if module == name => fault.help(format!("add `import {name}`")),
             Some(module) => fault.help(format!("did you mean `{module}.{name}`, after `import {module}`?")),
             None => fault.suggest(name, self.scope.names()),

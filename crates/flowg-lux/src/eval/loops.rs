@@ -45,6 +45,7 @@ impl Evaluator {
         };
         match (before, after) {
             (Val::Poison, _) | (_, Val::Poison) => Err(Fault::echo()),
+            (_, Val::Unset) => Ok(before.clone()),
             (Val::Array(first, labels), _) if after.is_numeric() => {
                 let ty = self.trace.ty(*first).clone();
                 let next = match after {
@@ -75,6 +76,7 @@ impl Evaluator {
     /// A variable's first value in the wider types that an iteration gives it, if there are any.
     fn widened(&mut self, first: &Val, next: &Val) -> Result<Val> {
         match (first, next) {
+            (Val::Unset, _) => self.blank(next).and_then(|blank| self.on_device(&blank)),
             (Val::Array(id, Labels::None), _) if next.is_numeric() && next.labels() == Labels::None => {
                 let (dtype, is_weak) = self.promote(std::slice::from_ref(next))?;
                 Ok(if !is_weak && holds(dtype, self.trace.dtype(*id)) { self.cast(*id, dtype)? } else { *id }.into())
@@ -128,7 +130,8 @@ impl Evaluator {
             let ends = Ends { failure, stopping, broken: broken.get().arrays() };
             body(e)?;
             for (variable, before) in variables.iter().zip(&parameters) {
-                if e.widened(before, &variable.get())?.arrays() != before.arrays() {
+                let wider = e.widened(before, &variable.get())?;
+                if wider.arrays() != before.arrays() || wider.unset_parts() < before.unset_parts() {
                     return Ok((parameters, None));
                 }
             }

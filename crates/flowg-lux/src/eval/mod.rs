@@ -6,12 +6,14 @@ mod annotations;
 mod assign;
 mod bodies;
 mod branch;
+mod budget;
 mod call;
 mod checks;
 mod codec;
 mod complex;
 mod convert;
 mod expression;
+mod foreign;
 mod index;
 mod interval;
 mod kernel;
@@ -102,6 +104,8 @@ pub(crate) struct Evaluator {
     /// The iterations that an element of the innermost map may still take.
     fuel: Option<Variable>,
     calls: usize,
+    /// How many operations on typed numbers the compiler has done itself. A budget counts them.
+    pub(crate) folded: usize,
     pub(crate) steps: usize,
 }
 
@@ -146,6 +150,7 @@ impl Evaluator {
             started: None,
             fuel: None,
             calls: 0,
+            folded: 0,
             steps: 0,
         };
         evaluator.prelude = evaluator.library("core")?;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::Evaluator;
 use crate::fault::{Fault, Result, Severity, fail};
 use crate::syntax::parse;
-use crate::syntax::tree::{Action, Argument, Expr};
+use crate::syntax::tree::{Action, Argument, Expr, Statement};
 use crate::value::{Access, Closure, Scope, Val};
 
 /// The deepest chain of imports.
@@ -70,7 +70,11 @@ impl Evaluator {
             self.faults.extend(faults);
             last.with(Severity::Fatal)
         })?;
-        for statement in &statements {
+        self.run_file(file, &statements)
+    }
+
+    pub(super) fn run_file(&mut self, file: u32, statements: &[Statement]) -> Result<Val> {
+        for statement in statements {
             let Action::Function(function) = &statement.action else { continue };
             let is_here = |known: Val| matches!(known, Val::Function(known) if known.function.span.file == file);
             if self.scope.own(&function.name).is_some_and(|known| is_here(known.get())) {
@@ -80,7 +84,7 @@ impl Evaluator {
             self.scope.declare(&function.name, Val::Function(Rc::new(closure)), Access::Fixed);
             self.prepare_stage(function).or_else(|fault| self.report(fault.at(function.span)))?;
         }
-        self.statements(&statements)
+        self.statements(statements)
     }
 
     fn module(&mut self, key: PathBuf, load: impl FnOnce(&mut Self) -> Result<Val>) -> Result<Scope> {

@@ -14,8 +14,7 @@ impl Evaluator {
     /// Runs the top level, then `main` if there is one. It adds the inputs as it meets them, and gives the results.
     pub(crate) fn program(&mut self, sizes: &Bindings, inputs: &mut Vec<(String, Id)>) -> Result<Val> {
         let source = self.source.clone();
-        self.file(&source.name, &source.text, Some(source.folder.clone()))?;
-        let mut results = Val::None;
+        let mut results = self.top_level()?;
         if let Some(Val::Function(main)) = self.scope.own("main").map(|main| main.get()) {
             let function = &*main.function;
             self.called.insert(function.span);
@@ -95,7 +94,9 @@ impl Evaluator {
         let mut functions = Vec::new();
         for name in self.scope.own_names() {
             if let Some(Val::Function(closure)) = self.scope.own(&name).map(|variable| variable.get()) {
-                functions.extend((closure.function.name == name).then(|| closure.function.clone()));
+                functions.extend(
+                    (closure.function.name == name && !name.starts_with('%')).then(|| closure.function.clone()),
+                );
             }
         }
         functions.sort_by_key(|function| function.span.start);

@@ -91,7 +91,7 @@ impl Host {
     ) -> Result<(), Error> {
         let output = |output: &usize| outputs.get(*output).ok_or_else(malformed);
         match action {
-            Action::Print(text) => Ok(writeln!(console, "{}", format::text(text, outputs, None)?)?),
+            Action::Print(text) => Ok(write!(console, "{}", format::line(text, outputs)?)?),
             Action::Write { path, value, rate, styles, bits } => {
                 write(self.writable(path)?, value, outputs, Form { rate: *rate, styles, bits: *bits })
             }

@@ -5,6 +5,7 @@ use flowg_ir::{DType, Tensor};
 
 use super::columns::column;
 use super::malformed;
+use super::spec::{Spec, UNENDED};
 use crate::Error;
 use crate::effects::Datum;
 use crate::labels::Labels;
@@ -68,6 +69,19 @@ fn table(fields: &[(String, Datum)], outputs: &[Tensor]) -> Option<Table> {
     Table::new(fields.iter().map(one).collect::<Option<_>>()?).ok()
 }
 
+/// What `print` writes.
+pub(super) fn line(datum: &Datum, outputs: &[Tensor]) -> Result<String, Error> {
+    match datum {
+        Datum::Message(pieces)
+            if let [(Datum::Formatted(spec, shown), _)] = &pieces[..]
+                && spec == UNENDED =>
+        {
+            text(shown, outputs, None)
+        }
+        _ => Ok(text(datum, outputs, None)? + "\n"),
+    }
+}
+
 pub(super) fn text(datum: &Datum, outputs: &[Tensor], decimals: Option<u8>) -> Result<String, Error> {
     let output_at = |output: &usize| outputs.get(*output).ok_or_else(malformed);
     let joined = |members: &[Datum]| {
@@ -95,6 +109,7 @@ pub(super) fn text(datum: &Datum, outputs: &[Tensor], decimals: Option<u8>) -> R
         Datum::Message(pieces) => {
             pieces.iter().map(|(piece, own)| text(piece, outputs, own.or(decimals))).collect::<Result<_, _>>()?
         }
+        Datum::Formatted(spec, shown) => Spec::parse(spec).ok_or_else(malformed)?.text(shown, outputs)?,
         Datum::List(members) => format!("[{}]", joined(members)?),
         Datum::Tuple(members) => format!("({}{})", joined(members)?, if members.len() == 1 { "," } else { "" }),
         Datum::Record(fields) if let Some(table) = table(fields, outputs).filter(|_| decimals.is_none()) => {

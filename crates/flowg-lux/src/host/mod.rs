@@ -7,6 +7,7 @@ mod fit;
 mod format;
 mod live;
 mod metrics;
+mod spec;
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -20,6 +21,7 @@ pub(crate) use format::{element, spell_float};
 pub use live::Progress;
 pub(crate) use metrics::METRIC_WORDS;
 pub use metrics::{Header, Status};
+pub(crate) use spec::{FORMATTED, Spec, TAG};
 
 use crate::effects::{Action, Effects, LOG_WORDS, NO_FAILURE};
 use crate::{Error, ErrorKind};
@@ -98,7 +100,7 @@ impl Host {
             let line = self.effects.lines.get(number).ok_or_else(malformed)?;
             let arrays = line.arrays.iter().map(|(dtype, shape)| take_array(&mut rest, *dtype, shape));
             let Some(arrays) = arrays.collect::<Option<Vec<_>>>() else { break };
-            lines.push((start, number, format::text(&line.text, &arrays, None)?));
+            lines.push((start, number, format::line(&line.text, &arrays)?));
         }
         Ok(lines)
     }
@@ -150,11 +152,11 @@ impl Host {
             }
             let before = effect.logged.map_or(Ok(0), |output| integer(&outputs, output))?;
             while let Some((.., text)) = lines.next_if(|line| line.0 < before) {
-                writeln!(console, "{text}")?;
+                write!(console, "{text}")?;
             }
             self.deliver(&effect.action, &outputs, console)?;
         }
-        lines.try_for_each(|(.., text)| writeln!(console, "{text}"))?;
+        lines.try_for_each(|(.., text)| write!(console, "{text}"))?;
         let Some(failure) = failure else {
             if self.effects.log.map(|[_, count]| integer(&outputs, count)).transpose()? > Some(LOG_WORDS) {
                 let cause =
@@ -164,7 +166,7 @@ impl Host {
             return Ok(Outcome { results, request: None });
         };
         let check = self.effects.checks.get(failure).ok_or_else(malformed)?;
-        let logged = messages.into_iter().find(|line| check.line == Some(line.1)).map(|line| line.2);
+        let logged = messages.into_iter().find(|line| check.line == Some(line.1)).map(|line| line.2.trim_end().into());
         let message = logged.map_or_else(|| format::text(&check.message, &outputs, None), Ok)?;
         if check.is_request {
             Ok(Outcome { results, request: Some(message) })

@@ -1,7 +1,7 @@
 //! What only the top level of a file has: functions, stages, kernels, codecs, state and imports.
 
 use super::lex::Token;
-use super::tree::{Action, Annotation, Expr, Form, Function, Layout, Parameter, Role, Storage};
+use super::tree::{Action, Annotation, Budget, Expr, Form, Function, Layout, Parameter, Role, Storage};
 use super::{Parser, jumps};
 use crate::fault::{Fault, Result};
 
@@ -10,6 +10,13 @@ const WORDS: [&str; 6] = ["state", "control", "stage", "dormant", "kernel", "cod
 
 impl Parser<'_> {
     pub(super) fn declaration(&mut self) -> Result<Option<Action>> {
+        if let (span, &Token::Budget(joules)) = (self.span(), self.peek()) {
+            self.take();
+            self.skip_newlines();
+            self.expect("fn")?;
+            let function = Function { budget: Some(Budget { joules, span }), ..self.function("fn")? };
+            return Ok(Some(Action::Function(function.into())));
+        }
         let word = match (self.peek(), self.ahead(1)) {
             (Token::Sign(word @ ("fn" | "import")), _) => Some(*word),
             (Token::Name(word), Token::Name(_)) => WORDS.into_iter().find(|known| *known == &**word),
@@ -73,7 +80,7 @@ impl Parser<'_> {
                 (block, Role::Stage { dormant: word == "dormant", rule })
             }
         };
-        Ok(Function { name, span, parameters, result, body, role })
+        Ok(Function { name, span, parameters, result, body, role, budget: None })
     }
 
     fn setting(&mut self, word: &str) -> Result<Expr> {

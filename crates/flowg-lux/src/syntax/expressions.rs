@@ -213,7 +213,9 @@ impl Parser<'_> {
         let mut body = vec![Statement { span: value.span, action: Action::Expr(value) }];
         jumps::of_function(&mut body)?;
         let name = "the function".into();
-        Ok(Kind::Lambda(Function { name, span, parameters, result: None, body, role: Role::Plain }.into()))
+        Ok(Kind::Lambda(
+            Function { name, span, parameters, result: None, body, role: Role::Plain, budget: None }.into(),
+        ))
     }
 
     fn part(&mut self, chunk: Chunk) -> Result<Part> {

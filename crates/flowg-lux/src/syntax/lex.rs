@@ -31,6 +31,8 @@ pub(super) enum Token {
     Name(Name),
     /// Punctuation or a keyword.
     Sign(&'static str),
+    /// In joules.
+    Budget(f64),
     Newline,
     End,
 }
@@ -55,6 +57,7 @@ impl fmt::Display for Token {
             Self::Text(_) => f.write_str("text"),
             Self::Name(name) => write!(f, "`{name}`"),
             Self::Sign(sign) => write!(f, "`{sign}`"),
+            Self::Budget(_) => f.write_str("a budget"),
             Self::Newline => f.write_str("the end of the line"),
             Self::End => f.write_str("the end"),
         }
@@ -116,7 +119,15 @@ impl<'a> Lexer<'a> {
         let mut tokens: Vec<(Token, Span)> = Vec::new();
         loop {
             self.run(|c| c.is_whitespace() && c != '\n');
-            if self.eat("#") {
+            if self.open.is_empty()
+                && tokens.last().is_none_or(|(last, _)| *last == Token::Newline)
+                && let Some((len, joules)) = super::budget::scan(self.rest())
+            {
+                self.at += len;
+                let span = self.since(self.at - len);
+                tokens.push((Token::Budget(joules.map_err(|fault| fault.at(span))?), span));
+                continue;
+            } else if self.eat("#") {
                 self.run(|c| c != '\n');
             }
             let start = self.at;

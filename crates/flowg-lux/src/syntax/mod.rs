@@ -1,13 +1,18 @@
 //! From text to a tree.
 
+mod budget;
 mod declarations;
 mod expressions;
+mod foreign;
+pub(crate) mod jmax;
+pub(crate) mod joule;
 mod jumps;
 mod lex;
 mod statements;
 pub(crate) mod tree;
 pub(crate) mod walk;
 
+pub(crate) use foreign::Language;
 pub(crate) use lex::{KEYWORDS, is_unfinished};
 use lex::{Lexer, Token};
 use tree::{Name, Statement};

@@ -123,6 +123,14 @@ pub(crate) struct Function {
     pub(crate) result: Option<Annotation>,
     pub(crate) body: Block,
     pub(crate) role: Role,
+    pub(crate) budget: Option<Budget>,
+}
+
+/// The most energy that one call may take.
+#[derive(Clone, Copy)]
+pub(crate) struct Budget {
+    pub(crate) joules: f64,
+    pub(crate) span: Span,
 }
 
 pub(crate) enum Role {
