@@ -24,6 +24,7 @@ pub(super) const ALL: &[Builtin] = &[
     }),
     builtin("_unset()", |_, _| Ok(Val::Unset)),
     builtin("_is_unset(x)", |_, x| Ok(Val::Bool(matches!(x[0], Val::Unset)))),
+    builtin("_in_map()", |e, _| Ok(Val::Bool(e.maps > 0))),
     builtin("_arity(function)", |e, x| match &x[0] {
         Val::Function(closure) => Ok(Val::int(closure.function.parameters.len())),
         other => Err(e.expected("a function", other)),

@@ -131,6 +131,10 @@ impl Evaluator {
             (Val::Unset, Val::Unset) => return Ok(Val::Unset),
             (Val::Unset, _) => return self.blank(b).and_then(|a| self.merge([&a, b], branches)),
             (_, Val::Unset) => return self.blank(a).and_then(|b| self.merge([a, &b], branches)),
+            _ if self.differ_in_length(a, b) => {
+                let (a, b) = (self.opened_in(&mut branches[0].0, a, b)?, self.opened_in(&mut branches[1].0, b, a)?);
+                return self.merge([&a, &b], branches);
+            }
             (Val::Array(x, _), Val::Array(y, _)) if x == y => return Ok(a.clone()),
             (Val::Array(x, _), Val::Array(y, _)) if !self.are_akin([a, b], [*x, *y]) => fail!("their types differ"),
             (Val::Group(x), Val::Group(y)) if std::rc::Rc::ptr_eq(x, y) => return Ok(a.clone()),

@@ -45,7 +45,10 @@ impl Evaluator {
         };
         match (before, after) {
             (Val::Poison, _) | (_, Val::Poison) => Err(Fault::echo()),
-            (_, Val::Unset) => Ok(before.clone()),
+            (_, Val::Unset) => self.blank(before),
+            _ if self.differ_in_length(before, after) => {
+                self.opened_like(after, before).and_then(|after| self.next_value(before, &after, name))
+            }
             (Val::Array(first, labels), _) if after.is_numeric() => {
                 let ty = self.trace.ty(*first).clone();
                 let next = match after {
@@ -77,6 +80,8 @@ impl Evaluator {
     fn widened(&mut self, first: &Val, next: &Val) -> Result<Val> {
         match (first, next) {
             (Val::Unset, _) => self.blank(next).and_then(|blank| self.on_device(&blank)),
+            (_, Val::Unset | Val::Poison) => Ok(first.clone()),
+            _ if self.differ_in_length(first, next) => self.opened_like(first, next),
             (Val::Array(id, Labels::None), _) if next.is_numeric() && next.labels() == Labels::None => {
                 let (dtype, is_weak) = self.promote(std::slice::from_ref(next))?;
                 Ok(if !is_weak && holds(dtype, self.trace.dtype(*id)) { self.cast(*id, dtype)? } else { *id }.into())

@@ -32,6 +32,7 @@ mod stage;
 mod state;
 mod strings;
 mod transform;
+mod vectors;
 mod weights;
 
 use std::cell::{Cell, RefCell};
@@ -249,6 +250,7 @@ impl Evaluator {
             Action::Assign(place, sign, value) => self.assign(place, *sign, value)?,
             Action::For(pattern, source, body) => self.for_loop(pattern, source, body)?,
             Action::While(condition, body) => self.while_loop(condition, body)?,
+            Action::Peeled(condition, body) => _ = self.within(self.scope.inner(), |e| e.peeled_loop(condition, body))?,
             Action::Import { name, path, sizes } => self.import(name, path.as_ref(), sizes)?,
             Action::Function(_) | Action::Jump(..) => {}
         }

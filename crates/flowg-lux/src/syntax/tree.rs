@@ -81,6 +81,8 @@ pub(crate) enum Action {
     Expr(Expr),
     For(Pattern, Expr, Block),
     While(Expr, Block),
+    /// A `while` that changes the length of one of Joule's vectors.
+    Peeled(Expr, Block),
     /// `break`, `continue` or `return`, until the parser has rewritten it.
     Jump(Sign, Option<Expr>),
     Function(Rc<Function>),

@@ -23,7 +23,7 @@ pub(crate) fn each<'t>(roots: impl IntoIterator<Item = Item<'t>>, mut visit: imp
             Item::Statement(statement) => match &statement.action {
                 Action::Declare(.., value) | Action::Expr(value) => exprs.push(value),
                 Action::Assign(place, _, value) => exprs.extend([place, value]),
-                Action::For(_, head, body) | Action::While(head, body) => {
+                Action::For(_, head, body) | Action::While(head, body) | Action::Peeled(head, body) => {
                     (exprs, blocks) = (vec![head], vec![&body[..]])
                 }
                 Action::Jump(_, value) => exprs.extend(value),

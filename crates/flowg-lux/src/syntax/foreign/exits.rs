@@ -140,7 +140,7 @@ impl Rewriter {
                 return Ok(Exits { jumps: true, returns });
             }
             Action::For(_, _, body) => self.body(body, span)?,
-            Action::While(condition, body) => {
+            Action::While(condition, body) | Action::Peeled(condition, body) => {
                 let exits = self.body(body, span)?;
                 // After a `break` the condition may no longer make sense, and its checks must not fail.
                 if exits.jumps && !matches!(condition.kind, Kind::Bool(_)) {

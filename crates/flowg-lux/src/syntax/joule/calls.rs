@@ -19,7 +19,7 @@ use crate::syntax::tree::{Expr, Kind, Name};
 /// The owner of the methods of all numbers, in the library.
 const NUMBER: &str = "Number";
 /// The library's functions that change the length of a vector.
-const RESIZING: [&str; 4] = ["%_Vec_push", "%_Vec_pop", "%_Vec_clear", "%_Vec_extend"];
+const RESIZING: [&str; 4] = ["%_Vec_push", "%_Vec_shorten", "%_Vec_clear", "%_Vec_extend"];
 const CONSTANTS: [(&str, f64); 8] = [
     ("PI", consts::PI),
     ("E", consts::E),
@@ -282,6 +282,9 @@ impl Parser {
 
     pub(super) fn method(&mut self, receiver: Typed, own: &str, at: Span) -> Result<Typed> {
         let Some(signature) = self.method_of(receiver.ty, own) else {
+            if ["sum", "product"].contains(&own) {
+                return self.total(receiver, own);
+            }
             let kind = self.types.spell(receiver.ty, 0);
             return Err(match self.types.shape(receiver.ty) {
                 Shape::Named(name, _) if self.definitions.contains_key(&name) => {
@@ -294,6 +297,15 @@ impl Parser {
         let value = self.call(start, &signature, Some(receiver))?;
         explicit.first().map(|&ty| self.types.unify(ty, value.ty, at)).transpose()?;
         Ok(value)
+    }
+
+    /// `sum()` or `product()`, which start from a literal of the items' type.
+    fn total(&mut self, items: Typed, own: &str) -> Result<Typed> {
+        let (start, ty) = (items.span, self.explicit_types()?.first().copied().unwrap_or_else(|| self.types.open()));
+        let wanted = self.types.named(ITERATOR, [ty]);
+        let (mut arguments, span) = (self.arguments(start, Some(items), Some(&[wanted]))?, self.since(start));
+        arguments.push(self.literal(int(span, (own == "product").into()), ty));
+        Ok(Typed::new(prelude(span, &format!("_Iter_{own}"), arguments.into_iter().map(Typed::into_expr)), ty))
     }
 
     /// What follows `|>`: a function, or else a method.

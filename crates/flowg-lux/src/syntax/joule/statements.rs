@@ -12,8 +12,6 @@ use crate::syntax::foreign::build::{
 use crate::syntax::foreign::{Reader, Token, uncovered};
 use crate::syntax::tree::{Action, Block, Expr, Kind, Statement};
 
-/// The most iterations of a `while` that changes the length of a vector, and so is written out.
-const MAX_WRITTEN_OUT: i64 = 4096;
 /// What a `break` gives its loop.
 const OUTCOME: &str = "%outcome";
 
@@ -172,13 +170,7 @@ impl Parser {
             Ok((if has_condition { parser.condition()? } else { truth(span, true) }, parser.block(indent)?))
         })?;
         let (is_endless, body) = (matches!(condition.kind, Kind::Bool(true)), evaluate(body.into_expr()));
-        let repeated = if resizes {
-            let checked = prelude(span, "_decided", [condition, name(span, "%count"), int(span, MAX_WRITTEN_OUT)]);
-            let leave = evaluate(branch(span, not(checked), vec![jump(span, "break", None)], vec![]));
-            count(span, "%count", prelude(span, "_written_out", [int(span, MAX_WRITTEN_OUT + 1)]), vec![leave, body])
-        } else {
-            Statement { span, action: Action::While(condition, vec![body]) }
-        };
+        let repeated = Statement { span, action: (if resizes { Action::Peeled } else { Action::While })(condition, vec![body]) };
         Ok(match outcome {
             Some(ty) if !self.types.is_unit(ty) && !has_condition => {
                 Typed::new(block(span, [variable(OUTCOME, unset(span)), repeated, evaluate(name(span, OUTCOME))]), ty)
@@ -231,9 +223,16 @@ impl Parser {
             body.push(evaluate(parser.block(indent)?.into_expr()));
             Ok(body)
         })?;
-        let end = field(name(span, &source), "count");
-        let places = if resizes { prelude(span, "_written_out", [end]) } else { binary(span, "..", int(span, 0), end) };
-        steps.push(count(span, &counter, places, vec![evaluate(branch(span, at("_keeps"), body, vec![]))]));
+        let (end, body) = (field(name(span, &source), "count"), evaluate(branch(span, at("_keeps"), body, vec![])));
+        if resizes {
+            let own = self.fresh("%");
+            let next = || name(span, &own);
+            let advance = assign(next(), binary(span, "+", next(), int(span, 1)));
+            let action = Action::Peeled(binary(span, "<", next(), end), vec![constant(&counter, next()), advance, body]);
+            steps.extend([variable(&own, int(span, 0)), Statement { span, action }]);
+        } else {
+            steps.push(count(span, &counter, binary(span, "..", int(span, 0), end), vec![body]));
+        }
         Ok(Typed::new(block(span, steps), self.types.unit()))
     }
 

@@ -104,7 +104,7 @@ impl Types {
     /// Lux's name for the type of a literal.
     pub(super) fn element(&self, ty: Ty) -> String {
         match self.shape(ty) {
-            Shape::Named(name, _) => dtype(&name).into(),
+            Shape::Named(name, _) if is_number(&name) => dtype(&name).into(),
             Shape::Open(Class::Float) => "f64".into(),
             _ => "i32".into(),
         }
