@@ -39,8 +39,8 @@ use crate::usage::Usage;
 
 /// Compiles models and array programs to one typed graph, and runs them on any GPU or the CPU.
 ///
-/// MODEL is a .gguf, .onnx, .pt2, .lux, .fg or .fgt file, a Hugging Face checkpoint folder, hf:OWNER/REPO[:TAG|/FILE],
-/// or a folder written by `compile --emit spirv`.
+/// MODEL is a .gguf, .onnx, .pt2, .lux, .jm, .joule, .fg or .fgt file, a Hugging Face checkpoint folder,
+/// hf:OWNER/REPO[:TAG|/FILE], or a folder written by `compile --emit spirv`.
 #[allow(rustdoc::broken_intra_doc_links, reason = "the brackets are for the terminal")]
 #[derive(Parser)]
 #[command(name = "flowg", version)]

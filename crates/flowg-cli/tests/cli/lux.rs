@@ -19,11 +19,11 @@ fn blocks(page: &str) -> Vec<(&str, &str)> {
 fn follow(page: &str) {
     let (desk, blocks) = (Desk::new(), blocks(page));
     assert!(blocks.len() > 1);
-    for (at, (_, program)) in blocks.iter().enumerate().filter(|(_, (language, _))| *language == "lux") {
-        desk.write("example.lux", program);
+    for (at, (language, program)) in blocks.iter().enumerate().filter(|(_, x)| ["lux", "jm", "joule"].contains(&x.0)) {
+        desk.write(&format!("example.{language}"), program);
         let inputs = if program.contains("main(x:") { "--random-inputs --dim N=3 --dim D=4 --dim K=5" } else { "" };
         for device in DEVICES {
-            let line = format!("run example.lux --device {device} {inputs}");
+            let line = format!("run example.{language} --device {device} {inputs}");
             match blocks.get(at + 1) {
                 Some(("error", causes)) => causes.lines().for_each(|cause| desk.refuses(&line, 1, cause)),
                 Some(("text", printed)) => assert_eq!(desk.run(&line).out, *printed, "{program} on {device}"),
@@ -37,6 +37,7 @@ fn follow(page: &str) {
 fn the_manual_is_true() {
     follow(include_str!("../../../../docs/lux.md"));
     follow(include_str!("../../../../docs/gradients.md"));
+    follow(include_str!("../../../../docs/languages.md"));
     follow(include_str!("../../../../docs/stages.md"));
 }
 

@@ -7,6 +7,7 @@ mod bytes;
 mod fg;
 mod gguf;
 mod graphs;
+mod languages;
 mod lux;
 mod mmproj;
 mod onnx;
@@ -22,6 +23,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use languages::{jmax, joule};
 use worker::Progress;
 
 type File = Vec<u8>;
@@ -46,8 +48,18 @@ struct Format {
     check: fn(&mut Rng, &Path) -> Reached,
 }
 
-const FORMATS: [Format; 8] =
-    [gguf::FORMAT, mmproj::FORMAT, fg::FORMAT, graphs::FORMAT, lux::FORMAT, pt2::FORMAT, onnx::FORMAT, plan::FORMAT];
+const FORMATS: [Format; 10] = [
+    gguf::FORMAT,
+    mmproj::FORMAT,
+    fg::FORMAT,
+    graphs::FORMAT,
+    lux::FORMAT,
+    jmax::FORMAT,
+    joule::FORMAT,
+    pt2::FORMAT,
+    onnx::FORMAT,
+    plan::FORMAT,
+];
 
 fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(format!("FLOWG_FUZZ_{name}")).ok()?.parse().ok()
@@ -152,4 +164,4 @@ macro_rules! tests {
     };
 }
 
-tests!(gguf: gguf, mmproj: mmproj, fg: fg, fgt: graphs, lux: lux, pt2: pt2, onnx: onnx, plan: plan);
+tests!(gguf: gguf, mmproj: mmproj, fg: fg, fgt: graphs, lux: lux, jm: jmax, joule: joule, pt2: pt2, onnx: onnx, plan: plan);

@@ -23,10 +23,6 @@ impl Val {
     }
 }
 
-fn dev(name: &str, text: &str) -> String {
-    std::fs::read_to_string(format!("/work/wa/crates/flowg-lux/std/{name}")).unwrap_or(text.into())
-}
-
 impl Evaluator {
     /// What stands for a value on a path that has not set it, and so never reads it.
     pub(super) fn blank(&mut self, like: &Val) -> Result<Val> {
@@ -41,7 +37,7 @@ impl Evaluator {
     /// Its public functions are the program's alone, so that it can wrap those of Lux under their own names. All that
     /// it sees itself is there with a `%` in front, for the parser to call.
     fn prelude_of(&mut self, name: &str, text: &str) -> Result<Scope> {
-        let file = self.files.add(name, &dev(name, text), None);
+        let file = self.files.add(name, text, None);
         let statements = parse(file, &self.files.get(file).text.clone()).map_err(|mut faults| faults.swap_remove(0))?;
         let (own, exported) = (Scope::file(Some(self.prelude.clone())), Scope::file(None));
         self.modules.insert(name.into(), Some(own.clone()));
@@ -79,7 +75,7 @@ impl Evaluator {
         let statements = if source.language == Language::JMax {
             jmax::parse(file, &text)?
         } else {
-            let library = self.files.add("_library.joule", &dev("_library.joule", JOULE_DECLARATIONS), None);
+            let library = self.files.add("_library.joule", JOULE_DECLARATIONS, None);
             joule::parse([(library, &self.files.get(library).text), (file, &text)])?
         };
         self.run_file(file, &statements)

@@ -250,7 +250,9 @@ impl Evaluator {
             Action::Assign(place, sign, value) => self.assign(place, *sign, value)?,
             Action::For(pattern, source, body) => self.for_loop(pattern, source, body)?,
             Action::While(condition, body) => self.while_loop(condition, body)?,
-            Action::Peeled(condition, body) => _ = self.within(self.scope.inner(), |e| e.peeled_loop(condition, body))?,
+            Action::Peeled(condition, body) => {
+                _ = self.within(self.scope.inner(), |e| e.peeled_loop(condition, body))?
+            }
             Action::Import { name, path, sizes } => self.import(name, path.as_ref(), sizes)?,
             Action::Function(_) | Action::Jump(..) => {}
         }

@@ -77,7 +77,8 @@ impl Evaluator {
     /// A `while` whose iterations are written out until only the run can tell what they do to a vector's length.
     pub(super) fn peeled_loop(&mut self, condition: &Expr, body: &[Statement]) -> Result<Val> {
         let names: BTreeSet<Name> = assigned(body).into_iter().chain(changed_by(condition)).collect();
-        let (broken, faults) = (self.scope.declare(BROKEN, Val::Bool(false), Access::Mutable(self.maps)), self.faults.len());
+        let (broken, faults) =
+            (self.scope.declare(BROKEN, Val::Bool(false), Access::Mutable(self.maps)), self.faults.len());
         let nothing = |_: &mut Self| Ok(Val::None);
         let rest = |e: &mut Self| {
             let mut repeat = |e: &mut Self| e.while_loop(condition, body).map(|()| Val::None);
@@ -86,7 +87,9 @@ impl Evaluator {
         for _ in 0..MAX_PEELED {
             match self.eval(condition)? {
                 Val::Bool(true) => _ = self.block(body)?,
-                holds => return self.choose(&holds, &names, &mut |e| e.block(body).and_then(|_| rest(e)), &mut { nothing }),
+                holds => {
+                    return self.choose(&holds, &names, &mut |e| e.block(body).and_then(|_| rest(e)), &mut { nothing });
+                }
             }
             let is_open = self.changing(&names).iter().any(|variable| has_open(&variable.get()));
             if is_open || !matches!(broken.get(), Val::Bool(false)) || self.faults.len() > faults {

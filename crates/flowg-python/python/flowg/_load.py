@@ -27,9 +27,9 @@ def options_of(device: str, keywords: dict[str, Any]) -> Options:
 def load(source: Path | bytes | Module, device: str = "auto", **options: Any) -> Any:
     """A `LanguageModel`, an `Encoder`, or for any other graph a `Model`.
 
-    `source` is a .gguf, .onnx, .pt2, .lux, .fg or .fgt file, a checkpoint's folder, `hf:OWNER/REPO[:TAG]`, the bytes of
-    an ONNX or .pt2 file, or a `flowg.graph.Module`. `device` is `auto`, `cpu`, `cuda[:N]`, `vulkan[:N]`, `webgpu`, or a
-    list such as `vulkan,cpu`.
+    `source` is a .gguf, .onnx, .pt2, .lux, .jm, .joule, .fg or .fgt file, a checkpoint's folder, `hf:OWNER/REPO[:TAG]`,
+    the bytes of an ONNX or .pt2 file, or a `flowg.graph.Module`. `device` is `auto`, `cpu`, `cuda[:N]`, `vulkan[:N]`,
+    `webgpu`, or a list such as `vulkan,cpu`.
 
     The options for any model are `threads` and `precision`. For a graph: `function`, `dims`, `keep_on_device`,
     `settings`, and the rights `allow_read`, `allow_write`, `allow_hosts` and `allow_kernels`. For a language model:

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Origin, Parser};
-use crate::fault::Result;
+use crate::fault::{Fault, Result};
 use crate::files::Span;
 use crate::syntax::foreign::build::{
     binary, block, branch, constant, evaluate, int, lambda, list, name, none, not, parameter, prelude, text, truth,
@@ -297,6 +297,11 @@ impl Parser<'_> {
             "end" if let Some((axis, is_used)) = self.axes.last_mut() => {
                 *is_used = true;
                 Ok(prelude(span, "_end", [name(span, "%indexed"), int(span, *axis)]))
+            }
+            _ if self.expired.contains(word) && !self.is_declared(word) && !self.is("(") => {
+                Err(Fault::new(format!("`{word}` may not have been set here"))
+                    .at(span)
+                    .help("set it first, in this function and outside the branch or the loop"))
             }
             _ if !self.is_free(word) => Ok(name(span, word)),
             _ if is_derivative => Err(uncovered("symbolic algebra, such as `d/dx`", span)),

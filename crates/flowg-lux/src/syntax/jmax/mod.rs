@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::{Deref, DerefMut};
 
 use super::foreign::build::{
-    assign, binary, block, branch, constant, count, evaluate, field, function, int, jump, list, name, none, parameter,
-    prelude, text, unset, variable,
+    assign, block, branch, constant, count, evaluate, field, function, jump, list, name, none, parameter, prelude,
+    text, unset, variable,
 };
 use super::foreign::{Cursor, Language, Reader, Token, exits, uncovered};
 use super::tree::{Action, Annotation, Block, Expr, Form, Kind, Name, Parameter, Pattern, Statement};
@@ -38,6 +38,8 @@ struct Parser<'a> {
     scopes: Vec<BTreeMap<Name, Origin>>,
     /// All that the file defines anywhere.
     defined: HashSet<Name>,
+    /// What a block of the function at hand has set, and so no longer means a variable of the file.
+    expired: HashSet<Name>,
     /// Whether a colon ends the expression, as it does in a condition.
     is_condition: bool,
     /// For each open index, the number of its axis, and whether `end` has been used.
@@ -74,7 +76,15 @@ pub(crate) fn parse(file: u32, text: &str) -> Result<Block> {
         }
     }
     cursor.next = 0;
-    let mut parser = Parser { text, cursor, scopes: vec![BTreeMap::new()], defined, is_condition: false, axes: vec![] };
+    let mut parser = Parser {
+        text,
+        cursor,
+        scopes: vec![BTreeMap::new()],
+        defined,
+        expired: HashSet::new(),
+        is_condition: false,
+        axes: vec![],
+    };
     let mut statements = Vec::new();
     while !parser.is_done() {
         if parser.is("fn") { statements.push(parser.function()?) } else { parser.statement(&mut statements)? }
@@ -161,9 +171,10 @@ impl Parser<'_> {
         }
         let scope = parameters.iter().map(|x| (x.name.clone(), Origin::Declared)).collect();
         let outer = std::mem::replace(&mut self.scopes, vec![scope]);
+        let expired = std::mem::take(&mut self.expired);
         let mut body: Block = parameters.iter().map(|x| variable(&x.name, name(x.span, &x.name))).collect();
         body.extend(if self.eat("=") { vec![evaluate(self.expr()?)] } else { self.block(indent)? });
-        self.scopes = outer;
+        (self.scopes, self.expired) = (outer, expired);
         let mut body = exits::of_function(body, span)?;
         if *own == *"main" {
             body = vec![evaluate(block(span, body))];
@@ -178,7 +189,9 @@ impl Parser<'_> {
         self.scopes.push(BTreeMap::new());
         self.nested(|parser| parser.indented(indent, |parser| parser.statement(&mut statements)))?;
         let set = self.scopes.pop().into_iter().flatten().filter(|(_, origin)| *origin == Origin::Assigned);
-        Ok((statements, set.map(|(name, _)| name).collect()))
+        let set: BTreeSet<_> = set.map(|(name, _)| name).collect();
+        self.expired.extend(set.iter().cloned());
+        Ok((statements, set))
     }
 
     fn block(&mut self, indent: u32) -> Result<Block> {
@@ -244,7 +257,12 @@ impl Parser<'_> {
         } else {
             Default::default()
         };
-        let (span, lasting) = (condition.span, &set & &also_set);
+        let jumps = |side: &Block| side.last().is_some_and(|last| matches!(last.action, Action::Jump(..)));
+        let (span, lasting) = match (jumps(&then), jumps(&otherwise)) {
+            (false, false) => (condition.span, &set & &also_set),
+            (false, true) => (condition.span, set),
+            (true, _) => (condition.span, also_set),
+        };
         for own in &lasting {
             self.declare(own, Origin::Assigned);
             statements.push(variable(own, unset(span)));
@@ -257,19 +275,24 @@ impl Parser<'_> {
     fn for_loop(&mut self, span: Span, indent: u32) -> Result<Statement> {
         let own = self.word()?;
         self.expect("in")?;
-        let source = match self.expr()? {
-            // A range that is only counted through needs no length at compile time.
-            Expr { kind: Kind::Call(callee, ends), span } if callee.root().is_some_and(|x| **x == *"%_range") => {
-                prelude(span, "_steps", ends.into_iter().map(|end| end.value))
-            }
-            other => prelude(other.span, "_rows", [other]),
-        };
+        let source = self.expr()?;
         self.scopes.push([(own.clone(), Origin::Declared)].into());
-        let mut body = vec![variable(&own, prelude(span, "_item", [name(span, "%source"), name(span, "%count")]))];
-        body.extend(self.loop_body(indent)?);
+        let mut body = self.loop_body(indent)?;
         self.scopes.pop();
-        let counts = binary(span, "..", int(span, 0), field(name(span, "%source"), "count"));
-        Ok(evaluate(block(span, [constant("%source", source), count(span, "%count", counts, body)])))
+        let is_call_of = |callee: &Expr, function: &str| callee.root().is_some_and(|own| **own == *function);
+        let source = match source.kind {
+            // A range that is only counted through needs no length at compile time.
+            Kind::Call(callee, ends) if is_call_of(&callee, "%_range") => {
+                prelude(source.span, "_steps", ends.into_iter().map(|end| end.value))
+            }
+            Kind::Call(callee, items) if is_call_of(&callee, "%_array") => {
+                prelude(source.span, "_listed", items.into_iter().map(|item| item.value))
+            }
+            _ => prelude(source.span, "_rows", [source]),
+        };
+        body.insert(0, variable(&own, prelude(span, "_item", [name(span, "%source"), name(span, "%place")])));
+        let places = field(name(span, "%source"), "places");
+        Ok(evaluate(block(span, [constant("%source", source), count(span, "%place", places, body)])))
     }
 
     fn plot(&mut self, start: Span) -> Result<Statement> {
@@ -316,8 +339,9 @@ impl Parser<'_> {
         let Some(sign) = self.eat_on_line(&["=", "+=", "-=", "*=", "/="]) else {
             return Err(Fault::new("only a variable, or `x[i, j]`, can be assigned to").at(start));
         };
-        let (mut value, span) = (self.expr()?, self.since(start));
         let is_new = !self.is_declared(&own);
+        self.expired.extend(is_new.then(|| own.clone()));
+        let (mut value, span) = (self.expr()?, self.since(start));
         if is_new && (sign != "=" || indices.is_some()) {
             return Err(Fault::new(format!("this function or block has no variable `{own}`")).at(start));
         } else if is_new {

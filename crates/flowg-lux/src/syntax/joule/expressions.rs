@@ -1,5 +1,6 @@
 //! Joule's operands: literals, arrays, closures, and what follows them.
 
+use super::patterns::Pattern;
 use super::places::{Operand, Typed};
 use super::types::{Class, FUNCTION, Shape, TUPLE, Ty, VECTOR, is_number};
 use super::{Context, Parser, literal_type};
@@ -9,11 +10,18 @@ use crate::syntax::foreign::build::{
     call, evaluate, field, int, lambda, list, name, none, parameter, prelude, record, text, truth,
 };
 use crate::syntax::foreign::{Reader, Token, exits, uncovered};
-use crate::syntax::tree::{Expr, Kind, Name};
+use crate::syntax::tree::{Block, Expr, Kind, Name, Parameter};
 
 /// A struct or a tuple. Its first field, which is empty, has its name for `{:?}`.
 pub(super) fn structure(span: Span, own: &str, fields: impl IntoIterator<Item = (Name, Expr)>) -> Expr {
     record(span, [(format!("%{own}").into(), record(span, []))].into_iter().chain(fields))
+}
+
+#[derive(Default)]
+struct Lambda {
+    parameters: Vec<Parameter>,
+    types: Vec<Ty>,
+    body: Block,
 }
 
 impl Parser {
@@ -70,6 +78,7 @@ impl Parser {
                 "match" => self.arms(span, indent),
                 "while" | "loop" => self.while_loop(span, indent, *word == *"while"),
                 "for" => self.for_loop(span, indent),
+                "parallel" if self.eat("for") => self.parallel(span, indent),
                 "move" => self.closure(closure_type),
                 _ if let Some(sign) = ["return", "break", "continue"].into_iter().find(|sign| **sign == *word) => {
                     self.jump(span, sign)
@@ -195,34 +204,56 @@ impl Parser {
         Ok(value)
     }
 
-    fn closure(&mut self, wanted: Option<Ty>) -> Result<Typed> {
-        let (span, indent) = (self.span(), self.indent());
-        let wanted = wanted.and_then(|ty| self.types.parts(ty, FUNCTION)).unwrap_or_default();
-        let (result, scopes) = (self.types.open(), std::mem::take(&mut self.context.scopes));
+    /// A function that sees the variables around it. `parse` adds its parameters, and gives its value.
+    fn lambda(&mut self, parse: impl FnOnce(&mut Self, &mut Lambda) -> Result<Typed>) -> Result<Typed> {
+        let (span, result, scopes) = (self.span(), self.types.open(), std::mem::take(&mut self.context.scopes));
         let own = Context { first_scope: scopes.len(), scopes, result: Some(result), ..Context::default() };
-        let outer = std::mem::replace(&mut self.context, own);
-        let (mut parameters, mut types, mut body) = (Vec::new(), Vec::new(), Vec::new());
-        let value = self.scoped(|parser| {
-            if !parser.eat("||") {
-                parser.expect("|")?;
-                parser.list("|", |parser| {
-                    let (pattern, own) = (parser.single_pattern()?, parser.fresh("%"));
-                    let ty = if parser.eat(":") { parser.ty()? } else { parser.types.open() };
-                    wanted.get(types.len()).map(|&wanted| parser.types.agree(wanted, ty));
-                    types.push(ty);
-                    parameters.push(parameter(span, own.clone()));
-                    parser.bind(pattern, name(span, &own), ty, &mut body)
-                })?;
-            }
-            if !parser.eat("->") {
-                return parser.expr();
-            }
-            parser.ty().map(|declared| parser.types.agree(result, declared))?;
-            parser.block(indent)
-        })?;
+        let (outer, mut parts) = (std::mem::replace(&mut self.context, own), Lambda::default());
+        let value = self.scoped(|parser| parse(parser, &mut parts))?;
         self.context = Context { scopes: std::mem::take(&mut self.context.scopes), ..outer };
+        let Lambda { parameters, mut types, mut body } = parts;
         types.push(self.types.unify(result, value.ty, value.span)?);
         body.push(evaluate(value.into_expr()));
         Ok(Typed::new(lambda(span, parameters, exits::of_function(body, span)?), self.types.named(FUNCTION, types)))
+    }
+
+    fn add_parameter(&mut self, parts: &mut Lambda, pattern: Pattern, ty: Ty) -> Result<()> {
+        let (span, own) = (self.span(), self.fresh("%"));
+        parts.types.push(ty);
+        parts.parameters.push(parameter(span, own.clone()));
+        self.bind(pattern, name(span, &own), ty, &mut parts.body)
+    }
+
+    fn closure(&mut self, wanted: Option<Ty>) -> Result<Typed> {
+        let (indent, wanted) =
+            (self.indent(), wanted.and_then(|ty| self.types.parts(ty, FUNCTION)).unwrap_or_default());
+        self.lambda(|parser, parts| {
+            if !parser.eat("||") {
+                parser.expect("|")?;
+                parser.list("|", |parser| {
+                    let pattern = parser.single_pattern()?;
+                    let ty = if parser.eat(":") { parser.ty()? } else { parser.types.open() };
+                    wanted.get(parts.types.len()).map(|&wanted| parser.types.agree(wanted, ty));
+                    parser.add_parameter(parts, pattern, ty)
+                })?;
+            }
+            let Some(result) = parser.context.result.filter(|_| parser.eat("->")) else { return parser.expr() };
+            parser.ty().map(|declared| parser.types.agree(result, declared))?;
+            parser.block(indent)
+        })
+    }
+
+    /// What follows `parallel for`: a map.
+    fn parallel(&mut self, span: Span, indent: u32) -> Result<Typed> {
+        let (pattern, source) = (self.pattern()?, self.expect("in").and_then(|()| self.expr())?);
+        let ty = self.item_type(source.ty);
+        let function = self.lambda(|parser, parts| {
+            parser.add_parameter(parts, pattern, ty)?;
+            parser.block(indent)
+        })?;
+        let results = self.types.parts(function.ty, FUNCTION).unwrap_or_default().split_off(1);
+        let items =
+            prelude(span, "_Iter_map", [prelude(span, "_iterator", [source.into_expr()]), function.into_expr()]);
+        Ok(Typed::new(prelude(span, "_Iter_collect", [items]), self.types.named(VECTOR, results)))
     }
 }

@@ -12,7 +12,7 @@ use crate::syntax::foreign::{Reader, Token, exits, uncovered};
 use crate::syntax::tree::{Action, Budget, Expr, Function, Kind, Name, Parameter, Statement};
 
 /// The words that start what lies outside the numeric core.
-const UNCOVERED: [(&str, &str); 13] = [
+const UNCOVERED: [(&str, &str); 12] = [
     ("trait", "traits"),
     ("actor", "actors"),
     ("supervisor", "supervisors"),
@@ -23,7 +23,6 @@ const UNCOVERED: [(&str, &str); 13] = [
     ("unsafe", "`unsafe`"),
     ("extern", "`extern`"),
     ("comptime", "`comptime`"),
-    ("parallel", "`parallel for`"),
     ("query", "computation builders"),
     ("union", "unions"),
 ];
@@ -260,7 +259,7 @@ impl Parser {
     fn imports(&mut self) -> Result<()> {
         self.take();
         let (span, path) = (self.span(), self.path()?);
-        if *path[0] == *"std" && path.get(1).is_none_or(|module| !STANDARD_MODULES.contains(&&**module)) {
+        if *path[0] == *"std" && path.get(1).is_some_and(|module| !STANDARD_MODULES.contains(&&**module)) {
             return Err(uncovered(format!("`{}`", path.join("::")), self.since(span)));
         } else if self.eat("::") && !self.eat("*") {
             self.expect("{").and_then(|()| self.list("}", Self::path))?;

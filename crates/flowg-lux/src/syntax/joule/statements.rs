@@ -170,7 +170,8 @@ impl Parser {
             Ok((if has_condition { parser.condition()? } else { truth(span, true) }, parser.block(indent)?))
         })?;
         let (is_endless, body) = (matches!(condition.kind, Kind::Bool(true)), evaluate(body.into_expr()));
-        let repeated = Statement { span, action: (if resizes { Action::Peeled } else { Action::While })(condition, vec![body]) };
+        let repeated =
+            Statement { span, action: (if resizes { Action::Peeled } else { Action::While })(condition, vec![body]) };
         Ok(match outcome {
             Some(ty) if !self.types.is_unit(ty) && !has_condition => {
                 Typed::new(block(span, [variable(OUTCOME, unset(span)), repeated, evaluate(name(span, OUTCOME))]), ty)
@@ -193,13 +194,17 @@ impl Parser {
         Ok((source, is_borrowed.then(|| eat_method("enumerate"))))
     }
 
+    pub(super) fn item_type(&mut self, source: Ty) -> Ty {
+        let parts = [VECTOR, ITERATOR].into_iter().find_map(|kind| self.types.parts(source, kind));
+        parts.and_then(|parts| parts.first().copied()).unwrap_or_else(|| self.types.open())
+    }
+
     /// What follows `for`. Each source is an iterator: a count, and what lies at each place.
     pub(super) fn for_loop(&mut self, span: Span, indent: u32) -> Result<Typed> {
         let (pattern, mut steps) = (self.pattern()?, Vec::new());
         self.expect("in")?;
         let ((source, enumerates), counter) = (self.borrowed_source()?, self.fresh("%"));
-        let parts = [VECTOR, ITERATOR].into_iter().find_map(|kind| self.types.parts(source.ty, kind));
-        let ty = parts.and_then(|parts| parts.first().copied()).unwrap_or_else(|| self.types.open());
+        let ty = self.item_type(source.ty);
         let (array, source) = match enumerates {
             Some(_) => self.pin(source, &mut steps).map(|array| (Some(array.clone()), array.read(span)))?,
             None => (None, source.into_expr()),
@@ -228,7 +233,8 @@ impl Parser {
             let own = self.fresh("%");
             let next = || name(span, &own);
             let advance = assign(next(), binary(span, "+", next(), int(span, 1)));
-            let action = Action::Peeled(binary(span, "<", next(), end), vec![constant(&counter, next()), advance, body]);
+            let action =
+                Action::Peeled(binary(span, "<", next(), end), vec![constant(&counter, next()), advance, body]);
             steps.extend([variable(&own, int(span, 0)), Statement { span, action }]);
         } else {
             steps.push(count(span, &counter, binary(span, "..", int(span, 0), end), vec![body]));
