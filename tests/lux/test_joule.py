@@ -1,4 +1,4 @@
-"""Joule's numeric core, and energy budgets. The programs in fixtures/joule are Rust too, so rustc tells what they print."""
+"""Joule's numeric core, and energy budgets. Each program in fixtures/joule is Rust too, which is the reference."""
 
 import re
 import subprocess
@@ -91,8 +91,9 @@ def test_the_library(host):
             let v = math::linear::Vector::new(data);
             let doubled = parallel for x in data { tools::twice(x) };
             let kept = doubled |> filter(|x| x > 3.0) |> fold(0.0, |a, x| a + x);
-            [statistics::std_dev(data), statistics::median(data), z.mul(z.conj()).re, z.abs(), v.add(v).scale(0.5).norm(),
-             kept, math::atan2(1.0, -2.0), math::pow(math::E, 0.5), math::clamp(math::trunc(-2.5), -9.0, 9.0)]
+            [statistics::std_dev(data), statistics::median(data), z.mul(z.conj()).re, z.abs(),
+             v.add(v).scale(0.5).norm(), kept, math::atan2(1.0, -2.0), math::pow(math::E, 0.5),
+             math::clamp(math::trunc(-2.5), -9.0, 9.0)]
         }"""
     data = np.array([1.0, 2.0, 6.0, 11.0])
     prints(host, source, "--output-dir=out")

@@ -11,6 +11,7 @@ use super::foreign::build::{
 };
 use super::foreign::{Cursor, Language, Reader, Token, exits, uncovered};
 use super::tree::{Action, Annotation, Block, Expr, Form, Kind, Name, Parameter, Pattern, Statement};
+use super::walk::{Item, each};
 use crate::fault::{Fault, Result};
 use crate::files::Span;
 
@@ -112,6 +113,14 @@ fn discard_value(statements: &mut Block) {
             side.push(evaluate(none(*span)));
         }
     }
+}
+
+fn has_break(statements: &Block) -> bool {
+    let mut found = false;
+    each(statements.iter().map(Item::Statement), |item| {
+        found |= matches!(item, Item::Statement(Statement { action: Action::Jump("break", _), .. }));
+    });
+    found
 }
 
 /// Turns the declarations of these variables into assignments.
@@ -219,8 +228,10 @@ impl Parser<'_> {
         } else if self.eat("if") {
             return self.branches(indent, statements);
         } else if self.eat("while") {
-            let action = Action::While(self.condition()?, self.loop_body(indent)?);
-            statements.push(Statement { span: start, action });
+            let (condition, body) = (self.condition()?, self.loop_body(indent)?);
+            let only_returns = matches!(condition.kind, Kind::Bool(true)) && !has_break(&body);
+            statements.push(Statement { span: start, action: Action::While(condition, body) });
+            statements.extend(only_returns.then(|| evaluate(unset(start))));
             return Ok(());
         } else if self.eat("for") {
             statements.push(self.for_loop(start, indent)?);

@@ -28,6 +28,7 @@ const UNCOVERED: [(&str, &str); 12] = [
 ];
 /// The attributes that change no result.
 const IDLE: [&str; 9] = ["derive", "inline", "allow", "must_use", "cold", "repr", "test", "bench", "thermal_aware"];
+const MAX_MODULES: usize = 64;
 const STANDARD_MODULES: [&str; 7] = ["math", "statistics", "cmp", "mem", "f32", "f64", "ops"];
 
 pub(super) struct Variant {
@@ -276,6 +277,9 @@ impl Parser {
     /// Up to its block.
     fn owner(&mut self) -> Result<Owner> {
         let (start, indent) = (self.span(), self.indent());
+        if self.owners.len() == MAX_MODULES {
+            return Err(Fault::new(format!("modules nest more than {MAX_MODULES} deep")).at(start));
+        }
         let (name, ty) = if self.eat("mod") {
             (self.word()?, None)
         } else {

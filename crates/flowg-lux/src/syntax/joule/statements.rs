@@ -106,7 +106,9 @@ impl Parser {
                     }
                     (None, _) => {}
                     _ => {
-                        return Err(Fault::new("this pattern may fail, so it needs an `else` that jumps away").at(start));
+                        return Err(
+                            Fault::new("this pattern may fail, so it needs an `else` that jumps away").at(start)
+                        );
                     }
                 }
                 statements.extend(found.bindings.statements(start));
