@@ -178,7 +178,7 @@ def test_each_draw_is_new(host):
 
 
 def test_inputs_settings_and_files_as_saved(host):
-    source = "\ufefffn main(M: matrix, v: vector, by = 1):\r\n\tby * (M \\ v) / length(v)\r\n"
+    source = "\ufefffn main(M: matrix, v: vector, by = 1):\r\n\tby * (M \\ (M * (M \\ v))) / length(v)\r\n"
     np.save(host.folder / "M.npy", A)
     np.save(host.folder / "v.npy", b)
     prints(host, source, "--input=M=M.npy", "--input=v=v.npy", "--set=by=8", "--output-dir=out", name="CASE.JM")

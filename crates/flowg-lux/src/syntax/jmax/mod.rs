@@ -335,6 +335,9 @@ impl Parser<'_> {
             self.declare(&own, Origin::Declared);
             return Ok(variable(&own, value));
         }
+        if self.is_at(1, "=") {
+            return self.assignment();
+        }
         let first = self.next;
         let value = self.expr()?;
         if self.has_ended() || !self.is_any(&["=", "+=", "-=", "*=", "/="]) {

@@ -13,10 +13,18 @@ impl Parser {
         (self.is("&") && self.is_at(1, "mut")).then(|| self.next += 2).is_some()
     }
 
+    /// Lifetimes change no result.
+    fn eat_lifetime(&mut self) -> bool {
+        (*self.peek() == Token::Quoted).then(|| self.take()).is_some()
+    }
+
     /// The parameters in angle brackets after a name. A bound matters only if it says how one is called.
     pub(super) fn generic_parameters(&mut self) -> Result<Vec<Name>> {
         if !self.eat("<") {
             return Ok(vec![]);
+        }
+        while self.eat_lifetime() {
+            self.eat(",");
         }
         self.list(">", |parser| {
             if parser.is("const") {
@@ -65,6 +73,7 @@ impl Parser {
             if parser.eat_borrow() {
                 Err(uncovered("a `&mut` that is no parameter or variable", span))
             } else if parser.eat("&") || parser.eat("&&") || parser.eat("impl") || parser.eat("dyn") {
+                parser.eat_lifetime();
                 parser.ty()
             } else if parser.eat("!") {
                 Ok(parser.types.add(Shape::Never))
