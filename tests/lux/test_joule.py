@@ -81,6 +81,12 @@ fn main() -> i32:
     assert prints(host, "\ufeff" + source.replace("\n", "\r\n").replace("    ", "\t"), name="CASE.JOULE") == "width 1.5"
 
 
+def test_a_long_match(host):
+    arms = "".join(f"{key} => {key * key}," for key in range(100))
+    source = f"for x in [99, 100, 3, -1, 7] {{ let y = match x {{ {arms} 100 => continue, _ => break }}; println(y); }}"
+    assert prints(host, source).split() == ["9801", "9"]
+
+
 def test_the_library(host):
     source = """
         use std::math::complex::Complex;
@@ -145,6 +151,7 @@ def test_a_panic_fails_the_run_at_its_line(host, code, cause):
         ("let x = 1.0 + 2i32;", "expected {float}, found i32"),
         ("let x: u8 = 256;", "256 does not fit in u8"),
         ("fn f() -> i32 { 1; }", "expected i32, found ()"),
+        ('let s = format!("{}", 1);' + "let s = s + s;" * 60 + "println(s);", "steps"),
         ("let x = " + "(" * 300 + "1" + ")" * 300, "nests too deep"),
         ("let x = 1" + " + 1" * 2000, "nests too deep"),
     ],

@@ -104,8 +104,8 @@ impl Model {
         Ok(Self { origin, ..Self::new(name, format, general.into()) })
     }
 
-    /// Loads a GGUF, ONNX, `.pt2`, `.lux`, `.jm`, `.joule`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a folder
-    /// written by the `spirv` emitter. A name such as `hf:OWNER/REPO` is first [located](crate::locate).
+    /// Loads a GGUF, ONNX, `.pt2`, `.lux`, `.jm`, `.joule`, `.fg` or `.fgt` file, a Hugging Face checkpoint, or a
+    /// folder written by the `spirv` emitter. A name such as `hf:OWNER/REPO` is first [located](crate::locate).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(path, &LoadOptions::new())
     }

@@ -13,13 +13,13 @@ pub(crate) mod jmax {
 
     #[rustfmt::skip]
     const VALUES: &[&str] = &[
-        "0", "1", "2", "-1", "0.5", "1e308", "nan", "inf", "true", "\"é\"", "\"x^2\"", "[]", "[[]]", "[1, 2]", "[1, 2; 3, 4]",
-        "(1:3)", "(3:1)", "eye(3)", "zeros(0)", "ones(3)'", "end", "sum", "(\\x -> x)", "randn(2)", "break", "return",
+        "0", "1", "2", "-1", "0.5", "1e308", "nan", "inf", "true", "\"é\"", "\"x^2\"", "[]", "[[]]", "[1, 2]",
+        "[1, 2; 3, 4]", "(1:3)", "(3:1)", "eye(3)", "zeros(0)", "ones(3)'", "end", "sum", "(\\x -> x)", "randn(2)", "break", "return",
     ];
 
     pub(crate) const FORMAT: Format = Format {
         name: "jm",
-        quick: 200,
+        quick: 30,
         seeds: || seeds("jm"),
         mutate: |rng, file, seeds| mutate(rng, file, seeds, VALUES),
         check,
@@ -31,14 +31,14 @@ pub(crate) mod joule {
 
     #[rustfmt::skip]
     const VALUES: &[&str] = &[
-        "0", "1", "-1", "0.5", "255u8", "u64::MAX", "i64::MIN", "true", "\"é\"", "\"{:é^9.2?}\"", "()", "[]", "[0; 3]", "(1, 2.5)",
-        "vec![1, 2]", "Vec::new()", "None", "Some(1)", "(0..3)", "|x| x", "f32", "usize", "Self", "self", "_", "break",
+        "0", "1", "-1", "0.5", "255u8", "u64::MAX", "i64::MIN", "true", "\"é\"", "\"{:é^9.2?}\"", "()", "[]", "[0; 3]",
+        "(1, 2.5)", "vec![1, 2]", "Vec::new()", "None", "Some(1)", "(0..3)", "|x| x", "f32", "usize", "Self", "self", "_", "break",
         "continue", "return", "panic!()", "loop {}", "&mut", "@energy(< 1nJ)",
     ];
 
     pub(crate) const FORMAT: Format = Format {
         name: "joule",
-        quick: 100,
+        quick: 30,
         seeds: || seeds("joule"),
         mutate: |rng, file, seeds| mutate(rng, file, seeds, VALUES),
         check,

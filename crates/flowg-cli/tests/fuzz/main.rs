@@ -164,4 +164,5 @@ macro_rules! tests {
     };
 }
 
-tests!(gguf: gguf, mmproj: mmproj, fg: fg, fgt: graphs, lux: lux, jm: jmax, joule: joule, pt2: pt2, onnx: onnx, plan: plan);
+tests!(gguf: gguf, mmproj: mmproj, fg: fg, fgt: graphs, pt2: pt2, onnx: onnx, plan: plan);
+tests!(lux: lux, jm: jmax, joule: joule);

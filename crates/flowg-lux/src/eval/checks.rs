@@ -94,6 +94,9 @@ impl Evaluator {
                 Datum::Array(self.raw(value).and_then(|id| number(self, id))?, value.labels())
             }
             Val::Message(pieces) => {
+                // Text that doubles at each step must not outgrow memory before the steps run out.
+                self.steps += 16 * pieces.len();
+                self.step()?;
                 let pieces = pieces.iter().map(|(piece, decimals)| Ok((self.datum_with(piece, number)?, *decimals)));
                 Datum::Message(pieces.collect::<Result<_>>()?)
             }

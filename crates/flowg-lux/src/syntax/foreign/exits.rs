@@ -94,7 +94,9 @@ impl Rewriter {
             if exits.jumps && index + 1 < statements.len() {
                 self.guards += 1;
                 if self.guards > MAX_JUMPS {
-                    return Err(Fault::new(format!("more than {MAX_JUMPS} statements of a function jump")).at(span));
+                    return Err(
+                        Fault::new(format!("jumps cut more than {MAX_JUMPS} blocks of a function short")).at(span)
+                    );
                 }
                 let (skipped, rest) = (vec![evaluate(unset(span))], statements.split_off(index + 1));
                 statements.push(evaluate(branch(span, name(span, &self.skipping()), skipped, rest)));

@@ -8,9 +8,14 @@ use super::places::{Pinned, Place, Typed};
 use super::types::{Shape, TUPLE, Ty};
 use crate::fault::{Fault, Result};
 use crate::files::Span;
-use crate::syntax::foreign::build::{binary, block, evaluate, prelude, text, truth, variable};
+use crate::syntax::foreign::build::{
+    assign, binary, block, branch, constant, evaluate, name, prelude, text, truth, unset, variable,
+};
 use crate::syntax::foreign::{Reader, Token, uncovered};
 use crate::syntax::tree::{Block, Expr, Name};
+
+/// A longer `match` is no chain of `else`, since a graph's branches nest only so deep.
+const MOST_NESTED_ARMS: usize = 12;
 
 pub(super) struct Pattern {
     span: Span,
@@ -241,12 +246,29 @@ impl Parser {
 
     fn chosen(&mut self, span: Span, mut steps: Block, arms: Vec<(Expr, Typed)>, mut rest: Typed) -> Result<Typed> {
         arms.iter().try_fold(rest.ty, |ty, (_, value)| self.types.unify(ty, value.ty, value.span))?;
+        if arms.len() > MOST_NESTED_ARMS {
+            return Ok(self.in_turn(span, steps, arms, rest));
+        }
         for (test, value) in arms.into_iter().rev() {
             rest = self.choice(span, test, value, rest)?;
         }
         let ty = rest.ty;
         steps.push(evaluate(rest.into_expr()));
         Ok(Typed::new(block(span, steps), ty))
+    }
+
+    /// The arms as one branch after another.
+    fn in_turn(&mut self, span: Span, mut steps: Block, arms: Vec<(Expr, Typed)>, rest: Typed) -> Typed {
+        let ty = arms.iter().map(|(_, value)| value.ty).find(|&ty| !self.types.is_never(ty)).unwrap_or(rest.ty);
+        let own = |variable| name(span, variable);
+        steps.extend([variable("%open", truth(span, true)), variable("%chosen", unset(span))]);
+        for (test, value) in arms.into_iter().chain([(truth(span, true), rest)]) {
+            let close = assign(own("%open"), truth(span, false));
+            let taken = vec![close, constant("%given", value.into_expr()), assign(own("%chosen"), own("%given"))];
+            steps.push(evaluate(branch(span, binary(span, "&&", own("%open"), test), taken, vec![])));
+        }
+        steps.push(evaluate(own("%chosen")));
+        Typed::new(block(span, steps), ty)
     }
 
     /// What follows `if let`.
@@ -259,10 +281,9 @@ impl Parser {
 
     /// What follows `match`. A value that no arm takes fails the run.
     pub(super) fn arms(&mut self, span: Span, indent: u32) -> Result<Typed> {
-        let (mut steps, mut arms, depth) = (Vec::new(), Vec::new(), self.depth);
+        let (mut steps, mut arms) = (Vec::new(), Vec::new());
         let (subject, ty) = self.subject(&mut steps)?;
         self.group(indent, |parser| {
-            parser.deepen(2)?;
             let (indent, pattern) = (parser.indent(), parser.pattern()?);
             arms.push(parser.arm(pattern, (&subject, ty), |parser| {
                 parser.expect("=>")?;
@@ -271,7 +292,6 @@ impl Parser {
             parser.eat(",");
             Ok(())
         })?;
-        self.depth = depth;
         let failure = prelude(span, "_panic", [text(span, "no arm of this `match` takes the value")]);
         let never = self.types.add(Shape::Never);
         self.chosen(span, steps, arms, Typed::new(failure, never))
