@@ -1,13 +1,12 @@
 #!/usr/bin/env python3
 """Time a step of Adam beside JAX under `jit`, on a small MLP and a small transformer, and print a Markdown table.
 
-Both sides start from the same weights and batches, and must give the same first losses. A time is that of all steps over
-their number. In `f32` both multiply exactly; in `reduced`, JAX has its default on a GPU, TF32, and flowg `--precision f16`.
-Needs jax and optax.
+Both sides start from the same weights and batches, and must give the same first losses. A time is that of all steps
+over their number. In `f32` both multiply exactly; in `reduced`, JAX has its default on a GPU, TF32, and flowg has
+`--precision f16`. Needs jax and optax.
 """
 
 import argparse
-import importlib
 import json
 import statistics
 import sys
@@ -17,13 +16,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+import optax
 from arrays import flowg
 from commands import milliseconds
+from numpy.typing import NDArray
 
-jax, optax = importlib.import_module("jax"), importlib.import_module("optax")
 random = np.random.default_rng(0)
-Arrays = dict[str, Any]
+Array = NDArray[Any]
+Arrays = dict[str, Array]
 BATCHES, RATE, CHECKED = 8, 0.001, 5
 LAYERS, WIDTH, HEADS, LENGTH, SEQUENCES, VOCABULARY = 4, 256, 4, 128, 16, 1024
 
@@ -32,11 +34,11 @@ def dense(name: str, outputs: int, inputs: int) -> Arrays:
     return {f"{name}_w": random.normal(0, inputs**-0.5, (outputs, inputs)), f"{name}_b": np.zeros(outputs)}
 
 
-def linear(p: Arrays, name: str, x: Any) -> Any:
+def linear(p: Arrays, name: str, x: Array) -> Array:
     return x @ p[f"{name}_w"].T + p[f"{name}_b"]
 
 
-def mlp(p: Arrays, x: Any) -> Any:
+def mlp(p: Arrays, x: Array) -> Array:
     return linear(p, "c", jax.nn.relu(linear(p, "b", jax.nn.relu(linear(p, "a", x)))))
 
 
@@ -48,7 +50,7 @@ def transformer_weights() -> Arrays:
     return weights | dense("head", VOCABULARY, WIDTH)
 
 
-def transformer(p: Arrays, tokens: Any) -> Any:
+def transformer(p: Arrays, tokens: Array) -> Array:
     x, normalized = p["tokens"][tokens] + p["places"], jax.nn.standardize
     for layer in range(LAYERS):
         qkv = linear(p, f"qkv{layer}", normalized(x)).reshape(SEQUENCES, LENGTH, 3, HEADS, -1)
@@ -63,10 +65,10 @@ class Model:
     """Logits from weights `p` and a batch `x`, in Lux and in JAX."""
 
     lux: str
-    peer: Callable[[Arrays, Any], Any]
+    peer: Callable[[Arrays, Array], Array]
     weights: Arrays
-    inputs: Any
-    labels: Any
+    inputs: Array
+    labels: Array
 
 
 MODELS = {
@@ -111,21 +113,21 @@ fn main() {{
     return path
 
 
-def trainer(model: Model, steps: int) -> Callable[[], list[Any]]:
+def trainer(model: Model, steps: int) -> Callable[[], list[Array]]:
     """A function that takes all steps in JAX, and gives their losses."""
     adam, batches = optax.adam(RATE), jax.device_put(list(zip(model.inputs, model.labels, strict=True)))
 
-    def loss(p: Arrays, x: Any, y: Any) -> Any:
+    def loss(p: Arrays, x: Array, y: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(model.peer(p, x), y).mean()
 
-    def step(p: Arrays, memory: Any, x: Any, y: Any) -> Any:
+    def step(p: Arrays, memory: object, x: Array, y: Array) -> tuple[Arrays, object, Array]:
         value, gradient = jax.value_and_grad(loss)(p, x, y)
         change, memory = adam.update(gradient, memory)
         return optax.apply_updates(p, change), memory, value
 
     compiled = jax.jit(step, donate_argnums=(0, 1))
 
-    def train() -> list[Any]:
+    def train() -> list[Array]:
         p = jax.device_put({name: x.astype(np.float32) for name, x in model.weights.items()})
         memory, losses = adam.init(p), []
         for index in range(steps):

@@ -204,3 +204,8 @@ def test_an_emitted_program_fails_on_a_failed_check(host):
 def test_a_regulators_norm_does_not_overflow(desk):
     stage = "stage own(x) { x } regulate { }\nfn main() { header(own(f32([3e30, 4e30]))).norm }"
     same(desk.run(desk.write("case.lux", stage)), 5e30)
+
+
+def test_a_condition_is_not_asked_again_after_a_break(desk):
+    source = "let a = i32([1, 2])\nvar i = 0\nwhile a[i] < 9 { i += 1; if i == 2 { break } }\nprint(i)"
+    assert desk.prints(source) == "2"

@@ -252,9 +252,17 @@ impl Evaluator {
     pub(super) fn while_loop(&mut self, condition: &Expr, body: &[Statement]) -> Result<()> {
         let mut names = assigned(body);
         names.extend(changed_by(condition));
-        let mut goes_on = |evaluator: &mut Self| {
+        let mut holds = |evaluator: &mut Self| {
             let value = evaluator.eval(condition)?;
             evaluator.condition(&value).map(Val::from).map_err(|fault| fault.at(condition.span))
+        };
+        // After a `break` the condition may no longer make sense, and its checks must not fail.
+        let mut goes_on = |e: &mut Self| {
+            let broken = e.scope.find(BROKEN).expect("the loop has declared it");
+            if !names.contains(BROKEN) || e.trace.uniform(broken.id()).is_some_and(|flag| flag.as_i64() == 0) {
+                return holds(e);
+            }
+            e.choose(&broken.get(), &changed_by(condition), &mut |_| Ok(Val::Bool(false)), &mut holds)
         };
         self.within(self.scope.inner(), |e| e.repeat(&[], &names, 0.into(), &mut goes_on, &mut |e| e.block(body)))
     }

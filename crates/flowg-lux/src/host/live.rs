@@ -83,10 +83,10 @@ impl Host {
             let Action::Print(text) = &effect.action else { continue };
             let before = effect.logged.map_or(Ok(0), |output| super::integer(&outputs, output))?;
             let earlier = lines.partition_point(|line| line.0 < before);
-            lines.drain(..earlier).try_for_each(|(.., text)| writeln!(console, "{text}"))?;
-            writeln!(console, "{}", format::text(text, &outputs, None)?)?;
+            lines.drain(..earlier).try_for_each(|(.., text)| write!(console, "{text}"))?;
+            write!(console, "{}", format::line(text, &outputs)?)?;
         }
-        lines.iter().try_for_each(|(.., text)| writeln!(console, "{text}"))?;
+        lines.iter().try_for_each(|(.., text)| write!(console, "{text}"))?;
         *progress = Progress { effects: section.effects.max(progress.effects), words: end };
         Ok(console.flush()?)
     }

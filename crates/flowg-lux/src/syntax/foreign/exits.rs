@@ -1,6 +1,6 @@
 //! Rewrites `break`, `continue` and `return` as flags and branches, at any depth of loops and blocks.
 
-use super::build::{assign, binary, block, branch, constant, evaluate, name, none, not, truth, unset, variable};
+use super::build::{assign, block, branch, constant, evaluate, name, none, truth, unset, variable};
 use crate::fault::{Fault, Result};
 use crate::files::Span;
 use crate::syntax::tree::{Action, BROKEN, Block, Expr, Kind, Statement};
@@ -141,16 +141,7 @@ impl Rewriter {
                 statement.action = Action::Expr(block(span, steps));
                 return Ok(Exits { jumps: true, returns });
             }
-            Action::For(_, _, body) => self.body(body, span)?,
-            Action::While(condition, body) | Action::Peeled(condition, body) => {
-                let exits = self.body(body, span)?;
-                // After a `break` the condition may no longer make sense, and its checks must not fail.
-                if exits.jumps && !matches!(condition.kind, Kind::Bool(_)) {
-                    let own = std::mem::replace(condition, none(span));
-                    *condition = binary(own.span, "&&", not(name(span, BROKEN)), own);
-                }
-                exits
-            }
+            Action::For(_, _, body) | Action::While(_, body) | Action::Peeled(_, body) => self.body(body, span)?,
             _ => Exits::default(),
         };
         if inner.returns {
