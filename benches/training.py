@@ -98,7 +98,8 @@ MODELS = {
 
 
 def write_program(model: Model, steps: int, folder: Path) -> Path:
-    np.savez(folder / "weights.npz", **{name: x.astype(np.float32) for name, x in model.weights.items()})
+    weights: dict[str, Any] = {name: x.astype(np.float32) for name, x in model.weights.items()}
+    np.savez(folder / "weights.npz", **weights)
     np.savez(folder / "batches.npz", x=model.inputs, y=model.labels)
     (path := folder / "train.lux").write_text(f"""import nn
 import optimize

@@ -230,6 +230,7 @@ impl Datum {
                 members.iter().for_each(|x| x.add_outputs(outputs))
             }
             Self::Record(fields) => fields.iter().for_each(|(_, field)| field.add_outputs(outputs)),
+            Self::Formatted(_, shown) => shown.add_outputs(outputs),
             Self::Text(_) | Self::Number(_) => {}
         }
     }
