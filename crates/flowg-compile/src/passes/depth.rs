@@ -25,7 +25,13 @@ fn part_depth(graph: &FunctionGraph, node: &Node, target: &Target) -> Option<u32
     let parts =
         ((u64::from(target.compute_units) * 2).checked_div(tiles)? as u32).min(depth / SHALLOWEST).min(MOST_PARTS);
     let is_wide = matches!(result.dtype(), DType::F32 | DType::F64);
-    (parts >= 3 && is_wide && !is_linear(graph, node)).then(|| depth.div_ceil(parts).next_multiple_of(UNIT))
+    if parts < 2 || !is_wide || is_linear(graph, node) {
+        return None;
+    }
+    // Padding costs each load a comparison, so somewhat fewer parts are better if they come out even.
+    let least = depth.div_ceil(parts).next_multiple_of(UNIT);
+    let even = (least..2 * least).step_by(UNIT as usize).find(|&own| own < depth && depth.is_multiple_of(own));
+    Some(even.unwrap_or(least))
 }
 
 /// `x` with an axis cut into parts of some depth, and the parts along a new first axis.
