@@ -1,5 +1,8 @@
 """The module `calendar` against pandas."""
 
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -132,3 +135,21 @@ def test_offsets_of_a_file_hold_near_its_times(desk):
 )
 def test_what_is_no_date_fails(desk, call, cause):
     refuses(cause, lambda: desk.evaluate("calendar", f"calendar.{call}"))
+
+
+def test_a_zone_keeps_its_rules_in_every_year(desk):
+    texts = [
+        f"{year}-{day} 12:00" for year in (2099, 2200, 2499, 2500, 3456, 9999) for day in ("01-01", "03-29", "07-01")
+    ]
+    zoned = [datetime.fromisoformat(text).replace(tzinfo=ZoneInfo("Europe/Oslo")) for text in texts]
+    desk.write("times.csv", "\n".join(["t", *texts]))
+    oslo = 'calendar.in_zone(read_table("times.csv").t, "Europe/Oslo")'
+    found = desk.evaluate("calendar", f'(calendar.hour(calendar.in_zone({oslo}, "UTC")), calendar.hour({oslo}))')
+    same(found, [time.astimezone(UTC).hour for time in zoned], [12] * len(texts))
+
+
+def test_counts_of_any_width_move_times_and_never_wrap(desk):
+    start = 'calendar.to_time("2024-01-01 00:00")'
+    minutes, hours = f'calendar.add({start}, arange(3), "minute")', f'calendar.add({start}, u8([5]), "hour")'
+    same(desk.evaluate("calendar", f"(calendar.minute({minutes}), calendar.hour({hours}))"), [0, 1, 2], [5])
+    refuses("does not fit", lambda: desk.prints('print(dates("2024-01-01") + i32([2147483000]))'))

@@ -198,6 +198,7 @@ def test_inputs_settings_and_files_as_saved(host):
         ("v[0]", "from 1 to 3"),
         ("v[v[1] * 1.5] = 0", "from 1 to 3"),
         ("if v[1] > 5: w = 1 else: v = w", "`w` may not have been set"),
+        ("[1 -2; 3 -4]", "a sign or an operator"),
         ("v * v", "`*` of two vectors"),
         ("v + [1, 2]", "one shape on both sides"),
         ("[1, 2; 2, 4] \\ [1, 1]", "singular"),
@@ -213,3 +214,8 @@ def test_refusals_name_their_line(host, code, cause):
         prints(host, f"v = [1, 2, 3]\n{code}\n")
     assert cause in str(caught.value)
     assert "case.jm:2" in str(caught.value)
+
+
+def test_a_wide_system_of_low_rank_has_its_shortest_solution(host):
+    wanted = np.linalg.pinv([[1, 2, 3], [2, 4, 6]]) @ [1, 3]
+    check(host, {"[1, 2, 3; 2, 4, 6] \\ [1, 3]": wanted, "[1 - 2, -3, (4 -1)]": np.array([-1.0, -3, 3])})

@@ -149,6 +149,7 @@ def test_a_panic_fails_the_run_at_its_line(host, code, cause):
         ("fn f(n: i32) -> i32 { if n < 2 { n } else { f(n - 1) } } let x = f([9][0]);", "recursion"),
         ("let x = 1; x = 2;", "`x` cannot change"),
         ("let x = 1.0 + 2i32;", "expected {float}, found i32"),
+        ("let mut it = (0..5).map(|x| x); it.any(|x| x == 2);", "an iterator that a `mut` variable holds"),
         ("let x: u8 = 256;", "256 does not fit in u8"),
         ("fn f() -> i32 { 1; }", "expected i32, found ()"),
         ('let s = format!("{}", 1);' + "let s = s + s;" * 60 + "println(s);", "steps"),
@@ -208,3 +209,10 @@ def test_a_budget_needs_a_bound(host):
 def test_a_compiled_program_prints_the_same(host):
     host.flowg("compile", PROGRAMS[0], "--emit", "fg", "-o", "stored.fg")
     assert host.flowg("run", "stored.fg", "--device", "cpu") == host.flowg("run", PROGRAMS[0], "--device", "cpu")
+
+
+def test_a_builder_leaves_its_receiver(host):
+    source = """struct P { x: i32 }
+        impl P { fn with(mut self, v: i32) -> P { self.x += v; self } }
+        fn main() { let mut p = P { x: 1 }; let q = p.with(5); println!("{} {}", p.x, q.x); }"""
+    assert prints(host, source) == "1 6"

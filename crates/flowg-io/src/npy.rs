@@ -102,7 +102,7 @@ fn data_start(file: &[u8]) -> Result<usize, String> {
 pub(crate) fn parse(file: &Bytes) -> Result<Tensor, String> {
     match contents(file)? {
         Contents::One(tensor) => Ok(tensor),
-        Contents::Named(_) => Err("complex numbers cannot be read here".into()),
+        Contents::Named(_) => Err("a complex array must be in an .npy file of its own, for a Lux program".into()),
     }
 }
 

@@ -1,8 +1,12 @@
 //! The units and the zones of times.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+/// The years 2100 to 2499 in microseconds. Days of the week fall on the same dates every 400 years, and so do the rules.
+const CYCLE: Range<i64> = 4_102_444_800_000_000..16_725_225_600_000_000;
 
 /// How the integers of a column of times count. They start when 1970 did: in UTC if there is a zone.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,10 +65,8 @@ impl Zone {
 
     #[cfg(feature = "media")]
     fn of_database(name: &str) -> Option<Self> {
-        /// 2200-01-01, after which the last offset stays.
-        const END_SECONDS: i64 = 7_258_118_400;
         let zone = jiff::tz::TimeZone::get(name).ok()?;
-        let changes = zone.following(jiff::Timestamp::MIN).take_while(|x| x.timestamp().as_second() < END_SECONDS);
+        let changes = zone.following(jiff::Timestamp::MIN).take_while(|x| x.timestamp().as_microsecond() < CYCLE.end);
         let changes = changes.map(|change| (change.timestamp().as_microsecond(), change.offset().seconds())).collect();
         Some(Self { name: Some(name.into()), first: zone.to_offset(jiff::Timestamp::MIN).seconds(), changes })
     }
@@ -72,6 +74,17 @@ impl Zone {
     /// Its name in the file, if it had one, as `Europe/Oslo`.
     pub fn name(&self) -> Option<&str> {
         self.name.as_deref()
+    }
+
+    /// The span of microseconds whose changes repeat ever after, if it has such rules.
+    pub fn cycle(&self) -> Option<Range<i64>> {
+        (self.name.is_some() && self.changes.last().is_some_and(|last| last.0 >= CYCLE.start)).then_some(CYCLE)
+    }
+
+    /// The whole cycles by which a time lies after that span, in microseconds.
+    fn past_cycle(&self, microsecond: i64) -> i64 {
+        let since = |cycle: Range<i64>| microsecond.max(cycle.start) - cycle.start;
+        self.cycle().map_or(0, |cycle| since(cycle.clone()) - since(cycle.clone()) % (cycle.end - cycle.start))
     }
 
     /// Each change of the offset: from which microsecond of UTC on, and to how many seconds.
@@ -85,6 +98,7 @@ impl Zone {
 
     /// The seconds by which its wall clock is ahead at a microsecond of UTC.
     pub fn offset(&self, microsecond: i64) -> i32 {
+        let microsecond = microsecond - self.past_cycle(microsecond);
         self.offset_after(self.changes.partition_point(|change| change.0 <= microsecond))
     }
 
@@ -98,9 +112,10 @@ impl Zone {
 
     /// The microsecond of UTC at which its wall clock shows a time. One that it skips counts as just before the change.
     pub fn instant(&self, wall: i64) -> i64 {
-        let shifted = |seconds: i32| wall.saturating_sub(i64::from(seconds) * 1_000_000);
+        let later = self.past_cycle(wall);
+        let shifted = |seconds: i32| (wall - later).saturating_sub(i64::from(seconds) * 1_000_000);
         let passed = self.changes.partition_point(|&(from, seconds)| from <= shifted(seconds));
         let next = self.changes.get(passed).map_or(i64::MAX, |change| change.0.saturating_sub(1));
-        shifted(self.offset_after(passed)).min(next)
+        shifted(self.offset_after(passed)).min(next).saturating_add(later)
     }
 }

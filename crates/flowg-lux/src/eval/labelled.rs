@@ -180,7 +180,15 @@ impl Evaluator {
         let starts = Val::list(zone.changes().iter().map(|change| Val::int(change.0)))?;
         let starts = self.array_of(&starts, DType::I64)?;
         let offsets = Val::list([first].into_iter().chain(zone.changes().iter().map(|change| microseconds(change.1))))?;
-        let passed = self.call_library("searchsorted", [starts.into(), instants.into(), Val::Bool(true)])?;
+        let mut instants = Val::from(instants);
+        if let Some(cycle) = zone.cycle() {
+            let since = self
+                .binary("max", &instants, &Val::int(cycle.start))
+                .and_then(|x| self.binary("-", &x, &Val::int(cycle.start)))?;
+            let within = self.binary("%", &since, &Val::int(cycle.end - cycle.start))?;
+            instants = self.binary("-", &since, &within).and_then(|cycles| self.binary("-", &instants, &cycles))?;
+        }
+        let passed = self.call_library("searchsorted", [starts.into(), instants, Val::Bool(true)])?;
         let (offsets, passed) = (self.array_of(&offsets, DType::I64)?, self.array(&passed)?);
         Ok(self.trace.gather(offsets, &[passed])?.into())
     }
@@ -411,7 +419,10 @@ impl Evaluator {
             let step =
                 self.integers(&count).map_err(|fault| fault.help("`calendar.to_time(x)` takes parts of a day"))?;
             let step = self.declared(&step.into(), DType::I32)?;
-            let moved = self.trace.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, *days, step)?;
+            let [days, step] =
+                [self.filled_with(*days, &Labels::Dates, 0)?, step].map(|x| self.trace.cast(x, DType::I64));
+            let moved = self.trace.binary(if sign == "+" { BinaryOp::Add } else { BinaryOp::Sub }, days?, step?)?;
+            let moved = self.declared(&moved.into(), DType::I32)?;
             return self.emptied(moved, present, Labels::Dates);
         }
         let is_span = sign == "-" && [a, b].iter().any(|value| value.labels() == Labels::Dates);

@@ -41,7 +41,7 @@ impl Evaluator {
         let changed = |this: &Self| {
             let (before, after) = (this.describe(before), this.describe(after));
             Fault::new(format!("`{name}` is {before} before an iteration of this loop, but {after} after it"))
-                .help("give it its type and shape from the start, as in `var x = 0.0` or `var x = zeros([3])`")
+                .help("give it its type and shape from the start, as in `var x = 0.0`, `0i` or `zeros([3])`")
         };
         match (before, after) {
             (Val::Poison, _) | (_, Val::Poison) => Err(Fault::echo()),

@@ -315,8 +315,31 @@ impl Parser<'_> {
         }
     }
 
+    /// `[1 -2]` is two numbers to those who know MATLAB, and one difference to others.
+    fn refuse_spaced_signs(&mut self) -> Result<()> {
+        let (first, mut depth, mut follows_operand) = (self.next, 0usize, false);
+        while *self.peek() != Token::End && !(depth == 0 && self.is_any(&[")", "]", "}"])) {
+            let (span, is_spaced_sign) = (self.span(), self.is_any(&["+", "-"]) && !self.touches());
+            depth = depth + usize::from(self.is_any(&["(", "[", "{"])) - usize::from(self.is_any(&[")", "]", "}"]));
+            let token = self.take();
+            if depth == 0 && follows_operand && is_spaced_sign && self.touches() {
+                return Err(Fault::new("this could be a sign or an operator")
+                    .at(span)
+                    .help("put a comma before it, or a space after it"));
+            }
+            follows_operand = match token {
+                Token::Sign(sign) => [")", "]", "'"].contains(&sign),
+                Token::Word(word) => !["if", "else", "then", "and", "or", "not"].contains(&&*word),
+                _ => true,
+            };
+        }
+        self.next = first;
+        Ok(())
+    }
+
     /// A vector, a list of rows, or rows with semicolons between them.
     fn matrix(&mut self, start: Span) -> Result<Expr> {
+        self.refuse_spaced_signs()?;
         let (mut rows, mut row) = (Vec::new(), Vec::new());
         while !self.eat("]") {
             row.push(self.expr()?);

@@ -16,6 +16,9 @@ use crate::syntax::foreign::build::{block, call, evaluate, field, int, name, pre
 use crate::syntax::foreign::{Reader, uncovered};
 use crate::syntax::tree::{Expr, Kind, Name};
 
+/// The methods that leave the rest of an iterator for later calls. Ours are values, which would start over.
+const ADVANCING: [&str; 4] = ["all", "any", "find", "position"];
+
 /// The owner of the methods of all numbers, in the library.
 const NUMBER: &str = "Number";
 /// The library's functions that change the length of a vector.
@@ -240,7 +243,9 @@ impl Parser {
         }
         let (mut steps, mut values, mut places) = (Vec::new(), Vec::new(), Vec::new());
         for (argument, &(_, passing)) in arguments.into_iter().zip(&signature.parameters) {
-            let is_given_away = passing == Passing::Receiver && !argument.is_mutable() && !self.types.is_unit(result);
+            let is_given_away = passing == Passing::Receiver
+                && !self.types.is_unit(result)
+                && (!argument.is_mutable() || self.types.spell(result, 0) == self.types.spell(argument.ty, 0));
             if passing == Passing::Value || is_given_away {
                 values.push(name(argument.span, &self.remember(argument.into_expr(), &mut steps)));
                 places.extend(is_given_away.then_some(None));
@@ -293,6 +298,10 @@ impl Parser {
                 _ => uncovered(format!("the method `{own}` of {kind}"), at),
             });
         };
+        let is_iterator = matches!(self.types.shape(receiver.ty), Shape::Named(kind, _) if *kind == *ITERATOR);
+        if is_iterator && receiver.is_mutable() && ADVANCING.contains(&own) {
+            return Err(uncovered(format!("`{own}` on an iterator that a `mut` variable holds"), at));
+        }
         let (explicit, start) = (self.explicit_types()?, receiver.span);
         let value = self.call(start, &signature, Some(receiver))?;
         explicit.first().map(|&ty| self.types.unify(ty, value.ty, at)).transpose()?;
