@@ -14,6 +14,9 @@ use crate::phases::each::{Access, Each, Instruction, LANES, LISTS, Slot};
 /// The fewest elements that are worth a task.
 const LEAST_LANES: usize = 64;
 
+/// Registers of indices, each with its stride.
+type Coordinates = Vec<(Register, u32)>;
+
 struct Assembler<'a, 'p> {
     p: &'a mut Preparer<'p>,
     node: &'a Node,
@@ -25,8 +28,8 @@ struct Assembler<'a, 'p> {
     count: usize,
     free: Vec<usize>,
     places: HashMap<usize, Place>,
-    /// The coordinates and strides whose positions each list has, and the list to fill next.
-    lists: ([Option<Vec<(Register, u32)>>; LISTS], usize),
+    /// The coordinates whose positions each list has, and the list to fill next.
+    lists: ([Option<Coordinates>; LISTS], usize),
 }
 
 impl Preparer<'_> {
