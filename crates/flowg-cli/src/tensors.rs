@@ -9,7 +9,7 @@ use flowg_ir::{Bindings, DType, Tensor, Type};
 use flowg_runtime::{Call, Input, Model, Sources};
 
 use crate::job::Job;
-use crate::options::Dimensions;
+use crate::options::{Dimensions, short_name};
 use crate::outputs::spare_inputs;
 use crate::terminal::print;
 
@@ -60,7 +60,11 @@ fn open<'a>(inputs: &'a [Input], given: &[(String, Datum)]) -> Vec<&'a Input> {
 
 impl Inputs {
     pub(crate) fn given(&self) -> bool {
-        !self.input.is_empty() || self.random_inputs || !self.dimensions.is_empty() || self.function.is_some()
+        self.controls.has_window()
+            || !self.input.is_empty()
+            || self.random_inputs
+            || !self.dimensions.is_empty()
+            || self.function.is_some()
     }
 
     /// What the files hold: those with a name first, then the others in order.
@@ -217,6 +221,9 @@ pub(crate) fn run(job: &Job, inputs: &Inputs, output_dir: Option<&Path>, format:
         std::fs::create_dir_all(folder).map_err(|cause| flowg_io::Error::new(folder, cause))?;
     }
     job.execute(call.workload(), |session| {
+        if inputs.controls.has_window() {
+            return inputs.controls.open_window(&short_name(&job.execution.model).to_string_lossy(), &call, session);
+        }
         let performance = inputs.controls.perform(&call, session)?;
         if let Some(request) = performance.request {
             bail!("{}: it asks for data: {request}", model.name());

@@ -1,6 +1,7 @@
 //! The stages of a Lux program: waking them, and showing their headers while it runs.
 
 use std::io::{IsTerminal, Write};
+use std::num::NonZeroUsize;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
@@ -17,9 +18,13 @@ pub(crate) struct Controls {
     /// Show the metrics of a Lux program's regulated stages while it runs
     #[arg(long)]
     watch: bool,
-    /// Run it this many times; its state lasts from one run to the next
-    #[arg(long, value_name = "N", default_value = "1")]
-    runs: std::num::NonZeroUsize,
+    /// Run it this many times; its state lasts from one run to the next [default: 1, or with --ui no limit]
+    #[arg(long, value_name = "N")]
+    runs: Option<NonZeroUsize>,
+    /// Run a Lux program in its window: a page on this or any free port of loopback
+    #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true, default_missing_value = "0")]
+    #[arg(conflicts_with_all = ["watch", "output_dir"])]
+    ui: Option<u16>,
 }
 
 fn parse_control(text: &str) -> Result<(String, f64), std::num::ParseFloatError> {
@@ -28,16 +33,32 @@ fn parse_control(text: &str) -> Result<(String, f64), std::num::ParseFloatError>
 }
 
 impl Controls {
+    pub(crate) fn has_window(&self) -> bool {
+        self.ui.is_some()
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn open_window(&self, name: &str, call: &Call, session: &mut dyn Session) -> Result<()> {
+        self.wake.iter().try_for_each(|(name, value)| call.control(session, name, *value))?;
+        let how = (name, self.ui.unwrap_or(0), self.runs);
+        Ok(flowg_serve::open_window(call, session, how, &mut |line| crate::terminal::note(line))?)
+    }
+
+    #[cfg(not(feature = "server"))]
+    pub(crate) fn open_window(&self, _: &str, _: &Call, _: &mut dyn Session) -> Result<()> {
+        anyhow::bail!("this build lacks --ui; build flowg with the feature `server`")
+    }
+
     pub(crate) fn perform(&self, call: &Call, session: &mut dyn Session) -> Result<Performance> {
-        if self.runs.get() > 1 {
+        let runs = self.runs.map_or(1, NonZeroUsize::get);
+        if runs > 1 {
             call.check_repeatable()?;
         }
         self.wake.iter().try_for_each(|(name, value)| call.control(session, name, *value))?;
         let monitor = self.watch.then(|| call.monitor(session)).transpose()?;
         ensure!(monitor.as_ref().is_none_or(|x| x.stages().next().is_some()), "no stage has a regulator to watch");
         let mut run = || call.perform(session, &mut std::io::stdout());
-        let mut all =
-            || (1..self.runs.get()).try_fold(run()?, |last, _| if last.request.is_some() { Ok(last) } else { run() });
+        let mut all = || (1..runs).try_fold(run()?, |last, _| if last.request.is_some() { Ok(last) } else { run() });
         Ok(if let Some(monitor) = &monitor { watching(monitor, all) } else { all() }?)
     }
 }

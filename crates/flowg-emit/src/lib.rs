@@ -40,6 +40,8 @@ pub use flowg_compile::Target;
 pub use folder::load;
 #[doc(hidden)]
 pub use page::Page;
+#[doc(hidden)]
+pub use page::window::{WINDOW_FILES, window_page};
 pub use registry::Registry;
 #[doc(hidden)]
 pub use wasm::WasmProgram;

@@ -145,6 +145,7 @@ fn belongs(file: &Path) -> bool {
     kernel
         || FILES
             .iter()
+            .chain(crate::WINDOW_FILES)
             .map(|(name, _)| *name)
             .chain([
                 PLAN,

@@ -77,6 +77,10 @@ export interface Model {
   run(inputs: Record<string, Input>, name?: string): Promise<Record<string, Tensor>>;
   /** A language model's answer, one piece for each token. One generation runs at a time. */
   generate(prompt: string, options?: GenerateOptions): AsyncGenerator<string, void>;
+  /** The bytes of the state slot of this name, after the runs already asked for. */
+  readState(name: string): Promise<ArrayBuffer>;
+  /** Overwrites that slot for the runs that follow. */
+  writeState(name: string, data: ArrayBufferView): Promise<void>;
   /** Makes all state zero again. */
   reset(): Promise<void>;
   /** Frees the device's memory. */

@@ -123,6 +123,22 @@ export async function load({ url, device: wanted, features = true, sizes = {}, o
     return Object.fromEntries(own.outputs.map(output));
   }
 
+  /** @type {(name: string) => [number, number]} */
+  function slotOf(name) {
+    const buffer = plan.buffers.findIndex((own) => own.region === "globals" && own.name === name);
+    if (buffer < 0) throw new RangeError(`there is no state ${JSON.stringify(name)}`);
+    return [buffer, evaluate(plan.buffers[buffer].bytes, fixed)];
+  }
+
+  /** @type {Model["writeState"]} */
+  async function writeState(name, data) {
+    const [[buffer, size], bytes] = [slotOf(name), new Uint8Array(data.buffer, data.byteOffset, data.byteLength)];
+    if (bytes.length !== size) throw new RangeError(`the state ${JSON.stringify(name)} holds ${size} bytes, not ${bytes.length}`);
+    const words = new Uint8Array(Math.ceil(size / 4) * 4);
+    words.set(bytes);
+    await inTurn(() => device.write(buffer, 0, words));
+  }
+
   const tokenizer = metadata["llm.tokens.kinds"] && new Tokenizer(metadata);
   const described = (/** @type {Port[]} */ ports) => ports.map(({ name, dtype, shape }) => ({ name, dtype, shape }));
   return {
@@ -132,6 +148,8 @@ export async function load({ url, device: wanted, features = true, sizes = {}, o
     tokenizer,
     run,
     generate: generator(run, tokenizer, metadata, fixed.get("C") ?? 0),
+    readState: (name) => inTurn(() => device.read(...slotOf(name))),
+    writeState,
     reset: () => inTurn(() => device.reset()),
     destroy: () => device.destroy(),
   };

@@ -84,6 +84,9 @@ export interface Device {
   plan: Plan;
   /** Gives at least the bytes of each output, and adds the symbols that the run measured to `sizes`. */
   run(entry: Entry, inputs: Uint8Array<ArrayBuffer>[], sizes: Sizes): Promise<ArrayBuffer[]>;
+  /** The first bytes of a buffer that outlives runs. */
+  read(buffer: number, bytes: number): Promise<ArrayBuffer>;
+  write(buffer: number, offset: number, piece: Uint8Array<ArrayBuffer>): Promise<void>;
   reset(): void;
   destroy(): void;
 }

@@ -77,6 +77,8 @@ export async function open(manifest, file, fixed, onProgress) {
         if (!steering || hasEnded(steering, status, sizes)) return outputs.map(({ buffer }) => bytesOf(buffer).slice().buffer);
       }
     },
+    read: async (buffer, bytes) => bytesOf(buffer).slice(0, bytes).buffer,
+    write: async (buffer, offset, piece) => new Uint8Array(memory.buffer).set(piece, places[buffer].start + offset),
     reset: () => inRegion("globals").forEach((buffer) => bytesOf(buffer).fill(0)),
     destroy: () => void (destroyed = true),
   };

@@ -265,6 +265,20 @@ class WebGpu {
     });
   }
 
+  /** @type {Device["read"]} */
+  read(buffer, bytes) {
+    return this.checked(async () => {
+      const mapped = this.gpu.createBuffer({ size: roundUp(bytes || 1, 4), usage: GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST });
+      const encoder = this.gpu.createCommandEncoder();
+      encoder.copyBufferToBuffer(this.#buffers[buffer], 0, mapped, 0, mapped.size);
+      this.gpu.queue.submit([encoder.finish()]);
+      await mapped.mapAsync(GPUMapMode.READ);
+      const copy = mapped.getMappedRange().slice(0, bytes);
+      mapped.destroy();
+      return copy;
+    });
+  }
+
   reset() {
     const encoder = this.gpu.createCommandEncoder();
     this.plan.buffers.forEach(({ region }, index) => region === "globals" && encoder.clearBuffer(this.#buffers[index]));

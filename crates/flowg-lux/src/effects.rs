@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::labels::Labels;
 use crate::text::Step;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Window};
 
 const KEY: &str = "lux.effects";
 /// What the output that names a failed check holds if none failed.
@@ -90,6 +90,9 @@ pub(crate) struct Effect {
     pub(crate) checks: usize,
     /// The output that tells how many words were logged before it.
     pub(crate) logged: Option<usize>,
+    /// Whether it stands for a widget in the terminal, so that a window leaves it out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_widget: bool,
 }
 
 /// A `print` in a branch or a loop. Each time it runs it logs its own number, then a word for each element.
@@ -208,6 +211,8 @@ pub(crate) struct Effects {
     pub(crate) steps: Vec<(String, Step)>,
     #[serde(default)]
     pub(crate) sections: Vec<Section>,
+    #[serde(default, skip_serializing_if = "Window::is_empty")]
+    pub(crate) window: Window,
 }
 
 impl Datum {
@@ -264,7 +269,8 @@ impl Effects {
         });
         let of_checks = self.checks.iter_mut().map(|check| &mut check.message);
         let of_lines = self.lines.iter_mut().map(|line| &mut line.text);
-        of_actions.chain(of_checks).chain(of_lines).for_each(|datum| datum.fix_texts(texts));
+        let of_widgets = self.window.widgets.iter_mut().flat_map(|widget| &mut widget.texts);
+        of_actions.chain(of_checks).chain(of_lines).chain(of_widgets).for_each(|datum| datum.fix_texts(texts));
     }
 
     pub(crate) fn store(&self, metadata: &mut Metadata) {

@@ -27,6 +27,7 @@ mod source;
 mod syntax;
 mod text;
 mod value;
+mod window;
 
 #[doc(hidden)]
 pub use assertions::with_assertions;
@@ -41,6 +42,8 @@ pub use source::Source;
 use source::read_source;
 #[doc(hidden)]
 pub use source::{Cause, Services};
+#[doc(hidden)]
+pub use window::{Content, Slot, Stage, Window};
 
 /// Runs a step of a recursion whose depth the program decides.
 fn with_stack<T>(step: impl FnOnce() -> T) -> T {

@@ -52,6 +52,7 @@ mod specialize;
 mod statistics;
 mod tuning;
 mod vm;
+mod window;
 
 pub use call::{Call, Input};
 pub use chain::{BuiltChain, Chain};
@@ -66,6 +67,8 @@ pub use flowg_frontends::gguf::Quantization;
 pub use flowg_frontends::onnx::write_pb;
 #[doc(inline)]
 pub use flowg_io::Datum;
+#[doc(hidden)]
+pub use flowg_lux::Window;
 #[doc(inline)]
 pub use flowg_lux::{Header, Source as LuxSource, Status};
 #[doc(inline)]
@@ -87,6 +90,8 @@ pub use specialize::specialize;
 pub use statistics::Statistics;
 #[doc(hidden)]
 pub use tuning::{Tuned, tune};
+#[doc(hidden)]
+pub use window::{Frame, Windowed};
 
 /// Why a model could not be loaded or run.
 #[derive(Debug, thiserror::Error)]

@@ -149,7 +149,7 @@ impl Model {
 /// What lasts from one performance of a Lux program to the next.
 pub(crate) struct Performer {
     /// If it was compiled from its source just now.
-    program: Option<Program>,
+    pub(crate) program: Option<Program>,
     /// The host, and whether it has performed.
     host: Mutex<(Host, bool)>,
 }

@@ -62,12 +62,17 @@ async fn converse(stream: TcpStream, router: Router, activity: Activity, stopper
 }
 
 #[derive(Default)]
-struct Open {
+pub(crate) struct Open {
     tasks: JoinSet<()>,
     connections: HashMap<task::Id, (AbortHandle, Activity)>,
 }
 
 impl Open {
+    /// Gives the clients a while to read their answers.
+    pub(crate) async fn close(mut self) {
+        _ = tokio::time::timeout(FAREWELL, async { while self.tasks.join_next().await.is_some() {} }).await;
+    }
+
     fn forget_closed(&mut self) {
         while let Some(ended) = self.tasks.try_join_next_with_id() {
             self.connections.remove(&ended.map_or_else(|aborted| aborted.id(), |(id, ())| id));
@@ -90,8 +95,16 @@ impl Open {
 
 /// Serves `listener` until the server is stopped and its answers are out.
 pub(crate) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
-    let (router, mut open) = (routes::router(shared.clone()), Open::default());
-    while let Either::Right((accepted, _)) = select(pin!(shared.stopper.wait()), pin!(listener.accept())).await {
+    let most = shared.models.capacity() + SPARE_CONNECTIONS;
+    let open = accept(listener, routes::router(shared.clone()), &shared.stopper, most).await;
+    shared.models.drain().await;
+    open.close().await;
+}
+
+/// Serves `listener` until it is stopped, and gives the connections that are left.
+pub(crate) async fn accept(listener: TcpListener, router: Router, stopper: &Stopper, most: usize) -> Open {
+    let mut open = Open::default();
+    while let Either::Right((accepted, _)) = select(pin!(stopper.wait()), pin!(listener.accept())).await {
         open.forget_closed();
         let Ok((stream, _)) = accepted else {
             // Most likely the process is out of file handles.
@@ -100,14 +113,12 @@ pub(crate) async fn serve(listener: TcpListener, shared: Arc<Shared>) {
             }
             continue;
         };
-        if open.connections.len() >= shared.models.capacity() + SPARE_CONNECTIONS {
+        if open.connections.len() >= most {
             open.make_room().await;
         }
         let activity = Activity(Arc::new(Mutex::new((0, Instant::now()))));
-        let task = open.tasks.spawn(converse(stream, router.clone(), activity.clone(), shared.stopper.clone()));
+        let task = open.tasks.spawn(converse(stream, router.clone(), activity.clone(), stopper.clone()));
         open.connections.insert(task.id(), (task, activity));
     }
-    drop(listener);
-    shared.models.drain().await;
-    _ = tokio::time::timeout(FAREWELL, async { while open.tasks.join_next().await.is_some() {} }).await;
+    open
 }

@@ -33,6 +33,7 @@ mod routes;
 mod service;
 mod speech;
 mod text;
+mod window;
 
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
@@ -40,6 +41,8 @@ use std::time::UNIX_EPOCH;
 pub use graphs::Graph;
 pub use service::{Server, Service, Stopper};
 pub use text::Generator;
+#[doc(hidden)]
+pub use window::open_window;
 
 /// Why a server could not start, or had to end.
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,7 @@ use axum::routing::get;
 use crate::Shared;
 
 /// The page runs only its own script, speaks only to its own server, and can turn no text into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+pub(crate) const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 const FILES: [(&str, &str, &str); 3] = [

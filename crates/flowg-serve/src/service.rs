@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 8 << 20;
 
 /// Ends a [`Server`] or a [`Service`] from any thread.
 #[derive(Clone)]
-pub struct Stopper(watch::Sender<bool>);
+pub struct Stopper(pub(crate) watch::Sender<bool>);
 
 impl Stopper {
     /// Makes the server take no more requests, and return once it has answered those that it has taken.
@@ -38,7 +38,7 @@ impl Stopper {
 }
 
 /// Stops the server when a model's thread leaves, even by a panic.
-struct StopOnDrop(Stopper);
+pub(crate) struct StopOnDrop(pub(crate) Stopper);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {

@@ -39,6 +39,7 @@ fn the_manual_is_true() {
     follow(include_str!("../../../../docs/gradients.md"));
     follow(include_str!("../../../../docs/languages.md"));
     follow(include_str!("../../../../docs/stages.md"));
+    follow(include_str!("../../../../docs/window.md"));
 }
 
 #[test]

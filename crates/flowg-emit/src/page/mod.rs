@@ -4,6 +4,7 @@
 
 mod labels;
 mod preprocessing;
+pub(crate) mod window;
 mod wordpiece;
 
 use std::collections::BTreeMap;
@@ -75,6 +76,10 @@ impl Page {
             page.sigmoids.extend(outputs.map(|(name, _)| name.clone()));
         }
 
+        if window::has_widgets(module) && window::has_inputs(module) {
+            page.notes.push("the program has inputs or reads files, so its page is not its window".into());
+        }
+
         let config = page.companion(model, "config.json");
         page.settings.add_onnx(&properties);
         if let Some((_, preprocessor)) = page.companion(model, "preprocessor_config.json") {
@@ -122,7 +127,12 @@ impl Page {
         let title = own.or(self.title.as_deref()).unwrap_or(&stem);
         // It stands only between tags, where no other character has a meaning.
         let escaped = title.replace('&', "&amp;").replace('<', "&lt;");
-        fs::write(folder.join(HTML), TEMPLATE.replace("{title}", &escaped))?;
+        if window::has_widgets(module) && !window::has_inputs(module) {
+            window::WINDOW_FILES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text))?;
+            fs::write(folder.join(HTML), window::window_page("window-local.js"))?;
+        } else {
+            fs::write(folder.join(HTML), TEMPLATE.replace("{title}", &escaped))?;
+        }
         fs::write(folder.join(JSON), serde_json::to_string(self)? + "\n")
     }
 

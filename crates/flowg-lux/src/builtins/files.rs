@@ -110,10 +110,10 @@ impl Evaluator {
 
     /// An image as `u8` or `u16`. Floats and truth values run from 0 to 1 and are clamped to that, `u16` runs to
     /// 65,535, and any other integer to the greatest of the result's type.
-    fn pixels(&mut self, image: &Val, dtype: DType) -> Result<Id> {
+    pub(super) fn pixels(&mut self, image: &Val, dtype: DType) -> Result<Id> {
         let image = self.numbers(image)?;
         let own = self.promote(std::slice::from_ref(&image))?.0;
-        if own == DType::U16 {
+        if own == DType::U16 || own == dtype {
             return self.array(&image);
         } else if own.is_integer() {
             let levels = self.array(&image)?;

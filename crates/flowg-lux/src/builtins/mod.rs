@@ -9,6 +9,7 @@ mod language;
 mod scalars;
 mod sums;
 mod transforms;
+mod widgets;
 
 use crate::eval::Evaluator;
 use crate::fault::Result;
@@ -26,7 +27,7 @@ const fn builtin(signature: &'static str, run: fn(&mut Evaluator, &[Val]) -> Res
 }
 
 pub(crate) fn all() -> impl Iterator<Item = &'static Builtin> {
-    [arrays::ALL, columns::ALL, folds::ALL, language::ALL, files::ALL, scalars::ALL, transforms::ALL]
+    [arrays::ALL, columns::ALL, folds::ALL, language::ALL, files::ALL, scalars::ALL, transforms::ALL, widgets::ALL]
         .into_iter()
         .flatten()
 }

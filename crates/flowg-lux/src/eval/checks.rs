@@ -36,6 +36,8 @@ pub(crate) struct Recorder {
     pub(super) logged: Variable,
     /// How many loops on the device enclose the code at hand.
     pub(super) loops: usize,
+    /// The row, column or tab of the window that the code at hand fills.
+    pub(crate) group: Option<usize>,
 }
 
 impl Recorder {
@@ -51,6 +53,7 @@ impl Recorder {
             log,
             logged,
             loops: 0,
+            group: None,
         })
     }
 
@@ -136,7 +139,12 @@ impl Evaluator {
     pub(crate) fn perform(&mut self, action: Action) {
         let recorder = &mut self.recorder;
         let logged = (!recorder.effects.lines.is_empty()).then(|| recorder.output(recorder.logged.id()));
-        recorder.effects.effects.push(Effect { action, checks: recorder.effects.checks.len(), logged });
+        recorder.effects.effects.push(Effect {
+            action,
+            checks: recorder.effects.checks.len(),
+            logged,
+            is_widget: false,
+        });
     }
 
     pub(crate) fn print(&mut self, value: &Val) -> Result<()> {

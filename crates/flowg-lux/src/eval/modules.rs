@@ -39,6 +39,7 @@ pub(crate) const LIBRARY: &[(&str, &str)] = library!(
     "stats",
     "strings",
     "table",
+    "ui",
     "_blocks",
     "_complex",
     "_einsum",

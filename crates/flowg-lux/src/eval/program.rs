@@ -1,7 +1,7 @@
 //! A whole program: its top level, `main`, and the module that they make.
 
 use flowg_ir::trace::{Id, Ports};
-use flowg_ir::{Bindings, Dim, Module, State, Symbol, Tensor, Type};
+use flowg_ir::{Bindings, DType, Dim, Module, State, Symbol, Tensor, Type};
 
 use super::Evaluator;
 use super::state::Store;
@@ -146,6 +146,7 @@ impl Evaluator {
         let mut outputs = results.named_arrays(if results.as_record().is_some() { "" } else { "output" });
         self.recorder.effects.results = outputs.len();
         self.recorder.finish(&self.trace);
+        self.finish_window()?;
         outputs.extend(self.recorder.outputs.iter().zip(0..).map(|(&id, at)| (format!("host.{at}"), id)));
         let roots: Vec<_> = outputs.iter().map(|x| x.1).chain(stores.iter().map(|x| x.1)).collect();
         let (of_host, data) = self.host_inputs(&self.trace.needed_by(&roots))?;
@@ -156,6 +157,11 @@ impl Evaluator {
             let slot = format!("{}{name}", State::CONTROL);
             if module.states().iter().all(|state| state.name() != slot) {
                 module.add_state(slot, super::state::control_slot(*dtype));
+            }
+        }
+        for slot in &self.recorder.effects.window.slots {
+            if module.states().iter().all(|state| state.name() != slot.name) {
+                module.add_state(slot.name.clone(), Type::new(DType::I32, [slot.words]));
             }
         }
         self.recorder.effects.store(module.metadata_mut());

@@ -11,6 +11,7 @@ use crate::files::Span;
 use crate::host::{METRIC_WORDS, Status};
 use crate::syntax::tree::{Function, Name, Role, Statement};
 use crate::value::{Access, Val, Variable};
+use crate::window::{Slot, Stage};
 
 /// From so many elements on, reading an outbox a second time costs more than another dispatch.
 const LARGE_OUTBOX: i64 = 1 << 22;
@@ -64,7 +65,10 @@ impl Evaluator {
     /// Sets aside what a stage needs before any loop can run it.
     pub(super) fn prepare_stage(&mut self, function: &Function) -> Result<()> {
         let Role::Stage { dormant, rule } = &function.role else { return Ok(()) };
+        let window = &mut self.recorder.effects.window;
+        window.stages.push(Stage { name: function.name.to_string(), slot: dormant.then_some(window.slots.len()) });
         if *dormant {
+            window.slots.push(Slot::of_control(&function.name, DType::Bool));
             let awake = if self.is_interactive {
                 self.lasting(Val::Bool(false))
             } else {

@@ -151,7 +151,8 @@ impl Evaluator {
         trace.one(Op::Concat { axis: 0 }, &words)
     }
 
-    pub(super) fn control(&mut self, name: &str, first: &Val) -> Result<Variable> {
+    /// Declares a control, and gives its slot and its value at the start of a run.
+    pub(crate) fn read_control(&mut self, name: &str, first: &Val) -> Result<(Id, Id)> {
         let first = self.array(first)?;
         let dtype = self.trace.dtype(first);
         if self.trace.rank(first) > 0 || ![DType::F32, DType::F64, DType::I32, DType::Bool].contains(&dtype) {
@@ -167,6 +168,11 @@ impl Evaluator {
         let (stored, trace) = (self.of_words(&words[1..], dtype)?, &mut self.trace);
         let value = trace.compare(CompareOp::Ne, words[0], 0).and_then(|is_set| trace.select(is_set, stored, first))?;
         self.assume(value, self.interval(first).counting());
+        Ok((slot, value))
+    }
+
+    pub(super) fn control(&mut self, name: &str, first: &Val) -> Result<Variable> {
+        let (slot, value) = self.read_control(name, first)?;
         let variable = Variable::new(name, value.into(), Access::Mutable(0));
         self.stored.push(Stored {
             variable: variable.clone(),

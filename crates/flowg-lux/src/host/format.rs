@@ -82,7 +82,7 @@ pub(super) fn line(datum: &Datum, outputs: &[Tensor]) -> Result<String, Error> {
     }
 }
 
-pub(super) fn text(datum: &Datum, outputs: &[Tensor], decimals: Option<u8>) -> Result<String, Error> {
+pub(crate) fn text(datum: &Datum, outputs: &[Tensor], decimals: Option<u8>) -> Result<String, Error> {
     let output_at = |output: &usize| outputs.get(*output).ok_or_else(malformed);
     let joined = |members: &[Datum]| {
         members.iter().map(|x| text(x, outputs, decimals)).collect::<Result<Vec<_>, _>>().map(|x| x.join(", "))

@@ -81,6 +81,9 @@ impl Host {
         let console = if self.takes_stdout() { &mut errors } else { console };
         for effect in self.effects.effects.iter().take(section.effects).skip(progress.effects) {
             let Action::Print(text) = &effect.action else { continue };
+            if effect.is_widget && self.has_window {
+                continue;
+            }
             let before = effect.logged.map_or(Ok(0), |output| super::integer(&outputs, output))?;
             let earlier = lines.partition_point(|line| line.0 < before);
             lines.drain(..earlier).try_for_each(|(.., text)| write!(console, "{text}"))?;

@@ -17,14 +17,14 @@ use flowg_ir::{DType, Metadata, Tensor};
 pub(crate) use columns::{cells, rounded, tensor, words};
 pub(crate) use deliver::extension;
 pub(crate) use files::{digest, is_same_file, shape_of};
-pub(crate) use format::{element, spell_float};
+pub(crate) use format::{element, spell_float, text};
 pub use live::Progress;
 pub(crate) use metrics::METRIC_WORDS;
 pub use metrics::{Header, Status};
 pub(crate) use spec::{FORMATTED, Spec, TAG};
 
 use crate::effects::{Action, Effects, LOG_WORDS, NO_FAILURE};
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Window};
 
 /// How a run ended, if no check failed.
 #[derive(Debug)]
@@ -40,6 +40,7 @@ pub struct Outcome {
 pub struct Host {
     effects: Effects,
     may_write: bool,
+    has_window: bool,
     videos: HashMap<std::path::PathBuf, flowg_io::video::Writer>,
 }
 
@@ -64,7 +65,7 @@ impl Host {
     /// The host of the module that has this metadata, if Lux made it. It writes no files until it is allowed to.
     pub fn of(metadata: &Metadata) -> Result<Option<Self>, Error> {
         let effects = Effects::load(metadata)?;
-        Ok(effects.map(|effects| Self { effects, may_write: false, videos: HashMap::new() }))
+        Ok(effects.map(|effects| Self { effects, may_write: false, has_window: false, videos: HashMap::new() }))
     }
 
     /// Lets it write the files that the program names.
@@ -72,6 +73,18 @@ impl Host {
     pub fn allow_writing(mut self) -> Self {
         self.may_write = true;
         self
+    }
+
+    /// Makes it leave the widgets to a window.
+    #[must_use]
+    pub fn windowed(mut self) -> Self {
+        self.has_window = true;
+        self
+    }
+
+    /// The program's widgets and stages.
+    pub fn window(&self) -> &Window {
+        &self.effects.window
     }
 
     /// Lets it add its frames to the videos that another host has begun.
@@ -147,7 +160,9 @@ impl Host {
         for (at, effect) in self.effects.effects.clone().into_iter().enumerate() {
             if failure.is_some_and(|failed| failed < effect.checks) {
                 break;
-            } else if at < printed.effects && matches!(effect.action, Action::Print(_)) {
+            } else if at < printed.effects && matches!(effect.action, Action::Print(_))
+                || effect.is_widget && self.has_window
+            {
                 continue;
             }
             let before = effect.logged.map_or(Ok(0), |output| integer(&outputs, output))?;
