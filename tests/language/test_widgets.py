@@ -89,7 +89,10 @@ def test_all_text_stays_text(page):
 
 
 def test_inputs_reach_the_program_and_views_show_its_results(page):
-    shows(page, "numbers", "1 1 2.50 false 1 0 [3, -4]")
+    shows(page, "numbers", "1 1 2.50 true 1 0 [3, -4]")
+    fields = "input:not([type=file], [type=checkbox]), select"
+    firsts = page.value(f"[...document.querySelectorAll({fields!r})].map(field => field.value)")
+    assert firsts == ["1", "1", "2.5", "b", "#ff0000", "é"] and page.value(f"{of(at('<i>on', 'input'))}.checked")
     press_in(page, at("gain", "input"), "End")
     press_in(page, at("count", "input"), "ArrowUp")
     page.enter(at("size", "input"), "0.125")
@@ -97,7 +100,7 @@ def test_inputs_reach_the_program_and_views_show_its_results(page):
     press_in(page, at("way", "select"), "ArrowDown")
     for _ in range(3):
         page.click(at("more"))
-    shows(page, "numbers", "2 2 0.12 true 2 3 [6, -8]")
+    shows(page, "numbers", "2 2 0.12 false 2 3 [6, -8]")
     assert page.value(f"[{of(at('dial', 'canvas'))}.ariaValueNow, {of(at('bar', 'progress'))}.value.toFixed(3)]") == [
         "20",
         "0.200",
@@ -165,7 +168,7 @@ def test_the_panel_shows_the_chain_and_pauses_steps_and_wakes(page):
     assert (name, most, status) == ("ramp", "8", "sound") and int(runs) > 1
     assert energy.endswith("J") or "WebAssembly" in page.texts("#status")[0]
     page.click("#pause")
-    page.click("#chain input")
+    page.value(f"{of('#chain input')}.click()")
     run = int(
         page.value("new Promise(done => setTimeout(() => done(document.querySelector('main').dataset.run), 300))")
     )

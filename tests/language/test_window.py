@@ -25,7 +25,7 @@ def program(tmp_path):
 def test_without_a_window_the_defaults_count_and_the_terminal_shows_all():
     printed = flowg("run", WIDGETS, "--device", "cpu", "--control", "count=4")
     for line in [
-        "numbers: 1 4 2.50 false 1 0 [3, -4]",
+        "numbers: 1 4 2.50 true 1 0 [3, -4]",
         "bytes: [195, 169] 0 0",
         "dial: 10",
         "bar: 40%",
@@ -113,6 +113,28 @@ def test_a_histogram_counts_as_numpy_does(program, tmp_path):
     np.testing.assert_allclose(edges, expected[1], atol=1e-14)
 
 
+def test_a_compiled_program_keeps_its_window_and_integers_stay_exact(program, tmp_path):
+    code = 'ui.line("a", i64([2 ** 53 + 1, 0]), [true, false])\nui.table("b", {day: dates([1, 2]), x: [0.5, nan]})'
+    flowg("compile", program(code), "--emit", "fg", "-o", tmp_path / "case.fg")
+    with opened(tmp_path / "case.fg") as window:
+        shown = window.frame()
+    assert [array.tolist() for array in shown["a"]] == [[2**53 + 1, 0], [1, 0]]
+    assert shown["b"][:2] == [["1970-01-02", "1970-01-03"], ["0.5", "NaN"]]
+
+
+def test_at_the_prompt_inputs_give_their_defaults():
+    lines = 'import ui\nui.slider("a", 0, 9, 4) + len(ui.entry("b", "xyz"))\nui.gauge("c", 0.5)\n'
+    assert flowg("repl", "--device", "cpu", text=lines).splitlines() == ["7", "c: 0.5"]
+
+
+def test_views_take_no_values_at_all(program):
+    code = 'let x = arange(4.0)\nlet few = x[x > ui.slider("s", 0, 9, 9)]\nui.histogram("h", few, 2)\nui.line("l", few)'
+    assert "l:" in flowg("run", program(code), "--device", "cpu")
+    with opened(program(code)) as window:
+        shown = window.frame()
+    assert [array.tolist() for array in shown["h"] + shown["l"]] == [[0, 0.5, 1], [0, 0], [], []]
+
+
 def test_the_fractal_zooms_at_the_pointer():
     with opened(EXAMPLES / "fractal.lux", "--set", "width=64", "--set", "height=32") as window:
         [image] = window.frame()["plane"]
@@ -138,8 +160,8 @@ def test_the_search_stops_four_in_a_column():
         shown = window.frame(after=4)
         window.chain(lambda chain: chain["stages"][1]["header"]["runs"] >= 4)
     green = shown["board"][0][32::64, 32::64, 1]
-    assert (green[5, 0], min(green[:, 0])) == (204, 51) or shown[""] == [["The search has won."]]
-    assert shown[""] != [["You have won."]]
+    yellow, red = 204, 51
+    assert green[5, 0] == yellow and red in green[:, 0] and shown[""] == [["Your move."]]
 
 
 def test_stirring_adds_energy_and_the_dormant_stage_takes_it_out():

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from command import FLOWG
 
-TYPES = {"u8": np.uint8, "f32": np.float32, "f64": np.float64}
+TYPES = {"u8": np.uint8, "i32": np.int32, "i64": np.int64, "f32": np.float32, "f64": np.float64}
 
 
 class Window:

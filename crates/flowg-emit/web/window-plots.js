@@ -61,7 +61,7 @@ const MARKS = {
 /** @type {(canvas: HTMLCanvasElement, widget: Widget, content: Content) => void} */
 function draw(canvas, { kind, label }, { arrays }) {
   const [width, height] = [canvas.clientWidth, canvas.clientHeight];
-  const [x, y] = arrays.map(({ data }) => /** @type {Floats} */ (data));
+  const [x, y] = arrays.map(({ data }) => (data instanceof Float32Array ? data : Float64Array.from(/** @type {ArrayLike<number | bigint>} */ (data), Number)));
   const [xs, ys] = [range(x), range(y, kind === "histogram" ? 0 : undefined)];
   canvas.ariaLabel = `${label}: x from ${xs.map((end) => rounded(end)).join(" to ")}, y from ${ys.map((end) => rounded(end)).join(" to ")}`;
   if (!width) return;

@@ -5,7 +5,10 @@ import { fail, openWindow } from "./window.js";
 
 /** @import { Frame } from "./window-types.js" */
 
-const ARRAYS = { u8: Uint8Array, f32: Float32Array, f64: Float64Array };
+const ARRAYS = {
+  bool: Uint8Array, i8: Int8Array, u8: Uint8Array, i16: Int16Array, u16: Uint16Array, i32: Int32Array, u32: Uint32Array,
+  i64: BigInt64Array, u64: BigUint64Array, f32: Float32Array, f64: Float64Array,
+};
 const ALIGNMENT = 8;
 
 /** @type {(path: string, options?: RequestInit) => Promise<Response>} */

@@ -92,7 +92,7 @@ export const VIEWS = {
         arc(1, "#8884");
         arc((value - low) / (high - low), "#2f7fd0");
         Object.assign(context, { fillStyle: getComputedStyle(canvas).color, font: "44px system-ui, sans-serif", textAlign: "center" });
-        context.fillText((canvas.ariaValueNow = rounded(value)), 160, 150, 220);
+        context.fillText((canvas.ariaValueNow = Number.isInteger(value) ? `${value}` : rounded(value)), 160, 150, 220);
       },
     };
   },

@@ -8,6 +8,9 @@ use crate::Error;
 use crate::effects::Datum;
 use crate::host::{element, malformed, text};
 
+/// The fewest runs in a second, short of none.
+pub(crate) const LEAST_RATE: f64 = 1e-3;
+
 /// A program's window.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -66,7 +69,7 @@ pub struct Stage {
 pub struct Content {
     /// One text in each list, or the cells of a table's column.
     pub texts: Vec<Vec<String>>,
-    /// Pixels, or numbers in `f32` or `f64`.
+    /// Pixels or numbers.
     pub arrays: Vec<Tensor>,
 }
 
@@ -91,6 +94,14 @@ impl Widget {
 impl Window {
     pub(crate) fn is_empty(&self) -> bool {
         self.widgets.is_empty() && self.stages.is_empty() && self.rate.is_none() && self.title.is_none()
+    }
+
+    /// Refuses a stored window whose parts do not fit one another.
+    pub fn check(&self) -> Result<(), Error> {
+        let has_slots = self.stages.iter().filter_map(|stage| stage.slot).all(|slot| slot < self.slots.len());
+        let has_room = self.slots.iter().all(|slot| slot.events <= slot.words);
+        let has_rate = self.rate.is_none_or(|rate| rate == 0.0 || rate >= LEAST_RATE);
+        (has_slots && has_room && has_rate).then_some(()).ok_or_else(malformed)
     }
 
     /// What each widget shows, given the outputs of a run that follow the results of `main`.

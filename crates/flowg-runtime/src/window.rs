@@ -30,6 +30,7 @@ impl Call {
     pub fn windowed(&self) -> Result<Windowed<'_>> {
         let host = self.host()?.ok_or_else(|| Error::Input("only a Lux program has a window".into()))?;
         host.check_repeatable()?;
+        host.window().check()?;
         let video = self.program.as_ref().and_then(|own| own.program.as_ref()).filter(|x| x.reads_frames());
         Ok(Windowed { call: self, host: host.allow_writing().windowed(), video, has_run: false })
     }

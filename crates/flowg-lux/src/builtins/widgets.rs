@@ -8,7 +8,7 @@ use crate::array_ops::ArrayOps;
 use crate::eval::Evaluator;
 use crate::fault::{Fault, Result, fail};
 use crate::value::Val;
-use crate::window::{Slot, Widget};
+use crate::window::{LEAST_RATE, Slot, Widget};
 
 const MAX_WIDGETS: usize = 4096;
 /// The words of the largest slot, and of the largest that lies in Control.
@@ -19,7 +19,7 @@ pub(super) const ALL: &[Builtin] = &[
     builtin("_ui_window(title, rate)", |e, x| {
         e.recorder.effects.window.title = Some(e.string(&x[0])?.to_string());
         e.recorder.effects.window.rate = match x[1].as_f64() {
-            Some(rate) if rate == 0.0 || rate >= 1e-3 => Some(rate.min(f64::MAX)),
+            Some(rate) if rate == 0.0 || rate >= LEAST_RATE => Some(rate.min(f64::MAX)),
             _ if x[1].is_none() => None,
             _ => return Err(e.expected("a rate of 0, or of 0.001 or more", &x[1])),
         };
@@ -143,7 +143,7 @@ impl Evaluator {
     /// Checks what only the whole program can tell, and gives a video's window the video's rate.
     pub(crate) fn finish_window(&mut self) -> Result<()> {
         let window = &mut self.recorder.effects.window;
-        window.rate = window.rate.or(self.sources.frame_rate);
+        window.rate = window.rate.or(self.sources.frame_rate.map(|rate| rate.max(LEAST_RATE)));
         for Widget { kind, label, .. } in window.widgets.iter().filter(|x| ["pointer", "keys"].contains(&&*x.kind)) {
             let is_under = |other: &&Widget| ["image", "heat_map"].contains(&&*other.kind) && other.label == *label;
             if window.widgets.iter().filter(is_under).count() != 1 {

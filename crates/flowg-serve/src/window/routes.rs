@@ -123,7 +123,7 @@ async fn write(State(board): Context, Path((_, slot)): Path<(String, usize)>, bo
     let own =
         board.window.slots.get(slot).ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, "there is no such slot"))?;
     let size = own.words.saturating_mul(4);
-    let bytes = to_bytes(body, size).await.ok().filter(|bytes| bytes.len() == size && own.events <= own.words);
+    let bytes = to_bytes(body, size).await.ok().filter(|bytes| bytes.len() == size);
     let bytes = bytes.ok_or_else(|| Refusal::bad(format!("the slot {:?} takes {size} bytes", own.name)))?;
     let is_event = bytes[..4 * own.events].iter().any(|&byte| byte != 0);
     board.inbox.change(|orders| {
