@@ -7,14 +7,16 @@ The cost of an open window is measured beside the same program under `--ui` with
 import argparse
 import importlib
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/language"))
-browsing, opened = importlib.import_module("devtools").browsing, importlib.import_module("window").opened
+browsing, opened = importlib.import_module("devtools").browsing, importlib.import_module("windowed").opened
 
 IMAGE = """import ui
 state time = 0
@@ -52,13 +54,32 @@ COUNT = """new Promise(done => {
 })"""
 
 
-def visit(page: Any, url: str) -> None:
+class Page(Protocol):
+    def call(self, method: str, **params: object) -> object: ...
+    def value(self, script: str) -> float: ...
+    def wait(self, script: str) -> object: ...
+
+
+class Window(Protocol):
+    url: str
+    process: subprocess.Popen[str]
+
+    def chain(self) -> dict[str, Any]: ...
+
+
+def running(path: Path, code: str, arguments: argparse.Namespace) -> AbstractContextManager[Window]:
+    path.write_text(code)
+    window: AbstractContextManager[Window] = opened(path, "--threads", arguments.threads, device=arguments.device)
+    return window
+
+
+def visit(page: Page, url: str) -> None:
     page.value("window.isOld = true")
     page.call("Page.navigate", url=url)
     page.wait("!window.isOld" + " && document.querySelector('main')?.dataset.run" * url.startswith("http"))
 
 
-def delays(page: Any, window: Any) -> list[float]:
+def delays(page: Page, window: Window) -> list[float]:
     """In milliseconds, beyond the run's own time."""
     visit(page, window.url)
     found = []
@@ -68,11 +89,19 @@ def delays(page: Any, window: Any) -> list[float]:
     return found
 
 
-def runs_a_second(page: Any, window: Any, url: str) -> float:
+def costs(page: Page, window: Window, url: str) -> list[float]:
+    """The seconds of a run: by the clock, and on the processor in all of flowg's threads."""
+
+    def reading() -> list[float]:
+        threads = Path(f"/proc/{window.process.pid}/task").glob("*/schedstat")
+        busy = sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        return [window.chain()["runs"], time.perf_counter(), busy]
+
     visit(page, url)
-    first, start = window.chain()["runs"], time.perf_counter()
+    before = reading()
     time.sleep(2)
-    return float((window.chain()["runs"] - first) / (time.perf_counter() - start))
+    runs, *times = (now - then for now, then in zip(reading(), before, strict=True))
+    return [own / runs for own in times]
 
 
 def main() -> None:
@@ -83,25 +112,22 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, browsing(Path(folder) / "profile") as page:
         page.call("Emulation.setDeviceMetricsOverride", width=1400, height=1000, deviceScaleFactor=1, mobile=False)
-
-        def running(code: str) -> Any:
-            (Path(folder) / "case.lux").write_text(code)
-            return opened(Path(folder) / "case.lux", "--threads", arguments.threads, device=arguments.device)
-
+        path = Path(folder) / "case.lux"
         print("| | median | worst |\n|---|--:|--:|")
-        with running(IMAGE.format(rate=0)) as window:
+        with running(path, IMAGE.format(rate=0), arguments) as window:
             found = delays(page, window)
         print(
             f"| From a slider to a 720p image, less the run, ms | {statistics.median(found):.0f} | {max(found):.0f} |"
         )
-        with running(IMAGE.format(rate=60)) as window:
+        with running(path, IMAGE.format(rate=60), arguments) as window:
             visit(page, window.url)
             found = [page.value(COUNT) for _ in range(3)]
         print(f"| Frames of 720p in a second | {statistics.median(found):.0f} | {min(found):.0f} |")
-        with running(WORK.format(side=arguments.side)) as window:
-            pairs = [[runs_a_second(page, window, url) for url in (window.url, "about:blank")] for _ in range(5)]
-        found = [100 * (1 - shown / alone) for shown, alone in pairs]
-        print(f"| Runs lost to an open page, % | {statistics.median(found):.1f} | {max(found):.1f} |")
+        with running(path, WORK.format(side=arguments.side), arguments) as window:
+            pairs = [[costs(page, window, url) for url in (window.url, "about:blank")] for _ in range(7)]
+        for at, name in enumerate(["Time", "flowg's processor time"]):
+            found = [100 * (shown[at] / alone[at] - 1) for shown, alone in pairs]
+            print(f"| {name} that an open page adds to a run, % | {statistics.median(found):.1f} | {max(found):.1f} |")
 
 
 if __name__ == "__main__":

@@ -63,8 +63,8 @@ class Page:
 
 
 @contextmanager
-def browsing(profile):
-    command = [os.environ.get("CHROMIUM", "chromium"), *FLAGS, f"--user-data-dir={profile}"]
+def browsing(profile, flags=FLAGS):
+    command = [os.environ.get("CHROMIUM", "chromium"), *flags, f"--user-data-dir={profile}"]
     command += ["--no-sandbox"] * (os.geteuid() == 0)
     environment = {k: v for k, v in os.environ.items() if not k.startswith("VK_") and k != "LD_LIBRARY_PATH"}
     ours, theirs = socket.socketpair()

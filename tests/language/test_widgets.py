@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 from command import ROOT, flowg
-from devtools import browsing
+from devtools import FLAGS, browsing
 from PIL import Image
-from window import opened
+from windowed import opened
 
 WIDGETS = ROOT / "fixtures/lux/widgets.lux"
 
@@ -28,25 +28,29 @@ def emitted(folder):
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
     with browsing(tmp_path_factory.mktemp("profile")) as page:
-        page.call("Emulation.setDeviceMetricsOverride", width=1200, height=1400, deviceScaleFactor=1, mobile=False)
         yield page
 
 
 def visit(page, url):
+    page.call("Emulation.setDeviceMetricsOverride", width=1200, height=1400, deviceScaleFactor=1, mobile=False)
     page.value("window.isOld = true")
     page.call("Page.navigate", url=url)
     page.wait("!window.isOld && document.querySelector('main')?.dataset.run")
     return page
 
 
-@pytest.fixture(scope="module", params=["served", "emitted"])
+@pytest.fixture(scope="module", params=["served", "wasm", pytest.param("webgpu", marks=pytest.mark.slow)])
 def page(request, browser, tmp_path_factory):
     if request.param == "served":
         with opened(WIDGETS) as window:
             yield visit(browser, window.url)
-    else:
-        with emitted(tmp_path_factory.mktemp("emitted")) as url:
+    elif request.param == "wasm":
+        with emitted(tmp_path_factory.mktemp("wasm")) as url:
             yield visit(browser, url)
+    else:
+        flags = [*(flag for flag in FLAGS if flag != "--disable-gpu"), "--enable-unsafe-webgpu"]
+        with emitted(folder := tmp_path_factory.mktemp("webgpu")) as url, browsing(folder / "profile", flags) as own:
+            yield visit(own, f"{url}?device=webgpu")
 
 
 def at(label, part=""):
@@ -166,7 +170,7 @@ def test_the_panel_shows_the_chain_and_pauses_steps_and_wakes(page):
     page.wait(f"{of('#chain tr:last-child')}.cells[3].textContent == '10'")
     name, _, runs, _, most, _, _, status, energy = page.texts("#chain tr:last-child td")
     assert (name, most, status) == ("ramp", "8", "sound") and int(runs) > 1
-    assert energy.endswith("J") or "WebAssembly" in page.texts("#status")[0]
+    assert energy.endswith("J") or "Web" in page.texts("#status")[0]
     page.click("#pause")
     page.value(f"{of('#chain input')}.click()")
     run = int(

@@ -7,7 +7,7 @@ import socket
 import numpy as np
 import pytest
 from command import ROOT, flowg, refusal
-from window import opened
+from windowed import opened
 
 WIDGETS = ROOT / "fixtures/lux/widgets.lux"
 EXAMPLES = ROOT / "examples/windows"

@@ -9,7 +9,7 @@ use flowg_ir::{Bindings, DType, Tensor, Type};
 use flowg_runtime::{Call, Input, Model, Sources};
 
 use crate::job::Job;
-use crate::options::{Dimensions, short_name};
+use crate::options::Dimensions;
 use crate::outputs::spare_inputs;
 use crate::terminal::print;
 
@@ -45,7 +45,7 @@ pub(crate) struct Inputs {
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
     #[command(flatten)]
-    controls: crate::watch::Controls,
+    pub(crate) controls: crate::watch::Controls,
 }
 
 fn listed(function: &str, inputs: &[Input]) -> String {
@@ -60,11 +60,7 @@ fn open<'a>(inputs: &'a [Input], given: &[(String, Datum)]) -> Vec<&'a Input> {
 
 impl Inputs {
     pub(crate) fn given(&self) -> bool {
-        self.controls.has_window()
-            || !self.input.is_empty()
-            || self.random_inputs
-            || !self.dimensions.is_empty()
-            || self.function.is_some()
+        !self.input.is_empty() || self.random_inputs || !self.dimensions.is_empty() || self.function.is_some()
     }
 
     /// What the files hold: those with a name first, then the others in order.
@@ -221,9 +217,6 @@ pub(crate) fn run(job: &Job, inputs: &Inputs, output_dir: Option<&Path>, format:
         std::fs::create_dir_all(folder).map_err(|cause| flowg_io::Error::new(folder, cause))?;
     }
     job.execute(call.workload(), |session| {
-        if inputs.controls.has_window() {
-            return inputs.controls.open_window(&short_name(&job.execution.model).to_string_lossy(), &call, session);
-        }
         let performance = inputs.controls.perform(&call, session)?;
         if let Some(request) = performance.request {
             bail!("{}: it asks for data: {request}", model.name());

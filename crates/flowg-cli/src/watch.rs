@@ -18,13 +18,9 @@ pub(crate) struct Controls {
     /// Show the metrics of a Lux program's regulated stages while it runs
     #[arg(long)]
     watch: bool,
-    /// Run it this many times; its state lasts from one run to the next [default: 1, or with --ui no limit]
+    /// Run it this many times; its state lasts from one run to the next [default: 1, or in a window no limit]
     #[arg(long, value_name = "N")]
-    runs: Option<NonZeroUsize>,
-    /// Run a Lux program in its window: a page on this or any free port of loopback
-    #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true, default_missing_value = "0")]
-    #[arg(conflicts_with_all = ["watch", "output_dir"])]
-    ui: Option<u16>,
+    pub(crate) runs: Option<NonZeroUsize>,
 }
 
 fn parse_control(text: &str) -> Result<(String, f64), std::num::ParseFloatError> {
@@ -33,20 +29,8 @@ fn parse_control(text: &str) -> Result<(String, f64), std::num::ParseFloatError>
 }
 
 impl Controls {
-    pub(crate) fn has_window(&self) -> bool {
-        self.ui.is_some()
-    }
-
-    #[cfg(feature = "server")]
-    pub(crate) fn open_window(&self, name: &str, call: &Call, session: &mut dyn Session) -> Result<()> {
-        self.wake.iter().try_for_each(|(name, value)| call.control(session, name, *value))?;
-        let how = (name, self.ui.unwrap_or(0), self.runs);
-        Ok(flowg_serve::open_window(call, session, how, &mut |line| crate::terminal::note(line))?)
-    }
-
-    #[cfg(not(feature = "server"))]
-    pub(crate) fn open_window(&self, _: &str, _: &Call, _: &mut dyn Session) -> Result<()> {
-        anyhow::bail!("this build lacks --ui; build flowg with the feature `server`")
+    pub(crate) fn set(&self, call: &Call, session: &mut dyn Session) -> Result<()> {
+        Ok(self.wake.iter().try_for_each(|(name, value)| call.control(session, name, *value))?)
     }
 
     pub(crate) fn perform(&self, call: &Call, session: &mut dyn Session) -> Result<Performance> {
@@ -54,7 +38,7 @@ impl Controls {
         if runs > 1 {
             call.check_repeatable()?;
         }
-        self.wake.iter().try_for_each(|(name, value)| call.control(session, name, *value))?;
+        self.set(call, session)?;
         let monitor = self.watch.then(|| call.monitor(session)).transpose()?;
         ensure!(monitor.as_ref().is_none_or(|x| x.stages().next().is_some()), "no stage has a regulator to watch");
         let mut run = || call.perform(session, &mut std::io::stdout());

@@ -1,6 +1,6 @@
 // The entry point of this folder; model.d.ts describes it.
 
-import { bind, checkBounds, evaluate } from "./sizes.js";
+import { STATE_REGIONS, bind, checkBounds, evaluate } from "./sizes.js";
 import { generator } from "./text.js";
 import { Tokenizer } from "./tokenizer.js";
 import * as wasm from "./wasm.js";
@@ -125,7 +125,7 @@ export async function load({ url, device: wanted, features = true, sizes = {}, o
 
   /** @type {(name: string) => [number, number]} */
   function slotOf(name) {
-    const buffer = plan.buffers.findIndex((own) => own.region === "globals" && own.name === name);
+    const buffer = plan.buffers.findIndex((own) => own.name === name && STATE_REGIONS.includes(own.region));
     if (buffer < 0) throw new RangeError(`there is no state ${JSON.stringify(name)}`);
     return [buffer, evaluate(plan.buffers[buffer].bytes, fixed)];
   }

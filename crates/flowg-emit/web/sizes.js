@@ -2,6 +2,9 @@
 
 /** @import { Dim, Entry, Manifest, Sizes, Steering } from "./plan.js" */
 
+/** The regions of a plan's buffers that hold state. */
+export const STATE_REGIONS = ["globals", "control", "metrics"];
+
 /**
  * The value of an expression. It is parsed, never run as code, and computed exactly.
  * @param {Dim} dim

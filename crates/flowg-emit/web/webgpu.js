@@ -1,7 +1,7 @@
 // Runs a plan on WebGPU.
 
 import { request } from "./features.js";
-import { evaluate, hasEnded, within } from "./sizes.js";
+import { STATE_REGIONS, evaluate, hasEnded, within } from "./sizes.js";
 import { stream } from "./weights.js";
 
 /** @import { Device, Entry, Files, Manifest, Progress, Repeat, Sizes } from "./plan.js" */
@@ -281,7 +281,7 @@ class WebGpu {
 
   reset() {
     const encoder = this.gpu.createCommandEncoder();
-    this.plan.buffers.forEach(({ region }, index) => region === "globals" && encoder.clearBuffer(this.#buffers[index]));
+    this.plan.buffers.forEach(({ region }, index) => STATE_REGIONS.includes(region) && encoder.clearBuffer(this.#buffers[index]));
     this.gpu.queue.submit([encoder.finish()]);
   }
 

@@ -6,6 +6,8 @@ mod images;
 mod scoring;
 mod structure;
 mod text;
+#[cfg(feature = "server")]
+mod window;
 
 use std::path::PathBuf;
 
@@ -35,11 +37,20 @@ pub(crate) struct Arguments {
     /// The format of the outputs [default: npy]
     #[arg(long, value_name = "FORMAT", value_parser = ["npy", "pb", "json", "csv"], requires = "output_dir")]
     output_format: Option<String>,
+    /// Run a Lux program in its window: a page on this port of loopback, or on any free one
+    #[cfg(feature = "server")]
+    #[arg(long, value_name = "PORT", num_args = 0..=1, require_equals = true, default_missing_value = "0")]
+    #[arg(conflicts_with_all = ["watch", "output_dir", "Text", "Decoding", "Structure", "Scoring", "Images"])]
+    ui: Option<u16>,
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    let Arguments { job, text, images, scoring, inputs, output_dir, output_format } = arguments;
+    let Arguments { job, text, images, scoring, inputs, output_dir, output_format, .. } = arguments;
     let model = job.execution.open_with(if images.given() { LoadOptions::take_images } else { |options| options })?;
+    #[cfg(feature = "server")]
+    if let Some(port) = arguments.ui {
+        return window::open(job, inputs, port, &model);
+    }
     if SpeechModel::recognizes(&model) && !inputs.given() {
         bail!(Usage(format!("{}: it is a model of speech; use `flowg transcribe MODEL SOUND`", model.name())));
     } else if Encoder::recognizes(&model) && !LanguageModel::recognizes(&model) && !inputs.given() {
