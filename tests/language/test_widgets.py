@@ -196,3 +196,12 @@ def test_a_page_that_opens_later_shows_the_present_values(browser):
         window.write("entry", "word", "ii8s", 1, 2, b"ok")
         visit(browser, window.url)
         assert [browser.value(f"{of(at(label, 'input'))}.value") for label in ("gain", "word")] == ["0.3", "ok"]
+
+
+def test_a_program_in_f64_gets_and_draws_all_digits(browser, tmp_path):
+    code = 'import ui\nlet x = f64(1) * ui.number("x", 0.5)\nui.text("a", x)\nui.gauge("b", i64(x) + 2 ** 40)'
+    (tmp_path / "case.lux").write_text(code)
+    with opened(tmp_path / "case.lux") as window:
+        visit(browser, window.url).enter(at("x", "input"), "3.000000000123")
+        shows(browser, "a", "3.000000000123")
+        assert browser.value(f"{of(at('b', 'canvas'))}.ariaValueNow") == str(2**40 + 3)
