@@ -22,6 +22,8 @@ struct Chat {
     /// Whether the request has `functions`, so that the answer has a `function_call`.
     is_older: bool,
     shows_reasoning: bool,
+    /// How many choices a stream has opened.
+    opened: usize,
 }
 
 fn read<'a>(asked: &Asked<'a>, mut body: Fields<'_>) -> Checked<(Conversation<'a>, Decoding, Chat)> {
@@ -34,6 +36,7 @@ fn read<'a>(asked: &Asked<'a>, mut body: Fields<'_>) -> Checked<(Conversation<'a
         _ => None,
     };
     let chat = Chat {
+        opened: 0,
         wrapper: Wrapper::read(&mut body, "chatcmpl", ["chat.completion", "chat.completion.chunk"])?,
         tokenizer: decoding.request.logprobs.map(|_| asked.served.tokenizer.clone()),
         is_older: conversation.toolset.field == "functions",
@@ -118,15 +121,19 @@ impl Dialect for Chat {
     }
 
     fn progress(&mut self, transcript: &Transcript, progress: Progress<'_>, events: &mut Events) {
-        let Progress { index, choice, is_first, changes, mut tokens } = progress;
+        let Progress { index, choice, changes, mut tokens, .. } = progress;
+        // OpenAI's client appends each choice that is new to it, so they must open in order, whichever starts first.
+        for index in self.opened..=index {
+            let delta = json!({"role": "assistant", "content": ""});
+            let one = json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+            self.wrapper.chunk(transcript, one, events);
+        }
+        self.opened = self.opened.max(index + 1);
         let mut send = |delta: Value, tokens: &[_], reason: Option<&str>| {
             let logprobs = if tokens.is_empty() { Value::Null } else { self.logprobs(tokens) };
             let one = json!({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason});
             self.wrapper.chunk(transcript, one, events);
         };
-        if is_first {
-            send(json!({"role": "assistant", "content": ""}), &[], None);
-        }
         for delta in changes.into_iter().filter_map(|change| self.delta(&choice.blocks, change)) {
             send(delta, std::mem::take(&mut tokens), None);
         }
