@@ -12,13 +12,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from commands import milliseconds
 
 BINS = 256
 Job = Callable[[Any, Any, Any], Any]
@@ -99,15 +99,15 @@ def measure(args: argparse.Namespace, job: str, xp: ModuleType, folder: Path) ->
     if not (xp.allclose(ours, wanted, rtol=1e-5, atol=0) if is_sum else xp.array_equal(ours, wanted)):
         sys.exit(f"{job}: the results differ")
     del ours, wanted
-    samples = []
-    for _ in range(args.repeats + 1):
-        start = time.perf_counter()
+
+    def until_done() -> None:
         work(xp, x, y)
         if xp is not np:
             xp.cuda.Device().synchronize()
-        samples.append((time.perf_counter() - start) * 1e3)
+
+    theirs = statistics.median(milliseconds(until_done, args.repeats))
     flags = ["--setup", "load", "--function", "main", "-r", args.repeats, "--json", *["--profile"] * args.profile]
-    return json.loads(flowg(args, "bench", path, *flags))["results"][0]["median_ms"], statistics.median(samples[1:])
+    return json.loads(flowg(args, "bench", path, *flags))["results"][0]["median_ms"], theirs
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ import argparse
 import json
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import arrays
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -80,8 +80,7 @@ JOBS = {
 def flowg(args: argparse.Namespace, *words: object) -> tuple[str, float]:
     """What a command prints, and the milliseconds of processor time that it takes."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    command = [args.flowg, *map(str, words), "--device", args.device]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    printed = arrays.flowg(args, *words)
     return printed, (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) * 1e3
 
 
