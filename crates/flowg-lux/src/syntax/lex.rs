@@ -5,6 +5,7 @@ use std::fmt;
 use super::tree::Name;
 use crate::fault::{Fault, Result};
 use crate::files::Span;
+use crate::syntax::scan::Scan;
 
 /// The deepest nesting of brackets.
 const MAX_BRACKETS: usize = 200;
@@ -79,32 +80,23 @@ pub(super) struct Lexer<'a> {
     open: Vec<(&'static str, Span)>,
 }
 
+impl<'a> Scan<'a> for Lexer<'a> {
+    fn rest(&self) -> &'a str {
+        &self.text[self.at..]
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        self.at += bytes;
+    }
+}
+
 impl<'a> Lexer<'a> {
     pub(super) fn new(text: &'a str, span: Span) -> Self {
         Self { text: &text[..span.end as usize], file: span.file, at: span.start as usize, open: vec![] }
     }
 
-    fn rest(&self) -> &'a str {
-        &self.text[self.at..]
-    }
-
     fn since(&self, start: usize) -> Span {
         Span { file: self.file, start: start as u32, end: self.at as u32 }
-    }
-
-    fn eat(&mut self, prefix: &str) -> bool {
-        self.rest().starts_with(prefix).then(|| self.at += prefix.len()).is_some()
-    }
-
-    fn run(&mut self, accepts: impl Fn(char) -> bool) -> &'a str {
-        let rest = self.rest();
-        let len = rest.find(|c| !accepts(c)).unwrap_or(rest.len());
-        self.at += len;
-        &rest[..len]
-    }
-
-    fn char(&mut self) -> Option<char> {
-        self.rest().chars().next().inspect(|c| self.at += c.len_utf8())
     }
 
     pub(super) fn tokens(mut self) -> Result<Vec<(Token, Span)>> {

@@ -8,6 +8,7 @@ pub(crate) mod jmax;
 pub(crate) mod joule;
 mod jumps;
 mod lex;
+mod scan;
 mod statements;
 pub(crate) mod tree;
 pub(crate) mod walk;

@@ -6,6 +6,7 @@ use super::Language;
 use crate::fault::{Fault, Result};
 use crate::files::Span;
 use crate::syntax::budget;
+use crate::syntax::scan::Scan;
 use crate::syntax::tree::Name;
 
 const TAB_WIDTH: u32 = 8;
@@ -83,26 +84,17 @@ pub(super) fn lexemes(text: &str, span: Span, language: Language) -> Result<Vec<
     Ok(all)
 }
 
-impl<'a> Lexer<'a> {
+impl<'a> Scan<'a> for Lexer<'a> {
     fn rest(&self) -> &'a str {
         &self.text[self.at..]
     }
 
-    fn eat(&mut self, prefix: &str) -> bool {
-        self.rest().starts_with(prefix).then(|| self.at += prefix.len()).is_some()
+    fn advance(&mut self, bytes: usize) {
+        self.at += bytes;
     }
+}
 
-    fn run(&mut self, accepts: impl Fn(char) -> bool) -> &'a str {
-        let rest = self.rest();
-        let len = rest.find(|c| !accepts(c)).unwrap_or(rest.len());
-        self.at += len;
-        &rest[..len]
-    }
-
-    fn char(&mut self) -> Option<char> {
-        self.rest().chars().next().inspect(|c| self.at += c.len_utf8())
-    }
-
+impl<'a> Lexer<'a> {
     /// Passes over spaces and comments.
     fn gap(&mut self) -> &'a str {
         let (start, is_joule) = (self.at, self.language == Language::Joule);
